@@ -1,0 +1,38 @@
+"""Recurrent sequence models on CPUs, behind the API of PaddlePaddle Fluid 1.8.
+
+The public API is what docs/api.md lists. Every other name is private, and may change.
+"""
+
+from fluidc import contrib, io, layers, nets
+from fluidc._kernels.cores import get_num_threads, set_num_threads
+from fluidc._version import __version__
+from fluidc.compat.api import *
+from fluidc.graph import unique_name
+from fluidc.graph.defaults import (
+    default_main_program,
+    default_startup_program,
+    name_scope,
+    program_guard,
+)
+from fluidc.graph.program import Program
+from fluidc.graph.variable import Variable
+from fluidc.io.feeder import *
+from fluidc.layers.inputs import checked_data as data
+from fluidc.layers.lookups import embedding_v2 as embedding
+from fluidc.layers.lookups import one_hot_v2 as one_hot
+from fluidc.runtime import profiler
+from fluidc.runtime.executor import Executor
+from fluidc.runtime.flags import get_flags, set_flags
+from fluidc.runtime.places import CPUPlace, cpu_places
+from fluidc.runtime.scope import Scope, global_scope, scope_guard
+from fluidc.runtime.tensor import (
+    LoDTensor,
+    LoDTensorArray,
+    create_lod_tensor,
+    create_random_int_lodtensor,
+)
+from fluidc.training import backward, clip, initializer, metrics, optimizer, regularizer
+from fluidc.training.backward import append_backward, gradients
+from fluidc.training.param_attr import ParamAttr
+
+Tensor = LoDTensor

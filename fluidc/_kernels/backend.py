@@ -1,0 +1,76 @@
+"""The choice of instruction set and of matrix product."""
+
+import os
+import threading
+from typing import Any
+
+from fluidc._kernels import dispatch, gemm, weights
+
+
+class BlasLimit:
+    """Holds BLAS to one thread while any run is under way. The limit is global, so runs count."""
+
+    def __init__(self) -> None:
+        from threadpoolctl import ThreadpoolController
+
+        self._controller = ThreadpoolController().select(user_api="blas")
+        self._limiter: Any = None
+        self._runs = 0
+        self._lock = threading.Lock()
+        os.register_at_fork(
+            before=self._lock.acquire,
+            after_in_parent=self._lock.release,
+            after_in_child=self._forget_other_threads,
+        )
+
+    def acquire(self) -> None:
+        with self._lock:
+            if self._runs == 0:
+                self._limiter = self._controller.limit(limits=1)
+            self._runs += 1
+
+    def release(self) -> None:
+        with self._lock:
+            if self._runs == 1:
+                self._limiter.restore_original_limits()
+            self._runs = max(self._runs - 1, 0)
+
+    def _forget_other_threads(self) -> None:
+        self._lock.release()
+        self._runs = min(self._runs, 1)
+        self.release()
+
+
+# Set while products go to BLAS. The packed product never calls it, and leaves it alone.
+blas_limit: BlasLimit | None = None
+_only_limit: list[BlasLimit] = []
+
+
+def select(isa: str | None = None, product: str | None = None) -> None:
+    """Use this instruction set and product (`packed` or `blas`); None picks the fastest."""
+    global blas_limit
+    isa = isa or dispatch.USABLE_ISAS[0]
+    if isa not in dispatch.USABLE_ISAS:
+        raise ValueError(f"FLUIDC_ISA is '{isa}', but this CPU runs {dispatch.USABLE_ISAS}")
+    if product not in (None, "", "packed", "blas"):
+        raise ValueError(f"FLUIDC_GEMM must be 'packed' or 'blas', but is '{product}'")
+    dispatch.set_isa(isa)
+    if product == "blas":
+        # Imported here because SciPy's BLAS starts threads when it loads.
+        from fluidc._kernels import blas
+
+        blas.install()
+        _only_limit[:] = _only_limit or [BlasLimit()]
+        blas_limit = _only_limit[0]
+    else:
+        gemm.use_packed()
+        blas_limit = None
+    weights.forget_all_packed()
+
+
+def selected() -> tuple[str, str]:
+    """The instruction set and the product in use."""
+    return dispatch.get_isa(), "blas" if blas_limit else "packed"
+
+
+select(os.environ.get("FLUIDC_ISA"), os.environ.get("FLUIDC_GEMM"))

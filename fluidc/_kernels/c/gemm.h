@@ -1,0 +1,161 @@
+/* The packed-weight matrix product: register tiles of up to TILE_ROWS x PANEL. */
+
+#if VECTOR_BYTES == 64 || defined __aarch64__
+enum { TILE_VECTORS = 4 }; /* 32 registers: 24 sums, 4 of b, and a */
+#else
+enum { TILE_VECTORS = 2 };
+#endif
+enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES };
+/* A slice of a panel stays in the first-level cache, and a block of a in the second. */
+enum { DEPTH_BLOCK = VECTOR_BYTES == 64 ? 128 : 256, A_BLOCK_BYTES = 1 << 17 };
+
+INLINE ptrdiff_t whole_vectors(ptrdiff_t n) { return (n + LANES - 1) / LANES * LANES; }
+
+/* Writes the transpose of a LANES x LANES block, by interleaving its halves log2(LANES) times. */
+INLINE void transpose_block(real *to, ptrdiff_t to_row, const real *from, ptrdiff_t from_row) {
+#ifdef __clang__
+    for (int i = 0; i < LANES; i++)
+        for (int j = 0; j < LANES; j++) to[i * to_row + j] = from[j * from_row + i];
+#else
+    vec x[LANES], y[LANES];
+    bits low;
+    UNROLL for (int i = 0; i < LANES; i++) low[i] = i / 2 + i % 2 * LANES;
+    UNROLL for (int i = 0; i < LANES; i++) x[i] = load(from + i * from_row, LANES);
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            y[2 * i] = __builtin_shuffle(x[i], x[i + LANES / 2], low);
+            y[2 * i + 1] = __builtin_shuffle(x[i], x[i + LANES / 2], low + LANES / 2);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) x[i] = y[i];
+    }
+    UNROLL for (int i = 0; i < LANES; i++) store(to + i * to_row, x[i], LANES);
+#endif
+}
+
+static void pack(char *packed, const char *source, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
+                 ptrdiff_t b_col) {
+    for (ptrdiff_t first = 0; first < n; first += PANEL) {
+        const real *b = (const real *)source + first * b_col;
+        real *panel = (real *)packed + first * k;
+        ptrdiff_t cols = MIN(PANEL, n - first), width = whole_vectors(cols);
+        if (b_col == 1) {
+            for (ptrdiff_t p = 0; p < k; p++)
+                for (ptrdiff_t j = 0; j < cols; j += LANES)
+                    store(panel + p * width + j, load(b + p * b_row + j, MIN(LANES, cols - j)),
+                          LANES);
+            continue;
+        }
+        for (ptrdiff_t j = 0; j < cols; j += LANES) {
+            ptrdiff_t p = 0;
+            for (; b_row == 1 && j + LANES <= cols && p + LANES <= k; p += LANES)
+                transpose_block(panel + p * width + j, width, b + j * b_col + p, b_col);
+            for (; p < k; p++)
+                for (ptrdiff_t i = j; i < j + LANES; i++)
+                    panel[p * width + i] = i < cols ? b[p * b_row + i * b_col] : 0;
+        }
+    }
+}
+
+typedef struct {
+    const real *a, *b, *addend;
+    real *c;
+    const char *prefetch;
+    ptrdiff_t a_row, a_col, c_row, addend_row, depth;
+    int last_lanes;
+} tile;
+
+INLINE void multiply_tile(const tile *t, const int rows, const int vectors) {
+    /* With few sums, two sets take turns so that no addition waits for the one before. */
+    const int sets = rows * vectors <= 4 ? 2 : 1;
+    vec sums[2][TILE_ROWS][TILE_VECTORS];
+    const real *a = t->a, *b = t->b;
+    const char *prefetch = t->prefetch;
+    const ptrdiff_t a_row = t->a_row, a_col = t->a_col, c_row = t->c_row;
+    const int last = t->last_lanes;
+    UNROLL for (int i = 0; i < rows; i++)
+        UNROLL for (int v = 0; v < vectors; v++) sums[0][i][v] = sums[1][i][v] = (vec){0};
+
+#define TILE_STEP(set)                                                                       \
+    do {                                                                                     \
+        vec row_of_b[TILE_VECTORS];                                                          \
+        UNROLL for (int v = 0; v < vectors; v++) row_of_b[v] = load(b + v * LANES, LANES);   \
+        UNROLL for (int i = 0; i < rows; i++) {                                              \
+            vec factor = splat(a[i * a_row]);                                                \
+            UNROLL for (int v = 0; v < vectors; v++) sums[set][i][v] += factor * row_of_b[v]; \
+        }                                                                                    \
+        a += a_col, b += vectors * LANES;                                                    \
+    } while (0)
+
+    for (ptrdiff_t pairs = t->depth / 2; pairs; pairs--) {
+        if (rows > 3) {
+            __builtin_prefetch(prefetch, 0, 2);
+            if (VECTOR_BYTES == 64) __builtin_prefetch(prefetch + 64, 0, 2);
+            prefetch += 2 * VECTOR_BYTES;
+        }
+        TILE_STEP(0);
+        TILE_STEP(sets - 1);
+    }
+    if (t->depth % 2) TILE_STEP(0);
+
+    const real *addend = t->addend;
+    const ptrdiff_t addend_row = t->addend_row;
+    real *c = t->c;
+    UNROLL for (int i = 0; i < rows; i++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            int n = v == vectors - 1 ? last : LANES;
+            vec sum = sets == 2 ? sums[0][i][v] + sums[1][i][v] : sums[0][i][v];
+            if (addend) sum += load(addend + i * addend_row + v * LANES, n);
+            store(c + i * c_row + v * LANES, sum, n);
+        }
+}
+
+#define TILE(rows, vectors)                                  \
+    static void tile_##rows##_##vectors(const tile *t) {     \
+        multiply_tile(t, rows, MIN(vectors, TILE_VECTORS));  \
+    }
+#define TILES(rows) TILE(rows, 1) TILE(rows, 2) TILE(rows, 3) TILE(rows, 4)
+#define TILE_NAMES(rows) {tile_##rows##_1, tile_##rows##_2, tile_##rows##_3, tile_##rows##_4}
+TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
+static void (*const tiles[TILE_ROWS][4])(const tile *) = {
+    TILE_NAMES(1), TILE_NAMES(2), TILE_NAMES(3), TILE_NAMES(4), TILE_NAMES(5), TILE_NAMES(6)};
+
+/* Rows [top, top + m) of c, over all of k. */
+static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
+    /* Tiles of nearly equal height: 32 rows are 6 + 6 + 5 + 5 + 5 + 5, not five 6s and a 2. */
+    const ptrdiff_t count = (m + TILE_ROWS - 1) / TILE_ROWS, height = m / count, taller = m % count;
+    const ptrdiff_t slices = count == 1 ? 1 : (p->k + DEPTH_BLOCK * 5 / 4 - 1) / (DEPTH_BLOCK * 5 / 4);
+    const ptrdiff_t slice = slices > 1 ? (p->k + slices - 1) / slices : p->k;
+    tile t = {.a_row = p->a_row, .a_col = p->a_col, .c_row = p->c_row};
+    for (ptrdiff_t left = 0; left < p->n; left += PANEL) {
+        const ptrdiff_t cols = MIN(PANEL, p->n - left), width = whole_vectors(cols);
+        t.last_lanes = LANES - (width - cols);
+        ptrdiff_t done = 0;
+        do {
+            t.depth = MIN(slice, p->k - done);
+            t.b = (const real *)p->b + left * p->k + done * width;
+            const real *addend = (const real *)(done ? p->c : p->addend);
+            t.addend_row = done ? p->c_row : p->addend_row;
+            for (ptrdiff_t i = 0, row = top; i < count; i++) {
+                ptrdiff_t rows = height + (i < taller);
+                t.a = (const real *)p->a + row * p->a_row + done * p->a_col;
+                t.c = (real *)p->c + row * p->c_row + left;
+                t.addend = addend ? addend + row * t.addend_row + left : NULL;
+                /* The first tiles each fetch a share of the next slice of b. */
+                ptrdiff_t ahead = i < TILE_VECTORS ? t.depth * (width + i * LANES) : 0;
+                t.prefetch = (const char *)((uintptr_t)t.b + ahead * sizeof(real));
+                tiles[rows - 1][width / LANES - 1](&t);
+                row += rows;
+            }
+            done += t.depth;
+        } while (done < p->k);
+    }
+}
+
+static void multiply(const fc_product *p) {
+    if (p->m <= 0) return;
+    ptrdiff_t most = A_BLOCK_BYTES / sizeof(real) / (p->k + 1) / TILE_ROWS * TILE_ROWS;
+    if (most < 8 * TILE_ROWS) most = 8 * TILE_ROWS;
+    ptrdiff_t blocks = (p->m + most - 1) / most;
+    ptrdiff_t rows = ((p->m + blocks - 1) / blocks + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
+    for (ptrdiff_t top = 0; top < p->m; top += rows) multiply_block(p, top, MIN(rows, p->m - top));
+}

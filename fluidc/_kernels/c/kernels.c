@@ -1,0 +1,30 @@
+/* All vectorised arithmetic. The build compiles this once for each -DISA and -DREAL_BITS. */
+#include "kernels.h"
+
+#include "vector.h"
+/* These build on vector.h and on each other, in this order. */
+#include "activations.h"
+#include "gemm.h"
+#include "rows.h"
+#include "pointwise.h"
+#include "reductions.h"
+
+#define K(name) {#name, name##_kernel}
+
+static const fc_named_kernel row_kernels[] = {
+    K(fill), K(copy), K(scale), K(clip), K(sigmoid), K(tanh), K(relu), K(exp), K(sqrt), K(abs),
+    K(sign), K(log), K(sin), K(cos), K(erf), K(softplus),
+    K(add), K(sub), K(mul), K(div), K(max), K(min), K(pow), K(greater), K(equal),
+    K(sigmoid_grad), K(tanh_grad), K(relu_grad), K(clip_grad), K(mul_add), K(blend), K(select),
+    K(gru_reset), K(gru_reset_grad), K(gru_update), K(gru_update_grad), K(lstm), K(lstm_grad),
+    K(adam), K(dropout_mask),
+    K(sum_cols), K(max_cols), K(sum_mids), K(max_mids), K(softmax), K(softmax_grad),
+    K(log_softmax), K(cross_entropy), K(cross_entropy_grad), K(normalize), K(normalize_grad),
+    K(matmul),
+    {NULL, NULL},
+};
+
+#define JOIN(isa, width) fc_##isa##_##width
+#define TABLE(isa, width) JOIN(isa, width)
+
+const fc_kernels TABLE(ISA, REAL_BITS) = {sizeof(real), PANEL, pack, multiply, row_kernels};

@@ -1,0 +1,62 @@
+/* The interface to kernels.c, which is compiled once per instruction set and element type. */
+#ifndef FLUIDC_KERNELS_H
+#define FLUIDC_KERNELS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { FC_OPERANDS = 14, FC_SCALARS = 4 };
+
+/* A [rows, mids, cols] view. `row` and `mid` are strides in bytes, `step` in elements.
+   A stride of 0 broadcasts. Only the kernel `matmul` takes a step above 1. */
+typedef struct {
+    char *data;
+    ptrdiff_t row, mid, step;
+} fc_operand;
+
+/* One call of a row kernel. Outputs come first among the operands. */
+typedef struct {
+    ptrdiff_t rows, mids, cols;
+    double scalars[FC_SCALARS];
+    fc_operand operands[FC_OPERANDS];
+} fc_call;
+
+typedef void (*fc_row_kernel)(const fc_call *);
+
+typedef struct {
+    const char *name;
+    fc_row_kernel run;
+} fc_named_kernel;
+
+/* c[m, n] = addend + a[m, k] * b[k, n], with strides in elements. `b` is packed. `addend` may be
+   NULL, c itself, or one row with a stride of 0. */
+typedef struct {
+    ptrdiff_t m, n, k;
+    const char *a;
+    ptrdiff_t a_row, a_col;
+    const char *b;
+    char *c;
+    ptrdiff_t c_row;
+    const char *addend;
+    ptrdiff_t addend_row;
+} fc_product;
+
+typedef struct {
+    ptrdiff_t itemsize;
+    /* A packed matrix is a run of panels this many columns wide, each k rows deep. */
+    ptrdiff_t panel;
+    void (*pack)(char *packed, const char *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
+                 ptrdiff_t b_col);
+    void (*multiply)(const fc_product *);
+    const fc_named_kernel *row_kernels; /* ends with a NULL name */
+} fc_kernels;
+
+typedef struct {
+    const char *name;
+    const fc_kernels *float32, *float64;
+} fc_variant;
+
+/* The variants that this CPU and its operating system can run, best first; returns their count. */
+int fc_usable_variants(fc_variant variants[3]);
+
+#endif

@@ -1,0 +1,101 @@
+/* Row kernels in which each element depends on the same element of the inputs alone.
+   Every kernel reads a vector's inputs before it writes its outputs, so they may be the same. */
+
+#define ZERO ((vec){0})
+
+POINTWISE(fill, 1, OUT(0, splat(s0)))
+UNARY(copy, x)
+UNARY(scale, x * s0 + s1)
+UNARY(clip, clamp(x, s0, s1))
+UNARY(sigmoid, vsigmoid(x))
+UNARY(tanh, vtanh(x))
+UNARY(relu, at_least(x, ZERO))
+UNARY(exp, vexp(x))
+UNARY(sqrt, vsqrt(x))
+UNARY(abs, choose(x < ZERO, -x, x))
+UNARY(sign, choose(x > ZERO, splat(1), choose(x < ZERO, splat(-1), x)))
+UNARY(log, LANEWISE(LIBM(log)(x[i])))
+UNARY(sin, LANEWISE(LIBM(sin)(x[i])))
+UNARY(cos, LANEWISE(LIBM(cos)(x[i])))
+UNARY(erf, LANEWISE(LIBM(erf)(x[i])))
+UNARY(softplus, at_least(x, ZERO) + LANEWISE(LIBM(log1p)(LIBM(exp)(-LIBM(fabs)(x[i])))))
+
+BINARY(add, x + y)
+BINARY(sub, x - y)
+BINARY(mul, x * y)
+BINARY(div, x / y)
+BINARY(max, larger(x, y))
+BINARY(min, smaller(x, y))
+BINARY(pow, LANEWISE(LIBM(pow)(x[i], y[i])))
+BINARY(greater, choose(x > y, splat(1), ZERO))
+BINARY(equal, choose(x == y, splat(1), ZERO))
+
+/* x is the function's result, or for clip its input; y is the result's gradient. */
+BINARY(sigmoid_grad, y * x * (1 - x))
+BINARY(tanh_grad, y * (1 - x * x))
+BINARY(relu_grad, choose(x > ZERO, y, ZERO))
+BINARY(clip_grad, choose((x > s0) & (x < s1), y, ZERO))
+
+TERNARY(mul_add, x * y + z)
+TERNARY(blend, x * y + (1 - x) * z)
+TERNARY(select, choose(x != ZERO, y, z))
+
+/* (r, r * h) from (the reset gate's sum, h). */
+POINTWISE(gru_reset, 4, vec r = vsigmoid(IN(2)); vec h = IN(3); OUT(0, r); OUT(1, r * h))
+
+/* (d_sum, d_h) from (r, h, d_product, the part of d_h that is known so far). */
+POINTWISE(gru_reset_grad, 6,
+          vec r = IN(2); vec h = IN(3); vec d = IN(4); vec d_h = IN(5);
+          OUT(0, d * h * r * (1 - r)); OUT(1, d * r + d_h))
+
+/* (keep, candidate, new h) from (the update gate's sum, the candidate's sum, h).
+   s0 is 1 if the gate says how much of h to keep, and -1 if it says how much to replace. */
+POINTWISE(gru_update, 6,
+          vec keep = vsigmoid(IN(3) * s0); vec candidate = vtanh(IN(4)); vec h = IN(5);
+          OUT(0, keep); OUT(1, candidate); OUT(2, keep * h + (1 - keep) * candidate))
+
+/* The gradients of gru_update's inputs from (keep, candidate, h, d_new). */
+POINTWISE(gru_update_grad, 7,
+          vec keep = IN(3); vec candidate = IN(4); vec h = IN(5); vec d = IN(6);
+          vec d_candidate = d * (1 - keep);
+          OUT(0, d_candidate * keep * (h - candidate) * s0);
+          OUT(1, d_candidate * (1 - candidate * candidate)); OUT(2, d * keep))
+
+/* (input, candidate, forget and output gates, new c, new h) from (the four sums, c).
+   s0 is the forget bias. */
+POINTWISE(lstm, 11,
+          vec in = vsigmoid(IN(6)); vec candidate = vtanh(IN(7));
+          vec forget = vsigmoid(IN(8) + s0); vec out = vsigmoid(IN(9));
+          vec c = forget * IN(10) + in * candidate;
+          OUT(0, in); OUT(1, candidate); OUT(2, forget); OUT(3, out);
+          OUT(4, c); OUT(5, out * vtanh(c)))
+
+/* The gradients of lstm's inputs from (the four gates, c, d_new_c, d_new_h). */
+POINTWISE(lstm_grad, 12,
+          vec in = IN(5); vec candidate = IN(6); vec forget = IN(7); vec out = IN(8);
+          vec c = IN(9); vec squashed = vtanh(forget * c + in * candidate); vec d_h = IN(11);
+          vec d_c = IN(10) + d_h * out * (1 - squashed * squashed);
+          OUT(0, d_c * candidate * in * (1 - in)); OUT(1, d_c * in * (1 - candidate * candidate));
+          OUT(2, d_c * c * forget * (1 - forget)); OUT(3, d_h * squashed * out * (1 - out));
+          OUT(4, d_c * forget))
+
+/* Updates (parameter, first moment, second moment) from the gradient.
+   The scalars are the corrected rate, beta1, beta2 and epsilon. */
+POINTWISE(adam, 4,
+          vec g = IN(3); vec m = IN(1) * s1 + g * (1 - s1); vec v = IN(2) * s2 + g * g * (1 - s2);
+          OUT(0, IN(0) - s0 * m / (vsqrt(v) + s3)); OUT(1, m); OUT(2, v))
+
+/* Zero with probability s0, else s1. Operand 1 holds a uint64 key for each line. */
+typedef uint32_t draws __attribute__((vector_size(4 * LANES)));
+INLINE vec uniform(uint64_t key, ptrdiff_t column) {
+    typedef int32_t signed_draws __attribute__((vector_size(4 * LANES)));
+    draws x;
+    UNROLL for (int i = 0; i < LANES; i++) x[i] = i;
+    x = (x + (uint32_t)column) * 0x9E3779B1u + (uint32_t)key;
+    x = (x ^ (x >> 16)) * 0x85EBCA6Bu + (uint32_t)(key >> 32);
+    x = (x ^ (x >> 13)) * 0xC2B2AE35u;
+    x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
+    return __builtin_convertvector((signed_draws)(x >> 8), vec) * (real)0x1p-24;
+}
+LINE_KERNEL(dropout_mask, 2, uint64_t key = *(const uint64_t *)line[1];
+            EACH_VECTOR(OUT(0, choose(uniform(key, j) < (real)(float)s0, ZERO, splat(s1)))))

@@ -1,0 +1,150 @@
+/* The allocator behind every array that a run makes. Large blocks are kept for reuse, because
+   faulting in fresh pages costs more than most operators do. */
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { POOL_ALIGN = 64, POOL_SMALLEST = 1 << 16, POOL_SLOTS = 1024, POOL_RUNS = 32 };
+static const size_t POOL_ALWAYS_KEPT = 16 << 20, POOL_HUGE_PAGE = 2 << 20;
+
+/* Stands just before the data. `mapped` is 0 for a block from malloc. */
+typedef struct {
+    char *start;
+    size_t mapped, size;
+} pool_header;
+
+static struct {
+    pthread_mutex_t lock;
+    pool_header idle[POOL_SLOTS]; /* oldest first */
+    size_t count, idle_bytes, limit, used, lowest, highest, needs[POOL_RUNS], runs, colour;
+    int running;
+} pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static pool_header pool_remove(size_t i) {
+    pool_header block = pool.idle[i];
+    memmove(pool.idle + i, pool.idle + i + 1, (--pool.count - i) * sizeof block);
+    pool.idle_bytes -= block.mapped;
+    return block;
+}
+
+static void pool_trim(size_t bytes, size_t count) {
+    while (pool.idle_bytes > bytes || pool.count > count) {
+        pool_header block = pool_remove(0);
+        munmap(block.start, block.mapped);
+    }
+}
+
+static pool_header pool_map(size_t size) {
+    size_t grain = 4096; /* an eighth or so of the size, so that similar sizes share blocks */
+    while (grain * 16 <= size) grain *= 2;
+    size_t mapped = (size + grain - 1) / grain * grain;
+    for (int attempt = 0; attempt < 2; attempt++) {
+        pool_trim(attempt ? 0 : pool.limit, POOL_SLOTS);
+        char *start = mmap(0, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+        if (start == MAP_FAILED) continue;
+#ifdef MADV_HUGEPAGE
+        if (mapped >= POOL_HUGE_PAGE) madvise(start, mapped, MADV_HUGEPAGE);
+#endif
+        return (pool_header){start, mapped, 0};
+    }
+    return (pool_header){0};
+}
+
+static void *pool_malloc(void *context, size_t size) {
+    if (size > SIZE_MAX / 4) return NULL;
+    pool_header block = {0};
+    size_t offset = POOL_ALIGN;
+    if (size < POOL_SMALLEST) {
+        block.start = malloc(size + 2 * POOL_ALIGN);
+        offset = 2 * POOL_ALIGN - (uintptr_t)block.start % POOL_ALIGN;
+    } else {
+        pthread_mutex_lock(&pool.lock);
+        /* Staggered, so that the arrays of one kernel do not all compete for the same cache sets. */
+        offset += pool.colour++ * 5 % 32 * POOL_ALIGN;
+        size_t needed = size + 33 * POOL_ALIGN, best = POOL_SLOTS;
+        for (size_t i = 0; i < pool.count; i++) {
+            size_t mapped = pool.idle[i].mapped;
+            if (mapped < needed || mapped > 2 * needed) continue;
+            if (best == POOL_SLOTS || mapped <= pool.idle[best].mapped) best = i;
+        }
+        block = best < POOL_SLOTS ? pool_remove(best) : pool_map(needed);
+        pool.used += block.mapped;
+        if (pool.used > pool.highest) pool.highest = pool.used;
+        pthread_mutex_unlock(&pool.lock);
+    }
+    if (!block.start) return NULL;
+    block.size = size;
+    ((pool_header *)(block.start + offset))[-1] = block;
+    return block.start + offset;
+}
+
+static void pool_free(void *context, void *data, size_t size) {
+    if (!data) return;
+    pool_header block = ((pool_header *)data)[-1];
+    if (!block.mapped) {
+        free(block.start);
+        return;
+    }
+    pthread_mutex_lock(&pool.lock);
+    pool.used -= block.mapped;
+    pool.idle[pool.count++] = block;
+    pool.idle_bytes += block.mapped;
+    pool_trim(pool.running ? SIZE_MAX : pool.limit, POOL_SLOTS - 1);
+    pthread_mutex_unlock(&pool.lock);
+}
+
+static void *pool_calloc(void *context, size_t count, size_t size) {
+    if (size && count > SIZE_MAX / size) return NULL;
+    void *data = pool_malloc(context, count * size);
+    return data ? memset(data, 0, count * size) : NULL;
+}
+
+static void *pool_realloc(void *context, void *data, size_t size) {
+    void *moved = pool_malloc(context, size);
+    if (moved && data) {
+        size_t old = ((pool_header *)data)[-1].size;
+        memcpy(moved, data, old < size ? old : size);
+        pool_free(context, data, old);
+    }
+    return moved;
+}
+
+static void pool_begin_run(void) {
+    pthread_mutex_lock(&pool.lock);
+    if (!pool.running++) pool.lowest = pool.highest = pool.used;
+    pthread_mutex_unlock(&pool.lock);
+}
+
+/* Keep enough for the second hungriest of the last runs, so one huge request leaves nothing. */
+static void pool_end_run(void) {
+    pthread_mutex_lock(&pool.lock);
+    if (pool.running) pool.running--;
+    pool.needs[pool.runs++ % POOL_RUNS] = pool.highest - pool.lowest;
+    pool.lowest = pool.highest = pool.used;
+    size_t first = 0, second = 0;
+    for (int i = 0; i < POOL_RUNS; i++) {
+        size_t need = pool.needs[i];
+        if (need > second) second = need < first ? need : first;
+        if (need > first) first = need;
+    }
+    pool.limit = POOL_ALWAYS_KEPT + second + second / 2;
+    pool_trim(pool.limit, POOL_SLOTS);
+    pthread_mutex_unlock(&pool.lock);
+}
+
+static void pool_lock(void) { pthread_mutex_lock(&pool.lock); }
+static void pool_unlock(void) { pthread_mutex_unlock(&pool.lock); }
+static void pool_in_child(void) {
+    pool.running = 0;
+    pool_unlock();
+}
+
+static PyDataMem_Handler pool_handler = {
+    "fluidc", 1, {NULL, pool_malloc, pool_calloc, pool_realloc, pool_free}};
+
+static PyObject *pool_create(void) {
+    pthread_atfork(pool_lock, pool_unlock, pool_in_child);
+    return PyCapsule_New(&pool_handler, "mem_handler", NULL);
+}

@@ -1,0 +1,72 @@
+/* Decides whether a parallel loop gets OpenMP's threads. It never changes how work is split, so it
+   never changes a result. */
+#include <dlfcn.h>
+#include <omp.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <time.h>
+
+static const int64_t FC_MS = 1000000;
+
+static atomic_flag fc_team_taken = ATOMIC_FLAG_INIT;
+/* These belong to the thread that holds the flag. */
+static int64_t fc_time_lost, fc_alone_until, fc_pause;
+static _Thread_local int fc_has_workers;
+
+static inline int64_t fc_now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * (int64_t)1000000000 + t.tv_nsec;
+}
+
+/* One caller at a time gets the team; the others, and nested loops, work alone. */
+static inline int fc_take_team(int64_t now) {
+    if (atomic_flag_test_and_set(&fc_team_taken)) return 0;
+    if (now >= fc_alone_until) return fc_has_workers = 1;
+    atomic_flag_clear(&fc_team_taken);
+    return 0;
+}
+
+/* When another process has the cores, the team spends its time waiting for a thread that is not
+   running. Once that has cost enough, work alone, for twice as long each time that it recurs. */
+static inline void fc_return_team(int64_t start, int64_t longest_share) {
+    int64_t now = fc_now(), elapsed = now - start;
+    fc_time_lost += elapsed - longest_share - longest_share / 3;
+    if (fc_time_lost < 0) fc_time_lost = 0;
+    if (fc_time_lost > 12 * FC_MS) {
+        int recurs = fc_pause && now - fc_alone_until < 250 * FC_MS;
+        fc_pause = !recurs ? 25 * FC_MS : fc_pause < 1600 * FC_MS ? 2 * fc_pause : fc_pause;
+        fc_alone_until = now + fc_pause;
+        fc_time_lost = 0;
+    }
+    atomic_flag_clear(&fc_team_taken);
+}
+
+/* A child has none of its parent's workers, and libgomp would wait for them for ever. So dismiss
+   them before a fork; both processes start new ones on demand. LLVM's runtime needs no help. */
+static int (*fc_dismiss_workers)(int);
+
+static void fc_before_fork(void) {
+    enum { PAUSE_SOFT = 1 };
+    if (fc_dismiss_workers && fc_dismiss_workers(PAUSE_SOFT) == 0) fc_has_workers = 0;
+}
+
+static void fc_in_child(void) {
+    atomic_flag_clear(&fc_team_taken);
+#ifndef __clang__
+    if (fc_has_workers) fc_alone_until = INT64_MAX;
+#endif
+}
+
+static inline void fc_prepare_for_forks(void) {
+#ifndef __clang__
+    /* Looked up, since a libgomp that another package loaded first may be too old to have it. */
+    Dl_info library;
+    if (dladdr((void *)omp_get_max_threads, &library)) {
+        void *handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+        if (handle) fc_dismiss_workers = (int (*)(int))dlsym(handle, "omp_pause_resource_all");
+    }
+#endif
+    pthread_atfork(fc_before_fork, NULL, fc_in_child);
+}

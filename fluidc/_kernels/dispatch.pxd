@@ -1,0 +1,41 @@
+cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+
+cdef extern from "kernels.h" nogil:
+    enum:
+        FC_OPERANDS
+        FC_SCALARS
+
+    ctypedef struct fc_operand:
+        char *data
+        ptrdiff_t row, mid, step
+
+    ctypedef struct fc_call:
+        ptrdiff_t rows, mids, cols
+        double scalars[FC_SCALARS]
+        fc_operand operands[FC_OPERANDS]
+
+    ctypedef void (*fc_row_kernel)(const fc_call *) noexcept nogil
+
+    ctypedef struct fc_named_kernel:
+        const char *name
+        fc_row_kernel run
+
+    ctypedef struct fc_product:
+        ptrdiff_t m, n, k
+        const char *a
+        ptrdiff_t a_row, a_col
+        const char *b
+        char *c
+        ptrdiff_t c_row
+        const char *addend
+        ptrdiff_t addend_row
+
+    ctypedef struct fc_kernels:
+        ptrdiff_t itemsize, panel
+        void (*pack)(char *, const char *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*multiply)(const fc_product *) noexcept nogil
+        const fc_named_kernel *row_kernels
+
+cdef const fc_kernels *kernels_for(cnp.ndarray array) except NULL
+cdef Py_ssize_t row_kernel_index(str name) except -1

@@ -1,0 +1,26 @@
+cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+
+from fluidc._kernels.dispatch cimport fc_kernels, fc_product
+
+# As fc_kernels.multiply, but b is a plain matrix with these strides.
+ctypedef void (*BlasProduct)(
+    const fc_product *product, ptrdiff_t b_row, ptrdiff_t b_col, ptrdiff_t itemsize
+) noexcept nogil
+
+
+# The right side of a product, in the form that the chosen implementation reads.
+cdef struct Weights:
+    const fc_kernels *kernels
+    BlasProduct blas
+    const char *data
+    ptrdiff_t k, n, row, col
+
+
+cdef class Prepared:
+    cdef Weights weights
+    cdef object storage
+
+
+cdef void use_blas(BlasProduct product) noexcept
+cdef void multiply(fc_product product, const Weights *weights, bint may_split) noexcept nogil

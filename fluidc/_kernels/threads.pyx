@@ -1,0 +1,88 @@
+"""The one OpenMP loop that every kernel's work goes through.
+
+A kernel splits its job into parts by the configured thread count alone. How many threads then run
+those parts depends on the load, and changes no result.
+"""
+
+from cython.parallel cimport prange
+from libc.stdint cimport int64_t, uint64_t
+
+cdef extern from "float_mode.h" nogil:
+    uint64_t fc_flush_denormals()
+    void fc_set_float_mode(uint64_t mode)
+
+cdef extern from "team.h" nogil:
+    int64_t fc_now()
+    bint fc_take_team(int64_t now)
+    void fc_return_team(int64_t start, int64_t longest_share)
+    void fc_prepare_for_forks()
+
+cdef enum:
+    LARGEST_TEAM = 1024
+
+MOST_THREADS = LARGEST_TEAM
+
+cdef Py_ssize_t thread_count = 1
+# Waking the team costs a microsecond or two, and moving data to another core's cache more.
+cdef double smallest_part = 8000
+
+fc_prepare_for_forks()
+
+
+def get_count():
+    return thread_count
+
+
+def set_count(Py_ssize_t count):
+    global thread_count
+    thread_count = max(1, min(count, LARGEST_TEAM))
+
+
+def set_smallest_part(double nanoseconds):
+    """Tests lower this so that small jobs are split too. Returns the previous value."""
+    global smallest_part
+    previous, smallest_part = smallest_part, nanoseconds
+    return previous
+
+
+def count_parts(double nanoseconds, Py_ssize_t most):
+    return parts_for(nanoseconds, most)
+
+
+cdef Py_ssize_t parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil:
+    """How many parts suit a job that takes one thread about this long."""
+    cdef double parts = min(nanoseconds / smallest_part, <double>min(thread_count, most))
+    return <Py_ssize_t>parts if parts >= 1 else 1
+
+
+cdef int64_t run_parts(
+    Task task, void *job, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t parts
+) noexcept nogil:
+    cdef int64_t start = fc_now()
+    cdef uint64_t mode = fc_flush_denormals()
+    cdef Py_ssize_t part
+    for part in range(first, stop):
+        task(job, part, parts)
+    fc_set_float_mode(mode)
+    return fc_now() - start
+
+
+cdef void parallel_for(Task task, void *job, Py_ssize_t parts) noexcept nogil:
+    cdef int64_t busy[LARGEST_TEAM]
+    cdef int64_t start, longest = 0
+    # Always the whole team: libgomp ends the threads that a smaller team leaves out.
+    cdef Py_ssize_t thread, team = thread_count, sharers = min(parts, team)
+    if parts == 1:
+        task(job, 0, 1)
+        return
+    start = fc_now()
+    if sharers < 2 or not fc_take_team(start):
+        run_parts(task, job, 0, parts, parts)
+        return
+    for thread in prange(sharers, num_threads=team, schedule="static"):
+        busy[thread] = run_parts(
+            task, job, share(parts, thread, sharers), share(parts, thread + 1, sharers), parts
+        )
+    for thread in range(sharers):
+        longest = max(longest, busy[thread])
+    fc_return_team(start, longest)

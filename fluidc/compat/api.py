@@ -1,0 +1,3 @@
+from fluidc.compat import core, framework
+
+__all__ = ["core", "framework"]

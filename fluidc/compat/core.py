@@ -1,0 +1,8 @@
+from fluidc.errors import EnforceNotMet, EOFException
+from fluidc.graph import dtypes
+
+__all__ = ["EOFException", "EnforceNotMet", "VarDesc"]
+
+
+class VarDesc:
+    VarType = dtypes.VarType

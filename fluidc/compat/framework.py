@@ -1,0 +1,3 @@
+from fluidc.graph.variable import Parameter
+
+__all__ = ["Parameter"]

@@ -1,0 +1,1 @@
+"""Programs, blocks, variables and operators: what a user builds, before anything runs."""

@@ -1,0 +1,311 @@
+"""Programs, their blocks, and the operators in them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fluidc.errors import user_line
+from fluidc.graph import unique_name
+from fluidc.graph.dtypes import as_var_type
+from fluidc.graph.variable import Parameter, Variable, normal_shape
+
+Arguments = Mapping[str, "Variable | str | Sequence[Variable | str] | None"]
+
+
+class Role(enum.Enum):
+    """Why an operator is in its program."""
+
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+    OPTIMIZE = enum.auto()
+    SCHEDULE = enum.auto()
+
+
+def name_of(variable: Variable | str) -> str:
+    if isinstance(variable, Variable):
+        return variable.name
+    if isinstance(variable, str):
+        return variable
+    raise TypeError(f"expected a Variable or its name, but got {type(variable).__name__}")
+
+
+def _names(arguments: Arguments | None) -> dict[str, list[str]]:
+    return {
+        slot: [name_of(v) for v in (given if isinstance(given, list | tuple) else [given])]  # type: ignore[arg-type]
+        for slot, given in (arguments or {}).items()
+        if given is not None
+    }
+
+
+def format_call(kind: str, inputs: Mapping[str, Any], outputs: Any, attrs: Any) -> str:
+    """`a, b = kind(X=c, axis=1)`, the form in which operators are printed."""
+    parts = [
+        f"{slot}={names[0] if len(names) == 1 else '[' + ', '.join(names) + ']'}"
+        for slot, names in inputs.items()
+        if names
+    ]
+    for key, value in attrs.items():
+        text = getattr(value, "__name__", None) or repr(value)
+        parts.append(f"{key}={text if len(text) <= 60 else text[:57] + '...'}")
+    call = f"{kind}({', '.join(parts)})"
+    return f"{', '.join(outputs)} = {call}" if outputs else call
+
+
+class Operator:
+    """One step of a block. Slots hold variable names; `sub_block` is a block's index."""
+
+    def __init__(
+        self,
+        block: Block,
+        type: str,
+        inputs: Arguments | None = None,
+        outputs: Arguments | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.block = block
+        self.type = type
+        self.inputs = _names(inputs)
+        self.outputs = _names(outputs)
+        self.attrs = {
+            key: value.idx if isinstance(value, Block) else value
+            for key, value in (attrs or {}).items()
+            if value is not None
+        }
+        self.role = block.program._role
+        self.origin = user_line()
+
+    def input(self, name: str) -> list[str]:
+        return list(self.inputs.get(name, ()))
+
+    def output(self, name: str) -> list[str]:
+        return list(self.outputs.get(name, ()))
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self.inputs)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.outputs)
+
+    @property
+    def input_arg_names(self) -> list[str]:
+        return [name for names in self.inputs.values() for name in names]
+
+    @property
+    def output_arg_names(self) -> list[str]:
+        return [name for names in self.outputs.values() for name in names]
+
+    @property
+    def attr_names(self) -> list[str]:
+        return list(self.attrs)
+
+    def has_attr(self, name: str) -> bool:
+        return name in self.attrs
+
+    def attr(self, name: str) -> Any:
+        return self.attrs[name]
+
+    def all_attrs(self) -> dict[str, Any]:
+        return dict(self.attrs)
+
+    def _set_attr(self, name: str, value: Any) -> None:
+        self.attrs[name] = value
+        self.block.program._changed()
+
+    def __repr__(self) -> str:
+        return format_call(self.type, self.inputs, self.output_arg_names, self.attrs)
+
+
+class Block:
+    """Variables and a list of operators. A loop's or a branch's body is a block of its own."""
+
+    def __init__(self, program: Program, idx: int, parent_idx: int) -> None:
+        self.program = program
+        self.idx = idx
+        self.parent_idx = parent_idx
+        self.vars: dict[str, Variable] = {}
+        self.ops: list[Operator] = []
+
+    def has_var(self, name: str) -> bool:
+        return name in self.vars
+
+    def var(self, name: str) -> Variable:
+        """The variable that this block declares under `name`."""
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, but is a {type(name).__name__}")
+        if name not in self.vars:
+            raise ValueError(f"block {self.idx} has no variable '{name}'")
+        return self.vars[name]
+
+    def _find_var_recursive(self, name: str) -> Variable | None:
+        block = self
+        while name not in block.vars and block.parent_idx >= 0:
+            block = self.program.blocks[block.parent_idx]
+        return block.vars.get(name)
+
+    def _var_recursive(self, name: str) -> Variable:
+        variable = self._find_var_recursive(name)
+        if variable is None:
+            raise ValueError(f"the program has no variable '{name}'")
+        return variable
+
+    def all_parameters(self) -> list[Parameter]:
+        return [v for v in self.vars.values() if isinstance(v, Parameter)]
+
+    def create_var(self, name: str | None = None, **declaration: Any) -> Variable:
+        """Declare a variable; declaring it again in the same way gives the same variable."""
+        name = name or unique_name.generate("_generated_var")
+        if name in self.vars:
+            return self._redeclared(name, declaration.get("shape"), declaration.get("dtype"))
+        self.vars[name] = Variable(self, name, **declaration)
+        self.program._changed()
+        return self.vars[name]
+
+    def create_parameter(
+        self, name: str, shape: Sequence[int], dtype: Any, **options: Any
+    ) -> Parameter:
+        """Declare a parameter in the global block, or return the one that has this name."""
+        block = self.program.global_block()
+        known = block._redeclared(name, shape, dtype) if name in block.vars else None
+        if isinstance(known, Parameter):
+            return known
+        block.vars[name] = parameter = Parameter(block, name, shape, dtype, **options)
+        self.program._changed()
+        return parameter
+
+    def _redeclared(self, name: str, shape: Any, dtype: Any) -> Variable:
+        known = self.vars[name]
+        if shape is not None and normal_shape(shape) != known.shape:
+            raise ValueError(
+                f"'{name}' already has shape {list(known.shape)}, and cannot take {list(shape)}"
+            )
+        if dtype is not None and as_var_type(dtype) != known.dtype:
+            raise ValueError(f"'{name}' already has dtype {known.dtype}, and cannot take {dtype}")
+        return known
+
+    def append_op(
+        self,
+        type: str,
+        inputs: Arguments | None = None,
+        outputs: Arguments | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Operator:
+        """Add an operator as given. Layers also check it and infer its outputs' shapes."""
+        return self._insert_op(len(self.ops), type, inputs, outputs, attrs)
+
+    def _insert_op(self, index: int, *arguments: Any, **named: Any) -> Operator:
+        self.ops.insert(index, op := Operator(self, *arguments, **named))
+        self.program._changed()
+        return op
+
+    def _remove_op(self, index: int) -> None:
+        del self.ops[index]
+        self.program._changed()
+
+    def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
+        head = f"block {self.idx}" + (f" (in {self.parent_idx})" if self.idx else "")
+        lines = [f"var {v.to_string(with_details=with_details)}" for v in self.vars.values()]
+        return "\n  ".join([head + ":", *lines, *map(repr, self.ops)])
+
+    def __repr__(self) -> str:
+        return self.to_string()
+
+
+class Program:
+    """A computation: block 0, and the blocks that its loops and branches run."""
+
+    def __init__(self) -> None:
+        self.blocks = [Block(self, 0, -1)]
+        self.current_block_idx = 0
+        self._seed = 0
+        self._role = Role.FORWARD
+        # Non-iterable loaders: each has `_next_feed(fed)`, which gives its part of a feed.
+        self._readers: list[Any] = []
+        self._plans: dict[Any, Any] = {}
+
+    def _changed(self) -> None:
+        if self._plans:
+            self._plans = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_plans": {}}
+
+    @property
+    def random_seed(self) -> int:
+        """The seed of the program's random operators; 0 draws a new one for each run."""
+        return self._seed
+
+    @random_seed.setter
+    def random_seed(self, seed: int) -> None:
+        if not hasattr(seed, "__index__"):
+            raise ValueError(f"random_seed must be an integer, but is {seed!r}")
+        self._seed = int(seed)
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.blocks)
+
+    def global_block(self) -> Block:
+        return self.blocks[0]
+
+    def block(self, index: int) -> Block:
+        return self.blocks[index]
+
+    def current_block(self) -> Block:
+        return self.blocks[self.current_block_idx]
+
+    def list_vars(self) -> Iterator[Variable]:
+        return (variable for block in self.blocks for variable in list(block.vars.values()))
+
+    def all_parameters(self) -> list[Parameter]:
+        return [parameter for block in self.blocks for parameter in block.all_parameters()]
+
+    @contextlib.contextmanager
+    def _in_block(self, block: Block | None = None) -> Iterator[Block]:
+        """Build in `block`, or else in a new child of the current block."""
+        if block is None:
+            self.blocks.append(block := Block(self, len(self.blocks), self.current_block_idx))
+        previous, self.current_block_idx = self.current_block_idx, block.idx
+        try:
+            yield block
+        finally:
+            self.current_block_idx = previous
+
+    @contextlib.contextmanager
+    def _in_role(self, role: Role) -> Iterator[None]:
+        previous, self._role = self._role, role
+        try:
+            yield
+        finally:
+            self._role = previous
+
+    def clone(self, for_test: bool = False) -> Program:
+        """An independent copy. `for_test` drops training and puts operators in inference mode."""
+        twin = copy.copy(self)
+        twin._readers = list(self._readers)
+        twin.blocks = [Block(twin, block.idx, block.parent_idx) for block in self.blocks]
+        for block, copied in zip(self.blocks, twin.blocks, strict=True):
+            for name, variable in block.vars.items():
+                copied.vars[name] = copy.copy(variable)
+                copied.vars[name].block = copied
+            for op in block.ops:
+                if for_test and op.role is not Role.FORWARD and op.role is not Role.SCHEDULE:
+                    continue
+                copied.ops.append(op := copy.copy(op))
+                op.block, op.attrs = copied, dict(op.attrs)
+                op.inputs, op.outputs = _names(op.inputs), _names(op.outputs)
+                if for_test and "is_test" in op.attrs:
+                    op.attrs["is_test"] = True
+        return twin
+
+    def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
+        """Each block's variables and operators, one a line."""
+        return "\n".join(block.to_string(with_details=with_details) for block in self.blocks)
+
+    def __repr__(self) -> str:
+        return self.to_string()

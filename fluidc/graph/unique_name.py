@@ -1,0 +1,48 @@
+"""Names for variables and parameters. Checkpoints match by name, so the numbering is Fluid's."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+__all__ = ["generate", "guard", "switch"]
+
+
+class UniqueNameGenerator:
+    """Counts the uses of each key."""
+
+    def __init__(self, prefix: str | None = None) -> None:
+        self.prefix = prefix or ""
+        self.ids: Counter[str] = Counter()
+
+    def __call__(self, key: str) -> str:
+        self.ids[key] += 1
+        return f"{self.prefix}{key}_{self.ids[key] - 1}"
+
+
+_generator = UniqueNameGenerator()
+
+
+def generate(key: str) -> str:
+    """`key_0` on the first call, then `key_1`, and so on."""
+    return _generator(key)
+
+
+def switch(new_generator: UniqueNameGenerator | None = None) -> UniqueNameGenerator:
+    """Number names afresh, or with `new_generator`; return the generator that was in use."""
+    global _generator
+    previous, _generator = _generator, new_generator or UniqueNameGenerator()
+    return previous
+
+
+@contextlib.contextmanager
+def guard(new_generator: UniqueNameGenerator | str | bytes | None = None) -> Iterator[None]:
+    """Number names afresh inside the `with` block; a string becomes their prefix."""
+    if isinstance(new_generator, bytes):
+        new_generator = new_generator.decode()
+    if isinstance(new_generator, str):
+        new_generator = UniqueNameGenerator(new_generator)
+    previous = switch(new_generator)
+    try:
+        yield
+    finally:
+        switch(previous)

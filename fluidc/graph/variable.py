@@ -1,0 +1,137 @@
+"""Variables: the named values of a program."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fluidc.graph.dtypes import NUMPY_DTYPES, VarType, as_var_type
+
+if TYPE_CHECKING:
+    from fluidc.graph.program import Block
+
+GRAD_SUFFIX = "@GRAD"
+
+
+def _built_by(builder: str, *leading: Any) -> Callable[..., Variable]:
+    """A method that appends operators. The builders sit above this package, so bind late."""
+
+    def method(self: Variable, *others: Any) -> Variable:
+        module = importlib.import_module("fluidc.layers.operators")
+        return getattr(module, builder)(*leading, self, *others)
+
+    return method
+
+
+class Variable:
+    """A tensor, or a container of tensors, in a block. -1 in `shape` is an unknown size."""
+
+    # NumPy must leave `array + variable` to the reflected methods below.
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        block: Block,
+        name: str,
+        shape: Sequence[int | None] | None = None,
+        dtype: Any = None,
+        lod_level: int | None = None,
+        type: VarType = VarType.LOD_TENSOR,
+        persistable: bool = False,
+        stop_gradient: bool = False,
+        is_data: bool = False,
+        need_check_feed: bool = False,
+    ) -> None:
+        self.block = block
+        self.name = name
+        self.shape: tuple[int, ...] = normal_shape(() if shape is None else shape)
+        self.dtype = VarType.FP32 if dtype is None else as_var_type(dtype)
+        self.lod_level = lod_level or 0
+        self.type = type
+        self._persistable = bool(persistable)
+        self.stop_gradient = stop_gradient
+        self.is_data = is_data
+        self.need_check_feed = need_check_feed
+
+    @property
+    def persistable(self) -> bool:
+        """Whether the value lives in the scope from run to run."""
+        return self._persistable
+
+    @persistable.setter
+    def persistable(self, value: bool) -> None:
+        self._persistable = bool(value)
+        self.block.program._changed()
+
+    @property
+    def grad_name(self) -> str:
+        return self.name + GRAD_SUFFIX
+
+    def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
+        """The declaration on one line; `with_details` adds `stop_gradient`."""
+        notes = [f"lod_level={self.lod_level}"] if self.lod_level else []
+        if self.type != VarType.LOD_TENSOR:
+            notes.append(self.type.name)
+        if self.persistable:
+            notes.append("parameter" if isinstance(self, Parameter) else "persistable")
+        if with_details:
+            notes.append(f"stop_gradient={self.stop_gradient}")
+        return " ".join([f"{self.name}: {NUMPY_DTYPES[self.dtype]}{list(self.shape)}", *notes])
+
+    def __repr__(self) -> str:
+        return self.to_string()
+
+    def __iter__(self) -> Iterator[Variable]:
+        if not self.shape or self.shape[0] < 0:
+            raise TypeError(f"cannot iterate over '{self.name}': its first size is unknown")
+        return (self[i] for i in range(self.shape[0]))
+
+    __hash__ = object.__hash__
+    astype = _built_by("astype")
+    __getitem__ = _built_by("subscript")
+    __neg__ = _built_by("negate")
+    __add__, __radd__ = _built_by("binary", "add"), _built_by("reflected", "add")
+    __sub__, __rsub__ = _built_by("binary", "sub"), _built_by("reflected", "sub")
+    __mul__, __rmul__ = _built_by("binary", "mul"), _built_by("reflected", "mul")
+    __truediv__, __rtruediv__ = _built_by("binary", "div"), _built_by("reflected", "div")
+    __pow__, __rpow__ = _built_by("binary", "pow"), _built_by("reflected", "pow")
+    __mod__, __rmod__ = _built_by("binary", "mod"), _built_by("reflected", "mod")
+    __floordiv__ = _built_by("binary", "floordiv")
+    __rfloordiv__ = _built_by("reflected", "floordiv")
+    __eq__ = _built_by("compare", "equal")  # type: ignore[assignment]
+    __ne__ = _built_by("compare", "not_equal")  # type: ignore[assignment]
+    __lt__, __le__ = _built_by("compare", "less_than"), _built_by("compare", "less_equal")
+    __gt__, __ge__ = _built_by("compare", "greater_than"), _built_by("compare", "greater_equal")
+
+
+class Parameter(Variable):
+    """A persistable variable that optimizers update."""
+
+    def __init__(
+        self,
+        block: Block,
+        name: str,
+        shape: Sequence[int],
+        dtype: Any,
+        trainable: bool = True,
+        optimize_attr: dict[str, Any] | None = None,
+        regularizer: Any = None,
+        do_model_average: bool | None = None,
+    ) -> None:
+        super().__init__(block, name, shape, dtype, persistable=True)
+        if not self.shape or min(self.shape) < 0:
+            raise ValueError(f"parameter '{name}' needs a fully known shape, but has {list(shape)}")
+        self.trainable = trainable
+        self.optimize_attr = optimize_attr or {"learning_rate": 1.0}
+        self.regularizer = regularizer
+        self.do_model_average = do_model_average
+        self.gradient_clip_attr: Any = None
+
+
+def normal_shape(shape: Sequence[int | None]) -> tuple[int, ...]:
+    """`shape` as a tuple of ints, with -1 for each unknown size."""
+    try:
+        return tuple(-1 if size is None else max(size.__index__(), -1) for size in shape)
+    except (TypeError, AttributeError):
+        raise TypeError(f"shape must be a list or tuple of integers, but is {shape!r}") from None

@@ -1,0 +1,2 @@
+from fluidc.io.loaders import *
+from fluidc.io.readers import *

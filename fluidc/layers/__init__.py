@@ -1,0 +1,27 @@
+"""The builders that add operators to a program. Nothing is computed here."""
+
+from fluidc.layers import utils
+from fluidc.layers.activations import *
+from fluidc.layers.arrays import *
+from fluidc.layers.beam_search import *
+from fluidc.layers.cells import *
+from fluidc.layers.control_flow import *
+from fluidc.layers.convolution import *
+from fluidc.layers.creation import *
+from fluidc.layers.decoding import *
+from fluidc.layers.dense import *
+from fluidc.layers.elementwise import *
+from fluidc.layers.evaluation import *
+from fluidc.layers.indexing import *
+from fluidc.layers.inputs import *
+from fluidc.layers.lod_recurrent import *
+from fluidc.layers.lookups import *
+from fluidc.layers.losses import *
+from fluidc.layers.normalization import *
+from fluidc.layers.recurrence import *
+from fluidc.layers.reductions import *
+from fluidc.layers.schedules import *
+from fluidc.layers.sequences import *
+from fluidc.layers.shaping import *
+from fluidc.layers.speech import *
+from fluidc.layers.tagging import *

@@ -1,0 +1,2 @@
+__all__: list[str] = []
+embedding_v2 = one_hot_v2 = None

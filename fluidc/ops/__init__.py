@@ -1,0 +1,12 @@
+"""One declaration per operator: its slots, shape inference, computation and gradient."""
+
+import importlib
+import pkgutil
+
+from fluidc.ops.registry import OPERATORS
+
+__all__ = ["OPERATORS"]
+
+# Importing a module registers its operators.
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,122 @@
+"""What operators pass to each other besides plain arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+Shape = tuple[int, ...]
+# One int64 array of offsets per level, outermost first; `()` for a tensor without sequences.
+# The executor checks fed offsets, and operators keep them valid.
+Lod = tuple[Array, ...]
+
+
+class SelectedRows(NamedTuple):
+    """A sparse gradient: `values[i]` adds to row `rows[i]` of `height` rows. Rows may repeat."""
+
+    rows: Array
+    values: Array
+    height: int
+
+    def to_dense(self) -> Array:
+        dense = np.zeros((self.height, *self.values.shape[1:]), self.values.dtype)
+        np.add.at(dense, self.rows, self.values)
+        return dense
+
+
+class Item(NamedTuple):
+    """A tensor in a tensor array."""
+
+    array: Array
+    lod: Lod
+
+
+class TensorArray:
+    """A list of tensors that never changes: writing gives a new one.
+
+    Successive versions share one list while they only append, so filling it takes linear time.
+    """
+
+    __slots__ = ("_items", "_length")
+
+    def __init__(self, items: list[Item | None] | None = None) -> None:
+        self._items = [] if items is None else items
+        self._length = len(self._items)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, position: int) -> Item:
+        item = self._items[position] if 0 <= position < self._length else None
+        if item is None:
+            raise ValueError(
+                f"nothing was written at index {position} of an array of length {self._length}"
+            )
+        return item
+
+    def items(self) -> list[Item]:
+        return [self.read(position) for position in range(self._length)]
+
+    def written(self, position: int, item: Item) -> "TensorArray":
+        if position < 0:
+            raise ValueError(f"an array index cannot be negative, but is {position}")
+        appends = position >= self._length == len(self._items)
+        items = self._items if appends else self._items[: self._length]
+        items.extend([None] * (position + 1 - len(items)))
+        items[position] = item
+        return TensorArray(items)
+
+
+# The gradient of a tensor array: position -> gradient of the tensor there.
+ArrayGradient = dict[int, Array]
+
+
+def offsets_of(lengths: Any) -> Array:
+    """`[2, 3]` -> `[0, 2, 5]`."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def innermost_offsets(lod: Lod, slot: str = "X") -> Array:
+    """The row offsets of the sequences in `slot`, which must have some."""
+    if not lod:
+        raise ValueError(
+            f"{slot} is a plain tensor, but sequences (LoD) are needed. Feed "
+            "fluid.create_lod_tensor(rows, [lengths], place), or use a DataFeeder with lod_level=1"
+        )
+    return lod[-1]
+
+
+def lod_problem(lod: Lod, rows: int) -> str | None:
+    """Why `lod` does not describe `rows` rows, and the likely fix; None if it does."""
+    for level, offsets in enumerate(lod):
+        inner = level + 1 < len(lod)
+        total = len(lod[level + 1]) - 1 if inner else rows
+        if len(offsets) == 0 or offsets[0] != 0 or (offsets[1:] < offsets[:-1]).any():
+            return (
+                f"LoD offsets must start at 0 and never decrease, but are {_brief(offsets)}. "
+                "set_lod takes offsets, such as [[0, 2, 5]]; for lengths, such as [[2, 3]], "
+                "use set_recursive_sequence_lengths"
+            )
+        if offsets[-1] != total:
+            what = "sequences in the next level" if inner else "rows"
+            return (
+                f"the sequence lengths {_brief(np.diff(offsets))} add up to {offsets[-1]}, but "
+                f"there are {total} {what}. Give one length per sequence, summing to {total}"
+            )
+    return None
+
+
+def _brief(numbers: Array) -> str:
+    shown = ", ".join(map(str, numbers[:8].tolist()))
+    return f"[{shown}, ...]" if len(numbers) > 8 else f"[{shown}]"
+
+
+def describe(value: Any) -> str:
+    """`float32[2, 3]` and the like, for error messages."""
+    if isinstance(value, np.ndarray | np.generic):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, TensorArray):
+        return f"an array of {len(value)} tensors"
+    return "without a value" if value is None else type(value).__name__

@@ -1,0 +1,34 @@
+"""Named rewrites of a private copy of the program, in the order in which they run."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from fluidc.passes.composites import expand_composites
+from fluidc.passes.dead_code import drop_dead_code
+from fluidc.passes.differentiate import differentiate
+from fluidc.passes.ir import Graph
+
+
+class Pass(NamedTuple):
+    rewrite: Callable[[Graph], None]
+    optional: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.rewrite.__name__
+
+
+PASSES = (
+    Pass(expand_composites, optional=False),
+    Pass(drop_dead_code, optional=False),
+    Pass(differentiate, optional=False),
+    Pass(drop_dead_code, optional=False),
+)
+OPTIONAL_PASSES = tuple(dict.fromkeys(p.name for p in PASSES if p.optional))
+
+
+def optimize(graph: Graph, disabled: Collection[str] = ()) -> None:
+    for step in PASSES:
+        if step.name not in disabled:
+            step.rewrite(graph)
+            graph.update_captures()

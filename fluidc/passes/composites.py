@@ -1,0 +1,90 @@
+"""Expanding operators that are declared in terms of others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fluidc.errors import EnforceNotMet
+from fluidc.ops import OPERATORS
+from fluidc.ops.registry import parameter_name, parameters_of
+from fluidc.passes.ir import Graph, Node, Value
+
+
+class Builder:
+    """The `build` that a composite operator's function is given."""
+
+    def __init__(self, origin: Node) -> None:
+        self.origin = origin
+        self.nodes: list[Node] = []
+
+    def __call__(self, type: str, *arguments: Value | list[Value] | None, **attrs: Any) -> Any:
+        """Apply an operator to one argument per input slot."""
+        definition = OPERATORS[type]
+        inputs = {
+            slot.name: given if isinstance(given, list) else [given]
+            for slot, given in zip(definition.inputs, arguments, strict=False)
+            if given is not None
+        }
+        name = f"{self.origin.type}.{type}"
+        outputs = {
+            slot: [Value(name, s.shape, s.dtype, s.lod_level or 0, s.type) for s in specs]
+            for slot, specs in definition.infer_outputs(inputs, attrs).items()
+        }
+        self.nodes.append(self.origin.derived(type, inputs, outputs, **attrs))
+        results = [outputs[s.name] if s.many else outputs[s.name][0] for s in definition.outputs]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def scan(
+        self,
+        step: Callable[..., tuple[Sequence[Value], Sequence[Value]]],
+        sequences: Value,
+        states: Sequence[Value],
+        reverse: bool,
+    ) -> list[Value]:
+        """Run `step(build, x, *states) -> (outputs, states)` along the innermost LoD level."""
+        inner = Builder(self.origin)
+        params = [value.renamed(f"{self.origin.type}.step") for value in (sequences, *states)]
+        step_outputs, new_states = step(inner, *params)
+        body = Graph(params, inner.nodes, [*step_outputs, *new_states])
+        inputs = {"Inputs": [sequences], "InitialStates": list(states)}
+        outputs = {
+            "Outputs": [value.renamed(value.name) for value in step_outputs],
+            "FinalStates": [value.renamed(value.name) for value in new_states],
+        }
+        node = self.origin.derived(
+            "scan", inputs, outputs, body=body, layout="rows", reverse=reverse
+        )
+        self.nodes.append(node)
+        return outputs["Outputs"]
+
+
+def expand_composites(root: Graph) -> None:
+    """Replace `gru`, `lstm` and the like with the operators and loops that define them."""
+    for graph in root.walk():
+        graph.nodes = [new for node in graph.nodes for new in _expanded(node)]
+    root.update_captures()
+
+
+def _expanded(node: Node) -> list[Node]:
+    if not node.op.composite:
+        return [node]
+    build = Builder(node)
+    given = {parameter_name(slot): values[0] for slot, values in node.inputs.items()}
+    names = parameters_of(node.op.compute)[0][1:]
+    try:
+        node.op.infer_outputs(node.inputs, node.attrs)
+        results = node.op.compute(build, *(given.get(name) for name in names), **node.attrs)
+    except (ValueError, IndexError) as error:
+        where = f"\n  built at {node.origin}" if node.origin else ""
+        raise EnforceNotMet(f"{node.label}: {error}{where}") from None
+    results = results if isinstance(results, tuple) else (results,)
+    renamed = {
+        result: node.output(slot.name)
+        for slot, result in zip(node.op.outputs, results, strict=True)
+        if slot.name in node.outputs
+    }
+    for new in build.nodes:
+        new.outputs = {s: [renamed.get(v, v) for v in vs] for s, vs in new.outputs.items()}
+    Graph(nodes=build.nodes).replace_values(renamed)
+    return build.nodes

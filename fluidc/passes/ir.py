@@ -1,0 +1,175 @@
+"""The private form of a program that passes rewrite: each value is assigned exactly once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fluidc.graph.dtypes import FLOATS, VarType
+from fluidc.graph.program import Role, format_call
+from fluidc.ops import OPERATORS
+from fluidc.ops.registry import OpDef
+
+
+@dataclass(eq=False)
+class Value:
+    """One version of the variable `name`, or a temporary that a pass made."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: VarType = VarType.FP32
+    lod_level: int = 0
+    type: VarType = VarType.LOD_TENSOR
+    # It is the scope's own array, so an optimizer may update it in place.
+    in_scope: bool = False
+
+    def renamed(self, name: str) -> Value:
+        return Value(name, self.shape, self.dtype, self.lod_level, self.type)
+
+    @property
+    def is_real(self) -> bool:
+        """Whether it can have a gradient. An array's declared dtype is not to be relied on."""
+        return self.dtype in FLOATS or self.type == VarType.LOD_TENSOR_ARRAY
+
+
+# A gradient that is known to be zero, or a variable that nothing has written. It is None in a run.
+NOTHING = Value("None")
+
+
+@dataclass(eq=False)
+class Node:
+    """An operator applied to values. `inputs` is keyed by slot, as are `outputs`."""
+
+    op: OpDef
+    inputs: dict[str, list[Value]]
+    outputs: dict[str, list[Value]]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    # What errors call it, and the user's line that built it.
+    label: str = ""
+    origin: str = ""
+    role: Role = Role.FORWARD
+    # Tells random operators apart.
+    stream: int = 0
+
+    @property
+    def type(self) -> str:
+        return self.op.type
+
+    @property
+    def bodies(self) -> list[Graph]:
+        return [value for value in self.attrs.values() if isinstance(value, Graph)]
+
+    @property
+    def reads(self) -> list[Value]:
+        return [value for values in self.inputs.values() for value in values]
+
+    @property
+    def writes(self) -> list[Value]:
+        return [value for values in self.outputs.values() for value in values]
+
+    @property
+    def has_effects(self) -> bool:
+        return self.op.effects or any(n.has_effects for body in self.bodies for n in body.nodes)
+
+    def input(self, slot: str = "X") -> Value:
+        return self.inputs[slot][0]
+
+    def output(self, slot: str = "Out") -> Value:
+        return self.outputs[slot][0]
+
+    def derived(
+        self,
+        type: str,
+        inputs: dict[str, list[Value]],
+        outputs: dict[str, list[Value]],
+        **attrs: Any,
+    ) -> Node:
+        """A node that does some of this one's work, and so answers for the same user's line."""
+        op = OPERATORS[type]
+        complete = op.complete(attrs)
+        return Node(op, inputs, outputs, complete, self.label, self.origin, self.role, self.stream)
+
+    def update_captures(self) -> None:
+        """List in the slot `Captured` the outer values that the body uses."""
+        if "body" in self.attrs:
+            self.inputs["Captured"] = self.attrs["body"].free_values()
+
+
+@dataclass(eq=False)
+class Graph:
+    """A function from `params` to `results`. A body may also use values of enclosing graphs."""
+
+    params: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    def free_values(self) -> list[Value]:
+        bound = {NOTHING, *self.params, *(value for node in self.nodes for value in node.writes)}
+        used = [*(value for node in self.nodes for value in node.reads), *self.results]
+        return [value for value in dict.fromkeys(used) if value not in bound]
+
+    def use_counts(self) -> Counter[Value]:
+        return Counter([*(value for node in self.nodes for value in node.reads), *self.results])
+
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.writes}
+
+    def walk(self) -> Iterator[Graph]:
+        """This graph's bodies, innermost first, and then the graph itself."""
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.walk()
+        yield self
+
+    def replace_values(self, replacements: Mapping[Value, Value]) -> None:
+        def replaced(values: Iterable[Value]) -> list[Value]:
+            return [replacements.get(value, value) for value in values]
+
+        for graph in self.walk():
+            graph.results = replaced(graph.results)
+            for node in graph.nodes:
+                node.inputs = {slot: replaced(values) for slot, values in node.inputs.items()}
+
+    def update_captures(self) -> None:
+        for graph in self.walk():
+            for node in graph.nodes:
+                node.update_captures()
+
+    def __str__(self) -> str:
+        return "\n".join(_Printer().lines(self, "graph"))
+
+
+class _Printer:
+    """Prints later versions of a variable as `name#1`, `name#2`."""
+
+    def __init__(self) -> None:
+        self.names: dict[Value, str] = {}
+        self.versions: Counter[str] = Counter()
+
+    def name_all(self, values: Iterable[Value]) -> list[str]:
+        for value in (values := list(values)):
+            if value not in self.names:
+                version = self.versions[value.name]
+                self.names[value] = f"{value.name}#{version}" if version else value.name
+                self.versions[value.name] += 1
+        return [self.names[value] for value in values]
+
+    def lines(self, graph: Graph, title: str) -> list[str]:
+        head = f"{title}({', '.join(self.name_all(graph.params))}):"
+        inner = []
+        for node in graph.nodes:
+            inputs = {slot: self.name_all(values) for slot, values in node.inputs.items()}
+            attrs = {
+                key: value
+                for key, value in node.attrs.items()
+                if isinstance(value, int | float | str | list | tuple)
+                and value != getattr(node.op.attributes.get(key), "default", None)
+            }
+            inner.append(format_call(node.type, inputs, self.name_all(node.writes), attrs))
+            for key, body in node.attrs.items():
+                if isinstance(body, Graph):
+                    inner += ["  " + line for line in self.lines(body, key)]
+        inner.append("return " + ", ".join(self.name_all(graph.results)))
+        return [head, *("  " + line for line in inner)]

@@ -1,0 +1,196 @@
+"""Turning a graph into one Python function: a line per operator, values freed after their last use.
+
+The source holds generated identifiers only, never a name or an attribute from the program.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fluidc._kernels.weights import forget_packed, unshared
+from fluidc.ops.control_flow import Body
+from fluidc.ops.entropy import mix
+from fluidc.ops.registry import SAVED, Slot, parameter_name, parameters_of
+from fluidc.ops.values import SelectedRows, describe
+from fluidc.passes.ir import NOTHING, Graph, Node, Value
+from fluidc.runtime.flags import Options
+
+_FILENAME = "<fluidc plan>"
+
+
+class Failure(NamedTuple):
+    """The node that raised, and the inputs that it had."""
+
+    node: Node
+    values: dict[Value, Any]
+
+
+def compile_graph(graph: Graph, options: Options, captured: Sequence[Value] = ()) -> Body:
+    return _Writer(graph, options).function([*graph.params, *captured])
+
+
+def failures(traceback: TracebackType | None) -> list[Failure]:
+    """The nodes that were running when an exception was raised, outermost first."""
+    found = []
+    while traceback is not None:
+        frame = traceback.tb_frame
+        if frame.f_code.co_filename == _FILENAME:
+            node, names = frame.f_globals["lines"].get(traceback.tb_lineno, (None, {}))
+            if node is not None:
+                values = {v: frame.f_locals[n] for v, n in names.items() if n in frame.f_locals}
+                found.append(Failure(node, values))
+        traceback = traceback.tb_next
+    return found
+
+
+class _Writer:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph, self.options = graph, options
+        self.source = ["def run(values, lods, entropy):"]
+        self.lines: dict[int, tuple[Node, dict[Value, str]]] = {}
+        self.scope: dict[str, Any] = {
+            "lines": self.lines,
+            "mix": mix,
+            "forget_packed": forget_packed,
+            "unshared": unshared,
+        }
+        self.names: dict[Value, str] = {NOTHING: "None"}
+        # Most operators pass a LoD on, which is settled here and costs nothing in a run.
+        self.lods: dict[Value, str] = {NOTHING: "()"}
+        self.updated = {v.name for node in graph.nodes for v in _updated_in_place(node)}
+
+    def function(self, params: list[Value]) -> Body:
+        self.source.append(f" [{', '.join(map(self._define, params))}] = values")
+        self.source.append(f" [{', '.join(map(self._define_lod, params))}] = lods")
+        last_use = {
+            v: node for node in self.graph.nodes for v in (*node.writes, *_data_reads(node))
+        }
+        for value in (NOTHING, *params, *self.graph.results):
+            last_use.pop(value, None)
+        for node in self.graph.nodes:
+            self._call(node)
+            touched = dict.fromkeys([*_data_reads(node), *node.writes])
+            if dead := [self.names[value] for value in touched if last_use.get(value) is node]:
+                self.source.append(f" del {', '.join(dead)}")
+        values, lods = (
+            ", ".join(table[value] for value in self.graph.results)
+            for table in (self.names, self.lods)
+        )
+        self.source.append(f" return [{values}], [{lods}]")
+        exec(compile("\n".join(self.source), _FILENAME, "exec"), self.scope)
+        return self.scope.pop("run")
+
+    def _define(self, value: Value) -> str:
+        return self.names.setdefault(value, f"v{len(self.names)}")
+
+    def _define_lod(self, value: Value) -> str:
+        self.lods[value] = "lod_" + self._define(value)
+        return self.lods[value]
+
+    def _call(self, node: Node) -> None:
+        arguments = ", ".join(self._argument(node, p) for p in parameters_of(node.op.compute)[0])
+        function = f"f{len(self.scope)}"
+        self.scope[function] = self._callable(node)
+        for slot, values in node.outputs.items():
+            lenders = node.inputs.get(node.op.lod.get(slot, ""))
+            self.lods.update(dict.fromkeys(values, self.lods[lenders[0]] if lenders else "()"))
+        targets = ", ".join(self._target(node, slot) for slot in node.op.returns) or "_"
+        statement = f"{targets} = {function}({arguments})"
+        if "wanted" in node.attrs:
+            given = [v for slot, vs in node.inputs.items() if slot.startswith("d_") for v in vs]
+            all_zero = " and ".join(f"{self.names[v]} is None" for v in given if v is not NOTHING)
+            self.source.append(
+                f" if {all_zero}: {' = '.join(map(self._define, node.writes))} = None"
+            )
+            statement = "else: " + statement
+        self.source.append(" " + statement + ("; del _" if "_" in targets.split(", ") else ""))
+        self.lines[len(self.source)] = node, {v: self.names[v] for v in node.reads}
+        for value in _updated_in_place(node, nested=False):
+            self.source.append(f" forget_packed({self.names[value]})")
+        if not node.op.in_place and any(v.in_scope and v.name in self.updated for v in node.reads):
+            # A view of a parameter must not change when the optimizer runs.
+            for name in (self.names[v] for v in node.writes if not v.in_scope):
+                self.source.append(f" {name} = unshared({name})")
+
+    def _argument(self, node: Node, parameter: str) -> str:
+        for slot in node.op.inputs:
+            name = parameter_name(slot.name)
+            if parameter in (name, name + "_lod"):
+                table = self.names if parameter == name else self.lods
+                found = [table[value] for value in node.inputs.get(slot.name, ())]
+                return f"[{', '.join(found)}]" if slot.many else (found or [table[NOTHING]])[0]
+        return {
+            "entropy": f"mix(entropy, {int(node.stream)})" if not node.bodies else "entropy",
+            "training": repr(SAVED in node.outputs),
+            "wanted": repr(node.attrs.get("wanted")),
+        }[parameter]
+
+    def _target(self, node: Node, slot: Slot) -> str:
+        values = node.outputs.get(slot.name.removesuffix(".lod"))
+        if not values:
+            return "_"
+        names = list(map(self._define_lod if slot.name.endswith(".lod") else self._define, values))
+        return f"[{', '.join(names)}]" if slot.many else names[0]
+
+    def _callable(self, node: Node) -> Callable[..., Any]:
+        attrs = {
+            key: node.attrs[key] for key in parameters_of(node.op.compute)[1] if key in node.attrs
+        }
+        for key, body in attrs.items():
+            if isinstance(body, Graph):
+                captured = node.inputs["Captured"] if key == "body" else ()
+                attrs[key] = compile_graph(body, self.options, captured)
+        function = functools.partial(node.op.compute, **attrs) if attrs else node.op.compute
+        if self.options.check_nan_inf:
+            function = _checked(function)
+        if self.options.tracer:
+            function = _timed(function, node.type, self.options.tracer)
+        return function
+
+
+def _data_reads(node: Node) -> list[Value]:
+    """The inputs whose values the function takes; of the others it takes the LoD alone."""
+    asked = parameters_of(node.op.compute)[0]
+    return [v for slot, vs in node.inputs.items() if parameter_name(slot) in asked for v in vs]
+
+
+def _updated_in_place(node: Node, nested: bool = True) -> list[Value]:
+    values = [value for slot in node.op.in_place for value in node.inputs.get(slot, ())]
+    if nested:
+        values += [v for body in node.bodies for n in body.nodes for v in _updated_in_place(n)]
+    return values
+
+
+def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
+    def check(result: Any) -> None:
+        if isinstance(result, np.ndarray) and result.dtype.kind == "f":
+            if not np.isfinite(result).all():
+                kind = "NaN" if np.isnan(result).any() else "Inf"
+                raise ValueError(f"an output, {describe(result)}, contains {kind}")
+        elif isinstance(result, SelectedRows) or type(result) in (list, tuple):
+            for part in result:
+                check(part)
+
+    def checked(*arguments: Any) -> Any:
+        check(result := function(*arguments))
+        return result
+
+    return checked
+
+
+def _timed(
+    function: Callable[..., Any], name: str, tracer: Callable[[str, int, int], None]
+) -> Callable[..., Any]:
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter_ns()
+        result = function(*arguments)
+        tracer(name, start, time.perf_counter_ns())
+        return result
+
+    return timed

@@ -1,0 +1,157 @@
+"""The executor: feeds in, fetches out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fluidc.graph.defaults import default_main_program
+from fluidc.graph.program import Operator, Program, Role
+from fluidc.graph.variable import Variable
+from fluidc.ops.values import Lod, TensorArray
+from fluidc.runtime import flags
+from fluidc.runtime.places import CPUPlace, check_place
+from fluidc.runtime.plan import Plan
+from fluidc.runtime.scope import Scope, global_scope
+from fluidc.runtime.tensor import LoDTensor, LoDTensorArray
+
+_PLANS_PER_PROGRAM = 64
+
+
+class Executor:
+    """Runs programs on the CPU. It has no state of its own, so threads can share one."""
+
+    def __init__(self, place: CPUPlace | None = None) -> None:
+        check_place(place)
+        self.place = place or CPUPlace()
+
+    def close(self) -> None:
+        """Nothing is held open; this is here for programs that call it."""
+
+    def run(
+        self,
+        program: Any = None,
+        feed: Any = None,
+        fetch_list: Any = None,
+        feed_var_name: str = "feed",
+        fetch_var_name: str = "fetch",
+        scope: Scope | None = None,
+        return_numpy: bool = True,
+        use_program_cache: bool = False,
+        return_merged: bool = True,
+        use_prune: bool = False,
+    ) -> list[Any]:
+        """Run `program` once, and return the value of each variable or name in `fetch_list`.
+
+        `feed` maps names to arrays or LoDTensors. Results are arrays, or LoDTensors without
+        `return_numpy`, and no later run changes them. With `use_prune`, only optimizers and what
+        the fetches need run; if `fetch_list` holds results of `minimize`, only those optimizers.
+        """
+        if program is None:
+            program = default_main_program()
+        if scope is None:
+            scope = global_scope()
+        if not isinstance(program, Program):
+            if not hasattr(program, "_run"):
+                raise TypeError(f"program must be a Program, but is a {type(program).__name__}")
+            return program._run(
+                self, feed, fetch_list, scope, return_numpy, return_merged, use_prune
+            )
+        if type(feed) is not dict:
+            feed = single_feed(feed)
+        for reader in program._readers:
+            feed = {**reader._next_feed(feed), **feed}
+        plan = plan_for(program, tuple(feed), fetch_list, use_prune)
+        values, lods = plan.run(feed, scope, program._seed)
+        if return_numpy and not any(lods) and TensorArray not in map(type, values):
+            return values
+        return list(map(as_numpy if return_numpy else as_tensor, values, lods, plan.fetches))
+
+    def explain(
+        self, program: Any = None, feed: Any = None, fetch_list: Any = None, scope: Any = None
+    ) -> str:
+        """Describe how `run` would compute this: what was fused, what was not, and why.
+
+        Nothing runs. Without `feed`, every input counts as fed; without `fetch_list`, every result
+        that no operator reads counts as fetched.
+        """
+        from fluidc.runtime.explain import explain
+
+        return explain(
+            getattr(program, "_program", program) or default_main_program(), feed, fetch_list
+        )
+
+
+def single_feed(feed: Any) -> Mapping[str, Any]:
+    """A feed as a mapping. Loaders give a list with one feed for each place."""
+    if isinstance(feed, list | tuple):
+        if len(feed) != 1:
+            raise ValueError(
+                f"feed has {len(feed)} parts, but a Program runs on one place; "
+                "use CompiledProgram(program).with_data_parallel()"
+            )
+        feed = feed[0]
+    if feed is not None and not isinstance(feed, Mapping):
+        raise TypeError(f"feed must be a dict of names to values, but is a {type(feed).__name__}")
+    return feed or {}
+
+
+def split_fetches(fetch_list: Any) -> tuple[tuple[str, ...], tuple[Operator, ...]]:
+    """The names to fetch, and the optimizer operators that `fetch_list` also holds."""
+    names: list[str] = []
+    updates: list[Operator] = []
+    for item in fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]:
+        if isinstance(item, Variable):
+            names.append(item.name)
+        elif isinstance(item, str):
+            names.append(item)
+        elif isinstance(item, Operator):
+            updates.append(item)
+        elif isinstance(item, list | tuple):
+            # What `minimize` returns is (operators, parameter-gradient pairs).
+            is_minimize = len(item) == 2 and isinstance(item[0], list) and isinstance(item, tuple)
+            inner_names, inner_updates = split_fetches(item[0] if is_minimize else item)
+            names += inner_names
+            updates += inner_updates
+        elif fetch_list is not None:
+            raise TypeError(f"fetch_list takes variables and names, not a {type(item).__name__}")
+    return tuple(names), tuple(updates)
+
+
+def plan_for(program: Program, feeds: Sequence[str], fetch_list: Any, prune: bool) -> Plan:
+    fetches, updates = split_fetches(fetch_list)
+    plans, key = program._plans, (feeds, fetches, updates, prune, flags.options)
+    plan = plans.get(key)
+    if plan is None:
+        if strays := [name for name in feeds if not isinstance(name, str)]:
+            raise TypeError(f"the keys of feed must be names, but one is {strays[0]!r}")
+        chosen = _with_only(program, updates) if prune and updates else program
+        plan = Plan(chosen, feeds, fetches, prune, key[-1])
+        if len(plans) >= _PLANS_PER_PROGRAM:
+            plans.pop(list(plans)[0], None)
+        plans[key] = plan
+    return plan
+
+
+def _with_only(program: Program, updates: Sequence[Operator]) -> Program:
+    """A copy in which optimizer operators other than `updates` run only if something needs them."""
+    twin = program.clone()
+    for op, copied in zip(program.global_block().ops, twin.global_block().ops, strict=True):
+        if op.role is Role.OPTIMIZE and "Param" in op.inputs and op not in updates:
+            twin.global_block().ops.remove(copied)
+    return twin
+
+
+def as_tensor(value: Any, lod: Lod, name: str) -> Any:
+    if isinstance(value, TensorArray):
+        return LoDTensorArray(LoDTensor._wrapping(*item) for item in value.items())
+    return LoDTensor._wrapping(value, lod)
+
+
+def as_numpy(value: Any, lod: Lod, name: str) -> Any:
+    if isinstance(value, TensorArray):
+        return [as_numpy(*item, name) for item in value.items()]
+    if lod:
+        raise RuntimeError(
+            f"fetch '{name}' holds sequences (LoD), which a NumPy array cannot describe. Pass "
+            "return_numpy=False, then use numpy.array(t) and t.recursive_sequence_lengths()"
+        )
+    return value

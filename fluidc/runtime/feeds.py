@@ -1,0 +1,62 @@
+"""Checking and converting what a user feeds."""
+
+from typing import Any
+
+import numpy as np
+
+from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
+from fluidc.graph.variable import Variable
+from fluidc.ops.values import Item, Lod, TensorArray, describe, lod_problem
+from fluidc.runtime.tensor import LoDTensor
+
+_SUPPORTED = frozenset(NUMPY_DTYPES.values())
+
+
+class Feed:
+    """One input of a plan."""
+
+    def __init__(self, variable: Variable) -> None:
+        self.name, self.shape = variable.name, variable.shape
+        self.dtype = NUMPY_DTYPES[variable.dtype]
+        self.is_checked = variable.need_check_feed
+        self.is_array = variable.type == VarType.LOD_TENSOR_ARRAY
+        self.known_sizes = [(axis, size) for axis, size in enumerate(self.shape) if size >= 0]
+
+    def convert(self, value: Any) -> tuple[Any, Lod]:
+        if self.is_array:
+            return TensorArray([Item(*self._tensor(item)) for item in value]), ()
+        array, lod = self._tensor(value)
+        if self.is_checked:
+            shape = array.shape
+            fits = array.dtype == self.dtype and len(shape) == len(self.shape)
+            for axis, size in self.known_sizes:
+                fits = fits and shape[axis] == size
+            if not fits:
+                raise ValueError(
+                    f"feed '{self.name}' must be {self.dtype}{list(self.shape)}, "
+                    f"but is {describe(array)}"
+                )
+        return array, lod
+
+    def _tensor(self, value: Any) -> tuple[Any, Lod]:
+        if type(value) is np.ndarray and value.ndim and value.dtype in _SUPPORTED:
+            return value if value.flags.aligned else value.copy(), ()
+        if isinstance(value, LoDTensor):
+            if value._array is None:
+                raise ValueError(f"feed '{self.name}' is a LoDTensor without values: call set()")
+            if value._lod and (problem := lod_problem(value._lod, len(value._array))):
+                raise ValueError(f"feed '{self.name}': {problem}")
+            return value._array, value._lod
+        try:
+            # Python numbers and lists have no dtype of their own, so they take the declared one.
+            dtype = np.asarray(value).dtype if hasattr(value, "__array__") else self.dtype
+            if isinstance(value, np.generic):
+                dtype = self.dtype
+            if value is not None and dtype.newbyteorder("=") in _SUPPORTED:
+                return np.array(value, dtype.newbyteorder("="), ndmin=1), ()
+        except (ValueError, TypeError, OverflowError):
+            pass
+        raise TypeError(
+            f"feed '{self.name}' must be a numeric array or a LoDTensor, but is {describe(value)}. "
+            "For sequences of different lengths, use create_lod_tensor or a DataFeeder"
+        )

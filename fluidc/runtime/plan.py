@@ -1,0 +1,160 @@
+"""A plan: one program, compiled for a set of feeds and fetches, and for any shapes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fluidc._kernels.runtime import run_isolated
+from fluidc._kernels.weights import detached
+from fluidc.errors import EnforceNotMet, EOFException
+from fluidc.graph.program import Program
+from fluidc.ops.entropy import mix
+from fluidc.ops.values import Lod, SelectedRows, TensorArray, describe
+from fluidc.passes import OPTIONAL_PASSES, optimize
+from fluidc.passes.ir import Value
+from fluidc.passes.lower import lower
+from fluidc.runtime.codegen import compile_graph, failures
+from fluidc.runtime.feeds import Feed
+from fluidc.runtime.flags import Options
+from fluidc.runtime.scope import Scope
+
+
+class Plan:
+    """Holds no value of any run, so any number of threads can run it at once."""
+
+    def __init__(
+        self,
+        program: Program,
+        feeds: Sequence[str],
+        fetches: Sequence[str],
+        prune: bool,
+        options: Options,
+    ) -> None:
+        lowered = lower(program, feeds, fetches, prune)
+        self.graph, self.stores, self.fetches = lowered.graph, lowered.stores, fetches
+        # Unfused, the operator that is blamed for a NaN is one that the user wrote.
+        optimize(self.graph, OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes)
+        block, used = program.global_block(), self.graph.use_counts()
+        fed = [value for value in self.graph.params if value.name in feeds]
+        stored = [v for v in self.graph.params if v.name not in feeds and v in used]
+        self.graph.params = fed + stored
+        self.feeds = [Feed(block.var(value.name)) for value in fed]
+        self.scope_names = [value.name for value in stored]
+        self.persistable = {name for name in self.scope_names if block.var(name).persistable}
+        self.updated_in_place = [value.in_scope for value in self.graph.results[len(fetches) :]]
+        nodes = [node for graph in self.graph.walk() for node in graph.nodes]
+        self.is_random = any(
+            node.op.is_random and not node.bodies and not node.attrs.get("is_test")
+            for node in nodes
+        )
+        self.is_startup = bool(self.stores) and not self.graph.params and not fetches
+        self.function = compile_graph(self.graph, options)
+
+    def run(self, feed: Mapping[str, Any], scope: Scope, seed: int) -> tuple[list[Any], list[Lod]]:
+        """The fetches, which are the caller's own, and their LoDs."""
+        values, lods = [], []
+        for entry in self.feeds:
+            value, lod = entry.convert(feed[entry.name])
+            values.append(value)
+            lods.append(lod)
+        taken = values[:]
+        for name in self.scope_names:
+            tensor = scope._find(name)
+            if tensor is None or tensor._array is None:
+                raise self._missing(name, feed)
+            values.append(tensor._array)
+            lods.append(tensor._lod)
+        if self.is_startup:
+            scope._random_step = 0
+        entropy = self._entropy(scope, seed) if self.is_random else 0
+        return run_isolated(self._compute, values, lods, entropy, taken, scope)
+
+    def _compute(
+        self, values: list[Any], lods: list[Lod], entropy: int, taken: list[Any], scope: Scope
+    ) -> tuple[list[Any], list[Lod]]:
+        try:
+            results, lods = self.function(values, lods, entropy)
+        except (MemoryError, EOFException) as error:
+            raise error.with_traceback(None) from None
+        except Exception as error:
+            raise self._explained(error) from (error if error.__cause__ else None)
+        count = len(self.fetches)
+        fetched = [_owned(value, taken) for value in results[:count]]
+        if self.stores:
+            # Copy everything first: if memory runs out, the scope is still as it was.
+            updates = []
+            for name, value, lod in zip(self.stores, results[count:], lods[count:], strict=True):
+                tensor = scope._tensor(name)
+                updates.append(
+                    (tensor, value if value is tensor._array else _owned(value, taken), lod)
+                )
+            for tensor, value, lod in updates:
+                tensor._adopt(value, lod)
+        return fetched, lods[:count]
+
+    def _entropy(self, scope: Scope, seed: int) -> int:
+        if not seed:
+            return int.from_bytes(os.urandom(8))
+        if self.is_startup:
+            return mix(seed, -1)
+        scope._random_step += 1
+        return mix(seed, scope._random_step)
+
+    def _missing(self, name: str, feed: Mapping[str, Any]) -> EnforceNotMet:
+        if name in self.persistable:
+            message = f"'{name}' has no value: run the startup program, or load it, first"
+        else:
+            message = f"'{name}' is needed but was not fed; the feed has {sorted(feed)}"
+        reader = next((n for n in self.graph.nodes if any(v.name == name for v in n.reads)), None)
+        if reader is not None and reader.origin:
+            message += f"\n  read by {reader.label}, built at {reader.origin}"
+        return EnforceNotMet(message)
+
+    def _explained(self, error: Exception) -> Exception:
+        stack = failures(error.__traceback__)
+        if not stack:
+            return error
+        node, values = stack[-1]
+        lines = [f"{node.label}: {error}"]
+        unset = [v.name for v, given in values.items() if given is None and v.name != "None"]
+        if unset and isinstance(error, AttributeError | TypeError):
+            lines = [f"{node.label}: '{unset[0]}' has no value: no operator has written it yet"]
+        for slot, inputs in node.inputs.items():
+            for value in (v for v in inputs[:4] if v in values and slot != "Captured"):
+                feeds = ", ".join(f"'{name}'" for name in self._feeds_behind(value)[:3])
+                source = f", from feed {feeds}" if feeds else ""
+                lines.append(f"  {slot} = '{value.name}', {describe(values[value])}{source}")
+        if node.origin:
+            lines.append(f"  built at {node.origin}")
+        return EnforceNotMet("\n".join(lines))
+
+    def _feeds_behind(self, value: Value) -> list[str]:
+        sources: dict[Value, list[Value]] = {}
+        for graph in self.graph.walk():
+            for node in graph.nodes:
+                sources.update(dict.fromkeys(node.writes, node.reads))
+                steps = node.attrs["body"].params if "body" in node.attrs else ()
+                sources.update(
+                    (p, [v]) for p, v in zip(steps, node.inputs.get("Inputs", ()), strict=False)
+                )
+        seen, pending = {value}, [value]
+        while pending:
+            fresh = set(sources.get(pending.pop(), ())) - seen
+            seen |= fresh
+            pending += fresh
+        return [v.name for v in self.graph.params[: len(self.feeds)] if v in seen]
+
+
+def _owned(value: Any, taken: list[Any]) -> Any:
+    """`value`, or a copy if it shares memory with the scope or with anything in `taken`."""
+    if isinstance(value, np.ndarray | np.generic):
+        return detached(value, taken)
+    if isinstance(value, SelectedRows):
+        return value.to_dense()
+    if isinstance(value, TensorArray):
+        return TensorArray([item._replace(array=item.array.copy()) for item in value.items()])
+    return value

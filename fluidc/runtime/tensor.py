@@ -1,0 +1,149 @@
+"""LoDTensor: an array, and the sequences that its rows form."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fluidc._kernels.weights import hold
+from fluidc.graph.dtypes import VarType, as_numpy_dtype, as_var_type
+from fluidc.ops.values import Array, Lod, lod_problem, offsets_of
+from fluidc.runtime.places import CPUPlace, check_place
+
+
+class LoDTensor:
+    """An array whose rows may be grouped into sequences, and those into longer ones."""
+
+    __slots__ = ("_array", "_in_scope", "_lod")
+
+    def __init__(self, recursive_sequence_lengths: Sequence[Sequence[int]] = ()) -> None:
+        self._array: Any = None
+        self._lod: Lod = ()
+        self._in_scope = False
+        if len(recursive_sequence_lengths):
+            self.set_recursive_sequence_lengths(recursive_sequence_lengths)
+
+    @classmethod
+    def _wrapping(cls, array: Array, lod: Lod = ()) -> "LoDTensor":
+        """A tensor that takes over `array`, without a copy."""
+        tensor = cls.__new__(cls)
+        tensor._array, tensor._lod, tensor._in_scope = array, lod, False
+        return tensor
+
+    def _adopt(self, array: Any, lod: Lod) -> None:
+        """Take over `array`, which nothing else may refer to."""
+        if self._in_scope and array is not self._array and isinstance(array, np.ndarray):
+            array = hold(array)
+        self._array, self._lod = array, lod
+
+    def __getstate__(self) -> tuple[Any, Lod, bool]:
+        return self._array, self._lod, self._in_scope
+
+    def __setstate__(self, state: tuple[Any, Lod, bool]) -> None:
+        array, lod, self._in_scope = state
+        self._array = None
+        self._adopt(array.copy() if isinstance(array, np.ndarray) else array, lod)
+
+    def set(self, array: Any, place: CPUPlace | None = None) -> None:
+        """Copy `array` in. The LoD stays as it is."""
+        check_place(place)
+        values = np.asarray(array)
+        dtype = as_numpy_dtype(values.dtype.newbyteorder("="))
+        self._adopt(np.array(values, dtype, order="C", ndmin=1), self._lod)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self._array is None:
+            raise ValueError("the tensor has no value yet: call set(), or run the startup program")
+        # A write through a view of a parameter would leave its packed copy stale.
+        if copy or self._in_scope:
+            return np.array(self._array, dtype)
+        return np.asarray(self._array, dtype)
+
+    def shape(self) -> list[int]:
+        return [0] if self._array is None else list(self._array.shape)
+
+    def _dtype(self) -> VarType:
+        return as_var_type(self._array.dtype)
+
+    def _is_initialized(self) -> bool:
+        return self._array is not None
+
+    def _place(self) -> CPUPlace:
+        return CPUPlace()
+
+    def lod(self) -> list[list[int]]:
+        """The offsets at which sequences start, per level: `[[0, 2, 5]]`."""
+        return [offsets.tolist() for offsets in self._lod]
+
+    def set_lod(self, lod: Sequence[Sequence[int]]) -> None:
+        """Set the offsets. They are checked against the rows when the tensor is fed."""
+        self._lod = tuple(_levels(lod, "lod", "[[0, 2, 5]]"))
+
+    def recursive_sequence_lengths(self) -> list[list[int]]:
+        """The length of each sequence, per level: `[[2, 3]]`."""
+        return [np.diff(offsets).tolist() for offsets in self._lod]
+
+    def set_recursive_sequence_lengths(
+        self, recursive_sequence_lengths: Sequence[Sequence[int]]
+    ) -> None:
+        levels = _levels(recursive_sequence_lengths, "sequence lengths", "[[2, 3]]")
+        if any(len(lengths) and lengths.min() < 0 for lengths in levels):
+            raise ValueError(f"sequence lengths cannot be negative: {recursive_sequence_lengths}")
+        self._lod = tuple(map(offsets_of, levels))
+
+    def has_valid_recursive_sequence_lengths(self) -> bool:
+        """Whether the LoD accounts for exactly the tensor's rows."""
+        return lod_problem(self._lod, self.shape()[0]) is None
+
+    def __repr__(self) -> str:
+        return f"LoDTensor(lod={self.lod()}, {self._array!r})"
+
+
+def _levels(nested: Any, what: str, example: str) -> list[Array]:
+    levels = [np.array(level) for level in nested]
+    if any(level.ndim != 1 or (level.size and level.dtype.kind not in "iu") for level in levels):
+        raise TypeError(f"{what} must be one list of integers per level, such as {example}")
+    return [level.astype(np.int64, copy=False) for level in levels]
+
+
+class LoDTensorArray(list[LoDTensor]):
+    """A fetched tensor array."""
+
+
+def create_lod_tensor(
+    data: Any, recursive_seq_lens: Sequence[Sequence[int]], place: CPUPlace | None
+) -> LoDTensor:
+    """A tensor of the rows in `data`, split into sequences of the given lengths.
+
+    `data` is an array `[rows, ...]`, a LoDTensor, or a list of sequences, which gains a last
+    axis of size 1. `recursive_seq_lens` has one list of lengths per level, outermost first.
+    """
+    tensor = LoDTensor(recursive_seq_lens)
+    if isinstance(data, list):
+        found, innermost = data, tensor.recursive_sequence_lengths()
+        for lengths in innermost:
+            if [len(sequence) for sequence in found] != lengths:
+                raise ValueError(
+                    f"the lengths of data's sequences are {[len(s) for s in found]}, "
+                    f"but recursive_seq_lens says {lengths}"
+                )
+            found = [row for sequence in found for row in sequence]
+        data = np.array(found, None if found else np.int64)[..., None]
+    elif not isinstance(data, np.ndarray | LoDTensor):
+        raise TypeError(f"data must be an array, a LoDTensor or a list, not {type(data).__name__}")
+    tensor.set(data, place)
+    if problem := lod_problem(tensor._lod, len(tensor._array)):
+        raise ValueError(f"create_lod_tensor: {problem}")
+    return tensor
+
+
+def create_random_int_lodtensor(
+    recursive_seq_lens: Sequence[Sequence[int]],
+    base_shape: Sequence[int],
+    place: CPUPlace | None,
+    low: int,
+    high: int,
+) -> LoDTensor:
+    """Sequences of int64 rows of shape `base_shape`, uniform from `low` to `high` inclusive."""
+    values = np.random.randint(low, high + 1, [sum(recursive_seq_lens[-1]), *base_shape], np.int64)
+    return create_lod_tensor(values, recursive_seq_lens, place)

@@ -1,0 +1,1 @@
+"""Everything around the loss: gradients, optimizers, initializers, clipping and metrics."""

@@ -1,0 +1,134 @@
+"""Asking for gradients. One `backward` operator records the request; passes do the calculus."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fluidc.errors import UnsupportedError
+from fluidc.graph import unique_name
+from fluidc.graph.dtypes import FLOATS, VarType
+from fluidc.graph.program import Block, Operator, Role, name_of
+from fluidc.graph.variable import Parameter, Variable
+from fluidc.ops import OPERATORS
+
+__all__ = ["append_backward", "gradients"]
+
+
+def append_backward(
+    loss: Variable,
+    parameter_list: Sequence[Variable | str] | None = None,
+    no_grad_set: Iterable[Variable | str] | None = None,
+    callbacks: None = None,
+    checkpoints: Sequence[Variable] | None = None,
+) -> list[tuple[Variable, Variable]]:
+    """Add the gradient of `loss`; return `(parameter, gradient)` for each one that it depends on.
+
+    Every variable on the way gets a `<name>@GRAD`, which is computed only when something uses it.
+    `no_grad_set` adds to the variables whose `stop_gradient` is set.
+    """
+    if not isinstance(loss, Variable):
+        raise TypeError(f"loss must be a Variable, but is a {type(loss).__name__}")
+    if callbacks:
+        raise UnsupportedError("append_backward does not take callbacks")
+    program = loss.block.program
+    if parameter_list is None:
+        parameters: list[Variable] = [p for p in program.all_parameters() if p.trainable]
+    elif isinstance(parameter_list, list | tuple | set):
+        parameters = [loss.block._var_recursive(name_of(p)) for p in parameter_list]
+    else:
+        raise TypeError(f"parameter_list must be a list, but is a {type(parameter_list).__name__}")
+    found = _request([loss], [None], no_grad_set, overwrite=True)
+    return [(p, found[p.name]) for p in parameters if p.name in found]
+
+
+def gradients(
+    targets: Variable | Sequence[Variable],
+    inputs: Variable | Sequence[Variable],
+    target_gradients: Variable | Sequence[Variable | None] | None = None,
+    no_grad_set: Iterable[Variable | str] | None = None,
+) -> list[Variable | None]:
+    """The gradient of `sum(targets * target_gradients)` in each input; None where there is none."""
+    target_list = _variables(targets, "targets")
+    seeds = [None] * len(target_list) if target_gradients is None else _listed(target_gradients)
+    if len(seeds) != len(target_list):
+        raise ValueError(f"there are {len(target_list)} targets, but {len(seeds)} target_gradients")
+    found = _request(target_list, seeds, no_grad_set, overwrite=False)
+    return [found.get(variable.name) for variable in _variables(inputs, "inputs")]
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, list | tuple) else [values]
+
+
+def _variables(values: Any, argument: str) -> list[Variable]:
+    if not values or not all(isinstance(value, Variable) for value in _listed(values)):
+        raise TypeError(f"{argument} must be a Variable or a list of them, but is {values!r}")
+    return _listed(values)
+
+
+def _request(
+    targets: list[Variable],
+    seeds: Sequence[Variable | None],
+    no_grad_set: Iterable[Variable | str] | None,
+    overwrite: bool,
+) -> dict[str, Variable]:
+    program = targets[0].block.program
+    block = program.current_block()
+    stopped = {v.name for v in program.list_vars() if v.stop_gradient}
+    stopped.update(map(name_of, no_grad_set or ()))
+    reached = _reached(block, targets, stopped)
+    found = {}
+    for source in reached:
+        name = source.grad_name
+        if block.has_var(name) and not (overwrite and isinstance(source, Parameter)):
+            name = unique_name.generate(name)
+        found[source.name] = gradient = block.create_var(
+            name, shape=source.shape, dtype=source.dtype, lod_level=source.lod_level
+        )
+        gradient.type = VarType.SELECTED_ROWS if _is_sparse(source) else VarType.LOD_TENSOR
+    with program._in_role(Role.BACKWARD):
+        block.append_op(
+            "backward",
+            {"Targets": targets, "Seeds": [s for s in seeds if s is not None], "Sources": reached},
+            {"Gradients": list(found.values())},
+            {
+                "stopped": sorted(stopped),
+                "seeded": [i for i, s in enumerate(seeds) if s is not None],
+            },
+        )
+    return found
+
+
+def _reached(block: Block, targets: list[Variable], stopped: set[str]) -> list[Variable]:
+    """The tensors that a gradient reaches from `targets`, in the order of their names."""
+
+    def admits(name: str) -> bool:
+        variable = block._find_var_recursive(name)
+        if variable is None or name in stopped:
+            return False
+        return variable.dtype in FLOATS or variable.type == VarType.LOD_TENSOR_ARRAY
+
+    names = {target.name for target in targets if admits(target.name)}
+    for op in reversed(_operators_before(block)):
+        inputs, outputs = OPERATORS[op.type].gradient_paths if op.type in OPERATORS else ((), ())
+        if any(name in names for slot in outputs for name in op.outputs.get(slot, ())):
+            names.update(filter(admits, (n for slot in inputs for n in op.inputs.get(slot, ()))))
+    variables = map(block._var_recursive, sorted(names))
+    return [variable for variable in variables if variable.type == VarType.LOD_TENSOR]
+
+
+def _operators_before(block: Block) -> list[Operator]:
+    outer = _operators_before(block.program.blocks[block.parent_idx]) if block.idx else []
+    return outer + block.ops
+
+
+def _is_sparse(variable: Variable) -> bool:
+    """Whether only sparse lookups read this parameter, so that its gradient is a set of rows."""
+    readers = isinstance(variable, Parameter) and [
+        op
+        for block in variable.block.program.blocks
+        for op in block.ops
+        if op.role is Role.FORWARD
+        and "sub_block" not in op.attrs
+        and variable.name in op.input_arg_names
+    ]
+    return bool(readers) and all(op.attrs.get("is_sparse") for op in readers or ())

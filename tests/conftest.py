@@ -1,0 +1,41 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from support import fresh_state
+
+import fluidc as fluid
+from fluidc._kernels import backend, dispatch, threads
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_programs():
+    with fresh_state():
+        yield
+
+
+@pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
+def thread_count(request):
+    """One thread, and several that split even the smallest job."""
+    previous = threads.set_smallest_part(1e-6)
+    fluid.set_num_threads(request.param)
+    yield request.param
+    fluid.set_num_threads(None)
+    threads.set_smallest_part(previous)
+
+
+@pytest.fixture(params=[*dispatch.USABLE_ISAS, "blas"])
+def kernel_variant(request, thread_count):
+    """Each instruction set with the packed product, and SciPy's BLAS, on each thread count."""
+    previous = backend.selected()
+    backend.select(*((None, "blas") if request.param == "blas" else (request.param, "packed")))
+    yield request.param
+    backend.select(*previous)

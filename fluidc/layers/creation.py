@@ -1,1 +1,310 @@
-__all__: list[str] = []
+"""Making variables and constants, and copying or converting them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fluidc.errors import UnsupportedError
+from fluidc.graph.defaults import default_main_program, default_startup_program
+from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
+from fluidc.graph.variable import Parameter, Variable, normal_shape
+from fluidc.layers.builder import Inputs, Layer, check_variable, current_block, emit
+from fluidc.training.initializer import ConstantInitializer, Initializer
+from fluidc.training.param_attr import ParamAttr
+
+__all__ = [
+    "arange",
+    "assign",
+    "autoincreased_step_counter",
+    "cast",
+    "create_global_var",
+    "create_parameter",
+    "create_tensor",
+    "diag",
+    "eye",
+    "fill_constant",
+    "fill_constant_batch_size_like",
+    "full",
+    "full_like",
+    "linspace",
+    "ones",
+    "ones_like",
+    "range",
+    "zeros",
+    "zeros_like",
+]
+
+Sizes = Sequence[int | Variable] | Variable
+
+
+def write(
+    layer: Layer, type: str, inputs: Inputs, attrs: Mapping[str, Any], out: Variable | None
+) -> Variable:
+    """Append an operator that writes to `out`, if given, and let gradients flow through `out`."""
+    result = layer.op(type, inputs, attrs, {"Out": out})
+    if result.dtype in FLOATS:
+        groups = [v if isinstance(v, list | tuple) else [v] for v in inputs.values() if v]
+        result.stop_gradient = result.stop_gradient and all(
+            variable.stop_gradient for group in groups for variable in group
+        )
+    return result
+
+
+def constant(
+    layer: Layer, type: str, inputs: Inputs, attrs: Mapping[str, Any], out: Variable | None = None
+) -> Variable:
+    """Append an operator whose result has no gradient. A given `out` keeps its `stop_gradient`."""
+    result = layer.op(type, inputs, attrs, {"Out": out})
+    if out is None:
+        result.stop_gradient = True
+    return result
+
+
+def shape_arguments(shape: Sizes) -> tuple[Inputs, list[int]]:
+    """The inputs and the `shape` attribute for a shape that may be, or hold, variables."""
+    if isinstance(shape, Variable):
+        return {"ShapeTensor": shape}, []
+    if not isinstance(shape, list | tuple):
+        raise TypeError(f"shape must be a list, a tuple or a Variable, but is {shape!r}")
+    known = list(normal_shape([None if isinstance(size, Variable) else size for size in shape]))
+    if not any(isinstance(size, Variable) for size in shape):
+        return {}, known
+    return {"ShapeTensorList": [_as_tensor(size, "int32") for size in shape]}, known
+
+
+def value_attributes(value: Any, dtype: Any) -> dict[str, Any]:
+    """The attributes that give `value` exactly, as a number of `dtype`."""
+    code = as_var_type(dtype)
+    exact = float(value) if code in FLOATS or code == VarType.BOOL else int(value)
+    return {"dtype": int(code), "value": float(exact), "str_value": repr(exact)}
+
+
+def check_device(device: str | None) -> None:
+    if device not in (None, "cpu"):
+        raise UnsupportedError(f"fluidc computes on the CPU, but device is {device!r}")
+
+
+def _as_tensor(number: float | Variable, dtype: Any) -> Variable:
+    if not isinstance(number, Variable):
+        return fill_constant([1], dtype, number)
+    return number if number.dtype == as_var_type(dtype) else cast(number, dtype)
+
+
+def create_tensor(dtype: Any, name: str | None = None, persistable: bool = False) -> Variable:
+    """A variable without a value, for `assign` to write to."""
+    name = Layer("create_tensor", name).name
+    return current_block().create_var(name, dtype=dtype, persistable=persistable)
+
+
+def create_parameter(
+    shape: Sequence[int],
+    dtype: Any,
+    name: str | None = None,
+    attr: Any = None,
+    is_bias: bool = False,
+    default_initializer: Initializer | None = None,
+) -> Parameter:
+    """A trainable tensor. Without `attr` it is called `name`."""
+    attr = ParamAttr(name=name) if attr is None else attr
+    layer = Layer("create_parameter", name)
+    return layer.parameter(attr, shape, dtype, is_bias, default_initializer)
+
+
+def create_global_var(
+    shape: Sequence[int],
+    value: float,
+    dtype: Any,
+    persistable: bool = False,
+    force_cpu: bool = False,
+    name: str | None = None,
+) -> Variable:
+    """A variable of the global block, which the startup program fills with `value`."""
+    declaration = {"shape": shape, "dtype": dtype, "stop_gradient": True}
+    block, startup = default_main_program().global_block(), default_startup_program().global_block()
+    variable = block.create_var(name, persistable=persistable, **declaration)
+    twin = startup.create_var(variable.name, persistable=True, **declaration)
+    ConstantInitializer(value)(twin, startup)
+    return variable
+
+
+def autoincreased_step_counter(
+    counter_name: str | None = None, begin: int = 1, step: int = 1
+) -> Variable:
+    """An int64 `[1]` that starts at `begin - 1`, and grows by `step` before each run."""
+    name, block = counter_name or "@STEP_COUNTER@", default_main_program().global_block()
+    if not block.has_var(name):
+        counter = create_global_var([1], begin - 1, "int64", persistable=True, name=name)
+        block._insert_op(0, "increment", {"X": counter}, {"Out": counter}, {"step": float(step)})
+    return block.var(name)
+
+
+def assign(input: Variable | np.ndarray[Any, Any], output: Variable | None = None) -> Variable:
+    """Copy a variable or a NumPy array to `output`, or else to a new variable."""
+    layer = Layer("assign")
+    if isinstance(input, Variable):
+        return write(layer, "assign", {"X": input}, {}, output)
+    if not isinstance(input, np.ndarray):
+        raise TypeError(
+            f"assign: input must be a Variable or a NumPy array, but is a {type(input).__name__}"
+        )
+    dtype = as_var_type(input.dtype)
+    kinds = {VarType.BOOL: "bool", VarType.INT64: "int64", **dict.fromkeys(FLOATS, "fp32")}
+    values = input.flatten().astype(np.int32) if dtype == VarType.BOOL else input.flatten()
+    attrs = {"shape": list(input.shape), "dtype": int(dtype)}
+    attrs[kinds.get(dtype, "int32") + "_values"] = values
+    return layer.op("assign_value", {}, attrs, {"Out": output})
+
+
+def cast(x: Variable, dtype: Any) -> Variable:
+    """`x` in another dtype. Fractions are cut off toward zero."""
+    in_dtype = int(check_variable(x, "x", "cast").dtype)
+    return emit("cast", {"X": x}, in_dtype=in_dtype, out_dtype=int(as_var_type(dtype)))
+
+
+def _fill(
+    layer: Layer, shape: Sizes, dtype: Any, value: float | Variable, out: Variable | None
+) -> Variable:
+    inputs, sizes = shape_arguments(shape)
+    if isinstance(value, Variable):
+        inputs, value = {**inputs, "ValueTensor": value}, 0
+    attrs = {"shape": sizes, **value_attributes(value, dtype)}
+    return constant(layer, "fill_constant", inputs, attrs, out)
+
+
+def fill_constant(
+    shape: Sizes,
+    dtype: Any,
+    value: float | Variable,
+    force_cpu: bool = False,
+    out: Variable | None = None,
+) -> Variable:
+    """A tensor in which every element is `value`. The shape may be, or hold, variables."""
+    return _fill(Layer("fill_constant"), shape, dtype, value, out)
+
+
+def fill_constant_batch_size_like(
+    input: Variable,
+    shape: Sequence[int],
+    dtype: Any,
+    value: float,
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+    force_cpu: bool = False,
+) -> Variable:
+    """A constant whose size `output_dim_idx` is `input`'s size `input_dim_idx`.
+
+    The first size of a LoD tensor counts as its number of sequences.
+    """
+    kind = "fill_constant_batch_size_like"
+    attrs = {"shape": list(normal_shape(shape)), **value_attributes(value, dtype)}
+    attrs.update(input_dim_idx=input_dim_idx, output_dim_idx=output_dim_idx)
+    return constant(Layer(kind), kind, {"Input": input}, attrs)
+
+
+def zeros(shape: Sizes, dtype: Any, force_cpu: bool = False) -> Variable:
+    """A tensor of zeros."""
+    return fill_constant(shape, dtype, 0)
+
+
+def ones(shape: Sizes, dtype: Any, force_cpu: bool = False) -> Variable:
+    """A tensor of ones."""
+    return fill_constant(shape, dtype, 1)
+
+
+def zeros_like(x: Variable, out: Variable | None = None) -> Variable:
+    """Zeros with the shape, dtype and LoD of `x`."""
+    return constant(Layer("zeros_like"), "fill_zeros_like", {"X": x}, {}, out)
+
+
+def ones_like(x: Variable, out: Variable | None = None) -> Variable:
+    """Ones with the shape, dtype and LoD of `x`."""
+    return Layer("ones_like").op("fill_any_like", {"X": x}, {"value": 1.0}, {"Out": out})
+
+
+def full(
+    shape: Sizes,
+    fill_value: float | Variable,
+    out: Variable | None = None,
+    dtype: Any = None,
+    device: str | None = None,
+    stop_gradient: bool = True,
+    name: str | None = None,
+) -> Variable:
+    """A tensor in which every element is `fill_value`; float32 by default."""
+    check_device(device)
+    result = _fill(
+        Layer("full", name), shape, "float32" if dtype is None else dtype, fill_value, out
+    )
+    result.stop_gradient = stop_gradient
+    return result
+
+
+def full_like(
+    input: Variable,
+    fill_value: float,
+    out: Variable | None = None,
+    dtype: Any = None,
+    device: str | None = None,
+    stop_gradient: bool = True,
+    name: str | None = None,
+) -> Variable:
+    """`fill_value` with the shape and LoD of `input`, and by default its dtype."""
+    check_device(device)
+    attrs = {"value": float(fill_value), "dtype": -1 if dtype is None else int(as_var_type(dtype))}
+    result = Layer("full_like", name).op("fill_any_like", {"X": input}, attrs, {"Out": out})
+    result.stop_gradient = stop_gradient
+    return result
+
+
+def range(
+    start: float | Variable, end: float | Variable, step: float | Variable, dtype: Any
+) -> Variable:
+    """The vector `start, start + step, ...`, which stops before `end`."""
+    return arange(start, end, step, dtype)
+
+
+def arange(
+    start: float | Variable,
+    end: float | Variable,
+    step: float | Variable = 1,
+    dtype: Any = None,
+    name: str | None = None,
+) -> Variable:
+    """As `range`, in steps of 1 and in float32 by default."""
+    dtype = "float32" if dtype is None else dtype
+    numbers = {"Start": start, "End": end, "Step": step}
+    inputs = {slot: _as_tensor(number, dtype) for slot, number in numbers.items()}
+    return constant(Layer("range", name), "range", inputs, {})
+
+
+def linspace(
+    start: float | Variable, stop: float | Variable, num: int | Variable, dtype: Any
+) -> Variable:
+    """`num` evenly spaced values from `start` to `stop`, both included."""
+    inputs = {"Start": _as_tensor(start, dtype), "Stop": _as_tensor(stop, dtype)}
+    return emit("linspace", {**inputs, "Num": _as_tensor(num, "int32")})
+
+
+def eye(
+    num_rows: int,
+    num_columns: int | None = None,
+    batch_shape: Sequence[int] | None = None,
+    dtype: Any = "float32",
+) -> Variable:
+    """Identity matrices: `[*batch_shape, num_rows, num_columns]`."""
+    layer, columns = Layer("eye"), num_rows if num_columns is None else num_columns
+    attrs = {"num_rows": num_rows, "num_columns": columns, "dtype": int(as_var_type(dtype))}
+    identity = constant(layer, "eye", {}, attrs)
+    if batch_shape is None:
+        return identity
+    if min(normal_shape(batch_shape), default=1) < 1:
+        raise ValueError(f"eye: batch_shape must be positive, but is {batch_shape}")
+    batch = zeros([*batch_shape, num_rows, columns], dtype)
+    return constant(layer, "elementwise_add", {"X": batch, "Y": identity}, {"axis": -1})
+
+
+def diag(diagonal: Variable | np.ndarray[Any, Any]) -> Variable:
+    """The `[N, N]` matrix that has the vector `diagonal` on its diagonal."""
+    vector = diagonal if isinstance(diagonal, Variable) else assign(diagonal)
+    return constant(Layer("diag"), "diag", {"Diagonal": vector}, {})

@@ -1,1 +1,273 @@
-__all__: list[str] = []
+"""Arithmetic, comparisons and logic, element by element.
+
+Of two operands, the one of lower rank starts at `axis` of the other; by default they end together.
+Then sizes of 1 stretch, as in NumPy. A result has the LoD of its first operand.
+"""
+
+import math
+from collections.abc import Sequence
+
+from fluidc.graph.variable import Variable
+from fluidc.layers.builder import Layer, emit
+from fluidc.layers.creation import constant, write
+
+__all__ = [
+    "addcmul",
+    "addmm",
+    "clamp",
+    "clip",
+    "clip_by_norm",
+    "elementwise_add",
+    "elementwise_div",
+    "elementwise_equal",
+    "elementwise_floordiv",
+    "elementwise_max",
+    "elementwise_min",
+    "elementwise_mod",
+    "elementwise_mul",
+    "elementwise_pow",
+    "elementwise_sub",
+    "equal",
+    "greater_equal",
+    "greater_than",
+    "increment",
+    "less_equal",
+    "less_than",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "not_equal",
+    "scale",
+    "sum",
+    "sums",
+]
+
+
+def _arithmetic(
+    type: str, x: Variable, y: Variable, axis: int, act: str | None, name: str | None
+) -> Variable:
+    layer = Layer(type, name)
+    return layer.activation(layer.op(type, {"X": x, "Y": y}, {"axis": axis}), act)
+
+
+def elementwise_add(
+    x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
+) -> Variable:
+    """`x + y`."""
+    return _arithmetic("elementwise_add", x, y, axis, act, name)
+
+
+def elementwise_sub(
+    x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
+) -> Variable:
+    """`x - y`."""
+    return _arithmetic("elementwise_sub", x, y, axis, act, name)
+
+
+def elementwise_mul(
+    x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
+) -> Variable:
+    """`x * y`."""
+    return _arithmetic("elementwise_mul", x, y, axis, act, name)
+
+
+def elementwise_div(
+    x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
+) -> Variable:
+    """`x / y`; a quotient of integers is cut off toward zero."""
+    return _arithmetic("elementwise_div", x, y, axis, act, name)
+
+
+def elementwise_max(
+    x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
+) -> Variable:
+    """`max(x, y)`."""
+    return _arithmetic("elementwise_max", x, y, axis, act, name)
+
+
+def elementwise_min(
+    x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
+) -> Variable:
+    """`min(x, y)`."""
+    return _arithmetic("elementwise_min", x, y, axis, act, name)
+
+
+def elementwise_pow(
+    x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
+) -> Variable:
+    """`x ** y`."""
+    return _arithmetic("elementwise_pow", x, y, axis, act, name)
+
+
+def elementwise_mod(
+    x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
+) -> Variable:
+    """`x % y`, which has the sign of `y`."""
+    return _arithmetic("elementwise_mod", x, y, axis, act, name)
+
+
+def elementwise_floordiv(
+    x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
+) -> Variable:
+    """`x // y`, which rounds down."""
+    return _arithmetic("elementwise_floordiv", x, y, axis, act, name)
+
+
+def _compare(
+    type: str, x: Variable, y: Variable, cond: Variable | None, name: str | None = None
+) -> Variable:
+    return constant(Layer(type, name), type, {"X": x, "Y": y}, {}, cond)
+
+
+def less_than(
+    x: Variable, y: Variable, force_cpu: bool | None = None, cond: Variable | None = None
+) -> Variable:
+    """`x < y`, written to `cond` if that is given."""
+    return _compare("less_than", x, y, cond)
+
+
+def less_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
+    """`x <= y`, written to `cond` if that is given."""
+    return _compare("less_equal", x, y, cond)
+
+
+def greater_than(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
+    """`x > y`, written to `cond` if that is given."""
+    return _compare("greater_than", x, y, cond)
+
+
+def greater_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
+    """`x >= y`, written to `cond` if that is given."""
+    return _compare("greater_equal", x, y, cond)
+
+
+def equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
+    """`x == y`, written to `cond` if that is given."""
+    return _compare("equal", x, y, cond)
+
+
+def not_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
+    """`x != y`, written to `cond` if that is given."""
+    return _compare("not_equal", x, y, cond)
+
+
+def elementwise_equal(x: Variable, y: Variable, name: str | None = None) -> Variable:
+    """`x == y`."""
+    return _compare("equal", x, y, None, name)
+
+
+def _logical(type: str, out: Variable | None, name: str | None, **inputs: Variable) -> Variable:
+    return Layer(type, name).op(type, inputs, {}, {"Out": out})
+
+
+def logical_and(
+    x: Variable, y: Variable, out: Variable | None = None, name: str | None = None
+) -> Variable:
+    """Whether both are true."""
+    return _logical("logical_and", out, name, X=x, Y=y)
+
+
+def logical_or(
+    x: Variable, y: Variable, out: Variable | None = None, name: str | None = None
+) -> Variable:
+    """Whether either is true."""
+    return _logical("logical_or", out, name, X=x, Y=y)
+
+
+def logical_xor(
+    x: Variable, y: Variable, out: Variable | None = None, name: str | None = None
+) -> Variable:
+    """Whether exactly one is true."""
+    return _logical("logical_xor", out, name, X=x, Y=y)
+
+
+def logical_not(x: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
+    """Whether `x` is false."""
+    return _logical("logical_not", out, name, X=x)
+
+
+def scale(
+    x: Variable,
+    scale: float | Variable = 1.0,
+    bias: float = 0.0,
+    bias_after_scale: bool = True,
+    act: str | None = None,
+    name: str | None = None,
+) -> Variable:
+    """`scale * x + bias`, or else `scale * (x + bias)`. A variable `scale` gets no gradient."""
+    layer = Layer("scale", name)
+    tensor, factor = (scale, 1.0) if isinstance(scale, Variable) else (None, float(scale))
+    attrs = {"scale": factor, "bias": float(bias), "bias_after_scale": bool(bias_after_scale)}
+    return layer.activation(layer.op("scale", {"X": x, "ScaleTensor": tensor}, attrs), act)
+
+
+def increment(x: Variable, value: float = 1.0, in_place: bool = True) -> Variable:
+    """`x + value` for a tensor of one element; by default it overwrites `x`."""
+    outputs = {"Out": x if in_place else None}
+    return Layer("increment").op("increment", {"X": x}, {"step": float(value)}, outputs)
+
+
+def sums(input: Variable | Sequence[Variable], out: Variable | None = None) -> Variable:
+    """The sum of several tensors of one shape."""
+    return write(Layer("sum"), "sum", {"X": input}, {}, out)
+
+
+def sum(x: Variable | Sequence[Variable]) -> Variable:
+    """The sum of several tensors of one shape. For a sum along axes, see `reduce_sum`."""
+    return sums(x)
+
+
+def clip(x: Variable, min: float, max: float, name: str | None = None) -> Variable:
+    """`x`, limited to `[min, max]`."""
+    return emit("clip", {"X": x}, name, min=float(min), max=float(max))
+
+
+def clamp(
+    input: Variable,
+    min: float | Variable | None = None,
+    max: float | Variable | None = None,
+    output: Variable | None = None,
+    name: str | None = None,
+) -> Variable:
+    """As `clip`; a bound may be left out, or be a variable of shape `[1]`."""
+    if min is None and max is None:
+        raise ValueError("clamp: at least one of min and max must be given")
+    layer, attrs = Layer("clamp", name), {"min": -math.inf, "max": math.inf}
+    for side, bound, type in (("min", min, "elementwise_max"), ("max", max, "elementwise_min")):
+        if isinstance(bound, Variable):
+            input = layer.op(type, {"X": input, "Y": bound})
+        elif bound is not None:
+            attrs[side] = float(bound)
+    return write(layer, "clip", {"X": input}, attrs, output)
+
+
+def clip_by_norm(x: Variable, max_norm: float, name: str | None = None) -> Variable:
+    """`x * min(1, max_norm / norm)`, with the Euclidean norm of all of `x`."""
+    return emit("clip_by_norm", {"X": x}, name, max_norm=float(max_norm))
+
+
+def addcmul(
+    input: Variable,
+    tensor1: Variable,
+    tensor2: Variable,
+    value: float = 1.0,
+    out: Variable | None = None,
+    name: str | None = None,
+) -> Variable:
+    """`input + value * tensor1 * tensor2`."""
+    inputs = {"X": input, "Y": elementwise_mul(tensor1, tensor2) * value}
+    return write(Layer("elementwise_add", name), "elementwise_add", inputs, {}, out)
+
+
+def addmm(
+    input: Variable,
+    x: Variable,
+    y: Variable,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    name: str | None = None,
+) -> Variable:
+    """`beta * input + alpha * x @ y`, for `x` of `[M, K]` and `y` of `[K, N]`."""
+    inputs = {"Input": input, "X": x, "Y": y}
+    return emit("addmm", inputs, name, Alpha=float(alpha), Beta=float(beta))

@@ -1,0 +1,167 @@
+"""Random tensors. With a `seed` other than 0, a layer draws the same numbers in every run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
+from fluidc.graph.variable import Variable, normal_shape
+from fluidc.layers.builder import Layer, emit
+from fluidc.layers.creation import Sizes, check_device, shape_arguments
+
+__all__ = [
+    "gaussian_random",
+    "gaussian_random_batch_size_like",
+    "randint",
+    "randn",
+    "randperm",
+    "sampling_id",
+    "uniform_random",
+    "uniform_random_batch_size_like",
+]
+
+
+def _float_code(dtype: Any) -> int:
+    if (code := as_var_type(dtype)) not in FLOATS:
+        raise TypeError(f"dtype must be a floating-point type, but is {dtype}")
+    return int(code)
+
+
+def _integer_code(dtype: Any) -> int:
+    if (code := as_var_type(dtype)) not in (VarType.INT32, VarType.INT64):
+        raise TypeError(f"dtype must be int32 or int64, but is {dtype}")
+    return int(code)
+
+
+def _draw(
+    type: str, shape: Sizes, out: Variable | None = None, name: str | None = None, **attrs: Any
+) -> Variable:
+    inputs, sizes = shape_arguments(shape)
+    return Layer(type, name).op(type, inputs, {"shape": sizes, **attrs}, {"Out": out})
+
+
+def uniform_random(
+    shape: Sizes, dtype: Any = "float32", min: float = -1.0, max: float = 1.0, seed: int = 0
+) -> Variable:
+    """Uniform between `min` and `max`."""
+    code = _float_code(dtype)
+    return _draw("uniform_random", shape, dtype=code, min=float(min), max=float(max), seed=seed)
+
+
+def gaussian_random(
+    shape: Sizes, mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: Any = "float32"
+) -> Variable:
+    """Normal, with this mean and standard deviation."""
+    code = _float_code(dtype)
+    return _draw("gaussian_random", shape, dtype=code, mean=float(mean), std=float(std), seed=seed)
+
+
+def _draw_for_batch(
+    type: str,
+    input: Variable,
+    shape: Sequence[int],
+    dtype: Any,
+    axes: tuple[int, int],
+    **attrs: Any,
+) -> Variable:
+    attrs.update(input_dim_idx=axes[0], output_dim_idx=axes[1], dtype=_float_code(dtype))
+    return emit(type, {"Input": input}, shape=list(normal_shape(shape)), **attrs)
+
+
+def uniform_random_batch_size_like(
+    input: Variable,
+    shape: Sequence[int],
+    dtype: Any = "float32",
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+    min: float = -1.0,
+    max: float = 1.0,
+    seed: int = 0,
+) -> Variable:
+    """As `uniform_random`; the size `output_dim_idx` is `input`'s size `input_dim_idx`."""
+    kind, axes = "uniform_random_batch_size_like", (input_dim_idx, output_dim_idx)
+    return _draw_for_batch(
+        kind, input, shape, dtype, axes, min=float(min), max=float(max), seed=seed
+    )
+
+
+def gaussian_random_batch_size_like(
+    input: Variable,
+    shape: Sequence[int],
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+    mean: float = 0.0,
+    std: float = 1.0,
+    seed: int = 0,
+    dtype: Any = "float32",
+) -> Variable:
+    """As `gaussian_random`; the size `output_dim_idx` is `input`'s size `input_dim_idx`."""
+    kind, axes = "gaussian_random_batch_size_like", (input_dim_idx, output_dim_idx)
+    return _draw_for_batch(
+        kind, input, shape, dtype, axes, mean=float(mean), std=float(std), seed=seed
+    )
+
+
+def randn(
+    shape: Sizes,
+    out: Variable | None = None,
+    dtype: Any = None,
+    device: str | None = None,
+    stop_gradient: bool = True,
+    name: str | None = None,
+) -> Variable:
+    """Standard normal; float32 by default."""
+    check_device(device)
+    code = _float_code("float32" if dtype is None else dtype)
+    result = _draw("gaussian_random", shape, out, name, dtype=code)
+    result.stop_gradient = stop_gradient
+    return result
+
+
+def randint(
+    low: int,
+    high: int | None = None,
+    shape: Sizes | None = None,
+    out: Variable | None = None,
+    dtype: Any = None,
+    device: str | None = None,
+    stop_gradient: bool = False,
+    seed: int = 0,
+    name: str | None = None,
+) -> Variable:
+    """Integers in `[low, high)`, or in `[0, low)` without `high`; one int64 by default."""
+    check_device(device)
+    low, high = (0, int(low)) if high is None else (int(low), int(high))
+    if low >= high:
+        raise ValueError(f"randint: high must be above low, but they are {high} and {low}")
+    code, shape = _integer_code("int64" if dtype is None else dtype), shape or [1]
+    result = _draw("randint", shape, out, name, dtype=code, low=low, high=high, seed=seed)
+    result.stop_gradient = stop_gradient
+    return result
+
+
+def randperm(
+    n: int,
+    out: Variable | None = None,
+    dtype: Any = "int64",
+    device: str | None = None,
+    stop_gradient: bool = True,
+    seed: int = 0,
+) -> Variable:
+    """The integers `0, ..., n - 1` in a random order."""
+    check_device(device)
+    attrs = {"n": n, "dtype": _integer_code(dtype), "seed": seed}
+    result = Layer("randperm").op("randperm", {}, attrs, {"Out": out})
+    result.stop_gradient = stop_gradient
+    return result
+
+
+def sampling_id(
+    x: Variable, min: float = 0.0, max: float = 1.0, seed: int = 0, dtype: Any = "float32"
+) -> Variable:
+    """One class for each row of the probabilities `[N, C]`: `[N]`.
+
+    It is the first whose cumulative probability passes a number drawn between `min` and `max`.
+    As in Fluid, the classes are int64 whatever `dtype` is.
+    """
+    as_var_type(dtype)
+    return emit("sampling_id", {"X": x}, min=float(min), max=float(max), seed=seed)

@@ -10,7 +10,7 @@ Slots have Fluid's names. `Bias?` is optional, and arrives as None when absent; 
 Each function asks for what it needs by the names of its positional parameters, and the plan keeps
 alive exactly that:
 
-    x, out      a slot's value, by its name in snake case
+    x, out      a slot's value, by its name in snake case; `shape_` if an attribute has that name
     x_lod       its LoD; `x_shape` is its shape alone, for gradients
     d_out       an output's gradient; None if only another output has one
     saved       what the forward function returned for the pseudo-output `saved`
@@ -30,7 +30,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -74,7 +74,7 @@ def parameters_of(function: Function) -> tuple[tuple[str, ...], dict[str, Attrib
     """The names of a function's positional parameters, and its attributes."""
     parameters = inspect.signature(function).parameters.values()
     return (
-        tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
+        tuple(p.name.rstrip("_") for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
         {
             p.name: Attribute(p.annotation, p.default)
             for p in parameters
@@ -138,6 +138,11 @@ class OpDef:
             return function
 
         return declare
+
+    def also_named(self, type: str, spare: str = "") -> None:
+        """Declare another spelling of this operator, with the gradient that it has by now."""
+        assert type not in OPERATORS, f"{type} is declared twice"
+        OPERATORS[type] = replace(self, type=type, spare=tuple(spare.split()))
 
     def complete(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         """The declared attributes: those given, in lower case, and defaults for the rest."""

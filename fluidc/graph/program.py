@@ -287,6 +287,9 @@ class Program:
     def clone(self, for_test: bool = False) -> Program:
         """An independent copy. `for_test` drops training and puts operators in inference mode."""
         twin = copy.copy(self)
+        # As in Fluid, schedules count as training once the program has gradients.
+        trains = any(op.role is Role.BACKWARD for block in self.blocks for op in block.ops)
+        kept = {Role.FORWARD} if trains else {Role.FORWARD, Role.SCHEDULE}
         twin._readers = list(self._readers)
         twin.blocks = [Block(twin, block.idx, block.parent_idx) for block in self.blocks]
         for block, copied in zip(self.blocks, twin.blocks, strict=True):
@@ -294,7 +297,7 @@ class Program:
                 copied.vars[name] = copy.copy(variable)
                 copied.vars[name].block = copied
             for op in block.ops:
-                if for_test and op.role is not Role.FORWARD and op.role is not Role.SCHEDULE:
+                if for_test and op.role not in kept:
                     continue
                 copied.ops.append(op := copy.copy(op))
                 op.block, op.attrs = copied, dict(op.attrs)

@@ -4,6 +4,7 @@ from fluidc.layers import utils
 from fluidc.layers.activations import *
 from fluidc.layers.arrays import *
 from fluidc.layers.beam_search import *
+from fluidc.layers.callbacks import *
 from fluidc.layers.cells import *
 from fluidc.layers.control_flow import *
 from fluidc.layers.convolution import *
@@ -18,6 +19,7 @@ from fluidc.layers.lod_recurrent import *
 from fluidc.layers.lookups import *
 from fluidc.layers.losses import *
 from fluidc.layers.normalization import *
+from fluidc.layers.py_readers import *
 from fluidc.layers.recurrence import *
 from fluidc.layers.reductions import *
 from fluidc.layers.schedules import *

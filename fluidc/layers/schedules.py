@@ -1,1 +1,118 @@
-__all__: list[str] = []
+"""Learning rates that follow the step count. Each is a `[1]` variable to give to an optimizer.
+
+A program's schedules share one count, `t`, which is part of a checkpoint. Wherever there is a
+`learning_rate`, it may be a number or a variable, such as another schedule.
+"""
+
+from collections.abc import Sequence
+
+from fluidc.graph import unique_name
+from fluidc.graph.defaults import default_main_program
+from fluidc.graph.program import Role
+from fluidc.graph.variable import Variable
+from fluidc.layers.builder import Layer
+from fluidc.layers.creation import autoincreased_step_counter
+from fluidc.training.state import state_variable
+
+__all__ = [
+    "cosine_decay",
+    "exponential_decay",
+    "inverse_time_decay",
+    "linear_lr_warmup",
+    "natural_exp_decay",
+    "noam_decay",
+    "piecewise_decay",
+    "polynomial_decay",
+]
+
+Rate = float | Variable
+
+
+def _schedule(
+    curve: str, base: Rate, settings: Sequence[float], begin: int = 0, kept_as: str | None = None
+) -> Variable:
+    program = default_main_program()
+    variable, rate = (base, None) if isinstance(base, Variable) else (None, float(base))
+    attrs = {"curve": curve, "settings": [float(setting) for setting in settings], "rate": rate}
+    kept = None
+    if kept_as is not None:
+        is_taken = program.global_block().has_var(kept_as)
+        name = unique_name.generate(f"{kept_as}.{curve}") if is_taken else kept_as
+        kept = state_variable(name, [1], "float32" if variable is None else variable.dtype)
+    with program._in_role(Role.SCHEDULE):
+        step = autoincreased_step_counter("@LR_DECAY_COUNTER@", begin)
+        return Layer(curve).op("schedule", {"Step": step, "Base": variable}, attrs, {"Out": kept})
+
+
+def _positive(value: float, argument: str) -> float:
+    if isinstance(value, Variable) or not value > 0:
+        raise ValueError(f"{argument} must be a positive number, but is {value!r}")
+    return value
+
+
+def exponential_decay(
+    learning_rate: Rate, decay_steps: int, decay_rate: float, staircase: bool = False
+) -> Variable:
+    """`learning_rate * decay_rate ** (t / decay_steps)`; `staircase` rounds the quotient down."""
+    settings = _positive(decay_steps, "decay_steps"), decay_rate, staircase
+    return _schedule("exponential_decay", learning_rate, settings)
+
+
+def natural_exp_decay(
+    learning_rate: Rate, decay_steps: int, decay_rate: float, staircase: bool = False
+) -> Variable:
+    """`learning_rate * exp(-decay_rate * (t / decay_steps))`, with `staircase` as above."""
+    settings = _positive(decay_steps, "decay_steps"), decay_rate, staircase
+    return _schedule("natural_exp_decay", learning_rate, settings)
+
+
+def inverse_time_decay(
+    learning_rate: Rate, decay_steps: int, decay_rate: float, staircase: bool = False
+) -> Variable:
+    """`learning_rate / (1 + decay_rate * (t / decay_steps))`, with `staircase` as above."""
+    settings = _positive(decay_steps, "decay_steps"), decay_rate, staircase
+    return _schedule("inverse_time_decay", learning_rate, settings)
+
+
+def polynomial_decay(
+    learning_rate: Rate,
+    decay_steps: int,
+    end_learning_rate: float = 0.0001,
+    power: float = 1.0,
+    cycle: bool = False,
+) -> Variable:
+    """`(learning_rate - end) * (1 - t / decay_steps) ** power + end`, and then `end`.
+
+    With `cycle`, `decay_steps` grows to its first multiple that is at least `t`.
+    """
+    settings = _positive(decay_steps, "decay_steps"), end_learning_rate, power, cycle
+    return _schedule("polynomial_decay", learning_rate, settings)
+
+
+def piecewise_decay(boundaries: Sequence[int], values: Sequence[float]) -> Variable:
+    """`values[i]` for the first i with `t < boundaries[i]`, and after them the last value."""
+    if len(values) != len(boundaries) + 1:
+        raise ValueError(
+            f"{len(boundaries)} boundaries need {len(boundaries) + 1} values, not {len(values)}"
+        )
+    return _schedule("piecewise_decay", 1.0, [*boundaries, *values], kept_as="learning_rate")
+
+
+def noam_decay(d_model: float, warmup_steps: int, learning_rate: Rate = 1.0) -> Variable:
+    """`learning_rate * d_model**-0.5 * min(t**-0.5, t * warmup_steps**-1.5)`, from `t = 1`."""
+    settings = _positive(d_model, "d_model"), _positive(warmup_steps, "warmup_steps")
+    return _schedule("noam_decay", learning_rate, settings, begin=1)
+
+
+def cosine_decay(learning_rate: Rate, step_each_epoch: int, epochs: int) -> Variable:
+    """`learning_rate * (cos(pi * (t // step_each_epoch) / epochs) + 1) / 2`."""
+    settings = _positive(step_each_epoch, "step_each_epoch"), _positive(epochs, "epochs")
+    return _schedule("cosine_decay", learning_rate, settings)
+
+
+def linear_lr_warmup(
+    learning_rate: Rate, warmup_steps: int, start_lr: float, end_lr: float
+) -> Variable:
+    """A line from `start_lr` to `end_lr` while `t < warmup_steps`, and then `learning_rate`."""
+    settings = warmup_steps, start_lr, end_lr
+    return _schedule("linear_lr_warmup", learning_rate, settings, kept_as="learning_rate_warmup")

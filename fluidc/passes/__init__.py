@@ -6,7 +6,9 @@ from typing import NamedTuple
 from fluidc.passes.composites import expand_composites
 from fluidc.passes.dead_code import drop_dead_code
 from fluidc.passes.differentiate import differentiate
+from fluidc.passes.group_updates import group_updates
 from fluidc.passes.ir import Graph
+from fluidc.passes.sparse_gradients import adapt_sparse_gradients
 
 
 class Pass(NamedTuple):
@@ -19,10 +21,12 @@ class Pass(NamedTuple):
 
 
 PASSES = (
+    Pass(adapt_sparse_gradients, optional=False),
     Pass(expand_composites, optional=False),
     Pass(drop_dead_code, optional=False),
     Pass(differentiate, optional=False),
     Pass(drop_dead_code, optional=False),
+    Pass(group_updates),
 )
 OPTIONAL_PASSES = tuple(dict.fromkeys(p.name for p in PASSES if p.optional))
 

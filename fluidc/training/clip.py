@@ -1,1 +1,142 @@
-__all__: list[str] = []
+"""Limits on gradients. Give one to an optimizer as `grad_clip`."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from fluidc.errors import UnsupportedError
+from fluidc.graph.defaults import default_main_program
+from fluidc.graph.program import Program, name_of
+from fluidc.graph.variable import Parameter, Variable
+from fluidc.layers.builder import emit
+
+__all__ = [
+    "ErrorClipByValue",
+    "GradientClipByGlobalNorm",
+    "GradientClipByNorm",
+    "GradientClipByValue",
+    "set_gradient_clip",
+]
+
+Pairs = list[tuple[Variable, Variable]]
+Filter = Callable[[Variable], bool]
+
+
+class GradientClipBase:
+    """Clips the gradients of the parameters that `need_clip` accepts, by default all."""
+
+    def __init__(self, need_clip: Filter | None = None) -> None:
+        if need_clip is not None and not callable(need_clip):
+            raise TypeError(f"need_clip must be a function of a parameter, but is {need_clip!r}")
+        self._need_clip = need_clip
+
+    def __call__(self, params_grads: Pairs) -> Pairs:
+        """The same pairs, with clipped gradients."""
+        return clip_gradients(params_grads, self)
+
+    def _group(self) -> Hashable:
+        """Gradients whose clips agree on this are clipped together."""
+        return self
+
+    def _clipped(self, gradients: list[Variable]) -> list[Variable]:
+        raise NotImplementedError
+
+
+class GradientClipByValue(GradientClipBase):
+    """Keeps each element between `min`, by default `-max`, and `max`."""
+
+    def __init__(self, max: float, min: float | None = None, need_clip: Filter | None = None):
+        super().__init__(need_clip)
+        self.max, self.min = float(max), float(-max if min is None else min)
+        if not self.min < self.max:
+            raise ValueError(f"min must be less than max, but they are {self.min} and {self.max}")
+
+    def _clipped(self, gradients: list[Variable]) -> list[Variable]:
+        return [emit("clip", {"X": g}, min=self.min, max=self.max) for g in gradients]
+
+
+class _ClipByNorm(GradientClipBase):
+    def __init__(self, clip_norm: float, need_clip: Filter | None = None) -> None:
+        super().__init__(need_clip)
+        self.clip_norm = float(clip_norm)
+        if not self.clip_norm >= 0:
+            raise ValueError(f"clip_norm cannot be negative, but is {clip_norm}")
+
+    def _scaled_together(self, gradients: list[Variable]) -> list[Variable]:
+        return emit("clip_by_global_norm", {"X": gradients}, max_norm=self.clip_norm)
+
+
+class GradientClipByNorm(_ClipByNorm):
+    """Scales each gradient by `clip_norm / max(norm, clip_norm)`, with its own L2 norm."""
+
+    def _clipped(self, gradients: list[Variable]) -> list[Variable]:
+        return [self._scaled_together([gradient])[0] for gradient in gradients]
+
+
+class GradientClipByGlobalNorm(_ClipByNorm):
+    """Scales all gradients by `clip_norm / max(norm, clip_norm)`, with their joint L2 norm.
+
+    With `set_gradient_clip`, clips that have one `group_name` share that norm.
+    """
+
+    def __init__(
+        self, clip_norm: float, group_name: str = "default_group", need_clip: Filter | None = None
+    ) -> None:
+        super().__init__(clip_norm, need_clip)
+        self.group_name = group_name
+
+    def _group(self) -> Hashable:
+        return self.group_name
+
+    def _clipped(self, gradients: list[Variable]) -> list[Variable]:
+        return self._scaled_together(gradients)
+
+
+class ErrorClipByValue:
+    """Fluid's clip on the gradients of intermediate results, which fluidc refuses."""
+
+    def __init__(self, max: float, min: float | None = None) -> None:
+        raise UnsupportedError("ErrorClipByValue is not supported; use GradientClipByValue")
+
+
+def check_clip(clip: Any, argument: str) -> None:
+    if not isinstance(clip, GradientClipBase):
+        raise TypeError(
+            f"{argument} must be a GradientClipByValue, ByNorm or ByGlobalNorm, but is {clip!r}"
+        )
+
+
+def set_gradient_clip(
+    clip: GradientClipBase,
+    param_list: Sequence[Variable | str] | None = None,
+    program: Program | None = None,
+) -> None:
+    """Have a later `minimize` without a `grad_clip` clip these parameters, by default all."""
+    check_clip(clip, "clip")
+    block = (program or default_main_program()).global_block()
+    if any("Param" in op.inputs for op in block.ops):
+        warnings.warn("set_gradient_clip does not affect an earlier minimize", stacklevel=2)
+    for given in block.all_parameters() if param_list is None else param_list:
+        parameter = block.var(name_of(given))
+        if not isinstance(parameter, Parameter):
+            raise TypeError(f"param_list must hold parameters, but '{parameter.name}' is not one")
+        parameter.gradient_clip_attr = clip
+
+
+def clip_gradients(params_grads: Pairs, clip: GradientClipBase | None) -> Pairs:
+    """The pairs after `clip`, or without one after what `set_gradient_clip` chose."""
+    groups: dict[Hashable, tuple[GradientClipBase, list[int]]] = {}
+    for position, (parameter, gradient) in enumerate(params_grads):
+        own = clip or getattr(parameter, "gradient_clip_attr", None)
+        if own is None or gradient is None or (own._need_clip and not own._need_clip(parameter)):
+            continue
+        first, positions = groups.setdefault(own._group(), (own, []))
+        if getattr(first, "clip_norm", None) != getattr(own, "clip_norm", None):
+            raise ValueError(f"the clips of the group '{own._group()}' differ in clip_norm")
+        positions.append(position)
+    clipped = list(params_grads)
+    for own, positions in groups.values():
+        gradients = own._clipped([params_grads[position][1] for position in positions])
+        for position, gradient in zip(positions, gradients, strict=True):
+            clipped[position] = clipped[position][0], gradient
+    return clipped

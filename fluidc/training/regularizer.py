@@ -1,1 +1,36 @@
-__all__: list[str] = []
+"""Weight decay, which optimizers add to gradients after clipping."""
+
+from fluidc.graph.variable import Variable
+from fluidc.layers.builder import emit
+
+__all__ = ["L1Decay", "L1DecayRegularizer", "L2Decay", "L2DecayRegularizer"]
+
+
+class WeightDecayRegularizer:
+    """A pull towards zero. It reaches every row, so it makes a sparse gradient dense."""
+
+    _is_l1 = False
+
+    def __init__(self, regularization_coeff: float = 0.0) -> None:
+        self._regularization_coeff = float(regularization_coeff)
+
+    def _added_to(self, gradient: Variable, parameter: Variable) -> Variable:
+        inputs = {"X": parameter, "Grad": gradient}
+        return emit("weight_decay", inputs, coeff=self._regularization_coeff, l1=self._is_l1)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._regularization_coeff})"
+
+
+class L1DecayRegularizer(WeightDecayRegularizer):
+    """Adds `regularization_coeff * sign(parameter)` to the gradient."""
+
+    _is_l1 = True
+
+
+class L2DecayRegularizer(WeightDecayRegularizer):
+    """Adds `regularization_coeff * parameter` to the gradient."""
+
+
+L1Decay = L1DecayRegularizer
+L2Decay = L2DecayRegularizer

@@ -17,7 +17,7 @@ static const fc_named_kernel row_kernels[] = {
     K(add), K(sub), K(mul), K(div), K(max), K(min), K(pow), K(greater), K(equal),
     K(sigmoid_grad), K(tanh_grad), K(relu_grad), K(clip_grad), K(mul_add), K(blend), K(select),
     K(gru_reset), K(gru_reset_grad), K(gru_update), K(gru_update_grad), K(lstm), K(lstm_grad),
-    K(adam), K(dropout_mask),
+    K(add_scaled), K(sgd), K(momentum), K(adagrad), K(adam), K(dropout_mask), K(sum_squares),
     K(sum_cols), K(max_cols), K(sum_mids), K(max_mids), K(softmax), K(softmax_grad),
     K(log_softmax), K(cross_entropy), K(cross_entropy_grad), K(normalize), K(normalize_grad),
     K(matmul),

@@ -36,6 +36,7 @@ BINARY(tanh_grad, y * (1 - x * x))
 BINARY(relu_grad, choose(x > ZERO, y, ZERO))
 BINARY(clip_grad, choose((x > s0) & (x < s1), y, ZERO))
 
+BINARY(add_scaled, x + y * s0)
 TERNARY(mul_add, x * y + z)
 TERNARY(blend, x * y + (1 - x) * z)
 TERNARY(select, choose(x != ZERO, y, z))
@@ -78,6 +79,17 @@ POINTWISE(lstm_grad, 12,
           OUT(0, d_c * candidate * in * (1 - in)); OUT(1, d_c * in * (1 - candidate * candidate));
           OUT(2, d_c * c * forget * (1 - forget)); OUT(3, d_h * squashed * out * (1 - out));
           OUT(4, d_c * forget))
+
+/* Updates the parameter from the gradient. In all updates s0 is the rate. */
+POINTWISE(sgd, 2, OUT(0, IN(0) - s0 * IN(1)))
+
+/* Updates (parameter, velocity). s1 is the momentum; s2 is not 0 for Nesterov's form. */
+POINTWISE(momentum, 3, vec g = IN(2); vec v = IN(1) * s1 + g;
+          OUT(0, IN(0) - s0 * (s2 != 0 ? g + v * s1 : v)); OUT(1, v))
+
+/* Updates (parameter, sum of squares). s1 is epsilon. */
+POINTWISE(adagrad, 3, vec g = IN(2); vec squares = IN(1) + g * g;
+          OUT(0, IN(0) - s0 * g / (vsqrt(squares) + s1)); OUT(1, squares))
 
 /* Updates (parameter, first moment, second moment) from the gradient.
    The scalars are the corrected rate, beta1, beta2 and epsilon. */

@@ -14,6 +14,7 @@
     })
 
 LINE_KERNEL(sum_cols, 2, *line[0] = LINE_SUM(IN(1)) * s0;)
+LINE_KERNEL(sum_squares, 2, *line[0] = LINE_SUM(IN(1) * IN(1));)
 LINE_KERNEL(max_cols, 2, real has_nan = LINE_SUM(choose(IN(1) != IN(1), splat(NAN), ZERO));
             *line[0] = LINE_MAX(IN(1)) + has_nan;)
 

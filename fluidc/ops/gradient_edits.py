@@ -1,0 +1,61 @@
+"""What happens to gradients on their way to an optimizer. Each may be dense or a set of rows."""
+
+from typing import Any
+
+import numpy as np
+
+from fluidc._kernels import rowwise, updates
+from fluidc.ops.registry import Spec, operator
+from fluidc.ops.values import Array, SelectedRows
+
+Gradient = Array | SelectedRows
+
+
+def like_each(x: list[Any]) -> list[Spec]:
+    return [Spec(each.shape, each.dtype, 0, each.type) for each in x]
+
+
+@operator("dense_gradient", lod="X", internal=True)
+def dense_gradient(x: Gradient) -> Array:
+    if not isinstance(x, SelectedRows):
+        return x
+    rows, values = updates.merge_rows(*x)
+    dense = np.zeros((x.height, *values.shape[1:]), values.dtype)
+    dense[rows] = values
+    return dense
+
+
+@operator("split_rows", outputs="Merged Values", lod="X", internal=True)
+def split_rows(x: Gradient) -> tuple[Gradient, Array]:
+    """The gradient without repeated rows, and the numbers that it holds."""
+    if not isinstance(x, SelectedRows):
+        return x, x
+    rows, values = updates.merge_rows(*x)
+    return SelectedRows(rows, values, x.height), values
+
+
+@operator("join_rows", "Merged Values", lod="Merged", internal=True)
+def join_rows(merged: Gradient, values: Array) -> Gradient:
+    """`merged`, holding other numbers."""
+    if not isinstance(merged, SelectedRows):
+        return values
+    return SelectedRows(merged.rows, values, merged.height)
+
+
+@operator("clip_by_global_norm", "X*", "Out*", infer=like_each)
+def clip_by_global_norm(x: list[Gradient], *, max_norm: float) -> list[Gradient]:
+    parts = list(map(split_rows.compute, x))
+    norm = updates.norm([values for _, values in parts])
+    if norm <= max_norm:
+        return [merged for merged, _ in parts]
+    scalars = (max_norm / norm, 0.0)
+    return [
+        join_rows.compute(merged, rowwise.elementwise("scale", (values,), scalars))
+        for merged, values in parts
+    ]
+
+
+@operator("weight_decay", "X Grad")
+def weight_decay(x: Array, grad: Gradient, *, coeff: float, l1: bool = False) -> Array:
+    pull = rowwise.elementwise("sign", (x,)) if l1 else x
+    return rowwise.elementwise("add_scaled", (dense_gradient.compute(grad), pull), (coeff,))

@@ -1,0 +1,165 @@
+"""What all optimizers share: from a loss to gradients, and from gradients to update operators."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from fluidc.graph import unique_name
+from fluidc.graph.defaults import default_main_program, program_guard
+from fluidc.graph.program import Operator, Program, Role
+from fluidc.graph.variable import Variable
+from fluidc.layers.builder import check_variable, current_block, emit
+from fluidc.training.backward import append_backward
+from fluidc.training.clip import GradientClipBase, Pairs, check_clip, clip_gradients
+from fluidc.training.regularizer import WeightDecayRegularizer
+from fluidc.training.state import state_variable
+
+Names = Sequence[Variable | str]
+
+
+class Accumulator(NamedTuple):
+    """State per parameter, `<parameter>_<name>_0`. Without a slot, only checkpoints have it."""
+
+    name: str
+    slot: str | None
+    start: float = 0.0
+    is_scalar: bool = False
+
+
+class Optimizer:
+    """The base of the optimizers. Below, p is a parameter, g its gradient and r the rate.
+
+    `learning_rate` is a number or a `[1]` variable, which each ParamAttr's own factor multiplies.
+    Gradients go through `grad_clip`, and then gain the parameter's regularizer or else
+    `regularization`. `parameter_list` is the default for `minimize`; `name` goes into the names
+    of the state.
+    """
+
+    type = ""
+
+    def __init__(
+        self,
+        learning_rate: float | Variable,
+        parameter_list: Names | None = None,
+        regularization: WeightDecayRegularizer | None = None,
+        grad_clip: GradientClipBase | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(learning_rate, numbers.Real | Variable):
+            raise TypeError(f"learning_rate must be a float or a Variable, not {learning_rate!r}")
+        if grad_clip is not None:
+            check_clip(grad_clip, "grad_clip")
+        self.regularization = regularization
+        self._learning_rate = learning_rate
+        self._parameter_list = parameter_list
+        self._grad_clip = grad_clip
+        self._name = name
+        self._rates: dict[Program, Variable] = {}
+        self._state_names: dict[tuple[str, str], str] = {}
+        # Subclasses describe their operator with these.
+        self._accumulators: Sequence[Accumulator] = ()
+        self._settings: dict[str, Any] = {}
+
+    def minimize(
+        self,
+        loss: Variable,
+        startup_program: Program | None = None,
+        parameter_list: Names | None = None,
+        no_grad_set: Iterable[Variable | str] | None = None,
+    ) -> tuple[list[Operator], Pairs]:
+        """Make each run of the loss's program take one step; return the updates and gradients."""
+        pairs = self.backward(loss, startup_program, parameter_list, no_grad_set)
+        return self.apply_optimize(loss, startup_program, pairs), pairs
+
+    def backward(
+        self,
+        loss: Variable,
+        startup_program: Program | None = None,
+        parameter_list: Names | None = None,
+        no_grad_set: Iterable[Variable | str] | None = None,
+        callbacks: None = None,
+    ) -> Pairs:
+        """The first half of `minimize`: `(parameter, gradient)` pairs."""
+        check_variable(loss, "loss", "minimize")
+        if loss.shape != (1,):
+            raise ValueError(
+                f"the loss must have shape [1], but '{loss.name}' has {list(loss.shape)}; "
+                "reduce it with layers.mean"
+            )
+        chosen = self._parameter_list if parameter_list is None else parameter_list
+        return append_backward(loss, chosen, no_grad_set, callbacks)
+
+    def apply_optimize(
+        self, loss: Variable, startup_program: Program | None, params_grads: Pairs
+    ) -> list[Operator]:
+        """`apply_gradients` in the loss's program."""
+        with program_guard(loss.block.program, startup_program):
+            return self.apply_gradients(params_grads)
+
+    def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
+        """The second half of `minimize`: clip, regularize and update."""
+        pairs = sorted(((p, g) for p, g in params_grads if g is not None), key=lambda x: x[0].name)
+        with default_main_program()._in_role(Role.OPTIMIZE):
+            pairs = [
+                (parameter, self._regularized(parameter, gradient))
+                for parameter, gradient in clip_gradients(pairs, self._grad_clip)
+                if getattr(parameter, "trainable", True)
+            ]
+            return [self._append_update(parameter, gradient) for parameter, gradient in pairs]
+
+    def get_opti_var_name_list(self) -> list[str]:
+        """The names of the state that this optimizer keeps for its parameters."""
+        return list(self._state_names.values())
+
+    def _global_learning_rate(self, program: Program | None = None) -> Variable | None:
+        """The variable that holds the rate; for a number, there is none before `minimize`."""
+        if isinstance(self._learning_rate, Variable):
+            return self._learning_rate
+        return self._rates.get(program or default_main_program())
+
+    def _regularized(self, parameter: Variable, gradient: Variable) -> Variable:
+        regularizer = getattr(parameter, "regularizer", None) or self.regularization
+        if regularizer is None:
+            return gradient
+        if not isinstance(regularizer, WeightDecayRegularizer):
+            raise TypeError(f"a regularizer must be an L1Decay or L2Decay, not {regularizer!r}")
+        return regularizer._added_to(gradient, parameter)
+
+    def _rate_for(self, parameter: Variable) -> Variable:
+        if isinstance(self._learning_rate, Variable):
+            rate = self._learning_rate
+        elif (program := default_main_program()) in self._rates:
+            rate = self._rates[program]
+        else:
+            name, value = unique_name.generate("learning_rate"), float(self._learning_rate)
+            rate = self._rates[program] = state_variable(name, [1], parameter.dtype, value)
+        if current_block()._find_var_recursive(rate.name) is None:
+            raise ValueError(f"the learning rate '{rate.name}' belongs to another program")
+        factor = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
+        if isinstance(factor, Variable):
+            return factor
+        return rate if factor == 1 else emit("scale", {"X": rate}, scale=float(factor))
+
+    def _state_for(self, parameter: Variable, accumulator: Accumulator) -> Variable:
+        key = parameter.name, accumulator.name
+        if key not in self._state_names:
+            parts = filter(None, (parameter.name, self._name, accumulator.name))
+            self._state_names[key] = unique_name.generate("_".join(parts))
+        shape = [1] if accumulator.is_scalar else parameter.shape
+        return state_variable(self._state_names[key], shape, parameter.dtype, accumulator.start)
+
+    def _settings_for(self, parameter: Variable) -> dict[str, Any]:
+        return self._settings
+
+    def _append_update(self, parameter: Variable, gradient: Variable) -> Operator:
+        states = {kind.slot: self._state_for(parameter, kind) for kind in self._accumulators}
+        updated = {"Param": parameter, **{slot: state for slot, state in states.items() if slot}}
+        inputs = {**updated, "Grad": gradient, "LearningRate": self._rate_for(parameter)}
+        attrs = {}
+        for key, setting in self._settings_for(parameter).items():
+            if isinstance(setting, Variable):
+                inputs[f"{key.title()}Tensor"] = setting
+            else:
+                attrs[key] = setting
+        outputs = {f"{slot}Out": variable for slot, variable in updated.items()}
+        return current_block().append_op(self.type, inputs, outputs, attrs)

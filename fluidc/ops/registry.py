@@ -147,6 +147,8 @@ class OpDef:
     def complete(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         """The declared attributes: those given, in lower case, and defaults for the rest."""
         given = {key.lower(): value for key, value in attrs.items()}
+        if "lambda" in given:
+            given["lambda_"] = given["lambda"]
         complete = {key: given.get(key, default) for key, (_, default) in self.attributes.items()}
         for key, value in complete.items():
             if value is REQUIRED:

@@ -1,5 +1,6 @@
 """Activations and elementary functions. A result has its input's shape and LoD."""
 
+import warnings
 from typing import Any
 
 from fluidc.graph.variable import Variable
@@ -134,7 +135,7 @@ def ceil(x: Variable, name: str | None = None) -> Variable:
 
 
 def round(x: Variable, name: str | None = None) -> Variable:
-    """The nearest whole number; halves go away from zero."""
+    """The nearest whole number; halves go to the even one."""
     return _apply("round", x, name)
 
 
@@ -235,8 +236,11 @@ def selu(
 
 
 def swish(x: Variable, beta: float = 1.0, name: str | None = None) -> Variable:
-    """`x * sigmoid(beta * x)`."""
-    return _apply("swish", x, name, beta=beta)
+    """`x * sigmoid(x)`. Fluid 1.8 drops `beta`, and models were trained so; any but 1 warns."""
+    if beta != 1:
+        message = f"as in Fluid 1.8, swish uses beta=1; write x * sigmoid({beta} * x) for {beta}"
+        warnings.warn(message, stacklevel=2)
+    return _apply("swish", x, name, beta=1)
 
 
 def mish(x: Variable, threshold: float = 20, name: str | None = None) -> Variable:

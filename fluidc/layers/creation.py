@@ -10,6 +10,8 @@ from fluidc.graph.defaults import default_main_program, default_startup_program
 from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
 from fluidc.graph.variable import Parameter, Variable, normal_shape
 from fluidc.layers.builder import Inputs, Layer, check_variable, current_block, emit
+from fluidc.layers.integers import Integers, attribute_and_inputs
+from fluidc.layers.utils import flatten
 from fluidc.training.initializer import ConstantInitializer, Initializer
 from fluidc.training.param_attr import ParamAttr
 
@@ -35,19 +37,14 @@ __all__ = [
     "zeros_like",
 ]
 
-Sizes = Sequence[int | Variable] | Variable
-
 
 def write(
     layer: Layer, type: str, inputs: Inputs, attrs: Mapping[str, Any], out: Variable | None
 ) -> Variable:
     """Append an operator that writes to `out`, if given, and let gradients flow through `out`."""
     result = layer.op(type, inputs, attrs, {"Out": out})
-    if result.dtype in FLOATS:
-        groups = [v if isinstance(v, list | tuple) else [v] for v in inputs.values() if v]
-        result.stop_gradient = result.stop_gradient and all(
-            variable.stop_gradient for group in groups for variable in group
-        )
+    if result.dtype in FLOATS and not all(x.stop_gradient for x in flatten(inputs)):
+        result.stop_gradient = False
     return result
 
 
@@ -61,16 +58,9 @@ def constant(
     return result
 
 
-def shape_arguments(shape: Sizes) -> tuple[Inputs, list[int]]:
-    """The inputs and the `shape` attribute for a shape that may be, or hold, variables."""
-    if isinstance(shape, Variable):
-        return {"ShapeTensor": shape}, []
-    if not isinstance(shape, list | tuple):
-        raise TypeError(f"shape must be a list, a tuple or a Variable, but is {shape!r}")
-    known = list(normal_shape([None if isinstance(size, Variable) else size for size in shape]))
-    if not any(isinstance(size, Variable) for size in shape):
-        return {}, known
-    return {"ShapeTensorList": [_as_tensor(size, "int32") for size in shape]}, known
+def shape_arguments(layer: Layer, shape: Integers) -> tuple[list[int], dict[str, Any]]:
+    """The `shape` attribute and the inputs for a shape that may be, or hold, variables."""
+    return attribute_and_inputs(layer, "shape", shape, "ShapeTensor", "ShapeTensorList")
 
 
 def value_attributes(value: Any, dtype: Any) -> dict[str, Any]:
@@ -163,9 +153,9 @@ def cast(x: Variable, dtype: Any) -> Variable:
 
 
 def _fill(
-    layer: Layer, shape: Sizes, dtype: Any, value: float | Variable, out: Variable | None
+    layer: Layer, shape: Integers, dtype: Any, value: float | Variable, out: Variable | None
 ) -> Variable:
-    inputs, sizes = shape_arguments(shape)
+    sizes, inputs = shape_arguments(layer, shape)
     if isinstance(value, Variable):
         inputs, value = {**inputs, "ValueTensor": value}, 0
     attrs = {"shape": sizes, **value_attributes(value, dtype)}
@@ -173,7 +163,7 @@ def _fill(
 
 
 def fill_constant(
-    shape: Sizes,
+    shape: Integers,
     dtype: Any,
     value: float | Variable,
     force_cpu: bool = False,
@@ -202,12 +192,12 @@ def fill_constant_batch_size_like(
     return constant(Layer(kind), kind, {"Input": input}, attrs)
 
 
-def zeros(shape: Sizes, dtype: Any, force_cpu: bool = False) -> Variable:
+def zeros(shape: Integers, dtype: Any, force_cpu: bool = False) -> Variable:
     """A tensor of zeros."""
     return fill_constant(shape, dtype, 0)
 
 
-def ones(shape: Sizes, dtype: Any, force_cpu: bool = False) -> Variable:
+def ones(shape: Integers, dtype: Any, force_cpu: bool = False) -> Variable:
     """A tensor of ones."""
     return fill_constant(shape, dtype, 1)
 
@@ -223,7 +213,7 @@ def ones_like(x: Variable, out: Variable | None = None) -> Variable:
 
 
 def full(
-    shape: Sizes,
+    shape: Integers,
     fill_value: float | Variable,
     out: Variable | None = None,
     dtype: Any = None,

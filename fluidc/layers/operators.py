@@ -1,6 +1,5 @@
 """What Python's operators on variables build."""
 
-import importlib
 from numbers import Real
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from fluidc.graph import unique_name
 from fluidc.graph.dtypes import FLOATS, NUMPY_DTYPES, VarType, as_var_type
 from fluidc.graph.variable import Variable
+from fluidc.layers import indexing
 from fluidc.layers.builder import Layer, current_block
 from fluidc.layers.creation import constant, value_attributes
 
@@ -118,4 +118,4 @@ def astype(x: Variable, dtype: Any) -> Variable:
 
 def subscript(x: Variable, item: Any) -> Variable:
     """`x[item]`."""
-    return importlib.import_module("fluidc.layers.indexing").subscript(x, item)
+    return indexing.subscript(x, item)

@@ -6,7 +6,8 @@ from typing import Any
 from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
 from fluidc.graph.variable import Variable, normal_shape
 from fluidc.layers.builder import Layer, emit
-from fluidc.layers.creation import Sizes, check_device, shape_arguments
+from fluidc.layers.creation import check_device, shape_arguments
+from fluidc.layers.integers import Integers
 
 __all__ = [
     "gaussian_random",
@@ -33,14 +34,15 @@ def _integer_code(dtype: Any) -> int:
 
 
 def _draw(
-    type: str, shape: Sizes, out: Variable | None = None, name: str | None = None, **attrs: Any
+    type: str, shape: Integers, out: Variable | None = None, name: str | None = None, **attrs: Any
 ) -> Variable:
-    inputs, sizes = shape_arguments(shape)
-    return Layer(type, name).op(type, inputs, {"shape": sizes, **attrs}, {"Out": out})
+    layer = Layer(type, name)
+    sizes, inputs = shape_arguments(layer, shape)
+    return layer.op(type, inputs, {"shape": sizes, **attrs}, {"Out": out})
 
 
 def uniform_random(
-    shape: Sizes, dtype: Any = "float32", min: float = -1.0, max: float = 1.0, seed: int = 0
+    shape: Integers, dtype: Any = "float32", min: float = -1.0, max: float = 1.0, seed: int = 0
 ) -> Variable:
     """Uniform between `min` and `max`."""
     code = _float_code(dtype)
@@ -48,7 +50,7 @@ def uniform_random(
 
 
 def gaussian_random(
-    shape: Sizes, mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: Any = "float32"
+    shape: Integers, mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: Any = "float32"
 ) -> Variable:
     """Normal, with this mean and standard deviation."""
     code = _float_code(dtype)
@@ -102,7 +104,7 @@ def gaussian_random_batch_size_like(
 
 
 def randn(
-    shape: Sizes,
+    shape: Integers,
     out: Variable | None = None,
     dtype: Any = None,
     device: str | None = None,
@@ -120,7 +122,7 @@ def randn(
 def randint(
     low: int,
     high: int | None = None,
-    shape: Sizes | None = None,
+    shape: Integers | None = None,
     out: Variable | None = None,
     dtype: Any = None,
     device: str | None = None,

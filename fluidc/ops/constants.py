@@ -9,6 +9,7 @@ import numpy as np
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
 from fluidc.ops.operands import checked_axis, dense_form, only_element
 from fluidc.ops.registry import Spec, operator
+from fluidc.ops.sizes import integers_from
 from fluidc.ops.values import Array, Lod, Shape, describe
 
 FLOAT32 = VarType.FP32.value
@@ -23,10 +24,7 @@ def requested_spec(shape_tensor: Spec | None, *, shape: Sequence[int], dtype: in
 
 def requested_shape(tensor: Array | None, sizes: list[Array], shape: Sequence[int]) -> Shape:
     """The shape in a tensor, or else in a list of tensors, or else in the attribute."""
-    if tensor is not None:
-        shape = tensor.ravel().tolist()
-    elif sizes:
-        shape = [only_element(size, "each size") for size in sizes]
+    shape = integers_from(tensor, sizes, shape)
     if len(shape) and min(shape) < 0:
         raise ValueError(f"a shape cannot have a negative size, but is {list(shape)}")
     return tuple(shape) or (1,)
@@ -147,7 +145,7 @@ def arange(start: Array, end: Array, step: Array) -> Array:
     if stride == 0 or not math.isfinite(limit - first + stride):
         raise ValueError(f"cannot count from {first} to {limit} in steps of {stride}")
     if start.dtype.kind != "f":
-        return np.arange(first, limit, stride, start.dtype)
+        return np.arange(first, limit, stride, dtype=start.dtype)
     # In the tensors' own precision, 0.3 / 0.1 is 3 steps and not a little more.
     count = math.ceil(((end - start) / step).item())
     return (first + stride * np.arange(max(count, 0))).astype(start.dtype)

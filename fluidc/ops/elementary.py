@@ -48,12 +48,6 @@ def pointwise(
     return definition
 
 
-def _rounded(x: Array) -> Array:
-    """Halves go away from zero. Adding 0.5 first would round 0.49999997 up."""
-    whole = np.trunc(x)
-    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
-
-
 exp, erf = kernel("exp"), kernel("erf")
 _TWO_OVER_ROOT_PI = 1.1283791670955126
 
@@ -74,7 +68,7 @@ pointwise("erf", erf, from_x=lambda x, d: _TWO_OVER_ROOT_PI * d * exp(-x * x))
 pointwise("sign", np.sign, integers=True)
 pointwise("floor", np.floor)
 pointwise("ceil", np.ceil)
-pointwise("round", _rounded)
+pointwise("round", np.rint)
 
 
 @operator("pow", "X FactorTensor?", lod="X")

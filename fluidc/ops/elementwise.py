@@ -11,6 +11,7 @@ from fluidc.graph.dtypes import VarType
 from fluidc.ops.operands import check_same_dtype, dense_form, numeric
 from fluidc.ops.reductions import summed, truncated_quotient, verdict_spec
 from fluidc.ops.registry import OpDef, Spec, Wanted, operator
+from fluidc.ops.sizes import shapes_agree
 from fluidc.ops.values import Array, SelectedRows, Shape
 
 Binary = Callable[[Array, Array], Array]
@@ -226,9 +227,7 @@ def logical_not(x: Array) -> Array:
 
 def check_same_shape(x: Shape, y: Shape) -> None:
     """A size of -1 fits any other, and so does a shape that is not known at all."""
-    if x == y or not (x and y):
-        return
-    if len(x) != len(y) or any(a != b and -1 not in (a, b) for a, b in zip(x, y, strict=True)):
+    if x != y and x and y and not shapes_agree(x, y):
         raise ValueError(f"the shapes {list(x)} and {list(y)} differ")
 
 

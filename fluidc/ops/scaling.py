@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense, rowwise
+from fluidc._kernels import dense, rowwise, updates
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
 from fluidc.ops.elementwise import add, check_same_shape
 from fluidc.ops.gradients import accumulate
@@ -122,8 +122,7 @@ def sum_grad(x_shape: list[Shape], d_out: Array) -> list[Array]:
 
 
 def _merged(x: SelectedRows) -> SelectedRows:
-    rows, positions = np.unique(x.rows, return_inverse=True)
-    return SelectedRows(rows, SelectedRows(positions, x.values, len(rows)).to_dense(), x.height)
+    return SelectedRows(*updates.merge_rows(*x), x.height)
 
 
 def _clip_spec(x: Spec, *, min: float, max: float) -> Spec:

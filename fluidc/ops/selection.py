@@ -1,0 +1,79 @@
+"""Finding the largest and smallest elements, and sorting."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fluidc._kernels import selection
+from fluidc.graph.dtypes import VarType
+from fluidc.ops.operands import checked_axis, dense_form, numeric, only_element
+from fluidc.ops.registry import Spec, operator
+from fluidc.ops.values import Array, Shape
+
+
+def _position_spec(x: Spec, *, axis: int, keepdims: bool) -> Spec:
+    if not x.shape:
+        return Spec((), VarType.INT64)
+    axis = checked_axis(axis, len(x.shape))
+    return Spec(x.shape[:axis] + (1,) * keepdims + x.shape[axis + 1 :] or (1,), VarType.INT64)
+
+
+def _declare_position(type: str, find: Callable[..., Array]) -> None:
+    @operator(type, infer=_position_spec)
+    def compute(x: Array, *, axis: int, keepdims: bool = False) -> Array:
+        x = dense_form(x)
+        return find(x, axis, keepdims=keepdims or x.ndim == 1).astype(np.int64, copy=False)
+
+
+_declare_position("arg_max", np.ndarray.argmax)
+_declare_position("arg_min", np.ndarray.argmin)
+
+
+def _placed(shape: Shape, indices: Array, values: Array, axis: int) -> Array:
+    out = np.zeros(shape, values.dtype)
+    np.put_along_axis(out, indices, values, axis)
+    return out
+
+
+def _sorted_specs(x: Spec, *, axis: int) -> tuple[Spec, Spec]:
+    checked_axis(axis, len(x.shape))
+    return Spec(x.shape), Spec(x.shape, VarType.INT64)
+
+
+@operator("argsort", "X", "Out Indices", infer=_sorted_specs, lod="X")
+def argsort(x: Array, *, axis: int = -1, descending: bool = False) -> tuple[Array, Array]:
+    x = dense_form(x)
+    if descending:
+        # Reversing before and after keeps ties in order; negating would misplace NaN and overflow.
+        backwards = np.flip(x, axis).argsort(axis, kind="stable")
+        indices = x.shape[axis] - 1 - np.flip(backwards, axis)
+    else:
+        indices = x.argsort(axis, kind="stable")
+    return np.take_along_axis(x, indices, axis), indices.astype(np.int64, copy=False)
+
+
+@argsort.gradient("X")
+def argsort_grad(indices: Array, d_out: Array, *, axis: int) -> Array:
+    return _placed(indices.shape, indices, d_out, axis)
+
+
+def _top_specs(x: Spec, k_: Spec | None, *, k: int) -> tuple[Spec, Spec]:
+    size = x.shape[-1] if x.shape else -1
+    if k_ is None and (k < 1 or 0 <= size < k):
+        raise ValueError(f"k must be between 1 and the last size of {list(x.shape)}, but is {k}")
+    shape = (*x.shape[:-1], k if k_ is None else -1)
+    return Spec(shape), Spec(shape, VarType.INT64)
+
+
+@operator("top_k", "X K?", "Out Indices", infer=_top_specs, lod="X")
+def top_k(x: Array, k_: Array | None, *, k: int = 1) -> tuple[Array, Array]:
+    x, k = numeric(x), k if k_ is None else only_element(k_, "k")
+    if x.itemsize >= 4:
+        return selection.top_k(x, k)
+    values, indices = selection.top_k(x.astype(np.float32), k)
+    return values.astype(x.dtype), indices
+
+
+@top_k.gradient("X")
+def top_k_grad(x_shape: Shape, indices: Array, d_out: Array) -> Array:
+    return _placed(x_shape, indices, d_out, -1)

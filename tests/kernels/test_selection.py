@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from fluidc._kernels import selection
+
+
+def top_k_twin(x, k):
+    is_nan = np.isnan(x)
+    indices = np.lexsort((-np.where(is_nan, 0, x), ~is_nan))[..., :k]
+    return np.take_along_axis(x, indices, -1), indices
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
+@given(
+    rows=st.integers(0, 7),
+    columns=st.sampled_from([1, 2, 5, 63, 64, 65, 131, 700]),
+    distinct=st.sampled_from([1, 3, 10_000]),
+    data=st.data(),
+)
+def test_top_k_equals_its_twin(thread_count, dtype, rows, columns, distinct, data):
+    rng = np.random.default_rng(columns + rows)
+    x = rng.integers(-distinct, distinct, (columns, 2, rows)).astype(dtype).T
+    if x.dtype.kind == "f":
+        for special in data.draw(st.lists(st.sampled_from([np.nan, np.inf, -np.inf]), max_size=3)):
+            x[rng.random(x.shape) < 0.02] = special
+    k = data.draw(st.integers(1, min(columns, 8)) | st.just(columns))
+    for result, expected in zip(selection.top_k(x, k), top_k_twin(x, k), strict=True):
+        assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("x", "k"), [(np.ones(3), 0), (np.ones(3), 4), (np.ones((2, 0)), 1), (np.ones(3, "int8"), 1)]
+)
+def test_top_k_refuses(x, k):
+    with pytest.raises(ValueError, match=r"k must be|expected float32"):
+        selection.top_k(x, k)

@@ -1,0 +1,101 @@
+"""Matrix products against NumPy's, in float64."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fluidc._kernels import dense, gemm
+
+DTYPES = st.sampled_from(["float32", "float64"])
+SIZES = st.sampled_from([0, 1, 2, 5, 6, 7, 13, 16, 17, 33, 64, 65, 130])
+LAYOUTS = st.sampled_from(["rows", "columns", "window", "stepped", "reversed", "repeated"])
+
+
+def laid_out(layout, shape, dtype, seed):
+    """Random values of `shape`, whose last two axes lie in memory as `layout` says."""
+    *batch, m, n = shape
+    room = np.random.default_rng(seed).uniform(-1, 1, (*batch, 2 * m + 1, 2 * n + 1)).astype(dtype)
+    window = room[..., 1 : m + 1, 1 : n + 1]
+    return {
+        "rows": window.copy(),
+        "columns": window.swapaxes(-1, -2).copy().swapaxes(-1, -2),
+        "window": window,
+        "stepped": room[..., 1::2, 1::2],
+        "reversed": window[..., ::-1, ::-1],
+        "repeated": np.broadcast_to(room[..., :1, :n], shape),
+    }[layout]
+
+
+def check(result, a, b, addend=0.0, alpha=1.0):
+    expected = alpha * (a.astype(np.float64) @ b.astype(np.float64)) + addend
+    assert (result.shape, result.dtype) == (expected.shape, a.dtype)
+    tolerance = 4 * np.finfo(a.dtype).eps * (a.shape[-1] + 1)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("prepare", [np.asarray, gemm.Prepared], ids=["plain", "prepared"])
+@pytest.mark.parametrize("addend_rows", ["none", "one", "all"])
+@given(m=SIZES, k=SIZES, n=SIZES, layouts=st.tuples(LAYOUTS, LAYOUTS, LAYOUTS), dtype=DTYPES)
+def test_product(kernel_variant, prepare, addend_rows, m, k, n, layouts, dtype):
+    a, b = laid_out(layouts[0], (m, k), dtype, 0), laid_out(layouts[1], (k, n), dtype, 1)
+    addends = laid_out(layouts[2], (m + 1, n), dtype, 2)
+    addend = {"none": None, "one": addends[0], "all": addends[1:]}[addend_rows]
+    check(gemm.product(a, prepare(b), addend), a, b, 0.0 if addend is None else addend)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sizes", [(1, 1100, 70), (7, 300, 1100), (500, 600, 3)])
+def test_product_larger_than_a_packed_block(kernel_variant, dtype, sizes):
+    m, k, n = sizes
+    a, b = laid_out("columns", (m, k), dtype, 0), laid_out("rows", (k, n), dtype, 1)
+    for right in (b, gemm.Prepared(b)):
+        check(gemm.product(a, right, b[0]), a, b, b[0])
+
+
+@given(m=SIZES, k=SIZES, n=SIZES, dtype=DTYPES)
+def test_product_adds_into_a_window_and_touches_nothing_else(kernel_variant, m, k, n, dtype):
+    a, b = laid_out("rows", (m, k), dtype, 0), laid_out("rows", (k, n), dtype, 1)
+    room = np.ones((m + 2, n + 2), dtype)
+    out = room[1:-1, 1:-1]
+    check(gemm.product(a, b, out, out), a, b, 1.0)
+    out[:] = 1
+    assert (room == 1).all()
+
+
+def test_nan_reaches_its_own_row_and_column_only(kernel_variant):
+    a, b = np.ones((7, 5), "float32"), np.ones((5, 19), "float32")
+    a[6, 4] = b[0, 18] = np.nan
+    expected = np.full((7, 19), 5.0)
+    expected[6] = expected[:, 18] = np.nan
+    np.testing.assert_array_equal(gemm.product(a, b), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((np.ones((2, 3)), np.ones((4, 2))), "cannot multiply"),
+        ((np.ones(3), np.ones((3, 2))), "takes matrices"),
+        ((np.ones((2, 3), "float32"), np.ones((3, 2))), "one dtype"),
+        ((np.ones((2, 3), "int64"), np.ones((3, 2), "int64")), "float32 or float64"),
+        ((np.ones((2, 3)), np.ones((3, 2)), np.ones(3)), "cannot add"),
+        ((np.ones((2, 3)), np.ones((3, 2)), None, np.ones((2, 3))), "cannot hold"),
+    ],
+)
+def test_product_refuses(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        gemm.product(*arguments)
+
+
+@pytest.mark.parametrize("alpha", [1.0, -0.5])
+@given(
+    batch=st.integers(0, 4),
+    sizes=st.tuples(SIZES, SIZES, SIZES),
+    layouts=st.tuples(LAYOUTS, LAYOUTS),
+    dtype=DTYPES,
+)
+def test_batched_product(kernel_variant, alpha, batch, sizes, layouts, dtype):
+    m, k, n = sizes
+    a = laid_out(layouts[0], (batch, m, k), dtype, 0)
+    b = laid_out(layouts[1], (batch, k, n), dtype, 1)
+    check(dense.batched_product(a, b, alpha), a, b, alpha=alpha)

@@ -134,7 +134,7 @@ def plan_for(program: Program, feeds: Sequence[str], fetch_list: Any, prune: boo
 def _with_only(program: Program, updates: Sequence[Operator]) -> Program:
     """A copy in which optimizer operators other than `updates` run only if something needs them."""
     twin = program.clone()
-    for op, copied in zip(program.global_block().ops, twin.global_block().ops, strict=True):
+    for op, copied in zip(program.global_block().ops, twin.global_block().ops[:], strict=True):
         if op.role is Role.OPTIMIZE and "Param" in op.inputs and op not in updates:
             twin.global_block().ops.remove(copied)
     return twin

@@ -223,6 +223,8 @@ class Program:
         self.blocks = [Block(self, 0, -1)]
         self.current_block_idx = 0
         self._seed = 0
+        # In data-parallel training, each rank draws other numbers from the one seed.
+        self._rank = 0
         self._role = Role.FORWARD
         # Non-iterable loaders: each has `_next_feed(fed)`, which gives its part of a feed.
         self._readers: list[Any] = []
@@ -305,6 +307,25 @@ class Program:
                 if for_test and "is_test" in op.attrs:
                     op.attrs["is_test"] = True
         return twin
+
+    # The file format sits above this package, so these two import it late.
+    @staticmethod
+    def parse_from_string(binary_str: bytes) -> Program:
+        """The program in the bytes of a model file, checked as `load_inference_model` does."""
+        from fluidc.io.program_files import parse_program
+
+        return parse_program(binary_str)
+
+    def serialize_to_string(self) -> bytes:
+        """The program in the format of a model file."""
+        from fluidc.io.program_files import serialize_program
+
+        return serialize_program(self)
+
+    @property
+    def desc(self) -> Program:
+        """Fluid keeps `serialize_to_string` on a separate description; here that is the program."""
+        return self
 
     def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
         """Each block's variables and operators, one a line."""

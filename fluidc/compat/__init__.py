@@ -1,1 +1,1 @@
-__all__: list[str] = []
+"""What old Fluid programs expect beyond the core: import paths, `paddle`, and the predictor."""

@@ -1,1 +1,4 @@
-__all__: list[str] = []
+"""Parts of Fluid's contrib package."""
+
+from fluidc.contrib import layers
+from fluidc.contrib.memory import memory_usage

@@ -1,2 +1,13 @@
+"""Reading data, and saving and loading models."""
+
+from fluidc.io.checkpoints import *
+from fluidc.io.inference import *
 from fluidc.io.loaders import *
 from fluidc.io.readers import *
+from fluidc.io.variables import (
+    get_program_parameter,
+    get_program_persistable_vars,
+    is_belong_to_optimizer,
+    is_parameter,
+    is_persistable,
+)

@@ -1,0 +1,156 @@
+"""Fluid's module paths, such as `fluid.layers.nn`, and `paddle` itself."""
+
+import builtins
+import importlib
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from fluidc.compat.framework import PADDLE_VERSION
+from fluidc.compat.unsupported import DOWNLOADS, DYGRAPH, GPU, IMAGES, SERVERS, stand_in
+
+# Paths below `fluidc` that are other names for one of its modules.
+ALIASES = {
+    "backward": "training.backward",
+    "clip": "training.clip",
+    "compiler": "compat.compiler",
+    "core": "compat.core",
+    "data_feeder": "io.feeder",
+    "framework": "compat.framework",
+    "initializer": "training.initializer",
+    "layer_helper": "compat.layer_helper",
+    "layers.learning_rate_scheduler": "layers.schedules",
+    "learning_rate_decay": "layers.schedules",
+    "lod_tensor": "runtime.tensor",
+    "metrics": "training.metrics",
+    "optimizer": "training.optimizer",
+    "parallel_executor": "compat.compiler",
+    "param_attr": "training.param_attr",
+    "profiler": "runtime.profiler",
+    "reader": "io.loaders",
+    "regularizer": "training.regularizer",
+    "unique_name": "graph.unique_name",
+}
+# Paths that offer all of a package's names, since Fluid divided them up in another way.
+VIEWS = {
+    "": "data executor input",
+    "layers": "layers.control_flow layers.io layers.loss layers.metric_op layers.nn layers.ops "
+    "layers.rnn layers.sequence_lod layers.tensor",
+    "contrib.layers": "contrib.layers.rnn_impl",
+}
+# Modules in which every name is a stand-in, and single names that are.
+UNSUPPORTED_MODULES = {
+    DYGRAPH: "dygraph dygraph.base dygraph.checkpoint dygraph.layers dygraph.nn dygraph.parallel "
+    "dygraph.learning_rate_scheduler",
+    SERVERS: "transpiler transpiler.distribute_transpiler incubate incubate.fleet "
+    "incubate.fleet.base incubate.fleet.base.role_maker incubate.fleet.collective "
+    "incubate.fleet.parameter_server incubate.fleet.parameter_server.distribute_transpiler",
+    "use fluid.metrics": "evaluator",
+}
+UNSUPPORTED_NAMES = {
+    DYGRAPH: "Layer enable_dygraph load_dygraph save_dygraph",
+    SERVERS: "DatasetFactory DistributeTranspiler DistributeTranspilerConfig",
+    GPU: "layers.lstm",
+    IMAGES: "layers.im2sequence",
+}
+_DATASETS = "cifar common conll05 imdb imikolov mnist movielens sentiment uci_housing wmt14 wmt16"
+
+
+def register_legacy_paths() -> None:
+    """Make every path in the tables importable below `fluidc`."""
+    for path, target in ALIASES.items():
+        _attach(f"fluidc.{path}", importlib.import_module(f"fluidc.{target}"))
+    for target, paths in VIEWS.items():
+        source = importlib.import_module(f"fluidc.{target}".rstrip("."))
+        for path in (f"fluidc.{path}" for path in paths.split()):
+            module = sys.modules.get(path) or _attach(path, _new_module(path))
+            vars(module)["__getattr__"] = _forwarding(source)
+    for reason, paths in UNSUPPORTED_MODULES.items():
+        for path in paths.split():
+            _attach_unsupported(f"fluidc.{path}", reason)
+    for reason, paths in UNSUPPORTED_NAMES.items():
+        for path in paths.split():
+            parent, _, name = f"fluidc.{path}".rpartition(".")
+            vars(sys.modules[parent]).setdefault(name, stand_in(path, reason))
+
+
+def install_as_paddle() -> None:
+    """Make `import paddle` and `import paddle.fluid` give fluidc, in this process."""
+    fluid = sys.modules["fluidc"]
+    if (present := sys.modules.get("paddle")) is not None:
+        if getattr(present, "fluid", None) is fluid:
+            return
+        raise RuntimeError(
+            f"another paddle is already imported ({getattr(present, '__file__', None)}); "
+            "call fluidc.install_as_paddle() before anything imports it"
+        )
+    readers = importlib.import_module("fluidc.io.readers")
+    sys.modules["paddle"] = _new_module(
+        "paddle",
+        __version__=PADDLE_VERSION,
+        batch=readers.batch,
+        enable_static=lambda: None,
+        disable_static=stand_in("paddle.disable_static", DYGRAPH),
+        in_dynamic_mode=fluid.in_dygraph_mode,
+        is_compiled_with_cuda=fluid.is_compiled_with_cuda,
+    )
+    for path, module in list(sys.modules.items()):
+        if path.startswith("fluidc."):
+            sys.modules["paddle.fluid" + path.removeprefix("fluidc")] = module
+    _attach("paddle.fluid", fluid)
+    _attach("paddle.reader", _new_module("paddle.reader", __getattr__=_forwarding(readers)))
+    _attach("paddle.reader.decorator", readers)
+    _attach("paddle.version", _version_module(fluid.__version__))
+    for path in ["dataset", *(f"dataset.{name}" for name in _DATASETS.split())]:
+        _attach_unsupported(f"paddle.{path}", DOWNLOADS)
+    _attach_unsupported("paddle.dataset.image", IMAGES)
+
+
+def _version_module(own_version: str) -> ModuleType:
+    major, minor, patch = PADDLE_VERSION.split(".")
+    numbers = {"major": major, "minor": minor, "patch": patch, "rc": "0"}
+    return _new_module(
+        "paddle.version",
+        full_version=PADDLE_VERSION,
+        commit=f"fluidc-{own_version}",
+        show=lambda: print(f"full_version: {PADDLE_VERSION} (fluidc {own_version})"),
+        **numbers,
+    )
+
+
+def _new_module(path: str, **members: Any) -> ModuleType:
+    module = ModuleType(path)
+    vars(module).update(members, __path__=[], __spec__=ModuleSpec(path, None, is_package=True))
+    return module
+
+
+def _attach(path: str, module: ModuleType) -> ModuleType:
+    parent, _, name = path.rpartition(".")
+    sys.modules[path] = module
+    # `layers.rnn` and `data` stay functions, as in Fluid.
+    vars(sys.modules[parent]).setdefault(name, module)
+    return module
+
+
+def _forwarding(source: ModuleType) -> Callable[[str], Any]:
+    def lookup(name: str) -> Any:
+        if name == "__all__":
+            # With `import *`, a layer such as `range` must not hide the built-in by surprise.
+            public = (n for n, value in vars(source).items() if n[0] != "_" and callable(value))
+            return [n for n in public if not hasattr(builtins, n)]
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(source, name)
+
+    return lookup
+
+
+def _attach_unsupported(path: str, reason: str) -> None:
+    def lookup(name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return vars(module).setdefault(name, stand_in(f"{path}.{name}", reason))
+
+    module = _attach(path, _new_module(path, __getattr__=lookup))

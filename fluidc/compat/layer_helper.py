@@ -1,0 +1,90 @@
+"""The part of Fluid's LayerHelper that hand-written layers commonly use."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fluidc.errors import UnsupportedError
+from fluidc.graph.defaults import default_main_program, default_startup_program
+from fluidc.graph.program import Operator, Program
+from fluidc.graph.variable import Parameter, Variable
+from fluidc.io.attributes import check_undeclared
+from fluidc.layers.builder import Inputs, Layer, current_block
+from fluidc.ops import OPERATORS
+from fluidc.training.param_attr import ParamAttr
+
+__all__ = ["LayerHelper"]
+
+
+class LayerHelper:
+    """Builds one layer. `kwargs` are the layer's arguments, usually given as `**locals()`."""
+
+    def __init__(self, layer_type: str, **kwargs: Any) -> None:
+        self._layer = Layer(layer_type, kwargs.get("name"))
+        self.layer_type, self.name, self.kwargs = layer_type, self._layer.name, kwargs
+
+    @property
+    def main_program(self) -> Program:
+        return default_main_program()
+
+    @property
+    def startup_program(self) -> Program:
+        return default_startup_program()
+
+    @property
+    def param_attr(self) -> Any:
+        return ParamAttr._to_attr(self.kwargs.get("param_attr"))
+
+    @property
+    def bias_attr(self) -> Any:
+        return ParamAttr._to_attr(self.kwargs.get("bias_attr"))
+
+    def input(self, input_param_name: str = "input") -> Variable:
+        return self.kwargs[input_param_name]
+
+    def input_dtype(self, input_param_name: str = "input") -> Any:
+        given = self.kwargs[input_param_name]
+        return (given[0] if isinstance(given, list | tuple) else given).dtype
+
+    def create_parameter(
+        self,
+        attr: Any,
+        shape: Sequence[int],
+        dtype: Any = None,
+        is_bias: bool = False,
+        default_initializer: Any = None,
+    ) -> Parameter | None:
+        if attr is False:
+            return None
+        dtype = "float32" if dtype is None else dtype
+        return self._layer.parameter(attr, shape, dtype, is_bias, default_initializer)
+
+    def create_variable_for_type_inference(
+        self, dtype: Any, stop_gradient: bool = False
+    ) -> Variable:
+        return self._layer.variable(dtype=dtype, stop_gradient=stop_gradient)
+
+    def append_op(
+        self,
+        type: str,
+        inputs: Inputs | None = None,
+        outputs: Inputs | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Operator:
+        """Append an operator, and give its outputs their shapes."""
+        if type not in OPERATORS or OPERATORS[type].internal:
+            raise UnsupportedError(f"fluidc does not have the operator {type}")
+        check_undeclared(OPERATORS[type], attrs or {})
+        self._layer.op(type, inputs or {}, attrs, outputs)
+        return current_block().ops[-1]
+
+    def append_bias_op(
+        self, input_var: Variable, dim_start: int = 1, dim_end: int | None = None
+    ) -> Variable:
+        shape = input_var.shape[dim_start:dim_end]
+        bias = self.create_parameter(self.bias_attr, shape, input_var.dtype, is_bias=True)
+        if bias is None:
+            return input_var
+        return self._layer.op("elementwise_add", {"X": input_var, "Y": bias}, {"axis": dim_start})
+
+    def append_activation(self, input_var: Variable) -> Variable:
+        return self._layer.activation(input_var, self.kwargs.get("act"))

@@ -1,0 +1,160 @@
+"""Paddle's predictor: a loaded inference model with a scope of its own."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fluidc.compat.predictor_config import AnalysisConfig
+from fluidc.compat.predictor_tensors import PaddleDType, PaddleTensor, paddle_dtype
+from fluidc.errors import UnsupportedError
+from fluidc.graph.dtypes import VarType
+from fluidc.graph.program import Program
+from fluidc.io.variables import assign
+from fluidc.ops.values import Array, Lod
+from fluidc.runtime import flags
+from fluidc.runtime.executor import plan_for
+from fluidc.runtime.plan import Plan
+from fluidc.runtime.scope import Scope
+from fluidc.runtime.tensor import LoDTensor
+
+
+class ZeroCopyTensor:
+    """One input or output of `zero_copy_run`."""
+
+    def __init__(self) -> None:
+        self._tensor = LoDTensor()
+
+    def reshape(self, shape: Sequence[int]) -> None:
+        """Give the tensor a shape. `copy_from_cpu` then takes its array's, as in Paddle."""
+        self._tensor.set(np.zeros(shape, getattr(self._tensor._array, "dtype", np.float32)))
+
+    def copy_from_cpu(self, array: Any) -> None:
+        self._tensor.set(array)
+
+    def copy_to_cpu(self) -> Array:
+        return self._tensor.__array__(copy=True)
+
+    def set_lod(self, lod: Sequence[Sequence[int]]) -> None:
+        self._tensor.set_lod(lod)
+
+    def lod(self) -> list[list[int]]:
+        return self._tensor.lod()
+
+    def shape(self) -> list[int]:
+        return self._tensor.shape()
+
+    def type(self) -> PaddleDType:
+        return paddle_dtype(np.asarray(self._tensor))
+
+
+class AnalysisPredictor:
+    """Any number of threads can share `run`. For `zero_copy_run`, each needs its own `clone()`."""
+
+    def __init__(self, config: AnalysisConfig) -> None:
+        if not isinstance(config, AnalysisConfig):
+            raise TypeError(f"config must be an AnalysisConfig, but is a {type(config).__name__}")
+        self._program, feeds, self._targets, tensors = config._read()
+        self._feeds, self._by_name = tuple(feeds), config.specify_input_name()
+        block = self._program.global_block()
+        if any(block.var(name).type != VarType.LOD_TENSOR for name in feeds + self._targets):
+            raise UnsupportedError("a predictor takes and returns tensors, not tensor arrays")
+        for name in feeds:
+            # Unlike the Executor, Paddle's predictor takes any shape that the operators do.
+            block.var(name).need_check_feed = False
+        self._scope = Scope()
+        assign(tensors, self._scope)
+        self._compiled: tuple[flags.Options, Plan] | None = None
+        self._make_handles()
+        self._plan()
+
+    def _make_handles(self) -> None:
+        self._inputs = {name: ZeroCopyTensor() for name in self._feeds}
+        self._outputs = {name: ZeroCopyTensor() for name in self._targets}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_compiled": None}
+
+    def _plan(self) -> Plan:
+        compiled, options = self._compiled, flags.options
+        if compiled is None or compiled[0] is not options:
+            plan = plan_for(self._program, self._feeds, self._targets, False)
+            self._compiled = compiled = options, plan
+        return compiled[1]
+
+    def _compute(self, feed: Mapping[str, Any]) -> tuple[list[Array], list[Lod]]:
+        return self._plan().run(feed, self._scope, 0)
+
+    def run(self, inputs: Sequence[PaddleTensor]) -> list[PaddleTensor]:
+        """The model's outputs for one tensor per input, in the order of `get_input_names()`."""
+        if len(inputs) != len(self._feeds):
+            raise ValueError(f"the model takes {list(self._feeds)}, but got {len(inputs)} tensors")
+        feed = {}
+        for name, tensor in zip(self._feeds, inputs, strict=True):
+            if not isinstance(tensor, PaddleTensor):
+                raise TypeError(f"the input '{name}' must be a PaddleTensor, but is {tensor!r:.60}")
+            feed[tensor.name if self._by_name else name] = tensor._as_feed()
+        if self._by_name and feed.keys() != self._inputs.keys():
+            raise ValueError(f"the model takes {list(self._feeds)}, but got {list(feed)}")
+        return list(map(PaddleTensor._of_result, *self._compute(feed), self._targets))
+
+    def zero_copy_run(self) -> bool:
+        """Compute the tensors of `get_output_tensor` from those of `get_input_tensor`."""
+        results = self._compute({name: handle._tensor for name, handle in self._inputs.items()})
+        for name, array, lod in zip(self._targets, *results, strict=True):
+            self._outputs[name]._tensor._adopt(array, lod)
+        return True
+
+    def get_input_names(self) -> list[str]:
+        return list(self._feeds)
+
+    def get_output_names(self) -> list[str]:
+        return list(self._targets)
+
+    def get_input_tensor(self, name: str) -> ZeroCopyTensor:
+        return _handle(self._inputs, name, "input")
+
+    def get_output_tensor(self, name: str) -> ZeroCopyTensor:
+        return _handle(self._outputs, name, "output")
+
+    def get_input_tensor_shape(self) -> dict[str, list[int]]:
+        """The declared shape of each input."""
+        return {name: list(self._program.global_block().var(name).shape) for name in self._feeds}
+
+    def program(self) -> Program:
+        return self._program
+
+    def scope(self) -> Scope:
+        return self._scope
+
+    def get_serialized_program(self) -> bytes:
+        return self._program.serialize_to_string()
+
+    def clone(self) -> "AnalysisPredictor":
+        """A predictor with its own scope. Parameters that no run changes are not copied."""
+        twin, changing = copy.copy(self), self._plan().stores
+        twin._scope = Scope()
+        for name, tensor in list(self._scope._tensors.items()):
+            twin._scope._tensors[name] = (
+                copy.copy(tensor) if name in changing else _sharing_values(tensor)
+            )
+        twin._make_handles()
+        return twin
+
+
+def _sharing_values(tensor: LoDTensor) -> LoDTensor:
+    twin = LoDTensor._wrapping(tensor._array, tensor._lod)
+    twin._in_scope = True
+    return twin
+
+
+def _handle(handles: dict[str, ZeroCopyTensor], name: str, kind: str) -> ZeroCopyTensor:
+    if name not in handles:
+        raise ValueError(f"the model has no {kind} '{name}', only {list(handles)}")
+    return handles[name]
+
+
+def create_paddle_predictor(config: AnalysisConfig) -> AnalysisPredictor:
+    """Load the model that `config` names."""
+    return AnalysisPredictor(config)

@@ -1,0 +1,120 @@
+"""AnalysisConfig: where a predictor's model is."""
+
+import os
+from typing import Any
+
+from fluidc.compat.unsupported import GPU, stand_in
+from fluidc.io.folders import PathLike, reading
+from fluidc.io.inference import Model, model_from_memory, read_model, read_parameters, read_program
+
+
+class AnalysisConfig:
+    """Takes a model's folder, or its program file and its combined parameter file."""
+
+    def __init__(
+        self, model: "PathLike | AnalysisConfig" = "", params_file: PathLike | None = None
+    ) -> None:
+        self._folder = self._program_file = self._params_file = ""
+        self._buffers: tuple[bytes, bytes] | None = None
+        self._by_name = False
+        self._hints: dict[str, Any] = {}
+        if isinstance(model, AnalysisConfig):
+            self.__dict__.update(model.__dict__, _hints=dict(model._hints))
+        else:
+            self.set_model(model, params_file)
+
+    def set_model(self, model: PathLike, params_file: PathLike | None = None) -> None:
+        self._folder = os.fspath(model) if params_file is None else ""
+        self._program_file = "" if params_file is None else os.fspath(model)
+        self._params_file, self._buffers = os.fspath(params_file or ""), None
+
+    def set_prog_file(self, path: PathLike) -> None:
+        self._program_file = os.fspath(path)
+
+    def set_params_file(self, path: PathLike) -> None:
+        self._params_file = os.fspath(path)
+
+    def set_model_buffer(
+        self, program: bytes, program_size: int, params: bytes, params_size: int
+    ) -> None:
+        """Take the contents of the two files instead of their paths."""
+        self._buffers = bytes(program[:program_size]), bytes(params[:params_size])
+
+    def model_dir(self) -> str:
+        return self._folder
+
+    def prog_file(self) -> str:
+        return self._program_file
+
+    def params_file(self) -> str:
+        return self._params_file
+
+    def model_from_memory(self) -> bool:
+        return self._buffers is not None
+
+    def switch_specify_input_names(self, x: bool = True) -> None:
+        """Match the tensors given to `run` with the feeds by name, not by position."""
+        self._by_name = bool(x)
+
+    def specify_input_name(self) -> bool:
+        return self._by_name
+
+    def _read(self) -> Model:
+        if self._buffers is not None:
+            return model_from_memory(*self._buffers)
+        if not self._folder and not self._program_file:
+            raise ValueError("the AnalysisConfig names no model: call set_model")
+        folder, program_name = os.path.split(
+            self._program_file or os.path.join(self._folder, "__model__")
+        )
+        params_folder, params_name = os.path.split(self._params_file)
+        if not params_name or params_folder == folder:
+            return read_model(folder, program_name, params_name or None)
+        with reading(folder) as files, reading(params_folder) as others:
+            return read_parameters(others, read_program(files, program_name), params_name)
+
+    enable_use_gpu = stand_in("enable_use_gpu", GPU)
+    enable_tensorrt_engine = stand_in("enable_tensorrt_engine", GPU)
+
+    def use_gpu(self) -> bool:
+        return False
+
+    tensorrt_engine_enabled = use_gpu
+
+    # The rest tunes Paddle's engine and cannot change a result. The getters say what was asked.
+
+    def disable_glog_info(self) -> None:
+        self._hints["quiet"] = True
+
+    def glog_info_disabled(self) -> bool:
+        return self._hints.get("quiet", False)
+
+    def switch_ir_optim(self, x: bool = True) -> None:
+        self._hints["ir_optim"] = x
+
+    def ir_optim(self) -> bool:
+        return self._hints.get("ir_optim", True)
+
+    def switch_use_feed_fetch_ops(self, x: bool = True) -> None:
+        self._hints["feed_fetch_ops"] = x
+
+    def use_feed_fetch_ops_enabled(self) -> bool:
+        return self._hints.get("feed_fetch_ops", True)
+
+    def enable_mkldnn(self) -> None:
+        self._hints["mkldnn"] = True
+
+    def mkldnn_enabled(self) -> bool:
+        return self._hints.get("mkldnn", False)
+
+    def set_cpu_math_library_num_threads(self, count: int) -> None:
+        self._hints["threads"] = count
+
+    def cpu_math_library_num_threads(self) -> int:
+        return self._hints.get("threads", 1)
+
+    def _ignore(self, *arguments: Any) -> None:
+        pass
+
+    disable_gpu = enable_memory_optim = switch_ir_debug = delete_pass = _ignore
+    set_mkldnn_cache_capacity = set_mkldnn_op = set_optim_cache_dir = _ignore

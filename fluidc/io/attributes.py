@@ -1,0 +1,177 @@
+"""Operator attributes in a model file: their encoding, and what our operators accept."""
+
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fluidc.errors import UnsupportedError
+from fluidc.io.schema import checked_text
+from fluidc.ops.registry import OpDef
+
+
+def _words(text: str) -> list[str]:
+    return text.split()
+
+
+# The field that holds each type of attribute, in the order of the types' numbers.
+_FIELDS = _words("i f s ints floats strings b bools block_idx l blocks_idx longs")
+_SCALAR_FIELDS = {bool: "b", int: "i", float: "f", str: "s"}
+_LIST_FIELDS = {bool: "bools", int: "ints", float: "floats", str: "strings"}
+
+# Paddle's bookkeeping and tuning: whatever their values, they cannot change a result. An entry
+# `type.attribute` holds for that operator alone.
+_HINTS = _words(
+    """op_role op_role_var op_namescope op_callstack op_device is_test force_cpu use_cudnn
+    use_mkldnn data_format x_data_format y_data_format workspace_size_mb exhaustive_search
+    scale_x scale_y scale_in scale_in_eltwise scale_weights scale_out fuse_alpha fuse_beta
+    fuse_brelu_threshold skip_eager_deletion_vars is_sparse is_distributed remote_prefetch
+    grad_inplace trainer_id height_sections epmap table_names infer_flags numeric_stable_mode
+    diag_step diag_val min_row_size_to_use_multithread @all_kernels_must_compute_runtime_shape@
+    cast.in_dtype gather.overwrite"""
+)
+# Features that our operators lack, with the value that leaves each of them off.
+_SWITCHED_OFF: dict[str, Any] = {
+    **dict.fromkeys(
+        _words(
+            """force_fp32_output fuse_brelu fuse_relu fuse_relu_before_depthwise_conv
+            fuse_residual_connection fuse_with_relu paddingtrainable trainable_statistics
+            use_quantizer"""
+        ),
+        False,
+    ),
+    "curve": "ROC",
+    "custom_neg_classes": [],
+    "diag_num": 0,
+    "dtype": -1,
+    "fuse_activation": "",
+    "fused_reshape_out": [],
+    "fused_transpose_out": [],
+    "head_number": 1,
+    "in_dtype": -1,
+    "out_dtype": -1,
+    "uniq": True,
+}
+
+
+def write_attribute(message: Any, name: str, value: Any, annotation: Any = None) -> None:
+    """Fill an Attr message. `annotation` tells `1` from `1.0`, and gives an empty list a type."""
+    is_list = isinstance(value, list | tuple | np.ndarray)
+    items = value.ravel().tolist() if isinstance(value, np.ndarray) else value
+    items = list(items) if is_list else [items]
+    kind = _declared_kind(annotation) or _kind_of(name, items)
+    items = [kind(item) for item in items]
+    field = (_LIST_FIELDS if is_list else _SCALAR_FIELDS)[kind]
+    if name == "sub_block":
+        field = "block_idx"
+    elif kind is int and not all(-(2**31) <= item < 2**31 for item in items):
+        field = "longs" if is_list else "l"
+    elif kind is float:
+        exact, items = items, _single_precision(items)
+        if not np.array_equal(exact, items, equal_nan=True):
+            message.doubles.extend(exact)
+    message.name, message.type = name, _FIELDS.index(field)
+    if is_list:
+        getattr(message, field).extend(items)
+    else:
+        setattr(message, field, items[0])
+
+
+def read_attribute(message: Any) -> Any:
+    if not 0 <= message.type < len(_FIELDS):
+        raise ValueError(f"the attribute {message.name!r} has the unknown type {message.type}")
+    field = _FIELDS[message.type]
+    is_list = field in (*_LIST_FIELDS.values(), "blocks_idx", "longs")
+    items = list(getattr(message, field)) if is_list else [getattr(message, field)]
+    if field in ("s", "strings"):
+        items = list(map(checked_text, items))
+    elif message.doubles:
+        # Another tool may have changed the value, and left our exact copy of the old one.
+        exact = list(message.doubles)
+        if field in ("f", "floats") and np.array_equal(_single_precision(exact), items, True):
+            items = exact
+    return items if is_list else items[0]
+
+
+def _single_precision(numbers: list[float]) -> list[float]:
+    with np.errstate(all="ignore"):
+        return np.array(numbers, np.float32).tolist()
+
+
+def _kind_of(name: str, items: list[Any]) -> type:
+    for kind, accepted in (
+        (int if not items else bool, bool | np.bool_),
+        (int, int | np.integer),
+        (float, int | float | np.number),
+        (str, str),
+    ):
+        if all(isinstance(item, accepted) for item in items):
+            return kind
+    raise UnsupportedError(f"the attribute '{name}' cannot be saved: it holds {items[0]!r}")
+
+
+def _options(annotation: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    options = typing.get_args(annotation) if is_union else (annotation,)
+    return tuple(option for option in options if option is not type(None))
+
+
+def _item_annotation(annotation: Any) -> Any:
+    """`int` for `list[int]` and the like; None if `annotation` is not a sequence."""
+    is_sequence = typing.get_origin(annotation) in (list, tuple, Sequence)
+    return typing.get_args(annotation)[0] if is_sequence else None
+
+
+def _declared_kind(annotation: Any) -> type | None:
+    kinds = {_item_annotation(option) or option for option in _options(annotation)}
+    return kinds.pop() if len(kinds) == 1 and kinds <= set(_SCALAR_FIELDS) else None
+
+
+def _conforms(value: Any, annotation: Any) -> bool:
+    for option in _options(annotation):
+        if item := _item_annotation(option):
+            found = isinstance(value, list) and all(_conforms(v, item) for v in value)
+        elif option in (bool, float):
+            found = isinstance(value, int | option)
+        else:
+            found = option is Any or type(value) is option
+        if found:
+            return True
+    return False
+
+
+@cache
+def annotations_of(definition: OpDef) -> dict[str, Any]:
+    """The type of each attribute, by its name in lower case. `layer` labels its errors."""
+    hints = typing.get_type_hints(definition.compute)
+    return {"layer": str, **{name.rstrip("_"): hints[name] for name in definition.attributes}}
+
+
+def check_undeclared(definition: OpDef, attrs: Mapping[str, Any]) -> None:
+    """Refuse an attribute that the operator does not take, unless it can make no difference."""
+    declared = annotations_of(definition)
+    for name, value in attrs.items():
+        key = name.lower()
+        is_off = key in _SWITCHED_OFF and value == _SWITCHED_OFF[key]
+        is_hint = key in _HINTS or f"{definition.type}.{key}" in _HINTS
+        if not (key in declared or is_off or is_hint):
+            raise UnsupportedError(f"the attribute {name}={value!r:.60} is not supported")
+
+
+def accepted_attributes(definition: OpDef, attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a file's attributes that the operator takes, once their types are checked."""
+    check_undeclared(definition, attrs)
+    declared = annotations_of(definition)
+    accepted = {name: value for name, value in attrs.items() if name.lower() in declared}
+    for name, value in accepted.items():
+        wanted = declared[name.lower()]
+        if not _conforms(value, wanted):
+            wanted = wanted.__name__ if isinstance(wanted, type) else wanted
+            raise ValueError(f"the attribute '{name}' must be {wanted}, not {value!r:.60}")
+    if "sub_block" in declared and "sub_block" not in accepted:
+        raise ValueError("the attribute 'sub_block' is missing")
+    definition.complete(accepted)
+    return accepted

@@ -1,0 +1,312 @@
+"""Saving and loading parameters and training state, in the global scope.
+
+Every save replaces its files all at once or not at all. Every load reads and checks all of its
+files before it sets any variable. The `executor` arguments have no work to do here.
+"""
+
+import io
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fluidc.graph.program import Program
+from fluidc.graph.variable import Variable
+from fluidc.io import variables
+from fluidc.io.folders import PathLike, Snapshot, Writer, blaming, reading, write_files
+from fluidc.io.pickles import read_state, write_state
+from fluidc.io.program_files import serialize_program
+from fluidc.io.tensor_files import write_tensors
+from fluidc.io.variables import is_belong_to_optimizer, is_parameter, is_persistable, plain_program
+from fluidc.ops import OPERATORS
+from fluidc.ops.values import Array, Item, describe
+from fluidc.runtime.scope import global_scope
+
+__all__ = [
+    "load",
+    "load_params",
+    "load_persistables",
+    "load_program_state",
+    "load_vars",
+    "save",
+    "save_params",
+    "save_persistables",
+    "save_vars",
+    "set_program_state",
+]
+
+Predicate = Callable[[Variable], Any]
+
+# The position of a seeded program's random stream: a file of its own, or a key of `.pdopt`.
+RANDOM_STEP = "@RANDOM_STEP@"
+
+
+def save_vars(
+    executor: Any,
+    dirname: PathLike | None,
+    main_program: Any = None,
+    vars: Iterable[Variable] | None = None,
+    predicate: Predicate | None = None,
+    filename: str | None = None,
+) -> bytes | None:
+    """Save `vars`, or else the program's variables that `predicate` accepts.
+
+    Each gets a file in `dirname`, unless `filename` names one for all. If both are None, the bytes
+    of that one file are returned.
+    """
+    program = plain_program(main_program)
+    tensors = variables.current_values(_chosen(program, vars, predicate), global_scope())
+    if not tensors:
+        warnings.warn("there are no variables to save", stacklevel=2)
+        return None
+    if dirname is None and filename is None:
+        write_tensors(tensors.values(), memory := io.BytesIO())
+        return memory.getvalue()
+    folder, combined = _location(dirname, filename)
+    files = variables.tensor_writers(tensors, combined)
+    if vars is None and predicate is is_persistable:
+        step = [Item(array, ()) for array in _random_state(program).values()]
+        files[(combined or "") + RANDOM_STEP] = partial(write_tensors, step) if step else None
+    write_files(folder, files)
+    return None
+
+
+def save_params(
+    executor: Any, dirname: PathLike | None, main_program: Any = None, filename: str | None = None
+) -> bytes | None:
+    """`save_vars` for the parameters."""
+    return save_vars(executor, dirname, main_program, None, is_parameter, filename)
+
+
+def save_persistables(
+    executor: Any, dirname: PathLike | None, main_program: Any = None, filename: str | None = None
+) -> bytes | None:
+    """`save_vars` for all that training needs to resume: parameters, optimizer and schedule."""
+    return save_vars(executor, dirname, main_program, None, is_persistable, filename)
+
+
+def load_vars(
+    executor: Any,
+    dirname: PathLike | None,
+    main_program: Any = None,
+    vars: Iterable[Variable] | None = None,
+    predicate: Predicate | None = None,
+    filename: str | bytes | None = None,
+) -> None:
+    """Load what `save_vars` saved. If `dirname` is None, `filename` holds the file's bytes."""
+    program = plain_program(main_program)
+    chosen = _chosen(program, vars, predicate)
+    if not chosen:
+        return
+    if isinstance(filename, bytes):
+        with blaming("the parameters in memory"):
+            tensors = variables.read_combined(io.BytesIO(filename), chosen)
+        variables.assign(tensors, global_scope())
+        return
+    resumes = vars is None and predicate is is_persistable
+    folder, combined = _location(dirname, filename)
+    with reading(folder) as files:
+        _load_tensor_files(files, chosen, combined, program if resumes else None)
+
+
+def load_params(
+    executor: Any,
+    dirname: PathLike | None,
+    main_program: Any = None,
+    filename: str | bytes | None = None,
+) -> None:
+    """`load_vars` for the parameters."""
+    load_vars(executor, dirname, main_program, None, is_parameter, filename)
+
+
+def load_persistables(
+    executor: Any,
+    dirname: PathLike | None,
+    main_program: Any = None,
+    filename: str | bytes | None = None,
+) -> None:
+    """`load_vars` for everything that `save_persistables` saves."""
+    load_vars(executor, dirname, main_program, None, is_persistable, filename)
+
+
+def save(program: Any, model_path: PathLike) -> None:
+    """Write `model_path` + `.pdparams` (parameters), `.pdopt` (other state) and `.pdmodel`."""
+    program = plain_program(program)
+    folder, prefix = os.path.split(model_path)
+    if not prefix:
+        raise ValueError(f"model_path must end in a file name, but is '{model_path}'")
+
+    def arrays(predicate: Predicate) -> dict[str, Array]:
+        tensors = variables.current_values(_chosen(program, None, predicate), global_scope())
+        return {name: item.array for name, item in tensors.items()}
+
+    description = serialize_program(program)
+    files: dict[str, Writer] = {
+        ".pdparams": partial(write_state, arrays(is_parameter)),
+        ".pdopt": partial(write_state, arrays(is_belong_to_optimizer) | _random_state(program)),
+        ".pdmodel": lambda file: file.write(description),
+    }
+    write_files(folder, {prefix + suffix: writer for suffix, writer in files.items()})
+
+
+def load(
+    program: Any,
+    model_path: PathLike,
+    executor: Any = None,
+    var_list: Iterable[Variable] | None = None,
+) -> None:
+    """Load what `save` wrote, a folder of tensor files, or a combined file that holds `var_list`.
+
+    From a folder, the variables that have a file are loaded. As in Fluid, `var_list` matters for a
+    combined file only.
+    """
+    program = plain_program(program)
+    folder, name, prefix = _split_model_path(model_path)
+    with reading(folder) as files:
+        if files.has(prefix + ".pdparams"):
+            return _load_pickles(files, prefix, program)
+        if name and files.has(name):
+            chosen = _combined_variables(var_list, model_path)
+            declared = {variable.name for variable in program.list_vars()}
+            if strangers := [v.name for v in chosen if v.name not in declared]:
+                raise LookupError(f"var_list has {strangers}, which the program does not")
+            resumes = files.has(name + RANDOM_STEP)
+            return _load_tensor_files(files, chosen, name, program if resumes else None)
+    with reading(_existing_folder(model_path)) as files:
+        names = set(files.names())
+        chosen = [variable for variable in program.list_vars() if variable.name in names]
+        if not chosen:
+            raise FileNotFoundError(
+                f"'{model_path}' has no file for any of the program's variables"
+            )
+        if absent := sorted(p.name for p in program.all_parameters() if p.name not in names):
+            warnings.warn(f"'{model_path}' has no file for {', '.join(absent)}", stacklevel=2)
+        return _load_tensor_files(files, chosen, None, program if RANDOM_STEP in names else None)
+
+
+def load_program_state(
+    model_path: PathLike, var_list: Iterable[Variable] | None = None
+) -> dict[str, Any]:
+    """The arrays, by name, of anything that `load` reads. No variable is changed."""
+    folder, name, prefix = _split_model_path(model_path)
+    with reading(folder) as files:
+        if files.has(prefix + ".pdparams"):
+            state: dict[str, Any] = {}
+            for part in filter(files.has, [prefix + ".pdparams", prefix + ".pdopt"]):
+                with files.open(part) as file:
+                    state |= read_state(file)
+            return state
+        if name and files.has(name):
+            tensors = variables.read_tensors(files, _combined_variables(var_list, model_path), name)
+            return {name: item.array for name, item in tensors.items()}
+    with reading(_existing_folder(model_path)) as files:
+        if var_list is None:
+            names = [name for name in files.names() if name != "__model__"]
+            tensors = {name: variables.read_single(files, name) for name in names}
+        else:
+            tensors = variables.read_tensors(files, var_list, None)
+    return {name: item.array for name, item in tensors.items()}
+
+
+def set_program_state(program: Any, state_dict: Mapping[str, Any]) -> None:
+    """Set each persistable variable that `state_dict` names; other entries get a warning."""
+    program = plain_program(program)
+    chosen = [v for v in variables.get_program_persistable_vars(program) if v.name in state_dict]
+    with blaming("state_dict"):
+        tensors = variables.from_state(state_dict, chosen)
+        step = _checked_step(state_dict.get(RANDOM_STEP))
+    if unused := [name for name in state_dict if name not in tensors and name != RANDOM_STEP]:
+        warnings.warn(f"the program has no persistable variables {unused}", stacklevel=2)
+    _commit(tensors, step, None)
+
+
+def _chosen(
+    program: Program, given: Iterable[Variable] | None, predicate: Predicate | None
+) -> list[Variable]:
+    return variables.in_name_order(
+        filter(predicate, program.list_vars()) if given is None else given
+    )
+
+
+def _location(dirname: PathLike | None, filename: str | None) -> tuple[PathLike, str | None]:
+    """The folder, and the name of the combined file in it, if there is one."""
+    if dirname is None:
+        raise ValueError("dirname is None, but a folder is needed")
+    return (dirname, None) if filename is None else os.path.split(os.path.join(dirname, filename))
+
+
+def _split_model_path(model_path: PathLike) -> tuple[str, str, str]:
+    """The folder, the last part of the path, and that part without a suffix of `save`'s."""
+    folder, name = os.path.split(model_path)
+    if name in (".", ".."):
+        folder, name = os.fspath(model_path), ""
+    if not os.path.isdir(folder or "."):
+        _existing_folder(model_path)
+    stem, suffix = os.path.splitext(name)
+    return folder, name, stem if suffix in (".pdparams", ".pdopt", ".pdmodel") else name
+
+
+def _existing_folder(model_path: PathLike) -> PathLike:
+    if not os.path.isdir(model_path):
+        raise FileNotFoundError(f"there is neither '{model_path}' nor '{model_path}.pdparams'")
+    return model_path
+
+
+def _combined_variables(var_list: Iterable[Variable] | None, path: PathLike) -> list[Variable]:
+    if var_list is None:
+        raise ValueError(f"'{path}' is a combined file, so var_list must say what it holds")
+    return variables.in_name_order(var_list)
+
+
+def _load_tensor_files(
+    files: Snapshot, chosen: list[Variable], combined: str | None, resumed: Program | None
+) -> None:
+    tensors, step = variables.read_tensors(files, chosen, combined), None
+    if resumed is not None and files.has(step_file := (combined or "") + RANDOM_STEP):
+        array = variables.read_single(files, step_file).array
+        with blaming(f"'{files.folder / step_file}'"):
+            step = _checked_step(array)
+    _commit(tensors, step, resumed)
+
+
+def _load_pickles(files: Snapshot, prefix: str, program: Program) -> None:
+    with files.open(prefix + ".pdparams") as file:
+        tensors = variables.from_state(read_state(file), program.all_parameters())
+    others, step = _chosen(program, None, is_belong_to_optimizer), None
+    if others or (_draws_seeded_numbers(program) and files.has(prefix + ".pdopt")):
+        with files.open(prefix + ".pdopt") as file:
+            tensors |= variables.from_state(state := read_state(file), others)
+            step = _checked_step(state.get(RANDOM_STEP))
+    _commit(tensors, step, program)
+
+
+def _commit(tensors: variables.Tensors, step: int | None, resumed: Program | None) -> None:
+    variables.assign(tensors, global_scope())
+    if step is not None or (resumed is not None and _draws_seeded_numbers(resumed)):
+        global_scope()._random_step = step or 0
+
+
+def _draws_seeded_numbers(program: Program) -> bool:
+    return bool(program.random_seed) and any(
+        op.type in OPERATORS and OPERATORS[op.type].is_random
+        for block in program.blocks
+        for op in block.ops
+        if not op.attrs.get("is_test")
+    )
+
+
+def _random_state(program: Program) -> dict[str, Array]:
+    step = global_scope()._random_step
+    is_needed = step and _draws_seeded_numbers(program)
+    return {RANDOM_STEP: np.array([step], np.int64)} if is_needed else {}
+
+
+def _checked_step(array: Any) -> int | None:
+    if array is None:
+        return None
+    if not isinstance(array, np.ndarray) or array.shape != (1,) or array.dtype != np.int64:
+        raise ValueError(f"{RANDOM_STEP} must be int64[1], but is {describe(array)}")
+    return int(array[0])

@@ -1,0 +1,174 @@
+"""Inference models: a pruned program with its feeds, targets and parameters."""
+
+import io
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fluidc.errors import UnsupportedError
+from fluidc.graph import unique_name
+from fluidc.graph.dtypes import VarType
+from fluidc.graph.program import Program, name_of
+from fluidc.graph.variable import Variable
+from fluidc.io import variables
+from fluidc.io.folders import PathLike, Snapshot, blaming, reading, write_files
+from fluidc.io.program_checks import marked_names
+from fluidc.io.program_files import parse_program, serialize_program
+from fluidc.io.pruning import pruned_for_inference, reads_and_writes
+from fluidc.runtime.scope import global_scope
+
+__all__ = ["load_inference_model", "save_inference_model"]
+
+
+class Model(NamedTuple):
+    """A model that has been read and checked, but is in no scope yet."""
+
+    program: Program
+    feeds: list[str]
+    targets: list[str]
+    tensors: variables.Tensors
+
+
+def save_inference_model(
+    dirname: PathLike,
+    feeded_var_names: str | Sequence[str],
+    target_vars: Variable | Sequence[Variable],
+    executor: Any,
+    main_program: Any = None,
+    model_filename: str | None = None,
+    params_filename: str | None = None,
+    export_for_deployment: bool = True,
+    program_only: bool = False,
+) -> list[str]:
+    """Save what computes `target_vars` from the named feeds; return the names of its outputs.
+
+    The program goes to `model_filename` (`__model__`), and the parameters to a file each, or to
+    `params_filename`. `program_only` omits them. Without `export_for_deployment` the whole
+    program is saved, as `__model__.main_program`.
+    """
+    feeds = [feeded_var_names] if isinstance(feeded_var_names, str) else list(feeded_var_names)
+    targets = [target_vars] if isinstance(target_vars, Variable) else list(target_vars)
+    if not all(isinstance(name, str) for name in feeds) or len(set(feeds)) != len(feeds):
+        raise ValueError(f"feeded_var_names must be distinct names, but is {feeds}")
+    if not targets or not all(isinstance(target, Variable) for target in targets):
+        raise ValueError(f"target_vars must be a list of Variables, but is {targets}")
+    program = variables.plain_program(main_program).clone()
+    outputs = [_add_output(program, name_of(t), position) for position, t in enumerate(targets)]
+    model_name = os.path.basename(model_filename or "__model__")
+    if export_for_deployment:
+        program = pruned_for_inference(program, feeds, outputs)
+        _check_feeds(program, feeds)
+        _mark(program, feeds, outputs)
+    description = serialize_program(program)
+    if export_for_deployment:
+        _check_loadable(description)
+    else:
+        model_name += ".main_program"
+    files = {}
+    saved = [] if program_only else variables.get_program_persistable_vars(program)
+    if tensors := variables.current_values(saved, global_scope()):
+        files = variables.tensor_writers(tensors, _base_name(params_filename))
+    if model_name in files:
+        raise ValueError(f"the program and the parameters cannot share the file '{model_name}'")
+    write_files(dirname, {**files, model_name: lambda file: file.write(description)})
+    return outputs
+
+
+def load_inference_model(
+    dirname: PathLike | None,
+    executor: Any,
+    model_filename: Any = None,
+    params_filename: Any = None,
+    pserver_endpoints: None = None,
+) -> list[Any]:
+    """Return `[program, feed names, target variables]`, with the parameters in the global scope.
+
+    If `dirname` is None, the two file names are the contents of the files, as bytes.
+    """
+    if pserver_endpoints:
+        raise UnsupportedError("parameter servers are not supported")
+    if dirname is None:
+        model = model_from_memory(model_filename, params_filename)
+    else:
+        model = read_model(dirname, _base_name(model_filename), _base_name(params_filename))
+    variables.assign(model.tensors, global_scope())
+    return [model.program, model.feeds, list(map(model.program.global_block().var, model.targets))]
+
+
+def read_model(
+    folder: PathLike, model_filename: str | None = None, params_filename: str | None = None
+) -> Model:
+    with reading(folder) as files:
+        return read_parameters(files, read_program(files, model_filename), params_filename)
+
+
+def read_program(files: Snapshot, filename: str | None) -> Program:
+    with files.open(filename or "__model__") as file:
+        return parse_program(file.read())
+
+
+def read_parameters(files: Snapshot, program: Program, filename: str | None) -> Model:
+    wanted = variables.get_program_persistable_vars(program)
+    return _model(program, variables.read_tensors(files, wanted, filename) if wanted else {})
+
+
+def model_from_memory(description: bytes, parameters: bytes) -> Model:
+    if not isinstance(description, bytes) or not isinstance(parameters, bytes):
+        raise ValueError("without a folder, the program and the parameters must be given as bytes")
+    with blaming("the model in memory"):
+        program = parse_program(description)
+        wanted = variables.get_program_persistable_vars(program)
+        return _model(program, variables.read_combined(io.BytesIO(parameters), wanted))
+
+
+def _model(program: Program, tensors: variables.Tensors) -> Model:
+    return Model(program, marked_names(program, "feed"), marked_names(program, "fetch"), tensors)
+
+
+def _base_name(filename: str | None) -> str | None:
+    return None if filename is None else os.path.basename(filename)
+
+
+def _add_output(program: Program, name: str, position: int) -> str:
+    """Copy a target into a variable of its own, under the name that Fluid gives it."""
+    block = program.global_block()
+    target = block.var(name)
+    while block.has_var(name):
+        name = unique_name.generate(f"save_infer_model/scale_{position}.tmp")
+    block.create_var(
+        name, shape=target.shape, dtype=target.dtype, lod_level=target.lod_level, type=target.type
+    )
+    if target.type == VarType.LOD_TENSOR and target.dtype != VarType.BOOL:
+        identity = {"scale": 1.0, "bias": 0.0, "bias_after_scale": True}
+        block.append_op("scale", {"X": target}, {"Out": name}, identity)
+    else:
+        block.append_op("assign", {"X": target}, {"Out": name})
+    return name
+
+
+def _check_feeds(program: Program, feeds: list[str]) -> None:
+    block = program.global_block()
+    if unused := [name for name in feeds if not block.has_var(name)]:
+        raise ValueError(f"the targets do not depend on {unused}: remove it from feeded_var_names")
+    read = {name for op in block.ops for name in reads_and_writes(op)[0]}
+    inputs = {name for name, v in block.vars.items() if v.is_data and not v.persistable}
+    if absent := sorted(inputs.intersection(read).difference(feeds)):
+        warnings.warn(f"the targets also need {absent}, which feeded_var_names lacks", stacklevel=3)
+
+
+def _mark(program: Program, feeds: list[str], outputs: list[str]) -> None:
+    block = program.global_block()
+    block.create_var("feed", type=VarType.FEED_MINIBATCH, persistable=True)
+    block.create_var("fetch", type=VarType.FETCH_LIST, persistable=True)
+    for column, name in enumerate(feeds):
+        block._insert_op(0, "feed", {"X": "feed"}, {"Out": name}, {"col": column})
+    for column, name in enumerate(outputs):
+        block.append_op("fetch", {"X": name}, {"Out": "fetch"}, {"col": column})
+
+
+def _check_loadable(description: bytes) -> None:
+    try:
+        parse_program(description)
+    except (ValueError, UnsupportedError) as error:
+        raise type(error)(f"cannot save a model that would not load again: {error}") from None

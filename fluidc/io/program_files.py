@@ -1,0 +1,123 @@
+"""Programs as ProgramDesc messages: the contents of `__model__` and `.pdmodel`."""
+
+from typing import Any
+
+from fluidc.errors import UnsupportedError
+from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
+from fluidc.graph.program import Block, Operator, Program, Role
+from fluidc.graph.variable import Variable
+from fluidc.io.attributes import annotations_of, read_attribute, write_attribute
+from fluidc.io.program_checks import check_program
+from fluidc.io.schema import checked_text, new_message, parse_message
+from fluidc.io.tensor_files import MOST_AXES, MOST_LOD_LEVELS
+from fluidc.ops import OPERATORS
+
+# Raise this when an operator or a field of our own changes its meaning.
+FORMAT_VERSION = 1
+_PADDLE_VERSION = 1_008_005
+_ROLE_BITS = {Role.SCHEDULE: 16, Role.OPTIMIZE: 2, Role.BACKWARD: 1}
+_TENSOR_FIELDS = {VarType.LOD_TENSOR: "lod_tensor", VarType.LOD_TENSOR_ARRAY: "tensor_array"}
+
+
+def serialize_program(program: Program) -> bytes:
+    message = new_message("ProgramDesc", fluidc_format=FORMAT_VERSION)
+    message.version.version = _PADDLE_VERSION
+    for block in program.blocks:
+        described = message.blocks.add(idx=block.idx, parent_idx=block.parent_idx)
+        for variable in block.vars.values():
+            _write_variable(described.vars.add(), variable)
+        for op in block.ops:
+            _write_operator(described.ops.add(), op)
+    return message.SerializeToString()
+
+
+def parse_program(data: bytes) -> Program:
+    """The program that `data` describes, once every part of it has been checked."""
+    message = parse_message("ProgramDesc", data)
+    if message.fluidc_format > FORMAT_VERSION:
+        raise UnsupportedError(
+            f"it has format version {message.fluidc_format}, and this fluidc reads up to version "
+            f"{FORMAT_VERSION}. Upgrade fluidc"
+        )
+    if not message.blocks:
+        raise ValueError("it holds no program")
+    program = Program()
+    program.blocks = []
+    for position, described in enumerate(message.blocks):
+        parents = range(position) if position else [-1]
+        if described.idx != position or described.parent_idx not in parents:
+            raise ValueError(
+                f"block {position} claims to be block {described.idx}, in {described.parent_idx}"
+            )
+        program.blocks.append(block := Block(program, position, described.parent_idx))
+        for variable in described.vars:
+            _read_variable(variable, block)
+        for op in described.ops:
+            _read_operator(op, block)
+    check_program(program)
+    return program
+
+
+def _write_variable(message: Any, variable: Variable) -> None:
+    message.name, message.type.type = variable.name, variable.type
+    message.persistable, message.need_check_feed = variable.persistable, variable.need_check_feed
+    if variable.type in _TENSOR_FIELDS:
+        holder = getattr(message.type, _TENSOR_FIELDS[variable.type])
+        holder.lod_level, tensor = variable.lod_level, holder.tensor
+    elif variable.type == VarType.SELECTED_ROWS:
+        tensor = message.type.selected_rows
+    else:
+        return
+    tensor.data_type = variable.dtype
+    tensor.dims.extend(variable.shape)
+
+
+def _read_variable(message: Any, block: Block) -> None:
+    name, kind = checked_text(message.name), VarType(message.type.type)
+    if not name or block.has_var(name):
+        raise ValueError(f"the variable name {name!r} is empty, or is declared twice")
+    holder = getattr(message.type, _TENSOR_FIELDS.get(kind, "lod_tensor"))
+    tensor = message.type.selected_rows if kind == VarType.SELECTED_ROWS else holder.tensor
+    dtype = tensor.data_type if tensor.HasField("data_type") else VarType.FP32
+    if dtype not in NUMPY_DTYPES:
+        raise ValueError(f"'{name}' has the unknown element type {dtype}")
+    if len(tensor.dims) > MOST_AXES or holder.lod_level > MOST_LOD_LEVELS:
+        raise ValueError(f"'{name}' has {len(tensor.dims)} axes and {holder.lod_level} LoD levels")
+    block.create_var(
+        name,
+        shape=list(tensor.dims),
+        dtype=dtype,
+        lod_level=max(holder.lod_level, 0),
+        type=kind,
+        persistable=message.persistable,
+        need_check_feed=message.need_check_feed,
+        is_data=message.need_check_feed,
+    )
+
+
+def _write_operator(message: Any, op: Operator) -> None:
+    message.type = op.type
+    for slots, described in ((op.inputs, message.inputs), (op.outputs, message.outputs)):
+        for slot, names in slots.items():
+            described.add(parameter=slot, arguments=names)
+    annotations = annotations_of(OPERATORS[op.type]) if op.type in OPERATORS else {}
+    for name, value in op.attrs.items():
+        # Python code is never saved. The operator stays, so loading refuses it by name.
+        if not callable(value):
+            write_attribute(message.attrs.add(), name, value, annotations.get(name.lower()))
+    if op.role in _ROLE_BITS:
+        write_attribute(message.attrs.add(), "op_role", _ROLE_BITS[op.role])
+
+
+def _read_operator(message: Any, block: Block) -> None:
+    inputs, outputs = (
+        {checked_text(slot.parameter): list(map(checked_text, slot.arguments)) for slot in slots}
+        for slots in (message.inputs, message.outputs)
+    )
+    attrs = {checked_text(attr.name): read_attribute(attr) for attr in message.attrs}
+    bits = attrs.pop("op_role", 0)
+    if not isinstance(bits, int):
+        raise ValueError(f"op_role must be a number, but is {bits!r:.60}")
+    op = block.append_op(checked_text(message.type), inputs, outputs, attrs)
+    op.role = next((role for role, bit in _ROLE_BITS.items() if bits & bit), Role.FORWARD)
+    op.origin = ""

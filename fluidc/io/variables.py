@@ -1,0 +1,155 @@
+"""Moving a program's variables between a scope and files. Nothing is set until all is checked."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from fluidc.errors import EnforceNotMet, UnsupportedError
+from fluidc.graph.defaults import default_main_program
+from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
+from fluidc.graph.program import Program, Role
+from fluidc.graph.variable import Parameter, Variable
+from fluidc.io.folders import Snapshot, Writer
+from fluidc.io.tensor_files import TensorReader, write_tensors
+from fluidc.ops.values import Item, describe, lod_problem
+from fluidc.runtime.scope import Scope
+
+Tensors = dict[str, Item]
+
+_WITHOUT_VALUES = (VarType.FEED_MINIBATCH, VarType.FETCH_LIST, VarType.READER, VarType.RAW)
+
+
+def is_parameter(var: Variable) -> bool:
+    """Whether `var` is a parameter."""
+    return isinstance(var, Parameter)
+
+
+def is_persistable(var: Variable) -> bool:
+    """Whether `var` keeps a value from run to run, and so belongs in a checkpoint."""
+    return var.persistable and var.type not in _WITHOUT_VALUES
+
+
+def is_belong_to_optimizer(var: Variable) -> bool:
+    """Whether `var` is persistable, but neither a parameter nor a checked input."""
+    return is_persistable(var) and not is_parameter(var) and not var.need_check_feed
+
+
+def get_program_parameter(program: Program) -> list[Variable]:
+    """The program's parameters."""
+    return list(filter(is_parameter, program.list_vars()))
+
+
+def get_program_persistable_vars(program: Program) -> list[Variable]:
+    """The program's parameters, optimizer state and other persistable variables."""
+    return list(filter(is_persistable, program.list_vars()))
+
+
+def plain_program(program: Any) -> Program:
+    """`program`, the one inside a CompiledProgram, or the default for None."""
+    program = default_main_program() if program is None else getattr(program, "_program", program)
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a Program, but got a {type(program).__name__}")
+    return program
+
+
+def in_name_order(variables: Iterable[Variable]) -> list[Variable]:
+    """Each variable once, in the order of a combined file."""
+    by_name: dict[str, Variable] = {}
+    for variable in variables:
+        if not isinstance(variable, Variable):
+            raise TypeError(f"expected Variables, but one is a {type(variable).__name__}")
+        if variable.type not in _WITHOUT_VALUES:
+            by_name.setdefault(variable.name, variable)
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def current_values(variables: Iterable[Variable], scope: Scope) -> Tensors:
+    values = {}
+    for variable in in_name_order(variables):
+        name, tensor = variable.name, scope._find(variable.name)
+        if tensor is None or tensor._array is None:
+            raise EnforceNotMet(f"cannot save '{name}': it has no value. Run the startup program")
+        if not isinstance(tensor._array, np.ndarray):
+            raise UnsupportedError(f"cannot save '{name}': it is {describe(tensor._array)}")
+        if problem := lod_problem(tensor._lod, len(tensor._array)):
+            raise EnforceNotMet(f"cannot save '{name}': {problem}")
+        values[name] = Item(tensor._array, tensor._lod)
+    return values
+
+
+def tensor_writers(tensors: Tensors, combined: str | None) -> dict[str, Writer | None]:
+    """One file for each tensor, or all in the file `combined`."""
+    if combined is not None:
+        return {combined: partial(write_tensors, tensors.values())}
+    return {name: partial(write_tensors, [item]) for name, item in tensors.items()}
+
+
+def read_tensors(files: Snapshot, variables: Iterable[Variable], combined: str | None) -> Tensors:
+    if combined is not None:
+        with files.open(combined) as file:
+            return read_combined(file, variables)
+    tensors: Tensors = {}
+    for variable in in_name_order(variables):
+        with files.open(variable.name) as file:
+            tensors |= read_combined(file, [variable])
+    return tensors
+
+
+def read_combined(file: BinaryIO, variables: Iterable[Variable]) -> Tensors:
+    reader, tensors = TensorReader(file), {}
+    for variable in in_name_order(variables):
+        tensors[variable.name] = item = reader.read()
+        _check_fit(variable, item.array)
+    reader.expect_end()
+    return tensors
+
+
+def read_single(files: Snapshot, name: str) -> Item:
+    """The tensor in a file that no variable declares."""
+    with files.open(name) as file:
+        item = (reader := TensorReader(file)).read()
+        reader.expect_end()
+    return item
+
+
+def from_state(state: Mapping[str, Any], variables: Iterable[Variable]) -> Tensors:
+    """Private copies of the arrays that `state` has for `variables`."""
+    tensors = {}
+    for variable in in_name_order(variables):
+        if variable.name not in state:
+            raise ValueError(f"it has no value for '{variable.name}'")
+        value = state[variable.name]
+        if not hasattr(value, "__array__"):
+            raise ValueError(f"'{variable.name}' must be an array, but is {describe(value)}")
+        array = np.asarray(value).copy(order="C")
+        tensors[variable.name] = item = Item(np.atleast_1d(array), ())
+        _check_fit(variable, item.array)
+    return tensors
+
+
+def _check_fit(variable: Variable, array: Any) -> None:
+    dtype, shape = NUMPY_DTYPES[variable.dtype], variable.shape or array.shape
+    sizes_fit = len(shape) == array.ndim and all(
+        size in (-1, found) for size, found in zip(shape, array.shape, strict=True)
+    )
+    if not (sizes_fit and array.dtype == dtype) and not _is_result(variable, array):
+        raise ValueError(f"'{variable.name}' must be {dtype}{list(shape)}, not {describe(array)}")
+
+
+def _is_result(variable: Variable, array: Any) -> bool:
+    """A result that is merely kept has whatever form its last run gave it."""
+    if is_parameter(variable) or array.dtype not in NUMPY_DTYPES.values():
+        return False
+    return variable.is_data or any(
+        variable.name in op.output_arg_names and variable.name not in op.input_arg_names
+        for block in variable.block.program.blocks
+        for op in block.ops
+        if op.role is Role.FORWARD and op.inputs
+    )
+
+
+def assign(tensors: Tensors, scope: Scope) -> None:
+    for name, (array, lod) in tensors.items():
+        scope._tensor(name)._adopt(array, lod)

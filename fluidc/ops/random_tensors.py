@@ -119,9 +119,15 @@ def uniform_random_batch_size_like(
     min: float = -1.0,
     max: float = 1.0,
     seed: int = 0,
+    diag_num: int = 0,
+    diag_step: int = 0,
+    diag_val: float = 1.0,
 ) -> Array:
     sizes = with_batch_size(shape, output_dim_idx, input.shape, input_dim_idx)
-    return uniform_random(None, [], entropy, shape=sizes, dtype=dtype, min=min, max=max, seed=seed)
+    diagonal = {"diag_num": diag_num, "diag_step": diag_step, "diag_val": diag_val}
+    return uniform_random(
+        None, [], entropy, shape=sizes, dtype=dtype, min=min, max=max, seed=seed, **diagonal
+    )
 
 
 @operator("gaussian_random_batch_size_like", "Input", infer=batch_size_like_spec)

@@ -5,24 +5,26 @@ from collections.abc import Callable
 import numpy as np
 
 from fluidc._kernels import selection
-from fluidc.graph.dtypes import VarType
+from fluidc.graph.dtypes import VarType, as_numpy_dtype
 from fluidc.ops.operands import checked_axis, dense_form, numeric, only_element
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.values import Array, Shape
 
 
-def _position_spec(x: Spec, *, axis: int, keepdims: bool) -> Spec:
+def _position_spec(x: Spec, *, axis: int, keepdims: bool, dtype: int) -> Spec:
+    dtype = VarType.INT64 if dtype < 0 else dtype
     if not x.shape:
-        return Spec((), VarType.INT64)
+        return Spec((), dtype)
     axis = checked_axis(axis, len(x.shape))
-    return Spec(x.shape[:axis] + (1,) * keepdims + x.shape[axis + 1 :] or (1,), VarType.INT64)
+    return Spec(x.shape[:axis] + (1,) * keepdims + x.shape[axis + 1 :] or (1,), dtype)
 
 
 def _declare_position(type: str, find: Callable[..., Array]) -> None:
     @operator(type, infer=_position_spec)
-    def compute(x: Array, *, axis: int, keepdims: bool = False) -> Array:
+    def compute(x: Array, *, axis: int, keepdims: bool = False, dtype: int = -1) -> Array:
         x = dense_form(x)
-        return find(x, axis, keepdims=keepdims or x.ndim == 1).astype(np.int64, copy=False)
+        positions = find(x, axis, keepdims=keepdims or x.ndim == 1)
+        return positions.astype(np.int64 if dtype < 0 else as_numpy_dtype(dtype), copy=False)
 
 
 _declare_position("arg_max", np.ndarray.argmax)

@@ -1,4 +1,4 @@
-"""From ids to vectors. Of each layer, the `fluid.layers` one takes ids with a last axis of 1."""
+"""From ids and positions to vectors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from fluidc.layers.builder import Layer, check_variable, emit
 from fluidc.layers.integers import integer, integer_list
 from fluidc.ops.lookups import NO_PADDING
 
-__all__ = ["embedding", "one_hot"]
+__all__ = ["add_position_encoding", "embedding", "one_hot"]
 
 
 def _look_up(
@@ -95,3 +95,13 @@ def one_hot_v2(
 ) -> Variable:
     """`fluid.one_hot`: as `layers.one_hot`, but ids `[...]` give `[..., depth]`."""
     return _encode("one_hot_v2", input, depth, allow_out_of_range)
+
+
+def add_position_encoding(
+    input: Variable, alpha: float, beta: float, name: str | None = None
+) -> Variable:
+    """`alpha * input + beta * [sin(a), cos(a)]`, for `[N, T, 2H]` or for sequences of `[2H]`.
+
+    At step `t`, `a[k] = t / 10000 ** (k / (H - 1))`.
+    """
+    return emit("add_position_encoding", {"X": input}, name, alpha=float(alpha), beta=float(beta))

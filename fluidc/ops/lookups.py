@@ -1,4 +1,4 @@
-"""From ids to vectors: embeddings and one-hot codes."""
+"""From ids and positions to vectors: embeddings, one-hot codes and sinusoids."""
 
 import numpy as np
 
@@ -6,8 +6,8 @@ from fluidc._kernels.tables import gather_rows, sum_rows
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
 from fluidc.ops.indexing import checked_indices
 from fluidc.ops.registry import Spec, operator
-from fluidc.ops.sizes import check_shape, integer_in
-from fluidc.ops.values import Array, SelectedRows, Shape
+from fluidc.ops.sizes import check_floats, check_shape, integer_in
+from fluidc.ops.values import Array, Lod, SelectedRows, Shape
 
 NO_PADDING = -1
 
@@ -107,3 +107,22 @@ def one_hot(
         x, depth_tensor, depth=depth, dtype=dtype, allow_out_of_range=allow_out_of_range
     )
     return out.reshape(*shape, out.shape[-1])
+
+
+@operator("add_position_encoding", lod="X")
+def add_position_encoding(x: Array, x_lod: Lod, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    check_floats(x)
+    if x.ndim != (2 if x_lod else 3) or x.shape[-1] % 2:
+        raise ValueError("expected [N, T, D], or sequences of [D], where D is even")
+    if x_lod:
+        steps = np.arange(len(x)) - np.repeat(x_lod[-1][:-1], np.diff(x_lod[-1]))
+    else:
+        steps = np.arange(x.shape[1])
+    # Counting down, a single frequency is the lowest one, as in Fluid.
+    angles = steps[:, None] / 10000 ** np.linspace(1, 0, x.shape[-1] // 2)[::-1]
+    return alpha * x + (beta * np.hstack([np.sin(angles), np.cos(angles)])).astype(x.dtype)
+
+
+@add_position_encoding.gradient("X")
+def add_position_encoding_grad(d_out: Array, *, alpha: float) -> Array:
+    return alpha * d_out

@@ -76,7 +76,7 @@ def _grown(shape: Shape, margins: Margins) -> Shape:
     return tuple(-1 if n < 0 else n + sum(m) for n, m in zip(shape, margins, strict=True))
 
 
-def interior(shape: Shape, margins: Margins) -> tuple[slice, ...]:
+def _interior(shape: Shape, margins: Margins) -> tuple[slice, ...]:
     """Where a tensor of `shape` lies once it is padded."""
     return tuple(slice(m[0], m[0] + n) for n, m in zip(shape, margins, strict=True))
 
@@ -84,7 +84,7 @@ def interior(shape: Shape, margins: Margins) -> tuple[slice, ...]:
 def padded(x: Array, margins: Margins, value: float) -> Array:
     """`x` with `(before, after)` more elements of `value` along each axis."""
     out = np.full(_grown(x.shape, margins), value, x.dtype)
-    out[interior(x.shape, margins)] = x
+    out[_interior(x.shape, margins)] = x
     return out
 
 
@@ -102,7 +102,7 @@ def pad(
 
 @pad.gradient("X")
 def pad_grad(x_shape: Shape, d_out: Array, *, paddings: Sequence[int]) -> Array:
-    return d_out[interior(x_shape, _margins(paddings, d_out.ndim))]
+    return d_out[_interior(x_shape, _margins(paddings, d_out.ndim))]
 
 
 @operator("pad_constant_like", "X Y", infer=lambda x, y: Spec(x.shape, y.dtype), lod="X")
@@ -169,7 +169,7 @@ def pad2d(
 @pad2d.gradient("X")
 def pad2d_grad(x_shape: Shape, saved: Margins, d_out: Array, *, mode: str) -> Array:
     if mode == "constant":
-        return d_out[interior(x_shape, saved)]
+        return d_out[_interior(x_shape, saved)]
     d_x = np.zeros(x_shape, d_out.dtype)
     np.add.at(d_x, np.ix_(*map(_sources, x_shape, saved, [mode] * 4)), d_out)
     return d_x

@@ -9,6 +9,7 @@ from fluidc.layers.cells import *
 from fluidc.layers.control_flow import *
 from fluidc.layers.convolution import *
 from fluidc.layers.creation import *
+from fluidc.layers.decode_helpers import *
 from fluidc.layers.decoding import *
 from fluidc.layers.dense import *
 from fluidc.layers.elementwise import *
@@ -19,11 +20,14 @@ from fluidc.layers.lod_recurrent import *
 from fluidc.layers.lookups import *
 from fluidc.layers.losses import *
 from fluidc.layers.normalization import *
+from fluidc.layers.random_tensors import *
 from fluidc.layers.py_readers import *
 from fluidc.layers.recurrence import *
 from fluidc.layers.reductions import *
+from fluidc.layers.sampled_losses import *
 from fluidc.layers.schedules import *
 from fluidc.layers.sequences import *
 from fluidc.layers.shaping import *
+from fluidc.layers.similarity import *
 from fluidc.layers.speech import *
 from fluidc.layers.tagging import *

@@ -1,1 +1,186 @@
-__all__: list[str] = []
+"""Beam search: a Decoder on dense `[batch, beam_size, ...]` tensors, and the older LoD layers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fluidc._kernels.beams import IMPOSSIBLE
+from fluidc.graph.dtypes import VarType
+from fluidc.graph.variable import Variable
+from fluidc.layers.builder import check_variable, emit
+from fluidc.layers.creation import assign, cast, fill_constant_batch_size_like
+from fluidc.layers.decoding import Decoder
+from fluidc.layers.integers import integer
+from fluidc.layers.sequences import at_least
+from fluidc.layers.shaping import expand, reshape, unsqueeze
+from fluidc.layers.utils import flatten, map_structure
+
+__all__ = ["BeamSearchDecoder", "beam_search", "beam_search_decode", "gather_tree"]
+
+
+class BeamSearchDecoder(Decoder):
+    """Keeps the `beam_size` likeliest sequences of each example; they come out best first.
+
+    `embedding_fn` turns `[batch, beam_size]` ids into inputs, and `output_fn` turns the outputs,
+    `[batch, beam_size, ...]`, into logits. The cell itself sees `[batch * beam_size, ...]`, so
+    anything else that it reads goes through `tile_beam_merge_with_batch`.
+    """
+
+    class OutputWrapper(NamedTuple):
+        scores: Variable
+        predicted_ids: Variable
+        parent_ids: Variable
+
+    class StateWrapper(NamedTuple):
+        cell_states: Any
+        log_probs: Variable
+        finished: Variable
+        lengths: Variable
+
+    tracks_own_finished = True
+
+    def __init__(
+        self,
+        cell: Any,
+        start_token: int,
+        end_token: int,
+        beam_size: int,
+        embedding_fn: Callable[[Variable], Any] | None = None,
+        output_fn: Callable[[Any], Variable] | None = None,
+    ) -> None:
+        self.cell, self.embedding_fn, self.output_fn = cell, embedding_fn, output_fn
+        self.start_token = integer(start_token, "start_token", "BeamSearchDecoder")
+        self.end_token = integer(end_token, "end_token", "BeamSearchDecoder")
+        self.beam_size = at_least(1, beam_size, "beam_size", "BeamSearchDecoder")
+
+    @staticmethod
+    def tile_beam_merge_with_batch(x: Variable, beam_size: int) -> Variable:
+        """Each row `beam_size` times in a row: `[batch, ...]` to `[batch * beam_size, ...]`."""
+        copies = at_least(1, beam_size, "beam_size", "tile_beam_merge_with_batch")
+        return emit("tile_beams", {"X": x}, beam_size=copies)
+
+    # Subclasses written for Fluid call and override these four methods by name.
+
+    def _expand_to_beam_size(self, x: Variable) -> Variable:
+        return expand(unsqueeze(x, [1]), [1, self.beam_size] + [1] * (len(x.shape) - 1))
+
+    def _merge_batch_beams(self, x: Variable) -> Variable:
+        return reshape(x, [-1, *x.shape[2:]])
+
+    def _split_batch_beams(self, x: Variable) -> Variable:
+        return reshape(x, [-1, self.beam_size, *x.shape[1:]])
+
+    def _beam_search_step(
+        self, time: Variable, logits: Variable, next_cell_states: Any, beam_state: StateWrapper
+    ) -> tuple[OutputWrapper, StateWrapper]:
+        _, log_probs, finished, lengths = beam_state
+        inputs = {"Logits": logits, "LogProbs": log_probs, "Finished": finished, "Lengths": lengths}
+        scores, ids, parents, finished, lengths = emit(
+            "beam_step", inputs, end_token=self.end_token
+        )
+        states = self.StateWrapper(_follow(next_cell_states, parents), scores, finished, lengths)
+        return self.OutputWrapper(scores, ids, parents), states
+
+    def _embedded(self, ids: Variable) -> Any:
+        return ids if self.embedding_fn is None else self.embedding_fn(ids)
+
+    def initialize(self, initial_cell_states: Any) -> tuple[Any, Any, Variable]:
+        first = check_variable(flatten(initial_cell_states)[0], "inits", "BeamSearchDecoder")
+
+        def for_each_beam(dtype: Any, value: int) -> Variable:
+            return fill_constant_batch_size_like(first, [-1, self.beam_size], dtype, value)
+
+        # The beams start out equal, so only the first may be continued.
+        dtype = VarType.FP64 if first.dtype == VarType.FP64 else VarType.FP32
+        handicaps = np.array([0] + [IMPOSSIBLE] * (self.beam_size - 1), np.float32)
+        states = self.StateWrapper(
+            cell_states=map_structure(self._expand_to_beam_size, initial_cell_states),
+            log_probs=for_each_beam(dtype, 0) + cast(assign(handicaps), dtype),
+            finished=for_each_beam("bool", False),
+            lengths=for_each_beam("int64", 0),
+        )
+        return self._embedded(for_each_beam("int64", self.start_token)), states, states.finished
+
+    def step(
+        self, time: Variable, inputs: Any, states: StateWrapper, **kwargs: Any
+    ) -> tuple[Any, Any, Any, Variable]:
+        merged = map_structure(self._merge_batch_beams, (inputs, states.cell_states))
+        outputs, cell_states = map_structure(self._split_batch_beams, self.cell(*merged, **kwargs))
+        logits = outputs if self.output_fn is None else self.output_fn(outputs)
+        chosen, new_states = self._beam_search_step(
+            time=time, logits=logits, next_cell_states=cell_states, beam_state=states
+        )
+        return chosen, new_states, self._embedded(chosen.predicted_ids), new_states.finished
+
+    def finalize(
+        self, outputs: OutputWrapper, final_states: Any, sequence_lengths: Variable
+    ) -> tuple[Any, Any]:
+        """The ids of each final beam, `[time, batch, beam_size]`, and the final states."""
+        return gather_tree(outputs.predicted_ids, outputs.parent_ids), final_states
+
+    def _impute(self, outputs: Any, new_states: Any, old_states: Any, finished: Variable) -> Any:
+        old, finished = _follow((old_states.cell_states, finished), outputs.parent_ids)
+        frozen = super()._impute(outputs, new_states.cell_states, old, finished)
+        return new_states._replace(cell_states=frozen)
+
+
+def _follow(nest: Any, parents: Variable) -> Any:
+    """For each new beam, what `nest` holds for its parent."""
+    return map_structure(lambda x: emit("gather_beams", {"X": x, "Parents": parents}), nest)
+
+
+def gather_tree(ids: Variable, parents: Variable) -> Variable:
+    """Whole sequences, by following `parents` back from the last step; `[time, batch, beams]`."""
+    return emit("gather_tree", {"Ids": ids, "Parents": parents})
+
+
+def beam_search(
+    pre_ids: Variable,
+    pre_scores: Variable,
+    ids: Variable | None,
+    scores: Variable,
+    beam_size: int,
+    end_id: int,
+    level: int = 0,
+    is_accumulated: bool = True,
+    name: str | None = None,
+    return_parent_idx: bool = False,
+) -> tuple[Variable, ...]:
+    """One step: the `beam_size` best continuations of each source's prefixes.
+
+    `scores` is `[prefixes, K]`, and its LoD at `level` groups the prefixes by source. They are
+    totals, or without `is_accumulated` probabilities whose logarithms add to `pre_scores`. `ids`
+    names the candidates; without it they are the columns. A prefix that ends in `end_id` keeps
+    its score. Returns ids and scores, `[N, 1]` with a LoD of sources and then prefixes, and on
+    request the int32 prefix of each row.
+    """
+    selected = emit(
+        "beam_search",
+        {"pre_ids": pre_ids, "pre_scores": pre_scores, "ids": ids, "scores": scores},
+        name,
+        beam_size=at_least(1, beam_size, "beam_size", "beam_search"),
+        end_id=integer(end_id, "end_id", "beam_search"),
+        level=at_least(0, level, "level", "beam_search"),
+        is_accumulated=bool(is_accumulated),
+    )
+    return selected if return_parent_idx else selected[:2]
+
+
+def beam_search_decode(
+    ids: Variable, scores: Variable, beam_size: int, end_id: int, name: str | None = None
+) -> tuple[Variable, Variable]:
+    """Whole hypotheses, best first, from tensor arrays of what `beam_search` gave at each step.
+
+    The ids and their running scores are `[N]`, with a LoD of sources and then hypotheses.
+    """
+    for argument, array in (("ids", ids), ("scores", scores)):
+        if check_variable(array, argument, "beam_search_decode").type != VarType.LOD_TENSOR_ARRAY:
+            raise TypeError(f"beam_search_decode: {argument} must be a tensor array, not {array}")
+    return emit(
+        "beam_search_decode",
+        {"Ids": ids, "Scores": scores},
+        name,
+        beam_size=at_least(1, beam_size, "beam_size", "beam_search_decode"),
+        end_id=integer(end_id, "end_id", "beam_search_decode"),
+    )

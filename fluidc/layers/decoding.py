@@ -1,1 +1,214 @@
-__all__: list[str] = []
+"""Decoding: a loop in which each step's output makes the next step's input."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fluidc.graph.defaults import default_main_program
+from fluidc.graph.variable import Variable
+from fluidc.layers import utils
+from fluidc.layers.arrays import array_write, create_array, tensor_array_to_tensor
+from fluidc.layers.builder import check_variable, current_block, emit
+from fluidc.layers.control_flow import While
+from fluidc.layers.creation import arange, assign, cast, fill_constant, zeros_like
+from fluidc.layers.decode_helpers import DecodeHelper, TrainingHelper, swap_batch_and_time
+from fluidc.layers.elementwise import (
+    elementwise_max,
+    elementwise_min,
+    increment,
+    logical_and,
+    logical_not,
+    logical_or,
+)
+from fluidc.layers.indexing import gather
+from fluidc.layers.integers import integer
+from fluidc.layers.recurrence import Recurrence, unroll
+from fluidc.layers.reductions import argmax, is_empty, reduce_all, reduce_max
+from fluidc.layers.shaping import concat, reshape
+from fluidc.layers.utils import map_structure
+
+__all__ = ["BasicDecoder", "Decoder", "dynamic_decode"]
+
+
+class Decoder:
+    """Subclass this, with `initialize` and `step`, to run your own decoder in `dynamic_decode`.
+
+    Inputs, states and outputs may be nested lists, tuples or dicts of `[batch, ...]` variables.
+    """
+
+    # A decoder that reorders its rows sets this. The flags that its `step` returns then replace
+    # the earlier ones, and the `lengths` of its states, if they have any, are the lengths.
+    tracks_own_finished = False
+
+    def initialize(self, inits: Any) -> tuple[Any, Any, Variable]:
+        """The first `(inputs, states, finished)`; `finished` has a bool for each row."""
+        raise NotImplementedError(f"{type(self).__name__} must define initialize(inits)")
+
+    def step(
+        self, time: Variable, inputs: Any, states: Any, **kwargs: Any
+    ) -> tuple[Any, Any, Any, Variable]:
+        """`(outputs, next_states, next_inputs, finished)` at the int64 `[1]` step `time`."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(time, inputs, states)")
+
+    def finalize(
+        self, outputs: Any, final_states: Any, sequence_lengths: Variable
+    ) -> tuple[Any, Any]:
+        """The `(outputs, final_states)` to return, given outputs that are `[time, batch, ...]`."""
+        return outputs, final_states
+
+    def _impute(self, outputs: Any, new_states: Any, old_states: Any, finished: Variable) -> Any:
+        """`new_states`, but with the old ones in rows that had finished before this step."""
+        return map_structure(
+            lambda new, old: emit(
+                "freeze_finished", {"New": new, "Old": old, "Finished": finished}
+            ),
+            new_states,
+            old_states,
+        )
+
+
+class BasicDecoder(Decoder):
+    """Runs `cell` and then `output_fn`; `helper` picks ids from the result, and the next inputs."""
+
+    class OutputWrapper(NamedTuple):
+        cell_outputs: Any
+        sample_ids: Variable
+
+    def __init__(
+        self, cell: Any, helper: DecodeHelper, output_fn: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.cell, self.helper, self.output_fn = cell, helper, output_fn
+
+    def initialize(self, initial_cell_states: Any) -> tuple[Any, Any, Variable]:
+        inputs, finished = self.helper.initialize()
+        return inputs, initial_cell_states, finished
+
+    def step(
+        self, time: Variable, inputs: Any, states: Any, **kwargs: Any
+    ) -> tuple[Any, Any, Any, Variable]:
+        outputs, states = self._run_cell(inputs, states, **kwargs)
+        ids = self.helper.sample(time=time, outputs=outputs, states=states)
+        ids.stop_gradient = True
+        finished, next_inputs, next_states = self.helper.next_inputs(
+            time=time, outputs=outputs, states=states, sample_ids=ids
+        )
+        return self.OutputWrapper(outputs, ids), next_states, next_inputs, finished
+
+    def _run_cell(self, inputs: Any, states: Any, /, **kwargs: Any) -> tuple[Any, Any]:
+        outputs, states = self.cell(inputs, states, **kwargs)
+        return outputs if self.output_fn is None else self.output_fn(outputs), states
+
+
+def dynamic_decode(
+    decoder: Decoder,
+    inits: Any = None,
+    max_step_num: int | None = None,
+    output_time_major: bool = False,
+    impute_finished: bool = False,
+    is_test: bool = False,
+    return_length: bool = False,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    """Repeat `decoder.step(..., **kwargs)` until all rows finish, or for `max_step_num + 1` steps.
+
+    Returns `(outputs, final_states)`, and the int64 lengths too with `return_length`. Outputs are
+    `[batch, time, ...]`, or `[time, batch, ...]` with `output_time_major`. A finished row goes on
+    computing; `impute_finished` freezes its states, but not its outputs. `is_test` changes nothing.
+    """
+    if not callable(getattr(decoder, "step", None)):
+        raise TypeError(f"dynamic_decode: decoder must be a Decoder, but is {decoder!r}")
+    limit = None
+    if max_step_num is not None:
+        last = integer(max_step_num, "max_step_num", "dynamic_decode")
+        limit = fill_constant([1], "int64", max(last, 0) + 1)
+    decode = _teacher_forced if _is_teacher_forcing(decoder) else _looped
+    outputs, states, lengths = decode(decoder, inits, limit, impute_finished, kwargs)
+    lengths.stop_gradient = True
+    # In Fluid, this error is how a decoder says that it has nothing to finalize.
+    with contextlib.suppress(NotImplementedError):
+        outputs, states = decoder.finalize(outputs, states, lengths)
+    if not output_time_major:
+        outputs = map_structure(swap_batch_and_time, outputs)
+    return (outputs, states, lengths) if return_length else (outputs, states)
+
+
+def _copied(nest: Any, what: str) -> Any:
+    return map_structure(lambda x: assign(check_variable(x, what, "dynamic_decode")), nest)
+
+
+def _overwrite(old: Any, new: Any) -> None:
+    """Assign all at once: a value that moves to another place is copied first."""
+    targets, values = utils.flatten(old), utils.flatten(new)
+    moving = {target.name for target in targets}
+    values = [assign(value) if value.name in moving else value for value in values]
+    for target, value in zip(targets, values, strict=True):
+        assign(value, target)
+
+
+def _check_nested_alike(old: Any, new: Any, what: str) -> None:
+    if utils.outline(old) != utils.outline(new):
+        raise ValueError(
+            f"dynamic_decode: the step took {what} nested as {utils.outline(old)}, "
+            f"but returned {utils.outline(new)}"
+        )
+
+
+def _looped(
+    decoder: Decoder, inits: Any, limit: Variable | None, impute: bool, kwargs: dict[str, Any]
+) -> tuple[Any, Any, Variable]:
+    """The time-major outputs, final states and lengths of any decoder."""
+    inputs, states, finished = _copied(decoder.initialize(inits), "each initial input and state")
+    time, lengths = fill_constant([1], "int64", 0), cast(zeros_like(finished), "int64")
+    # An empty batch takes one step, which gives the outputs their shapes.
+    running = logical_or(logical_not(reduce_all(finished)), is_empty(finished))
+    is_own = getattr(decoder, "tracks_own_finished", False)
+    outside = current_block()
+    with While(running).block():
+        outputs, new_states, new_inputs, new_finished = decoder.step(time, inputs, states, **kwargs)
+        _check_nested_alike(inputs, new_inputs, "inputs")
+        _check_nested_alike(states, new_states, "states")
+        if impute:
+            new_states = decoder._impute(outputs, new_states, states, finished)
+        if is_own and hasattr(new_states, "lengths"):
+            new_lengths = new_states.lengths
+        else:
+            new_lengths = lengths + cast(logical_not(finished), "int64")
+        if not is_own:
+            new_finished = logical_or(new_finished, finished)
+        with default_main_program()._in_block(outside):
+            arrays = map_structure(lambda x: create_array(x.dtype), outputs)
+        map_structure(lambda x, array: array_write(x, time, array), outputs, arrays)
+        _overwrite(
+            (inputs, states, finished, lengths), (new_inputs, new_states, new_finished, new_lengths)
+        )
+        increment(time)
+        logical_not(reduce_all(finished), running)
+        if limit is not None:
+            logical_and(running, time < limit, running)
+    stacked = map_structure(lambda a: tensor_array_to_tensor(a, 0, use_stack=True)[0], arrays)
+    return stacked, states, lengths
+
+
+def _is_teacher_forcing(decoder: Any) -> bool:
+    """Whether every input is known beforehand: no subclass or instance has methods of its own."""
+    if type(decoder) is not BasicDecoder or type(decoder.helper) is not TrainingHelper:
+        return False
+    overridden = {*vars(decoder), *vars(decoder.helper)}
+    return overridden.isdisjoint(("initialize", "step", "sample", "next_inputs"))
+
+
+def _teacher_forced(
+    decoder: Any, inits: Any, limit: Variable | None, impute: bool, kwargs: dict[str, Any]
+) -> tuple[Any, Any, Variable]:
+    """What `_looped` gives, from the loop of `rnn`, whose step is compiled."""
+    helper, zero = decoder.helper, fill_constant([1], "int64", 0)
+    lengths = elementwise_max(cast(helper.sequence_length, "int64"), zero)
+    if limit is not None:
+        lengths = elementwise_min(lengths, limit)
+    # Unlike a slice, `gather` refuses a length beyond the steps that there are.
+    times = arange(0, reduce_max(concat([zero, reshape(lengths, [-1])])), 1, "int64")
+    inputs = map_structure(lambda x: gather(x, times), helper._time_major_inputs())
+    loop = Recurrence("dynamic_decode", "time_major")
+    loop.lengths = lengths if impute else None
+    outputs, states = unroll(loop, decoder._run_cell, inputs, _copied(inits, "inits"), kwargs)
+    return decoder.OutputWrapper(outputs, argmax(outputs, -1)), states, lengths

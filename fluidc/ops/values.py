@@ -88,6 +88,17 @@ def innermost_offsets(lod: Lod, slot: str = "X") -> Array:
     return lod[-1]
 
 
+def row_offsets(lod: Lod, rows: int, slot: str = "X") -> Array:
+    """`innermost_offsets`, checked: a LoD that was only passed on may no longer fit the rows."""
+    offsets = innermost_offsets(lod, slot)
+    if offsets[-1] != rows:
+        raise ValueError(
+            f"the sequences of {slot} add up to {offsets[-1]} rows, but it has {rows}. "
+            "If an earlier layer changed the rows, give them new sequences with lod_reset"
+        )
+    return offsets
+
+
 def lod_problem(lod: Lod, rows: int) -> str | None:
     """Why `lod` does not describe `rows` rows, and the likely fix; None if it does."""
     for level, offsets in enumerate(lod):

@@ -7,6 +7,8 @@ from pathlib import Path
 from fluidc._kernels import threads
 
 _is_chosen = False
+# The most cores that fall to this process, when others of its job run on the same host.
+_share = math.inf
 
 
 def set_num_threads(count: int | None) -> None:
@@ -39,8 +41,21 @@ def default_thread_count() -> int:
 
 def usable_cores() -> int:
     """The cores that CPU affinity and any cgroup quota leave to this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min(cores or 1, cgroup_quota())))
+    return max(1, int(min(len(allowed_cores()), cgroup_quota(), _share)))
+
+
+def allowed_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def share_with(processes: list[set[int]], own: int) -> None:
+    """Default to a fair part of the cores, given those that each process on the host may use."""
+    global _share
+    part = sum(1 / sum(core in other for other in processes) for core in processes[own])
+    _share = min(round(part, 6), cgroup_quota() / len(processes))
+    follow_environment()
 
 
 def cgroup_quota(root: Path = Path("/")) -> float:

@@ -55,9 +55,9 @@ def sum_middle(x: Array, scale: float = 1.0) -> Array:
     return out.reshape(rows, cols)
 
 
-def line_keys(key: int, count: int) -> Array:
-    """A uint64 for each of `count` rows: `ops.entropy.mix(key, row)`."""
-    z = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+def mixed(keys: Any, numbers: Array) -> Array:
+    """A new uint64 key from each key and number: one round of SplitMix64."""
+    z = (numbers + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + keys
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
@@ -67,6 +67,6 @@ def dropout_mask(like: Array, probability: float, kept: float, key: int) -> Arra
     """Zero with `probability`, else `kept`. Each entry depends on `key`, its row and its column."""
     mask = np.empty(like.shape, like.dtype)
     if mask.size:
-        keys = line_keys(key, len(mask))[:, None]
+        keys = mixed(np.uint64(key), np.arange(len(mask)))[:, None]
         rowwise.apply("dropout_mask", (mask.reshape(len(mask), -1), keys), (probability, kept))
     return mask

@@ -1,1 +1,242 @@
-__all__: list[str] = []
+"""Loops and branches whose course is decided while the program runs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from fluidc.graph.defaults import default_main_program
+from fluidc.graph.dtypes import VarType
+from fluidc.graph.program import Block
+from fluidc.graph.variable import Variable
+from fluidc.layers import utils
+from fluidc.layers.builder import Layer, check_variable, current_block, emit
+from fluidc.layers.creation import assign, fill_constant
+from fluidc.passes.lower import outer_names
+
+__all__ = ["Switch", "While", "case", "cond", "switch_case", "while_loop"]
+
+Branch = Callable[[], Any]
+
+
+def _check_condition(value: Any, argument: str, layer: str) -> Variable:
+    sizes = check_variable(value, argument, layer).shape
+    if value.dtype != VarType.BOOL or any(size not in (1, -1) for size in sizes):
+        raise TypeError(f"{layer}: {argument} must be one bool, but is {value}")
+    return value
+
+
+def _check_callable(value: Any, argument: str, layer: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{layer}: {argument} must be callable, but is a {type(value).__name__}")
+
+
+def _step_scopes() -> Variable:
+    return current_block().create_var(type=VarType.STEP_SCOPES)
+
+
+@contextlib.contextmanager
+def _only_if(condition: Variable) -> Iterator[Block]:
+    with default_main_program()._in_block() as block:
+        yield block
+    reads, writes = outer_names(block)
+    current_block().append_op(
+        "conditional_block",
+        {"Cond": condition, "Input": reads},
+        {"Out": writes, "Scope": _step_scopes()},
+        {"sub_block": block, "is_scalar_condition": True},
+    )
+
+
+class While:
+    """`with While(cond).block():` repeats the block, which must update `cond`, while it holds."""
+
+    def __init__(self, cond: Variable, is_test: bool = False, name: str | None = None) -> None:
+        self.cond_var = _check_condition(cond, "cond", "While")
+        self.is_test = is_test
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        with default_main_program()._in_block() as block:
+            yield
+        reads, writes = outer_names(block)
+        current_block().append_op(
+            "while",
+            {"X": list(dict.fromkeys(reads + writes)), "Condition": self.cond_var},
+            {"Out": writes, "StepScopes": _step_scopes()},
+            {"sub_block": block, "is_test": bool(self.is_test)},
+        )
+
+
+def while_loop(
+    cond: Callable[..., Variable],
+    body: Callable[..., Any],
+    loop_vars: Sequence[Any],
+    is_test: bool = False,
+    name: str | None = None,
+) -> Sequence[Any]:
+    """`while cond(*loop_vars): loop_vars = body(*loop_vars)`. It overwrites `loop_vars`."""
+    _check_callable(cond, "cond", "while_loop")
+    _check_callable(body, "body", "while_loop")
+    if not isinstance(loop_vars, list | tuple):
+        raise TypeError(f"while_loop: loop_vars must be a list, but is {loop_vars!r}")
+    if not loop_vars:
+        raise ValueError("while_loop: loop_vars is empty")
+    old = [check_variable(v, "loop_vars", "while_loop") for v in utils.flatten(loop_vars)]
+    running = assign(_check_condition(cond(*loop_vars), "the result of cond", "while_loop"))
+    with While(running, is_test, name).block():
+        result = body(*loop_vars)
+        result = result if isinstance(result, list | tuple) else [result]
+        if utils.outline(result) != utils.outline(loop_vars):
+            raise ValueError(
+                f"while_loop: body must return values nested like loop_vars, "
+                f"{utils.outline(loop_vars)}, but returned {utils.outline(result)}"
+            )
+        # All variables change at once, so those that move to another place are copied first.
+        new = [
+            assign(value) if value is not own and any(value is other for other in old) else value
+            for value, own in zip(utils.flatten(result), old, strict=True)
+        ]
+        for value, own in zip(new, old, strict=True):
+            if value is not own:
+                assign(value, own)
+        assign(cond(*loop_vars), running)
+    return loop_vars
+
+
+def cond(
+    pred: Variable,
+    true_fn: Branch | None = None,
+    false_fn: Branch | None = None,
+    name: str | None = None,
+) -> Any:
+    """`true_fn() if pred else false_fn()`. Only the branch that is taken runs."""
+    _check_condition(pred, "pred", "cond")
+    layer, outer = Layer("cond", name), current_block()
+    # Both are read before either branch runs, since a branch may overwrite `pred`.
+    conditions = assign(pred), emit("logical_not", {"X": pred})
+    merged: list[Variable] = []
+    returned = []
+    for argument, function, condition in zip(
+        ("true_fn", "false_fn"), (true_fn, false_fn), conditions, strict=True
+    ):
+        if function is None:
+            returned.append(None)
+            continue
+        _check_callable(function, argument, "cond")
+        with _only_if(condition):
+            returned.append(result := function())
+            _check_same_structure(returned)
+            values = [] if result is None else utils.flatten(result)
+            for position, value in enumerate(values):
+                check_variable(value, f"what {argument} returns", "cond")
+                if len(merged) < len(values):
+                    with default_main_program()._in_block(outer):
+                        merged.append(layer.variable(type=value.type, stop_gradient=True))
+                    assign(value, merged[position])
+                else:
+                    _merge(value, merged[position])
+    _check_same_structure(returned)
+    return None if returned[0] is None else utils.pack_sequence_as(returned[0], merged)
+
+
+def _check_same_structure(returned: list[Any]) -> None:
+    outlines = ["nothing" if result is None else utils.outline(result) for result in returned]
+    if len(set(outlines)) > 1:
+        raise ValueError(
+            f"cond: true_fn and false_fn must return values nested alike, "
+            f"but return {outlines[0]} and {outlines[1]}"
+        )
+
+
+def _merge(value: Variable, target: Variable) -> None:
+    """Assign the second branch's result. Sizes in which the branches differ become unknown."""
+    first = target.shape
+    assign(value, target)
+    if len(first) == len(value.shape):
+        target.shape = tuple(a if a == b else -1 for a, b in zip(first, value.shape, strict=True))
+    else:
+        target.shape = first
+
+
+def case(
+    pred_fn_pairs: Sequence[tuple[Variable, Branch]],
+    default: Branch | None = None,
+    name: str | None = None,
+) -> Any:
+    """The first branch whose predicate holds; else `default`, or without one the last branch."""
+    is_list = isinstance(pred_fn_pairs, list | tuple) and len(pred_fn_pairs) > 0
+    if not is_list or not all(isinstance(p, tuple) and len(p) == 2 for p in pred_fn_pairs):
+        raise TypeError("case: pred_fn_pairs must be a list of (predicate, function) tuples")
+    for pred, function in pred_fn_pairs:
+        _check_condition(pred, "a predicate in pred_fn_pairs", "case")
+        _check_callable(function, "a function in pred_fn_pairs", "case")
+    if default is None:
+        *pred_fn_pairs, (_, default) = pred_fn_pairs
+    _check_callable(default, "default", "case")
+    otherwise: Branch = default
+
+    def from_branch(index: int) -> Any:
+        if index == len(pred_fn_pairs):
+            return otherwise()
+        return cond(*pred_fn_pairs[index], lambda: from_branch(index + 1), name)
+
+    return from_branch(0)
+
+
+def switch_case(
+    branch_index: Variable, branch_fns: Any, default: Branch | None = None, name: str | None = None
+) -> Any:
+    """The branch numbered `branch_index`; else `default`, or without one the highest numbered.
+
+    `branch_fns` is a dict, a list of (number, function) pairs, or a list of functions.
+    """
+    dtype = check_variable(branch_index, "branch_index", "switch_case").dtype
+    if dtype not in (VarType.UINT8, VarType.INT32, VarType.INT64):
+        raise TypeError(f"switch_case: branch_index must be an integer, but is {branch_index}")
+    if not isinstance(branch_fns, list | tuple | dict) or not branch_fns:
+        raise TypeError(f"switch_case: branch_fns must be a list or a dict, but is {branch_fns!r}")
+    pairs = list(branch_fns.items() if isinstance(branch_fns, dict) else branch_fns)
+    pairs = list(enumerate(pairs)) if all(map(callable, pairs)) else pairs
+    if not all(isinstance(p, tuple) and len(p) == 2 and isinstance(p[0], int) for p in pairs):
+        raise TypeError("switch_case: branch_fns must hold functions, or (int, function) tuples")
+    if len(dict(pairs)) != len(pairs):
+        raise ValueError(f"switch_case: branch_fns repeats a key: {[key for key, _ in pairs]}")
+    branches = [
+        (emit("equal", {"X": branch_index, "Y": fill_constant([1], dtype, key)}), function)
+        for key, function in pairs
+    ]
+    return case(branches, max(pairs)[1] if default is None else default, name)
+
+
+class Switch:
+    """`with Switch() as s:`, then `with s.case(condition):` blocks and `with s.default():`.
+
+    The first block whose condition holds runs; it acts by assigning to outer variables.
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        self._is_open = False
+        self._none_so_far: Variable | None = None
+
+    def __enter__(self) -> "Switch":
+        self._is_open = True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_open = False
+
+    def case(self, condition: Variable) -> contextlib.AbstractContextManager[Block]:
+        if not self._is_open:
+            raise ValueError("Switch: case must be used inside `with Switch() as switch:`")
+        taken = _check_condition(condition, "condition", "Switch.case")
+        skipped = emit("logical_not", {"X": condition})
+        if self._none_so_far is not None:
+            taken = emit("logical_and", {"X": self._none_so_far, "Y": taken})
+            skipped = emit("logical_and", {"X": self._none_so_far, "Y": skipped})
+        self._none_so_far = skipped
+        return _only_if(taken)
+
+    def default(self) -> contextlib.AbstractContextManager[Block]:
+        if not self._is_open or self._none_so_far is None:
+            raise ValueError("Switch: default must follow at least one case")
+        return _only_if(self._none_so_far)

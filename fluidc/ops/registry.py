@@ -34,6 +34,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fluidc.graph.dtypes import VarType, as_var_type
 from fluidc.ops.values import Shape
 
@@ -153,6 +155,9 @@ class OpDef:
         for key, value in complete.items():
             if value is REQUIRED:
                 raise ValueError(f"the attribute '{key}' is missing")
+            if isinstance(value, float) and abs(value) < 2**24:
+                # A model file holds single precision, and a saved model must compute the same.
+                complete[key] = float(np.float32(value))
         return complete
 
     def infer_outputs(

@@ -6,8 +6,16 @@ from typing import NamedTuple
 from fluidc.passes.composites import expand_composites
 from fluidc.passes.dead_code import drop_dead_code
 from fluidc.passes.differentiate import differentiate
+from fluidc.passes.fusion import drop_identities, fuse_fc
 from fluidc.passes.group_updates import group_updates
 from fluidc.passes.ir import Graph
+from fluidc.passes.loops import (
+    compile_loops,
+    hoist_invariants,
+    hoist_lookups,
+    sink_projections,
+    skip_padding,
+)
 from fluidc.passes.sparse_gradients import adapt_sparse_gradients
 
 
@@ -24,6 +32,14 @@ PASSES = (
     Pass(adapt_sparse_gradients, optional=False),
     Pass(expand_composites, optional=False),
     Pass(drop_dead_code, optional=False),
+    Pass(drop_identities),
+    Pass(hoist_invariants),
+    Pass(hoist_lookups),
+    Pass(drop_dead_code, optional=False),
+    Pass(fuse_fc),
+    Pass(sink_projections),
+    Pass(skip_padding),
+    Pass(compile_loops),
     Pass(differentiate, optional=False),
     Pass(drop_dead_code, optional=False),
     Pass(group_updates),

@@ -37,23 +37,23 @@ class Builder:
 
     def scan(
         self,
-        step: Callable[..., tuple[Sequence[Value], Sequence[Value]]],
+        step: Callable[..., list[Value]],
         sequences: Value,
         states: Sequence[Value],
         reverse: bool,
     ) -> list[Value]:
-        """Run `step(build, x, *states) -> (outputs, states)` along the innermost LoD level."""
+        """Each state after each `step(build, x, *states)` along the innermost LoD level."""
         inner = Builder(self.origin)
         params = [value.renamed(f"{self.origin.type}.step") for value in (sequences, *states)]
-        step_outputs, new_states = step(inner, *params)
-        body = Graph(params, inner.nodes, [*step_outputs, *new_states])
+        new_states = step(inner, *params)
+        body = Graph(params, inner.nodes, new_states * 2)
         inputs = {"Inputs": [sequences], "InitialStates": list(states)}
         outputs = {
-            "Outputs": [value.renamed(value.name) for value in step_outputs],
+            "Outputs": [value.renamed(value.name) for value in new_states],
             "FinalStates": [value.renamed(value.name) for value in new_states],
         }
         node = self.origin.derived(
-            "scan", inputs, outputs, body=body, layout="rows", reverse=reverse
+            "scan", inputs, outputs, body=body, layout="sequences", level=-1, reverse=reverse
         )
         self.nodes.append(node)
         return outputs["Outputs"]

@@ -146,7 +146,7 @@ class _Sweep:
         body = _copy_of(node.attrs["body"])
         del body.results[node.attrs["recording"].results :]
         outputs = {s: [v.renamed(v.name) for v in vs] for s, vs in node.outputs.items()}
-        attrs = {**node.attrs, "body": body, "recording": None}
+        attrs = {**node.attrs, "body": body, "recording": None, "compiler": None}
         twin = Node(node.op, dict(node.inputs), outputs, attrs, node.label, node.origin)
         self.emitted.append(twin)
         return twin

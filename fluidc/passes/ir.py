@@ -92,8 +92,11 @@ class Node:
         return Node(op, inputs, outputs, complete, self.label, self.origin, self.role, self.stream)
 
     def update_captures(self) -> None:
-        """List in the slot `Captured` the outer values that the body uses."""
-        if "body" in self.attrs:
+        """List in the slot `Captured` the outer values that the body uses.
+
+        Once the loop is differentiated the list is fixed, since its gradient goes by position.
+        """
+        if "body" in self.attrs and not self.attrs.get("recording"):
             self.inputs["Captured"] = self.attrs["body"].free_values()
 
 
@@ -139,6 +142,12 @@ class Graph:
 
     def __str__(self) -> str:
         return "\n".join(_Printer().lines(self, "graph"))
+
+
+def stopped_names(root: Graph) -> set[str]:
+    """The variables that some gradient must not pass through, which no fusion may hide."""
+    requests = (n for graph in root.walk() for n in graph.nodes if n.type == "backward")
+    return {name for node in requests for name in node.attrs["stopped"]}
 
 
 class _Printer:

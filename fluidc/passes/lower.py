@@ -249,7 +249,9 @@ class _BlockLowering:
         results = attrs["step_outputs"] + attrs["new_states"]
         slots = {s: op.input(s) for s in ("Inputs", "InitialStates", "StaticInputs", "Lengths")}
         outputs = {slot: op.output(slot) for slot in ("Outputs", "FinalStates")}
-        options = {key: attrs[key] for key in ("layout", "reverse", "hold_outputs", "presorted")}
+        options = {
+            key: attrs[key] for key in ("layout", "reverse", "hold_outputs", "presorted", "level")
+        }
         return self._scan(op, slots, outputs, params, results, options)
 
     def _scan(

@@ -51,6 +51,7 @@ class Plan:
             node.op.is_random and not node.bodies and not node.attrs.get("is_test")
             for node in nodes
         )
+        self.rank = program._rank
         self.is_startup = bool(self.stores) and not self.graph.params and not fetches
         self.function = compile_graph(self.graph, options)
 
@@ -102,7 +103,7 @@ class Plan:
         if self.is_startup:
             return mix(seed, -1)
         scope._random_step += 1
-        return mix(seed, scope._random_step)
+        return mix(seed, scope._random_step + (self.rank << 48))
 
     def _missing(self, name: str, feed: Mapping[str, Any]) -> EnforceNotMet:
         if name in self.persistable:

@@ -108,7 +108,7 @@ def _reached(block: Block, targets: list[Variable], stopped: set[str]) -> list[V
         return variable.dtype in FLOATS or variable.type == VarType.LOD_TENSOR_ARRAY
 
     names = {target.name for target in targets if admits(target.name)}
-    for op in reversed(_operators_before(block)):
+    for op in reversed(operators_before(block)):
         inputs, outputs = OPERATORS[op.type].gradient_paths if op.type in OPERATORS else ((), ())
         if any(name in names for slot in outputs for name in op.outputs.get(slot, ())):
             names.update(filter(admits, (n for slot in inputs for n in op.inputs.get(slot, ()))))
@@ -116,8 +116,8 @@ def _reached(block: Block, targets: list[Variable], stopped: set[str]) -> list[V
     return [variable for variable in variables if variable.type == VarType.LOD_TENSOR]
 
 
-def _operators_before(block: Block) -> list[Operator]:
-    outer = _operators_before(block.program.blocks[block.parent_idx]) if block.idx else []
+def operators_before(block: Block) -> list[Operator]:
+    outer = operators_before(block.program.blocks[block.parent_idx]) if block.idx else []
     return outer + block.ops
 
 

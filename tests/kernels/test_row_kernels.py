@@ -265,7 +265,7 @@ def dropout_mask_twin(keys, columns, probability, kept):
 @given(shape=SHAPES, dtype=DTYPES, probability=st.floats(0, 1), key=st.integers(0, 2**64 - 1))
 def test_dropout_mask(kernel_variant, shape, dtype, probability, key):
     mask = dense.dropout_mask(np.empty(shape, dtype), probability, 2.0, key).reshape(shape[0], -1)
-    keys = dense.line_keys(key, shape[0])[:, None]
+    keys = dense.mixed(np.uint64(key), np.arange(shape[0]))[:, None]
     np.testing.assert_array_equal(mask, dropout_mask_twin(keys, mask.shape[1], probability, 2.0))
 
 

@@ -34,10 +34,10 @@ def _end_rows(offsets: Array, pooltype: str) -> Array:
     return offsets[:-1] if pooltype == "FIRST" else offsets[1:] - 1
 
 
-@operator("sequence_pool", outputs="Out Out.lod", infer=_pool_spec, spare="MaxIndex")
+@operator("sequence_pool", outputs="Out Out.lod saved", infer=_pool_spec, spare="MaxIndex")
 def sequence_pool(
     x: Array, x_lod: Lod, *, pooltype: str = "AVERAGE", pad_value: float = 0.0
-) -> tuple[Array, Lod]:
+) -> tuple[Array, Lod, tuple[Array, ...]]:
     _check_pool_type(pooltype)
     offsets, rows = row_offsets(x_lod, len(x)), as_rows(x)
     lengths = lengths_of(offsets)
@@ -51,19 +51,24 @@ def sequence_pool(
         out = _divided(segments.pool(rows, offsets), lengths, pooltype)
     if not lengths.all():
         out[lengths == 0] = pad_value
-    return out.reshape(len(out), *x.shape[1:]), x_lod[:-1]
+    # Only the gradient of a maximum needs the values.
+    saved = (rows, out) if pooltype == "MAX" else ()
+    return out.reshape(len(out), *x.shape[1:]), x_lod[:-1], saved
 
 
 @sequence_pool.gradient("X")
-def sequence_pool_grad(x: Array, x_lod: Lod, out: Array, d_out: Array, *, pooltype: str) -> Array:
+def sequence_pool_grad(
+    x_shape: Shape, x_lod: Lod, saved: tuple[Array, ...], d_out: Array, *, pooltype: str
+) -> Array:
     offsets, d_rows = x_lod[-1], as_rows(d_out)
     lengths = lengths_of(offsets)
     if pooltype in ("FIRST", "LAST"):
-        d_x, ends = np.zeros(x.shape, x.dtype), _end_rows(offsets, pooltype)
+        d_x, ends = np.zeros(x_shape, d_out.dtype), _end_rows(offsets, pooltype)
         return copy_runs(d_x, ends, d_out, np.arange(len(d_out)), np.minimum(lengths, 1))
     if pooltype == "MAX":
-        return segments.max_pool_grad(as_rows(x), offsets, as_rows(out), d_rows).reshape(x.shape)
-    return repeated(_divided(d_rows, lengths, pooltype), offsets).reshape(x.shape)
+        rows, tops = saved
+        return segments.max_pool_grad(rows, offsets, tops, d_rows).reshape(x_shape)
+    return repeated(_divided(d_rows, lengths, pooltype), offsets).reshape(x_shape)
 
 
 @operator("sequence_softmax", lod="X")

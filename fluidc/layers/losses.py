@@ -153,7 +153,7 @@ def label_smooth(
 ) -> Variable:
     """`(1 - epsilon) * label + epsilon * prior_dist`, in the dtype of `label`.
 
-    The prior is `[1, C]`, and uniform by default.
+    The prior is `[1, C]`, and uniform by default. No gradient passes through.
     """
     if not 0 <= epsilon <= 1:
         raise ValueError(f"label_smooth: epsilon must be in [0, 1], but is {epsilon}")

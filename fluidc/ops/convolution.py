@@ -99,7 +99,7 @@ def _windows(x: Array, sweeps: list[Sweep], fill: float) -> Array:
 
 
 def _overlap_added(windows: Array, sweep: Sweep) -> Array:
-    """`[..., positions, window]` summed into `[..., size]`, in as few steps as either axis allows."""
+    """`[..., positions, window]` summed into `[..., size]`, looping over the shorter axis."""
     total = np.zeros((*windows.shape[:-2], sweep.size + sum(sweep.margin)), windows.dtype)
     near, far = sweep.stride, sweep.dilation
     if sweep.positions > sweep.window:

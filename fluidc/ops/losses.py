@@ -187,8 +187,3 @@ def label_smooth(x: Array, prior_dist: Array | None, *, epsilon: float = 0.0) ->
         return x * (1 - epsilon) + epsilon / max(x.shape[-1], 1)
     check_shape("the flattened prior", (prior_dist.size,), x.shape[-1:])
     return x * (1 - epsilon) + prior_dist.ravel() * epsilon
-
-
-@label_smooth.gradient("X")
-def label_smooth_grad(d_out: Array, *, epsilon: float) -> Array:
-    return d_out * (1 - epsilon)

@@ -8,15 +8,16 @@ from fluidc.ops.shaping import flattened
 from fluidc.ops.sizes import check_floats, check_shape
 from fluidc.ops.values import Array, Shape
 
+# As in Fluid, no row counts as shorter than this, so a row of zeros has a cosine of 0.
+_SHORTEST = 1e-4
+
 # Rows of unit length, and the reciprocals of the lengths that they had.
 Directions = tuple[Array, Array]
 
 
 def _directions(x: Array) -> Directions:
-    """As in Fluid, a row of zeros counts as having the length 1."""
     rows = x.reshape(flattened(x.shape, 1))
-    lengths = np.sqrt((rows * rows).sum(1, keepdims=True))
-    inverse = np.reciprocal(lengths, out=np.ones_like(lengths), where=lengths != 0)
+    inverse = 1 / np.maximum(np.sqrt((rows * rows).sum(1, keepdims=True)), _SHORTEST)
     return rows * inverse, inverse
 
 

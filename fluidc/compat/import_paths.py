@@ -10,6 +10,7 @@ from typing import Any
 
 from fluidc.compat.framework import PADDLE_VERSION
 from fluidc.compat.unsupported import DOWNLOADS, DYGRAPH, GPU, IMAGES, SERVERS, stand_in
+from fluidc.runtime import flags
 
 # Paths below `fluidc` that are other names for one of its modules.
 ALIASES = {
@@ -86,6 +87,7 @@ def install_as_paddle() -> None:
             f"another paddle is already imported ({getattr(present, '__file__', None)}); "
             "call fluidc.install_as_paddle() before anything imports it"
         )
+    flags.update(number_arrays=True)
     readers = importlib.import_module("fluidc.io.readers")
     sys.modules["paddle"] = _new_module(
         "paddle",

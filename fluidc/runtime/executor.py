@@ -10,6 +10,7 @@ from fluidc.ops.values import Lod, TensorArray
 from fluidc.runtime import flags
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.plan import Plan
+from fluidc.runtime.scalars import NumberArray
 from fluidc.runtime.scope import Scope, global_scope
 from fluidc.runtime.tensor import LoDTensor, LoDTensorArray
 
@@ -61,7 +62,8 @@ class Executor:
             feed = {**reader._next_feed(feed), **feed}
         plan = plan_for(program, tuple(feed), fetch_list, use_prune)
         values, lods = plan.run(feed, scope, program._seed)
-        if return_numpy and not any(lods) and TensorArray not in map(type, values):
+        as_they_are = return_numpy and not any(lods) and not flags.options.number_arrays
+        if as_they_are and TensorArray not in map(type, values):
             return values
         return list(map(as_numpy if return_numpy else as_tensor, values, lods, plan.fetches))
 
@@ -154,4 +156,4 @@ def as_numpy(value: Any, lod: Lod, name: str) -> Any:
             f"fetch '{name}' holds sequences (LoD), which a NumPy array cannot describe. Pass "
             "return_numpy=False, then use numpy.array(t) and t.recursive_sequence_lengths()"
         )
-    return value
+    return value.view(NumberArray) if flags.options.number_arrays and value.size == 1 else value

@@ -22,6 +22,8 @@ class Options(NamedTuple):
 
     disabled_passes: frozenset[str] = frozenset()
     check_nan_inf: bool = False
+    # Whether a fetch of one element is a NumberArray.
+    number_arrays: bool = False
     # Called with an operator's type, and its start and end in nanoseconds.
     tracer: Callable[[str, int, int], None] | None = None
 

@@ -34,7 +34,9 @@ class Field:
                 entries = list(itertools.chain.from_iterable(entries)) if level else entries
                 lod.append(offsets_of(list(map(len, entries))))
             array = self._joined(entries) if lod else np.array(entries, self.dtype)
-            if array.ndim != len(self.shape) and self.shape and self.shape.count(-1) <= 1:
+            if not len(array) and self.shape:
+                array = np.empty([0, *(max(size, 0) for size in self.shape[1:])], self.dtype)
+            elif array.ndim != len(self.shape) and self.shape and self.shape.count(-1) <= 1:
                 array = array.reshape(self.shape)
         except (ValueError, TypeError, OverflowError) as error:
             hint = (

@@ -39,7 +39,7 @@ def _step(
     powers: States = (),
 ) -> States:
     """Overwrite the states and powers with `rule(*states, *powers, gradient, rate)`."""
-    changes = []
+    changes: list[tuple[Array, Any]] = []
     for given, rate, *old in zip(grad, learning_rate, *states, *powers, strict=True):
         gradient, param, tensors = dense_gradient.compute(given), old[0], old[: len(states)]
         for what, other in (("gradient", gradient), *(("state", state) for state in tensors)):
@@ -145,8 +145,10 @@ def adadelta(
 ) -> States:
     def rule(p: Array, squares: Array, moves: Array, g: Array, _: float) -> tuple[Array, ...]:
         squares = _blend(squares, g * g, rho)
-        move = np.sqrt((moves + epsilon) / (squares + epsilon)) * g
-        return p - move, squares, _blend(moves, move * move, rho)
+        scaled = g / np.sqrt(squares + epsilon)
+        moves = _blend(moves, (moves + epsilon) * scaled * scaled, rho)
+        # The paper steps with the old average of moves; Fluid steps with the new one.
+        return p - np.sqrt(moves + epsilon) * scaled, squares, moves
 
     return _step(rule, (param, avg_squared_grad, avg_squared_update), grad, learning_rate)
 

@@ -55,7 +55,9 @@ class MetricBase:
             if isinstance(value, np.ndarray):
                 setattr(self, key, np.zeros_like(value))
             else:
-                setattr(self, key, type(value)() if np.isscalar(value) else None)
+                setattr(
+                    self, key, type(value)() if isinstance(value, int | float | np.number) else None
+                )
 
     def get_config(self) -> dict[str, Any]:
         """The metric's name, and a copy of its state."""

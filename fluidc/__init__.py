@@ -3,7 +3,7 @@
 The public API is what docs/api.md lists. Every other name is private, and may change.
 """
 
-from fluidc import contrib, io, layers, nets
+from fluidc import contrib, distributed, io, layers, nets
 from fluidc._kernels.cores import get_num_threads, set_num_threads
 from fluidc._version import __version__
 from fluidc.compat.api import *

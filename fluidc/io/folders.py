@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from fluidc._kernels.ranks import may_save
+from fluidc._kernels.ranks import may_save
 from fluidc.errors import EnforceNotMet
 
 PathLike = str | os.PathLike[str]
@@ -84,7 +86,14 @@ def reading(folder: PathLike) -> Iterator[Snapshot]:
 
 
 def write_files(folder: PathLike, files: Mapping[str, Writer | None]) -> None:
-    """Replace all of these files, or none. None in place of a writer removes that file."""
+    """Replace all of these files, or none. None in place of a writer removes that file.
+
+    The ranks of an MPI job have the same parameters, so only the first one writes.
+    """
+    if not may_save():
+        return
+    if not may_save():
+        return
     folder = Path(folder)
     targets = {name: member_path(folder, name) for name in files}
     folder.mkdir(parents=True, exist_ok=True)

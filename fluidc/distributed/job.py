@@ -1,0 +1,75 @@
+"""Which rank this is, what the ranks tell each other, and how they divide data."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from fluidc._kernels.ranks import world
+from fluidc.io.readers import Reader
+
+Value = TypeVar("Value")
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    return world().rank
+
+
+def world_size() -> int:
+    """The number of processes in the job."""
+    return world().size
+
+
+def is_primary() -> bool:
+    """Whether this is rank 0, the one that saves and should print."""
+    return world().rank == 0
+
+
+def barrier() -> None:
+    """Wait until every rank has called this."""
+    world().add_numbers("barrier")
+
+
+def any_rank(flag: object) -> bool:
+    """Whether `flag` is true on any rank. Every rank must call this."""
+    return world().add_numbers("any_rank", [bool(flag)])[0] > 0
+
+
+def all_sum(value: Any) -> Any:
+    """The sum over ranks of a number or an array. Every rank must call this."""
+    if isinstance(value, list | tuple):
+        raise TypeError(f"all_sum takes a number or an array, but got a {type(value).__name__}")
+    return sum(world().gather("all_sum", value))
+
+
+def broadcast(value: Value) -> Value:
+    """Rank 0's value, which must be picklable. Every rank must call this."""
+    return world().gather("broadcast", value if is_primary() else None)[0]
+
+
+def shard(reader: Reader) -> Reader:
+    """From a reader of batches that is the same on all ranks, this rank's part of each batch.
+
+    Rank r of n gets `batch[r::n]`, which may be empty, so all ranks take the same steps.
+    """
+
+    def parts() -> Iterator[Any]:
+        for batch in reader():
+            if isinstance(batch, tuple) or not hasattr(batch, "__len__"):
+                raise TypeError(
+                    f"shard needs batches that are lists of samples, but got a "
+                    f"{type(batch).__name__}; use shard(fluid.io.batch(reader, batch_size))"
+                )
+            yield batch[rank() :: world_size()]
+
+    return parts
+
+
+def lockstep(reader: Reader) -> Reader:
+    """From a reader of this rank's own batches, the same and then `[]` until all ranks are done."""
+
+    def padded() -> Iterator[Any]:
+        batches = iter(reader())
+        while any_rank((batch := next(batches, None)) is not None):
+            yield [] if batch is None else batch
+
+    return padded

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from fluidc._kernels.ranks import may_save
-from fluidc._kernels.ranks import may_save
 from fluidc.errors import EnforceNotMet
 
 PathLike = str | os.PathLike[str]
@@ -90,8 +89,6 @@ def write_files(folder: PathLike, files: Mapping[str, Writer | None]) -> None:
 
     The ranks of an MPI job have the same parameters, so only the first one writes.
     """
-    if not may_save():
-        return
     if not may_save():
         return
     folder = Path(folder)

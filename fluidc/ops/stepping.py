@@ -102,7 +102,6 @@ class _Padded:
             self.lengths = np.zeros(1, np.int64)
         # With no step to take, one is taken on zeros to learn the outputs' shapes.
         self.steps = list(range(max(self.length, 1)))[:: -1 if settings.reverse else 1]
-        self.blanks_padding = settings.skip_padding
         self.states = list(map(Item, operands.states, operands.state_lods))
         self.statics = list(map(Item, operands.statics, operands.static_lods))
 
@@ -113,8 +112,6 @@ class _Padded:
 
     def inputs_at(self, step: int) -> list[Item]:
         arrays = [x[step] if len(x) else np.zeros(x.shape[1:], x.dtype) for x in self.inputs]
-        if self.blanks_padding and self.lengths is not None:
-            arrays = [self._where_running(step, x, x.dtype.type(0)) for x in arrays]
         return [Item(np.atleast_1d(x), ()) for x in arrays]
 
     def running(self, items: list[Item], step: int) -> list[Item]:

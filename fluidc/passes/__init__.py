@@ -1,5 +1,6 @@
 """Named rewrites of a private copy of the program, in the order in which they run."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -47,8 +48,23 @@ PASSES = (
 OPTIONAL_PASSES = tuple(dict.fromkeys(p.name for p in PASSES if p.optional))
 
 
-def optimize(graph: Graph, disabled: Collection[str] = ()) -> None:
+def _census(graph: Graph) -> Counter[str]:
+    counts = Counter(node.type for node in graph.nodes)
+    inner = (node for body in graph.walk() if body is not graph for node in body.nodes)
+    return counts + Counter(node.type + " in a body" for node in inner)
+
+
+def optimize(graph: Graph, disabled: Collection[str] = ()) -> list[tuple[str, Counter[str]]]:
+    """Rewrite `graph`. Returns the operators that each optional pass added and removed."""
+    changes = []
     for step in PASSES:
-        if step.name not in disabled:
-            step.rewrite(graph)
-            graph.update_captures()
+        if step.name in disabled:
+            continue
+        before = _census(graph)
+        step.rewrite(graph)
+        graph.update_captures()
+        after = _census(graph)
+        change = Counter({k: after[k] - before[k] for k in before | after if after[k] != before[k]})
+        if step.optional and change:
+            changes.append((step.name, change))
+    return changes

@@ -74,3 +74,5 @@ def drop_identities(root: Graph) -> None:
             source = replacements[source]
         replacements[result] = source
     root.replace_values(replacements)
+    for graph in root.walk():
+        graph.nodes = [n for n in graph.nodes if not any(v in replacements for v in n.writes)]

@@ -92,10 +92,14 @@ def sink_projections(root: Graph) -> None:
         node = graph.producers().get(source)
         if node is None or node.type not in ("fc", "mul") or scan.attrs["layout"] != "sequences":
             continue
-        is_private = graph.use_counts()[source] == 1 and source.name not in stopped
+        # These read the LoD alone, which the projection's input has too.
+        states = [n for n in graph.nodes if n.type == "sequence_state" and n.input() is source]
+        is_private = graph.use_counts()[source] == 1 + len(states) and source.name not in stopped
         if is_private and node.attrs.get("row_axes", node.attrs.get("x_num_col_dims")) == 1:
             step = node.input().renamed(node.input().name + "@step")
             scan.inputs["Inputs"][0] = node.input()
+            for state in states:
+                state.inputs["X"] = [node.input()]
             node.inputs["X"], node.outputs["Out"] = [step], [body.params[0]]
             graph.nodes.remove(node)
             body.nodes.insert(0, node)

@@ -6,7 +6,6 @@ The source holds generated identifiers only, never a name or an attribute from t
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -150,7 +149,7 @@ class _Writer:
         if self.options.check_nan_inf:
             function = _checked(function)
         if self.options.tracer:
-            function = _timed(function, node.type, self.options.tracer)
+            function = self.options.tracer(function, node.type, node.origin)
         return function
 
 
@@ -182,15 +181,3 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return checked
-
-
-def _timed(
-    function: Callable[..., Any], name: str, tracer: Callable[[str, int, int], None]
-) -> Callable[..., Any]:
-    def timed(*arguments: Any) -> Any:
-        start = time.perf_counter_ns()
-        result = function(*arguments)
-        tracer(name, start, time.perf_counter_ns())
-        return result
-
-    return timed

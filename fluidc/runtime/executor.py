@@ -7,7 +7,7 @@ from fluidc.graph.defaults import default_main_program
 from fluidc.graph.program import Operator, Program, Role
 from fluidc.graph.variable import Variable
 from fluidc.ops.values import Lod, TensorArray
-from fluidc.runtime import flags
+from fluidc.runtime import explain, flags
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.plan import Plan
 from fluidc.runtime.scalars import NumberArray
@@ -67,19 +67,17 @@ class Executor:
             return values
         return list(map(as_numpy if return_numpy else as_tensor, values, lods, plan.fetches))
 
-    def explain(
-        self, program: Any = None, feed: Any = None, fetch_list: Any = None, scope: Any = None
-    ) -> str:
+    def explain(self, program: Any = None, feed: Any = None, fetch_list: Any = None) -> str:
         """Describe how `run` would compute this: what was fused, what was not, and why.
 
-        Nothing runs. Without `feed`, every input counts as fed; without `fetch_list`, every result
-        that no operator reads counts as fetched.
+        Nothing runs: loops are judged by their declared shapes. Without `feed`, every input counts
+        as fed; without `fetch_list`, every result that no operator reads counts as fetched.
         """
-        from fluidc.runtime.explain import explain
-
-        return explain(
-            getattr(program, "_program", program) or default_main_program(), feed, fetch_list
-        )
+        program = getattr(program, "_program", program) or default_main_program()
+        feeds = explain.default_feeds(program) if feed is None else tuple(single_feed(feed))
+        fetches = explain.default_fetches(program) if fetch_list is None else fetch_list
+        plan = Plan(program, feeds, split_fetches(fetches)[0], False, flags.options)
+        return explain.explain(plan.graph, plan.changes)
 
 
 def single_feed(feed: Any) -> Mapping[str, Any]:

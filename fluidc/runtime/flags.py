@@ -24,8 +24,8 @@ class Options(NamedTuple):
     check_nan_inf: bool = False
     # Whether a fetch of one element is a NumberArray.
     number_arrays: bool = False
-    # Called with an operator's type, and its start and end in nanoseconds.
-    tracer: Callable[[str, int, int], None] | None = None
+    # Wraps each operator's function, given also its type and the user's line.
+    tracer: Callable[[Callable[..., Any], str, str], Callable[..., Any]] | None = None
 
 
 options = Options()

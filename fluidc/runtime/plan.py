@@ -37,7 +37,8 @@ class Plan:
         lowered = lower(program, feeds, fetches, prune)
         self.graph, self.stores, self.fetches = lowered.graph, lowered.stores, fetches
         # Unfused, the operator that is blamed for a NaN is one that the user wrote.
-        optimize(self.graph, OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes)
+        disabled = OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes
+        self.changes = optimize(self.graph, disabled)
         block, used = program.global_block(), self.graph.use_counts()
         fed = [value for value in self.graph.params if value.name in feeds]
         stored = [v for v in self.graph.params if v.name not in feeds and v in used]

@@ -1,0 +1,132 @@
+"""Each optional pass fires, can be switched off, and changes no value."""
+
+import numpy as np
+import pytest
+from support import Given, flags
+
+import fluidc as fluid
+from fluidc import layers
+from fluidc.passes import OPTIONAL_PASSES
+
+
+class Cell(layers.RNNCell):
+    def __init__(self, step):
+        self.call = lambda x, h: (step(x, h),) * 2
+
+    @property
+    def state_shape(self):
+        return [3]
+
+
+def fused_fc(g):
+    return layers.fc(g.floats(2, 4, 5), 3, num_flatten_dims=2, act="relu")
+
+
+def identities(g):
+    kept = layers.dropout(g.floats(2, 3), 0.5, True, dropout_implementation="upscale_in_train")
+    return layers.tanh(layers.assign(layers.scale(kept)))
+
+
+def invariant(g):
+    context = g.floats(2, 5)
+    return layers.rnn(Cell(lambda x, h: h * x + layers.fc(context, 3)), g.floats(2, 4, 3))[0]
+
+
+def lookups(g):
+    def step(ids, h):
+        column = layers.unsqueeze(ids, [1])
+        return layers.tanh(h + layers.embedding(column, [7, 3], is_sparse=True, dtype="float64"))
+
+    ids = g.ints(2, 4, high=7)
+    return layers.rnn(Cell(step), ids, Cell(step).get_initial_states(ids, dtype="float64"))[0]
+
+
+def projection(g):
+    return layers.dynamic_gru(layers.fc(g.floats(6, 2, lod=[[4, 2]]), 9), 3)
+
+
+def unpadded(g):
+    lengths, cell = g.values([1, 4]), layers.GRUCell(3, dtype="float64")
+    return layers.sequence_unpad(layers.rnn(cell, g.floats(2, 4, 2), None, lengths)[0], lengths)
+
+
+# The pass, a program, and what `explain` says only if the pass is on.
+CASES = [
+    ("fuse_fc", fused_fc, "activation='relu'"),
+    ("drop_identities", identities, "-1 dropout, -1 scale, -1 assign"),
+    ("hoist_invariants", invariant, "hoist_invariants: "),
+    ("hoist_lookups", lookups, "-1 lookup_table in a body"),
+    ("sink_projections", projection, "+1 fc in a body"),
+    ("skip_padding", unpadded, "skip_padding=True"),
+    ("compile_loops", projection, ": compiled"),
+]
+
+
+@pytest.mark.parametrize(("name", "build", "sign"), CASES, ids=[case[0] for case in CASES])
+def test_pass_fires_and_values_hold(name, build, sign):
+    g = Given()
+    out = build(g)
+    sources = g.differentiable + fluid.default_main_program().all_parameters()
+    fetches = [out, *fluid.gradients(layers.reduce_sum(layers.sin(out)), sources)]
+    assert sign in fluid.Executor().explain(None, g.feed, fetches)
+    with_pass = g.run(*fetches)
+    with flags(disable_passes=name):
+        assert sign not in fluid.Executor().explain(None, g.feed, fetches)
+        for got, expected in zip(with_pass, g.run(*fetches), strict=True):
+            np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-12)
+
+
+def test_every_optional_pass_has_a_case():
+    # Grouped updates are tested with the optimizers.
+    assert {case[0] for case in CASES} == set(OPTIONAL_PASSES) - {"group_updates"}
+
+
+def test_an_unknown_pass_is_refused():
+    with pytest.raises(ValueError, match="fuse_everything"):
+        fluid.set_flags({"FLAGS_disable_passes": "fuse_everything"})
+
+
+def test_a_fetched_intermediate_or_its_gradient_is_not_fused_away():
+    g = Given()
+    out = layers.fc(g.floats(2, 5), 3, act="tanh")
+    fluid.append_backward(layers.reduce_sum(out))
+    total, d_total, out = g.run("fc_0.tmp_1", "fc_0.tmp_1@GRAD", out)
+    np.testing.assert_allclose(np.tanh(total), out)
+    np.testing.assert_allclose(d_total, 1 - out**2)
+
+
+@pytest.mark.parametrize(
+    ("cell", "kernels"),
+    [(layers.GRUCell, ["gru_reset", "gru_update_grad"]), (layers.LSTMCell, ["lstm", "lstm_grad"])],
+)
+def test_built_in_cells_fuse_their_gates_and_project_before_the_loop(cell, kernels):
+    outputs, _ = layers.rnn(cell(8), fluid.data("x", [-1, -1, 5]))
+    fluid.optimizer.SGD(0.1).minimize(layers.mean(outputs))
+    report = fluid.Executor().explain().partition("After the passes")[0]
+    assert "before the loop: gather, product" in report
+    assert all(kernel in report for kernel in kernels)
+    assert "sigmoid" not in report and "tanh" not in report
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda x, h: layers.cumsum(x + h), "cumsum at "),
+        (lambda x, h: x + h - layers.reduce_mean(h, 0, keep_dim=True), "along the batch axis"),
+    ],
+)
+def test_explain_says_why_a_loop_is_not_compiled(step, reason):
+    layers.rnn(Cell(step), fluid.data("x", [-1, 4, 3]))
+    report = fluid.Executor().explain()
+    assert "general path" in report and reason in report and __file__ in report
+
+
+def test_a_captured_size_that_equals_the_batch_by_chance():
+    x = fluid.data("x", [-1, 4, 3])
+    outputs, _ = layers.rnn(Cell(lambda x, h: layers.fc(x + h, 3, act="tanh")), x)
+    g = Given("float32")
+    for batch in (3, 5, 1, 3):
+        g.feed["x"] = g.rng.uniform(-1, 1, (batch, 4, 3)).astype("float32")
+        with flags(disable_passes="all"):
+            (expected,) = g.run(outputs)
+        np.testing.assert_allclose(g.run(outputs)[0], expected, atol=1e-6)

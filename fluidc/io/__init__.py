@@ -3,6 +3,7 @@
 from fluidc.io.checkpoints import *
 from fluidc.io.inference import *
 from fluidc.io.loaders import *
+from fluidc.io.onnx import export_onnx
 from fluidc.io.readers import *
 from fluidc.io.variables import (
     get_program_parameter,

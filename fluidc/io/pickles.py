@@ -166,6 +166,7 @@ class _Machine:
         elif isinstance(target, np.ndarray):
             _, shape, dtype, is_fortran, data = state
             array = self._array(data, dtype, shape, "F" if is_fortran else "C")
-            target.__setstate__((1, array.shape, array.dtype, np.False_, array.tobytes()))
+            checked: Any = (1, array.shape, array.dtype, False, array.tobytes())
+            target.__setstate__(checked)
         else:
             raise TypeError

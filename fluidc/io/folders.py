@@ -6,6 +6,7 @@ readers follow the journal without changing anything, and the next save finishes
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -187,9 +188,13 @@ def _opened(folder: Path) -> Iterator[int]:
 
 
 def _sync(folder: Path) -> None:
-    # Some network file systems cannot sync a folder; they order renames by themselves.
-    with _opened(folder) as descriptor, contextlib.suppress(OSError):
-        os.fsync(descriptor)
+    with _opened(folder) as descriptor:
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network file systems cannot sync a folder at all.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):
+                raise
 
 
 @contextlib.contextmanager

@@ -78,7 +78,9 @@ def _read_variable(message: Any, block: Block) -> None:
         raise ValueError(f"the variable name {name!r} is empty, or is declared twice")
     holder = getattr(message.type, _TENSOR_FIELDS.get(kind, "lod_tensor"))
     tensor = message.type.selected_rows if kind == VarType.SELECTED_ROWS else holder.tensor
-    dtype = tensor.data_type if tensor.HasField("data_type") else VarType.FP32
+    # Paddle leaves the element type of some temporaries out, or at the number of their kind.
+    is_untyped = not tensor.HasField("data_type") or tensor.data_type == VarType.LOD_TENSOR
+    dtype = VarType.FP32 if is_untyped else tensor.data_type
     if dtype not in NUMPY_DTYPES:
         raise ValueError(f"'{name}' has the unknown element type {dtype}")
     if len(tensor.dims) > MOST_AXES or holder.lod_level > MOST_LOD_LEVELS:

@@ -80,7 +80,7 @@ def binary(g: Graph, call: Call) -> Tensor:
     def aligned(operand: Tensor) -> str:
         spare = rank - len(operand.shape)
         start = spare if axis == -1 or not spare else axis
-        spans_rows = start == 0 and (operand.lengths or operand.shape[0] != 1)
+        spans_rows = start == 0 and (operand.lod_level == 1 or operand.shape[0] != 1)
         require(not lengths or spans_rows == bool(operand.lengths), "it mixes rows and sequences")
         require(start <= spare, "its second operand has axes past the first one's")
         return g.unsqueeze(operand.name, range(start - spare, 0))

@@ -26,6 +26,7 @@ class Tensor:
     origin: "Call | None" = None
     # An LSTM's cell states have no name, since ONNX gives only the last.
     last_step: "Tensor | None" = None
+    type: VarType = VarType.LOD_TENSOR
 
     @property
     def name(self) -> str:

@@ -268,6 +268,8 @@ class _BlockLowering:
         given = len(inputs["Inputs"]) + len(states) + len(inputs.get("StaticInputs", []))
         if len(params) != given or len(results) != len(output_names["Outputs"]) + len(states):
             raise ValueError("its block does not match its inputs, states and outputs")
+        if len(output_names.get("FinalStates", [])) not in (0, len(states)):
+            raise ValueError("its final states do not match its initial states")
         carried = self._written_by(op)
         body = self._body(op, params + carried, results + carried)
         inputs["Carried"] = self.read_all(carried, may_be_unset=True)

@@ -91,8 +91,9 @@ def reflected(op: str, x: Variable, other: Any) -> Any:
     if _fits_scale(x, other) and op == "sub":
         return _scaled(x, -1, float(other))
     left = _constant(other, x.dtype)
-    if x.lod_level:
-        # The result takes its LoD from the left operand.
+    if x.lod_level or op in ("pow", "mod", "floordiv"):
+        # The result takes its LoD from the left operand. And Paddle, running a saved model, would
+        # swap the operands of these three if the left one were the smaller.
         left = _paired("elementwise_add", _apply("fill_zeros_like", {"X": x}), left)
     return _paired("elementwise_" + op, left, x)
 

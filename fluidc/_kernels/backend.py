@@ -1,10 +1,20 @@
 """The choice of instruction set and of matrix product."""
 
+import itertools
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from fluidc._kernels import dispatch, gemm, weights
+
+
+def _thread_setter(library: Any) -> Callable[[int], Any]:
+    """OpenBLAS's own function, since threadpoolctl's heeds only the first thread that calls it."""
+    for prefix, suffix in itertools.product(("", "scipy_"), ("", "64_", "_64")):
+        if function := getattr(library.dynlib, f"{prefix}openblas_set_num_threads{suffix}", None):
+            return function
+    return library.set_num_threads
 
 
 class BlasLimit:
@@ -13,8 +23,10 @@ class BlasLimit:
     def __init__(self) -> None:
         from threadpoolctl import ThreadpoolController
 
-        self._controller = ThreadpoolController().select(user_api="blas")
-        self._limiter: Any = None
+        libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        self._getters = [library.get_num_threads for library in libraries]
+        self._setters = [_thread_setter(library) for library in libraries]
+        self._hosts_counts: list[int] = []
         self._runs = 0
         self._lock = threading.Lock()
         os.register_at_fork(
@@ -26,13 +38,16 @@ class BlasLimit:
     def acquire(self) -> None:
         with self._lock:
             if self._runs == 0:
-                self._limiter = self._controller.limit(limits=1)
+                self._hosts_counts = [get_count() for get_count in self._getters]
+                for set_count in self._setters:
+                    set_count(1)
             self._runs += 1
 
     def release(self) -> None:
         with self._lock:
             if self._runs == 1:
-                self._limiter.restore_original_limits()
+                for set_count, count in zip(self._setters, self._hosts_counts, strict=True):
+                    set_count(count)
             self._runs = max(self._runs - 1, 0)
 
     def _forget_other_threads(self) -> None:

@@ -8,12 +8,14 @@ from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint64_t
 
 cdef extern from "float_mode.h" nogil:
+    uint64_t FC_FLUSH_BITS
+    uint64_t fc_float_mode()
     uint64_t fc_flush_denormals()
     void fc_set_float_mode(uint64_t mode)
 
 cdef extern from "team.h" nogil:
     int64_t fc_now()
-    bint fc_take_team(int64_t now)
+    bint fc_take_team(int64_t now, int size)
     void fc_return_team(int64_t start, int64_t longest_share)
     void fc_prepare_for_forks()
 
@@ -70,19 +72,24 @@ cdef int64_t run_parts(
 cdef void parallel_for(Task task, void *job, Py_ssize_t parts) noexcept nogil:
     cdef int64_t busy[LARGEST_TEAM]
     cdef int64_t start, longest = 0
+    cdef uint64_t mode
     # Always the whole team: libgomp ends the threads that a smaller team leaves out.
     cdef Py_ssize_t thread, team = thread_count, sharers = min(parts, team)
     if parts == 1:
         task(job, 0, 1)
         return
     start = fc_now()
-    if sharers < 2 or not fc_take_team(start):
+    if sharers < 2 or not fc_take_team(start, team):
         run_parts(task, job, 0, parts, parts)
         return
+    # A new worker inherits this mode for good, and other libraries may share the workers.
+    mode = fc_float_mode()
+    fc_set_float_mode(mode & ~FC_FLUSH_BITS)
     for thread in prange(sharers, num_threads=team, schedule="static"):
         busy[thread] = run_parts(
             task, job, share(parts, thread, sharers), share(parts, thread + 1, sharers), parts
         )
+    fc_set_float_mode(mode)
     for thread in range(sharers):
         longest = max(longest, busy[thread])
     fc_return_team(start, longest)

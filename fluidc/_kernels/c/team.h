@@ -12,7 +12,8 @@ static const int64_t FC_MS = 1000000;
 static atomic_flag fc_team_taken = ATOMIC_FLAG_INIT;
 /* These belong to the thread that holds the flag. */
 static int64_t fc_time_lost, fc_alone_until, fc_pause;
-static _Thread_local int fc_has_workers;
+/* OpenMP keeps a set of workers for each thread that has led a team. */
+static _Thread_local int fc_workers;
 
 static inline int64_t fc_now(void) {
     struct timespec t;
@@ -20,10 +21,35 @@ static inline int64_t fc_now(void) {
     return t.tv_sec * (int64_t)1000000000 + t.tv_nsec;
 }
 
+static void *fc_wait_at(void *gate) {
+    pthread_mutex_lock(gate);
+    pthread_mutex_unlock(gate);
+    return NULL;
+}
+
+/* OpenMP ends the process if it cannot start a thread, as under a limit on address space or on
+   processes. So try first, with threads of our own. */
+static int fc_can_start(int count) {
+    pthread_t threads[count];
+    pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+    int started = 0;
+    pthread_mutex_lock(&gate);
+    while (started < count && !pthread_create(&threads[started], NULL, fc_wait_at, &gate)) started++;
+    pthread_mutex_unlock(&gate);
+    for (int i = 0; i < started; i++) pthread_join(threads[i], NULL);
+    return started == count;
+}
+
 /* One caller at a time gets the team; the others, and nested loops, work alone. */
-static inline int fc_take_team(int64_t now) {
+static inline int fc_take_team(int64_t now, int size) {
     if (atomic_flag_test_and_set(&fc_team_taken)) return 0;
-    if (now >= fc_alone_until) return fc_has_workers = 1;
+    if (now >= fc_alone_until) {
+        if (size - 1 <= fc_workers || fc_can_start(size - 1 - fc_workers)) {
+            fc_workers = size - 1;
+            return 1;
+        }
+        fc_alone_until = now + 1000 * FC_MS;
+    }
     atomic_flag_clear(&fc_team_taken);
     return 0;
 }
@@ -49,14 +75,15 @@ static int (*fc_dismiss_workers)(int);
 
 static void fc_before_fork(void) {
     enum { PAUSE_SOFT = 1 };
-    if (fc_dismiss_workers && fc_dismiss_workers(PAUSE_SOFT) == 0) fc_has_workers = 0;
+    if (fc_dismiss_workers && fc_dismiss_workers(PAUSE_SOFT) == 0) fc_workers = 0;
 }
 
 static void fc_in_child(void) {
     atomic_flag_clear(&fc_team_taken);
 #ifndef __clang__
-    if (fc_has_workers) fc_alone_until = INT64_MAX;
+    if (fc_workers) fc_alone_until = INT64_MAX;
 #endif
+    fc_workers = 0;
 }
 
 static inline void fc_prepare_for_forks(void) {

@@ -65,9 +65,11 @@ def cgroup_quota(root: Path = Path("/")) -> float:
         controllers, _, group = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
-        relative = Path(group.lstrip("/"))
+        relative, mount = Path(group.lstrip("/")), mounts / controllers
+        if not mount.is_dir():
+            mount = mounts / "cpu"
         # In a container the group may be mounted as the root, which `parents` includes.
-        for folder in (mounts / controllers / part for part in (relative, *relative.parents)):
+        for folder in (mount / part for part in (relative, *relative.parents)):
             files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             numbers = [word for name in files for word in _read(folder / name)]
             if len(numbers) == 2 and all(n.isdecimal() and int(n) for n in numbers):

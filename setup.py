@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +19,13 @@ C_SOURCES = KERNELS / "c"
 IS_MAC = sys.platform == "darwin"
 OPENMP_COMPILE = ["-Xpreprocessor", "-fopenmp"] if IS_MAC else ["-fopenmp"]
 OPENMP_LINK = ["-lomp"] if IS_MAC else ["-fopenmp", "-ldl"]
+# CFLAGS is repeated at the end so that it overrides ours, as ours override Python's.
 COMMON_FLAGS = ["-O2", "-g0", "-fno-math-errno", "-fvisibility=hidden"]
+COMMON_FLAGS += shlex.split(os.environ.get("CFLAGS", ""))
 NO_OPENMP = """
 fluidc needs a C compiler with OpenMP, and could not build a small test program. Install one:
-  Debian, Ubuntu:  apt install gcc   (for clang: apt install libomp-dev)
-  Fedora, RHEL:    dnf install gcc libgomp
+  Debian, Ubuntu:  apt install gcc libc6-dev python3-dev   (for clang: apt install libomp-dev)
+  Fedora, RHEL:    dnf install gcc libgomp python3-devel
   macOS:           brew install libomp, and then
                    export CPPFLAGS="-I$(brew --prefix libomp)/include"
                    export LDFLAGS="-L$(brew --prefix libomp)/lib"
@@ -75,13 +78,19 @@ class BuildKernels(build_ext):
         return str(built)
 
 
+def headers_of(source):
+    """The C headers that a Cython module declares, itself or through any .pxd file."""
+    text = "".join(path.read_text("utf-8") for path in [source, *KERNELS.glob("*.pxd")])
+    return [header for header in C_SOURCES.glob("*.h") if f'"{header.name}"' in text]
+
+
 def extension(source):
     uses_openmp, has_kernels = source.stem == "threads", source.stem == "dispatch"
     return Extension(
         f"fluidc._kernels.{source.stem}",
         [str(source), *([str(C_SOURCES / "variants.c")] if has_kernels else [])],
         include_dirs=[str(C_SOURCES), numpy.get_include()],
-        depends=sorted(map(str, C_SOURCES.iterdir())) if has_kernels else [],
+        depends=sorted(map(str, C_SOURCES.iterdir() if has_kernels else headers_of(source))),
         define_macros=[
             ("Py_LIMITED_API", "0x030B0000"),
             ("NPY_NO_DEPRECATED_API", "NPY_1_22_API_VERSION"),

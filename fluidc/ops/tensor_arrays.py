@@ -36,6 +36,8 @@ def _array_of(x: Spec) -> Spec:
 @operator("write_to_array", "X I Array?", infer=_array_of)
 def write_to_array(x: Array, x_lod: Lod, i: Array, array: TensorArray) -> TensorArray:
     """Fluid writes to Out in place; lowering passes its previous value as Array."""
+    if isinstance(x, TensorArray):
+        raise ValueError("an array holds tensors, not other arrays")
     return array.written(position_of(i), Item(unshared(x), x_lod))
 
 

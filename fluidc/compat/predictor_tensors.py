@@ -41,7 +41,7 @@ class PaddleBuf:
     __slots__ = ("_array",)
 
     def __init__(self, data: Any = 0) -> None:
-        self.resize(data) if isinstance(data, int) else self.reset(data)
+        self.reset(np.zeros(data // 4, np.float32) if isinstance(data, int) else data)
 
     def reset(self, data: Any) -> None:
         self._array: Array = np.array(data)

@@ -91,9 +91,11 @@ class _Machine:
             stack.append(self.memo[argument])
         elif name.startswith("TUPLE"):
             stack.append(tuple(self._take(int(name[5:]) if name[5:] else None)))
-        elif name in ("APPEND", "APPENDS", "LIST"):
+        elif name == "LIST":
+            stack.append(self._take(None))
+        elif name in ("APPEND", "APPENDS"):
             items = self._take(1 if name == "APPEND" else None)
-            stack.append(items) if name == "LIST" else list.extend(stack[-1], items)
+            list.extend(stack[-1], items)
         elif name in ("SETITEM", "SETITEMS", "DICT"):
             items = self._take(2 if name == "SETITEM" else None)
             pairs = list(zip(items[::2], items[1::2], strict=True))

@@ -10,7 +10,7 @@ from fluidc.io.onnx.graph import Call, Graph, Tensor, converts, require
 from fluidc.io.onnx.sequences import sequences_in
 from fluidc.ops.values import Array
 
-ACTIVATIONS = ("sigmoid", "tanh", "relu")
+ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign")
 
 
 class Cell(NamedTuple):
@@ -30,7 +30,8 @@ class Cell(NamedTuple):
 
         `lengths` is empty if every row is full, and `initial` if the states start at zero.
         """
-        require(set(self.activations) <= set(ACTIVATIONS), f"it uses one of {self.activations}")
+        for name in self.activations:
+            require(name in ACTIVATIONS, f"it uses the activation {name}")
         dtype, count = as_var_type(self.bias.dtype), 1 + (self.kind == "LSTM")
         biases = np.concatenate([self.bias, np.zeros_like(self.bias)])
         inputs = [

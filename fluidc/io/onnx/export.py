@@ -61,7 +61,7 @@ def _converted(model: Model) -> tuple[Graph, list[Declaration], list[Declaration
     for op in (op for op in block.ops if op.type not in ("feed", "fetch")):
         try:
             tensors |= _results(g, op, tensors)
-        except (UnsupportedError, ValueError, IndexError) as error:
+        except (UnsupportedError, ValueError, LookupError) as error:
             raise UnsupportedError(f"cannot export {op.type} to ONNX: {error}") from None
     outputs: list[Declaration] = []
     for name in model.targets:

@@ -76,9 +76,9 @@ def _check_slots(op: Operator, definition: OpDef, read: set[str]) -> None:
     used = {slot for slot, names in op.inputs.items() if names}
     used -= {slot.name for slot in definition.inputs}
     outputs = {slot.name for slot in definition.outputs}
-    for slot, names in op.outputs.items():
-        if slot not in outputs and read.intersection(names).difference(op.input_arg_names):
-            used.add(slot)
+    for key, names in op.outputs.items():
+        if key not in outputs and read.intersection(names).difference(op.input_arg_names):
+            used.add(key)
     if used:
         raise UnsupportedError(f"the slot {', '.join(sorted(used))} is not supported")
     for slot in definition.inputs:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -83,7 +83,7 @@ class Plan:
         except (MemoryError, EOFException) as error:
             raise error.with_traceback(None) from None
         except Exception as error:
-            raise self._explained(error) from (error if error.__cause__ else None)
+            self._raise_explained(error)
         count = len(self.fetches)
         fetched = [_owned(value, taken) for value in results[:count]]
         if self.stores:
@@ -116,10 +116,10 @@ class Plan:
             message += f"\n  read by {reader.label}, built at {reader.origin}"
         return EnforceNotMet(message)
 
-    def _explained(self, error: Exception) -> Exception:
+    def _raise_explained(self, error: Exception) -> NoReturn:
         stack = failures(error.__traceback__)
         if not stack:
-            return error
+            raise error
         node, values = stack[-1]
         lines = [f"{node.label}: {error}"]
         unset = [v.name for v, given in values.items() if given is None and v.name != "None"]
@@ -132,7 +132,9 @@ class Plan:
                 lines.append(f"  {slot} = '{value.name}', {describe(values[value])}{source}")
         if node.origin:
             lines.append(f"  built at {node.origin}")
-        return EnforceNotMet("\n".join(lines))
+        # An operator's own ValueError says it all; any other is worth its traceback.
+        is_expected = type(error) is ValueError and not node.op.effects
+        raise EnforceNotMet("\n".join(lines)) from (None if is_expected else error)
 
     def _feeds_behind(self, value: Value) -> list[str]:
         sources: dict[Value, list[Value]] = {}

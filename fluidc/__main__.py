@@ -1,0 +1,8 @@
+"""`python -m fluidc` is the `fluidc` command."""
+
+import sys
+
+from fluidc.recipes.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Ready-made trainers and the command line, written on the public API."""

@@ -1,0 +1,166 @@
+"""The `fluidc` command."""
+
+import argparse
+import io
+import math
+import os
+import platform
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fluidc as fluid
+from fluidc._kernels import backend
+from fluidc.compat import commands
+from fluidc.errors import UnsupportedError
+from fluidc.recipes.folder import check_fit, read_record
+from fluidc.recipes.language_model import Text
+from fluidc.recipes.recipe import Corpus
+from fluidc.recipes.tagger import Treebank
+from fluidc.recipes.text import STANDARD_INPUT
+from fluidc.recipes.trainer import train
+
+RECIPES: dict[str, type[Corpus[Any]]] = {"lm": Text, "tagger": Treebank}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    args = _parser().parse_args(argv)
+    if args.command == "run":
+        # The script's errors, tracebacks and streams are its own.
+        args.handler(args)
+        return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    try:
+        with fluid.scope_guard(fluid.Scope()):
+            status = args.handler(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more at exit, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (ValueError, OSError, UnsupportedError, ImportError, MemoryError) as error:
+        print(f"fluidc: error: {_one_line(error)}", file=sys.stderr)
+        return 1
+    return status or 0
+
+
+def _one_line(error: Exception) -> str:
+    message = str(error) or type(error).__name__
+    if isinstance(error, OSError) and error.filename is not None:
+        message = f"{error.filename}: {error.strerror}"
+    return " ".join(line.strip() for line in message.splitlines())
+
+
+def _number(kind: type, least: int, most: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not least <= (value := kind(text)) <= most or value == math.inf:
+            limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"must be {limits}, but is {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse says "invalid int value".
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fluidc", description="Recurrent sequence models on CPUs.")
+    parser.add_argument("--version", action="version", version=f"fluidc {fluid.__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    training = subparsers.add_parser("train", help="train a language model or a tagger")
+    training.set_defaults(handler=lambda args: train(RECIPES[args.recipe], args))
+    recipes = training.add_subparsers(dest="recipe", required=True, metavar="RECIPE")
+
+    lm = _add_recipe(recipes, "lm", "a character-level GRU language model")
+    lm.add_argument(
+        "text", nargs="?", metavar="TEXT", help="a text file (default: Python's reference manual)"
+    )
+
+    tagger = _add_recipe(recipes, "tagger", "a bidirectional GRU tagger")
+    tagger.add_argument(
+        "train", metavar="TRAIN", help="CoNLL-U, or columns with the word first and the tag last"
+    )
+    tagger.add_argument("--dev", help="the file to score on (default: a tenth of TRAIN)")
+    tagger.add_argument("--crf", action="store_true", default=None, help="add a CRF layer")
+    tagger.add_argument(
+        "--column", type=str.lower, help="the tags' column: its number, or a name such as xpos"
+    )
+
+    predict = subparsers.add_parser("predict", help="continue a text, or tag sentences")
+    predict.set_defaults(handler=_predict)
+    predict.add_argument("folder", type=Path, metavar="DIR", help="what `fluidc train` wrote")
+    predict.add_argument(
+        "file", nargs="?", default=STANDARD_INPUT, metavar="FILE", help="default: standard input"
+    )
+    sampling = predict.add_argument_group("for a language model")
+    sampling.add_argument("--length", type=_number(int, 0), help="characters to add (default: 400)")
+    sampling.add_argument(
+        "--temperature", type=_number(float, 0), help="0 takes the likeliest (default: 0.7)"
+    )
+    sampling.add_argument("--seed", type=_number(int, 0), help="for the sample (default: 0)")
+
+    info = subparsers.add_parser("info", help="show the version, instruction set, BLAS and threads")
+    info.set_defaults(handler=_info)
+    commands.add_commands(subparsers)
+    return parser
+
+
+def _add_recipe(recipes: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    corpus = RECIPES[name]
+    parser = recipes.add_parser(name, help=summary, description=f"Train {summary}.")
+    parser.add_argument(
+        "--output", default=f"fluidc-{name}", metavar="DIR", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--epochs",
+        type=_number(int, 1),
+        metavar="N",
+        help=f"passes over the data (default: {corpus.usual_epochs}, or more for a small file)",
+    )
+    parser.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")
+    parser.add_argument(
+        "--hidden",
+        type=_number(int, 1, 8192),
+        metavar="N",
+        help=f"the GRU's width (default: {corpus.model_type.default_settings['hidden']})",
+    )
+    parser.add_argument("--seed", type=_number(int, 0, 10**9), metavar="N", help="default: 0")
+    return parser
+
+
+def _predict(args: argparse.Namespace) -> None:
+    record = read_record(args.folder)
+    if record.recipe not in RECIPES:
+        raise ValueError(f"'{args.folder}' holds the unknown recipe '{record.recipe}'")
+    model_type = RECIPES[record.recipe].model_type
+    check_fit(args.folder, record, model_type)
+    model = model_type(record.settings, record.vocabulary)
+    model.load(args.folder / record.state)
+    options = {name: getattr(args, name) for name in ("length", "temperature", "seed")}
+    model.predict(args.file, **{name: v for name, v in options.items() if v is not None})
+
+
+def _info(args: argparse.Namespace) -> None:
+    # threadpoolctl sees only the libraries that have been loaded.
+    import scipy.linalg
+    from threadpoolctl import threadpool_info
+
+    isa, product = backend.selected()
+    libraries = {
+        f"{pool['internal_api']} {pool['version']} ({pool.get('architecture', 'any CPU')})"
+        for pool in threadpool_info()
+        if pool["user_api"] == "blas"
+    }
+    print(f"fluidc {fluid.__version__}")
+    print(f"Python {platform.python_version()}, NumPy {np.__version__}, SciPy {scipy.__version__}")
+    print(f"instruction set: {isa}")
+    print(f"matrix product: {product}")
+    print(f"BLAS: {', '.join(sorted(libraries)) or 'not identified'}")
+    print(f"threads: {fluid.get_num_threads()}")

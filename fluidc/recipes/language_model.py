@@ -1,0 +1,156 @@
+"""A character-level GRU language model."""
+
+import argparse
+import math
+import unicodedata
+from collections import Counter
+from typing import Any, ClassVar
+
+import numpy as np
+
+import fluidc as fluid
+from fluidc import distributed, layers
+from fluidc.recipes.recipe import (
+    Array,
+    Batch,
+    Corpus,
+    Feed,
+    Model,
+    Network,
+    Settings,
+    dense,
+    digest_of,
+    dropout,
+    own_share,
+    weight,
+)
+from fluidc.recipes.text import read_lines, source_name
+
+FEWEST_CHARACTERS = 500
+WINDOW, WINDOWS_PER_STEP = 64, 32
+UNKNOWN, PADDING = 0, -100
+# The state has forgotten what came earlier than this.
+LONGEST_PROMPT = 2000
+
+
+def read_text(path: str) -> str:
+    return unicodedata.normalize("NFC", "\n".join(read_lines(path))).rstrip("\n")
+
+
+def python_reference() -> str:
+    """The prose behind `help()`, which comes with Python."""
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise ValueError("this Python has no pydoc_data.topics, so give a TEXT") from None
+    return "\n".join(topics[name] for name in sorted(topics))
+
+
+def encode(text: str, characters: list[str]) -> Array:
+    """The id of each character: its place in `characters`, from 1, or UNKNOWN."""
+    points = np.frombuffer(text.encode("utf-32-le"), "<u4")
+    ids = np.full(0x110000, UNKNOWN, np.int32)
+    ids[list(map(ord, characters))] = np.arange(1, len(characters) + 1)
+    return ids[points]
+
+
+class LanguageModel(Model):
+    default_settings: ClassVar[Settings] = {"hidden": 320, "seed": 0}
+    vocabulary_parts = ("characters",)
+    peak_learning_rate = 0.008
+
+    def build(self) -> Network:
+        hidden, classes = self.settings["hidden"], len(self.vocabulary["characters"]) + 1
+        ids = fluid.data("characters", [-1, -1], "int64")
+        state = fluid.data("state", [-1, hidden])
+        table = weight("embedding", fluid.initializer.Normal(0, 1))
+        embedded = fluid.embedding(ids, [classes, max(hidden // 8, 4)], param_attr=table)
+        cell = layers.GRUCell(hidden, weight("gru"), weight("gru_bias"))
+        outputs, new_state = layers.rnn(cell, embedded, state)
+        logits = dense(dropout(outputs, 0.1), classes, "output")
+        targets = fluid.data("targets", [-1, -1, 1], "int64")
+        costs = layers.softmax_with_cross_entropy(logits, targets, ignore_index=PADDING)
+        return Network([ids.name, state.name], [logits, new_state], costs)
+
+    def predict(self, path: str, **options: Any) -> None:
+        prompt = read_text(path)
+        print(prompt + self.continuation(prompt, **options))
+
+    def continuation(
+        self, prompt: str, length: int = 400, temperature: float = 0.7, seed: int = 0
+    ) -> str:
+        characters, random = self.vocabulary["characters"], np.random.default_rng(seed)
+        ids = encode(("\n" + prompt)[-LONGEST_PROMPT:], characters).tolist()
+        state, chosen = np.zeros((1, self.settings["hidden"]), np.float32), []
+        for _ in range(length):
+            feed = {"characters": np.array([ids], np.int64), "state": state}
+            logits, state = self.infer(feed, self.network.outputs)
+            # The largest logit after Gumbel noise is a draw from the softmax.
+            scores = logits[0, -1, 1:] + temperature * random.gumbel(size=len(characters))
+            chosen.append(best := int(scores.argmax()))
+            ids = [best + 1]
+        return "".join(characters[index] for index in chosen)
+
+
+class Text(Corpus[LanguageModel]):
+    model_type = LanguageModel
+    unit = "chars"
+    usual_epochs = 4
+
+    def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
+        is_given = args.text is not None
+        name = source_name(args.text) if is_given else "Python's reference manual"
+        text = read_text(args.text) if is_given else python_reference()
+        if (count := len(text.strip())) < FEWEST_CHARACTERS:
+            raise ValueError(
+                f"{name}: training needs at least {FEWEST_CHARACTERS} characters, but got {count}"
+            )
+        split = len(text) - len(text) // 10
+        # Characters seen once count as unknown, which teaches the model to expect some.
+        counts = Counter(text[:split])
+        characters = sorted({"\n", *(character for character, n in counts.items() if n > 1)})
+        self.vocabulary, self.digest = {"characters": characters}, digest_of(text)
+        self.summary = f"{name}: {split:,} characters to train on, {len(text) - split:,} held out"
+        ids = encode(text, characters)
+        self._training, self._held_out = ids[:split], ids[split - 1 :]
+        self._unknown_kinds = len(set(text).difference(characters))
+        self._hidden = settings["hidden"]
+        self._window_count = split // WINDOW - 1
+        per_step = min(max(self._window_count // 100, 4), WINDOWS_PER_STEP)
+        self.steps_per_epoch = math.ceil(self._window_count / per_step)
+
+    def plan(self, random: np.random.Generator) -> list[Array]:
+        spare = len(self._training) - self._window_count * WINDOW
+        starts = random.permutation(self._window_count) * WINDOW + random.integers(spare)
+        return np.array_split(starts, self.steps_per_epoch)
+
+    def batch(self, samples: Array, random: np.random.Generator) -> Batch:
+        windows = self._training[own_share(samples)[:, None] + np.arange(WINDOW + 1)]
+        feed = self._feed(windows, np.zeros((len(windows), self._hidden), np.float32))
+        return Batch(feed, len(windows) * WINDOW, len(samples) * WINDOW)
+
+    @staticmethod
+    def _feed(windows: Array, state: Array) -> Feed:
+        windows = windows.astype(np.int64)
+        inputs = np.maximum(windows[:, :-1], UNKNOWN)
+        return {"characters": inputs, "targets": windows[:, 1:, None], "state": state}
+
+    def evaluate(self, model: LanguageModel) -> dict[str, float]:
+        """Every held-out character is predicted once, in a few long stretches read side by side."""
+        count = len(self._held_out) - 1
+        stretches = min(math.ceil(count / 2000), WINDOWS_PER_STEP)
+        length = math.ceil(count / stretches)
+        ids = np.pad(self._held_out, (0, stretches * length - count), constant_values=PADDING)
+        rows = ids[own_share(np.arange(stretches))[:, None] * length + np.arange(length + 1)]
+        nats, state = 0.0, np.zeros((len(rows), self._hidden), np.float32)
+        for start in range(0, length, WINDOW):
+            feed = self._feed(rows[:, start : start + WINDOW + 1], state)
+            costs, state = model.infer(feed, [model.network.costs, model.network.outputs[1]])
+            nats += float(costs.sum(dtype=np.float64))
+        # An unknown character also pays for saying which of them it is.
+        unknown = int(np.sum(self._held_out[1:] == UNKNOWN))
+        nats = distributed.all_sum(nats) + unknown * math.log(max(self._unknown_kinds, 1))
+        return {"valid_bits_per_char": nats / count / math.log(2)}
+
+    def showcase(self, model: LanguageModel) -> str:
+        return "Sample:\n" + model.continuation("")

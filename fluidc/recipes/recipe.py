@@ -1,0 +1,160 @@
+"""What a recipe consists of: a model, and a corpus that trains and scores it."""
+
+import argparse
+import hashlib
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+import fluidc as fluid
+from fluidc import distributed, layers
+
+Array = np.ndarray[Any, Any]
+Feed = dict[str, Any]
+Settings = dict[str, Any]
+Vocabulary = dict[str, list[str]]
+
+WEIGHTS_FOLDER = "weights"
+
+
+def weight(name: str, initializer: Any = None) -> fluid.ParamAttr:
+    """A parameter whose file, in the inference model, is in the folder of weights."""
+    return fluid.ParamAttr(f"{WEIGHTS_FOLDER}/{name}", initializer)
+
+
+def dense(x: fluid.Variable, size: int, name: str) -> fluid.Variable:
+    """An affine map of the last axis."""
+    return layers.fc(x, size, len(x.shape) - 1, weight(name), weight(f"{name}_bias"))
+
+
+def dropout(x: fluid.Variable, probability: float) -> fluid.Variable:
+    return layers.dropout(x, probability, dropout_implementation="upscale_in_train")
+
+
+def own_share(items: Any) -> Any:
+    """This rank's part of a list or an array that all ranks have. It may be empty."""
+    return items[distributed.rank() :: distributed.world_size()]
+
+
+class Network(NamedTuple):
+    inputs: list[str]
+    outputs: list[fluid.Variable]
+    # Negative log-likelihoods, whose sum over a batch is minimized.
+    costs: fluid.Variable
+
+
+class Model(ABC):
+    """A network with its optimizer. Its variables live in the global scope."""
+
+    default_settings: ClassVar[Settings]
+    vocabulary_parts: ClassVar[tuple[str, ...]]
+    peak_learning_rate: ClassVar[float]
+
+    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+        self.settings, self.vocabulary = settings, vocabulary
+        self._executor = fluid.Executor()
+        self._training, self._startup = fluid.Program(), fluid.Program()
+        # To a program, a seed of 0 means none.
+        self._training.random_seed = self._startup.random_seed = settings["seed"] + 1
+        with fluid.program_guard(self._training, self._startup), fluid.unique_name.guard():
+            self.network = self.build()
+            self._inference = self._training.clone(for_test=True)
+            tokens = fluid.data("token_count", [1])
+            adam = fluid.optimizer.Adam(
+                fluid.data("learning_rate", [1]),
+                beta2=0.99,
+                grad_clip=fluid.clip.GradientClipByGlobalNorm(1.0),
+                lazy_mode=True,
+            )
+            optimizer = distributed.DistributedOptimizer(adam)
+            optimizer.minimize(layers.reduce_sum(self.network.costs) / tokens, weight=tokens)
+            self._loss = optimizer.joined_loss
+
+    @abstractmethod
+    def build(self) -> Network:
+        """Add the layers to the default program."""
+
+    @abstractmethod
+    def predict(self, path: str, **options: Any) -> None:
+        """Print what `fluidc predict` gives for this file."""
+
+    def initialize(self) -> None:
+        self._executor.run(self._startup)
+
+    def step(self, feed: Feed, tokens: int, learning_rate: float) -> float:
+        """Train on this rank's `tokens`, and return the loss per token over all ranks."""
+        scalars = {"token_count": tokens, "learning_rate": learning_rate}
+        feed = feed | {name: np.array([value], np.float32) for name, value in scalars.items()}
+        return self._executor.run(self._training, feed, [self._loss])[0].item()
+
+    def infer(self, feed: Feed, fetches: Sequence[fluid.Variable]) -> list[Array]:
+        results = self._executor.run(self._inference, feed, fetches, return_numpy=False)
+        return [np.array(result) for result in results]
+
+    def save(self, folder: Path) -> None:
+        fluid.io.save_persistables(self._executor, folder, self._training, "variables")
+
+    def load(self, folder: Path) -> None:
+        fluid.io.load_persistables(self._executor, folder, self._training, "variables")
+
+    def save_for_inference(self, folder: Path) -> None:
+        inputs, outputs, _ = self.network
+        with fluid.unique_name.guard():
+            fluid.io.save_inference_model(folder, inputs, outputs, self._executor, self._inference)
+
+
+ModelType = TypeVar("ModelType", bound=Model)
+
+
+class Batch(NamedTuple):
+    """This rank's share of one step's data, and the tokens in that share and in all of it."""
+
+    feed: Feed
+    own_tokens: int
+    tokens: int
+
+
+class Corpus(ABC, Generic[ModelType]):
+    """Training and held-out data. Batches depend on the seed and the step, and on nothing else."""
+
+    model_type: type[ModelType]
+    unit: ClassVar[str]
+    usual_epochs: ClassVar[int]
+
+    digest: str
+    summary: str
+    vocabulary: Vocabulary
+    steps_per_epoch: int
+
+    @abstractmethod
+    def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
+        """Read and check the files that the command line names."""
+
+    @abstractmethod
+    def plan(self, random: np.random.Generator) -> list[Array]:
+        """The samples of each step of one epoch."""
+
+    @abstractmethod
+    def batch(self, samples: Array, random: np.random.Generator) -> Batch:
+        """One step's data."""
+
+    @abstractmethod
+    def evaluate(self, model: ModelType) -> dict[str, float]:
+        """Scores on the held-out data. Every rank must call this."""
+
+    def showcase(self, model: ModelType) -> str:
+        """What to print when training has ended."""
+        return ""
+
+    def default_epochs(self) -> int:
+        """More than usual for a small corpus, which would otherwise get too few steps."""
+        return max(self.usual_epochs, min(math.ceil(300 / self.steps_per_epoch), 40))
+
+
+def digest_of(data: object) -> str:
+    return hashlib.sha256(json.dumps(data).encode()).hexdigest()

@@ -10,7 +10,7 @@ import fluidc as fluid
 from fluidc import layers
 from fluidc._kernels import loop, threads
 from fluidc.loops.activations import ACTIVATIONS
-from fluidc.loops.runner import Costs, divide
+from fluidc.loops.division import Costs, divide
 
 POSITIVE_ONLY = ("log", "sqrt", "rsqrt", "reciprocal")
 UNARY = sorted(set(ACTIVATIONS) & set(layers.__dict__) - {"clip", *POSITIVE_ONLY})

@@ -5,6 +5,7 @@ cdef extern from "kernels.h" nogil:
     enum:
         FC_OPERANDS
         FC_SCALARS
+        FC_STREAM_LINES
 
     ctypedef struct fc_operand:
         char *data
@@ -21,6 +22,14 @@ cdef extern from "kernels.h" nogil:
         const char *name
         fc_row_kernel run
 
+    ctypedef struct fc_stream:
+        const char *data
+        ptrdiff_t stride
+
+    ctypedef struct fc_upcoming:
+        const fc_stream *next
+        const fc_stream *end
+
     ctypedef struct fc_product:
         ptrdiff_t m, n, k
         const char *a
@@ -30,6 +39,8 @@ cdef extern from "kernels.h" nogil:
         ptrdiff_t c_row
         const char *addend
         ptrdiff_t addend_row
+        fc_upcoming *upcoming
+        bint b_is_cached
 
     ctypedef struct fc_kernels:
         ptrdiff_t itemsize, panel

@@ -22,5 +22,9 @@ cdef class Prepared:
     cdef object storage
 
 
+cdef inline cnp.ndarray new_bytes(cnp.npy_intp count):
+    return cnp.PyArray_EMPTY(1, &count, cnp.NPY_UINT8, 0)
+
+
 cdef void use_blas(BlasProduct product) noexcept
 cdef void multiply(fc_product product, const Weights *weights, bint may_split) noexcept nogil

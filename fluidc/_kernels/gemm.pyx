@@ -2,7 +2,7 @@
 
 from libc.limits cimport INT_MAX
 
-from fluidc._kernels.dispatch cimport kernels_for
+from fluidc._kernels.dispatch cimport FC_STREAM_LINES, fc_stream, fc_upcoming, kernels_for
 from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
 import numpy as np
@@ -12,8 +12,12 @@ cnp.import_array()
 cdef enum:
     ROW_TILE = 6
     # The block of b that a thread packs at a time, when b is used once.
-    PACK_DEPTH = 128
-    PACK_COLUMNS = 512
+    PACK_DEPTH = FC_STREAM_LINES
+    PACK_COLUMNS = 256
+    MOST_FACTORS = 8
+    MOST_STREAMS = 256
+
+MOST_SHARED = MOST_FACTORS
 
 cdef BlasProduct blas = NULL
 
@@ -76,27 +80,41 @@ cdef void pack_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil
 
 
 cdef class Prepared:
-    """A matrix made ready to be the right side of many products."""
+    """A matrix, or its `part` (top, bottom, left, right, transposed), made ready for products."""
 
-    def __init__(self, cnp.ndarray matrix not None):
-        cdef cnp.ndarray b = as_matrix(matrix), storage
+    def __init__(self, cnp.ndarray matrix not None, tuple part=None):
+        cdef cnp.ndarray storage
         cdef Packing job
-        cdef ptrdiff_t panels
+        cdef Weights *b = &job.source
+        cdef ptrdiff_t panels, top, bottom, left, right
+        matrix = as_matrix(matrix)
         if blas:
             # A copy, since a cache entry must not keep its own key alive.
-            self.storage = b.copy()
+            matrix = matrix if part is None else matrix[part[0]:part[1], part[2]:part[3]]
+            self.storage = (matrix.T if part and part[4] else matrix).copy()
             self.weights = in_place(self.storage)
             return
-        self.weights = job.source = in_place(b)
-        panels = count_of(job.source.n, job.source.kernels.panel)
-        self.storage = storage = np.empty(panels * job.source.kernels.panel * job.source.k, b.dtype)
+        b[0] = in_place(matrix)
+        if part is not None:
+            top, bottom, left, right, transposed = part
+            if not (0 <= top <= bottom <= b.k and 0 <= left <= right <= b.n):
+                raise ValueError(f"a matrix of {[b.k, b.n]} has no part {part}")
+            b.data += (top * b.row + left * b.col) * b.kernels.itemsize
+            b.k, b.n = bottom - top, right - left
+            if transposed:
+                b.k, b.n, b.row, b.col = b.n, b.k, b.col, b.row
+        panels = count_of(b.n, b.kernels.panel)
+        self.storage = storage = new_bytes(panels * b.kernels.panel * b.k * b.kernels.itemsize)
+        self.weights = b[0]
         self.weights.data = job.packed = <char *>cnp.PyArray_DATA(storage)
         with nogil:
-            parallel_for(pack_part, &job, parts_for(0.1 * job.source.k * job.source.n, panels))
+            parallel_for(pack_part, &job, parts_for(0.25 * b.k * b.n, panels))
 
 
 cdef struct Job:
-    fc_product product
+    # Products that have the same b.
+    fc_product *products
+    ptrdiff_t count
     Weights weights
     ptrdiff_t column_parts
     # Where each part packs its blocks of b; NULL if b is ready as it is.
@@ -106,26 +124,24 @@ cdef struct Job:
 
 cdef Py_ssize_t split(Job *job) noexcept nogil:
     """Cut c into a grid whose largest cell is as cheap as can be; returns the number of cells."""
-    cdef fc_product *p = &job.product
-    cdef ptrdiff_t panel = job.weights.kernels.panel
-    cdef ptrdiff_t panels = count_of(p.n, panel), tiles = count_of(p.m, ROW_TILE)
+    cdef ptrdiff_t i, m = 0, n = job.weights.n, panel = job.weights.kernels.panel
+    for i in range(job.count):
+        m += job.products[i].m
+    cdef ptrdiff_t panels = count_of(n, panel), tiles = max(count_of(m, ROW_TILE), 1), across, down
     # Reading b costs about as much as three rows of arithmetic.
-    cdef Py_ssize_t most = parts_for((p.m + 3.0) * p.n * p.k / 100, panels * tiles), parts = 1
-    cdef ptrdiff_t across, down
+    cdef Py_ssize_t most = parts_for((m + 3.0) * n * job.weights.k / 100, panels * tiles), parts = 1
     cdef double cost, best = -1
     job.column_parts = 1
     for across in range(min(most, panels), 0, -1):
         down = min(most // across, tiles)
-        cost = (count_of(tiles, down) * ROW_TILE + 12.0) * min(count_of(panels, across) * panel, p.n)
+        cost = (count_of(tiles, down) * ROW_TILE + 12.0) * min(count_of(panels, across) * panel, n)
         if best < 0 or cost < best:
             best, parts, job.column_parts = cost, across * down, across
     return parts
 
 
-cdef void multiply_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Job *job = <Job *>shared
+cdef fc_product cell_of(Job *job, fc_product p, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef Weights *b = &job.weights
-    cdef fc_product p = job.product
     cdef ptrdiff_t size = b.kernels.itemsize, panel = b.kernels.panel
     cdef ptrdiff_t across = job.column_parts, down = parts // across
     cdef ptrdiff_t tiles = count_of(p.m, ROW_TILE), panels = count_of(p.n, panel)
@@ -138,90 +154,170 @@ cdef void multiply_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcep
     if p.addend:
         p.addend += (top * p.addend_row + left) * size
     p.b = b.data + left * (b.col if b.blas or job.scratch else b.k) * size
+    p.upcoming = NULL
+    return p
+
+
+cdef inline void multiply_whole(fc_product *p, const Weights *b) noexcept nogil:
+    if p.m <= 0:
+        return
     if b.blas:
-        b.blas(&p, b.row, b.col, size)
-    elif job.scratch:
-        pack_and_multiply(&p, b, job.scratch + part * job.scratch_size)
+        b.blas(p, b.row, b.col, b.kernels.itemsize)
     else:
-        b.kernels.multiply(&p)
+        b.kernels.multiply(p)
 
 
-cdef void pack_and_multiply(const fc_product *whole, const Weights *b, char *scratch) noexcept nogil:
-    cdef fc_product p = whole[0]
-    cdef ptrdiff_t size = b.kernels.itemsize, slices = max(count_of(whole.k, PACK_DEPTH), 1)
-    cdef ptrdiff_t left = 0, index, done
-    p.b = scratch
-    while left < whole.n:
-        p.n = min(whole.n - left, PACK_COLUMNS)
-        p.c = whole.c + left * size
-        p.addend = whole.addend + left * size if whole.addend else NULL
-        p.addend_row = whole.addend_row
+cdef void multiply_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+    cdef Job *job = <Job *>shared
+    cdef fc_product cells[MOST_FACTORS]
+    cdef ptrdiff_t i
+    for i in range(job.count):
+        cells[i] = cell_of(job, job.products[i], part, parts)
+        if not job.scratch:
+            multiply_whole(&cells[i], &job.weights)
+    if job.scratch:
+        pack_and_multiply(cells, job.count, &job.weights, job.scratch + part * job.scratch_size)
+
+
+cdef fc_stream *list_columns(
+    fc_stream *free, fc_stream *end, const char *data, ptrdiff_t row, ptrdiff_t width
+) noexcept nogil:
+    """Add a stream down each column of cache lines; `row` and `width` are in bytes."""
+    cdef ptrdiff_t i
+    for i in range(min(count_of(width, 64), end - free)):
+        free[0] = fc_stream(data + 64 * i, row)
+        free += 1
+    return free
+
+
+cdef void pack_and_multiply(
+    const fc_product *cells, ptrdiff_t count, const Weights *b, char *scratch
+) noexcept nogil:
+    cdef fc_product p
+    cdef fc_stream streams[MOST_STREAMS]
+    cdef fc_stream *free
+    cdef fc_upcoming upcoming
+    cdef ptrdiff_t size = b.kernels.itemsize, slices = max(count_of(b.k, PACK_DEPTH), 1)
+    cdef ptrdiff_t left = 0, index, i, done, depth, width
+    while left < cells.n:
+        width = min(cells.n - left, PACK_COLUMNS)
         for index in range(slices):
-            done = share(whole.k, index, slices)
-            p.k = share(whole.k, index + 1, slices) - done
-            p.a = whole.a + done * p.a_col * size
+            done = share(b.k, index, slices)
+            depth = share(b.k, index + 1, slices) - done
             b.kernels.pack(
-                scratch, whole.b + (done * b.row + left * b.col) * size, p.k, p.n, b.row, b.col
+                scratch, cells.b + (done * b.row + left * b.col) * size, depth, width, b.row, b.col
             )
-            b.kernels.multiply(&p)
-            p.addend, p.addend_row = p.c, p.c_row
+            # A weight's gradient reads both factors from far away; fetch their next slices.
+            free = streams
+            if index + 1 < slices and b.col == 1:
+                free = list_columns(
+                    free, &streams[0] + MOST_STREAMS,
+                    cells.b + ((done + depth) * b.row + left) * size, b.row * size, width * size,
+                )
+                for i in range(count):
+                    if cells[i].a_row == 1:
+                        free = list_columns(
+                            free, &streams[0] + MOST_STREAMS,
+                            cells[i].a + (done + depth) * cells[i].a_col * size,
+                            cells[i].a_col * size, cells[i].m * size,
+                        )
+            upcoming = fc_upcoming(&streams[0], free)
+            for i in range(count):
+                p = cells[i]
+                p.n, p.k, p.b, p.b_is_cached, p.upcoming = width, depth, scratch, True, &upcoming
+                p.a += done * p.a_col * size
+                p.c += left * size
+                if index:
+                    p.addend, p.addend_row = p.c, p.c_row
+                elif p.addend:
+                    p.addend += left * size
+                b.kernels.multiply(&p)
         left += PACK_COLUMNS
 
 
 cdef void multiply(fc_product product, const Weights *weights, bint may_split) noexcept nogil:
     """Fills in the product's b, k and n from `weights`."""
     cdef Job job
-    product.k, product.n = weights.k, weights.n
-    job.product, job.weights, job.column_parts, job.scratch = product, weights[0], 1, NULL
-    if product.m and product.n:
-        parallel_for(multiply_part, &job, split(&job) if may_split else 1)
+    cdef Py_ssize_t parts = 1
+    product.k, product.n, product.b = weights.k, weights.n, weights.data
+    job.products, job.count, job.weights, job.scratch = &product, 1, weights[0], NULL
+    if may_split:
+        parts = split(&job)
+    if parts > 1:
+        parallel_for(multiply_part, &job, parts)
+    else:
+        multiply_whole(&product, weights)
 
 
-def product(cnp.ndarray a not None, b, cnp.ndarray addend=None, cnp.ndarray out=None):
-    """`a @ b + addend`. `b` is a matrix or is `Prepared`; `addend` is one row, or all of them."""
-    cdef Job job
-    cdef fc_product *p = &job.product
-    cdef cnp.ndarray scratch
-    cdef Py_ssize_t parts
-    cdef bint is_ready = isinstance(b, Prepared)
+cdef object attach(fc_product *p, cnp.ndarray a, Weights *b, cnp.ndarray addend, cnp.ndarray out):
+    """Check the operands and point `p` at them. Returns the arrays that it points into."""
+    cdef int kind = cnp.PyArray_TYPE(out)
     a = as_matrix(a)
+    p.m, p.k, p.n = cnp.PyArray_DIM(a, 0), b.k, b.n
+    if kernels_for(a).itemsize != b.kernels.itemsize:
+        raise ValueError("both factors must have one dtype, but they are float32 and float64")
+    if cnp.PyArray_DIM(a, 1) != p.k:
+        raise ValueError(f"cannot multiply {list((<object>a).shape)} by {[p.k, p.n]}")
+    if (<object>out).shape != (p.m, p.n) or kind != cnp.PyArray_TYPE(a):
+        raise ValueError(f"the product is {a.dtype}{[p.m, p.n]}, which its output cannot hold")
+    if p.m and p.n and ((p.n > 1 and stride_of(out, 1) != 1) or (p.m > 1 and stride_of(out, 0) < p.n)):
+        raise ValueError("the rows of a product's output must be contiguous")
+    p.a, p.a_row, p.a_col = <char *>cnp.PyArray_DATA(a), stride_of(a, 0), stride_of(a, 1)
+    p.c, p.c_row = <char *>cnp.PyArray_DATA(out), max(stride_of(out, 0), p.n)
+    p.addend, p.addend_row, p.b_is_cached = NULL, 0, False
+    if addend is out:
+        p.addend, p.addend_row = p.c, p.c_row
+    elif addend is not None:
+        shape = (<object>addend).shape
+        if cnp.PyArray_TYPE(addend) != kind or shape not in ((p.n,), (1, p.n), (p.m, p.n)):
+            raise ValueError(f"cannot add {addend.dtype}{list(shape)} to {a.dtype}{[p.m, p.n]}")
+        addend = cnp.PyArray_GETCONTIGUOUS(addend)
+        p.addend = <char *>cnp.PyArray_DATA(addend)
+        p.addend_row = p.n if shape == (p.m, p.n) else 0
+    return a, addend
+
+
+cdef products(factors, b):
+    cdef Job job
+    cdef fc_product attached[MOST_FACTORS]
+    cdef Weights *weights = &job.weights
+    cdef Py_ssize_t i, parts
+    cdef bint is_ready = isinstance(b, Prepared)
     if is_ready:
         job.weights = (<Prepared>b).weights
     else:
         b = as_matrix(<cnp.ndarray?>b)
         job.weights = in_place(b)
-    p.m, p.k, p.n = cnp.PyArray_DIM(a, 0), job.weights.k, job.weights.n
-    if kernels_for(a).itemsize != job.weights.kernels.itemsize:
-        raise ValueError("both factors must have one dtype, but they are float32 and float64")
-    if cnp.PyArray_DIM(a, 1) != p.k:
-        raise ValueError(f"cannot multiply {list((<object>a).shape)} by {[p.k, p.n]}")
-    if out is None:
-        out = np.empty((p.m, p.n), a.dtype)
-    elif (<object>out).shape != (p.m, p.n) or out.dtype != a.dtype:
-        raise ValueError(f"the product is {a.dtype}{[p.m, p.n]}, which its output cannot hold")
-    if not p.m or not p.n:
-        return out
-    if (p.n > 1 and stride_of(out, 1) != 1) or (p.m > 1 and stride_of(out, 0) < p.n):
-        raise ValueError("the rows of a product's output must be contiguous")
-    p.a, p.a_row, p.a_col = <char *>cnp.PyArray_DATA(a), stride_of(a, 0), stride_of(a, 1)
-    p.c, p.c_row = <char *>cnp.PyArray_DATA(out), max(stride_of(out, 0), p.n)
-    p.addend, p.addend_row = NULL, 0
-    if addend is out:
-        p.addend, p.addend_row = p.c, p.c_row
-    elif addend is not None:
-        shape = (<object>addend).shape
-        if addend.dtype != a.dtype or shape not in ((p.n,), (1, p.n), (p.m, p.n)):
-            raise ValueError(f"cannot add {addend.dtype}{list(shape)} to {a.dtype}{[p.m, p.n]}")
-        addend = cnp.PyArray_GETCONTIGUOUS(addend)
-        p.addend = <char *>cnp.PyArray_DATA(addend)
-        p.addend_row = p.n if shape == (p.m, p.n) else 0
-    parts, job.scratch = split(&job), NULL
-    if not is_ready and not job.weights.blas:
-        job.scratch_size = max(min(p.k, PACK_DEPTH), 1) * job.weights.kernels.itemsize * min(
-            count_of(p.n, job.weights.kernels.panel) * job.weights.kernels.panel, PACK_COLUMNS
+    job.products, job.count, job.scratch = attached, len(factors), NULL
+    if job.count > MOST_FACTORS:
+        raise ValueError(f"up to {MOST_FACTORS} products can share a factor")
+    cdef list kept = []
+    for i, (a, addend, out) in enumerate(factors):
+        kept.append(attach(&attached[i], <cnp.ndarray?>a, weights, addend, <cnp.ndarray?>out))
+    if not weights.n or not job.count:
+        return
+    parts = split(&job)
+    if not is_ready and not weights.blas:
+        job.scratch_size = max(min(weights.k, PACK_DEPTH), 1) * weights.kernels.itemsize * min(
+            count_of(weights.n, weights.kernels.panel) * weights.kernels.panel, PACK_COLUMNS
         )
-        scratch = np.empty(parts * job.scratch_size, np.uint8)
-        job.scratch = <char *>cnp.PyArray_DATA(scratch)
+        kept.append(new_bytes(parts * job.scratch_size))
+        job.scratch = <char *>cnp.PyArray_DATA(kept[job.count])
     with nogil:
         parallel_for(multiply_part, &job, parts)
+
+
+def product(cnp.ndarray a not None, b, cnp.ndarray addend=None, cnp.ndarray out=None):
+    """`a @ b + addend`. `b` is a matrix or is `Prepared`; `addend` is one row, or all of them."""
+    cdef cnp.npy_intp shape[2]
+    if out is None:
+        shape[0] = len(a)
+        shape[1] = (<Prepared>b).weights.n if isinstance(b, Prepared) else b.shape[b.ndim - 1]
+        out = cnp.PyArray_EMPTY(2, shape, cnp.PyArray_TYPE(a), 0)
+    products(((a, addend, out),), b)
     return out
+
+
+def shared_products(list factors, cnp.ndarray b not None):
+    """`product(a, b, addend, out)` for each `(a, addend, out)`, packing `b` once for them all."""
+    products(factors, b)

@@ -11,9 +11,10 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from fluidc._kernels.dispatch cimport (
-    FC_OPERANDS, FC_SCALARS, fc_call, fc_kernels, fc_product, kernels_for, row_kernel_index,
+    FC_OPERANDS, FC_SCALARS, FC_STREAM_LINES, fc_call, fc_kernels, fc_product, fc_stream,
+    fc_upcoming, kernels_for, row_kernel_index,
 )
-from fluidc._kernels.gemm cimport Prepared, Weights, multiply
+from fluidc._kernels.gemm cimport Prepared, Weights, multiply, new_bytes
 from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
 import numpy as np
@@ -35,6 +36,7 @@ SCRATCH_KINDS = (STRIP, STEP, CHUNK)
 
 cdef enum:
     KINDS = 8
+    MOST_STREAMS = 64
     GATHER = -1
     SCATTER = -2
     PRODUCT = -3
@@ -88,7 +90,9 @@ cdef class Schedule:
                     raise ValueError(f"sequence {i} does not lie within {steps} rows")
                 self.tokens += lengths[i]
                 longest = max(longest, lengths[i])
-        self.table = np.empty(2 * (parts + 1) + 1 + min(parts * longest, self.tokens) + 2 * self.tokens, np.int64)
+        self.table = new_bytes(
+            8 * (2 * (parts + 1) + 1 + min(parts * longest, self.tokens) + 2 * self.tokens)
+        )
         self.first_sequence = integers(self.table)
         self.first_step = self.first_sequence + parts + 1
         self.places = self.first_step + parts + 1
@@ -182,8 +186,8 @@ cdef struct Run:
     int64_t *first_step
     int64_t *first_token
     int64_t *places
-    ptrdiff_t chain_count, chunk_rows, scratch_size, workers
-    bint backward, may_split
+    ptrdiff_t chain_count, buffer_count, chunk_rows, scratch_size, workers
+    bint backward, may_split, weights_are_cached
 
 # The rows that a chain is to work on: the first one in each kind of buffer, and how many.
 cdef struct Rows:
@@ -191,6 +195,7 @@ cdef struct Rows:
     Chain *chain
     ptrdiff_t part, count
     ptrdiff_t first[KINDS]
+    fc_upcoming upcoming
 
 
 cdef inline char *address(
@@ -213,6 +218,7 @@ cdef void run_product(Rows *rows, Call *call) noexcept nogil:
     cdef fc_product p
     cdef ptrdiff_t fold, size = run.kernels.itemsize
     p.m, p.a_col, p.addend, p.addend_row = rows.count, 1, NULL, 0
+    p.upcoming, p.b_is_cached = &rows.upcoming, run.weights_are_cached
     p.c_row = run.memory[call.operands[0].buffer].stride // size
     p.a_row = run.memory[call.operands[1].buffer].stride // size
     for fold in range(call.folds):
@@ -287,13 +293,29 @@ cdef void run_phase(
             run_strips(rows, 0, 1)
 
 
+cdef fc_upcoming rows_of_step(Run *run, ptrdiff_t step, fc_stream *streams) noexcept nogil:
+    """A step's rows of the TOKEN buffers, which are too many to have stayed in the cache."""
+    cdef ptrdiff_t i, at, stop, count = 0
+    for i in range(run.buffer_count):
+        if run.memory[i].kind == TOKEN:
+            at = run.first_token[step] * run.memory[i].stride
+            stop = run.first_token[step + 1] * run.memory[i].stride
+            while at < stop and count < MOST_STREAMS:
+                streams[count] = fc_stream(run.memory[i].data + at, 64)
+                count += 1
+                at += 64 * FC_STREAM_LINES
+    return fc_upcoming(streams, streams + count)
+
+
 cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef Run *run = <Run *>job
     cdef Rows rows
     cdef int64_t *token = run.first_token
     # The steps still to do are [begin, end), and this chunk's are [low, high).
     cdef ptrdiff_t begin = run.first_step[part], end = run.first_step[part + 1], low, high, i, step
-    rows.run, rows.part = run, part
+    cdef ptrdiff_t following
+    cdef fc_stream streams[MOST_STREAMS]
+    rows.run, rows.part, rows.upcoming = run, part, fc_upcoming(NULL, NULL)
     rows.first[<int>STEP] = rows.first[<int>SHARED] = 0
     rows.first[<int>SEQUENCE] = run.first_sequence[part]
     while begin < end:
@@ -310,6 +332,9 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
         run_phase(&rows, BEFORE, token[low], token[high], token[low])
         for i in range(high - low):
             step = high - 1 - i if run.backward else low + i
+            following = step - 1 if run.backward else step + 1
+            if run.first_step[part] <= following < run.first_step[part + 1]:
+                rows.upcoming = rows_of_step(run, following, streams)
             run_phase(&rows, IN_LOOP, token[step], token[step + 1], token[low])
         run_phase(&rows, AFTER, token[low], token[high], token[low])
 
@@ -366,20 +391,26 @@ cdef class Program:
                 for k, (buffer, offset, fold, mid, step) in enumerate(operands):
                     call.operands[k] = Operand(buffer, offset, fold, mid, step)
 
-    def run(self, Schedule schedule not None, list arrays, list weights, dtype, bint backward):
+    def run(self, Schedule schedule not None, list arrays, list weights, cnp.dtype dtype not None, bint backward):
         """`arrays` has an entry per buffer. Those left at None are made here and filled in."""
         cdef Run run
         cdef Py_ssize_t i, rows
         cdef Buffer *buffer
-        cdef cnp.ndarray scratch, tables = np.empty(
-            (self.buffer_count * sizeof(Memory) + len(weights) * sizeof(Weights)) // 4 + 2, dtype
-        )
+        cdef ptrdiff_t weight_count = 0
+        cdef int kind = dtype.type_num
+        cdef cnp.npy_intp words = (
+            self.buffer_count * sizeof(Memory) + len(weights) * sizeof(Weights)
+        ) // 4 + 2
+        cdef cnp.ndarray scratch, tables = cnp.PyArray_EMPTY(1, &words, kind, 0)
         if len(arrays) != self.buffer_count:
             raise ValueError(f"expected {self.buffer_count} arrays, but got {len(arrays)}")
         run.kernels, run.memory = kernels_for(tables), <Memory *>data_of(tables)
         run.weights = <Weights *>(run.memory + self.buffer_count)
         for i in range(len(weights)):
             run.weights[i] = (<Prepared?>weights[i]).weights
+            weight_count += run.weights[i].k * run.weights[i].n
+        run.weights_are_cached = weight_count * run.kernels.itemsize < 512 << 10
+        run.buffer_count = self.buffer_count
         run.calls, run.chains = <Call *>data_of(self.calls), <Chain *>data_of(self.chains)
         run.chain_count, run.backward, run.scratch_size = self.chain_count, backward, 0
         run.chunk_rows = max(min(self.chunk_rows, schedule.tokens), schedule.widest)
@@ -390,13 +421,13 @@ cdef class Program:
             buffer = <Buffer *>data_of(self.buffers) + i
             run.memory[i] = Memory(NULL, buffer.kind, buffer.stride * run.kernels.itemsize, 0)
             if buffer.kind > CHUNK:
-                arrays[i] = bind(&run.memory[i], buffer, arrays[i], schedule, dtype)
+                arrays[i] = bind(&run.memory[i], buffer, arrays[i], schedule, kind)
                 continue
             rows = schedule.widest if buffer.kind == STEP else run.chunk_rows
             rows = min(rows, buffer.strip) if buffer.kind == STRIP else rows
             run.memory[i].other = run.scratch_size
             run.scratch_size += (rows * run.memory[i].stride + 63) // 64 * 64
-        scratch = np.empty(run.scratch_size * schedule.workers, np.uint8)
+        scratch = new_bytes(run.scratch_size * schedule.workers)
         for i in range(self.buffer_count):
             if run.memory[i].kind <= CHUNK:
                 run.memory[i].data = <char *>data_of(scratch) + run.memory[i].other
@@ -404,9 +435,10 @@ cdef class Program:
             parallel_for(run_part, &run, schedule.parts)
 
 
-cdef cnp.ndarray bind(Memory *memory, Buffer *buffer, given, Schedule schedule, dtype):
+cdef cnp.ndarray bind(Memory *memory, Buffer *buffer, given, Schedule schedule, int kind):
     """Point `memory` at an array that is checked to hold the buffer; returns that array."""
     cdef cnp.ndarray array
+    cdef cnp.npy_intp shape[2]
     cdef int leading = 1 + (buffer.kind == OUTER and schedule.is_padded)
     cdef int axis = schedule.batch_axis if leading == 2 else 0
     cdef ptrdiff_t rows = schedule.batch, width = buffer.width
@@ -420,14 +452,18 @@ cdef cnp.ndarray bind(Memory *memory, Buffer *buffer, given, Schedule schedule, 
     elif buffer.kind == OUTER and not schedule.is_padded:
         rows = schedule.steps
     if given is None:
-        given = (np.empty if buffer.kind == TOKEN else np.zeros)((rows, width), dtype)
+        shape[0], shape[1] = rows, width
+        if buffer.kind == TOKEN:
+            given = cnp.PyArray_EMPTY(2, shape, kind, 0)
+        else:
+            given = cnp.PyArray_ZEROS(2, shape, kind, 0)
     array = <cnp.ndarray?>given
     if not has_dense_rows(array, leading, width) or (
         buffer.kind != OUTER and not cnp.PyArray_IS_C_CONTIGUOUS(array)
     ):
         array = array.copy()
     if (
-        array.dtype != dtype
+        cnp.PyArray_TYPE(array) != kind
         or cnp.PyArray_NDIM(array) < leading
         or (rows and schedule.steps and not has_dense_rows(array, leading, width))
         or (leading and cnp.PyArray_DIM(array, axis) != rows)
@@ -441,3 +477,23 @@ cdef cnp.ndarray bind(Memory *memory, Buffer *buffer, given, Schedule schedule, 
     elif buffer.kind == PARTIAL_SUM or buffer.kind == SHARED:
         memory.stride, memory.other = 0, width * cnp.PyArray_ITEMSIZE(array)
     return array
+
+
+def fingerprint(list arrays, Py_ssize_t ragged):
+    """Bytes that tell dtypes and shapes apart, but not the row counts of the first `ragged` arrays.
+
+    None if they are too many, or one is not an array.
+    """
+    cdef int64_t words[512]
+    cdef Py_ssize_t i, axis, rank, count = 0
+    for i in range(len(arrays)):
+        array = arrays[i]
+        if not isinstance(array, cnp.ndarray) or count + cnp.PyArray_NDIM(array) >= 512:
+            return None
+        rank = cnp.PyArray_NDIM(array)
+        words[count] = cnp.PyArray_TYPE(array) << 8 | rank
+        count += 1
+        for axis in range(i < ragged, rank):
+            words[count] = cnp.PyArray_DIM(array, axis)
+            count += 1
+    return (<char *>words)[:8 * count]

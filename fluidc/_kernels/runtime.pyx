@@ -3,6 +3,8 @@
 cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
+import contextvars
+
 import numpy as np
 
 from fluidc._kernels import backend
@@ -23,34 +25,53 @@ cdef extern from "pool.h":
     void pool_begin_run()
     void pool_end_run()
 
-cdef object pooled = pool_create()
+cdef object callers_context = contextvars.ContextVar("callers_context")
+
+
+def _enter_quiet_pool():
+    PyDataMem_SetHandler(pool_create())
+    np.seterr(all="ignore")
+
+
+# NumPy 2 keeps its allocator and its error state in context variables, and entering a ready-made
+# context is several times as quick as setting them. NumPy 1 keeps the error state per thread.
+cdef object run_context = contextvars.Context()
+cdef bint errors_are_per_thread = np.__version__.startswith("1.")
+with np.errstate(**np.geterr()):
+    run_context.run(_enter_quiet_pool)
+
+
+def _call_quietly(function, *arguments):
+    with np.errstate(all="ignore"):
+        return function(*arguments)
 
 
 def run_isolated(function, *arguments):
     """Call `function` with pooled memory, denormals flushed, NumPy quiet and BLAS on one thread."""
     cdef uint64_t mode
+    context = run_context.copy()
+    context.run(callers_context.set, contextvars.copy_context())
     blas_limit = backend.blas_limit
     if blas_limit is not None:
         blas_limit.acquire()
-    allocator = PyDataMem_SetHandler(pooled)
     mode = fc_flush_denormals()
     pool_begin_run()
     try:
-        with np.errstate(all="ignore"):
-            return function(*arguments)
+        if errors_are_per_thread:
+            return context.run(_call_quietly, function, *arguments)
+        return context.run(function, *arguments)
     finally:
         pool_end_run()
         fc_set_float_mode(mode)
-        PyDataMem_SetHandler(allocator)
         if blas_limit is not None:
             blas_limit.release()
 
 
 def call_user_code(function, *arguments):
-    """From inside a run, call `function` with ordinary IEEE arithmetic."""
+    """From inside a run, call `function` in the caller's context, with ordinary IEEE arithmetic."""
     cdef uint64_t mode = fc_float_mode()
     fc_set_float_mode(mode & ~FC_FLUSH_BITS)
     try:
-        return function(*arguments)
+        return callers_context.get().run(function, *arguments)
     finally:
         fc_set_float_mode(mode)

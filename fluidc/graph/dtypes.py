@@ -70,4 +70,6 @@ def as_var_type(dtype: Any) -> VarType:
 
 def as_numpy_dtype(dtype: Any) -> np.dtype[Any]:
     """As `as_var_type`, giving NumPy's name for it."""
+    if type(dtype) is int and dtype in NUMPY_DTYPES:
+        return NUMPY_DTYPES[dtype]
     return NUMPY_DTYPES[as_var_type(dtype)]

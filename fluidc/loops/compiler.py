@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fluidc._kernels.loop import fingerprint
 from fluidc.loops.lowering import BATCH, Lowering, obstacle
 from fluidc.loops.program import CompiledStep, Signature
 from fluidc.loops.rows import Unsupported
-from fluidc.loops.runner import Batch, Costs, Run, costs_of
+from fluidc.loops.runner import Batch, Run, Runner
 from fluidc.ops.stepping import (
     Operands,
     Results,
@@ -26,8 +27,7 @@ _MOST_SIGNATURES = 128
 
 
 class _Entry(NamedTuple):
-    step: CompiledStep | None
-    costs: Costs | None
+    runner: Runner | None
     reason: str
     # Not None if it holds for this batch size alone.
     batch: int | None
@@ -40,6 +40,8 @@ class LoopCompiler:
         self._node = node
         self._body: Graph | None = None
         self._entries: dict[object, _Entry] = {}
+        # The same entries by exact shapes, which are quicker to look up than a signature.
+        self._recent: dict[object, _Entry] = {}
 
     @property
     def body(self) -> Graph:
@@ -54,68 +56,80 @@ class LoopCompiler:
 
     def run(self, operands: Operands, settings: Settings, entropy: int) -> Results | None:
         try:
-            batch, step, costs = self.prepare(operands, settings)
+            batch, runner = self.prepare(operands, settings)
         except Unsupported:
             return None
-        run = Run(step, costs, batch, operands, settings.reverse)
-        return run.forward(settings.presorted, entropy)
+        run = Run(runner, batch, operands, settings)
+        return run.forward(operands.inputs, operands.states, entropy)
 
-    def prepare(self, operands: Operands, settings: Settings) -> tuple[Batch, CompiledStep, Costs]:
+    def prepare(self, operands: Operands, settings: Settings) -> tuple[Batch, Runner]:
         """Raises Unsupported, with the reason, if this run must take the general path."""
         batch = _batch_of(operands, settings)
-        signature = _signature_of(operands, settings, batch)
-        entry = self._entries.get(signature)
-        if entry is not None and entry.batch not in (None, batch.size):
-            key: object = signature, batch.size
-            entry = self._entries.get(key)
-        else:
-            key = signature
+        arrays = [*operands.inputs, *operands.states, *operands.statics, *operands.captured]
+        shapes = fingerprint(arrays, len(operands.inputs) if batch.lod else 0), batch.size
+        entry = self._recent.get(shapes)
         if entry is None:
-            if len(self._entries) >= _MOST_SIGNATURES:
-                self._entries.pop(list(self._entries)[0], None)
-            entry = self._entries[key] = self._compile(signature, batch, settings)
-        if entry.step is None or entry.costs is None:
+            entry = self._entry_for(_signature_of(operands, settings, batch), batch, settings)
+            if shapes[0] is not None:
+                _remember(self._recent, shapes, entry)
+        if entry.runner is None:
             raise Unsupported(entry.reason)
-        return batch, entry.step, entry.costs
+        return batch, entry.runner
+
+    def _entry_for(self, signature: Signature, batch: Batch, settings: Settings) -> _Entry:
+        entry, key = self._entries.get((signature, None)), (signature, None)
+        if entry is not None and entry.batch not in (None, batch.size):
+            entry = self._entries.get(key := (signature, batch.size))  # type: ignore[assignment]
+        if entry is None:
+            _remember(self._entries, key, entry := self._compile(signature, batch, settings))
+        return entry
 
     def _compile(self, signature: Signature, batch: Batch, settings: Settings) -> _Entry:
         lowering = Lowering(signature.dtype, None if batch.lod else batch.size)
-        step, reason = None, next(filter(None, map(obstacle, self.body.nodes)), "")
+        runner, reason = None, next(filter(None, map(obstacle, self.body.nodes)), "")
         if not reason:
             try:
                 captured = self._node.inputs["Captured"]
                 step = CompiledStep(self.body, captured, signature, settings.recording, lowering)
+                runner = Runner(step)
             except Unsupported as error:
                 reason = str(error)
-        costs = costs_of(step.forward) if step else None
-        return _Entry(step, costs, reason, batch.size if lowering.depends_on_batch else None)
+        return _Entry(runner, reason, batch.size if lowering.depends_on_batch else None)
+
+
+def _remember(cache: dict[object, _Entry], key: object, entry: _Entry) -> None:
+    if len(cache) >= _MOST_SIGNATURES:
+        cache.pop(list(cache).pop(0), None)
+    cache[key] = entry
 
 
 def _batch_of(operands: Operands, settings: Settings) -> Batch:
-    first = operands.inputs[0]
+    first, lengths = operands.inputs[0], operands.lengths
+    if not first.size:
+        raise Unsupported("the batch is empty")
     if settings.layout == "sequences":
         level, lod = stepped_level(operands, settings.level), operands.input_lods[0]
-        nested = any(len(own) > level + 1 for own in operands.input_lods)
+        nested = max(map(len, operands.input_lods)) > level + 1
         if nested or (level == settings.level and any(operands.state_lods + operands.static_lods)):
             raise Unsupported("its steps, states or static inputs are sequences themselves")
         offsets = lod[level]
-        return Batch(len(offsets) - 1, first.shape[:1], 0, offsets[1:] - offsets[:-1], lod)
+        return Batch(
+            len(offsets) - 1, len(first), first.shape[:1], 0, offsets[1:] - offsets[:-1], lod
+        )
     if first.ndim < 2:
         raise Unsupported("an input has no batch axis")
-    axis = int(settings.layout == "time_major")
-    if operands.lengths is None:
-        return Batch(first.shape[axis], first.shape[:2], axis)
-    lengths = checked_lengths(operands.lengths, first.shape[axis], first.shape[1 - axis])
+    axis, leading = int(settings.layout == "time_major"), first.shape[:2]
+    size, steps = leading[axis], leading[1 - axis]
+    if lengths is not None:
+        lengths = checked_lengths(lengths, size, steps)
     if settings.skip_padding:
-        return Batch(len(lengths), first.shape[:2], axis, lengths)
-    return Batch(len(lengths), first.shape[:2], axis, valid=lengths)
+        return Batch(size, steps, leading, axis, lengths, (), None)
+    return Batch(size, steps, leading, axis, None, (), lengths)
 
 
 def _signature_of(operands: Operands, settings: Settings, batch: Batch) -> Signature:
     if operands.carried:
         raise Unsupported("it overwrites a variable from outside the loop")
-    if not batch.size or not batch.steps:
-        raise Unsupported("the batch is empty")
     per_sequence: Sequence[np.ndarray] = operands.states + operands.statics
     dtype, size, axes = (per_sequence or operands.inputs)[0].dtype, batch.size, len(batch.leading)
     if dtype.char not in "fd":

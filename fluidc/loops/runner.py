@@ -1,21 +1,23 @@
-"""Running a compiled step on a batch: dividing the work, binding arrays, and weight gradients."""
+"""Running a compiled step on a batch. What does not depend on the batch is worked out once."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import dense, gemm, loop, threads, weights
-from fluidc.loops.layout import AFTER, BEFORE, IN_LOOP, Buffer, Layout
+from fluidc._kernels import dense, gemm, loop, weights
+from fluidc.loops.division import costs_of, divide
+from fluidc.loops.layout import Layout
 from fluidc.loops.program import CompiledStep
 from fluidc.loops.rows import Key, Row
 from fluidc.ops.entropy import key_for, mix
 from fluidc.ops.gradients import add_gradients
 from fluidc.ops.nesting import Ranking
-from fluidc.ops.stepping import Gradients, Operands, Results
+from fluidc.ops.stepping import Gradients, Operands, Results, Settings
 from fluidc.ops.values import Array, Lod, Shape
 
 
@@ -23,6 +25,8 @@ class Batch(NamedTuple):
     """The tokens of one run."""
 
     size: int
+    # The rows of sequences, or the length of a padded batch.
+    steps: int
     # The leading axes of inputs and outputs, and which one is the batch's.
     leading: Shape
     axis: int
@@ -33,191 +37,201 @@ class Batch(NamedTuple):
     # With a mask, the lengths that it is made from.
     valid: Array | None = None
 
-    @property
-    def steps(self) -> int:
-        return self.leading[0] if self.lod else self.leading[1 - self.axis]
+
+class _Binding:
+    """Picks a native program's arrays from a list that has one for each of `keys`, and a None."""
+
+    def __init__(self, layout: Layout, keys: Sequence[object]) -> None:
+        positions = {key: position for position, key in enumerate(keys)}
+        self.native, self.buffers = layout.native, layout.buffers
+        self.picks = [positions.get(b, positions.get(b.key, -1)) for b in layout.buffers]
+        self.blocks: list[Any] = [(weight.index, weight[1:]) for weight in layout.weights]
+        self.to_sort = [
+            position
+            for position, b in enumerate(layout.buffers)
+            if b.kind == loop.SEQUENCE and b.key and b.key[0] in ("static", "captured")
+        ]
+
+    def run(self, run: Run, given: list[Any], backward: bool) -> list[Any]:
+        given.append(None)
+        arrays = [given[pick] for pick in self.picks]
+        if run.order is not None:
+            for position in self.to_sort:
+                arrays[position] = arrays[position][run.order]
+        prepared = weights.prepared_blocks(run.captured, self.blocks)
+        self.native.run(run.schedule, arrays, prepared, run.runner.dtype, backward)
+        return arrays
 
 
-class Costs(NamedTuple):
-    """Rough nanoseconds on one core, from which the work is divided."""
-
-    per_token: float
-    # Reading the weights of the time loop, which a step does however few rows it has.
-    per_step: float
-    chains_per_step: int
+def _keys(**counts: int) -> list[Key]:
+    return [(kind, index) for kind, count in counts.items() for index in range(count)]
 
 
-def costs_of(layout: Layout) -> Costs:
-    in_loop = layout.multiply_adds(IN_LOOP)
-    per_token = layout.multiply_adds(BEFORE, IN_LOOP, AFTER) / 100 + layout.elements() * 0.04
-    is_cached = in_loop * layout.itemsize < 1 << 20
-    chains = sum(phase == IN_LOOP for phase, _, _ in layout.chains)
-    return Costs(per_token, in_loop * (0.015 if is_cached else 0.04), chains)
+# An array of the backward program, and the columns of it that hold a row.
+_Columns = tuple[int, tuple[slice, slice]]
 
 
-def divide(costs: Costs, sequences: int, tokens: int, longest: int) -> tuple[int, int]:
-    """(parts, workers): a part for each thread, or one part whose every call the workers split."""
-    total = costs.per_token * tokens + costs.per_step * longest
-    workers = threads.count_parts(total / 2, threads.MOST_THREADS)
-    if workers == 1:
-        return 1, 1
-    parts = min(workers, sequences)
-    by_sequence = costs.per_token * max(tokens / parts, longest) + costs.per_step * longest
-    # Split calls hand their rows from core to core, and meet after each one.
-    sharers = threads.count_parts(total / longest / max(costs.chains_per_step, 1) * 2, workers)
-    by_call = 1.15 * total / sharers + 1500 * costs.chains_per_step * longest
-    return (parts, parts) if parts > 1 and by_sequence <= by_call else (1, workers)
+class Runner:
+    """A compiled step, and where each of its arrays comes from and goes to."""
+
+    def __init__(self, step: CompiledStep) -> None:
+        self.step, self.dtype = step, step.signature.dtype
+        self.costs = costs_of(step.forward)
+        self.output_shapes = [term.shape[1:] for term in step.outputs]
+        signature, streams = step.signature, step.lowering.streams
+        inputs, states, outputs = len(signature.inputs), len(signature.states), len(step.outputs)
+        constants = _keys(static=len(signature.statics), captured=len(signature.captured))
+        keys = _keys(input=inputs, state=states, output=outputs, mask=signature.masked)
+        self.forward = _Binding(step.forward, [*constants, *keys, *(("keys", s) for s in streams)])
+        if step.backward is None:
+            return
+        buffers = step.backward.buffers
+        kept = [b for b in buffers if b.kind == loop.TOKEN and b in step.forward.buffers]
+        self.kept = list(map(step.forward.buffers.index, kept))
+        keys = _keys(d_input=inputs, d_state=states, d_output=outputs)
+        self.backward = _Binding(step.backward, [*constants, *keys, *kept])
+        made = {buffer.key for buffer in buffers}
+        self.input_shapes = [
+            shape if ("d_input", index) in made else None
+            for index, shape in enumerate(signature.inputs)
+        ]
+        self.sums = [
+            (position, buffer)
+            for position, buffer in enumerate(buffers)
+            if buffer.key and buffer.key[0] in ("d_static", "d_captured")
+        ]
+        self.weight_products = self._weight_products(step.backward)
+
+    def _weight_products(self, layout: Layout) -> list[tuple[_Columns, list[Any]]]:
+        """For each right side: its left sides, with their weight, its block and whether to add."""
+
+        def columns(row: Row, fold: int, folds: int) -> _Columns:
+            buffer, offset = layout.place(row)
+            width = row.width // folds
+            part = slice(offset + fold * width, offset + (fold + 1) * width)
+            return layout.buffers.index(buffer), (slice(None), part)
+
+        groups: defaultdict[tuple[int, int, Row, int | None], list[Any]] = defaultdict(list)
+        for weight, factor, gradient, folds in self.step.weight_terms:
+            left, right = (gradient, factor) if weight.transposed else (factor, gradient)
+            block = slice(weight.top, weight.bottom), slice(weight.left, weight.right)
+            is_tiled = weight.index in self.step.tiled_weights
+            for fold in range(folds):
+                entry = columns(left, fold, folds), weight.index, block, bool(fold) or not is_tiled
+                # Blocks that may overlap are never computed at the same time.
+                groups[fold, folds, right, None if is_tiled else len(groups)].append(entry)
+        return [
+            (columns(right, fold, folds), lefts[start : start + gemm.MOST_SHARED])
+            for (fold, folds, right, _), lefts in sorted(groups.items(), key=lambda g: g[0][0])
+            for start in range(0, len(lefts), gemm.MOST_SHARED)
+        ]
 
 
 class Run:
     """One forward run. If it was recorded, `backward` can follow."""
 
-    def __init__(
-        self, step: CompiledStep, costs: Costs, batch: Batch, operands: Operands, reverse: bool
-    ) -> None:
-        self.step, self.batch, self.operands = step, batch, operands
-        self.dtype = step.signature.dtype
-        tokens, longest = batch.size * batch.steps, batch.steps
-        if batch.lengths is not None:
-            counts = batch.lengths.tolist()
+    def __init__(self, runner: Runner, batch: Batch, operands: Operands, settings: Settings):
+        self.runner, self.batch, self.presorted = runner, batch, settings.presorted
+        self.statics, self.captured = operands.statics, operands.captured
+        size, steps, _, axis, lengths, lod, _ = batch
+        tokens, longest = size * steps, steps
+        if lengths is not None:
+            counts = lengths.tolist()
             tokens, longest = sum(counts), max(counts)
-        starts = batch.lod[-1] if batch.lod else None
-        division = divide(costs, batch.size, tokens, longest)
+        parts, workers = divide(runner.costs, size, tokens, longest)
         self.schedule = loop.Schedule(
-            batch.size, batch.steps, batch.lengths, starts, batch.axis, reverse, *division
+            size, steps, lengths, lod[-1] if lod else None, axis, settings.reverse, parts, workers
         )
-        self.presorted: dict[int, Array] = {}
-        self.kept: dict[Buffer, Array] = {}
+        self.order = self.schedule.order
+        self.allocate: Any = np.empty if tokens == math.prod(batch.leading) else np.zeros
 
     def _sorted(self, rows: Array) -> Array:
-        order = self.schedule.order
-        return rows.copy() if order is None else rows[order]
+        return rows.copy() if self.order is None else rows[self.order]
 
     def _unsorted(self, rows: Array) -> Array:
-        if self.schedule.order is None:
+        if self.order is None:
             return rows
         restored = np.empty_like(rows)
-        restored[self.schedule.order] = rows
+        restored[self.order] = rows
         return restored
 
-    def _per_token(self, shape: Shape) -> Array:
-        is_filled = self.schedule.tokens == math.prod(self.batch.leading)
-        return (np.empty if is_filled else np.zeros)(self.batch.leading + shape, self.dtype)
-
-    def _execute(
-        self, layout: Layout, supply: Callable[[Key, Buffer], Array | None], backward: bool
-    ) -> dict[Buffer, Array]:
-        kept, captured = self.kept, self.operands.captured
-        arrays = [
-            kept[b] if b in kept else None if b.key is None else supply(b.key, b)
-            for b in layout.buffers
-        ]
-        prepared = [weights.prepared(captured[w.index], w[1:]) for w in layout.weights]
-        layout.native.run(self.schedule, arrays, prepared, self.dtype, backward)
-        return dict(zip(layout.buffers, arrays, strict=True))
-
-    def _constant(self, key: Key, buffer: Buffer) -> Array:
-        array = (self.operands.statics if key[0] == "static" else self.operands.captured)[key[1]]
-        is_in_order = buffer.kind == loop.SHARED or self.schedule.order is None
-        return array if is_in_order else array[self.schedule.order]
-
-    def forward(self, presorted: Any, entropy: int) -> Results:
-        operands, batch = self.operands, self.batch
-        states = list(operands.states)
-        for index in presorted:
-            self.presorted[index] = Ranking(batch.lod[-1]).order
-            states[index] = states[index][np.argsort(self.presorted[index])]
-        states = list(map(self._sorted, states))
-        outputs = [self._per_token(term.shape[1:]) for term in self.step.outputs]
-        listed = {"input": operands.inputs, "state": states, "output": outputs}
-
-        def supply(key: Key, buffer: Buffer) -> Array:
-            if key[0] in listed:
-                return listed[key[0]][key[1]]
-            if key[0] == "mask":
-                running = np.arange(batch.steps) < batch.valid[:, None]  # type: ignore[index]
-                return (running.T if batch.axis else running).astype(self.dtype)
-            return self._keys(key[1], entropy) if key[0] == "keys" else self._constant(key, buffer)
-
-        arrays = self._execute(self.step.forward, supply, backward=False)
-        if self.step.backward:
-            self.kept = {b: arrays[b] for b in self.step.backward.buffers if b in arrays}
-            # The gradient needs the inputs' shapes alone, and the signature has those.
-            self.operands = operands._replace(inputs=[], states=[])
-        finals: list[Any] = [None] * len(states) if batch.lod else list(map(self._unsorted, states))
+    def forward(self, inputs: list[Array], states: list[Array], entropy: int) -> Results:
+        runner, batch = self.runner, self.batch
+        for index in self.presorted:
+            states[index] = states[index][np.argsort(Ranking(batch.lod[-1]).order)]
+        states = [self._sorted(state) for state in states]
+        outputs = [self.allocate(batch.leading + s, runner.dtype) for s in runner.output_shapes]
+        given = [*self.statics, *self.captured, *inputs, *states, *outputs]
+        if batch.valid is not None:
+            running = np.arange(batch.steps) < batch.valid[:, None]
+            given.append((running.T if batch.axis else running).astype(runner.dtype))
+        for stream, seed in runner.step.lowering.streams.items():
+            given.append(self._keys(stream, seed, entropy))
+        arrays = runner.forward.run(self, given, backward=False)
+        if runner.step.backward:
+            self.kept = [arrays[position] for position in runner.kept]
+        finals = states if self.order is None or batch.lod else list(map(self._unsorted, states))
         return Results(outputs, [batch.lod] * len(outputs), finals, [], self)
 
-    def _keys(self, stream: int, entropy: int) -> Array:
+    def _keys(self, stream: int, seed: int, entropy: int) -> Array:
         """Each token's key for dropout: the one that the general path gives its row."""
-        batch, seed = self.batch, self.step.lowering.streams[stream]
+        batch = self.batch
         if batch.lod:
             ranking = Ranking(batch.lod[-1])
-            steps = np.arange(batch.steps) - np.repeat(ranking.offsets[:-1], batch.lengths)
-            rows, count = np.repeat(np.argsort(ranking.order), batch.lengths), ranking.longest
+            lengths, count = np.diff(ranking.offsets), ranking.longest
+            steps = np.arange(batch.steps) - np.repeat(ranking.offsets[:-1], lengths)
+            rows = np.repeat(np.argsort(ranking.order), lengths)
         else:
             grid = np.indices(batch.leading)
             rows, steps, count = grid[batch.axis], grid[1 - batch.axis], batch.steps
         by_step = [key_for(mix(mix(entropy, step), stream), seed) for step in range(count)]
         keys = dense.mixed(np.array(by_step, np.uint64)[steps], rows)
-        return keys.reshape(*batch.leading, 1).view(self.dtype)
+        return keys.reshape(*batch.leading, 1).view(self.runner.dtype)
 
     def backward(self, d_outputs: list[Any], d_finals: list[Any], *_: Any) -> Gradients:
-        step, operands, size = self.step, self.operands, self.batch.size
-        signature, layout = step.signature, step.backward
-        assert layout is not None
-        d_states = [
-            np.zeros((size, *shape), self.dtype) if d is None else self._sorted(d)
-            for d, shape in zip(d_finals, signature.states, strict=True)
+        runner, leading, dtype = self.runner, self.batch.leading, self.runner.dtype
+        d_inputs = [
+            None if shape is None else self.allocate(leading + shape, dtype)
+            for shape in runner.input_shapes
         ]
-
-        def supply(key: Key, buffer: Buffer) -> Array | None:
-            kind, index = key
-            if kind == "d_output" and d_outputs[index] is None:
-                zeros = np.zeros(buffer.width, self.dtype)
-                return np.broadcast_to(zeros, (*self.batch.leading, buffer.width))
-            if kind == "d_input":
-                return self._per_token(signature.inputs[index] or ())
-            if kind in ("static", "captured"):
-                return self._constant(key, buffer)
-            return {"d_output": d_outputs, "d_state": d_states}.get(kind, {index: None})[index]  # type: ignore[index]
-
-        arrays = self._execute(layout, supply, backward=True)
-        found: dict[str, list[Any]] = {
-            "d_input": [None] * len(signature.inputs),
-            "d_static": [None] * len(operands.statics),
-            "d_captured": self._weight_gradients(layout, arrays),
-        }
-        for buffer, array in arrays.items():
+        d_states = [
+            np.zeros((self.batch.size, *shape), dtype) if d is None else self._sorted(d)
+            for d, shape in zip(d_finals, runner.step.signature.states, strict=True)
+        ]
+        d_outputs = [
+            np.broadcast_to(np.zeros(shape, dtype), leading + shape) if d is None else d
+            for d, shape in zip(d_outputs, runner.output_shapes, strict=True)
+        ]
+        given = [*self.statics, *self.captured, *d_inputs, *d_states, *d_outputs, *self.kept]
+        arrays = runner.backward.run(self, given, backward=True)
+        d_statics: list[Any] = [None] * len(self.statics)
+        d_captured = self._weight_gradients(arrays)
+        for position, buffer in runner.sums:
             kind, index = buffer.key or ("", 0)
-            if kind in ("d_static", "d_captured"):
-                is_sum = buffer.kind == loop.PARTIAL_SUM
-                array = array.sum(0)[: buffer.width] if is_sum else self._unsorted(array)
-                source = (operands.statics if kind == "d_static" else operands.captured)[index]
-                array = array.reshape(source.shape)
-            if kind in found:
-                found[kind][index] = add_gradients(found[kind][index], array)
-        d_states = list(map(self._unsorted, d_states))
-        for index, order in self.presorted.items():
-            d_states[index] = d_states[index][order]
-        return Gradients(found["d_input"], d_states, found["d_static"], [], found["d_captured"])
+            found, sources = (
+                (d_statics, self.statics) if kind == "d_static" else (d_captured, self.captured)
+            )
+            total = arrays[position]
+            if buffer.kind == loop.PARTIAL_SUM:
+                total = (total[0] if len(total) == 1 else np.add.reduce(total))[: buffer.width]
+            else:
+                total = self._unsorted(total)
+            found[index] = add_gradients(found[index], total.reshape(sources[index].shape))
+        d_states = [self._unsorted(gradient) for gradient in d_states]
+        for index in self.presorted:
+            d_states[index] = d_states[index][Ranking(self.batch.lod[-1]).order]
+        return Gradients(d_inputs, d_states, d_statics, [], d_captured)
 
-    def _weight_gradients(self, layout: Layout, arrays: dict[Buffer, Array]) -> list[Any]:
+    def _weight_gradients(self, arrays: list[Array]) -> list[Any]:
         """One product over all tokens for each block of each weight."""
-
-        def columns(row: Row, fold: int, folds: int) -> Array:
-            buffer, offset = layout.place(row)
-            width = row.width // folds
-            return arrays[buffer][:, offset + fold * width : offset + (fold + 1) * width]
-
-        gradients: list[Any] = [None] * len(self.operands.captured)
-        for weight, factor, gradient, folds in self.step.weight_terms:
-            is_tiled = weight.index in self.step.tiled_weights
-            if gradients[weight.index] is None:
-                shape = self.operands.captured[weight.index].shape
-                gradients[weight.index] = (np.empty if is_tiled else np.zeros)(shape, self.dtype)
-            block = gradients[weight.index][weight.top : weight.bottom, weight.left : weight.right]
-            for fold in range(folds):
-                a, b = columns(factor, fold, folds), columns(gradient, fold, folds)
-                a, b = (b, a) if weight.transposed else (a, b)
-                gemm.product(a.T, b, None if is_tiled and not fold else block, block)
+        gradients: list[Any] = [None] * len(self.captured)
+        for (right, right_part), lefts in self.runner.weight_products:
+            factors = []
+            for (left, left_part), index, block, adds in lefts:
+                if gradients[index] is None:
+                    allocate = np.zeros if adds else np.empty
+                    gradients[index] = allocate(self.captured[index].shape, self.runner.dtype)
+                out = gradients[index][block]
+                factors.append((arrays[left][left_part].T, out if adds else None, out))
+            gemm.shared_products(factors, arrays[right][right_part])
         return gradients

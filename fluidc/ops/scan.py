@@ -79,7 +79,9 @@ def sequence_state(
 ) -> Array:
     """A row of `value` for each sequence at this level of X."""
     innermost_offsets(x_lod, "the input")
-    return np.full((len(x_lod[level]) - 1, *shape), value, as_numpy_dtype(dtype))
+    state = np.empty((len(x_lod[level]) - 1, *shape), as_numpy_dtype(dtype))
+    state.fill(value)
+    return state
 
 
 @operator(

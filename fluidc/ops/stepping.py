@@ -74,8 +74,8 @@ def stepped_level(operands: Operands, level: int) -> int:
     innermost_offsets(first, "the input")
     if not -len(first) <= level < len(first):
         raise ValueError(f"cannot step along level {level} of a LoD with {len(first)} levels")
-    if problem := lod_problem(first, len(operands.inputs[0])):
-        raise ValueError(problem)
+    if first[-1][-1] != len(operands.inputs[0]):
+        raise ValueError(lod_problem(first, len(operands.inputs[0])))
     level %= len(first)
     for array, lod in zip(operands.inputs[1:], operands.input_lods[1:], strict=True):
         differs = len(lod) > level and not np.array_equal(lod[level], first[level])

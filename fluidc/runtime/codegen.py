@@ -62,7 +62,6 @@ class _Writer:
         self.names: dict[Value, str] = {NOTHING: "None"}
         # Most operators pass a LoD on, which is settled here and costs nothing in a run.
         self.lods: dict[Value, str] = {NOTHING: "()"}
-        self.updated = {v.name for node in graph.nodes for v in _updated_in_place(node)}
 
     def function(self, params: list[Value]) -> Body:
         self.source.append(f" [{', '.join(map(self._define, params))}] = values")
@@ -72,11 +71,21 @@ class _Writer:
         }
         for value in (NOTHING, *params, *self.graph.results):
             last_use.pop(value, None)
+        # The live values that may be views of a parameter, and must not change when it does.
+        exposed = dict.fromkeys(params)
         for node in self.graph.nodes:
+            if _updates_in_place(node):
+                outlasting = (v for v in exposed if not v.in_scope and last_use.get(v) is not node)
+                for name in (self.names[value] for value in outlasting):
+                    self.source.append(f" {name} = unshared({name})")
+                exposed.clear()
             self._call(node)
+            exposed.update(dict.fromkeys(node.writes))
             touched = dict.fromkeys([*_data_reads(node), *node.writes])
-            if dead := [self.names[value] for value in touched if last_use.get(value) is node]:
-                self.source.append(f" del {', '.join(dead)}")
+            if dead := [value for value in touched if last_use.get(value) is node]:
+                self.source.append(f" del {', '.join(self.names[value] for value in dead)}")
+            for value in dead:
+                exposed.pop(value, None)
         values, lods = (
             ", ".join(table[value] for value in self.graph.results)
             for table in (self.names, self.lods)
@@ -110,12 +119,8 @@ class _Writer:
             statement = "else: " + statement
         self.source.append(" " + statement + ("; del _" if "_" in targets.split(", ") else ""))
         self.lines[len(self.source)] = node, {v: self.names[v] for v in node.reads}
-        for value in _updated_in_place(node, nested=False):
-            self.source.append(f" forget_packed({self.names[value]})")
-        if not node.op.in_place and any(v.in_scope and v.name in self.updated for v in node.reads):
-            # A view of a parameter must not change when the optimizer runs.
-            for name in (self.names[v] for v in node.writes if not v.in_scope):
-                self.source.append(f" {name} = unshared({name})")
+        if updated := [v for slot in node.op.in_place for v in node.inputs.get(slot, ())]:
+            self.source.append(f" forget_packed({', '.join(self.names[v] for v in updated)})")
 
     def _argument(self, node: Node, parameter: str) -> str:
         for slot in node.op.inputs:
@@ -159,11 +164,9 @@ def _data_reads(node: Node) -> list[Value]:
     return [v for slot, vs in node.inputs.items() if parameter_name(slot) in asked for v in vs]
 
 
-def _updated_in_place(node: Node, nested: bool = True) -> list[Value]:
-    values = [value for slot in node.op.in_place for value in node.inputs.get(slot, ())]
-    if nested:
-        values += [v for body in node.bodies for n in body.nodes for v in _updated_in_place(n)]
-    return values
+def _updates_in_place(node: Node) -> bool:
+    inner = (inner for body in node.bodies for inner in body.nodes)
+    return bool(node.op.in_place) or any(map(_updates_in_place, inner))
 
 
 def _checked(function: Callable[..., Any]) -> Callable[..., Any]:

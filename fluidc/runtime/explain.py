@@ -57,7 +57,7 @@ def _loop_lines(node: Node) -> list[str]:
     try:
         if node.attrs["compiler"] is None:
             raise Unsupported("the pass compile_loops is off, or an earlier gradient has this loop")
-        step = node.attrs["compiler"].prepare(_stand_ins(node, settings), settings)[1]
+        step = node.attrs["compiler"].prepare(_stand_ins(node, settings), settings)[1].step
     except (Unsupported, ValueError) as reason:
         return [f"{_title(node)}: general path, because {reason}"]
     lines = [f"{_title(node)}: compiled"]

@@ -46,7 +46,6 @@ class Plan:
         self.feeds = [Feed(block.var(value.name)) for value in fed]
         self.scope_names = [value.name for value in stored]
         self.persistable = {name for name in self.scope_names if block.var(name).persistable}
-        self.updated_in_place = [value.in_scope for value in self.graph.results[len(fetches) :]]
         nodes = [node for graph in self.graph.walk() for node in graph.nodes]
         self.is_random = any(
             node.op.is_random and not node.bodies and not node.attrs.get("is_test")
@@ -54,7 +53,16 @@ class Plan:
         )
         self.rank = program._rank
         self.is_startup = bool(self.stores) and not self.graph.params and not fetches
+        if not any(node.type == "private_copy" for node in nodes):
+            self._drop_stores_in_place()
         self.function = compile_graph(self.graph, options)
+
+    def _drop_stores_in_place(self) -> None:
+        """What was updated in the scope's own array needs no storing."""
+        count = len(self.fetches)
+        pairs = zip(self.stores, self.graph.results[count:], strict=True)
+        stored = {name: value for name, value in pairs if not value.in_scope or value.name != name}
+        self.stores, self.graph.results[count:] = list(stored), stored.values()
 
     def run(self, feed: Mapping[str, Any], scope: Scope, seed: int) -> tuple[list[Any], list[Lod]]:
         """The fetches, which are the caller's own, and their LoDs."""
@@ -63,9 +71,9 @@ class Plan:
             value, lod = entry.convert(feed[entry.name])
             values.append(value)
             lods.append(lod)
-        taken = values[:]
+        taken, own = values[:], scope._tensors
         for name in self.scope_names:
-            tensor = scope._find(name)
+            tensor = own.get(name) or scope._find(name)
             if tensor is None or tensor._array is None:
                 raise self._missing(name, feed)
             values.append(tensor._array)
@@ -155,7 +163,7 @@ class Plan:
 
 def _owned(value: Any, taken: list[Any]) -> Any:
     """`value`, or a copy if it shares memory with the scope or with anything in `taken`."""
-    if isinstance(value, np.ndarray | np.generic):
+    if type(value) is np.ndarray or isinstance(value, np.ndarray | np.generic):
         return detached(value, taken)
     if isinstance(value, SelectedRows):
         return value.to_dense()

@@ -34,7 +34,19 @@ INLINE void transpose_block(real *to, ptrdiff_t to_row, const real *from, ptrdif
 
 static void pack(char *packed, const char *source, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
                  ptrdiff_t b_col) {
-    for (ptrdiff_t first = 0; first < n; first += PANEL) {
+    ptrdiff_t first = 0;
+    if (b_col == 1) {
+        /* Whole panels, a row at a time, which is the order that the hardware prefetches in. */
+        first = n / PANEL * PANEL;
+        for (ptrdiff_t p = 0; p < k; p++)
+            for (ptrdiff_t j = 0; j < first; j += PANEL) {
+                const real *from = (const real *)source + p * b_row + j;
+                real *to = (real *)packed + j * k + p * PANEL;
+                UNROLL for (int v = 0; v < PANEL; v += LANES)
+                    store(to + v, load(from + v, LANES), LANES);
+            }
+    }
+    for (; first < n; first += PANEL) {
         const real *b = (const real *)source + first * b_col;
         real *panel = (real *)packed + first * k;
         ptrdiff_t cols = MIN(PANEL, n - first), width = whole_vectors(cols);
@@ -59,7 +71,7 @@ static void pack(char *packed, const char *source, ptrdiff_t k, ptrdiff_t n, ptr
 typedef struct {
     const real *a, *b, *addend;
     real *c;
-    const char *prefetch;
+    fc_stream prefetch;
     ptrdiff_t a_row, a_col, c_row, addend_row, depth;
     int last_lanes;
 } tile;
@@ -69,7 +81,8 @@ INLINE void multiply_tile(const tile *t, const int rows, const int vectors) {
     const int sets = rows * vectors <= 4 ? 2 : 1;
     vec sums[2][TILE_ROWS][TILE_VECTORS];
     const real *a = t->a, *b = t->b;
-    const char *prefetch = t->prefetch;
+    uintptr_t prefetch = (uintptr_t)t->prefetch.data;
+    const ptrdiff_t prefetch_stride = t->prefetch.stride;
     const ptrdiff_t a_row = t->a_row, a_col = t->a_col, c_row = t->c_row;
     const int last = t->last_lanes;
     UNROLL for (int i = 0; i < rows; i++)
@@ -88,9 +101,10 @@ INLINE void multiply_tile(const tile *t, const int rows, const int vectors) {
 
     for (ptrdiff_t pairs = t->depth / 2; pairs; pairs--) {
         if (rows > 3) {
-            __builtin_prefetch(prefetch, 0, 2);
-            if (VECTOR_BYTES == 64) __builtin_prefetch(prefetch + 64, 0, 2);
-            prefetch += 2 * VECTOR_BYTES;
+            UNROLL for (int i = 0; i < FC_STREAM_LINES * 2 / DEPTH_BLOCK; i++) {
+                __builtin_prefetch((const char *)prefetch, 0, 2);
+                prefetch += prefetch_stride;
+            }
         }
         TILE_STEP(0);
         TILE_STEP(sets - 1);
@@ -119,6 +133,16 @@ TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
 static void (*const tiles[TILE_ROWS][4])(const tile *) = {
     TILE_NAMES(1), TILE_NAMES(2), TILE_NAMES(3), TILE_NAMES(4), TILE_NAMES(5), TILE_NAMES(6)};
 
+/* The first tiles each fetch a share of the next slice of b, and the others what is upcoming. */
+INLINE fc_stream to_prefetch(const fc_product *p, const tile *t, ptrdiff_t index, ptrdiff_t width) {
+    const ptrdiff_t share = t->depth * FC_STREAM_LINES * 64 / DEPTH_BLOCK;
+    const ptrdiff_t slice = t->depth * width * sizeof(real);
+    if (!p->b_is_cached && index * share < slice)
+        return (fc_stream){(const char *)((uintptr_t)t->b + slice + index * share), 64};
+    if (p->upcoming && p->upcoming->next < p->upcoming->end) return *p->upcoming->next++;
+    return (fc_stream){(const char *)t->b, 0};
+}
+
 /* Rows [top, top + m) of c, over all of k. */
 static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
     /* Tiles of nearly equal height: 32 rows are 6 + 6 + 5 + 5 + 5 + 5, not five 6s and a 2. */
@@ -140,9 +164,7 @@ static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
                 t.a = (const real *)p->a + row * p->a_row + done * p->a_col;
                 t.c = (real *)p->c + row * p->c_row + left;
                 t.addend = addend ? addend + row * t.addend_row + left : NULL;
-                /* The first tiles each fetch a share of the next slice of b. */
-                ptrdiff_t ahead = i < TILE_VECTORS ? t.depth * (width + i * LANES) : 0;
-                t.prefetch = (const char *)((uintptr_t)t.b + ahead * sizeof(real));
+                t.prefetch = rows > 3 ? to_prefetch(p, &t, i, width) : (fc_stream){0};
                 tiles[rows - 1][width / LANES - 1](&t);
                 row += rows;
             }

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { FC_OPERANDS = 14, FC_SCALARS = 4 };
+enum { FC_OPERANDS = 14, FC_SCALARS = 4, FC_STREAM_LINES = 128 };
 
 /* A [rows, mids, cols] view. `row` and `mid` are strides in bytes, `step` in elements.
    A stride of 0 broadcasts. Only the kernel `matmul` takes a step above 1. */
@@ -28,6 +28,17 @@ typedef struct {
     fc_row_kernel run;
 } fc_named_kernel;
 
+/* Memory that will soon be needed: cache lines `stride` bytes apart, FC_STREAM_LINES of them. */
+typedef struct {
+    const char *data;
+    ptrdiff_t stride;
+} fc_stream;
+
+/* Products fetch these into the cache while they compute, and advance `next` as they do. */
+typedef struct {
+    const fc_stream *next, *end;
+} fc_upcoming;
+
 /* c[m, n] = addend + a[m, k] * b[k, n], with strides in elements. `b` is packed. `addend` may be
    NULL, c itself, or one row with a stride of 0. */
 typedef struct {
@@ -39,6 +50,8 @@ typedef struct {
     ptrdiff_t c_row;
     const char *addend;
     ptrdiff_t addend_row;
+    fc_upcoming *upcoming; /* or NULL */
+    int b_is_cached;
 } fc_product;
 
 typedef struct {

@@ -1,0 +1,119 @@
+"""Which arrays a scope holds, and their packed copies.
+
+A held array changes only through an operator that declares `in_place`, after which the plan calls
+`forget_packed`. Every other write to a scope replaces the array, and its entry goes with it.
+"""
+
+cimport numpy as cnp
+from cpython.ref cimport PyObject
+
+import weakref
+
+import numpy as np
+
+from fluidc._kernels.gemm import Prepared
+
+cnp.import_array()
+
+cdef enum:
+    MOST_FORMS = 32
+
+cdef dict held = {}
+cdef object ndarray = np.ndarray
+
+
+cdef class Entry:
+    cdef object key, watch
+    cdef dict packed
+
+    def __call__(self, watch):
+        held.pop(self.key, None)
+
+
+cdef inline size_t owner_of(cnp.ndarray array) noexcept:
+    """The id of the object that owns the memory."""
+    cdef PyObject *base = cnp.PyArray_BASE(array)
+    return <size_t>(base if base else <PyObject *>array)
+
+
+def hold(cnp.ndarray array not None):
+    """Register an array that only a scope refers to; returns the array that it should keep."""
+    cdef Entry entry = Entry()
+    if cnp.PyArray_BASE(array) or not cnp.PyArray_IS_C_CONTIGUOUS(array):
+        array = array.copy()
+    entry.key, entry.packed, entry.watch = owner_of(array), {}, weakref.ref(array, entry)
+    held[entry.key] = entry
+    return array
+
+
+def forget_packed(*arrays):
+    cdef Entry entry
+    for array in arrays:
+        entry = held.get(<size_t><PyObject *>array)
+        if entry is not None and entry.packed:
+            entry.packed = {}
+
+
+def forget_all_packed():
+    for entry in list(held.values()):
+        (<Entry>entry).packed = {}
+
+
+cpdef bint is_held(cnp.ndarray array):
+    return owner_of(array) in held
+
+
+cpdef prepared(cnp.ndarray matrix, tuple part=None):
+    """`matrix` as the right side of products, packed once if it is a parameter or a view of one.
+
+    `part` is (top, bottom, left, right, transposed).
+    """
+    cdef Entry entry = held.get(owner_of(matrix))
+    cdef dict cache = {} if entry is None else entry.packed
+    if cnp.PyArray_NDIM(matrix) != 2:
+        raise ValueError(f"a product takes matrices, but got shape {list((<object>matrix).shape)}")
+    key = part
+    if cnp.PyArray_BASE(matrix):
+        key = (
+            <size_t>cnp.PyArray_DATA(matrix), cnp.PyArray_DIM(matrix, 0), cnp.PyArray_DIM(matrix, 1),
+            cnp.PyArray_STRIDE(matrix, 0), cnp.PyArray_STRIDE(matrix, 1), part,
+        )
+    found = cache.get(key)
+    if found is None:
+        found = Prepared(matrix, part)
+        if len(cache) < MOST_FORMS:
+            cache[key] = found
+    return found
+
+
+def prepared_blocks(list matrices, list blocks):
+    """`prepared` for each (index, part) in `blocks`."""
+    return [prepared(<cnp.ndarray?>matrices[index], part) for index, part in blocks]
+
+
+def unshared(value):
+    """`value`, or a copy if it is part of an array that an optimizer might update."""
+    return value.copy() if isinstance(value, cnp.ndarray) and is_held(value) else value
+
+
+cdef bint is_private(cnp.ndarray array, list taken):
+    owner = <object><PyObject *>owner_of(array)
+    for other in taken:
+        if isinstance(other, cnp.ndarray) and owner_of(other) == owner_of(array):
+            return False
+    return (
+        type(owner) is ndarray
+        and cnp.PyArray_NDIM(array) > 0
+        and cnp.PyArray_CHKFLAGS(owner, cnp.NPY_ARRAY_OWNDATA)
+        and cnp.PyArray_ISCARRAY(array)
+        and cnp.PyArray_NBYTES(array) == cnp.PyArray_NBYTES(owner)
+        and not is_held(array)
+    )
+
+
+def detached(value, list taken):
+    """`value` as an array that shares no memory with a scope or with `taken`, which it joins."""
+    if type(value) is not ndarray or not is_private(value, taken):
+        return np.array(value, order="C", ndmin=1)
+    taken.append(value)
+    return value

@@ -141,8 +141,19 @@ static void pool_in_child(void) {
     pool_unlock();
 }
 
+#ifdef __SANITIZE_ADDRESS__
+/* No padding and no reuse, which would hide an overrun or a use after free. */
+static void *exact_malloc(void *context, size_t size) { return malloc(size); }
+static void *exact_calloc(void *context, size_t count, size_t size) { return calloc(count, size); }
+static void *exact_realloc(void *context, void *data, size_t size) { return realloc(data, size); }
+static void exact_free(void *context, void *data, size_t size) { free(data); }
+
+static PyDataMem_Handler pool_handler = {
+    "fluidc", 1, {NULL, exact_malloc, exact_calloc, exact_realloc, exact_free}};
+#else
 static PyDataMem_Handler pool_handler = {
     "fluidc", 1, {NULL, pool_malloc, pool_calloc, pool_realloc, pool_free}};
+#endif
 
 static PyObject *pool_create(void) {
     pthread_atfork(pool_lock, pool_unlock, pool_in_child);

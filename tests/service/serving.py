@@ -71,12 +71,13 @@ def status(field):
 
 
 def run_python(source, **variables):
-    """What `source` prints in a new interpreter, which must succeed."""
+    """What `source` prints in a new interpreter, which must succeed. An empty variable is unset."""
     here = Path(__file__).parent
     folders = [Path(fluid.__file__).parents[1], here.parent]
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **variables}
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **variables},
+        env={name: value for name, value in variables.items() if value},
         cwd=here,
         capture_output=True,
         text=True,

@@ -11,6 +11,7 @@ import numpy as np
 import fluidc as fluid
 from fluidc import distributed, layers
 from fluidc.recipes.recipe import (
+    PADDING,
     Array,
     Batch,
     Corpus,
@@ -18,6 +19,7 @@ from fluidc.recipes.recipe import (
     Model,
     Network,
     Settings,
+    cross_entropy,
     dense,
     digest_of,
     dropout,
@@ -28,7 +30,7 @@ from fluidc.recipes.text import read_lines, source_name
 
 FEWEST_CHARACTERS = 500
 WINDOW, WINDOWS_PER_STEP = 64, 32
-UNKNOWN, PADDING = 0, -100
+UNKNOWN = 0
 # The state has forgotten what came earlier than this.
 LONGEST_PROMPT = 2000
 
@@ -55,7 +57,7 @@ def encode(text: str, characters: list[str]) -> Array:
 
 
 class LanguageModel(Model):
-    default_settings: ClassVar[Settings] = {"hidden": 320, "seed": 0}
+    default_settings: ClassVar[Settings] = {"hidden": 256, "seed": 0}
     vocabulary_parts = ("characters",)
     peak_learning_rate = 0.008
 
@@ -69,8 +71,7 @@ class LanguageModel(Model):
         outputs, new_state = layers.rnn(cell, embedded, state)
         logits = dense(dropout(outputs, 0.1), classes, "output")
         targets = fluid.data("targets", [-1, -1, 1], "int64")
-        costs = layers.softmax_with_cross_entropy(logits, targets, ignore_index=PADDING)
-        return Network([ids.name, state.name], [logits, new_state], costs)
+        return Network([ids.name, state.name], [logits, new_state], cross_entropy(logits, targets))
 
     def predict(self, path: str, **options: Any) -> None:
         prompt = read_text(path)

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +20,8 @@ Settings = dict[str, Any]
 Vocabulary = dict[str, list[str]]
 
 WEIGHTS_FOLDER = "weights"
+# A target that costs nothing.
+PADDING = -100
 
 
 def weight(name: str, initializer: Any = None) -> fluid.ParamAttr:
@@ -34,6 +36,11 @@ def dense(x: fluid.Variable, size: int, name: str) -> fluid.Variable:
 
 def dropout(x: fluid.Variable, probability: float) -> fluid.Variable:
     return layers.dropout(x, probability, dropout_implementation="upscale_in_train")
+
+
+def cross_entropy(logits: fluid.Variable, targets: fluid.Variable) -> fluid.Variable:
+    costs = layers.softmax_with_cross_entropy(logits, targets, ignore_index=PADDING)
+    return cast(fluid.Variable, costs)
 
 
 def own_share(items: Any) -> Any:

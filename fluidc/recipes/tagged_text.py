@@ -12,6 +12,8 @@ CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "depre
 _CONLLU_ID = re.compile(r"[0-9]+([-.][0-9]+)?")
 _METADATA = re.compile(r"# ?[\w.]+( id)? = ")
 _SPACED_FIELD = re.compile(r"[^ \t]+")
+_QUOTED = re.compile(r'"([^"]|"")+"')
+_HEADING = re.compile(r"(words?|tokens?|form|text) (tags?|labels?|[ux]?pos|ner|chunk)", re.I)
 _CHUNK_TAG = re.compile(r"O|[BIESLU](-.+)?")
 
 
@@ -49,6 +51,10 @@ def read_tagged(path: str, column: str = "") -> list[Sentence]:
                 continue
             if fields[0] == "1":
                 sentences.append(Sentence([], []))
+        else:
+            fields = _unquoted(fields)
+            if number == 1 and _HEADING.fullmatch(f"{fields[0]} {fields[-1]}"):
+                continue
         if not (tag := fields[tag_at].strip()) or not fields[word_at]:
             raise line_error(path, number, f"the word or its tag is empty in {_excerpt(line)}")
         sentences[-1].words.append(fields[word_at])
@@ -72,6 +78,17 @@ def _splits(line: str) -> Iterable[list[str]]:
     yield _SPACED_FIELD.findall(line)
     yield [field.strip(" ") for field in line.split("\t")]
     yield line.split()
+
+
+def _unquoted(fields: list[str]) -> list[str]:
+    """A spreadsheet quotes every field, or else those that have a quotation mark in them."""
+    quotes_all = all(map(_QUOTED.fullmatch, fields))
+    return [
+        field[1:-1].replace('""', '"')
+        if quotes_all or ('""' in field and _QUOTED.fullmatch(field))
+        else field
+        for field in fields
+    ]
 
 
 def _layout_of(lines: Sequence[str]) -> _Layout:
@@ -103,7 +120,7 @@ def _tag_position(path: str, layout: _Layout, column: str) -> int:
 
 def _width_problem(line: str, layout: _Layout) -> str:
     found = line.count("\t") + 1 if "\t" in line else len(line.split())
-    form = "CoNLL-U" if layout.is_conllu else "the word first, the tag last"
+    form = "CoNLL-U" if layout.is_conllu else "a word first, a tag last, tabs or spaces between"
     return f"expected {layout.width} columns ({form}), but got {found} in {_excerpt(line)}"
 
 

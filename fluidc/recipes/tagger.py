@@ -21,6 +21,7 @@ from fluidc.recipes.recipe import (
     Network,
     Settings,
     Vocabulary,
+    cross_entropy,
     dense,
     digest_of,
     dropout,
@@ -78,7 +79,7 @@ def _both_ways(x: fluid.Variable, hidden: int, name: str) -> fluid.Variable:
 class Tagger(Model):
     default_settings: ClassVar[Settings] = {"hidden": 128, "seed": 0, "crf": False, "column": ""}
     vocabulary_parts = ("features", "tags")
-    peak_learning_rate = 0.005
+    peak_learning_rate = 0.003
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         super().__init__(settings, vocabulary)
@@ -98,8 +99,8 @@ class Tagger(Model):
             costs = layers.linear_chain_crf(scores, targets, weight("transitions"))
             best = layers.crf_decoding(scores, weight("transitions"))
         else:
-            costs = layers.softmax_with_cross_entropy(scores, targets)
-            best = layers.topk(scores, 1)[1]
+            costs = cross_entropy(scores, targets)
+            best = layers.argmax(scores, 1)
         return Network([ids.name], [best], costs)
 
     def predict(self, path: str, **options: Any) -> None:
@@ -128,7 +129,7 @@ class Tagger(Model):
 class Treebank(Corpus[Tagger]):
     model_type = Tagger
     unit = "words"
-    usual_epochs = 7
+    usual_epochs = 8
 
     def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
         training, self._held_out = _training_and_held_out(args.train, args.dev, settings["column"])
@@ -195,6 +196,11 @@ def _training_and_held_out(
         raise ValueError(
             f"{source_name(train)}: every word has the tag '{tags.pop()}'; "
             "choose the tags with --column"
+        )
+    if len(tags) > 2 * len({word for sentence in training for word in sentence.words}):
+        raise ValueError(
+            f"{source_name(train)}: there are far more tags ({len(tags):,}) than distinct words; "
+            "the word must come first, and the tag last or in --column"
         )
     if dev is not None:
         held_out = read_tagged(dev, column)

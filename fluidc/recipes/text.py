@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import itertools
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from typing import Any
 STANDARD_INPUT = "-"
 
 _CHUNK_BYTES = 1 << 16
+# What `grep --color` and its like leave in their output.
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 # UTF-32's mark begins with UTF-16's, so it is tried first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "UTF-32-LE",
@@ -43,10 +46,10 @@ def arriving_lines(path: str) -> Iterator[list[str]]:
         if lines:
             lines[0] = "".join([*unfinished, lines[0]])
             unfinished.clear()
-            yield lines
+            yield [_COLOUR_CODE.sub("", line) for line in lines]
         unfinished.append(rest)
     if last := "".join(unfinished):
-        yield [last]
+        yield [_COLOUR_CODE.sub("", last)]
 
 
 def _decoded(path: str) -> Iterator[str]:

@@ -128,6 +128,8 @@ class _Run:
             on_primary(lambda: self._model.load(state))
             if not distributed.is_primary():
                 self._model.load(state)
+            # The next save removes these files.
+            distributed.barrier()
             reports.say(
                 f"Nothing is left to train after {reports.last_epoch_line(record)}"
                 if record.is_finished

@@ -1,0 +1,134 @@
+import gzip
+
+import pytest
+
+from fluidc.recipes import text
+from fluidc.recipes.tagged_text import Sentence, chunks, marks_chunks, read_tagged
+
+COLUMNS = 'Zoë\tPER\n#\tSYM\n"\tPUNCT\n\n#\tSYM\n北京\tLOC\n\n'
+CONLLU = """# sent_id = 1
+# text = Zoë#"
+1-2\tZoë#\t_\t_\t_\t_\t_\t_\t_\t_
+1\tZoë\t_\tPER\tx\t_\t0\troot\t_\t_
+2\t#\t_\tSYM\ty\t_\t1\tdep\t_\t_
+2.1\tgone\t_\tVERB\t_\t_\t_\t_\t_\t_
+3\t"\t_\tPUNCT\tz\t_\t1\tdep\t_\t_
+
+# a comment of exactly ten fields looks like this
+1\t#\t_\tSYM\ty\t_\t0\troot\t_\t_
+2\t北京\t_\tLOC\tx\t_\t1\tdep\t_\t_
+
+"""
+SENTENCES = [
+    Sentence(["Zoë", "#", '"'], ["PER", "SYM", "PUNCT"]),
+    Sentence(["#", "北京"], ["SYM", "LOC"]),
+]
+SAVED_FORMS = {
+    "plain": str.encode,
+    "mark": lambda s: s.encode("utf-8-sig"),
+    "crlf": lambda s: s.replace("\n", "\r\n").encode(),
+    "cr": lambda s: s.replace("\n", "\r").encode(),
+    "utf-16": lambda s: s.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda s: ("\ufeff" + s).encode("utf-16-be"),
+    "utf-32": lambda s: s.encode("utf-32"),
+    "gzip": lambda s: gzip.compress(s.encode("utf-8-sig")),
+    "colours": lambda s: s.replace("Zoë", "\x1b[32mZoë\x1b[0m").encode(),
+}
+TYPED_FORMS = {
+    "spaces": lambda s: s.replace("\t", "  "),
+    "no-break spaces": lambda s: s.replace("\t", "\xa0"),
+    "trailing blanks": lambda s: s.replace("\n", " \t\n"),
+    "repeated blank lines": lambda s: "\n" + s.replace("\n\n", "\n\n\n"),
+    "no final line break": str.rstrip,
+    "docstart": lambda s: "-DOCSTART- -X- -X- O\n\n" + s,
+    "metadata": lambda s: "# newdoc id = 7\n" + s,
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        path = tmp_path / "data.txt"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(path)
+
+    return save
+
+
+@pytest.mark.parametrize("chunk_bytes", [1, 3, 1 << 16])
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_lines_are_the_same_however_they_were_saved(saved, monkeypatch, form, chunk_bytes):
+    monkeypatch.setattr(text, "_CHUNK_BYTES", chunk_bytes)
+    assert text.read_lines(saved(SAVED_FORMS[form]("Zoë 🙂\n\nb\nc"))) == ["Zoë 🙂", "", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a\nZo\xeb b\n", r"data.txt:2: this is not UTF-8 text \(byte 0xeb\)"),
+        (b"a\nb\n\xc3", "data.txt:3: this is not UTF-8"),
+        ("ab".encode("utf-16-le"), "data.txt:1: .*UTF-16 without a byte-order mark"),
+        (gzip.compress(b"abc" * 100)[:-10], "gzip data is damaged"),
+    ],
+)
+def test_what_is_not_text_is_refused(saved, content, message):
+    with pytest.raises(ValueError, match=message):
+        text.read_lines(saved(content))
+
+
+@pytest.mark.parametrize("content", [COLUMNS, CONLLU], ids=["columns", "conllu"])
+@pytest.mark.parametrize("form", [*SAVED_FORMS, *TYPED_FORMS])
+def test_sentences_are_the_same_in_every_form(saved, content, form):
+    assert read_tagged(saved({**SAVED_FORMS, **TYPED_FORMS}[form](content))) == SENTENCES
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Word\tTag\n" + COLUMNS,
+        COLUMNS.replace('"', '""""'),
+        COLUMNS.replace("Zoë\tPER", '"Zoë"\t"PER"'),
+        COLUMNS.replace("\t", " _ _ "),
+        CONLLU.replace("\n\n", "\n"),
+    ],
+)
+def test_spreadsheets_extra_columns_and_lost_breaks(saved, content):
+    assert read_tagged(saved(content)) == SENTENCES
+
+
+@pytest.mark.parametrize("content", [COLUMNS, CONLLU], ids=["columns", "conllu"])
+def test_a_word_between_tabs_may_have_a_space(saved, content):
+    assert read_tagged(saved(content.replace("北京", "New York")))[1].words == ["#", "New York"]
+
+
+def test_the_column_can_be_chosen(saved):
+    path = saved(CONLLU)
+    assert read_tagged(path, "xpos")[0].tags == read_tagged(path, "5")[0].tags == ["x", "y", "z"]
+    with pytest.raises(ValueError, match="a number from 2 to 2"):
+        read_tagged(saved(COLUMNS), "xpos")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (COLUMNS.replace("北京\tLOC", "北京"), ":6: expected 2 columns"),
+        (COLUMNS.replace("Zoë\tPER", "Zoë\tx\tPER"), ":1: expected 2 columns"),
+        (COLUMNS.replace("\n\n#\tSYM", "\n\n#"), ":5: expected 2 columns"),
+        (CONLLU.replace("\tPUNCT\tz", "\tPUNCT"), ":7: expected 10 columns"),
+        (CONLLU.replace("\tPUNCT\t", "\t\t"), ":7: the word or its tag is empty"),
+        (CONLLU.replace("\n3\t", "\nx\t"), ":7: expected a word's number"),
+        ("1 The DET\n2 dog NOUN\n", ":1: expected 10 columns"),
+        ("\n\n", ": there are no tagged words"),
+    ],
+)
+def test_a_malformed_line_is_named(saved, content, message):
+    with pytest.raises(ValueError, match="data.txt" + message):
+        read_tagged(saved(content))
+
+
+def test_chunks():
+    tags = ["B-X", "I-X", "B-X", "I-Y", "O", "I-X", "E-X", "I-X", "S-X"]
+    spans = {(0, 2, "X"), (2, 3, "X"), (3, 4, "Y"), (5, 7, "X"), (7, 8, "X"), (8, 9, "X")}
+    assert chunks(tags) == spans
+    assert marks_chunks(tags) and marks_chunks(["B", "I", "O"])
+    assert not marks_chunks(["INTJ", "O"])

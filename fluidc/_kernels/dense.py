@@ -1,5 +1,6 @@
 """The compiled kernels, as functions from arrays to new arrays."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from fluidc._kernels import gemm, rowwise, weights
 
 Array = np.ndarray[Any, Any]
+_THREADED_SIZE = 1 << 15
 
 
 def is_compiled_dtype(x: Array) -> bool:
@@ -30,6 +32,30 @@ def batched_product(a: Array, b: Array, alpha: float = 1.0) -> Array:
     for i in range(batch):
         gemm.product(a[i], b[i], out=out[i])
     return out if alpha == 1 else rowwise.elementwise("scale", (out,), (alpha,), (out,))
+
+
+def add(a: Array, b: Array) -> Array:
+    """`a + b`, on all threads if it is worth it."""
+    is_large = a.size >= _THREADED_SIZE and a.shape == b.shape and a.dtype == b.dtype
+    if is_large and is_compiled_dtype(a) and a.flags.c_contiguous and b.flags.c_contiguous:
+        return rowwise.elementwise("add", (a, b))
+    return a + b
+
+
+def concatenate(parts: list[Array], axis: int) -> Array:
+    """`np.concatenate` of one dtype, on all threads if it is worth it."""
+    first = parts[0]
+    others = {(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
+    if first.size < _THREADED_SIZE or not axis or len(others) > 1 or not is_compiled_dtype(first):
+        return np.concatenate(parts, axis)
+    size = sum(part.shape[axis] for part in parts)
+    out = np.empty((*first.shape[:axis], size, *first.shape[axis + 1 :]), first.dtype)
+    rows, start = out.reshape(math.prod(first.shape[:axis]), -1), 0
+    for part in parts:
+        if width := part.size // len(rows):
+            rowwise.apply("copy", (rows[:, start : start + width], part.reshape(len(rows), width)))
+        start += width
+    return out
 
 
 def along_last_axis(kernel: str, *inputs: Array) -> Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fluidc._kernels import dense
 from fluidc.ops.registry import operator
 from fluidc.ops.values import Array, SelectedRows, Shape, describe
 
@@ -42,7 +43,7 @@ def add_gradients(a: Any, b: Any) -> Any:
         rows, values = np.concatenate([a.rows, b.rows]), np.concatenate([a.values, b.values])
         return SelectedRows(rows, values, a.height)
     a, b = (g.to_dense() if isinstance(g, SelectedRows) else g for g in (a, b))
-    return a + b
+    return dense.add(a, b)
 
 
 @operator("accumulate", "X*", internal=True)

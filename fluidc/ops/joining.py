@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fluidc._kernels import dense
 from fluidc.ops.operands import checked_axis
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.shaping import split_sizes
@@ -65,7 +66,7 @@ def concat(
 ) -> tuple[Array, Lod]:
     check_dtypes(*x)
     axis = _chosen_axis(axis_tensor, axis, x[0].ndim)
-    return np.concatenate(x, axis), x_lod[0] if axis else _chained(x_lod)
+    return dense.concatenate(x, axis), x_lod[0] if axis else _chained(x_lod)
 
 
 @concat.gradient("X")

@@ -105,6 +105,26 @@ def sink_projections(root: Graph) -> None:
             body.nodes.insert(0, node)
             body.params[0] = step
             scan.update_captures()
+            _insert_before(graph, scan, _merged_biases(node, scan, stopped))
+            scan.update_captures()
+
+
+def _merged_biases(fc: Node, scan: Node, stopped: set[str]) -> list[Node]:
+    """If the step adds a bias of its own to the fc's result, add the two biases once instead."""
+    body = scan.attrs["body"]
+    readers = [node for node in body.nodes if fc.output() in node.reads]
+    if fc.type != "fc" or fc.attrs["activation"] or body.use_counts()[fc.output()] != 1:
+        return []
+    if [node.type for node in readers] != ["elementwise_add"] or fc.output().name in stopped:
+        return []
+    (add,), own = readers, readers[0].input("Y")
+    if own not in scan.inputs["Captured"] or own.shape != (1, *fc.input("Bias").shape):
+        return []
+    total = own.renamed(own.name + "@total")
+    inputs = {"X": [own], "Y": fc.inputs["Bias"]}
+    fc.inputs["Bias"], fc.outputs["Out"] = [total], add.outputs["Out"]
+    body.nodes.remove(add)
+    return [add.derived("elementwise_add", inputs, {"Out": [total]})]
 
 
 def skip_padding(root: Graph) -> None:

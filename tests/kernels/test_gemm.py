@@ -99,3 +99,23 @@ def test_batched_product(kernel_variant, alpha, batch, sizes, layouts, dtype):
     a = laid_out(layouts[0], (batch, m, k), dtype, 0)
     b = laid_out(layouts[1], (batch, k, n), dtype, 1)
     check(dense.batched_product(a, b, alpha), a, b, alpha=alpha)
+
+
+@pytest.mark.parametrize(("depth", "width"), [(0, 5), (3, 1), (129, 70), (300, 333)])
+def test_products_that_share_a_factor(kernel_variant, depth, width):
+    rng = np.random.default_rng(depth)
+    b = rng.random((depth, width + 3), "float32")[:, 2:-1]
+    lefts = [rng.random((depth, rows), "float32").T for rows in (1, 7, 0, 50)]
+    outs = [np.ones((len(a), width), "float32") for a in lefts]
+    addends = [None, outs[1], None, outs[3]]
+    gemm.shared_products(list(zip(lefts, addends, outs, strict=True)), b)
+    for a, addend, out in zip(lefts, addends, outs, strict=True):
+        np.testing.assert_allclose(out, a @ b + (addend is not None), rtol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_large_sums_and_concatenations(kernel_variant, axis):
+    x = np.random.default_rng(0).random((37, 31, 33), "float32")
+    parts = [x, x.take([], axis), x.take([3], axis), x[::-1, :, ::-1]]
+    np.testing.assert_array_equal(dense.concatenate(parts, axis), np.concatenate(parts, axis))
+    np.testing.assert_array_equal(dense.add(x, x * 2), x + x * 2)

@@ -54,7 +54,7 @@ class RandomStep:
         return getattr(layers, name)(x + 2 if name in POSITIVE_ONLY else x)
 
     def do_binary(self):
-        name, x = self.random.choice("add sub mul div max min pow".split()), self.pick()
+        name, x = self.random.choice(["add", "sub", "mul", "div", "max", "min", "pow"]), self.pick()
         y = self.random.choice(
             [
                 lambda: self.pick(x.shape[1]),

@@ -70,7 +70,7 @@ class Operator:
         self.type = type
         self.inputs = _names(inputs)
         self.outputs = _names(outputs)
-        self.attrs = {
+        self.attrs: dict[str, Any] = {
             key: value.idx if isinstance(value, Block) else value
             for key, value in (attrs or {}).items()
             if value is not None

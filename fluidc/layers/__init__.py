@@ -20,8 +20,8 @@ from fluidc.layers.lod_recurrent import *
 from fluidc.layers.lookups import *
 from fluidc.layers.losses import *
 from fluidc.layers.normalization import *
-from fluidc.layers.random_tensors import *
 from fluidc.layers.py_readers import *
+from fluidc.layers.random_tensors import *
 from fluidc.layers.recurrence import *
 from fluidc.layers.reductions import *
 from fluidc.layers.sampled_losses import *

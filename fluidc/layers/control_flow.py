@@ -115,7 +115,7 @@ def cond(
     # Both are read before either branch runs, since a branch may overwrite `pred`.
     conditions = assign(pred), emit("logical_not", {"X": pred})
     merged: list[Variable] = []
-    returned = []
+    returned: list[Any] = []
     for argument, function, condition in zip(
         ("true_fn", "false_fn"), (true_fn, false_fn), conditions, strict=True
     ):

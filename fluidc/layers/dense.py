@@ -26,7 +26,7 @@ def fc(
     gives `[N, size]` by default and `[N, T, size]` with 2. The first input's LoD is kept.
     """
     layer = Layer("fc", name)
-    inputs = list(input) if isinstance(input, list | tuple) else [input]
+    inputs: list[Any] = list(input) if isinstance(input, list | tuple) else [input]
     attrs = ParamAttr._to_attr(param_attr)
     attrs = attrs if isinstance(attrs, list) else [attrs]
     if not inputs or len(attrs) not in (1, len(inputs)):

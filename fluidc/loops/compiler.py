@@ -99,7 +99,7 @@ class LoopCompiler:
 
 def _remember(cache: dict[object, _Entry], key: object, entry: _Entry) -> None:
     if len(cache) >= _MOST_SIGNATURES:
-        cache.pop(list(cache).pop(0), None)
+        cache.clear()
     cache[key] = entry
 
 

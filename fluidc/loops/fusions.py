@@ -1,4 +1,4 @@
-"""Merging steps. A rule gives a row a new maker; the old steps die unless something else uses them."""
+"""Merging steps. A rule gives a row a new maker; steps that nothing else uses then die."""
 
 from __future__ import annotations
 
@@ -66,8 +66,8 @@ def _lstm(hidden: Row) -> None:
     )
     for cell, write, candidate, forget, read, old in itertools.islice(matches, 1):
         bias = 0.0
-        if forget.maker and _made(forget, "scale") and forget.maker.scalars[0] == 1:
-            forget, bias = forget.maker.rows[0], forget.maker.scalars[1]
+        if (shift := forget.maker) and _made(forget, "scale") and shift.scalars[0] == 1:
+            forget, bias = shift.rows[0], shift.scalars[1]
         inputs = [write, candidate, forget, read, old]
         step = make("lstm", flat(hidden.width), inputs, (bias,), outputs=[rows.ALL] * 6)
         step.produce(*(use.row for use in step.outputs[:4]), cell, hidden)

@@ -41,7 +41,7 @@ class Sweep:
         self.weight_terms: list[WeightTerm] = []
         self.active = set(sources)
         for step in steps:
-            is_trained = step.kind == "product" and step.detail.index in weights
+            is_trained = step.kind == "product" and step.detail.captured in weights
             is_smooth = step.kind not in ("stop", "greater", "sign")
             if is_trained or (is_smooth and not self.active.isdisjoint(step.rows)):
                 self.active.update(use.row for use in step.outputs)
@@ -71,7 +71,7 @@ class Sweep:
         if step.kind == "slice":
             self.parts[step.rows[0]].append(Piece(step.grid[1], step.detail[0], gradient))
             return
-        if step.kind == "product" and step.detail.index in self.weights:
+        if step.kind == "product" and step.detail.captured in self.weights:
             self.weight_terms.append(WeightTerm(step.detail, step.rows[0], gradient, step.grid[0]))
         rule = _fused(step, found) if step.kind in _FUSED else _rule(step, gradient)
         for use, lazy in zip(step.inputs, rule, strict=False):

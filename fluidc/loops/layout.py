@@ -137,7 +137,7 @@ class Layout:
     def _calls(self, step: Step) -> Iterator[Call]:
         kind, grid = step.kind, step.grid
         dense = [Operand(use.row, 0, _strides(grid, use)) for use in step.outputs + step.inputs]
-        _, mids, cols = grid
+        cols = grid[2]
         if is_view(step) or kind == "keep":
             return
         if kind in ("gather", "scatter"):

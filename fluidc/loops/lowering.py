@@ -32,7 +32,7 @@ class Term(NamedTuple):
 class Outer(NamedTuple):
     """A captured tensor. If its first size equals the batch size, it is given as BATCH."""
 
-    index: int
+    position: int
     shape: Shape
     dtype: Any
 
@@ -73,8 +73,8 @@ class Lowering:
         if outer.dtype != self.dtype:
             raise Unsupported(f"it reads a {outer.dtype} tensor in a {self.dtype} loop")
         own = shape[:1] == (BATCH,)
-        row = Row(math.prod(shape[own:]), key=("captured", outer.index), per_sequence=own)
-        return Term(self.stored.setdefault((outer.index, own), row), shape)
+        row = Row(math.prod(shape[own:]), key=("captured", outer.position), per_sequence=own)
+        return Term(self.stored.setdefault((outer.position, own), row), shape)
 
     def as_is(self, value: Value) -> Term:
         """A captured tensor counts as one row per sequence if it could be."""
@@ -238,7 +238,8 @@ def _matmul(lowering: Lowering, node: Node) -> Term:
     if min(len(a.shape), len(b.shape)) < 3 or a.shape[1:-2] != b.shape[1:-2]:
         raise Unsupported("it multiplies across the rows of the batch, or broadcasts")
     shape = _rows_kept(matmul_shape(a.shape, b.shape, *flips))
-    grid, depth = (math.prod(shape[1:-2]), *shape[-2:]), a.shape[-2 if flips[0] else -1]
+    grid = math.prod(shape[1:-2]), shape[-2], shape[-1]
+    depth = a.shape[-2 if flips[0] else -1]
     return Term(compute("matmul", grid, a.row, b.row, scalars=(depth, alpha), detail=flips), shape)
 
 

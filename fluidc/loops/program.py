@@ -19,7 +19,7 @@ from fluidc.passes.ir import Graph, Value
 
 
 class Signature(NamedTuple):
-    """What a compiled body depends on. Shapes are without batch and time axes, except captured ones."""
+    """What a compiled body depends on. Only captured shapes have a batch axis."""
 
     dtype: Any
     # None for an input that is not of `dtype`.
@@ -179,7 +179,7 @@ def _tiled(terms: list[WeightTerm], sizes: dict[int, int]) -> set[int]:
     """The weights that are used just once, so that their gradient needs no zeros to add to."""
     by_index = defaultdict(list)
     for term in terms:
-        by_index[term.weight.index].append(term.weight)
+        by_index[term.weight.captured].append(term.weight)
     return {
         index
         for index, blocks in by_index.items()

@@ -40,7 +40,7 @@ class Use(NamedTuple):
 class Weight(NamedTuple):
     """A block of a captured matrix."""
 
-    index: int
+    captured: int
     top: int
     bottom: int
     left: int

@@ -45,7 +45,7 @@ class _Binding:
         positions = {key: position for position, key in enumerate(keys)}
         self.native, self.buffers = layout.native, layout.buffers
         self.picks = [positions.get(b, positions.get(b.key, -1)) for b in layout.buffers]
-        self.blocks: list[Any] = [(weight.index, weight[1:]) for weight in layout.weights]
+        self.blocks: list[Any] = [(weight.captured, weight[1:]) for weight in layout.weights]
         self.to_sort = [
             position
             for position, b in enumerate(layout.buffers)
@@ -115,9 +115,14 @@ class Runner:
         for weight, factor, gradient, folds in self.step.weight_terms:
             left, right = (gradient, factor) if weight.transposed else (factor, gradient)
             block = slice(weight.top, weight.bottom), slice(weight.left, weight.right)
-            is_tiled = weight.index in self.step.tiled_weights
+            is_tiled = weight.captured in self.step.tiled_weights
             for fold in range(folds):
-                entry = columns(left, fold, folds), weight.index, block, bool(fold) or not is_tiled
+                entry = (
+                    columns(left, fold, folds),
+                    weight.captured,
+                    block,
+                    bool(fold) or not is_tiled,
+                )
                 # Blocks that may overlap are never computed at the same time.
                 groups[fold, folds, right, None if is_tiled else len(groups)].append(entry)
         return [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -235,7 +236,7 @@ def _extended(gradient: Any, rows: int) -> Any:
 def _cut(values: list[Any], *counts: int) -> list[list[Any]]:
     """Runs of these lengths, and then the rest."""
     edges = [0, *np.cumsum(counts).tolist(), len(values)]
-    return [values[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+    return [values[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
 class _Tape:

@@ -77,7 +77,7 @@ def hoist_lookups(root: Graph) -> None:
             slots = {
                 slot: [whole.get(v, v) for v in values] for slot, values in node.inputs.items()
             }
-            moved = node.derived(node.type, slots, dict.fromkeys(node.outputs, [joined]), **attrs)
+            moved = node.derived(node.type, slots, {"Out": [joined]}, **attrs)
             _insert_before(graph, scan, [moved])
             body.nodes.remove(node)
             body.params.insert(len(inputs), result)

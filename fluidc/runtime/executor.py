@@ -126,7 +126,7 @@ def plan_for(program: Program, feeds: Sequence[str], fetch_list: Any, prune: boo
         chosen = _with_only(program, updates) if prune and updates else program
         plan = Plan(chosen, feeds, fetches, prune, key[-1])
         if len(plans) >= _PLANS_PER_PROGRAM:
-            plans.pop(list(plans)[0], None)
+            plans.clear()
         plans[key] = plan
     return plan
 

@@ -9,11 +9,18 @@ from fluidc.passes import OPTIONAL_PASSES
 # Paddle's allocator and scheduler settings: accepted, since they cannot change a result.
 _HINTS = frozenset(
     "FLAGS_" + name
-    for name in (
-        "eager_delete_tensor_gb fast_eager_deletion_mode memory_fraction_of_eager_deletion "
-        "allocator_strategy use_system_allocator free_idle_chunk free_when_no_cache_hit "
-        "use_mkldnn cpu_deterministic paddle_num_threads"
-    ).split()
+    for name in [
+        "eager_delete_tensor_gb",
+        "fast_eager_deletion_mode",
+        "memory_fraction_of_eager_deletion",
+        "allocator_strategy",
+        "use_system_allocator",
+        "free_idle_chunk",
+        "free_when_no_cache_hit",
+        "use_mkldnn",
+        "cpu_deterministic",
+        "paddle_num_threads",
+    ]
 )
 
 

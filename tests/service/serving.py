@@ -13,8 +13,9 @@ import fluidc as fluid
 from fluidc import layers
 
 VOCABULARY = 40
-# Only a hang takes this long.
-PATIENCE = 150
+IS_SOAK = bool(os.environ.get("FLUIDC_SOAK"))
+# Only a hang takes this many seconds.
+PATIENCE = 3600 if IS_SOAK else 150
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 each_product = pytest.mark.parametrize("product", ["packed", "blas"])

@@ -2,19 +2,18 @@
 
 import contextlib
 import gc
-import os
 import resource
 
 import numpy as np
 import pytest
-from serving import Model, batch, linux_only, load_predictor, predict, run_alone, status
+from serving import IS_SOAK, Model, batch, linux_only, load_predictor, predict, run_alone, status
 
 import fluidc as fluid
 from fluidc._kernels import threads
 
 pytestmark = linux_only
 
-CALLS, RELOADS = (100_000, 500) if os.environ.get("FLUIDC_SOAK") else (3000, 60)
+CALLS, RELOADS = (100_000, 500) if IS_SOAK else (3000, 60)
 
 
 def megabytes(field="VmRSS"):
@@ -52,7 +51,6 @@ def reload(folder):
             program, _, targets = fluid.io.load_inference_model(folder, fluid.Executor())
             fluid.Executor().run(program, {"ids": batch()}, targets)
 
-    # Weights that waited for the cycle collector would pile up between its rare visits.
     assert_levels_off(load_both_ways, RELOADS, slack=8)
 
 

@@ -112,7 +112,9 @@ class RandomStep:
     def do_attention(self):
         query = layers.unsqueeze(self.pick(self.memory.shape[2]), [1])
         if self.random.random() < 0.5:
-            weights = layers.softmax(layers.matmul(query, self.memory, transpose_y=True))
+            scores = layers.matmul(query, self.memory, transpose_y=True)
+            masked = layers.elementwise_add(layers.transpose(scores, [1, 0, 2]), self.pick(4))
+            weights = layers.softmax(layers.transpose(masked, [1, 0, 2]))
             return layers.squeeze(layers.matmul(weights, self.memory), [1])
         scores = layers.fc(layers.tanh(self.memory + query), 1, num_flatten_dims=2)
         weights = layers.softmax(layers.squeeze(scores, [2]))

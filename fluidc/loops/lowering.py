@@ -23,7 +23,7 @@ BATCH = 2**31 - 1
 
 
 class Term(NamedTuple):
-    """A value of the body. Its shape starts with BATCH unless all sequences share it."""
+    """A value. Unless all sequences share it, BATCH is its first size that is not 1."""
 
     row: Row
     shape: Shape
@@ -91,7 +91,7 @@ class Lowering:
         term = self.as_is(value)
         if term.shape[0] == BATCH:
             return term
-        if term.shape[0] != 1 or self.batch != 1:
+        if term.shape[0] != 1 or BATCH in term.shape or self.batch != 1:
             raise Unsupported(f"'{value.name}' does not have one row for each sequence")
         return Term(term.row, (BATCH, *term.shape[1:]))
 
@@ -109,6 +109,13 @@ def _rows_kept(shape: Shape) -> Shape:
     if 0 in shape:
         raise Unsupported("its result is empty")
     return shape
+
+
+def _batch_axis(shape: Shape) -> int:
+    """Axes of size 1 may precede the batch's: Fluid programs move it aside to broadcast a mask."""
+    axis = next((axis for axis, size in enumerate(shape) if size != 1), 0)
+    _rows_kept(shape[axis:])
+    return axis
 
 
 def _inner_axis(axis: int, rank: int) -> int:
@@ -136,12 +143,13 @@ def _broadcast_grid(shape: Shape, operands: Sequence[Shape]) -> tuple[Grid, list
 
 
 def _broadcast(kernel: str, *terms: Term) -> Term:
-    """Terms of equal rank, whose first size is BATCH or 1."""
+    """`kernel` of terms that have one rank."""
     shape = tuple(map(max, *(term.shape for term in terms)))
     for term in terms:
         if any(size not in (1, full) for size, full in zip(term.shape, shape, strict=True)):
             raise Unsupported("its operands do not line up with the batch")
-    grid, axes = _broadcast_grid(_rows_kept(shape)[1:], [term.shape[1:] for term in terms])
+    start = _batch_axis(shape) + 1
+    grid, axes = _broadcast_grid(shape[start:], [term.shape[start:] for term in terms])
     uses = (Use(term.row, own) for term, own in zip(terms, axes, strict=True))
     return Term(compute(kernel, grid, *uses), shape)
 
@@ -294,11 +302,11 @@ def _squeeze(lowering: Lowering, node: Node) -> Term:
 
 
 def _transpose(lowering: Lowering, node: Node) -> Term:
-    x, order = lowering.input(node), node.attrs["axis"]
+    x, order = lowering.as_is(node.input()), node.attrs["axis"]
     if sorted(order) != list(range(len(x.shape))):
         raise Unsupported("its axes are not a permutation")
-    shape = _rows_kept(tuple(x.shape[axis] for axis in order))
-    moving = [axis for axis in order[1:] if x.shape[axis] > 1]
+    shape = tuple(x.shape[axis] for axis in order)
+    moving = [axis for axis in order[_batch_axis(shape) + 1 :] if x.shape[axis] > 1]
     if moving == sorted(moving):
         return Term(x.row, shape)
     if len(moving) > 3 or moving[2:] not in ([], [max(moving)]):

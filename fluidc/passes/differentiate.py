@@ -11,6 +11,7 @@ from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Role
 from fluidc.graph.variable import GRAD_SUFFIX
+from fluidc.loops.compiler import LoopCompiler
 from fluidc.ops.control_flow import Recording
 from fluidc.ops.registry import SAVED, OpDef, Slot, parameter_name, parameters_of
 from fluidc.passes.dead_code import drop_dead_code
@@ -146,8 +147,10 @@ class _Sweep:
         body = _copy_of(node.attrs["body"])
         del body.results[node.attrs["recording"].results :]
         outputs = {s: [v.renamed(v.name) for v in vs] for s, vs in node.outputs.items()}
-        attrs = {**node.attrs, "body": body, "recording": None, "compiler": None}
+        attrs = {**node.attrs, "body": body, "recording": None}
         twin = Node(node.op, dict(node.inputs), outputs, attrs, node.label, node.origin)
+        if node.attrs.get("compiler"):
+            attrs["compiler"] = LoopCompiler(twin)
         self.emitted.append(twin)
         return twin
 

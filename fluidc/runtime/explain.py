@@ -56,7 +56,7 @@ def _loop_lines(node: Node) -> list[str]:
     settings = Settings(*(node.attrs[field] for field in Settings._fields))
     try:
         if node.attrs["compiler"] is None:
-            raise Unsupported("the pass compile_loops is off, or an earlier gradient has this loop")
+            raise Unsupported("the pass compile_loops is off")
         step = node.attrs["compiler"].prepare(_stand_ins(node, settings), settings)[1].step
     except (Unsupported, ValueError) as reason:
         return [f"{_title(node)}: general path, because {reason}"]

@@ -1,5 +1,6 @@
 """Sharing between Python threads, and what a run leaves of the host's settings."""
 
+import linecache
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -73,8 +74,8 @@ def test_threads_train_one_program_in_their_own_scopes(thread_count, switch_inte
     np.testing.assert_equal(all_at_once(train), [list(map(alone.train, BATCHES))] * THREADS)
 
 
-def lets_another_thread_run(kernel, caller):
-    """Whether this thread ever finds another one in `caller`, which calls compiled code."""
+def lets_another_thread_run(kernel, call):
+    """Whether this thread ever finds another one on the line that makes this compiled `call`."""
     stop, seen = threading.Event(), False
 
     def repeat():
@@ -86,23 +87,25 @@ def lets_another_thread_run(kernel, caller):
     worker.start()
     while worker.is_alive() and not seen:
         frame = sys._current_frames().get(worker.ident)
-        seen = frame is not None and frame.f_code.co_name == caller
+        seen = frame is not None and call in linecache.getline(
+            frame.f_code.co_filename, frame.f_lineno or 0
+        )
         worker.join(1e-4)
     stop.set()
     worker.join()
     return seen
 
 
-@pytest.mark.parametrize("caller", ["product", "along_last_axis", "_execute"])
-def test_kernels_release_the_gil(caller, switch_interval):
+@pytest.mark.parametrize("call", ["gemm.product(", "rowwise.apply(", "native.run("])
+def test_kernels_release_the_gil(call, switch_interval):
     x, model, ids = np.ones((300, 300), "float32"), Model(), batch(32, 50)
     kernels = {
-        "product": lambda: dense.product(x, x),
-        "along_last_axis": lambda: dense.along_last_axis("softmax", x),
-        "_execute": lambda: model.infer(ids),
+        "gemm.product(": lambda: dense.product(x, x),
+        "rowwise.apply(": lambda: dense.along_last_axis("softmax", x),
+        "native.run(": lambda: model.infer(ids),
     }
     switch_interval(PATIENCE)
-    assert lets_another_thread_run(kernels[caller], caller)
+    assert lets_another_thread_run(kernels[call], call)
 
 
 @pytest.mark.parametrize("product", ["blas"], indirect=True)

@@ -26,5 +26,7 @@ cdef inline cnp.ndarray new_bytes(cnp.npy_intp count):
     return cnp.PyArray_EMPTY(1, &count, cnp.NPY_UINT8, 0)
 
 
+# Prepares each (target, matrix, part); a part is None or (top, bottom, left, right, transposed).
+cdef fill(list requests)
 cdef void use_blas(BlasProduct product) noexcept
 cdef void multiply(fc_product product, const Weights *weights, bint may_split) noexcept nogil

@@ -68,47 +68,73 @@ cdef struct Packing:
     char *packed
 
 
+cdef struct Packings:
+    Packing *matrices
+    ptrdiff_t count
+
+
 cdef void pack_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Weights *b = &(<Packing *>job).source
-    cdef ptrdiff_t panel = b.kernels.panel, size = b.kernels.itemsize
-    cdef ptrdiff_t left = share(count_of(b.n, panel), part, parts) * panel
-    cdef ptrdiff_t right = min(share(count_of(b.n, panel), part + 1, parts) * panel, b.n)
-    b.kernels.pack(
-        (<Packing *>job).packed + left * b.k * size, b.data + left * b.col * size,
-        b.k, right - left, b.row, b.col,
-    )
+    cdef Packing *matrix
+    cdef Weights *b
+    cdef ptrdiff_t i, panel, size, left, right, turn
+    for i in range((<Packings *>job).count):
+        matrix = (<Packings *>job).matrices + i
+        b = &matrix.source
+        panel, size = b.kernels.panel, b.kernels.itemsize
+        # Parts take turns, since a narrow matrix has fewer panels than there are parts.
+        turn = part if count_of(b.n, panel) >= parts else (part + i) % parts
+        left = share(count_of(b.n, panel), turn, parts) * panel
+        right = min(share(count_of(b.n, panel), turn + 1, parts) * panel, b.n)
+        if left < right:
+            b.kernels.pack(
+                matrix.packed + left * b.k * size, b.data + left * b.col * size,
+                b.k, right - left, b.row, b.col,
+            )
 
 
 cdef class Prepared:
-    """A matrix, or its `part` (top, bottom, left, right, transposed), made ready for products."""
+    """A matrix made ready to be the right side of many products."""
 
-    def __init__(self, cnp.ndarray matrix not None, tuple part=None):
-        cdef cnp.ndarray storage
-        cdef Packing job
-        cdef Weights *b = &job.source
-        cdef ptrdiff_t panels, top, bottom, left, right
-        matrix = as_matrix(matrix)
+    def __init__(self, cnp.ndarray matrix not None):
+        fill([(self, matrix, None)])
+
+
+cdef Weights part_of(Weights b, tuple part) except *:
+    cdef ptrdiff_t top, bottom, left, right
+    top, bottom, left, right, transposed = part
+    if not (0 <= top <= bottom <= b.k and 0 <= left <= right <= b.n):
+        raise ValueError(f"a matrix of {[b.k, b.n]} has no part {part}")
+    b.data += (top * b.row + left * b.col) * b.kernels.itemsize
+    b.k, b.n = bottom - top, right - left
+    if transposed:
+        b.k, b.n, b.row, b.col = b.n, b.k, b.col, b.row
+    return b
+
+
+cdef fill(list requests):
+    cdef Prepared target
+    cdef Packings job
+    cdef Weights b
+    cdef ptrdiff_t panels, all_panels = 0, elements = 0
+    cdef list kept = [new_bytes(len(requests) * sizeof(Packing))]
+    job.matrices, job.count = <Packing *>cnp.PyArray_DATA(kept[0]), 0
+    for target, matrix, part in requests:
+        kept.append(matrix := as_matrix(<cnp.ndarray?>matrix))
         if blas:
             # A copy, since a cache entry must not keep its own key alive.
             matrix = matrix if part is None else matrix[part[0]:part[1], part[2]:part[3]]
-            self.storage = (matrix.T if part and part[4] else matrix).copy()
-            self.weights = in_place(self.storage)
-            return
-        b[0] = in_place(matrix)
-        if part is not None:
-            top, bottom, left, right, transposed = part
-            if not (0 <= top <= bottom <= b.k and 0 <= left <= right <= b.n):
-                raise ValueError(f"a matrix of {[b.k, b.n]} has no part {part}")
-            b.data += (top * b.row + left * b.col) * b.kernels.itemsize
-            b.k, b.n = bottom - top, right - left
-            if transposed:
-                b.k, b.n, b.row, b.col = b.n, b.k, b.col, b.row
+            target.storage = (matrix.T if part and part[4] else matrix).copy()
+            target.weights = in_place(target.storage)
+            continue
+        b = in_place(matrix) if part is None else part_of(in_place(matrix), part)
         panels = count_of(b.n, b.kernels.panel)
-        self.storage = storage = new_bytes(panels * b.kernels.panel * b.k * b.kernels.itemsize)
-        self.weights = b[0]
-        self.weights.data = job.packed = <char *>cnp.PyArray_DATA(storage)
-        with nogil:
-            parallel_for(pack_part, &job, parts_for(0.25 * b.k * b.n, panels))
+        target.storage = new_bytes(panels * b.kernels.panel * b.k * b.kernels.itemsize)
+        job.matrices[job.count] = Packing(b, <char *>cnp.PyArray_DATA(target.storage))
+        target.weights = b
+        target.weights.data = job.matrices[job.count].packed
+        job.count, all_panels, elements = job.count + 1, all_panels + panels, elements + b.k * b.n
+    with nogil:
+        parallel_for(pack_part, &job, parts_for(0.2 * elements, all_panels))
 
 
 cdef struct Job:
@@ -129,7 +155,8 @@ cdef Py_ssize_t split(Job *job) noexcept nogil:
         m += job.products[i].m
     cdef ptrdiff_t panels = count_of(n, panel), tiles = max(count_of(m, ROW_TILE), 1), across, down
     # Reading b costs about as much as three rows of arithmetic.
-    cdef Py_ssize_t most = parts_for((m + 3.0) * n * job.weights.k / 100, panels * tiles), parts = 1
+    cdef double nanoseconds = (m + 3.0) * n * job.weights.k / 100
+    cdef Py_ssize_t most = parts_for(nanoseconds, panels * tiles), parts = 1
     cdef double cost, best = -1
     job.column_parts = 1
     for across in range(min(most, panels), 0, -1):
@@ -137,6 +164,15 @@ cdef Py_ssize_t split(Job *job) noexcept nogil:
         cost = (count_of(tiles, down) * ROW_TILE + 12.0) * min(count_of(panels, across) * panel, n)
         if best < 0 or cost < best:
             best, parts, job.column_parts = cost, across * down, across
+    # Cores are not always equally fast. With more cells than threads, a faster one takes more.
+    for i in range(4, 1, -1):
+        if parts == 1 or nanoseconds < 50e3 * parts * i:
+            continue
+        if parts == job.column_parts and panels % (parts * i) == 0:
+            job.column_parts *= i
+            return parts * i
+        if parts > job.column_parts and m * job.column_parts >= 96 * parts * i:
+            return parts * i
     return parts
 
 

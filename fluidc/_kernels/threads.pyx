@@ -14,6 +14,7 @@ cdef extern from "float_mode.h" nogil:
     void fc_set_float_mode(uint64_t mode)
 
 cdef extern from "team.h" nogil:
+    int64_t fc_next_part(int64_t *untaken)
     int64_t fc_now()
     bint fc_take_team(int64_t now, int size)
     void fc_return_team(int64_t start, int64_t longest_share)
@@ -26,7 +27,7 @@ MOST_THREADS = LARGEST_TEAM
 
 cdef Py_ssize_t thread_count = 1
 # Waking the team costs a microsecond or two, and moving data to another core's cache more.
-cdef double smallest_part = 8000
+cdef double smallest_part = 5000
 
 fc_prepare_for_forks()
 
@@ -58,20 +59,23 @@ cdef Py_ssize_t parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil:
 
 
 cdef int64_t run_parts(
-    Task task, void *job, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t parts
+    Task task, void *job, Py_ssize_t part, int64_t *untaken, Py_ssize_t parts
 ) noexcept nogil:
+    """Run `part`, and then whichever are left. A thread's first is always the same one, so its
+    data stays in that core's cache from call to call."""
     cdef int64_t start = fc_now()
     cdef uint64_t mode = fc_flush_denormals()
-    cdef Py_ssize_t part
-    for part in range(first, stop):
+    while part < parts:
         task(job, part, parts)
+        part = fc_next_part(untaken)
     fc_set_float_mode(mode)
     return fc_now() - start
 
 
 cdef void parallel_for(Task task, void *job, Py_ssize_t parts) noexcept nogil:
     cdef int64_t busy[LARGEST_TEAM]
-    cdef int64_t start, longest = 0
+    cdef int64_t start, longest = 0, untaken = 1
+    cdef int64_t *counter = &untaken
     cdef uint64_t mode
     # Always the whole team: libgomp ends the threads that a smaller team leaves out.
     cdef Py_ssize_t thread, team = thread_count, sharers = min(parts, team)
@@ -80,15 +84,14 @@ cdef void parallel_for(Task task, void *job, Py_ssize_t parts) noexcept nogil:
         return
     start = fc_now()
     if sharers < 2 or not fc_take_team(start, team):
-        run_parts(task, job, 0, parts, parts)
+        run_parts(task, job, 0, &untaken, parts)
         return
     # A new worker inherits this mode for good, and other libraries may share the workers.
     mode = fc_float_mode()
     fc_set_float_mode(mode & ~FC_FLUSH_BITS)
+    untaken = sharers
     for thread in prange(sharers, num_threads=team, schedule="static"):
-        busy[thread] = run_parts(
-            task, job, share(parts, thread, sharers), share(parts, thread + 1, sharers), parts
-        )
+        busy[thread] = run_parts(task, job, thread, counter, parts)
     fc_set_float_mode(mode)
     for thread in range(sharers):
         longest = max(longest, busy[thread])

@@ -7,11 +7,11 @@ A held array changes only through an operator that declares `in_place`, after wh
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 
+from fluidc._kernels.gemm cimport Prepared, fill
+
 import weakref
 
 import numpy as np
-
-from fluidc._kernels.gemm import Prepared
 
 cnp.import_array()
 
@@ -63,32 +63,36 @@ cpdef bint is_held(cnp.ndarray array):
     return owner_of(array) in held
 
 
-cpdef prepared(cnp.ndarray matrix, tuple part=None):
-    """`matrix` as the right side of products, packed once if it is a parameter or a view of one.
+def prepared_blocks(list matrices, list blocks):
+    """For each (index, part), that part of a matrix as the right side of products.
 
-    `part` is (top, bottom, left, right, transposed).
+    A parameter, or a view of one, is packed only once. A part is None for the whole, or
+    (top, bottom, left, right, transposed).
     """
-    cdef Entry entry = held.get(owner_of(matrix))
-    cdef dict cache = {} if entry is None else entry.packed
-    if cnp.PyArray_NDIM(matrix) != 2:
-        raise ValueError(f"a product takes matrices, but got shape {list((<object>matrix).shape)}")
-    key = part
-    if cnp.PyArray_BASE(matrix):
-        key = (
-            <size_t>cnp.PyArray_DATA(matrix), cnp.PyArray_DIM(matrix, 0), cnp.PyArray_DIM(matrix, 1),
-            cnp.PyArray_STRIDE(matrix, 0), cnp.PyArray_STRIDE(matrix, 1), part,
-        )
-    found = cache.get(key)
-    if found is None:
-        found = Prepared(matrix, part)
+    cdef cnp.ndarray matrix
+    cdef Entry entry
+    cdef dict cache
+    cdef list found = [], requests = [], places = []
+    for index, part in blocks:
+        matrix = <cnp.ndarray?>matrices[index]
+        entry = held.get(owner_of(matrix))
+        cache, key = {} if entry is None else entry.packed, part
+        if cnp.PyArray_BASE(matrix):
+            key = <size_t>cnp.PyArray_DATA(matrix), (<object>matrix).shape, (<object>matrix).strides, part
+        if (target := cache.get(key)) is None:
+            requests.append((target := Prepared.__new__(Prepared), matrix, part))
+            places.append((cache, key, target))
+        found.append(target)
+    if requests:
+        fill(requests)
+    for cache, key, target in places:
         if len(cache) < MOST_FORMS:
-            cache[key] = found
+            cache[key] = target
     return found
 
 
-def prepared_blocks(list matrices, list blocks):
-    """`prepared` for each (index, part) in `blocks`."""
-    return [prepared(<cnp.ndarray?>matrices[index], part) for index, part in blocks]
+def prepared(matrix):
+    return prepared_blocks([matrix], [(0, None)])[0]
 
 
 def unshared(value):

@@ -15,6 +15,10 @@ static int64_t fc_time_lost, fc_alone_until, fc_pause;
 /* OpenMP keeps a set of workers for each thread that has led a team. */
 static _Thread_local int fc_workers;
 
+static inline int64_t fc_next_part(int64_t *untaken) {
+    return __atomic_fetch_add(untaken, 1, __ATOMIC_RELAXED);
+}
+
 static inline int64_t fc_now(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);

@@ -78,7 +78,29 @@ def test_pass_fires_and_values_hold(name, build, sign):
 
 def test_every_optional_pass_has_a_case():
     # Grouped updates are tested with the optimizers.
-    assert {case[0] for case in CASES} == set(OPTIONAL_PASSES) - {"group_updates"}
+    assert {case[0] for case in CASES} == set(OPTIONAL_PASSES) - {
+        "group_updates",
+        "sparsify_tables",
+    }
+
+
+@pytest.mark.parametrize("optimizer", [fluid.optimizer.SGD, fluid.optimizer.Adam])
+def test_a_large_table_is_updated_by_rows_to_the_same_values(optimizer):
+    g = Given()
+    ids = g.ints(30, high=9)
+    words = fluid.embedding(ids, [5000, 3], padding_idx=2, param_attr="table", dtype="float64")
+    optimizer(0.1).minimize(layers.reduce_sum(layers.sin(words)))
+    tables = []
+    for disabled in ("", "sparsify_tables"):
+        with flags(disable_passes=disabled):
+            assert ("is_sparse=True" in fluid.Executor().explain()) == (not disabled)
+            g.rng = np.random.default_rng(1)
+            g.start()
+            for first in (0, 4, 8):
+                g.feed[ids.name] = g.rng.integers(first, first + 9, 30)
+                (table,) = g.run("table")
+            tables.append(table)
+    np.testing.assert_allclose(*tables, rtol=1e-12)
 
 
 def test_an_unknown_pass_is_refused():

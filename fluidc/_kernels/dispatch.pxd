@@ -40,7 +40,7 @@ cdef extern from "kernels.h" nogil:
         const char *addend
         ptrdiff_t addend_row
         fc_upcoming *upcoming
-        bint b_is_cached
+        bint b_is_cached, last_panel_first
 
     ctypedef struct fc_kernels:
         ptrdiff_t itemsize, panel

@@ -148,7 +148,7 @@ cdef struct Job:
     ptrdiff_t scratch_size
 
 
-cdef Py_ssize_t split(Job *job) noexcept nogil:
+cdef Py_ssize_t split(Job *job, double eagerness) noexcept nogil:
     """Cut c into a grid whose largest cell is as cheap as can be; returns the number of cells."""
     cdef ptrdiff_t i, m = 0, n = job.weights.n, panel = job.weights.kernels.panel
     for i in range(job.count):
@@ -156,9 +156,11 @@ cdef Py_ssize_t split(Job *job) noexcept nogil:
     cdef ptrdiff_t panels = count_of(n, panel), tiles = max(count_of(m, ROW_TILE), 1), across, down
     # Reading b costs about as much as three rows of arithmetic.
     cdef double nanoseconds = (m + 3.0) * n * job.weights.k / 100
-    cdef Py_ssize_t most = parts_for(nanoseconds, panels * tiles), parts = 1
+    cdef Py_ssize_t most = parts_for(eagerness * nanoseconds, panels * tiles), parts = 1
     cdef double cost, best = -1
     job.column_parts = 1
+    if most == 1:
+        return 1
     for across in range(min(most, panels), 0, -1):
         down = min(most // across, tiles)
         cost = (count_of(tiles, down) * ROW_TILE + 12.0) * min(count_of(panels, across) * panel, n)
@@ -166,7 +168,7 @@ cdef Py_ssize_t split(Job *job) noexcept nogil:
             best, parts, job.column_parts = cost, across * down, across
     # Cores are not always equally fast. With more cells than threads, a faster one takes more.
     for i in range(4, 1, -1):
-        if parts == 1 or nanoseconds < 50e3 * parts * i:
+        if nanoseconds < 50e3 * parts * i:
             continue
         if parts == job.column_parts and panels % (parts * i) == 0:
             job.column_parts *= i
@@ -276,9 +278,10 @@ cdef void multiply(fc_product product, const Weights *weights, bint may_split) n
     cdef Job job
     cdef Py_ssize_t parts = 1
     product.k, product.n, product.b = weights.k, weights.n, weights.data
-    job.products, job.count, job.weights, job.scratch = &product, 1, weights[0], NULL
     if may_split:
-        parts = split(&job)
+        job.products, job.count, job.weights, job.scratch = &product, 1, weights[0], NULL
+        # In a loop the team is awake, and each core keeps its share of the weights in its cache.
+        parts = split(&job, 3)
     if parts > 1:
         parallel_for(multiply_part, &job, parts)
     else:
@@ -300,7 +303,7 @@ cdef object attach(fc_product *p, cnp.ndarray a, Weights *b, cnp.ndarray addend,
         raise ValueError("the rows of a product's output must be contiguous")
     p.a, p.a_row, p.a_col = <char *>cnp.PyArray_DATA(a), stride_of(a, 0), stride_of(a, 1)
     p.c, p.c_row = <char *>cnp.PyArray_DATA(out), max(stride_of(out, 0), p.n)
-    p.addend, p.addend_row, p.b_is_cached = NULL, 0, False
+    p.addend, p.addend_row, p.b_is_cached, p.last_panel_first = NULL, 0, False, False
     if addend is out:
         p.addend, p.addend_row = p.c, p.c_row
     elif addend is not None:
@@ -332,7 +335,7 @@ cdef products(factors, b):
         kept.append(attach(&attached[i], <cnp.ndarray?>a, weights, addend, <cnp.ndarray?>out))
     if not weights.n or not job.count:
         return
-    parts = split(&job)
+    parts = split(&job, 1)
     if not is_ready and not weights.blas:
         job.scratch_size = max(min(weights.k, PACK_DEPTH), 1) * weights.kernels.itemsize * min(
             count_of(weights.n, weights.kernels.panel) * weights.kernels.panel, PACK_COLUMNS

@@ -196,6 +196,7 @@ cdef struct Rows:
     ptrdiff_t part, count
     ptrdiff_t first[KINDS]
     fc_upcoming upcoming
+    bint is_odd_step
 
 
 cdef inline char *address(
@@ -216,17 +217,18 @@ cdef inline char *address(
 cdef void run_product(Rows *rows, Call *call) noexcept nogil:
     cdef Run *run = rows.run
     cdef fc_product p
-    cdef ptrdiff_t fold, size = run.kernels.itemsize
+    cdef ptrdiff_t fold, shift = 2 if run.kernels.itemsize == 4 else 3
     p.m, p.a_col, p.addend, p.addend_row = rows.count, 1, NULL, 0
     p.upcoming, p.b_is_cached = &rows.upcoming, run.weights_are_cached
-    p.c_row = run.memory[call.operands[0].buffer].stride // size
-    p.a_row = run.memory[call.operands[1].buffer].stride // size
+    p.last_panel_first = rows.is_odd_step
+    p.c_row = run.memory[call.operands[0].buffer].stride >> shift
+    p.a_row = run.memory[call.operands[1].buffer].stride >> shift
     for fold in range(call.folds):
         p.c = address(rows, &call.operands[0], 0, 0, fold)
         p.a = address(rows, &call.operands[1], 0, 0, fold)
         if call.operand_count > 2:
             p.addend = address(rows, &call.operands[2], 0, 0, fold)
-            p.addend_row = run.memory[call.operands[2].buffer].stride // size
+            p.addend_row = run.memory[call.operands[2].buffer].stride >> shift
         multiply(p, &run.weights[call.weight], run.may_split)
 
 
@@ -263,8 +265,9 @@ cdef void run_call(
 
 cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept nogil:
     cdef Rows *rows = <Rows *>job
-    cdef ptrdiff_t index, count, done = share(rows.count, piece, pieces)
-    cdef ptrdiff_t stop = share(rows.count, piece + 1, pieces)
+    cdef ptrdiff_t index, count, done = 0, stop = rows.count
+    if pieces > 1:
+        done, stop = share(rows.count, piece, pieces), share(rows.count, piece + 1, pieces)
     while done < stop:
         count = min(rows.chain.strip, stop - done)
         for index in range(rows.chain.first, rows.chain.stop):
@@ -284,7 +287,7 @@ cdef void run_phase(
             continue
         if run.calls[rows.chain.first].kernel == PRODUCT:
             run_product(rows, &run.calls[rows.chain.first])
-        elif run.may_split:
+        elif run.may_split and rows.count > 1:
             parallel_for(
                 run_strips, rows,
                 parts_for(0.04 * rows.count * rows.chain.elements, min(rows.count, run.workers)),
@@ -316,6 +319,7 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef ptrdiff_t following
     cdef fc_stream streams[MOST_STREAMS]
     rows.run, rows.part, rows.upcoming = run, part, fc_upcoming(NULL, NULL)
+    rows.is_odd_step = False
     rows.first[<int>STEP] = rows.first[<int>SHARED] = 0
     rows.first[<int>SEQUENCE] = run.first_sequence[part]
     while begin < end:
@@ -335,6 +339,7 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
             following = step - 1 if run.backward else step + 1
             if run.first_step[part] <= following < run.first_step[part + 1]:
                 rows.upcoming = rows_of_step(run, following, streams)
+            rows.is_odd_step = not rows.is_odd_step
             run_phase(&rows, IN_LOOP, token[step], token[step + 1], token[low])
         run_phase(&rows, AFTER, token[low], token[high], token[low])
 

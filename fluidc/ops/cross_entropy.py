@@ -18,7 +18,7 @@ _HIGHEST_COST = 1e20
 def _class_numbers(label: Array, classes: int, ignore_index: int) -> Array:
     """The labels as an int64 column, each a class or `_IGNORED`."""
     ignored = label == ignore_index
-    if not ignored.any():
+    if not np.count_nonzero(ignored):
         return checked_indices(label, classes, "label").reshape(-1, 1)
     counted = checked_indices(np.where(ignored, 0, label), classes, "label")
     return np.where(ignored, _IGNORED, counted).reshape(-1, 1)

@@ -27,7 +27,9 @@ def shape_of(x: Any) -> Shape | None:
 @operator("seed_gradient", "X Seed?", internal=True)
 def seed_gradient(x: Array, seed: Array | None) -> Array:
     if seed is None:
-        return np.ones(x.shape, x.dtype)
+        ones = np.empty(x.shape, x.dtype)
+        ones.fill(1)
+        return ones
     if seed.shape != x.shape:
         raise ValueError(f"a target gradient must be {describe(x)}, but is {describe(seed)}")
     return seed.astype(x.dtype, copy=False)

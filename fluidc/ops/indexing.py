@@ -19,7 +19,7 @@ def checked_indices(index: Array, size: int, name: str = "index") -> Array:
     index = index.astype(np.int64, copy=False)
     # Seen as unsigned, a negative entry is a huge one.
     outside = index.view(np.uint64) >= size
-    if outside.any():
+    if np.count_nonzero(outside):
         position = np.argwhere(outside)[0].tolist()
         raise ValueError(
             f"{name} {index[tuple(position)]} at position {position} is outside the valid range "

@@ -125,13 +125,22 @@ def _layout_for(shape: Shape, dim: Sequence[int], reduce_all: bool) -> _Layout:
 
 
 def _share(d_out: Array, terms: int) -> Array:
+    if dense.is_compiled_dtype(d_out):
+        return d_out / float(terms or 1)
     # A count can be too large for float16.
     return (d_out / np.float64(max(terms, 1))).astype(d_out.dtype, copy=False)
 
 
+def _spread(values: Array, kept: Shape, shape: Shape) -> Array:
+    """`values`, seen as `kept`, broadcast to `shape`, in a fraction of NumPy's time."""
+    values = np.ascontiguousarray(values).reshape(kept)
+    strides = [0 if size == 1 else step for size, step in zip(kept, values.strides, strict=True)]
+    return np.ndarray(shape, values.dtype, values, 0, strides)
+
+
 @reduce_sum.gradient("X")
 def reduce_sum_grad(x_shape: Shape, d_out: Array, *, dim: Sequence[int], reduce_all: bool) -> Array:
-    return np.broadcast_to(d_out.reshape(_layout_for(x_shape, dim, reduce_all).kept), x_shape)
+    return _spread(d_out, _layout_for(x_shape, dim, reduce_all).kept, x_shape)
 
 
 @reduce_mean.gradient("X")
@@ -139,7 +148,7 @@ def reduce_mean_grad(
     x_shape: Shape, d_out: Array, *, dim: Sequence[int], reduce_all: bool
 ) -> Array:
     layout = _layout_for(x_shape, dim, reduce_all)
-    return np.broadcast_to(_share(d_out, layout.terms).reshape(layout.kept), x_shape)
+    return _spread(_share(d_out, layout.terms), layout.kept, x_shape)
 
 
 @reduce_max.gradient("X")
@@ -174,7 +183,7 @@ def mean(x: Array) -> Array:
 
 @mean.gradient("X")
 def mean_grad(x_shape: Shape, d_out: Array) -> Array:
-    return np.broadcast_to(_share(d_out, math.prod(x_shape)), x_shape)
+    return _spread(_share(d_out, math.prod(x_shape)), (1,) * len(x_shape), x_shape)
 
 
 @operator("cumsum", infer=same_spec_along_axis, lod="X")

@@ -17,7 +17,7 @@ from fluidc.passes.loops import (
     sink_projections,
     skip_padding,
 )
-from fluidc.passes.sparse_gradients import adapt_sparse_gradients
+from fluidc.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
 
 
 class Pass(NamedTuple):
@@ -43,6 +43,7 @@ PASSES = (
     Pass(compile_loops),
     Pass(differentiate, optional=False),
     Pass(drop_dead_code, optional=False),
+    Pass(sparsify_tables),
     Pass(group_updates),
 )
 OPTIONAL_PASSES = tuple(dict.fromkeys(p.name for p in PASSES if p.optional))

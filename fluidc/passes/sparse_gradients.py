@@ -1,4 +1,4 @@
-"""Letting ordinary operators read sparse gradients."""
+"""Letting ordinary operators read sparse gradients, and making gradients sparse."""
 
 from fluidc.graph.dtypes import VarType
 from fluidc.passes.ir import Graph, Node, Value
@@ -7,6 +7,8 @@ from fluidc.passes.ir import Graph, Node, Value
 _ROW_AWARE = frozenset({"backward", "weight_decay", "clip_by_global_norm", "reduce_gradients"})
 # These give the same on the rows that there are, so their results stay sparse.
 _ROW_PRESERVING = frozenset({"abs", "clip", "clip_by_norm", "sign", "sqrt", "square", "tanh"})
+# With fewer rows, filling a dense gradient costs less than sorting the ids.
+_LARGE_TABLE = 4096
 
 
 def adapt_sparse_gradients(graph: Graph) -> None:
@@ -53,3 +55,19 @@ def _keeps_zeros(node: Node) -> bool:
     if node.type in ("elementwise_mul", "elementwise_div"):
         return node.input("Y").shape == (1,)
     return node.type in _ROW_PRESERVING or (node.type == "scale" and node.attrs["bias"] == 0)
+
+
+def sparsify_tables(graph: Graph) -> None:
+    """Keep a large table's gradient as rows, if only SGD or Adam reads it: they update it alike."""
+    made, uses = graph.producers(), graph.use_counts()
+    for update in graph.nodes:
+        if update.type != "sgd" and (update.type != "adam" or update.attrs["lazy_mode"]):
+            continue
+        for gradient in update.inputs["Grad"]:
+            final = made.get(gradient)
+            if final is None or final.type != "gradient_of" or uses[gradient] > 1:
+                continue
+            lookup = made.get(final.input("Gradient"))
+            is_lookup = lookup and lookup.type in ("lookup_table_grad", "lookup_table_v2_grad")
+            if lookup and is_lookup and gradient.shape[0] >= _LARGE_TABLE:
+                lookup.attrs["is_sparse"] = final.attrs["sparse"] = True

@@ -133,12 +133,11 @@ TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
 static void (*const tiles[TILE_ROWS][4])(const tile *) = {
     TILE_NAMES(1), TILE_NAMES(2), TILE_NAMES(3), TILE_NAMES(4), TILE_NAMES(5), TILE_NAMES(6)};
 
-/* The first tiles each fetch a share of the next slice of b, and the others what is upcoming. */
-INLINE fc_stream to_prefetch(const fc_product *p, const tile *t, ptrdiff_t index, ptrdiff_t width) {
+/* The first tiles each fetch a share of b's next slice, and the others what is upcoming. */
+INLINE fc_stream to_prefetch(const fc_product *p, const tile *t, uintptr_t next, ptrdiff_t index) {
     const ptrdiff_t share = t->depth * FC_STREAM_LINES * 64 / DEPTH_BLOCK;
-    const ptrdiff_t slice = t->depth * width * sizeof(real);
-    if (!p->b_is_cached && index * share < slice)
-        return (fc_stream){(const char *)((uintptr_t)t->b + slice + index * share), 64};
+    if (!p->b_is_cached && index * share < t->depth * PANEL * (ptrdiff_t)sizeof(real))
+        return (fc_stream){(const char *)(next + index * share), 64};
     if (p->upcoming && p->upcoming->next < p->upcoming->end) return *p->upcoming->next++;
     return (fc_stream){(const char *)t->b, 0};
 }
@@ -146,17 +145,22 @@ INLINE fc_stream to_prefetch(const fc_product *p, const tile *t, ptrdiff_t index
 /* Rows [top, top + m) of c, over all of k. */
 static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
     /* Tiles of nearly equal height: 32 rows are 6 + 6 + 5 + 5 + 5 + 5, not five 6s and a 2. */
-    const ptrdiff_t count = (m + TILE_ROWS - 1) / TILE_ROWS, height = m / count, taller = m % count;
-    const ptrdiff_t slices = count == 1 ? 1 : (p->k + DEPTH_BLOCK * 5 / 4 - 1) / (DEPTH_BLOCK * 5 / 4);
-    const ptrdiff_t slice = slices > 1 ? (p->k + slices - 1) / slices : p->k;
+    const ptrdiff_t count = (m + TILE_ROWS - 1) / TILE_ROWS;
+    const ptrdiff_t height = count > 1 ? m / count : m, taller = m - height * count;
+    const ptrdiff_t slices = (p->k + DEPTH_BLOCK * 5 / 4 - 1) / (DEPTH_BLOCK * 5 / 4);
+    const ptrdiff_t slice = count > 1 && slices > 1 ? (p->k + slices - 1) / slices : p->k;
+    const ptrdiff_t panels = (p->n + PANEL - 1) / PANEL, turn = p->last_panel_first ? -PANEL : PANEL;
+    ptrdiff_t left = p->last_panel_first ? (panels - 1) * PANEL : 0;
     tile t = {.a_row = p->a_row, .a_col = p->a_col, .c_row = p->c_row};
-    for (ptrdiff_t left = 0; left < p->n; left += PANEL) {
+    for (ptrdiff_t panel = 0; panel < panels; panel++, left += turn) {
         const ptrdiff_t cols = MIN(PANEL, p->n - left), width = whole_vectors(cols);
         t.last_lanes = LANES - (width - cols);
         ptrdiff_t done = 0;
         do {
             t.depth = MIN(slice, p->k - done);
             t.b = (const real *)p->b + left * p->k + done * width;
+            const ptrdiff_t ahead = done + t.depth < p->k ? t.depth * width : turn * p->k - done * width;
+            const uintptr_t next = (uintptr_t)t.b + ahead * sizeof(real);
             const real *addend = (const real *)(done ? p->c : p->addend);
             t.addend_row = done ? p->c_row : p->addend_row;
             for (ptrdiff_t i = 0, row = top; i < count; i++) {
@@ -164,7 +168,7 @@ static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
                 t.a = (const real *)p->a + row * p->a_row + done * p->a_col;
                 t.c = (real *)p->c + row * p->c_row + left;
                 t.addend = addend ? addend + row * t.addend_row + left : NULL;
-                t.prefetch = rows > 3 ? to_prefetch(p, &t, i, width) : (fc_stream){0};
+                if (rows > 3) t.prefetch = to_prefetch(p, &t, next, i);
                 tiles[rows - 1][width / LANES - 1](&t);
                 row += rows;
             }
@@ -174,10 +178,12 @@ static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
 }
 
 static void multiply(const fc_product *p) {
-    if (p->m <= 0) return;
-    ptrdiff_t most = A_BLOCK_BYTES / sizeof(real) / (p->k + 1) / TILE_ROWS * TILE_ROWS;
-    if (most < 8 * TILE_ROWS) most = 8 * TILE_ROWS;
-    ptrdiff_t blocks = (p->m + most - 1) / most;
-    ptrdiff_t rows = ((p->m + blocks - 1) / blocks + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
+    ptrdiff_t rows = p->m, most = 16 * TILE_ROWS;
+    if (rows > most) {
+        ptrdiff_t fitting = A_BLOCK_BYTES / sizeof(real) / (p->k + 1) / TILE_ROWS * TILE_ROWS;
+        if (fitting > most) most = fitting;
+        ptrdiff_t blocks = (p->m + most - 1) / most;
+        rows = ((p->m + blocks - 1) / blocks + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
+    }
     for (ptrdiff_t top = 0; top < p->m; top += rows) multiply_block(p, top, MIN(rows, p->m - top));
 }

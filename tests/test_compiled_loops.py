@@ -226,13 +226,13 @@ def test_random_cell_in_float32_on_each_variant(build, seed, kernel_variant):
 
 
 @pytest.mark.parametrize("count", [8, 32, 64])
-def test_many_threads_get_equal_shares_of_ragged_tokens(count):
+def test_many_threads_get_equal_shares_of_a_ragged_batch(count):
     lengths = np.clip(np.random.default_rng(0).gamma(1.9, 8.6, 512).astype("int64") + 1, 1, 100)
     starts = np.concatenate([[0], np.cumsum(lengths)])
-    shares = loop.Schedule(
-        512, starts[-1], lengths, starts, 0, False, count, count
-    ).tokens_per_part()
-    assert len(shares) == count and sum(shares) == lengths.sum()
+    schedule = loop.Schedule(512, starts[-1], lengths, starts, 0, False, count, count)
+    tokens, steps = np.array(schedule.work_per_part()).T
+    assert len(tokens) == count and tokens.sum() == lengths.sum()
+    shares = tokens + steps
     assert max(shares) <= 1.03 * np.mean(shares)
 
 

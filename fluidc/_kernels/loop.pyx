@@ -123,7 +123,10 @@ cdef class Schedule:
         self.first_step[parts], self.first_token[steps_so_far] = steps_so_far, token
 
     cdef cnp.ndarray deal(self, const int64_t[::1] lengths):
-        """Longest first, each sequence goes to the part that has the fewest tokens so far."""
+        """Longest first, each sequence goes to the part that has the least to do so far.
+
+        A part's longest sequence counts twice: its last steps read all weights for a row or two.
+        """
         cdef cnp.ndarray ranked = np.argsort(np.negative(lengths), kind="stable").astype(np.int64)
         cdef cnp.ndarray work = np.zeros(self.batch + 2 * self.parts, np.int64)
         cdef cnp.ndarray order = np.empty(self.batch, np.int64)
@@ -137,7 +140,7 @@ cdef class Schedule:
                 if load[part] < load[lightest]:
                     lightest = part
             owner[i] = lightest
-            load[lightest] += lengths[integers(ranked)[i]]
+            load[lightest] += lengths[integers(ranked)[i]] * (1 if count[lightest] else 2)
             count[lightest] += 1
         for part in range(self.parts):
             self.first_sequence[part + 1] = self.first_sequence[part] + count[part]
@@ -147,11 +150,10 @@ cdef class Schedule:
             count[owner[i]] += 1
         return order
 
-    def tokens_per_part(self):
-        return [
-            self.first_token[self.first_step[part + 1]] - self.first_token[self.first_step[part]]
-            for part in range(self.parts)
-        ]
+    def work_per_part(self):
+        """(tokens, steps) for each part."""
+        edges = [(self.first_step[part], self.first_step[part + 1]) for part in range(self.parts)]
+        return [(self.first_token[stop] - self.first_token[i], stop - i) for i, stop in edges]
 
 
 cdef struct Buffer:

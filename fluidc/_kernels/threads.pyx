@@ -48,6 +48,11 @@ def set_smallest_part(double nanoseconds):
     return previous
 
 
+def settings():
+    """All that the division of a job depends on, besides the job."""
+    return thread_count, smallest_part
+
+
 def count_parts(double nanoseconds, Py_ssize_t most):
     return parts_for(nanoseconds, most)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import dense, gemm, loop, weights
+from fluidc._kernels import dense, gemm, loop, threads, weights
 from fluidc.loops.division import costs_of, divide
 from fluidc.loops.layout import Layout
 from fluidc.loops.program import CompiledStep
@@ -19,6 +19,8 @@ from fluidc.ops.gradients import add_gradients
 from fluidc.ops.nesting import Ranking
 from fluidc.ops.stepping import Gradients, Operands, Results, Settings
 from fluidc.ops.values import Array, Lod, Shape
+
+_MOST_REMEMBERED_TOKENS = 1 << 14
 
 
 class Batch(NamedTuple):
@@ -54,7 +56,7 @@ class _Binding:
 
     def run(self, run: Run, given: list[Any], backward: bool) -> list[Any]:
         given.append(None)
-        arrays = [given[pick] for pick in self.picks]
+        arrays = list(map(given.__getitem__, self.picks))
         if run.order is not None:
             for position in self.to_sort:
                 arrays[position] = arrays[position][run.order]
@@ -77,6 +79,7 @@ class Runner:
     def __init__(self, step: CompiledStep) -> None:
         self.step, self.dtype = step, step.signature.dtype
         self.costs = costs_of(step.forward)
+        self.last_schedule: tuple[object, Any] = None, None
         self.output_shapes = [term.shape[1:] for term in step.outputs]
         signature, streams = step.signature, step.lowering.streams
         inputs, states, outputs = len(signature.inputs), len(signature.states), len(step.outputs)
@@ -143,10 +146,16 @@ class Run:
         if lengths is not None:
             counts = lengths.tolist()
             tokens, longest = sum(counts), max(counts)
-        parts, workers = divide(runner.costs, size, tokens, longest)
-        self.schedule = loop.Schedule(
-            size, steps, lengths, lod[-1] if lod else None, axis, settings.reverse, parts, workers
-        )
+        # A served model often sees one shape again and again, and a schedule never changes.
+        key, (known, schedule) = (size, steps, threads.settings()), runner.last_schedule
+        if lengths is not None or key != known:
+            starts, division = lod[-1] if lod else None, divide(runner.costs, size, tokens, longest)
+            schedule = loop.Schedule(
+                size, steps, lengths, starts, axis, settings.reverse, *division
+            )
+            if lengths is None and tokens <= _MOST_REMEMBERED_TOKENS:
+                runner.last_schedule = key, schedule
+        self.schedule = schedule
         self.order = self.schedule.order
         self.allocate: Any = np.empty if tokens == math.prod(batch.leading) else np.zeros
 
@@ -164,7 +173,7 @@ class Run:
         runner, batch = self.runner, self.batch
         for index in self.presorted:
             states[index] = states[index][np.argsort(Ranking(batch.lod[-1]).order)]
-        states = [self._sorted(state) for state in states]
+        states = list(map(self._sorted, states))
         outputs = [self.allocate(batch.leading + s, runner.dtype) for s in runner.output_shapes]
         given = [*self.statics, *self.captured, *inputs, *states, *outputs]
         if batch.valid is not None:

@@ -96,6 +96,9 @@ def fill_constant_batch_size_like(
 ) -> Array:
     """The batch size of a LoD tensor is its number of sequences."""
     like = (len(input_lod[-1]) - 1,) if input_lod and input_dim_idx == 0 else input.shape
+    if input_dim_idx == output_dim_idx == 0 and shape and str_value == "0.0":
+        # A recurrence's usual initial state, which counts in the latency of a small one.
+        return np.zeros((like[0], *shape[1:]), as_numpy_dtype(dtype))
     sizes = with_batch_size(shape, output_dim_idx, like, input_dim_idx)
     return _filled(sizes, as_numpy_dtype(dtype), _exact(value, str_value))
 

@@ -96,6 +96,8 @@ def single_feed(feed: Any) -> Mapping[str, Any]:
 
 def split_fetches(fetch_list: Any) -> tuple[tuple[str, ...], tuple[Operator, ...]]:
     """The names to fetch, and the optimizer operators that `fetch_list` also holds."""
+    if type(fetch_list) is list and len(fetch_list) == 1 and type(fetch_list[0]) is Variable:
+        return (fetch_list[0].name,), ()
     names: list[str] = []
     updates: list[Operator] = []
     for item in fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]:
@@ -141,7 +143,7 @@ def _with_only(program: Program, updates: Sequence[Operator]) -> Program:
 
 
 def as_tensor(value: Any, lod: Lod, name: str) -> Any:
-    if isinstance(value, TensorArray):
+    if type(value) is TensorArray:
         return LoDTensorArray(LoDTensor._wrapping(*item) for item in value.items())
     return LoDTensor._wrapping(value, lod)
 

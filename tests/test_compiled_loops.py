@@ -8,7 +8,8 @@ from support import Given, flags, fresh_state
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc._kernels import loop, threads
+from fluidc._kernels import threads
+from fluidc._kernels.schedule import Schedule
 from fluidc.loops.activations import ACTIVATIONS
 from fluidc.loops.division import Costs, divide
 
@@ -229,7 +230,7 @@ def test_random_cell_in_float32_on_each_variant(build, seed, kernel_variant):
 def test_many_threads_get_equal_shares_of_a_ragged_batch(count):
     lengths = np.clip(np.random.default_rng(0).gamma(1.9, 8.6, 512).astype("int64") + 1, 1, 100)
     starts = np.concatenate([[0], np.cumsum(lengths)])
-    schedule = loop.Schedule(512, starts[-1], lengths, starts, 0, False, count, count)
+    schedule = Schedule(512, starts[-1], lengths, starts, 0, False, count, count)
     tokens, steps = np.array(schedule.work_per_part()).T
     assert len(tokens) == count and tokens.sum() == lengths.sum()
     shares = tokens + steps

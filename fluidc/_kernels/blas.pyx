@@ -32,7 +32,9 @@ cdef void product(
     cdef ptrdiff_t i
     if p.addend and p.addend != p.c:
         for i in range(p.m):
-            memcpy(p.c + i * p.c_row * itemsize, p.addend + i * p.addend_row * itemsize, n * itemsize)
+            memcpy(
+                p.c + i * p.c_row * itemsize, p.addend + i * p.addend_row * itemsize, n * itemsize
+            )
     if itemsize == 4:
         sgemm(
             &b_order, &a_order, &n, &m, &k, &single_one, <float *>p.b, &ldb, <float *>p.a, &lda,

@@ -299,7 +299,8 @@ cdef object attach(fc_product *p, cnp.ndarray a, Weights *b, cnp.ndarray addend,
         raise ValueError(f"cannot multiply {list((<object>a).shape)} by {[p.k, p.n]}")
     if (<object>out).shape != (p.m, p.n) or kind != cnp.PyArray_TYPE(a):
         raise ValueError(f"the product is {a.dtype}{[p.m, p.n]}, which its output cannot hold")
-    if p.m and p.n and ((p.n > 1 and stride_of(out, 1) != 1) or (p.m > 1 and stride_of(out, 0) < p.n)):
+    has_gaps = (p.n > 1 and stride_of(out, 1) != 1) or (p.m > 1 and stride_of(out, 0) < p.n)
+    if p.m and p.n and has_gaps:
         raise ValueError("the rows of a product's output must be contiguous")
     p.a, p.a_row, p.a_col = <char *>cnp.PyArray_DATA(a), stride_of(a, 0), stride_of(a, 1)
     p.c, p.c_row = <char *>cnp.PyArray_DATA(out), max(stride_of(out, 0), p.n)

@@ -1,11 +1,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from fluidc._kernels.gemm import Prepared
-
-_Array = np.ndarray[Any, Any]
+from fluidc._kernels.schedule import Schedule
 
 STRIP: int
 STEP: int
@@ -16,26 +13,6 @@ SHARED: int
 PARTIAL_SUM: int
 OUTER: int
 SCRATCH_KINDS: tuple[int, ...]
-
-class Schedule:
-    batch: int
-    steps: int
-    tokens: int
-    parts: int
-    workers: int
-    order: _Array | None
-    def __init__(
-        self,
-        batch: int,
-        steps: int,
-        lengths: _Array | None,
-        starts: _Array | None,
-        batch_axis: int,
-        reverse: bool,
-        parts: int,
-        workers: int,
-    ) -> None: ...
-    def work_per_part(self) -> list[tuple[int, int]]: ...
 
 class Program:
     def __init__(

@@ -1,8 +1,7 @@
 """Runs a compiled step over every token of a batch, without Python and without the GIL.
 
-Sequences are dealt to parts, one for each thread, and sorted by length within a part. A part's
-tokens are numbered step by step, so each step is a run of rows that only ever shrinks. Parts
-never wait for each other. With a single part, each call may be split over the threads instead.
+The parts of a Schedule never wait for each other. With a single part, each call may be split over
+the threads instead.
 """
 
 cimport numpy as cnp
@@ -15,6 +14,7 @@ from fluidc._kernels.dispatch cimport (
     fc_upcoming, kernels_for, row_kernel_index,
 )
 from fluidc._kernels.gemm cimport Prepared, Weights, multiply, new_bytes
+from fluidc._kernels.schedule cimport Schedule
 from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
 import numpy as np
@@ -43,117 +43,6 @@ cdef enum:
     BEFORE = 0
     IN_LOOP = 1
     AFTER = 2
-
-
-cdef inline int64_t *integers(cnp.ndarray array) noexcept:
-    return <int64_t *>cnp.PyArray_DATA(array)
-
-
-cdef class Schedule:
-    """Which token is computed where and when.
-
-    A padded batch has `steps` tokens a row, of which `lengths` are used. With `starts`, sequence
-    i is instead `lengths[i]` of `steps` rows from row `starts[i]`.
-    """
-
-    cdef readonly Py_ssize_t batch, steps, tokens, parts, workers, widest
-    # The sequences in the order of SEQUENCE buffers; None if that is their own order.
-    cdef readonly object order
-    cdef cnp.ndarray table
-    cdef bint is_padded
-    cdef int batch_axis
-    cdef int64_t *first_sequence
-    cdef int64_t *first_step
-    cdef int64_t *first_token
-    # A token's place in an OUTER array: (sequence, step) if padded, else (row, 0).
-    cdef int64_t *places
-
-    def __init__(
-        self, Py_ssize_t batch, Py_ssize_t steps, const int64_t[::1] lengths,
-        const int64_t[::1] starts, int batch_axis, bint reverse, Py_ssize_t parts, Py_ssize_t workers,
-    ):
-        cdef Py_ssize_t i, part, step, length, sequence, position, longest = steps
-        cdef Py_ssize_t token = 0, steps_so_far = 0
-        cdef bint is_ragged = lengths is not None
-        cdef cnp.ndarray order = None
-        self.batch, self.steps, self.batch_axis = batch, steps, batch_axis
-        self.is_padded, self.tokens = starts is None, batch * steps
-        self.parts = parts = max(1, min(parts, batch))
-        self.workers = parts if parts > 1 else max(workers, 1)
-        if is_ragged:
-            if len(lengths) != batch or (not self.is_padded and len(starts) < batch):
-                raise ValueError(f"expected {batch} sequence lengths, but got {len(lengths)}")
-            self.tokens = longest = 0
-            for i in range(batch):
-                position = 0 if self.is_padded else starts[i]
-                if position < 0 or position > steps or not 0 <= lengths[i] <= steps - position:
-                    raise ValueError(f"sequence {i} does not lie within {steps} rows")
-                self.tokens += lengths[i]
-                longest = max(longest, lengths[i])
-        self.table = new_bytes(
-            8 * (2 * (parts + 1) + 1 + min(parts * longest, self.tokens) + 2 * self.tokens)
-        )
-        self.first_sequence = integers(self.table)
-        self.first_step = self.first_sequence + parts + 1
-        self.places = self.first_step + parts + 1
-        self.first_token = self.places + 2 * self.tokens
-        for part in range(parts + 1):
-            self.first_sequence[part] = share(batch, part, parts)
-        if is_ragged and batch > 1:
-            self.order = order = self.deal(lengths)
-        self.widest = 0
-        for part in range(parts):
-            self.first_step[part] = steps_so_far
-            self.widest = max(self.widest, self.first_sequence[part + 1] - self.first_sequence[part])
-            for step in range(longest):
-                position = token
-                for i in range(self.first_sequence[part], self.first_sequence[part + 1]):
-                    sequence = i if order is None else integers(order)[i]
-                    length = lengths[sequence] if is_ragged else steps
-                    if step >= length:
-                        break
-                    length = length - 1 - step if reverse else step
-                    self.places[2 * token] = sequence if self.is_padded else starts[sequence] + length
-                    self.places[2 * token + 1] = length if self.is_padded else 0
-                    token += 1
-                if token == position:
-                    break
-                self.first_token[steps_so_far] = position
-                steps_so_far += 1
-        self.first_step[parts], self.first_token[steps_so_far] = steps_so_far, token
-
-    cdef cnp.ndarray deal(self, const int64_t[::1] lengths):
-        """Longest first, each sequence goes to the part that has the least to do so far.
-
-        A part's longest sequence counts twice: its last steps read all weights for a row or two.
-        """
-        cdef cnp.ndarray ranked = np.argsort(np.negative(lengths), kind="stable").astype(np.int64)
-        cdef cnp.ndarray work = np.zeros(self.batch + 2 * self.parts, np.int64)
-        cdef cnp.ndarray order = np.empty(self.batch, np.int64)
-        cdef int64_t *owner = integers(work)
-        cdef int64_t *load = owner + self.batch
-        cdef int64_t *count = load + self.parts
-        cdef Py_ssize_t i, part, lightest
-        for i in range(self.batch):
-            lightest = 0
-            for part in range(1, self.parts):
-                if load[part] < load[lightest]:
-                    lightest = part
-            owner[i] = lightest
-            load[lightest] += lengths[integers(ranked)[i]] * (1 if count[lightest] else 2)
-            count[lightest] += 1
-        for part in range(self.parts):
-            self.first_sequence[part + 1] = self.first_sequence[part] + count[part]
-            count[part] = self.first_sequence[part]
-        for i in range(self.batch):
-            integers(order)[count[owner[i]]] = integers(ranked)[i]
-            count[owner[i]] += 1
-        return order
-
-    def work_per_part(self):
-        """(tokens, steps) for each part."""
-        edges = [(self.first_step[part], self.first_step[part + 1]) for part in range(self.parts)]
-        return [(self.first_token[stop] - self.first_token[i], stop - i) for i, stop in edges]
 
 
 cdef struct Buffer:
@@ -245,7 +134,8 @@ cdef void run_call(
     cdef char *near
     cdef char *far
     if call.kernel < 0:
-        near, outer = address(rows, &call.operands[0], skipped, worker, 0), &run.memory[call.operands[1].buffer]
+        near = address(rows, &call.operands[0], skipped, worker, 0)
+        outer = &run.memory[call.operands[1].buffer]
         for k in range(count):
             far = outer.data + place[2 * k] * outer.stride + place[2 * k + 1] * outer.other
             if call.kernel == GATHER:
@@ -282,7 +172,8 @@ cdef void run_phase(
 ) noexcept nogil:
     cdef Run *run = rows.run
     cdef ptrdiff_t index
-    rows.count, rows.first[<int>TOKEN], rows.first[<int>CHUNK] = stop - first, first, first - chunk_start
+    rows.count = stop - first
+    rows.first[<int>TOKEN], rows.first[<int>CHUNK] = first, first - chunk_start
     for index in range(run.chain_count):
         rows.chain = &run.chains[index]
         if rows.chain.phase != phase:
@@ -398,7 +289,10 @@ cdef class Program:
                 for k, (buffer, offset, fold, mid, step) in enumerate(operands):
                     call.operands[k] = Operand(buffer, offset, fold, mid, step)
 
-    def run(self, Schedule schedule not None, list arrays, list weights, cnp.dtype dtype not None, bint backward):
+    def run(
+        self, Schedule schedule not None, list arrays, list weights, cnp.dtype dtype not None,
+        bint backward,
+    ):
         """`arrays` has an entry per buffer. Those left at None are made here and filled in."""
         cdef Run run
         cdef Py_ssize_t i, rows

@@ -78,7 +78,8 @@ def prepared_blocks(list matrices, list blocks):
         entry = held.get(owner_of(matrix))
         cache, key = {} if entry is None else entry.packed, part
         if cnp.PyArray_BASE(matrix):
-            key = <size_t>cnp.PyArray_DATA(matrix), (<object>matrix).shape, (<object>matrix).strides, part
+            view = <object>matrix
+            key = <size_t>cnp.PyArray_DATA(matrix), view.shape, view.strides, part
         if (target := cache.get(key)) is None:
             requests.append((target := Prepared.__new__(Prepared), matrix, part))
             places.append((cache, key, target))

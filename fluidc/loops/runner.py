@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidc._kernels import dense, gemm, loop, threads, weights
+from fluidc._kernels.schedule import Schedule
 from fluidc.loops.division import costs_of, divide
 from fluidc.loops.layout import Layout
 from fluidc.loops.program import CompiledStep
@@ -150,9 +151,7 @@ class Run:
         key, (known, schedule) = (size, steps, threads.settings()), runner.last_schedule
         if lengths is not None or key != known:
             starts, division = lod[-1] if lod else None, divide(runner.costs, size, tokens, longest)
-            schedule = loop.Schedule(
-                size, steps, lengths, starts, axis, settings.reverse, *division
-            )
+            schedule = Schedule(size, steps, lengths, starts, axis, settings.reverse, *division)
             if lengths is None and tokens <= _MOST_REMEMBERED_TOKENS:
                 runner.last_schedule = key, schedule
         self.schedule = schedule

@@ -149,7 +149,8 @@ static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
     const ptrdiff_t height = count > 1 ? m / count : m, taller = m - height * count;
     const ptrdiff_t slices = (p->k + DEPTH_BLOCK * 5 / 4 - 1) / (DEPTH_BLOCK * 5 / 4);
     const ptrdiff_t slice = count > 1 && slices > 1 ? (p->k + slices - 1) / slices : p->k;
-    const ptrdiff_t panels = (p->n + PANEL - 1) / PANEL, turn = p->last_panel_first ? -PANEL : PANEL;
+    const ptrdiff_t panels = (p->n + PANEL - 1) / PANEL;
+    const ptrdiff_t turn = p->last_panel_first ? -PANEL : PANEL;
     ptrdiff_t left = p->last_panel_first ? (panels - 1) * PANEL : 0;
     tile t = {.a_row = p->a_row, .a_col = p->a_col, .c_row = p->c_row};
     for (ptrdiff_t panel = 0; panel < panels; panel++, left += turn) {
@@ -159,7 +160,8 @@ static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
         do {
             t.depth = MIN(slice, p->k - done);
             t.b = (const real *)p->b + left * p->k + done * width;
-            const ptrdiff_t ahead = done + t.depth < p->k ? t.depth * width : turn * p->k - done * width;
+            const ptrdiff_t ahead =
+                done + t.depth < p->k ? t.depth * width : turn * p->k - done * width;
             const uintptr_t next = (uintptr_t)t.b + ahead * sizeof(real);
             const real *addend = (const real *)(done ? p->c : p->addend);
             t.addend_row = done ? p->c_row : p->addend_row;

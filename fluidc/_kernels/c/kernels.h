@@ -52,7 +52,7 @@ typedef struct {
     ptrdiff_t addend_row;
     fc_upcoming *upcoming; /* or NULL */
     int b_is_cached;
-    /* Set in every other step, so that a b too large for the cache starts with what is still in it. */
+    /* Set in every other step, so that a b too large for the cache starts with what is in it. */
     int last_panel_first;
 } fc_product;
 

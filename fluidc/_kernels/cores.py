@@ -41,7 +41,8 @@ def default_thread_count() -> int:
 
 def usable_cores() -> int:
     """The cores that CPU affinity and any cgroup quota leave to this process."""
-    return max(1, int(min(len(allowed_cores()), cgroup_quota(), _share)))
+    cores = threads.cores_before_binding() or len(allowed_cores())
+    return max(1, int(min(cores, cgroup_quota(), _share)))
 
 
 def allowed_cores() -> set[int]:

@@ -14,6 +14,8 @@ cdef extern from "float_mode.h" nogil:
     void fc_set_float_mode(uint64_t mode)
 
 cdef extern from "team.h" nogil:
+    int omp_get_num_procs()
+    int omp_get_proc_bind()
     int64_t fc_next_part(int64_t *untaken)
     int64_t fc_now()
     bint fc_take_team(int64_t now, int size)
@@ -25,7 +27,7 @@ cdef enum:
 
 MOST_THREADS = LARGEST_TEAM
 
-cdef Py_ssize_t thread_count = 1
+cdef Py_ssize_t thread_count = 1, team_size = 1
 # Waking the team costs a microsecond or two, and moving data to another core's cache more.
 cdef double smallest_part = 5000
 
@@ -37,8 +39,15 @@ def get_count():
 
 
 def set_count(Py_ssize_t count):
-    global thread_count
+    global thread_count, team_size
     thread_count = max(1, min(count, LARGEST_TEAM))
+    # More threads than cores would only wait for each other; the parts stay as they are.
+    team_size = max(1, min(thread_count, omp_get_num_procs()))
+
+
+def cores_before_binding():
+    """If OpenMP has pinned this thread, as with OMP_PROC_BIND, how many cores it had; else 0."""
+    return omp_get_num_procs() if omp_get_proc_bind() else 0
 
 
 def set_smallest_part(double nanoseconds):
@@ -83,7 +92,7 @@ cdef void parallel_for(Task task, void *job, Py_ssize_t parts) noexcept nogil:
     cdef int64_t *counter = &untaken
     cdef uint64_t mode
     # Always the whole team: libgomp ends the threads that a smaller team leaves out.
-    cdef Py_ssize_t thread, team = thread_count, sharers = min(parts, team)
+    cdef Py_ssize_t thread, team = team_size, sharers = min(parts, team)
     if parts == 1:
         task(job, 0, 1)
         return

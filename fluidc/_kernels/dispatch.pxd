@@ -5,7 +5,6 @@ cdef extern from "kernels.h" nogil:
     enum:
         FC_OPERANDS
         FC_SCALARS
-        FC_STREAM_LINES
 
     ctypedef struct fc_operand:
         char *data
@@ -24,11 +23,11 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct fc_stream:
         const char *data
-        ptrdiff_t stride
+        ptrdiff_t stride, lines
 
     ctypedef struct fc_upcoming:
-        const fc_stream *next
-        const fc_stream *end
+        fc_stream *next
+        fc_stream *end
 
     ctypedef struct fc_product:
         ptrdiff_t m, n, k
@@ -44,6 +43,8 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct fc_kernels:
         ptrdiff_t itemsize, panel
+        bint prefetches_a
+        double multiply_add_time, weight_time, element_time
         void (*pack)(char *, const char *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*multiply)(const fc_product *) noexcept nogil
         const fc_named_kernel *row_kernels

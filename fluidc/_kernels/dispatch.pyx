@@ -32,6 +32,12 @@ def set_isa(str name):
     current = &variants[<int>USABLE_ISAS.index(name)]
 
 
+def unit_times(Py_ssize_t itemsize):
+    """Rough nanoseconds for a multiply-add, for reading a weight, and for a row's element."""
+    cdef const fc_kernels *kernels = current.float32 if itemsize == 4 else current.float64
+    return kernels.multiply_add_time, kernels.weight_time, kernels.element_time
+
+
 cdef const fc_kernels *kernels_for(cnp.ndarray array) except NULL:
     if cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32:
         return current.float32

@@ -2,7 +2,7 @@
 
 from libc.limits cimport INT_MAX
 
-from fluidc._kernels.dispatch cimport FC_STREAM_LINES, fc_stream, fc_upcoming, kernels_for
+from fluidc._kernels.dispatch cimport fc_stream, fc_upcoming, kernels_for
 from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
 import numpy as np
@@ -12,7 +12,7 @@ cnp.import_array()
 cdef enum:
     ROW_TILE = 6
     # The block of b that a thread packs at a time, when b is used once.
-    PACK_DEPTH = FC_STREAM_LINES
+    PACK_DEPTH = 128
     PACK_COLUMNS = 256
     MOST_FACTORS = 8
     MOST_STREAMS = 256
@@ -154,8 +154,9 @@ cdef Py_ssize_t split(Job *job, double eagerness) noexcept nogil:
     for i in range(job.count):
         m += job.products[i].m
     cdef ptrdiff_t panels = count_of(n, panel), tiles = max(count_of(m, ROW_TILE), 1), across, down
-    # Reading b costs about as much as three rows of arithmetic.
-    cdef double nanoseconds = (m + 3.0) * n * job.weights.k / 100
+    cdef double nanoseconds = n * job.weights.k * (
+        m * job.weights.kernels.multiply_add_time + job.weights.kernels.weight_time
+    )
     cdef Py_ssize_t most = parts_for(eagerness * nanoseconds, panels * tiles), parts = 1
     cdef double cost, best = -1
     job.column_parts = 1
@@ -223,7 +224,7 @@ cdef fc_stream *list_columns(
     """Add a stream down each column of cache lines; `row` and `width` are in bytes."""
     cdef ptrdiff_t i
     for i in range(min(count_of(width, 64), end - free)):
-        free[0] = fc_stream(data + 64 * i, row)
+        free[0] = fc_stream(data + 64 * i, row, PACK_DEPTH)
         free += 1
     return free
 
@@ -253,14 +254,16 @@ cdef void pack_and_multiply(
                     cells.b + ((done + depth) * b.row + left) * size, b.row * size, width * size,
                 )
                 for i in range(count):
-                    if cells[i].a_row == 1:
+                    if cells[i].a_row == 1 and not b.kernels.prefetches_a:
                         free = list_columns(
                             free, &streams[0] + MOST_STREAMS,
                             cells[i].a + (done + depth) * cells[i].a_col * size,
                             cells[i].a_col * size, cells[i].m * size,
                         )
-            upcoming = fc_upcoming(&streams[0], free)
+            upcoming = fc_upcoming(&streams[0], &streams[0])
             for i in range(count):
+                if i + 1 == count or not b.kernels.prefetches_a:
+                    upcoming.end = free
                 p = cells[i]
                 p.n, p.k, p.b, p.b_is_cached, p.upcoming = width, depth, scratch, True, &upcoming
                 p.a += done * p.a_col * size

@@ -10,8 +10,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from fluidc._kernels.dispatch cimport (
-    FC_OPERANDS, FC_SCALARS, FC_STREAM_LINES, fc_call, fc_kernels, fc_product, fc_stream,
-    fc_upcoming, kernels_for, row_kernel_index,
+    FC_OPERANDS, FC_SCALARS, fc_call, fc_kernels, fc_product, fc_stream, fc_upcoming,
+    kernels_for, row_kernel_index,
 )
 from fluidc._kernels.gemm cimport Prepared, Weights, multiply, new_bytes
 from fluidc._kernels.schedule cimport Schedule
@@ -36,7 +36,7 @@ SCRATCH_KINDS = (STRIP, STEP, CHUNK)
 
 cdef enum:
     KINDS = 8
-    MOST_STREAMS = 64
+    MOST_STREAMS = 256
     GATHER = -1
     SCATTER = -2
     PRODUCT = -3
@@ -48,6 +48,8 @@ cdef enum:
 cdef struct Buffer:
     int kind
     ptrdiff_t width, stride, strip
+    # For an OUTER buffer, when it is gathered or scattered.
+    int phase
 
 cdef struct Operand:
     ptrdiff_t buffer, offset, fold, mid, step
@@ -69,6 +71,7 @@ cdef struct Memory:
 
 cdef struct Run:
     const fc_kernels *kernels
+    Buffer *buffers
     Call *calls
     Chain *chains
     Memory *memory
@@ -105,6 +108,11 @@ cdef inline char *address(
     return data + (rows.first[memory.kind] + skipped) * memory.stride
 
 
+cdef inline char *outer_row(Run *run, Memory *outer, ptrdiff_t token) noexcept nogil:
+    cdef int64_t *place = run.places + 2 * token
+    return outer.data + place[0] * outer.stride + place[1] * outer.other
+
+
 cdef void run_product(Rows *rows, Call *call) noexcept nogil:
     cdef Run *run = rows.run
     cdef fc_product p
@@ -129,7 +137,6 @@ cdef void run_call(
     cdef Run *run = rows.run
     cdef fc_call arguments
     cdef ptrdiff_t k, fold, size = run.kernels.itemsize
-    cdef int64_t *place = run.places + 2 * (rows.first[<int>TOKEN] + skipped)
     cdef Memory *outer
     cdef char *near
     cdef char *far
@@ -137,7 +144,7 @@ cdef void run_call(
         near = address(rows, &call.operands[0], skipped, worker, 0)
         outer = &run.memory[call.operands[1].buffer]
         for k in range(count):
-            far = outer.data + place[2 * k] * outer.stride + place[2 * k + 1] * outer.other
+            far = outer_row(run, outer, rows.first[<int>TOKEN] + skipped + k)
             if call.kernel == GATHER:
                 memcpy(near, far, call.cols * size)
             else:
@@ -189,17 +196,34 @@ cdef void run_phase(
             run_strips(rows, 0, 1)
 
 
-cdef fc_upcoming rows_of_step(Run *run, ptrdiff_t step, fc_stream *streams) noexcept nogil:
-    """A step's rows of the TOKEN buffers, which are too many to have stayed in the cache."""
-    cdef ptrdiff_t i, at, stop, count = 0
+cdef fc_upcoming upcoming_rows(
+    Run *run, ptrdiff_t part, ptrdiff_t step, ptrdiff_t chunk_rows, fc_stream *streams
+) noexcept nogil:
+    """What is needed soon after `step`, and is too much to have stayed in the cache."""
+    cdef ptrdiff_t following = step - 1 if run.backward else step + 1
+    cdef ptrdiff_t i, token, first = 0, stop = 0, ahead, lines, count = 0
+    cdef int64_t *tokens = run.first_token
+    cdef ptrdiff_t[3] firsts, stops
+    cdef Memory *memory
+    if run.first_step[part] <= following < run.first_step[part + 1]:
+        first, stop = tokens[following], tokens[following + 1]
     for i in range(run.buffer_count):
-        if run.memory[i].kind == TOKEN:
-            at = run.first_token[step] * run.memory[i].stride
-            stop = run.first_token[step + 1] * run.memory[i].stride
-            while at < stop and count < MOST_STREAMS:
-                streams[count] = fc_stream(run.memory[i].data + at, 64)
+        memory = &run.memory[i]
+        if memory.kind == TOKEN and count < MOST_STREAMS:
+            lines = (stop - first) * memory.stride // 64
+            streams[count] = fc_stream(memory.data + first * memory.stride, 64, lines)
+            count += 1
+    # The caller's rows are next copied for the next chunk, in the next step, or for this chunk.
+    ahead = -chunk_rows if run.backward else chunk_rows
+    firsts = [max(tokens[step] + ahead, tokens[run.first_step[part]]), first, tokens[step]]
+    stops = [min(tokens[step + 1] + ahead, tokens[run.first_step[part + 1]]), stop, tokens[step + 1]]
+    for i in range(run.buffer_count):
+        if run.memory[i].kind == OUTER:
+            lines = (run.buffers[i].width * run.kernels.itemsize + 63) // 64
+            first = firsts[run.buffers[i].phase]
+            for token in range(first, min(stops[run.buffers[i].phase], first + MOST_STREAMS - count)):
+                streams[count] = fc_stream(outer_row(run, &run.memory[i], token), 64, lines)
                 count += 1
-                at += 64 * FC_STREAM_LINES
     return fc_upcoming(streams, streams + count)
 
 
@@ -209,7 +233,6 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef int64_t *token = run.first_token
     # The steps still to do are [begin, end), and this chunk's are [low, high).
     cdef ptrdiff_t begin = run.first_step[part], end = run.first_step[part + 1], low, high, i, step
-    cdef ptrdiff_t following
     cdef fc_stream streams[MOST_STREAMS]
     rows.run, rows.part, rows.upcoming = run, part, fc_upcoming(NULL, NULL)
     rows.is_odd_step = False
@@ -229,9 +252,9 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
         run_phase(&rows, BEFORE, token[low], token[high], token[low])
         for i in range(high - low):
             step = high - 1 - i if run.backward else low + i
-            following = step - 1 if run.backward else step + 1
-            if run.first_step[part] <= following < run.first_step[part + 1]:
-                rows.upcoming = rows_of_step(run, following, streams)
+            # Only a product of several rows has the time to prefetch.
+            if token[step + 1] - token[step] > 3:
+                rows.upcoming = upcoming_rows(run, part, step, token[high] - token[low], streams)
             rows.is_odd_step = not rows.is_odd_step
             run_phase(&rows, IN_LOOP, token[step], token[step + 1], token[low])
         run_phase(&rows, AFTER, token[low], token[high], token[low])
@@ -272,7 +295,7 @@ cdef class Program:
         self.chains = np.zeros(len(chains) * sizeof(Chain), np.uint8)
         self.calls = np.zeros(sum([len(entry[2]) for entry in chains]) * sizeof(Call), np.uint8)
         for i, (kind, width, stride, strip) in enumerate(buffers):
-            (<Buffer *>data_of(self.buffers))[i] = Buffer(kind, width, stride, strip)
+            (<Buffer *>data_of(self.buffers))[i] = Buffer(kind, width, stride, strip, 0)
         for i, (phase, strip, calls) in enumerate(chains):
             chain = <Chain *>data_of(self.chains) + i
             chain[0] = Chain(phase, strip, count, count + len(calls), 0)
@@ -288,6 +311,7 @@ cdef class Program:
                     call.scalars[k] = scalar
                 for k, (buffer, offset, fold, mid, step) in enumerate(operands):
                     call.operands[k] = Operand(buffer, offset, fold, mid, step)
+                    (<Buffer *>data_of(self.buffers))[<Py_ssize_t>buffer].phase = phase
 
     def run(
         self, Schedule schedule not None, list arrays, list weights, cnp.dtype dtype not None,
@@ -311,7 +335,7 @@ cdef class Program:
             run.weights[i] = (<Prepared?>weights[i]).weights
             weight_count += run.weights[i].k * run.weights[i].n
         run.weights_are_cached = weight_count * run.kernels.itemsize < 512 << 10
-        run.buffer_count = self.buffer_count
+        run.buffers, run.buffer_count = <Buffer *>data_of(self.buffers), self.buffer_count
         run.calls, run.chains = <Call *>data_of(self.calls), <Chain *>data_of(self.chains)
         run.chain_count, run.backward, run.scratch_size = self.chain_count, backward, 0
         run.chunk_rows = max(min(self.chunk_rows, schedule.tokens), schedule.widest)

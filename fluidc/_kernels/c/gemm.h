@@ -8,6 +8,9 @@ enum { TILE_VECTORS = 2 };
 enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES };
 /* A slice of a panel stays in the first-level cache, and a block of a in the second. */
 enum { DEPTH_BLOCK = VECTOR_BYTES == 64 ? 128 : 256, A_BLOCK_BYTES = 1 << 17 };
+/* A tile prefetches this many cache lines for each two rows of b, and a few more at its start. */
+enum { LINES_PER_PAIR = 256 / DEPTH_BLOCK, LINES_AT_ONCE = 16, LINE = 64 / sizeof(real) };
+enum { HAS_NARROW_PANELS = TILE_VECTORS == 2 };
 
 INLINE ptrdiff_t whole_vectors(ptrdiff_t n) { return (n + LANES - 1) / LANES * LANES; }
 
@@ -101,7 +104,7 @@ INLINE void multiply_tile(const tile *t, const int rows, const int vectors) {
 
     for (ptrdiff_t pairs = t->depth / 2; pairs; pairs--) {
         if (rows > 3) {
-            UNROLL for (int i = 0; i < FC_STREAM_LINES * 2 / DEPTH_BLOCK; i++) {
+            UNROLL for (int i = 0; i < LINES_PER_PAIR; i++) {
                 __builtin_prefetch((const char *)prefetch, 0, 2);
                 prefetch += prefetch_stride;
             }
@@ -133,13 +136,72 @@ TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
 static void (*const tiles[TILE_ROWS][4])(const tile *) = {
     TILE_NAMES(1), TILE_NAMES(2), TILE_NAMES(3), TILE_NAMES(4), TILE_NAMES(5), TILE_NAMES(6)};
 
+/* Up to three rows by several whole panels, over all of k: one narrow panel has too few sums to
+   keep the arithmetic busy. Returns the number of columns. */
+INLINE ptrdiff_t multiply_flat_tile(const fc_product *p, ptrdiff_t left, const int rows,
+                                    const int panels) {
+    const ptrdiff_t k = p->k, a_row = p->a_row, a_col = p->a_col;
+    const real *a = (const real *)p->a, *b = (const real *)p->b + left * k;
+    const int vectors = panels * TILE_VECTORS;
+    vec sums[3][4 * TILE_VECTORS];
+    UNROLL for (int i = 0; i < rows; i++)
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = (vec){0};
+    for (const real *end = b + k * PANEL; b < end; a += a_col, b += PANEL) {
+        vec factors[3];
+        UNROLL for (int i = 0; i < rows; i++) factors[i] = splat(a[i * a_row]);
+        UNROLL for (int v = 0; v < vectors; v++) {
+            vec weights = load(b + v / TILE_VECTORS * k * PANEL + v % TILE_VECTORS * LANES, LANES);
+            UNROLL for (int i = 0; i < rows; i++) sums[i][v] += factors[i] * weights;
+        }
+    }
+    const real *addend = (const real *)p->addend;
+    const ptrdiff_t addend_row = p->addend_row, c_row = p->c_row;
+    real *c = (real *)p->c + left;
+    UNROLL for (int i = 0; i < rows; i++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            if (addend) sums[i][v] += load(addend + i * addend_row + left + v * LANES, LANES);
+            store(c + i * c_row + v * LANES, sums[i][v], LANES);
+        }
+    return panels * PANEL;
+}
+
+/* As many columns as fill flat tiles; returns their number. */
+static ptrdiff_t multiply_few_rows(const fc_product *p) {
+    const ptrdiff_t width = (p->m == 1 ? 4 : 2) * PANEL, whole = p->n / width * width;
+    for (ptrdiff_t done = 0; done < whole;) {
+        const ptrdiff_t left = p->last_panel_first ? whole - done - width : done;
+        done += p->m == 1   ? multiply_flat_tile(p, left, 1, 4)
+                : p->m == 2 ? multiply_flat_tile(p, left, 2, 2)
+                            : multiply_flat_tile(p, left, 3, 2);
+    }
+    return whole;
+}
+
+INLINE ptrdiff_t lines_fetched_by(const tile *t) { return t->depth / 2 * LINES_PER_PAIR; }
+
+/* What the tile should fetch of the upcoming streams. Short ones are fetched here and now. */
+INLINE fc_stream take_upcoming(fc_upcoming *upcoming, const tile *t) {
+    for (ptrdiff_t left = LINES_AT_ONCE; upcoming && upcoming->next < upcoming->end;) {
+        const fc_stream stream = *upcoming->next;
+        if (stream.lines > LINES_AT_ONCE) {
+            upcoming->next->data += lines_fetched_by(t) * stream.stride;
+            upcoming->next->lines -= lines_fetched_by(t);
+            return stream;
+        }
+        if (stream.lines > left) break;
+        for (ptrdiff_t i = 0; i < stream.lines; i++, left--)
+            __builtin_prefetch(stream.data + i * stream.stride, 0, 2);
+        upcoming->next++;
+    }
+    return (fc_stream){(const char *)t->b};
+}
+
 /* The first tiles each fetch a share of b's next slice, and the others what is upcoming. */
 INLINE fc_stream to_prefetch(const fc_product *p, const tile *t, uintptr_t next, ptrdiff_t index) {
-    const ptrdiff_t share = t->depth * FC_STREAM_LINES * 64 / DEPTH_BLOCK;
+    const ptrdiff_t share = lines_fetched_by(t) * 64;
     if (!p->b_is_cached && index * share < t->depth * PANEL * (ptrdiff_t)sizeof(real))
         return (fc_stream){(const char *)(next + index * share), 64};
-    if (p->upcoming && p->upcoming->next < p->upcoming->end) return *p->upcoming->next++;
-    return (fc_stream){(const char *)t->b, 0};
+    return take_upcoming(p->upcoming, t);
 }
 
 /* Rows [top, top + m) of c, over all of k. */
@@ -179,7 +241,43 @@ static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
     }
 }
 
-static void multiply(const fc_product *p) {
+/* For a transposed a, in which a tile touches a cache line for each step. Those lines stay in the
+   first-level cache while all of b, which is small and packed, streams past them. */
+static void multiply_transposed(const fc_product *p) {
+    tile t = {.a_row = 1, .a_col = p->a_col, .c_row = p->c_row, .addend_row = p->addend_row,
+              .depth = p->k};
+    const ptrdiff_t panels = (p->n + PANEL - 1) / PANEL;
+    ptrdiff_t upcoming_lines = 0, next_column = LINE;
+    for (fc_stream *s = p->upcoming->next; s < p->upcoming->end; s++) upcoming_lines += s->lines;
+    fc_stream column = {0};
+    fc_upcoming of_a = {&column, &column};
+    for (ptrdiff_t row = 0; row < p->m; row += TILE_ROWS) {
+        const ptrdiff_t rows = MIN(TILE_ROWS, p->m - row);
+        /* What is fetched too early is gone again by the time that it is needed. */
+        const int is_late =
+            2 * (p->m - row) / TILE_ROWS * panels * lines_fetched_by(&t) < 3 * upcoming_lines;
+        t.a = (const real *)p->a + row;
+        for (ptrdiff_t left = 0; left < p->n; left += PANEL) {
+            const ptrdiff_t cols = MIN(PANEL, p->n - left), width = whole_vectors(cols);
+            t.last_lanes = LANES - (width - cols);
+            t.b = (const real *)p->b + left * p->k;
+            t.c = (real *)p->c + row * p->c_row + left;
+            t.addend = p->addend ? (const real *)p->addend + row * p->addend_row + left : NULL;
+            if (of_a.next == of_a.end && next_column < MIN(row + 2 * LINE, p->m + LINE)) {
+                /* After the last column comes the first one of the caller's next slice. */
+                const ptrdiff_t at = next_column < p->m ? next_column : p->k * p->a_col;
+                column = (fc_stream){p->a + at * sizeof(real), p->a_col * sizeof(real), p->k};
+                of_a = (fc_upcoming){&column, &column + 1};
+                next_column += LINE;
+            }
+            t.prefetch = take_upcoming(of_a.next == of_a.end && is_late ? p->upcoming : &of_a, &t);
+            for (ptrdiff_t i = 0; i < rows; i++) __builtin_prefetch(t.c + i * p->c_row, 1);
+            tiles[rows - 1][width / LANES - 1](&t);
+        }
+    }
+}
+
+static void multiply_blocks(const fc_product *p) {
     ptrdiff_t rows = p->m, most = 16 * TILE_ROWS;
     if (rows > most) {
         ptrdiff_t fitting = A_BLOCK_BYTES / sizeof(real) / (p->k + 1) / TILE_ROWS * TILE_ROWS;
@@ -188,4 +286,18 @@ static void multiply(const fc_product *p) {
         rows = ((p->m + blocks - 1) / blocks + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
     }
     for (ptrdiff_t top = 0; top < p->m; top += rows) multiply_block(p, top, MIN(rows, p->m - top));
+}
+
+static void multiply(const fc_product *p) {
+    if (HAS_NARROW_PANELS && p->m > 0 && p->m <= 3) {
+        const ptrdiff_t done = multiply_few_rows(p);
+        fc_product rest = *p;
+        rest.n -= done, rest.b += done * p->k * sizeof(real), rest.c += done * sizeof(real);
+        if (p->addend) rest.addend += done * sizeof(real);
+        if (rest.n) multiply_blocks(&rest);
+    } else if (HAS_NARROW_PANELS && p->a_row == 1 && p->b_is_cached && p->upcoming) {
+        multiply_transposed(p);
+    } else {
+        multiply_blocks(p);
+    }
 }

@@ -27,4 +27,14 @@ static const fc_named_kernel row_kernels[] = {
 #define JOIN(isa, width) fc_##isa##_##width
 #define TABLE(isa, width) JOIN(isa, width)
 
-const fc_kernels TABLE(ISA, REAL_BITS) = {sizeof(real), PANEL, pack, multiply, row_kernels};
+const fc_kernels TABLE(ISA, REAL_BITS) = {
+    .itemsize = sizeof(real),
+    .panel = PANEL,
+    .prefetches_a = HAS_NARROW_PANELS,
+    .multiply_add_time = 0.16 / LANES,
+    .weight_time = (VECTOR_BYTES == 64 ? 0.005 : 0.015) * sizeof(real),
+    .element_time = 0.64 / LANES,
+    .pack = pack,
+    .multiply = multiply,
+    .row_kernels = row_kernels,
+};

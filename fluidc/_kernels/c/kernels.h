@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { FC_OPERANDS = 14, FC_SCALARS = 4, FC_STREAM_LINES = 128 };
+enum { FC_OPERANDS = 14, FC_SCALARS = 4 };
 
 /* A [rows, mids, cols] view. `row` and `mid` are strides in bytes, `step` in elements.
    A stride of 0 broadcasts. Only the kernel `matmul` takes a step above 1. */
@@ -28,15 +28,15 @@ typedef struct {
     fc_row_kernel run;
 } fc_named_kernel;
 
-/* Memory that will soon be needed: cache lines `stride` bytes apart, FC_STREAM_LINES of them. */
+/* Memory that will soon be needed: cache lines `stride` bytes apart. */
 typedef struct {
     const char *data;
-    ptrdiff_t stride;
+    ptrdiff_t stride, lines;
 } fc_stream;
 
-/* Products fetch these into the cache while they compute, and advance `next` as they do. */
+/* Products fetch these into the cache while they compute, and use them up as they do. */
 typedef struct {
-    const fc_stream *next, *end;
+    fc_stream *next, *end;
 } fc_upcoming;
 
 /* c[m, n] = addend + a[m, k] * b[k, n], with strides in elements. `b` is packed. `addend` may be
@@ -60,6 +60,11 @@ typedef struct {
     ptrdiff_t itemsize;
     /* A packed matrix is a run of panels this many columns wide, each k rows deep. */
     ptrdiff_t panel;
+    /* Whether a product prefetches a transposed a by itself. */
+    int prefetches_a;
+    /* Rough nanoseconds on one core: for a multiply-add, for reading a weight from the second-level
+       cache, and for each operand's element in a row kernel. */
+    double multiply_add_time, weight_time, element_time;
     void (*pack)(char *packed, const char *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
                  ptrdiff_t b_col);
     void (*multiply)(const fc_product *);

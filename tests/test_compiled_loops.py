@@ -270,3 +270,33 @@ def test_many_threads_give_the_results_of_one(count, batch):
     for got, again, wanted in zip(first, second, expected, strict=True):
         np.testing.assert_array_equal(got, again)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max(initial=1))
+
+
+def test_help_from_a_finished_thread_changes_no_bit(kernel_variant):
+    given = Given("float32")
+    # One thread's share is far longer than the others', so they are soon free to help it.
+    x, lengths = given.floats(13, 60, 24), fluid.data("lengths", [13], "int64")
+    given.feed["lengths"] = np.array([60] * 5 + [9] * 8)
+    outputs, _ = layers.rnn(layers.LSTMCell(72), x, sequence_length=lengths)
+    pairs = fluid.append_backward(layers.reduce_sum(layers.sin(outputs)))
+    fetches = [outputs, *(gradient for _, gradient in pairs)]
+    first = given.run(*fetches)
+    for _ in range(10):
+        for got, expected in zip(given.run(*fetches), first, strict=True):
+            np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("place", [None, (0, 0), (4, 18), (2, 7)])
+def test_a_state_of_nearly_all_zeros_is_still_multiplied(kernel_variant, place):
+    start = np.zeros((5, 19), "float32")
+    if place:
+        start[place] = 2
+    given = Given("float32")
+    given.feed["start"] = start
+    x = given.floats(5, 2, 3)
+    outputs, _ = layers.rnn(layers.GRUCell(19), x, fluid.data("start", [5, 19]))
+    (compiled,) = given.run(outputs)
+    with flags(disable_passes="all"):
+        (general,) = fluid.Executor().run(feed=given.feed, fetch_list=[outputs])
+    np.testing.assert_allclose(compiled, general, rtol=0, atol=1e-5)
+    assert np.count_nonzero(start) == bool(place)

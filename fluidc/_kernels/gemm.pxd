@@ -29,4 +29,4 @@ cdef inline cnp.ndarray new_bytes(cnp.npy_intp count):
 # Prepares each (target, matrix, part); a part is None or (top, bottom, left, right, transposed).
 cdef fill(list requests)
 cdef void use_blas(BlasProduct product) noexcept
-cdef void multiply(fc_product product, const Weights *weights, bint may_split) noexcept nogil
+cdef void multiply(fc_product product, const Weights *weights, Py_ssize_t workers) noexcept nogil

@@ -3,7 +3,7 @@
 from libc.limits cimport INT_MAX
 
 from fluidc._kernels.dispatch cimport fc_stream, fc_upcoming, kernels_for
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
+from fluidc._kernels.threads cimport helper_count, nested_parts_for, parallel_for, parts_for, share
 
 import numpy as np
 
@@ -148,17 +148,16 @@ cdef struct Job:
     ptrdiff_t scratch_size
 
 
-cdef Py_ssize_t split(Job *job, double eagerness) noexcept nogil:
+cdef inline double time_for(ptrdiff_t m, const Weights *b) noexcept nogil:
+    """Rough nanoseconds on one core."""
+    return b.n * b.k * (m * b.kernels.multiply_add_time + b.kernels.weight_time)
+
+
+cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most) noexcept nogil:
     """Cut c into a grid whose largest cell is as cheap as can be; returns the number of cells."""
-    cdef ptrdiff_t i, m = 0, n = job.weights.n, panel = job.weights.kernels.panel
-    for i in range(job.count):
-        m += job.products[i].m
+    cdef ptrdiff_t i, n = job.weights.n, panel = job.weights.kernels.panel, parts = 1
     cdef ptrdiff_t panels = count_of(n, panel), tiles = max(count_of(m, ROW_TILE), 1), across, down
-    cdef double nanoseconds = n * job.weights.k * (
-        m * job.weights.kernels.multiply_add_time + job.weights.kernels.weight_time
-    )
-    cdef Py_ssize_t most = parts_for(eagerness * nanoseconds, panels * tiles), parts = 1
-    cdef double cost, best = -1
+    cdef double cost, best = -1, nanoseconds = time_for(m, &job.weights)
     job.column_parts = 1
     if most == 1:
         return 1
@@ -276,15 +275,20 @@ cdef void pack_and_multiply(
         left += PACK_COLUMNS
 
 
-cdef void multiply(fc_product product, const Weights *weights, bint may_split) noexcept nogil:
-    """Fills in the product's b, k and n from `weights`."""
+cdef void multiply(fc_product product, const Weights *weights, Py_ssize_t workers) noexcept nogil:
+    """A product within a loop. Fills in its b, k and n from `weights`."""
     cdef Job job
     cdef Py_ssize_t parts = 1
+    cdef double nanoseconds = time_for(product.m, weights)
     product.k, product.n, product.b = weights.k, weights.n, weights.data
-    if may_split:
-        job.products, job.count, job.weights, job.scratch = &product, 1, weights[0], NULL
-        # In a loop the team is awake, and each core keeps its share of the weights in its cache.
-        parts = split(&job, 3)
+    job.products, job.count, job.weights, job.scratch = &product, 1, weights[0], NULL
+    if workers > 1:
+        parts = split(&job, product.m, nested_parts_for(nanoseconds, workers))
+    elif product.m > 3 and not weights.blas:
+        # From four rows on, a panel's sums are the same bits whichever panels come with it.
+        job.column_parts = parts = parts_for(
+            2 * nanoseconds, min(helper_count() + 1, count_of(weights.n, weights.kernels.panel))
+        )
     if parts > 1:
         parallel_for(multiply_part, &job, parts)
     else:
@@ -324,7 +328,7 @@ cdef products(factors, b):
     cdef Job job
     cdef fc_product attached[MOST_FACTORS]
     cdef Weights *weights = &job.weights
-    cdef Py_ssize_t i, parts
+    cdef Py_ssize_t i, parts, rows = 0
     cdef bint is_ready = isinstance(b, Prepared)
     if is_ready:
         job.weights = (<Prepared>b).weights
@@ -337,9 +341,10 @@ cdef products(factors, b):
     cdef list kept = []
     for i, (a, addend, out) in enumerate(factors):
         kept.append(attach(&attached[i], <cnp.ndarray?>a, weights, addend, <cnp.ndarray?>out))
+        rows += attached[i].m
     if not weights.n or not job.count:
         return
-    parts = split(&job, 1)
+    parts = split(&job, rows, parts_for(time_for(rows, weights), INT_MAX))
     if not is_ready and not weights.blas:
         job.scratch_size = max(min(weights.k, PACK_DEPTH), 1) * weights.kernels.itemsize * min(
             count_of(weights.n, weights.kernels.panel) * weights.kernels.panel, PACK_COLUMNS

@@ -22,8 +22,16 @@ cdef extern from "team.h" nogil:
     void fc_return_team(int64_t start, int64_t longest_share)
     void fc_prepare_for_forks()
 
-cdef enum:
-    LARGEST_TEAM = 1024
+cdef extern from "crew.h" nogil:
+    enum:
+        LARGEST_TEAM "FC_LARGEST_TEAM"
+    void fc_form_crews(Py_ssize_t leaders, Py_ssize_t threads)
+    void fc_start_leading(Py_ssize_t thread)
+    int64_t fc_stop_leading()
+    bint fc_is_leading()
+    Py_ssize_t fc_helper_count()
+    void fc_share_out(Task task, void *job, Py_ssize_t parts)
+    void fc_help(Py_ssize_t thread, Py_ssize_t leaders, Py_ssize_t threads)
 
 MOST_THREADS = LARGEST_TEAM
 
@@ -66,47 +74,94 @@ def count_parts(double nanoseconds, Py_ssize_t most):
     return parts_for(nanoseconds, most)
 
 
+def count_nested_parts(double nanoseconds, Py_ssize_t most):
+    return nested_parts_for(nanoseconds, most)
+
+
 cdef Py_ssize_t parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil:
     """How many parts suit a job that takes one thread about this long."""
     cdef double parts = min(nanoseconds / smallest_part, <double>min(thread_count, most))
     return <Py_ssize_t>parts if parts >= 1 else 1
 
 
-cdef int64_t run_parts(
-    Task task, void *job, Py_ssize_t part, int64_t *untaken, Py_ssize_t parts
-) noexcept nogil:
-    """Run `part`, and then whichever are left. A thread's first is always the same one, so its
-    data stays in that core's cache from call to call."""
-    cdef int64_t start = fc_now()
+cdef Py_ssize_t nested_parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil:
+    """The same within `parallel_for_with_help`, where handing over a part is cheap."""
+    return parts_for(8 * nanoseconds, most)
+
+
+cdef Py_ssize_t helper_count() noexcept nogil:
+    """How many threads now wait on this one. It depends on timing, so it must change no result."""
+    return fc_helper_count()
+
+
+cdef struct Loop:
+    Task task
+    void *job
+    Py_ssize_t parts, threads
+    int64_t untaken
+    bint offers_help
+
+
+cdef int64_t run_thread(Loop *loop, Py_ssize_t thread) noexcept nogil:
+    """Run a part, and then whichever are left; returns the time worked. A thread's first part is
+    always the same one, so its data stays in that core's cache from call to call."""
+    cdef int64_t start = fc_now(), worked = 0
     cdef uint64_t mode = fc_flush_denormals()
-    while part < parts:
-        task(job, part, parts)
-        part = fc_next_part(untaken)
+    cdef Py_ssize_t part = thread
+    if part < loop.parts:
+        if loop.offers_help:
+            fc_start_leading(thread)
+        while part < loop.parts:
+            loop.task(loop.job, part, loop.parts)
+            part = fc_next_part(&loop.untaken)
+        worked = fc_now() - start - (fc_stop_leading() if loop.offers_help else 0)
+    if loop.offers_help:
+        fc_help(thread, min(loop.parts, loop.threads), loop.threads)
     fc_set_float_mode(mode)
-    return fc_now() - start
+    return worked
 
 
-cdef void parallel_for(Task task, void *job, Py_ssize_t parts) noexcept nogil:
-    cdef int64_t busy[LARGEST_TEAM]
-    cdef int64_t start, longest = 0, untaken = 1
-    cdef int64_t *counter = &untaken
+cdef void run_loop(Loop *loop) noexcept nogil:
+    cdef int64_t worked[LARGEST_TEAM]
+    cdef int64_t start = fc_now(), longest = 0
     cdef uint64_t mode
     # Always the whole team: libgomp ends the threads that a smaller team leaves out.
-    cdef Py_ssize_t thread, team = team_size, sharers = min(parts, team)
-    if parts == 1:
-        task(job, 0, 1)
+    cdef Py_ssize_t thread, team = team_size
+    loop.threads = min(loop.threads, team)
+    if loop.threads < 2 or not fc_take_team(start, team):
+        loop.untaken, loop.offers_help = 1, False
+        run_thread(loop, 0)
         return
-    start = fc_now()
-    if sharers < 2 or not fc_take_team(start, team):
-        run_parts(task, job, 0, &untaken, parts)
-        return
+    loop.untaken = loop.threads
+    if loop.offers_help:
+        fc_form_crews(min(loop.parts, loop.threads), loop.threads)
     # A new worker inherits this mode for good, and other libraries may share the workers.
     mode = fc_float_mode()
     fc_set_float_mode(mode & ~FC_FLUSH_BITS)
-    untaken = sharers
-    for thread in prange(sharers, num_threads=team, schedule="static"):
-        busy[thread] = run_parts(task, job, thread, counter, parts)
+    for thread in prange(loop.threads, num_threads=team, schedule="static"):
+        worked[thread] = run_thread(loop, thread)
     fc_set_float_mode(mode)
-    for thread in range(sharers):
-        longest = max(longest, busy[thread])
+    for thread in range(loop.threads):
+        longest = max(longest, worked[thread])
     fc_return_team(start, longest)
+
+
+cdef void parallel_for(Task task, void *job, Py_ssize_t parts) noexcept nogil:
+    cdef Loop loop = Loop(task, job, parts, parts, 0, False)
+    if parts == 1:
+        task(job, 0, 1)
+    elif fc_is_leading():
+        fc_share_out(task, job, parts)
+    else:
+        run_loop(&loop)
+
+
+cdef void parallel_for_with_help(
+    Task task, void *job, Py_ssize_t parts, Py_ssize_t threads
+) noexcept nogil:
+    """Threads that have no part left share the `parallel_for`s of those that have."""
+    cdef Loop loop = Loop(task, job, parts, max(parts, threads), 0, True)
+    if loop.threads == 1:
+        task(job, 0, 1)
+    else:
+        run_loop(&loop)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fluidc._kernels.loop import fingerprint
+from fluidc._kernels.launch import fingerprint
 from fluidc.loops.lowering import BATCH, Lowering, obstacle
 from fluidc.loops.program import CompiledStep, Signature
 from fluidc.loops.rows import Unsupported

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fluidc._kernels import threads
+from fluidc._kernels import dispatch, threads
 from fluidc.loops.layout import AFTER, BEFORE, IN_LOOP, Layout
 
 
@@ -17,10 +17,12 @@ class Costs(NamedTuple):
 
 def costs_of(layout: Layout) -> Costs:
     in_loop = layout.multiply_adds(IN_LOOP)
-    per_token = layout.multiply_adds(BEFORE, IN_LOOP, AFTER) / 100 + layout.elements() * 0.04
+    multiply_add, weight, element = dispatch.unit_times(layout.itemsize)
+    per_token = layout.multiply_adds(BEFORE, IN_LOOP, AFTER) * multiply_add
+    per_token += layout.elements() * element
     is_cached = in_loop * layout.itemsize < 1 << 20
     chains = sum(phase == IN_LOOP for phase, _, _ in layout.chains)
-    return Costs(per_token, in_loop * (0.015 if is_cached else 0.04), chains)
+    return Costs(per_token, in_loop * weight * (0.5 if is_cached else 1.3), chains)
 
 
 def divide(costs: Costs, sequences: int, tokens: int, longest: int) -> tuple[int, int]:
@@ -32,6 +34,6 @@ def divide(costs: Costs, sequences: int, tokens: int, longest: int) -> tuple[int
     parts = min(workers, sequences)
     by_sequence = costs.per_token * max(tokens / parts, longest) + costs.per_step * longest
     # Split calls hand their rows from core to core, and meet after each one.
-    sharers = threads.count_parts(total / longest / max(costs.chains_per_step, 1) * 4, workers)
-    by_call = 1.15 * total / sharers + 1500 * costs.chains_per_step * longest
+    sharers = threads.count_nested_parts(total / longest / max(costs.chains_per_step, 1), workers)
+    by_call = 1.15 * total / sharers + 600 * costs.chains_per_step * longest
     return (parts, parts) if parts > 1 and by_sequence <= by_call else (1, workers)

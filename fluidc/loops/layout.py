@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fluidc._kernels import loop
+from fluidc._kernels import launch, loop
 from fluidc.loops.rows import Grid, Key, Program, Row, Step, Use, Weight, is_view
 
 BEFORE, IN_LOOP, AFTER = range(3)
@@ -204,7 +204,7 @@ class Layout:
             else:
                 made.append(buffer)
 
-    def _native(self) -> loop.Program:
+    def _native(self) -> launch.Program:
         numbers = {buffer: number for number, buffer in enumerate(self.buffers)}
 
         def encoded(call: Call) -> tuple[object, ...]:
@@ -217,7 +217,7 @@ class Layout:
             return call.kernel, call.grid, call.scalars, operands, weight
 
         chunked = sum(b.stride(self.itemsize) for b in self.buffers if b.kind == loop.CHUNK)
-        return loop.Program(
+        return launch.Program(
             [(b.kind, b.width, b.stride(self.itemsize), b.strip) for b in self.buffers],
             [(phase, strip, list(map(encoded, chain))) for phase, strip, chain in self.chains],
             min(max(_CHUNK_BYTES // (chunked * self.itemsize + 1), 48), 192),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import dense, gemm, loop, threads, weights
+from fluidc._kernels import dense, gemm, launch, loop, threads
 from fluidc._kernels.schedule import Schedule
 from fluidc.loops.division import costs_of, divide
 from fluidc.loops.layout import Layout
@@ -41,29 +41,25 @@ class Batch(NamedTuple):
     valid: Array | None = None
 
 
-class _Binding:
-    """Picks a native program's arrays from a list that has one for each of `keys`, and a None."""
+def _binding(step: CompiledStep, layout: Layout, keys: Sequence[object]) -> launch.Binding:
+    """Runs `layout` on a list of the captured arrays, the static inputs, and one for each key."""
+    signature = step.signature
+    keys = [*_keys(captured=len(signature.captured), static=len(signature.statics)), *keys]
+    positions = {key: position for position, key in enumerate(keys)}
+    return launch.Binding(
+        layout.native,
+        [positions.get(b, positions.get(b.key, -1)) for b in layout.buffers],
+        {i for i, b in enumerate(layout.buffers) if b.key and b.key[0] in ("state", "d_state")},
+        [(weight.captured, weight[1:]) for weight in layout.weights],
+        signature.dtype,
+        layout is step.backward,
+    )
 
-    def __init__(self, layout: Layout, keys: Sequence[object]) -> None:
-        positions = {key: position for position, key in enumerate(keys)}
-        self.native, self.buffers = layout.native, layout.buffers
-        self.picks = [positions.get(b, positions.get(b.key, -1)) for b in layout.buffers]
-        self.blocks: list[Any] = [(weight.captured, weight[1:]) for weight in layout.weights]
-        self.to_sort = [
-            position
-            for position, b in enumerate(layout.buffers)
-            if b.kind == loop.SEQUENCE and b.key and b.key[0] in ("static", "captured")
-        ]
 
-    def run(self, run: Run, given: list[Any], backward: bool) -> list[Any]:
-        given.append(None)
-        arrays = list(map(given.__getitem__, self.picks))
-        if run.order is not None:
-            for position in self.to_sort:
-                arrays[position] = arrays[position][run.order]
-        prepared = weights.prepared_blocks(run.captured, self.blocks)
-        self.native.run(run.schedule, arrays, prepared, run.runner.dtype, backward)
-        return arrays
+def _positions(layout: Layout, kind: str, count: int) -> list[int | None]:
+    """Which buffer holds each array of this kind; None for one that the step does not touch."""
+    positions = {buffer.key: position for position, buffer in enumerate(layout.buffers)}
+    return [positions.get((kind, index)) for index in range(count)]
 
 
 def _keys(**counts: int) -> list[Key]:
@@ -84,16 +80,17 @@ class Runner:
         self.output_shapes = [term.shape[1:] for term in step.outputs]
         signature, streams = step.signature, step.lowering.streams
         inputs, states, outputs = len(signature.inputs), len(signature.states), len(step.outputs)
-        constants = _keys(static=len(signature.statics), captured=len(signature.captured))
         keys = _keys(input=inputs, state=states, output=outputs, mask=signature.masked)
-        self.forward = _Binding(step.forward, [*constants, *keys, *(("keys", s) for s in streams)])
+        self.forward = _binding(step, step.forward, [*keys, *(("keys", s) for s in streams)])
+        self.finals = _positions(step.forward, "state", states)
         if step.backward is None:
             return
         buffers = step.backward.buffers
         kept = [b for b in buffers if b.kind == loop.TOKEN and b in step.forward.buffers]
         self.kept = list(map(step.forward.buffers.index, kept))
         keys = _keys(d_input=inputs, d_state=states, d_output=outputs)
-        self.backward = _Binding(step.backward, [*constants, *keys, *kept])
+        self.backward = _binding(step, step.backward, [*keys, *kept])
+        self.d_states = _positions(step.backward, "d_state", states)
         made = {buffer.key for buffer in buffers}
         self.input_shapes = [
             shape if ("d_input", index) in made else None
@@ -158,9 +155,6 @@ class Run:
         self.order = self.schedule.order
         self.allocate: Any = np.empty if tokens == math.prod(batch.leading) else np.zeros
 
-    def _sorted(self, rows: Array) -> Array:
-        return rows.copy() if self.order is None else rows[self.order]
-
     def _unsorted(self, rows: Array) -> Array:
         if self.order is None:
             return rows
@@ -168,22 +162,29 @@ class Run:
         restored[self.order] = rows
         return restored
 
+    def _states_after(
+        self, before: list[Any], arrays: list[Array], positions: list[int | None]
+    ) -> list[Array]:
+        return [
+            start.copy() if position is None else self._unsorted(arrays[position])
+            for start, position in zip(before, positions, strict=True)
+        ]
+
     def forward(self, inputs: list[Array], states: list[Array], entropy: int) -> Results:
         runner, batch = self.runner, self.batch
         for index in self.presorted:
             states[index] = states[index][np.argsort(Ranking(batch.lod[-1]).order)]
-        states = list(map(self._sorted, states))
         outputs = [self.allocate(batch.leading + s, runner.dtype) for s in runner.output_shapes]
-        given = [*self.statics, *self.captured, *inputs, *states, *outputs]
+        given = [*self.captured, *self.statics, *inputs, *states, *outputs]
         if batch.valid is not None:
             running = np.arange(batch.steps) < batch.valid[:, None]
             given.append((running.T if batch.axis else running).astype(runner.dtype))
         for stream, seed in runner.step.lowering.streams.items():
             given.append(self._keys(stream, seed, entropy))
-        arrays = runner.forward.run(self, given, backward=False)
+        arrays = runner.forward.run(self.schedule, given)
         if runner.step.backward:
             self.kept = [arrays[position] for position in runner.kept]
-        finals = states if self.order is None or batch.lod else list(map(self._unsorted, states))
+        finals = states if batch.lod else self._states_after(states, arrays, runner.finals)
         return Results(outputs, [batch.lod] * len(outputs), finals, [], self)
 
     def _keys(self, stream: int, seed: int, entropy: int) -> Array:
@@ -208,15 +209,15 @@ class Run:
             for shape in runner.input_shapes
         ]
         d_states = [
-            np.zeros((self.batch.size, *shape), dtype) if d is None else self._sorted(d)
+            np.zeros((self.batch.size, *shape), dtype) if d is None else d
             for d, shape in zip(d_finals, runner.step.signature.states, strict=True)
         ]
         d_outputs = [
             np.broadcast_to(np.zeros(shape, dtype), leading + shape) if d is None else d
             for d, shape in zip(d_outputs, runner.output_shapes, strict=True)
         ]
-        given = [*self.statics, *self.captured, *d_inputs, *d_states, *d_outputs, *self.kept]
-        arrays = runner.backward.run(self, given, backward=True)
+        given = [*self.captured, *self.statics, *d_inputs, *d_states, *d_outputs, *self.kept]
+        arrays = runner.backward.run(self.schedule, given)
         d_statics: list[Any] = [None] * len(self.statics)
         d_captured = self._weight_gradients(arrays)
         for position, buffer in runner.sums:
@@ -230,7 +231,7 @@ class Run:
             else:
                 total = self._unsorted(total)
             found[index] = add_gradients(found[index], total.reshape(sources[index].shape))
-        d_states = [self._unsorted(gradient) for gradient in d_states]
+        d_states = self._states_after(d_states, arrays, runner.d_states)
         for index in self.presorted:
             d_states[index] = d_states[index][Ranking(self.batch.lod[-1]).order]
         return Gradients(d_inputs, d_states, d_statics, [], d_captured)

@@ -3,7 +3,7 @@
 from libc.limits cimport INT_MAX
 
 from fluidc._kernels.dispatch cimport fc_stream, fc_upcoming, kernels_for
-from fluidc._kernels.threads cimport helper_count, nested_parts_for, parallel_for, parts_for, share
+from fluidc._kernels.threads cimport helper_count, parallel_for, parts_for, share
 
 import numpy as np
 
@@ -283,7 +283,7 @@ cdef void multiply(fc_product product, const Weights *weights, Py_ssize_t worker
     product.k, product.n, product.b = weights.k, weights.n, weights.data
     job.products, job.count, job.weights, job.scratch = &product, 1, weights[0], NULL
     if workers > 1:
-        parts = split(&job, product.m, nested_parts_for(nanoseconds, workers))
+        parts = split(&job, product.m, parts_for(nanoseconds, workers))
     elif product.m > 3 and not weights.blas:
         # From four rows on, a panel's sums are the same bits whichever panels come with it.
         job.column_parts = parts = parts_for(

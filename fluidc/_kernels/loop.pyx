@@ -8,7 +8,7 @@ from libc.string cimport memcmp, memcpy
 
 from fluidc._kernels.dispatch cimport fc_call, fc_product, fc_stream, fc_upcoming
 from fluidc._kernels.gemm cimport multiply
-from fluidc._kernels.threads cimport nested_parts_for, parallel_for, share
+from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
 SCRATCH_KINDS = (STRIP, STEP, CHUNK)
 
@@ -142,9 +142,7 @@ cdef void run_phase(
         elif run.sharers > 1 and rows.count > 1:
             # Half, since the rows must travel to the other cores and back.
             nanoseconds = rows.count * rows.chain.elements * run.kernels.element_time / 2
-            parallel_for(
-                run_strips, rows, nested_parts_for(nanoseconds, min(rows.count, run.sharers))
-            )
+            parallel_for(run_strips, rows, parts_for(nanoseconds, min(rows.count, run.sharers)))
         else:
             run_strips(rows, 0, 1)
 

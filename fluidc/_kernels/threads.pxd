@@ -6,7 +6,6 @@ cdef void parallel_for_with_help(
     Task task, void *job, Py_ssize_t parts, Py_ssize_t threads
 ) noexcept nogil
 cdef Py_ssize_t parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil
-cdef Py_ssize_t nested_parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil
 cdef Py_ssize_t helper_count() noexcept nogil
 
 

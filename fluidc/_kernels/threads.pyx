@@ -74,19 +74,10 @@ def count_parts(double nanoseconds, Py_ssize_t most):
     return parts_for(nanoseconds, most)
 
 
-def count_nested_parts(double nanoseconds, Py_ssize_t most):
-    return nested_parts_for(nanoseconds, most)
-
-
 cdef Py_ssize_t parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil:
     """How many parts suit a job that takes one thread about this long."""
     cdef double parts = min(nanoseconds / smallest_part, <double>min(thread_count, most))
     return <Py_ssize_t>parts if parts >= 1 else 1
-
-
-cdef Py_ssize_t nested_parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil:
-    """The same within `parallel_for_with_help`, where handing over a part is cheap."""
-    return parts_for(8 * nanoseconds, most)
 
 
 cdef Py_ssize_t helper_count() noexcept nogil:

@@ -34,6 +34,8 @@ def divide(costs: Costs, sequences: int, tokens: int, longest: int) -> tuple[int
     parts = min(workers, sequences)
     by_sequence = costs.per_token * max(tokens / parts, longest) + costs.per_step * longest
     # Split calls hand their rows from core to core, and meet after each one.
-    sharers = threads.count_nested_parts(total / longest / max(costs.chains_per_step, 1), workers)
-    by_call = 1.15 * total / sharers + 600 * costs.chains_per_step * longest
-    return (parts, parts) if parts > 1 and by_sequence <= by_call else (1, workers)
+    sharers = threads.count_parts(total / longest / max(costs.chains_per_step, 1) * 4, workers)
+    by_call = 1.15 * total / sharers + 1500 * costs.chains_per_step * longest
+    if parts > 1 and by_sequence <= by_call:
+        return parts, parts
+    return 1, workers if sharers > 1 else 1

@@ -1,6 +1,6 @@
 /* Help within a parallel loop. A thread that has no part, or is done with its own, waits on one that
-   still works, and takes a share of that one's nested loops. Handing work over this way costs a
-   tenth of what opening a parallel region does. It builds on team.h. */
+   still works, and takes a share of that one's nested loops. No further parallel region is
+   opened for that. It builds on team.h. */
 #include <sched.h>
 #include <stdatomic.h>
 #include <stddef.h>

@@ -2,7 +2,7 @@
 
 from libc.stddef cimport ptrdiff_t
 from libc.string cimport memcpy
-from scipy.linalg.cython_blas cimport dgemm, sgemm
+from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
 
 from fluidc._kernels.dispatch cimport fc_product
 from fluidc._kernels.gemm cimport use_blas
@@ -17,6 +17,26 @@ cdef int leading_size(
         return max(row, cols, 1)
     order[0] = b"T"
     return max(col, rows, 1)
+
+
+cdef void multiply_row(
+    const fc_product *p, char order, int ldb, double beta, ptrdiff_t itemsize
+) noexcept nogil:
+    cdef int rows = p.n, cols = p.k, a_step = p.a_col, c_step = 1
+    cdef double one = 1
+    cdef float single_one = 1, single_beta = beta
+    if order == b"T":
+        rows, cols = cols, rows
+    if itemsize == 4:
+        sgemv(
+            &order, &rows, &cols, &single_one, <float *>p.b, &ldb, <float *>p.a, &a_step,
+            &single_beta, <float *>p.c, &c_step,
+        )
+    else:
+        dgemv(
+            &order, &rows, &cols, &one, <double *>p.b, &ldb, <double *>p.a, &a_step,
+            &beta, <double *>p.c, &c_step,
+        )
 
 
 cdef void product(
@@ -35,7 +55,10 @@ cdef void product(
             memcpy(
                 p.c + i * p.c_row * itemsize, p.addend + i * p.addend_row * itemsize, n * itemsize
             )
-    if itemsize == 4:
+    # For one row, gemm would pack all of b to use it once.
+    if m == 1 and k and p.a_col > 0:
+        multiply_row(p, b_order, ldb, beta, itemsize)
+    elif itemsize == 4:
         sgemm(
             &b_order, &a_order, &n, &m, &k, &single_one, <float *>p.b, &ldb, <float *>p.a, &lda,
             &single_beta, <float *>p.c, &ldc,

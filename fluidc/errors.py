@@ -1,10 +1,15 @@
-"""The exceptions that fluidc raises, and the user's line that they point to."""
+"""The exceptions and warnings that fluidc raises, and the user's line that they point to."""
 
 import os
 import sys
+import warnings
 from types import FrameType
+from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+
+# What `warnings` has shown, by file. An origin may name a line whose frame is long gone.
+_registries: dict[str, dict[Any, Any]] = {}
 
 
 class EnforceNotMet(ValueError, RuntimeError):
@@ -28,3 +33,15 @@ def user_line() -> str:
             return f"{filename}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
+
+
+def warn_once(message: str, origin: str | None = None) -> None:
+    """Warn at the user's line, or at `origin`, a `file:line`.
+
+    The default filters show each message once for a line; "always" and "error" see every one.
+    """
+    filename, _, line = (origin or user_line()).rpartition(":")
+    if not filename or not line.isdecimal():
+        filename, line = "<unknown>", "0"
+    registry = _registries.setdefault(filename, {})
+    warnings.warn_explicit(message, UserWarning, filename, int(line), registry=registry)

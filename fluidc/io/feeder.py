@@ -10,7 +10,7 @@ from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.graph.program import Program
 from fluidc.graph.variable import Variable
-from fluidc.io.readers import chunks
+from fluidc.io.readers import chunks, map_all
 from fluidc.ops.values import Array, offsets_of
 from fluidc.runtime.places import CPUPlace, check_place, cpu_places
 from fluidc.runtime.tensor import LoDTensor
@@ -100,7 +100,7 @@ class DataFeeder:
         batches, places = list(iterable), self._place_count(num_places)
         if len(batches) != places:
             raise ValueError(f"there are {places} places, but {len(batches)} batches")
-        return map(self.feed, batches)
+        return map_all(self.feed, batches)
 
     def decorate_reader(
         self,
@@ -116,7 +116,7 @@ class DataFeeder:
             for batches in chunks(reader(), places, drop_last):
                 yield list(self.feed_parallel(batches, places))
 
-        return grouped if multi_devices else lambda: map(self.feed, reader())
+        return grouped if multi_devices else lambda: map_all(self.feed, reader())
 
     def _place_count(self, requested: int | None) -> int:
         return len(self.place if isinstance(self.place, list | tuple) else cpu_places(requested))

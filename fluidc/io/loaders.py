@@ -14,7 +14,7 @@ from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.graph.variable import Variable
 from fluidc.io.feeder import DataFeeder, Feed
-from fluidc.io.readers import Reader, batch, chunks
+from fluidc.io.readers import Reader, batch, chunks, map_all
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.tensor import LoDTensor
 
@@ -59,11 +59,11 @@ class GeneratorLoader:
 
     def set_sample_list_generator(self, reader: Reader, places: Places = None) -> Self:
         """Take data from a reader of lists of samples."""
-        return self._set_source(lambda: map(self._feeder.feed, reader()), places)
+        return self._set_source(lambda: map_all(self._feeder.feed, reader()), places)
 
     def set_batch_generator(self, reader: Reader, places: Places = None) -> Self:
         """Take data from a reader of batches: an array or a LoDTensor for each variable."""
-        return self._set_source(lambda: map(self._named, reader()), places)
+        return self._set_source(lambda: map_all(self._named, reader()), places)
 
     def _set_source(self, source: Reader, places: Places) -> Self:
         listed = places if isinstance(places, list | tuple) else [places]

@@ -37,6 +37,20 @@ def _check_count(value: int, argument: str) -> int:
     return int(value)
 
 
+def map_all(func: Callable[..., Any], *iterables: Iterable[Any]) -> Iterator[Any]:
+    """As `map`, which would take a StopIteration from `func` for the end of the data."""
+
+    def checked(*items: Any) -> Any:
+        try:
+            return func(*items)
+        except StopIteration as error:
+            name = getattr(func, "__name__", type(func).__name__)
+            raise RuntimeError(f"{name} raised StopIteration before the data ended") from error
+
+    # Unlike a generator, `map` goes on after an error that the caller has handled.
+    return map(checked, *iterables)
+
+
 def chunks(items: Iterable[Any], size: int, drop_last: bool = False) -> Iterator[list[Any]]:
     """Lists of `size` items, and then unless `drop_last` a shorter one."""
     remaining = iter(items)
@@ -65,7 +79,12 @@ def shuffle(reader: Reader, buf_size: int) -> Reader:
 
 def chain(*readers: Reader) -> Reader:
     """The samples of each reader in turn."""
-    return lambda: itertools.chain.from_iterable(reader() for reader in readers)
+
+    def chained() -> Iterator[Any]:
+        for reader in readers:
+            yield from reader()
+
+    return chained
 
 
 def compose(*readers: Reader, check_alignment: bool = True) -> Reader:
@@ -84,7 +103,7 @@ def compose(*readers: Reader, check_alignment: bool = True) -> Reader:
 
 def map_readers(func: Callable[..., Any], *readers: Reader) -> Reader:
     """`func` of one sample of each reader at a time."""
-    return lambda: map(func, *(reader() for reader in readers))
+    return lambda: map_all(func, *(reader() for reader in readers))
 
 
 def firstn(reader: Reader, n: int) -> Reader:
@@ -107,10 +126,11 @@ def buffered(reader: Reader, size: int) -> Reader:
 
         def produce() -> None:
             try:
-                for sample in itertools.chain(reader(), [_END]):
+                for sample in reader():
                     ready.put((sample, None))
                     if abandoned.is_set():
                         return
+                ready.put((_END, None))
             except BaseException as error:
                 ready.put((_END, error))
 

@@ -1,12 +1,14 @@
 """Running readers in forked processes."""
 
 import multiprocessing
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 _SAMPLE, _END, _FAILURE = range(3)
+_SECONDS_BETWEEN_CHECKS = 0.25
 
 
 def _serve(reader: Callable[[], Iterable[Any]], pipe: Connection, unused: list[Connection]) -> None:
@@ -19,6 +21,10 @@ def _serve(reader: Callable[[], Iterable[Any]], pipe: Connection, unused: list[C
         pipe.send((_END, None))
     except Exception:
         pipe.send((_FAILURE, traceback.format_exc()))
+
+
+def _failure(position: int, reason: str) -> ValueError:
+    return ValueError(f"multiprocess_reader: reader {position} failed: {reason}")
 
 
 def read_in_processes(readers: Sequence[Callable[[], Iterable[Any]]]) -> Iterator[Any]:
@@ -35,15 +41,23 @@ def read_in_processes(readers: Sequence[Callable[[], Iterable[Any]]]) -> Iterato
             processes.append(process)
             sender.close()
         active = list(receivers)
+        next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         while active:
-            for ready in wait(active):
+            if time.monotonic() >= next_check:
+                # A dead reader's pipe stays open while any process that it forked lives.
+                for position, receiver in enumerate(receivers):
+                    is_dead = receiver in active and not processes[position].is_alive()
+                    if is_dead and not receiver.poll():
+                        raise _failure(position, "its process died")
+                next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+            for ready in wait(active, _SECONDS_BETWEEN_CHECKS):
                 position = receivers.index(ready)
                 try:
                     kind, payload = receivers[position].recv()
                 except (EOFError, OSError):
                     kind, payload = _FAILURE, "its process died"
                 if kind == _FAILURE:
-                    raise ValueError(f"multiprocess_reader: reader {position} failed: {payload}")
+                    raise _failure(position, payload)
                 if kind == _END:
                     active.remove(ready)
                 else:

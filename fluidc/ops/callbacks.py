@@ -18,7 +18,11 @@ def _call(function: Callback, arrays: list[Any], lods: list[Lod], count: int) ->
         None if array is None else Item(np.array(array), lod)
         for array, lod in zip(arrays, lods, strict=True)
     ]
-    results = call_user_code(function, items)
+    try:
+        results = call_user_code(function, items)
+    except StopIteration as error:
+        # It has no message of its own, and must never pass for the end of a loop over steps.
+        raise RuntimeError("the function raised StopIteration") from error
     if count and len(results) != count:
         raise ValueError(f"the function must return {count} values, but returned {len(results)}")
     return results[:count]

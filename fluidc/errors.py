@@ -24,6 +24,11 @@ class UnsupportedError(NotImplementedError):
     """A part of Fluid that fluidc does not offer."""
 
 
+def is_own_frame(frame: FrameType) -> bool:
+    """Whether `frame` runs code of this package."""
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def user_line() -> str:
     """`file:line` of the innermost caller outside this package."""
     frame: FrameType | None = sys._getframe(1)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fluidc.graph import truth
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType, as_var_type
 
 if TYPE_CHECKING:
-    from fluidc.graph.program import Block
+    from fluidc.graph.program import Block, Operator
 
 GRAD_SUFFIX = "@GRAD"
 
@@ -29,6 +31,8 @@ class Variable:
 
     # NumPy must leave `array + variable` to the reflected methods below.
     __array_ufunc__ = None
+    # Whether this is the result of an `==` that a search, such as `x in list`, made.
+    _is_from_search = False
 
     def __init__(
         self,
@@ -87,6 +91,24 @@ class Variable:
             raise TypeError(f"cannot iterate over '{self.name}': its first size is unknown")
         return (self[i] for i in range(self.shape[0]))
 
+    def __bool__(self) -> bool:
+        """Always true, since Fluid programs write `if x:` for `if x is not None:`."""
+        truth.warn_if_condition(self, sys._getframe(1))
+        return True
+
+    def __eq__(self, other: Any) -> Any:
+        result = self._equal(other)
+        if isinstance(result, Variable) and not truth.is_comparing(sys._getframe(1)):
+            result._is_from_search = True
+        return result
+
+    def _last_writer(self) -> Operator | None:
+        """The last operator of the variable's block that writes it."""
+        for op in reversed(self.block.ops):
+            if any(self.name in names for names in op.outputs.values()):
+                return op
+        return None
+
     __hash__ = object.__hash__
     astype = _built_by("astype")
     __getitem__ = _built_by("subscript")
@@ -99,7 +121,7 @@ class Variable:
     __mod__, __rmod__ = _built_by("binary", "mod"), _built_by("reflected", "mod")
     __floordiv__ = _built_by("binary", "floordiv")
     __rfloordiv__ = _built_by("reflected", "floordiv")
-    __eq__ = _built_by("compare", "equal")  # type: ignore[assignment]
+    _equal = _built_by("compare", "equal")
     __ne__ = _built_by("compare", "not_equal")  # type: ignore[assignment]
     __lt__, __le__ = _built_by("compare", "less_than"), _built_by("compare", "less_equal")
     __gt__, __ge__ = _built_by("compare", "greater_than"), _built_by("compare", "greater_equal")

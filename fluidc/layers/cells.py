@@ -1,6 +1,8 @@
 """Cells: one step of a recurrence. They are written with ordinary layers, as a user's own are."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,7 @@ from fluidc.layers.builder import Layer, check_variable
 from fluidc.layers.creation import fill_constant_batch_size_like
 from fluidc.layers.dense import matmul
 from fluidc.layers.shaping import concat, split
+from fluidc.layers.unnamed import calling_cell
 from fluidc.training.param_attr import ParamAttr
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
@@ -20,8 +23,25 @@ __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 Activation = Callable[[Variable], Variable]
 
 
+def _watched(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def watched(self: Any, /, *arguments: Any, **named: Any) -> Any:
+        with calling_cell(self):
+            return call(self, *arguments, **named)
+
+    return watched
+
+
 class RNNCell:
     """Subclass this, with `call` and `state_shape`, to run a cell of your own in `rnn`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Users call `cell.call` directly too. The built-in cells keep their parameters.
+        for name in ("call", "__call__"):
+            method = vars(cls).get(name)
+            if inspect.isfunction(method) and cls.__module__ != __name__:
+                setattr(cls, name, _watched(method))
 
     def call(self, inputs: Any, states: Any, **kwargs: Any) -> tuple[Any, Any]:
         """One step: `(outputs, new_states)`, with `new_states` nested like `states`."""

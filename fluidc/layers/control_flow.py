@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from fluidc.errors import warn_once
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Block
@@ -11,6 +12,7 @@ from fluidc.graph.variable import Variable
 from fluidc.layers import utils
 from fluidc.layers.builder import Layer, check_variable, current_block, emit
 from fluidc.layers.creation import assign, fill_constant
+from fluidc.layers.unnamed import Numbering, names_depend_on_order
 from fluidc.passes.lower import outer_names
 
 __all__ = ["Switch", "While", "case", "cond", "switch_case", "while_loop"]
@@ -201,11 +203,37 @@ def switch_case(
         raise TypeError("switch_case: branch_fns must hold functions, or (int, function) tuples")
     if len(dict(pairs)) != len(pairs):
         raise ValueError(f"switch_case: branch_fns repeats a key: {[key for key, _ in pairs]}")
+    built: dict[int | None, Numbering] = {}
+
+    def noted(key: int | None, function: Branch) -> Branch:
+        def build() -> Any:
+            with Numbering() as built[key]:
+                return function()
+
+        _check_callable(function, "default" if key is None else "each branch", "switch_case")
+        return build
+
     branches = [
-        (emit("equal", {"X": branch_index, "Y": fill_constant([1], dtype, key)}), function)
-        for key, function in pairs
+        (emit("equal", {"X": branch_index, "Y": fill_constant([1], dtype, key)}), noted(key, fn))
+        for key, fn in pairs
     ]
-    return case(branches, max(pairs)[1] if default is None else default, name)
+    result = case(branches, noted(None, max(pairs)[1] if default is None else default), name)
+    _warn_if_numbered_otherwise(built, has_default=default is not None)
+    return result
+
+
+def _warn_if_numbered_otherwise(built: dict[int | None, Numbering], has_default: bool) -> None:
+    """`built` has the branches of a `switch_case` in our order, with the default under None."""
+    keys = sorted(key for key in built if key is not None)
+    # Paddle builds from the highest key down, and then whichever branch serves as the default.
+    last = None if has_default else keys.pop()
+    if not names_depend_on_order(built, [*reversed(keys), last]):
+        return
+    message = "switch_case: Paddle 1.8 numbers the parameters of these branches otherwise, so a "
+    message += "checkpoint that crosses over would load them into the wrong branches"
+    if not has_default and built[None].parameters:
+        message += ", and the highest branch gets a second set of weights as the default"
+    warn_once(f"{message}. Name each with param_attr and bias_attr")
 
 
 class Switch:

@@ -25,6 +25,7 @@ from fluidc.layers.integers import integer
 from fluidc.layers.recurrence import Recurrence, unroll
 from fluidc.layers.reductions import argmax, is_empty, reduce_all, reduce_max
 from fluidc.layers.shaping import concat, reshape
+from fluidc.layers.unnamed import calling_cell
 from fluidc.layers.utils import map_structure
 
 __all__ = ["BasicDecoder", "Decoder", "dynamic_decode"]
@@ -95,7 +96,8 @@ class BasicDecoder(Decoder):
         return self.OutputWrapper(outputs, ids), next_states, next_inputs, finished
 
     def _run_cell(self, inputs: Any, states: Any, /, **kwargs: Any) -> tuple[Any, Any]:
-        outputs, states = self.cell(inputs, states, **kwargs)
+        with calling_cell(self.cell):
+            outputs, states = self.cell(inputs, states, **kwargs)
         return outputs if self.output_fn is None else self.output_fn(outputs), states
 
 

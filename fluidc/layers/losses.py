@@ -4,6 +4,7 @@ from typing import Any
 
 from fluidc.graph.dtypes import VarType, as_var_type
 from fluidc.graph.variable import Variable
+from fluidc.layers.broadcasts import warn_if_label_crosses
 from fluidc.layers.builder import Layer, check_variable, emit
 from fluidc.layers.integers import integer
 from fluidc.layers.reductions import reduce_mean
@@ -68,6 +69,7 @@ def square_error_cost(input: Variable, label: Variable) -> Variable:
     """`(input - label) ** 2`, element by element."""
     layer = Layer("square_error_cost")
     difference = layer.op("elementwise_sub", {"X": input, "Y": label}, {"axis": -1})
+    warn_if_label_crosses("squared error", input, label)
     return layer.op("square", {"X": difference})
 
 

@@ -9,6 +9,7 @@ from fluidc.graph import unique_name
 from fluidc.graph.dtypes import FLOATS, NUMPY_DTYPES, VarType, as_var_type
 from fluidc.graph.variable import Variable
 from fluidc.layers import indexing
+from fluidc.layers.broadcasts import warn_if_rows_cross
 from fluidc.layers.builder import Layer, current_block
 from fluidc.layers.creation import constant, value_attributes
 
@@ -45,10 +46,12 @@ def _constant(number: Any, dtype: VarType) -> Variable:
 
 def _paired(type: str, x: Variable, y: Variable) -> Variable:
     """The right operand takes the left one's dtype. Batch axes line up with each other."""
-    if y.dtype != x.dtype:
-        y = astype(y, x.dtype)
+    right = y if y.dtype == x.dtype else astype(y, x.dtype)
     is_batched = y.shape[:1] == (-1,) and (len(x.shape) >= len(y.shape) or x.shape[:1] == (-1,))
-    return _apply(type, {"X": x, "Y": y}, axis=0 if is_batched else -1)
+    axis = 0 if is_batched else -1
+    result = _apply(type, {"X": x, "Y": right}, axis=axis)
+    warn_if_rows_cross(type, x, y, axis)
+    return result
 
 
 def _is_fraction_for_integers(x: Variable, number: Any) -> bool:

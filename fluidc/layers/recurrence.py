@@ -11,6 +11,7 @@ from fluidc.graph.variable import Variable
 from fluidc.layers import utils
 from fluidc.layers.builder import Layer, check_variable, current_block
 from fluidc.layers.creation import fill_constant_batch_size_like
+from fluidc.layers.unnamed import calling_cell
 from fluidc.passes.lower import outer_names
 
 __all__ = ["DynamicRNN", "StaticRNN", "rnn"]
@@ -191,7 +192,8 @@ def rnn(
         initial_states = cell.get_initial_states(
             batch_ref=inputs, batch_dim_idx=int(bool(time_major))
         )
-    return unroll(loop, cell.call, inputs, initial_states, kwargs)
+    with calling_cell(cell):
+        return unroll(loop, cell.call, inputs, initial_states, kwargs)
 
 
 def unroll(loop: Recurrence, call: Any, inputs: Any, initial: Any, kwargs: Any) -> tuple[Any, Any]:

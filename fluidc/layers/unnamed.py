@@ -1,0 +1,98 @@
+"""Warnings for parameters whose numbered names are not the ones that the user counts on."""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from fluidc.errors import warn_once
+from fluidc.graph import unique_name
+from fluidc.graph.defaults import default_main_program, default_startup_program
+from fluidc.graph.program import Program
+from fluidc.graph.variable import Parameter
+
+
+class Numbering:
+    """A `with` block that notes the numbers drawn in it, and the parameters named after them."""
+
+    def __init__(self) -> None:
+        # How many numbers each key, such as `fc`, gave out.
+        self.drawn: Counter[str] = Counter()
+        self.parameters: list[str] = []
+        # The keys whose numbers are part of those parameters' names.
+        self.parameter_keys: set[str] = set()
+
+    def __enter__(self) -> "Numbering":
+        self._generator = unique_name._generator
+        self._before = dict(self._generator.ids)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        names = {}
+        for key, end in self._generator.ids.items():
+            for number in range(self._before.get(key, 0), end):
+                names[f"{self._generator.prefix}{key}_{number}"] = key
+                self.drawn[key] += 1
+        declared = default_main_program().global_block().vars
+        self.parameters = [name for name in names if isinstance(declared.get(name), Parameter)]
+        for parameter in self.parameters:
+            self.parameter_keys.update(key for name, key in names.items() if name in parameter)
+
+
+# The parameters that each cell made first, by program and then by the cell's id. Nothing is kept on
+# the cell or the program, which users copy and pickle.
+_first_parameters: weakref.WeakKeyDictionary[Program, dict[int, list[str]]]
+_first_parameters = weakref.WeakKeyDictionary()
+# The ids of the cells whose call is under way, and whether a cell inside it has warned.
+_open_calls: dict[int, bool] = {}
+
+
+@contextlib.contextmanager
+def calling_cell(cell: Any) -> Iterator[None]:
+    """Around a call of `cell`: warn if it makes other parameters than an earlier call did."""
+    if id(cell) in _open_calls:
+        yield
+        return
+    _open_calls[id(cell)] = False
+    try:
+        with Numbering() as numbering:
+            yield
+    finally:
+        has_warned = _open_calls.pop(id(cell))
+    if numbering.parameters and _differ_from_first(cell, numbering.parameters) and not has_warned:
+        _open_calls.update(dict.fromkeys(_open_calls, True))
+        warn_once(
+            f"this {type(cell).__name__} has been used before, and now makes a second set of "
+            "weights, because its parameters have no names. To share them, name each with "
+            "param_attr and bias_attr; for separate weights, make another cell"
+        )
+
+
+def _differ_from_first(cell: Any, parameters: list[str]) -> bool:
+    differ = False
+    # The programs that train and that decode one model often have only the startup in common.
+    for program in (default_main_program(), default_startup_program()):
+        by_cell = _first_parameters.setdefault(program, {})
+        if id(cell) in by_cell:
+            differ = differ or by_cell[id(cell)] != parameters
+            continue
+        # Another object may get the id later. A cell without weak references goes unwatched.
+        with contextlib.suppress(TypeError):
+            weakref.finalize(cell, by_cell.pop, id(cell), None)
+            by_cell[id(cell)] = parameters
+    return differ
+
+
+def names_depend_on_order(built: Mapping[Any, Numbering], other_order: Sequence[Hashable]) -> bool:
+    """Whether the parameters of the branches in `built` would have other names in `other_order`."""
+    order = list(built)
+    for branch, numbering in built.items():
+        if numbering.parameters and branch not in other_order:
+            return True
+        for key in numbering.parameter_keys:
+            here = sum(built[b].drawn[key] for b in order[: order.index(branch)])
+            there = sum(built[b].drawn[key] for b in other_order[: other_order.index(branch)])
+            if here != there:
+                return True
+    return False

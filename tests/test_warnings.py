@@ -1,6 +1,7 @@
 """Ordinary mistakes warn at the user's line, and correct programs stay silent."""
 
 import contextlib
+import itertools
 import pickle
 import warnings
 
@@ -231,3 +232,11 @@ def test_branches_that_paddle_numbers_alike_are_silent():
     layers.switch_case(task, [(1, b), (0, a)], c)
     task, named = heads(named=True)
     layers.switch_case(task, named)
+
+
+def test_a_function_may_generate_the_names():
+    task, (a, b, c) = heads(named=True)
+    numbers = itertools.count()
+    with fluid.unique_name.guard(lambda key: f"{key}-{next(numbers)}"):
+        layers.switch_case(task, [a, b], c)
+        layers.rnn(Cell(), fluid.data("steps", [-1, 3, 4]))

@@ -1,6 +1,7 @@
 """Warnings for parameters whose numbered names are not the ones that the user counts on."""
 
 import contextlib
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -11,34 +12,6 @@ from fluidc.graph import unique_name
 from fluidc.graph.defaults import default_main_program, default_startup_program
 from fluidc.graph.program import Program
 from fluidc.graph.variable import Parameter
-
-
-class Numbering:
-    """A `with` block that notes the numbers drawn in it, and the parameters named after them."""
-
-    def __init__(self) -> None:
-        # How many numbers each key, such as `fc`, gave out.
-        self.drawn: Counter[str] = Counter()
-        self.parameters: list[str] = []
-        # The keys whose numbers are part of those parameters' names.
-        self.parameter_keys: set[str] = set()
-
-    def __enter__(self) -> "Numbering":
-        self._generator = unique_name._generator
-        self._before = dict(self._generator.ids)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        names = {}
-        for key, end in self._generator.ids.items():
-            for number in range(self._before.get(key, 0), end):
-                names[f"{self._generator.prefix}{key}_{number}"] = key
-                self.drawn[key] += 1
-        declared = default_main_program().global_block().vars
-        self.parameters = [name for name in names if isinstance(declared.get(name), Parameter)]
-        for parameter in self.parameters:
-            self.parameter_keys.update(key for name, key in names.items() if name in parameter)
-
 
 # The parameters that each cell made first, by program and then by the cell's id. Nothing is kept on
 # the cell or the program, which users copy and pickle.
@@ -55,18 +28,36 @@ def calling_cell(cell: Any) -> Iterator[None]:
         yield
         return
     _open_calls[id(cell)] = False
+    declared = default_main_program().global_block().vars
+    known = len(declared)
     try:
-        with Numbering() as numbering:
-            yield
+        yield
     finally:
         has_warned = _open_calls.pop(id(cell))
-    if numbering.parameters and _differ_from_first(cell, numbering.parameters) and not has_warned:
+    # Only the newest variables are read, since a Python loop may call a cell thousands of times.
+    added = itertools.islice(reversed(declared.values()), max(len(declared) - known, 0))
+    parameters = [v.name for v in added if isinstance(v, Parameter) and _is_numbered(v.name)]
+    if parameters and _differ_from_first(cell, parameters) and not has_warned:
         _open_calls.update(dict.fromkeys(_open_calls, True))
         warn_once(
             f"this {type(cell).__name__} has been used before, and now makes a second set of "
             "weights, because its parameters have no names. To share them, name each with "
             "param_attr and bias_attr; for separate weights, make another cell"
         )
+
+
+def _current_generator() -> unique_name.UniqueNameGenerator:
+    """A plain function may stand in for the generator. It has no counts, so nothing warns."""
+    generator = unique_name._generator
+    is_usual = isinstance(generator, unique_name.UniqueNameGenerator)
+    return generator if is_usual else unique_name.UniqueNameGenerator()
+
+
+def _is_numbered(name: str) -> bool:
+    """Whether `unique_name` made this name, as it does `fc_0.w_0`."""
+    generator = _current_generator()
+    key, _, number = name.removeprefix(generator.prefix).rpartition("_")
+    return number.isdecimal() and int(number) < generator.ids[key]
 
 
 def _differ_from_first(cell: Any, parameters: list[str]) -> bool:
@@ -82,6 +73,33 @@ def _differ_from_first(cell: Any, parameters: list[str]) -> bool:
             weakref.finalize(cell, by_cell.pop, id(cell), None)
             by_cell[id(cell)] = parameters
     return differ
+
+
+class Numbering:
+    """A `with` block that notes the numbers drawn in it, and the parameters named after them."""
+
+    def __init__(self) -> None:
+        # How many numbers each key, such as `fc`, gave out.
+        self.drawn: Counter[str] = Counter()
+        self.parameters: list[str] = []
+        # The keys whose numbers are part of those parameters' names.
+        self.parameter_keys: set[str] = set()
+
+    def __enter__(self) -> "Numbering":
+        self._generator = _current_generator()
+        self._before = dict(self._generator.ids)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        names = {}
+        for key, end in self._generator.ids.items():
+            for number in range(self._before.get(key, 0), end):
+                names[f"{self._generator.prefix}{key}_{number}"] = key
+                self.drawn[key] += 1
+        declared = default_main_program().global_block().vars
+        self.parameters = [name for name in names if isinstance(declared.get(name), Parameter)]
+        for parameter in self.parameters:
+            self.parameter_keys.update(key for name, key in names.items() if name in parameter)
 
 
 def names_depend_on_order(built: Mapping[Any, Numbering], other_order: Sequence[Hashable]) -> bool:

@@ -2,9 +2,8 @@
 
 import math
 import os
-from pathlib import Path
 
-from fluidc._kernels import threads
+from fluidc._kernels import host, threads
 
 _is_chosen = False
 # The most cores that fall to this process, when others of its job run on the same host.
@@ -35,17 +34,23 @@ def follow_environment() -> None:
 
 def default_thread_count() -> int:
     """`OMP_NUM_THREADS`, or else every usable core."""
-    requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return int(requested) if requested.isdecimal() and int(requested) > 0 else usable_cores()
+    return threads.requested_count() or usable_cores()
 
 
 def usable_cores() -> int:
-    """The cores that CPU affinity and any cgroup quota leave to this process."""
-    cores = threads.cores_before_binding() or len(allowed_cores())
-    return max(1, int(min(cores, cgroup_quota(), _share)))
+    """The physical cores that CPU affinity and any cgroup quota leave to this process."""
+    return max(1, int(min(len(allowed_cores()), host.cgroup_quota(), _share)))
 
 
 def allowed_cores() -> set[int]:
+    """Physical cores: two hardware threads share one core's vector units, which one can fill."""
+    return {host.core_of(cpu) for cpu in allowed_cpus()}
+
+
+def allowed_cpus() -> set[int]:
+    # With OMP_PROC_BIND, this thread's affinity is only the first of OpenMP's places.
+    if cpus := threads.cpus_before_binding():
+        return cpus
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
@@ -55,34 +60,8 @@ def share_with(processes: list[set[int]], own: int) -> None:
     """Default to a fair part of the cores, given those that each process on the host may use."""
     global _share
     part = sum(1 / sum(core in other for other in processes) for core in processes[own])
-    _share = min(round(part, 6), cgroup_quota() / len(processes))
+    _share = min(round(part, 6), host.cgroup_quota() / len(processes))
     follow_environment()
-
-
-def cgroup_quota(root: Path = Path("/")) -> float:
-    """The tightest CPU quota, in cores, of this process's cgroup and those above it."""
-    quota, mounts = math.inf, root / "sys/fs/cgroup"
-    for line in _read(root / "proc/self/cgroup"):
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        relative, mount = Path(group.lstrip("/")), mounts / controllers
-        if not mount.is_dir():
-            mount = mounts / "cpu"
-        # In a container the group may be mounted as the root, which `parents` includes.
-        for folder in (mount / part for part in (relative, *relative.parents)):
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            numbers = [word for name in files for word in _read(folder / name)]
-            if len(numbers) == 2 and all(n.isdecimal() and int(n) for n in numbers):
-                quota = min(quota, int(numbers[0]) / int(numbers[1]))
-    return quota
-
-
-def _read(path: Path) -> list[str]:
-    try:
-        return path.read_text(errors="replace").split()
-    except OSError:
-        return []
 
 
 follow_environment()

@@ -4,8 +4,11 @@ A kernel splits its job into parts by the configured thread count alone. How man
 those parts depends on the load, and changes no result.
 """
 
+import os
+
 from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free, malloc
 
 cdef extern from "float_mode.h" nogil:
     uint64_t FC_FLUSH_BITS
@@ -16,6 +19,11 @@ cdef extern from "float_mode.h" nogil:
 cdef extern from "team.h" nogil:
     int omp_get_num_procs()
     int omp_get_proc_bind()
+    int omp_get_num_places()
+    int omp_get_place_num_procs(int place)
+    void omp_get_place_proc_ids(int place, int *cpus)
+    int omp_get_max_threads()
+    int omp_get_thread_limit()
     int64_t fc_next_part(int64_t *untaken)
     int64_t fc_now()
     bint fc_take_team(int64_t now, int size)
@@ -42,6 +50,16 @@ cdef double smallest_part = 5000
 fc_prepare_for_forks()
 
 
+def requested_count():
+    """`OMP_NUM_THREADS`, or 0 if it is not a count."""
+    text = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(text) if text.isdecimal() else 0
+
+
+# What OpenMP's own count is until somebody sets it.
+cdef Py_ssize_t initial_openmp_count = min(requested_count(), LARGEST_TEAM)
+
+
 def get_count():
     return thread_count
 
@@ -53,9 +71,25 @@ def set_count(Py_ssize_t count):
     team_size = max(1, min(thread_count, omp_get_num_procs()))
 
 
-def cores_before_binding():
-    """If OpenMP has pinned this thread, as with OMP_PROC_BIND, how many cores it had; else 0."""
-    return omp_get_num_procs() if omp_get_proc_bind() else 0
+def cpus_before_binding():
+    """If OpenMP has pinned this thread, as with OMP_PROC_BIND, the CPUs of all its places."""
+    cdef int *numbers
+    cdef int place, count, i
+    cpus = set()
+    if not omp_get_proc_bind():
+        return cpus
+    for place in range(omp_get_num_places()):
+        count = omp_get_place_num_procs(place)
+        numbers = <int *>malloc((count + 1) * sizeof(int))
+        if numbers == NULL:
+            raise MemoryError
+        try:
+            omp_get_place_proc_ids(place, numbers)
+            for i in range(count):
+                cpus.add(numbers[i])
+        finally:
+            free(numbers)
+    return cpus
 
 
 def set_smallest_part(double nanoseconds):
@@ -83,6 +117,16 @@ cdef Py_ssize_t parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil:
 cdef Py_ssize_t helper_count() noexcept nogil:
     """How many threads now wait on this one. It depends on timing, so it must change no result."""
     return fc_helper_count()
+
+
+cdef Py_ssize_t allowed_team() noexcept nogil:
+    """The team's size under OMP_THREAD_LIMIT, and under the count that `threadpool_limits` sets."""
+    cdef Py_ssize_t team = min(team_size, omp_get_thread_limit())
+    cdef Py_ssize_t openmp_count = omp_get_max_threads()
+    # OMP_NUM_THREADS is only a default, which `set_num_threads` may exceed.
+    if openmp_count == initial_openmp_count:
+        return team
+    return min(team, openmp_count)
 
 
 cdef struct Loop:
@@ -117,7 +161,7 @@ cdef void run_loop(Loop *loop) noexcept nogil:
     cdef int64_t start = fc_now(), longest = 0
     cdef uint64_t mode
     # Always the whole team: libgomp ends the threads that a smaller team leaves out.
-    cdef Py_ssize_t thread, team = team_size
+    cdef Py_ssize_t thread, team = allowed_team()
     loop.threads = min(loop.threads, team)
     if loop.threads < 2 or not fc_take_team(start, team):
         loop.untaken, loop.offers_help = 1, False

@@ -1,5 +1,6 @@
 """The default number of threads."""
 
+import functools
 import math
 import os
 
@@ -7,7 +8,7 @@ import pytest
 from serving import linux_only, run_python
 
 import fluidc as fluid
-from fluidc._kernels import cores
+from fluidc._kernels import cores, host
 
 V1 = "5:memory:/other\n4:cpu,cpuacct:/pod/job\n3:cpuset:/\n"
 
@@ -38,7 +39,7 @@ def test_cgroup_quotas(tmp_path, membership, files, expected):
     for name, text in {"proc/self/cgroup": membership, **in_place}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cores.cgroup_quota(tmp_path) == expected
+    assert host.cgroup_quota(tmp_path) == expected
 
 
 @pytest.mark.parametrize(
@@ -47,9 +48,43 @@ def test_cgroup_quotas(tmp_path, membership, files, expected):
 )
 def test_the_default_count(monkeypatch, allowed, quota, requested, expected):
     monkeypatch.setattr(cores, "allowed_cores", lambda: set(range(allowed)))
-    monkeypatch.setattr(cores, "cgroup_quota", lambda: quota)
+    monkeypatch.setattr(host, "cgroup_quota", lambda: quota)
     monkeypatch.setenv("OMP_NUM_THREADS", requested)
     assert cores.default_thread_count() == expected
+
+
+@pytest.mark.parametrize(
+    ("siblings", "allowed", "expected"),
+    [
+        (["0,2", "1,3", "0,2", "1,3"], {0, 1, 2, 3}, 2),
+        (["0-1", "0-1", "2-3", "2-3"], {0, 1}, 1),
+        (["0-1", "0-1", "2-3", "2-3"], {1, 3}, 2),
+        (["0-1", "0-1", "2", "3"], {0, 1, 2, 3}, 3),
+        ([], {0, 1, 2, 3}, 4),
+    ],
+)
+def test_hardware_threads_of_a_core_count_once(monkeypatch, tmp_path, siblings, allowed, expected):
+    for cpu, text in enumerate(siblings):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        folder.mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(text + "\n")
+    monkeypatch.setattr(host, "core_of", functools.partial(host.core_of, root=tmp_path))
+    monkeypatch.setattr(host, "cgroup_quota", lambda: math.inf)
+    monkeypatch.setattr(cores, "allowed_cpus", lambda: allowed)
+    assert cores.usable_cores() == expected
+
+
+@linux_only
+@pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "cores"}])
+def test_openmps_binding_takes_no_cores_from_a_process_or_a_lone_rank(binding):
+    source = """
+        from fluidc._kernels import cores
+        print(cores.get_num_threads())
+        cores.share_with([cores.allowed_cores()], 0)
+        print(cores.get_num_threads())
+    """
+    printed = run_python(source, OMP_NUM_THREADS="", **binding)
+    assert printed.split() == [str(cores.usable_cores())] * 2
 
 
 @linux_only

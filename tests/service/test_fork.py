@@ -1,5 +1,6 @@
 """A child that is forked after a threaded run computes the same bits, and does not hang."""
 
+import ctypes.util
 import multiprocessing
 import os
 import signal
@@ -8,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 import threadpoolctl
-from serving import PATIENCE, Model, batch, each_product, linux_only, run_alone, status
+from serving import PATIENCE, Model, batch, each_product, linux_only, run_alone, run_python, status
 
 import fluidc as fluid
 from fluidc._kernels import threads
@@ -88,6 +89,58 @@ def fork_during_runs(forks):
 @pytest.mark.parametrize("job", [fork_twice, train_in_processes])
 def test_a_child_gets_the_parents_results(job, product):
     run_alone(job, FLUIDC_GEMM=product)
+
+
+# Another library in the parent, which shares libgomp with fluidc as PyTorch does.
+NEIGHBOUR = """
+import ctypes, os, signal
+
+openmp = ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
+region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda data: None)
+{before_fork}
+openmp.GOMP_parallel(region, None, 2, 0)
+
+def print_result():
+    import zlib
+    from serving import Model, batch, fluid
+    fluid._kernels.threads.set_smallest_part(1e-6)
+    fluid.set_num_threads(2)
+    print(zlib.crc32(Model().infer(batch())), flush=True)
+
+def in_a_child(*actions):
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        for action in actions:
+            action()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+def on_a_thread(action):
+    from concurrent.futures import ThreadPoolExecutor
+    ThreadPoolExecutor(1).submit(action).result()
+
+in_a_child(print_result, lambda: in_a_child(print_result), lambda: on_a_thread(print_result))
+in_a_child(lambda: on_a_thread(print_result), print_result)
+print_result()
+"""
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs the system's libgomp")
+@pytest.mark.parametrize("before_fork", ["", "import fluidc"])
+def test_a_child_works_when_only_another_library_used_openmp(before_fork):
+    results = run_python(NEIGHBOUR.format(before_fork=before_fork)).split()
+    assert results == [results[-1]] * 6
+
+
+def test_a_child_that_is_first_to_load_openmp_has_workers():
+    run_python("""
+        import os
+        if (child := os.fork()) == 0:
+            import test_fork
+            test_fork.after_a_threaded_run()
+        else:
+            assert os.waitpid(child, 0)[1] == 0
+    """)
 
 
 @each_product

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
-from serving import PATIENCE, Model, batch, load_predictor, predict
+from serving import PATIENCE, Model, batch, linux_only, load_predictor, predict, run_alone, status
 
 import fluidc as fluid
-from fluidc._kernels import backend, dense, runtime
+from fluidc._kernels import backend, cores, dense, runtime, threads
 
 THREADS = 8
 BATCHES = [batch(1 + seed % 7, 1 + seed % 11, seed) for seed in range(24)]
@@ -120,6 +120,42 @@ def test_blas_has_one_thread_in_a_run_whichever_thread_set_its_limit(product):
     with threadpoolctl.threadpool_limits({"blas": 3}), ThreadPoolExecutor(1) as pool:
         assert 1 in pool.submit(runtime.run_isolated, counts).result()
         assert counts() == {3}
+
+
+def train_on_four_threads(limit=None):
+    """Prints how many workers were started, and then the losses."""
+    threads.set_smallest_part(1e-6)
+    fluid.set_num_threads(4)
+    before = status("Threads")
+    with threadpoolctl.threadpool_limits(limit, "openmp"):
+        model = Model()
+        losses = [model.train(ids).item() for ids in BATCHES[:8]]
+    print(status("Threads") - before, losses)
+
+
+@pytest.fixture(scope="module")
+def unlimited_losses():
+    return run_alone(train_on_four_threads).split(maxsplit=1)[1]
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("limit", "variables", "most"),
+    [
+        (1, {}, 1),
+        (1, {"OMP_NUM_THREADS": "4"}, 1),
+        (2, {}, 2),
+        (None, {"OMP_THREAD_LIMIT": "1"}, 1),
+        (None, {"OMP_THREAD_LIMIT": "2"}, 2),
+        (None, {"OMP_MAX_ACTIVE_LEVELS": "0"}, 1),
+        (None, {"OMP_NUM_THREADS": "1"}, 4),
+    ],
+)
+def test_openmps_limits_cap_the_threads_and_change_no_bit(limit, variables, most, unlimited_losses):
+    printed = run_alone(train_on_four_threads, limit, **{"OMP_NUM_THREADS": "", **variables})
+    workers, losses = printed.split(maxsplit=1)
+    assert 1 + int(workers) == min(most, len(cores.allowed_cpus()))
+    assert losses == unlimited_losses
 
 
 def test_the_hosts_thread_settings_are_as_it_left_them(product, thread_count):

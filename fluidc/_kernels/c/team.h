@@ -7,6 +7,16 @@
 #include <stdint.h>
 #include <time.h>
 
+/* libgomp does not survive a fork without help. LLVM's runtime does. */
+#if defined __linux__ && !defined __clang__
+#define FC_GUARDS_LIBGOMP
+#include <link.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 static const int64_t FC_MS = 1000000;
 
 static atomic_flag fc_team_taken = ATOMIC_FLAG_INIT;
@@ -14,6 +24,18 @@ static atomic_flag fc_team_taken = ATOMIC_FLAG_INIT;
 static int64_t fc_time_lost, fc_alone_until, fc_pause;
 /* OpenMP keeps a set of workers for each thread that has led a team. */
 static _Thread_local int fc_workers;
+
+/* Set in a forked child whose first thread may still count on workers that stayed in the parent.
+   It would wait for them for ever, so it must lead no team. Later threads get their own workers. */
+static int fc_workers_left_behind;
+
+static inline int fc_is_stranded(void) {
+#ifdef FC_GUARDS_LIBGOMP
+    return fc_workers_left_behind && syscall(SYS_gettid) == getpid();
+#else
+    return 0;
+#endif
+}
 
 static inline int64_t fc_next_part(int64_t *untaken) {
     return __atomic_fetch_add(untaken, 1, __ATOMIC_RELAXED);
@@ -46,7 +68,7 @@ static int fc_can_start(int count) {
 
 /* One caller at a time gets the team; the others, and nested loops, work alone. */
 static inline int fc_take_team(int64_t now, int size) {
-    if (atomic_flag_test_and_set(&fc_team_taken)) return 0;
+    if (fc_is_stranded() || atomic_flag_test_and_set(&fc_team_taken)) return 0;
     if (now >= fc_alone_until) {
         if (size - 1 <= fc_workers || fc_can_start(size - 1 - fc_workers)) {
             fc_workers = size - 1;
@@ -73,31 +95,63 @@ static inline void fc_return_team(int64_t start, int64_t longest_share) {
     atomic_flag_clear(&fc_team_taken);
 }
 
-/* A child has none of its parent's workers, and libgomp would wait for them for ever. So dismiss
-   them before a fork; both processes start new ones on demand. LLVM's runtime needs no help. */
+/* A child has none of its parent's workers, whichever library started them. So dismiss them before
+   a fork; both processes start new ones on demand. */
 static int (*fc_dismiss_workers)(int);
+static _Thread_local int fc_were_dismissed;
 
 static void fc_before_fork(void) {
     enum { PAUSE_SOFT = 1 };
-    if (fc_dismiss_workers && fc_dismiss_workers(PAUSE_SOFT) == 0) fc_workers = 0;
+    /* Dismissing waits for the workers too. */
+    int can_dismiss = fc_dismiss_workers && !fc_is_stranded();
+    fc_were_dismissed = can_dismiss && fc_dismiss_workers(PAUSE_SOFT) == 0;
+    if (fc_were_dismissed) fc_workers = 0;
 }
 
 static void fc_in_child(void) {
     atomic_flag_clear(&fc_team_taken);
-#ifndef __clang__
-    if (fc_workers) fc_alone_until = INT64_MAX;
-#endif
+    fc_workers_left_behind = !fc_were_dismissed;
     fc_workers = 0;
 }
 
+#ifdef FC_GUARDS_LIBGOMP
+/* Whether this process was forked and has run no `exec` since. If Linux does not say, it may be. */
+static int fc_may_be_forked(void) {
+    enum { FORKED_WITHOUT_EXEC = 0x40 };
+    char line[512] = "";
+    unsigned flags;
+    FILE *file = fopen("/proc/self/stat", "re");
+    if (!file) return 1;
+    line[fread(line, 1, sizeof line - 1, file)] = 0;
+    fclose(file);
+    /* The flags are the seventh field after the program's name, which may hold any character. */
+    const char *name_end = strrchr(line, ')');
+    if (!name_end || sscanf(name_end + 1, "%*s %*s %*s %*s %*s %*s %u", &flags) != 1) return 1;
+    return (flags & FORKED_WITHOUT_EXEC) != 0;
+}
+
+/* Whether the library with this address was in the process before this module. */
+static int fc_was_loaded_earlier(void *address) {
+    Dl_info info;
+    struct link_map *other, *own;
+    if (!dladdr1(address, &info, (void **)&other, RTLD_DL_LINKMAP)) return 1;
+    if (!dladdr1((void *)fc_in_child, &info, (void **)&own, RTLD_DL_LINKMAP)) return 1;
+    while (own && own != other) own = own->l_prev;
+    return own != NULL;
+}
+#endif
+
 static inline void fc_prepare_for_forks(void) {
-#ifndef __clang__
+#ifdef FC_GUARDS_LIBGOMP
     /* Looked up, since a libgomp that another package loaded first may be too old to have it. */
     Dl_info library;
     if (dladdr((void *)omp_get_max_threads, &library)) {
         void *handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
         if (handle) fc_dismiss_workers = (int (*)(int))dlsym(handle, "omp_pause_resource_all");
     }
+    /* A fork before this import dismissed nobody, and libgomp cannot be asked who is left. */
+    fc_workers_left_behind =
+        fc_was_loaded_earlier((void *)omp_get_max_threads) && fc_may_be_forked();
 #endif
     pthread_atfork(fc_before_fork, NULL, fc_in_child);
 }

@@ -32,6 +32,16 @@ def agree_on_state(trained: list[Array], other: list[Array]) -> tuple[list[Array
     return trained, other
 
 
+def agreed_random_step(step: int, is_seeded: bool) -> int:
+    """Rank 0's position in its random stream, which is the one that a checkpoint holds.
+
+    Without a seed rank 0 has no position, and each rank keeps its own.
+    """
+    offer = [1, step] if is_seeded and world().rank == 0 else [0, 0]
+    is_offered, offered = world().add_numbers("a training step with random numbers", offer)
+    return int(offered) if is_offered else step
+
+
 @operator("count_of", infer=lambda: Spec((1,), "int64"))
 def count_of(x: Array, *, axes: list[int]) -> Array:
     """How many elements a reduction over `axes`, or without any over all, takes at a time."""

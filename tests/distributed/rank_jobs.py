@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import distributed, layers
+from fluidc._kernels import ranks
 
 VOCABULARY = 12
 
@@ -120,6 +122,55 @@ def services(folder):
     }
 
 
+class Measured:
+    """A communicator that notes the largest buffer that it is given, in bytes."""
+
+    def __init__(self, communicator):
+        self.communicator, self.largest = communicator, 0
+
+    def __getattr__(self, name):
+        assert name[0].isupper(), f"{name} pickles a message of any size"
+
+        def call(*arguments, **options):
+            for argument in arguments:
+                buffer = argument[0] if isinstance(argument, tuple) else argument
+                self.largest = max(self.largest, getattr(buffer, "nbytes", 0))
+            return getattr(self.communicator, name)(*arguments, **options)
+
+        return call
+
+
+def in_pieces(folder):
+    ranks.PIECE_BYTES = 68  # not a whole number of elements
+    world, rank = ranks.world(), distributed.rank()
+    world._ranks = Measured(world._ranks)
+    return {
+        "sparse": Tagger().train(),
+        "dense": Tagger(optimizer="adam", sparse=False).train(),
+        "sum": distributed.all_sum(np.arange(100) * rank),
+        "broadcast": distributed.broadcast([rank, *range(100)]),
+        "numbers": world.add_numbers("many", range(20)),
+        "rows": world.join_rows("rows", [np.full((7 * rank, 3), rank), np.ones((0, 2))]),
+        "largest": world._ranks.largest,
+    }
+
+
+def with_failing_helpers(folder):
+    """The exit statuses of helpers that raise, before and after MPI has started."""
+
+    def forked(action):
+        if (child := os.fork()) == 0:
+            action()
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    statuses = [subprocess.run([sys.executable, "-c", "import fluidc; 1 / 0"]).returncode]
+    statuses.append(forked(lambda: 1 / 0))
+    distributed.barrier()
+    if distributed.rank() == 1:
+        statuses += [forked(lambda: 1 / 0), forked(distributed.barrier), forked(sys.exit)]
+    return statuses, distributed.all_sum(1)
+
+
 def interrupted(folder):
     """Saves after two steps, and then loses rank 1."""
     tagger = Tagger(optimizer="adam")
@@ -153,7 +204,7 @@ def training_while_rank_one(act):
 
 
 def fails_before_mpi_starts(folder):
-    if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+    if "1" in map(os.environ.get, ("PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK")):
         (folder / "absent.txt").read_text()
     distributed.barrier()
 
@@ -162,6 +213,8 @@ JOBS = {
     "fails early": fails_before_mpi_starts,
     "training": training,
     "services": services,
+    "in pieces": in_pieces,
+    "helpers": with_failing_helpers,
     "interrupted": interrupted,
     "resumed": resumed,
     "raises": training_while_rank_one(lambda t: t.run(t.main, [([VOCABULARY], [0], [1])])),

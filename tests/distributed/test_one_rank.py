@@ -9,7 +9,7 @@ import pytest
 
 import fluidc as fluid
 from fluidc import distributed, layers
-from fluidc._kernels import cores
+from fluidc._kernels import cores, host, launcher
 from fluidc.distributed.joined_loss import joined_loss
 from fluidc.errors import UnsupportedError
 
@@ -35,6 +35,73 @@ def test_under_a_launcher_the_error_says_what_to_install():
     assert "pip install mpi4py mpich" in python(WITHOUT_MPI, PMI_SIZE="2").stderr
 
 
+# An MPI library that does not understand the launcher, and so makes each process a job of its own.
+WITH_ANOTHER_MPI = """
+import sys
+from types import SimpleNamespace
+
+MPI = SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1), Is_initialized=lambda: False)
+sys.modules["mpi4py"] = SimpleNamespace(MPI=MPI, rc=SimpleNamespace())
+from fluidc import distributed
+print(distributed.world_size())
+"""
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"PMI_SIZE": "2"},
+        {"MPI_LOCALNRANKS": "2", "PMI_ID": "0"},
+        {"PMI_ID": "1", "MPI_LOCALNRANKS": "1"},
+        {"PMIX_RANK": "1"},
+        {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"},
+        {"SLURM_STEP_NUM_TASKS": "2", "PMIX_RANK": "0"},
+        {"SLURM_PROCID": "1"},
+        {"PADDLE_TRAINERS_NUM": "2"},
+    ],
+    ids=str,
+)
+def test_one_of_several_processes_never_trains_alone(variables):
+    name, value = next(iter(variables.items()))
+    finished = python(WITH_ANOTHER_MPI, **variables)
+    assert finished.returncode == 1
+    assert f"{name}={value} says that a launcher started several ranks" in finished.stderr
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_NTASKS": "4", "SLURM_PROCID": "0"},  # a batch script
+        {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"},
+        {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "PMI_SIZE": "1"},
+    ],
+    ids=str,
+)
+def test_a_process_that_is_meant_to_be_alone_needs_no_mpi(variables):
+    assert python(WITHOUT_MPI, **variables).stdout == "0 1 True 3 False x\n"
+
+
+@pytest.mark.parametrize("option", ["", "-m"])
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("raise ValueError", True),
+        ("raise KeyboardInterrupt", True),
+        ("sys.last_value = ValueError()", False),
+        ("import code; code.InteractiveInterpreter().runsource('1 / 0')", False),
+    ],
+)
+def test_only_an_uncaught_exception_is_a_crash(tmp_path, option, ending, expected):
+    (tmp_path / "script.py").write_text(
+        f"import atexit, sys; sys.path.append({os.path.dirname(launcher.__file__)!r})\n"
+        "from launcher import has_crashed\n"
+        "atexit.register(lambda: print(has_crashed()))\n" + ending
+    )
+    command = [sys.executable, *([option, "script"] if option else ["script.py"])]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert finished.stdout == f"{expected}\n"
+
+
 def test_importing_does_not_start_mpi():
     source = "import sys, fluidc.distributed; print('mpi4py' in sys.modules)"
     assert python(source, PMI_SIZE="2").stdout == "False\n"
@@ -54,7 +121,7 @@ def test_ranks_on_one_host_share_its_cores(monkeypatch, processes, quota, expect
     with monkeypatch.context() as patch:
         patch.setattr(cores, "_share", math.inf)
         patch.setattr(cores, "allowed_cores", lambda: processes[0])
-        patch.setattr(cores, "cgroup_quota", lambda: quota)
+        patch.setattr(host, "cgroup_quota", lambda: quota)
         cores.share_with(processes, 0)
         assert cores.usable_cores() == expected
     cores.follow_environment()

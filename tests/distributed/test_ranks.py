@@ -1,5 +1,6 @@
 """Real MPI ranks on this machine."""
 
+import functools
 import importlib.util
 import os
 import pickle
@@ -24,11 +25,29 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def launch(job, folder, ranks=2, script=rank_jobs.__file__, **variables):
+# Shared memory only. The rest lets Open MPI run as the tests do: maybe as root, on few cores.
+OPEN_MPI_SETTINGS = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,sm",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+
+
+@functools.cache
+def is_hydra():
+    return "HYDRA" in subprocess.run([MPIEXEC, "--version"], capture_output=True, text=True).stdout
+
+
+def run_ranks(arguments, folder, ranks=2, options=(), **variables):
     environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
-    environment["PYTHONPATH"] = str(Path(fluidc.__file__).parents[1])
+    folders = [str(Path(fluidc.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    if not is_hydra():
+        options = ["--oversubscribe", "--bind-to", "none", *options]
+        environment |= OPEN_MPI_SETTINGS
     return subprocess.run(
-        [MPIEXEC, "-n", str(ranks), sys.executable, str(script), job, str(folder)],
+        [MPIEXEC, *options, "-n", str(ranks), sys.executable, *map(str, arguments)],
         cwd=folder,
         env={**environment, "MPIEXEC_TIMEOUT": "150", **variables},
         stdin=subprocess.DEVNULL,
@@ -38,8 +57,12 @@ def launch(job, folder, ranks=2, script=rank_jobs.__file__, **variables):
     )
 
 
-def results_of(job, folder, ranks=2, **variables):
-    finished = launch(job, folder, ranks, **variables)
+def launch(job, folder, ranks=2, script=rank_jobs.__file__, **settings):
+    return run_ranks([script, job, folder], folder, ranks, **settings)
+
+
+def results_of(job, folder, ranks=2, **settings):
+    finished = launch(job, folder, ranks, **settings)
     assert finished.returncode == 0, finished.stderr
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
 
@@ -68,6 +91,45 @@ def test_what_ranks_share_and_what_they_do_not(tmp_path):
     assert (first["lockstep"], second["lockstep"]) == ([[0], [], []], [[1]] * 3)
     assert first["mask"] != second["mask"]
     assert [path.name for path in tmp_path.glob("saved by *")] == ["saved by 0"]
+
+
+def test_every_exchange_travels_in_pieces(tmp_path):
+    sparse = rank_jobs.Tagger().train()
+    dense = rank_jobs.Tagger(optimizer="adam", sparse=False).train()
+    for result in results_of("in pieces", tmp_path, 3):
+        assert result["largest"] == 68
+        for variant, expected in {"sparse": sparse, "dense": dense}.items():
+            for name, value in expected.items():
+                np.testing.assert_allclose(result[variant][name], value, rtol=1e-9, err_msg=name)
+        assert result["sum"].tolist() == result["numbers"] + list(range(60, 300, 3))
+        assert result["broadcast"] == [0, *range(100)]
+        assert result["rows"][0].tolist() == [[1] * 3] * 7 + [[2] * 3] * 14
+        assert result["rows"][1].shape == (0, 2)
+
+
+def test_ranks_join_when_the_launcher_does_not_state_their_number(tmp_path):
+    if not is_hydra():
+        pytest.skip("an option of MPICH's launcher")
+    options = ["-pmi-port", "-localhost", "127.0.0.1"]
+    results = results_of("services", tmp_path, options=options)
+    assert [result["identity"] for result in results] == [(0, 2), (1, 2)]
+    assert launch("fails early", tmp_path, options=options).returncode != 0
+
+
+def test_a_helper_process_fails_by_itself(tmp_path):
+    assert results_of("helpers", tmp_path) == [([1, 1], 2), ([1, 1, 1, 1, 0], 2)]
+
+
+@pytest.mark.parametrize("start", ["", "distributed.barrier()"], ids=["without MPI", "with MPI"])
+def test_a_pytest_run_that_ends_on_an_expected_failure_passes(tmp_path, start):
+    (tmp_path / "test_it.py").write_text(
+        f"import pytest\nfrom fluidc import distributed\n{start}\n"
+        "@pytest.mark.xfail\ndef test_it(): assert False\n"
+    )
+    arguments = ["-m", "pytest", "-p", "no:cacheprovider", "test_it.py"]
+    finished = run_ranks(arguments, tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert finished.stdout.count("1 xfailed") == 2
 
 
 def test_a_chosen_thread_count_stays(tmp_path):

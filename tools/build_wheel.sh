@@ -16,6 +16,7 @@ size=$(stat --format=%s "$wheel")
 [[ $wheel == *-cp311-abi3-manylinux* ]] || fail "$wheel is not an abi3 manylinux wheel"
 abi3audit --strict "$wheel"
 [[ $(python -m zipfile --list "$wheel") == *fluidc.libs/lib*omp* ]] || fail "OpenMP is not bundled"
+[[ $(python -m zipfile --list "$wheel") == *licenses/libgomp.txt* ]] || fail "libgomp has no notice"
 ((size < 5000000)) || fail "the wheel has $size bytes, which is over 5 MB"
 
 mkdir -p "${1:-wheelhouse}"

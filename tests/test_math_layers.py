@@ -78,11 +78,13 @@ def test_large_integers_and_doubles_stay_exact():
     assert_array_equal(given.run(layers.assign(doubles))[0], doubles)
 
 
-def test_assign_lets_gradients_through_a_constant_that_it_overwrites():
+def test_assign_lets_gradients_through_a_constant_only_once_its_flag_is_cleared():
     given = Given()
     x, total = given.floats(2), layers.zeros([2], "float64")
     assert total.stop_gradient
     layers.assign(x * 3, total)
+    assert fluid.gradients(total, x) == [None]
+    total.stop_gradient = False
     assert_array_equal(given.run(*fluid.gradients(total, x))[0], [3, 3])
 
 

@@ -10,7 +10,7 @@ from fluidc.compat.unsupported import GPU, SERVERS
 from fluidc.errors import UnsupportedError
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.program import Program, name_of
-from fluidc.runtime.executor import Executor, _with_only, as_numpy, as_tensor, split_fetches
+from fluidc.runtime.executor import Executor, as_numpy, as_tensor, part_to_run, split_fetches
 from fluidc.runtime.places import CPUPlace, check_place, cpu_places
 from fluidc.runtime.scope import Scope, global_scope
 
@@ -77,7 +77,7 @@ class CompiledProgram:
             options: dict[str, Any] = {"return_numpy": return_numpy, "use_prune": use_prune}
             results = executor.run(self._program, feeds[0], fetch_list, scope=scope, **options)
             return results if return_merged else [[result] for result in results]
-        step = self._step(fetch_list, use_prune)
+        step = self._step(tuple(feeds[0]), fetch_list, use_prune)
         states = self._states.for_step(step.own_names, len(feeds), scope)
         average = self._strategy.gradient_scale_strategy != GradientScaleStrategy.One
         by_place = step.run(feeds, states, scope, average)
@@ -90,14 +90,14 @@ class CompiledProgram:
             for name, *boxes in zip(step.fetches, *by_place, strict=True)
         ]
 
-    def _step(self, fetch_list: Any, prune: bool) -> Step:
+    def _step(self, feeds: Sequence[str], fetch_list: Any, prune: bool) -> Step:
         fetches, updates = split_fetches(fetch_list)
         # Kept with the program's plans, which go when it changes.
         steps = self._program._plans
-        key = Step, self._loss_name, self._program.random_seed, fetches, updates, prune
+        key = Step, self._loss_name, self._program.random_seed, feeds, fetches, updates, prune
         if key not in steps:
-            program = _with_only(self._program, updates) if prune and updates else self._program
-            steps[key] = Step(program, self._loss_name, fetches, prune)
+            program = part_to_run(self._program, feeds, fetch_list, prune)
+            steps[key] = Step(program, self._loss_name, fetches)
         return steps[key]
 
 

@@ -31,13 +31,12 @@ class Phase(NamedTuple):
 
     program: Program
     exports: list[str]
-    prune: bool
 
     def run(self, feed: dict[str, Any], values: Values, own: OwnState, scope: Scope) -> Values:
         if not self.program.global_block().ops:
             return {}
         feed = {name: value for name, value in feed.items() if name not in values}
-        plan = plan_for(self.program, tuple(feed), [n + "@box" for n in self.exports], self.prune)
+        plan = plan_for(self.program, tuple(feed), [n + "@box" for n in self.exports], False)
         for name in plan.stores:
             scope._tensor(name)
         inner = scope.new_scope()
@@ -51,9 +50,7 @@ class Phase(NamedTuple):
 class Step:
     """A program cut into its phases, for one list of fetches."""
 
-    def __init__(
-        self, program: Program, loss_name: str | None, fetches: Sequence[str], prune: bool
-    ) -> None:
+    def __init__(self, program: Program, loss_name: str | None, fetches: Sequence[str]) -> None:
         block = program.global_block()
         self.fetches = [block.var(name).name for name in fetches]
         self.summed: set[str] = set()
@@ -70,9 +67,9 @@ class Step:
         passed_on = _writes(before) & (wanted | _reads(update))
         # Persistable values pass through the scope, except gradients, which are combined first.
         self.phases = (
-            _phase(program, before, passed_on - (kept - self.summed), prune),
-            _phase(program, update, _writes(update) & wanted - kept, prune),
-            _phase(program, after, set(fetches), prune),
+            _phase(program, before, passed_on - (kept - self.summed)),
+            _phase(program, update, _writes(update) & wanted - kept),
+            _phase(program, after, set(fetches)),
         )
         self.own_names = kept & _writes(before + after) - _writes(update) - self.summed
         self.stored_gradients = kept & self.summed
@@ -175,7 +172,7 @@ def _phases_of(ops: list[Operator], gradients: set[str]) -> list[list[Operator]]
     return [early, late[:end], late[end:]]
 
 
-def _phase(program: Program, ops: list[Operator], names: set[str], prune: bool) -> Phase:
+def _phase(program: Program, ops: list[Operator], names: set[str]) -> Phase:
     twin, chosen = program.clone(), set(ops)
     block = twin.global_block()
     pairs = zip(program.global_block().ops, block.ops, strict=True)
@@ -187,4 +184,4 @@ def _phase(program: Program, ops: list[Operator], names: set[str], prune: bool) 
             # Whatever its kind, it comes from an earlier phase, and does not start empty.
             block.var(name).type = VarType.LOD_TENSOR
         block.append_op("box", {"X": name}, {"Out": block.create_var(name + "@box")})
-    return Phase(twin, exports, prune)
+    return Phase(twin, exports)

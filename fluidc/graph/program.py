@@ -10,10 +10,14 @@ from typing import Any
 
 from fluidc.errors import user_line
 from fluidc.graph import unique_name
+from fluidc.graph.dependencies import needed_operators
 from fluidc.graph.dtypes import as_var_type
 from fluidc.graph.variable import Parameter, Variable, normal_shape
 
 Arguments = Mapping[str, "Variable | str | Sequence[Variable | str] | None"]
+
+# The step count that a program's learning-rate schedules share.
+SCHEDULE_COUNTER = "@LR_DECAY_COUNTER@"
 
 
 class Role(enum.Enum):
@@ -58,6 +62,9 @@ def format_call(kind: str, inputs: Mapping[str, Any], outputs: Any, attrs: Any) 
 class Operator:
     """One step of a block. Slots hold variable names; `sub_block` is a block's index."""
 
+    # Whether its layer has already warned of what differs from Paddle. A loaded one has no layer.
+    is_checked = False
+
     def __init__(
         self,
         block: Block,
@@ -83,6 +90,11 @@ class Operator:
 
     def output(self, name: str) -> list[str]:
         return list(self.outputs.get(name, ()))
+
+    @property
+    def is_update(self) -> bool:
+        """Whether it is an optimizer's step on one parameter."""
+        return self.role is Role.OPTIMIZE and "Param" in self.inputs
 
     @property
     def input_names(self) -> list[str]:
@@ -219,10 +231,15 @@ class Block:
 class Program:
     """A computation: block 0, and the blocks that its loops and branches run."""
 
+    # Whether it is the startup program of a model, so that running it starts the random stream
+    # afresh. A program from a file or an older pickle does not say.
+    _is_startup: bool | None = None
+
     def __init__(self) -> None:
         self.blocks = [Block(self, 0, -1)]
         self.current_block_idx = 0
         self._seed = 0
+        self._is_startup = False
         # In data-parallel training, each rank draws other numbers from the one seed.
         self._rank = 0
         self._role = Role.FORWARD
@@ -292,6 +309,7 @@ class Program:
         # As in Fluid, schedules count as training once the program has gradients.
         trains = any(op.role is Role.BACKWARD for block in self.blocks for op in block.ops)
         kept = {Role.FORWARD} if trains else {Role.FORWARD, Role.SCHEDULE}
+        counting = self._schedule_counting() if for_test else set()
         twin._readers = list(self._readers)
         twin.blocks = [Block(twin, block.idx, block.parent_idx) for block in self.blocks]
         for block, copied in zip(self.blocks, twin.blocks, strict=True):
@@ -299,7 +317,7 @@ class Program:
                 copied.vars[name] = copy.copy(variable)
                 copied.vars[name].block = copied
             for op in block.ops:
-                if for_test and op.role not in kept:
+                if for_test and (op.role not in kept or op in counting):
                     continue
                 copied.ops.append(op := copy.copy(op))
                 op.block, op.attrs = copied, dict(op.attrs)
@@ -308,13 +326,28 @@ class Program:
                     op.attrs["is_test"] = True
         return twin
 
+    def _schedule_counting(self) -> set[Operator]:
+        """The operators that advance a step count on which a learning rate depends."""
+        block = self.global_block()
+        updates = [op for each in self.blocks for op in each.ops if op.is_update]
+        rates = [name for op in updates for name in op.input("LearningRate")]
+        return {
+            op
+            for op in needed_operators(block, [SCHEDULE_COUNTER, *rates])
+            if op.type == "increment"
+            and op.input("X") == op.output("Out")
+            and block.var(op.input("X")[0]).persistable
+        }
+
     # The file format sits above this package, so these two import it late.
     @staticmethod
     def parse_from_string(binary_str: bytes) -> Program:
         """The program in the bytes of a model file, checked as `load_inference_model` does."""
         from fluidc.io.program_files import parse_program
 
-        return parse_program(binary_str)
+        program = parse_program(binary_str)
+        program._is_startup = None
+        return program
 
     def serialize_to_string(self) -> bytes:
         """The program in the format of a model file."""

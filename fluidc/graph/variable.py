@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fluidc.errors import warn_once
 from fluidc.graph import truth
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType, as_var_type
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from fluidc.graph.program import Block, Operator
 
 GRAD_SUFFIX = "@GRAD"
+_READ_BY_MINIMIZE = ("trainable", "stop_gradient", "optimize_attr", "regularizer")
 
 
 def _built_by(builder: str, *leading: Any) -> Callable[..., Variable]:
@@ -67,6 +69,23 @@ class Variable:
     def persistable(self, value: bool) -> None:
         self._persistable = bool(value)
         self.block.program._changed()
+
+    @property
+    def requires_grad(self) -> Any:
+        """PyTorch's flag. It is kept if set, but has no effect."""
+        if "requires_grad" not in vars(self):
+            raise AttributeError("a Variable has no requires_grad; see stop_gradient and trainable")
+        return vars(self)["requires_grad"]
+
+    @requires_grad.setter
+    def requires_grad(self, value: Any) -> None:
+        remedy = "trainable" if isinstance(self, Parameter) else "stop_gradient"
+        setting = bool(value) if isinstance(self, Parameter) else not value
+        warn_once(
+            f"requires_grad is PyTorch's, and has no effect here. Set {remedy} = {setting} "
+            "before minimize"
+        )
+        vars(self)["requires_grad"] = value
 
     @property
     def grad_name(self) -> str:
@@ -130,6 +149,12 @@ class Variable:
 class Parameter(Variable):
     """A persistable variable that optimizers update."""
 
+    trainable: bool
+    optimize_attr: dict[str, Any]
+    regularizer: Any
+    do_model_average: bool | None
+    gradient_clip_attr: Any
+
     def __init__(
         self,
         block: Block,
@@ -144,11 +169,49 @@ class Parameter(Variable):
         super().__init__(block, name, shape, dtype, persistable=True)
         if not self.shape or min(self.shape) < 0:
             raise ValueError(f"parameter '{name}' needs a fully known shape, but has {list(shape)}")
-        self.trainable = trainable
-        self.optimize_attr = optimize_attr or {"learning_rate": 1.0}
-        self.regularizer = regularizer
-        self.do_model_average = do_model_average
-        self.gradient_clip_attr: Any = None
+        self._set_training(trainable, optimize_attr, regularizer, do_model_average)
+
+    def _set_training(
+        self,
+        trainable: bool,
+        optimize_attr: dict[str, Any] | None,
+        regularizer: Any,
+        do_model_average: bool | None,
+    ) -> None:
+        """Replace all that decides how a later `minimize` trains it. This never warns."""
+        vars(self).update(
+            trainable=trainable,
+            stop_gradient=False,
+            optimize_attr=optimize_attr or {"learning_rate": 1.0},
+            regularizer=regularizer,
+            do_model_average=do_model_average,
+            gradient_clip_attr=None,
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A parameter that is still being made has no `trainable` yet.
+        if name in _READ_BY_MINIMIZE and "trainable" in vars(self):
+            self._warn_if_too_late(name, value)
+        super().__setattr__(name, value)
+
+    def _warn_if_too_late(self, name: str, value: Any) -> None:
+        is_flag = name in ("trainable", "stop_gradient")
+        old = getattr(self, name)
+        if bool(value) == bool(old) if is_flag else value is old:
+            return
+        updates = [op for block in self.block.program.blocks for op in block.ops if op.is_update]
+        is_trained = any(op.input("Param") == [self.name] for op in updates)
+        if is_flag:
+            should_train = bool(value) if name == "trainable" else not value and self.trainable
+            is_too_late = bool(updates) and should_train != is_trained
+        else:
+            is_too_late = is_trained
+        if is_too_late:
+            warn_once(
+                f"{name} is changed after minimize, which has already settled how each parameter "
+                "trains; only a later minimize sees it. Set it before minimize, or give each "
+                "minimize a parameter_list"
+            )
 
 
 def normal_shape(shape: Sequence[int | None]) -> tuple[int, ...]:

@@ -3,9 +3,10 @@
 import warnings
 from typing import Any
 
+from fluidc.graph.dtypes import as_var_type
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit
-from fluidc.layers.creation import cast, write
+from fluidc.layers.creation import write
 from fluidc.ops.activations import slope_shape
 from fluidc.training.initializer import ConstantInitializer
 
@@ -157,6 +158,7 @@ def log1p(x: Variable, out: Variable | None = None, name: str | None = None) -> 
 def pow(x: Variable, factor: float | Variable = 1.0, name: str | None = None) -> Variable:
     """`x ** factor`. A variable `factor` has one element, and gets no gradient."""
     if isinstance(factor, Variable):
+        factor.stop_gradient = True
         return emit("pow", {"X": x, "FactorTensor": factor}, name)
     return _apply("pow", x, name, factor=factor)
 
@@ -317,5 +319,9 @@ def log_softmax(
     input: Variable, axis: int | None = None, dtype: Any = None, name: str | None = None
 ) -> Variable:
     """`x - log(sum(exp(x)))` along `axis` (by default the last), after any cast to `dtype`."""
-    x = input if dtype is None else cast(input, dtype)
-    return emit("log_softmax", {"X": x}, name, axis=-1 if axis is None else axis)
+    layer, x = Layer("log_softmax", name), check_variable(input, "input", "log_softmax")
+    if dtype is not None:
+        types = {"in_dtype": int(x.dtype), "out_dtype": int(as_var_type(dtype))}
+        x = layer.op("cast", {"X": x}, types)
+    layer.skip_name()  # Fluid's softmax.
+    return layer.op("log_softmax", {"X": x}, {"axis": -1 if axis is None else axis})

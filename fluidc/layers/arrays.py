@@ -21,16 +21,21 @@ def _check_index(i: Any, layer: str) -> Variable:
     return i
 
 
+def _new_array(layer: Layer, dtype: Any) -> Variable:
+    return layer.variable_named(f"{layer.name}.out", dtype=dtype, type=VarType.LOD_TENSOR_ARRAY)
+
+
 def create_array(dtype: Any) -> Variable:
     """An array of tensors, which starts each run empty."""
-    return Layer("array").variable(dtype=dtype, type=VarType.LOD_TENSOR_ARRAY)
+    return _new_array(Layer("array"), dtype)
 
 
 def array_write(x: Variable, i: Variable, array: Variable | None = None) -> Variable:
     """`array[i] = x`, in a new array unless one is given; returns the array."""
-    target = None if array is None else _check_array(array, "array_write")
+    layer, dtype = Layer("array_write"), check_variable(x, "x", "array_write").dtype
+    target = _new_array(layer, dtype) if array is None else _check_array(array, layer.kind)
     inputs = {"X": x, "I": _check_index(i, "array_write")}
-    return Layer("array_write").op("write_to_array", inputs, outputs={"Out": target})
+    return layer.op("write_to_array", inputs, outputs={"Out": target})
 
 
 def array_read(array: Variable, i: Variable) -> Variable:
@@ -41,7 +46,8 @@ def array_read(array: Variable, i: Variable) -> Variable:
 
 def array_length(array: Variable) -> Variable:
     """One more than the highest index written, as int64 `[1]`."""
-    length = emit("lod_array_length", {"X": _check_array(array, "array_length")})
+    inputs = {"X": _check_array(array, "array_length")}
+    length = Layer("array_length").op("lod_array_length", inputs)
     length.stop_gradient = True
     return length
 

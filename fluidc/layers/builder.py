@@ -10,11 +10,24 @@ from fluidc.graph.dtypes import FLOATS, as_var_type
 from fluidc.graph.program import Block
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.ops import OPERATORS
-from fluidc.ops.registry import parameter_name
+from fluidc.ops.registry import Spec, parameter_name
 from fluidc.training.initializer import ConstantInitializer, Initializer, XavierInitializer
 from fluidc.training.param_attr import ParamAttr
 
 Inputs = Mapping[str, Variable | Sequence[Variable] | None]
+
+# Fluid numbers a layer's results, `tmp_0` and so on, in the order in which it declares them. For
+# these operators that is not the order of their slots, and a fetch by name would show it.
+_DECLARED_FIRST = {
+    "batch_norm": ("SavedMean", "SavedVariance"),
+    "beam_search": ("selected_scores",),
+    "gru_unit": ("Gate", "ResetHiddenPrev"),
+    "huber_loss": ("Residual",),
+    "layer_norm": ("Mean", "Variance"),
+    "linear_chain_crf": ("Alpha", "EmissionExps", "TransitionExps"),
+    "lstm_unit": ("C",),
+    "smooth_l1_loss": ("Diff",),
+}
 
 
 def current_block() -> Block:
@@ -25,6 +38,15 @@ def check_variable(value: Any, argument: str, layer: str) -> Variable:
     if not isinstance(value, Variable):
         raise TypeError(f"{layer}: {argument} must be a Variable, but is a {type(value).__name__}")
     return value
+
+
+def temporary(key: str, **declaration: Any) -> Variable:
+    """A new variable of the current block: `key_0`, or else the next number that is free."""
+    block, name = current_block(), unique_name.generate(key)
+    # After `unique_name.guard()` a name can come up twice in one program.
+    while block._find_var_recursive(name) is not None:
+        name = unique_name.generate(key)
+    return block.create_var(name, **declaration)
 
 
 class Layer:
@@ -38,11 +60,17 @@ class Layer:
 
     def variable(self, **declaration: Any) -> Variable:
         """A new temporary in the current block."""
-        block, name = current_block(), unique_name.generate(f"{self.name}.tmp")
-        # After `unique_name.guard()` a name can come up twice in one program.
-        while block._find_var_recursive(name) is not None:
-            name = unique_name.generate(f"{self.name}.tmp")
-        return block.create_var(name, **declaration)
+        return temporary(f"{self.name}.tmp", **declaration)
+
+    def skip_name(self) -> None:
+        """Pass over the number of a temporary that only Fluid has."""
+        unique_name.generate(f"{self.name}.tmp")
+
+    def variable_named(self, name: str | None, **declaration: Any) -> Variable:
+        """For the few results to which Fluid gives a name as it is, if there is one to spare."""
+        if name is None or current_block()._find_var_recursive(name) is not None:
+            return self.variable(**declaration)
+        return current_block().create_var(name, **declaration)
 
     def parameter(
         self,
@@ -51,23 +79,29 @@ class Layer:
         dtype: Any,
         is_bias: bool = False,
         default_initializer: Initializer | None = None,
+        is_repeat: bool = False,
     ) -> Parameter:
-        """The parameter that `attr` describes; a name used before gives the same parameter."""
+        """The parameter that `attr` describes; a name used before gives the same parameter.
+
+        As in Fluid, the first `attr` initializes it and the last decides how it trains. A cell's
+        later steps pass `is_repeat`, which leaves the parameter as it is.
+        """
         attr = ParamAttr._to_attr(attr)
         if not isinstance(attr, ParamAttr):
             argument = "bias_attr" if is_bias else "param_attr"
             raise ValueError(f"{self.kind}: {argument} must describe one parameter, but is {attr}")
         name = attr.name or unique_name.generate(f"{self.name}.{'b' if is_bias else 'w'}")
-        parameter = current_block().create_parameter(
-            name,
-            shape,
-            dtype,
-            trainable=attr.trainable,
-            optimize_attr={"learning_rate": attr.learning_rate},
-            regularizer=attr.regularizer,
-            do_model_average=attr.do_model_average,
-        )
+        options = {
+            "trainable": attr.trainable,
+            "optimize_attr": {"learning_rate": attr.learning_rate},
+            "regularizer": attr.regularizer,
+            "do_model_average": attr.do_model_average,
+        }
+        parameter = current_block().create_parameter(name, shape, dtype, **options)
+        if not is_repeat:
+            parameter._set_training(**options)
         startup = default_startup_program().global_block()
+        startup.program._is_startup = True
         is_new = not startup.has_var(name)
         twin = startup.create_parameter(name, shape, dtype, trainable=attr.trainable)
         if is_new:
@@ -100,22 +134,30 @@ class Layer:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{self.kind}: {error}{listing}\n  built at {user_line()}") from None
 
-        made = {}
-        for name, slot_specs in specs.items():
-            existing = (outputs or {}).get(name)
-            if existing is None:
-                made[name] = [self.variable(**spec._asdict()) for spec in slot_specs]
-                continue
-            made[name] = [check_variable(v, "the output", self.kind) for v in _listed(existing)]
-            for variable, spec in zip(made[name], slot_specs, strict=True):
-                if not variable.is_data and not (variable.persistable and variable.shape):
-                    variable.shape, variable.dtype = spec.shape, spec.dtype
-                    variable.lod_level = spec.lod_level or 0
+        slots = [*specs, *definition.spare]
         dtype = next((spec.dtype for slot_specs in specs.values() for spec in slot_specs), None)
-        spare = {name: self.variable(dtype=dtype, stop_gradient=True) for name in definition.spare}
-        current_block().append_op(type, given, {**made, **spare}, attrs)
+        made = {}
+        for name in dict.fromkeys([*_DECLARED_FIRST.get(type, ()), *slots]):
+            if name in specs:
+                made[name] = self._outputs(specs[name], (outputs or {}).get(name))
+            else:
+                made[name] = [self.variable(dtype=dtype, stop_gradient=True)]
+        current_block().append_op(type, given, {name: made[name] for name in slots}, attrs)
+        if definition.is_random and default_startup_program() is not default_main_program():
+            default_startup_program()._is_startup = True
         results = [made[s.name] if s.many else made[s.name][0] for s in definition.outputs]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _outputs(self, specs: Sequence[Spec], existing: Any) -> list[Variable]:
+        """The variables of one output slot: new ones, or else `existing` with these specs."""
+        if existing is None:
+            return [self.variable(**spec._asdict()) for spec in specs]
+        variables = [check_variable(v, "the output", self.kind) for v in _listed(existing)]
+        for variable, spec in zip(variables, specs, strict=True):
+            if not variable.is_data and not (variable.persistable and variable.shape):
+                variable.shape, variable.dtype = spec.shape, spec.dtype
+                variable.lod_level = spec.lod_level or 0
+        return variables
 
     def _check_input(self, value: Any, argument: str) -> None:
         variable = check_variable(value, argument, self.kind)
@@ -143,3 +185,9 @@ def _listed(values: Any) -> list[Any]:
 def emit(type: str, inputs: Inputs, name: str | None = None, **attrs: Any) -> Any:
     """Append one operator, as a layer of its own."""
     return Layer(type, name).op(type, inputs, attrs)
+
+
+def emit_named(type: str, inputs: Inputs, name: str | None, **attrs: Any) -> Variable:
+    """As `emit`, where the result itself takes `name`."""
+    layer = Layer(type, name)
+    return layer.op(type, inputs, attrs, {"Out": layer.variable_named(name)})

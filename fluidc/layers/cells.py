@@ -193,7 +193,7 @@ class _Unit:
                     # Declaring it again checks its shape, and brings it into a later program.
                     own.name = known.name
                 self._parameters[role + suffix] = layer.parameter(
-                    own, shape, self._dtype, is_bias=role == "bias"
+                    own, shape, self._dtype, is_bias=role == "bias", is_repeat=known is not None
                 )
 
     def _affine(self, suffix: str, x: Variable, h: Variable) -> Variable:

@@ -11,7 +11,7 @@ from fluidc.graph.program import Block
 from fluidc.graph.variable import Variable
 from fluidc.layers import utils
 from fluidc.layers.builder import Layer, check_variable, current_block, emit
-from fluidc.layers.creation import assign, fill_constant
+from fluidc.layers.creation import assign, carry, fill_constant
 from fluidc.layers.unnamed import Numbering, names_depend_on_order
 from fluidc.passes.lower import outer_names
 
@@ -100,7 +100,7 @@ def while_loop(
         ]
         for value, own in zip(new, old, strict=True):
             if value is not own:
-                assign(value, own)
+                carry(value, own)
         assign(cond(*loop_vars), running)
     return loop_vars
 
@@ -134,7 +134,7 @@ def cond(
                 if len(merged) < len(values):
                     with default_main_program()._in_block(outer):
                         merged.append(layer.variable(type=value.type, stop_gradient=True))
-                    assign(value, merged[position])
+                    carry(value, merged[position])
                 else:
                     _merge(value, merged[position])
     _check_same_structure(returned)
@@ -153,7 +153,7 @@ def _check_same_structure(returned: list[Any]) -> None:
 def _merge(value: Variable, target: Variable) -> None:
     """Assign the second branch's result. Sizes in which the branches differ become unknown."""
     first = target.shape
-    assign(value, target)
+    carry(value, target)
     if len(first) == len(value.shape):
         target.shape = tuple(a if a == b else -1 for a, b in zip(first, value.shape, strict=True))
     else:

@@ -11,7 +11,6 @@ from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
 from fluidc.graph.variable import Parameter, Variable, normal_shape
 from fluidc.layers.builder import Inputs, Layer, check_variable, current_block, emit
 from fluidc.layers.integers import Integers, attribute_and_inputs
-from fluidc.layers.utils import flatten
 from fluidc.training.initializer import ConstantInitializer, Initializer
 from fluidc.training.param_attr import ParamAttr
 
@@ -41,20 +40,23 @@ __all__ = [
 def write(
     layer: Layer, type: str, inputs: Inputs, attrs: Mapping[str, Any], out: Variable | None
 ) -> Variable:
-    """Append an operator that writes to `out`, if given, and let gradients flow through `out`."""
-    result = layer.op(type, inputs, attrs, {"Out": out})
-    if result.dtype in FLOATS and not all(x.stop_gradient for x in flatten(inputs)):
-        result.stop_gradient = False
-    return result
+    """Append an operator that writes to `out`, if given, which keeps its `stop_gradient`."""
+    return layer.op(type, inputs, attrs, {"Out": out})
+
+
+def carry(value: Variable, target: Variable) -> None:
+    """Hand a value out of a branch or to a loop's next step. Unlike `assign`, gradients follow."""
+    assign(value, target)
+    if target.dtype in FLOATS and not value.stop_gradient:
+        target.stop_gradient = False
 
 
 def constant(
     layer: Layer, type: str, inputs: Inputs, attrs: Mapping[str, Any], out: Variable | None = None
 ) -> Variable:
-    """Append an operator whose result has no gradient. A given `out` keeps its `stop_gradient`."""
+    """Append an operator whose result has no gradient. As in Fluid, that goes for `out` too."""
     result = layer.op(type, inputs, attrs, {"Out": out})
-    if out is None:
-        result.stop_gradient = True
+    result.stop_gradient = True
     return result
 
 
@@ -130,7 +132,10 @@ def autoincreased_step_counter(
 
 
 def assign(input: Variable | np.ndarray[Any, Any], output: Variable | None = None) -> Variable:
-    """Copy a variable or a NumPy array to `output`, or else to a new variable."""
+    """Copy a variable or a NumPy array to `output`, or else to a new variable.
+
+    `output` keeps its `stop_gradient`, which constants such as `fill_constant` have set.
+    """
     layer = Layer("assign")
     if isinstance(input, Variable):
         return write(layer, "assign", {"X": input}, {}, output)
@@ -155,6 +160,7 @@ def cast(x: Variable, dtype: Any) -> Variable:
 def _fill(
     layer: Layer, shape: Integers, dtype: Any, value: float | Variable, out: Variable | None
 ) -> Variable:
+    out = layer.variable() if out is None else out
     sizes, inputs = shape_arguments(layer, shape)
     if isinstance(value, Variable):
         inputs, value = {**inputs, "ValueTensor": value}, 0
@@ -223,9 +229,9 @@ def full(
 ) -> Variable:
     """A tensor in which every element is `fill_value`; float32 by default."""
     check_device(device)
-    result = _fill(
-        Layer("full", name), shape, "float32" if dtype is None else dtype, fill_value, out
-    )
+    layer = Layer("full", name)
+    out = layer.variable() if out is None else out
+    result = fill_constant(shape, "float32" if dtype is None else dtype, fill_value, out=out)
     result.stop_gradient = stop_gradient
     return result
 

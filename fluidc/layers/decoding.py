@@ -10,7 +10,7 @@ from fluidc.layers import utils
 from fluidc.layers.arrays import array_write, create_array, tensor_array_to_tensor
 from fluidc.layers.builder import check_variable, current_block, emit
 from fluidc.layers.control_flow import While
-from fluidc.layers.creation import arange, assign, cast, fill_constant, zeros_like
+from fluidc.layers.creation import arange, assign, carry, cast, fill_constant, zeros_like
 from fluidc.layers.decode_helpers import DecodeHelper, TrainingHelper, swap_batch_and_time
 from fluidc.layers.elementwise import (
     elementwise_max,
@@ -144,7 +144,7 @@ def _overwrite(old: Any, new: Any) -> None:
     moving = {target.name for target in targets}
     values = [assign(value) if value.name in moving else value for value in values]
     for target, value in zip(targets, values, strict=True):
-        assign(value, target)
+        carry(value, target)
 
 
 def _check_nested_alike(old: Any, new: Any, what: str) -> None:

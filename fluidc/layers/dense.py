@@ -76,4 +76,5 @@ def matmul(
 
 def bmm(x: Variable, y: Variable, name: str | None = None) -> Variable:
     """`[B, M, K]` by `[B, K, N]` is `[B, M, N]`."""
-    return matmul(x, y, name=name)
+    attrs = {"transpose_X": False, "transpose_Y": False, "alpha": 1.0}
+    return Layer("bmm", name).op("matmul", {"X": x, "Y": y}, attrs)

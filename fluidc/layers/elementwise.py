@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, emit
+from fluidc.layers.builder import Layer, emit, emit_named, temporary
 from fluidc.layers.creation import constant, write
 
 __all__ = [
@@ -114,10 +114,8 @@ def elementwise_floordiv(
     return _arithmetic("elementwise_floordiv", x, y, axis, act, name)
 
 
-def _compare(
-    type: str, x: Variable, y: Variable, cond: Variable | None, name: str | None = None
-) -> Variable:
-    return constant(Layer(type, name), type, {"X": x, "Y": y}, {}, cond)
+def _compare(type: str, x: Variable, y: Variable, cond: Variable | None) -> Variable:
+    return constant(Layer(type), type, {"X": x, "Y": y}, {}, cond)
 
 
 def less_than(
@@ -154,7 +152,7 @@ def not_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variabl
 
 def elementwise_equal(x: Variable, y: Variable, name: str | None = None) -> Variable:
     """`x == y`."""
-    return _compare("equal", x, y, None, name)
+    return constant(Layer("elementwise_equal", name), "equal", {"X": x, "Y": y}, {})
 
 
 def _logical(type: str, out: Variable | None, name: str | None, **inputs: Variable) -> Variable:
@@ -220,7 +218,7 @@ def sum(x: Variable | Sequence[Variable]) -> Variable:
 
 def clip(x: Variable, min: float, max: float, name: str | None = None) -> Variable:
     """`x`, limited to `[min, max]`."""
-    return emit("clip", {"X": x}, name, min=float(min), max=float(max))
+    return emit_named("clip", {"X": x}, name, min=float(min), max=float(max))
 
 
 def clamp(
@@ -230,13 +228,19 @@ def clamp(
     output: Variable | None = None,
     name: str | None = None,
 ) -> Variable:
-    """As `clip`; a bound may be left out, or be a variable of shape `[1]`."""
+    """As `clip`; a bound may be left out, or be a variable of shape `[1]`.
+
+    As in Fluid, such a variable has its `stop_gradient` set.
+    """
     if min is None and max is None:
         raise ValueError("clamp: at least one of min and max must be given")
     layer, attrs = Layer("clamp", name), {"min": -math.inf, "max": math.inf}
     for side, bound, type in (("min", min, "elementwise_max"), ("max", max, "elementwise_min")):
         if isinstance(bound, Variable):
-            input = layer.op(type, {"X": input, "Y": bound})
+            bound.stop_gradient = True
+            input = layer.op(
+                type, {"X": input, "Y": bound}, outputs={"Out": temporary("clamp.bound")}
+            )
         elif bound is not None:
             attrs[side] = float(bound)
     return write(layer, "clip", {"X": input}, attrs, output)
@@ -244,7 +248,7 @@ def clamp(
 
 def clip_by_norm(x: Variable, max_norm: float, name: str | None = None) -> Variable:
     """`x * min(1, max_norm / norm)`, with the Euclidean norm of all of `x`."""
-    return emit("clip_by_norm", {"X": x}, name, max_norm=float(max_norm))
+    return emit_named("clip_by_norm", {"X": x}, name, max_norm=float(max_norm))
 
 
 def addcmul(

@@ -43,17 +43,17 @@ def auc(
     """
     if curve != "ROC" or topk != 1:
         raise UnsupportedError("auc: only curve='ROC' and topk=1 are supported")
-    layer, areas, histograms = Layer("auc"), [], []
+    layer, histograms = Layer("auc"), []
+    overall, recent = layer.variable(), layer.variable()
     num_thresholds = integer(num_thresholds, "num_thresholds", "auc")
-    for steps in (integer(slide_steps, "slide_steps", "auc"), 0):
+    for area, steps in (recent, integer(slide_steps, "slide_steps", "auc")), (overall, 0):
         shape = histogram_shape(num_thresholds, steps)
         positives, negatives = (create_global_var(shape, 0, "int64", True) for _ in range(2))
-        area, *_ = layer.op(
+        layer.op(
             "auc",
             {"Predict": input, "Label": label, "StatPos": positives, "StatNeg": negatives},
             {"curve": curve, "num_thresholds": num_thresholds, "slide_steps": steps},
-            {"StatPosOut": positives, "StatNegOut": negatives},
+            {"AUC": area, "StatPosOut": positives, "StatNegOut": negatives},
         )
-        areas.append(area)
         histograms += [positives, negatives]
-    return areas[1], areas[0], histograms
+    return overall, recent, histograms

@@ -9,9 +9,9 @@ import numpy as np
 from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import VarType, as_var_type
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.layers.builder import Layer, check_variable, emit, temporary
 from fluidc.layers.integers import Integers, attribute_and_inputs, integer, integer_list
-from fluidc.layers.shaping import reverse, squeeze, unsqueeze
+from fluidc.layers.shaping import squeeze, unsqueeze
 
 __all__ = [
     "gather",
@@ -35,9 +35,15 @@ Bound = int | Variable
 
 
 def _window(
-    x: Variable, axes: Sequence[int], dropped: Sequence[int] = (), **bounds: Integers
+    x: Variable,
+    axes: Sequence[int],
+    dropped: Sequence[int] = (),
+    out: Variable | None = None,
+    **bounds: Integers,
 ) -> Variable:
-    layer = Layer("strided_slice" if "strides" in bounds else "slice")
+    layer = Layer(
+        "strided_slice" if "strides" in bounds else "slice", None if out is None else out.name
+    )
     if check_variable(x, "input", layer.kind).type == VarType.LOD_TENSOR_ARRAY:
         raise UnsupportedError("a tensor array cannot be sliced or subscripted; use array_read")
     axes = integer_list(axes, "axes", layer.kind)
@@ -53,7 +59,7 @@ def _window(
         for position, entry in enumerate(entries[: len(axes)]):
             if isinstance(entry, Variable):
                 flags[position] = -1
-    return layer.op(layer.kind, inputs, attrs)
+    return layer.op(layer.kind, inputs, attrs, {"Out": out})
 
 
 def slice(input: Variable, axes: Sequence[int], starts: Integers, ends: Integers) -> Variable:
@@ -95,7 +101,9 @@ def _bounds(part: Any) -> tuple[Bound, Bound, Bound]:
     """The start, end and stride that make Fluid's operators read what NumPy does."""
     if not isinstance(part, builtins.slice):
         index = _bound(part)
-        return index, (index + 1 if isinstance(index, Variable) or index != -1 else _END), 1
+        if isinstance(index, Variable):
+            return index, emit("scale", {"X": index}, f"{index.name}_next", bias=1.0), 1
+        return index, _END if index == -1 else index + 1, 1
     step = 1 if part.step is None else _bound(part.step)
     if isinstance(step, Variable) and (part.start is None or part.stop is None):
         raise TypeError("a slice whose step is a Variable needs both a start and a stop")
@@ -117,14 +125,18 @@ def subscript(x: Variable, item: Any) -> Variable:
     """`x[item]` as in NumPy's basic indexing, except that a single element has the shape `[1]`."""
     parts = _one_part_per_axis(item, len(x.shape))
     by_axis = dict(enumerate(part for part in parts if part is not None))
+    # As in Fluid, the results are named after `x`, and take no layer's number.
+    source = x.name
     if mirrored := [axis for axis, part in by_axis.items() if _is_whole(part, (-1,))]:
-        x = reverse(x, mirrored)
+        out = temporary(f"{source}_slice_reverse")
+        x = Layer("reverse", out.name).op("reverse", {"X": x}, {"axis": mirrored}, {"Out": out})
     dropped = [axis for axis, part in by_axis.items() if not isinstance(part, builtins.slice)]
     if axes := [axis for axis, part in by_axis.items() if not _is_whole(part, (None, 1, -1))]:
         starts, ends, steps = zip(*(_bounds(by_axis[axis]) for axis in axes), strict=True)
         is_plain = all(isinstance(step, int) and step == 1 for step in steps)
         strides = {} if is_plain else {"strides": steps}
-        x = _window(x, axes, dropped, starts=starts, ends=ends, **strides)
+        out = temporary(f"{source}_slice" if is_plain else f"{source}_strided_slice")
+        x = _window(x, axes, dropped, out, starts=starts, ends=ends, **strides)
     kept = [part for part in parts if part is None or isinstance(part, builtins.slice)]
     if inserted := [axis for axis, part in enumerate(kept) if part is None]:
         x = unsqueeze(x, inserted)

@@ -43,4 +43,6 @@ def attribute_and_inputs(
 
 def _constant(layer: Layer, value: int) -> Variable:
     attrs = {"shape": [1], "dtype": int(VarType.INT32), "value": float(value)}
-    return layer.op("fill_constant", {}, {**attrs, "str_value": str(value)})
+    # As in Fluid, it takes a name from `layer` and a number from the fill_constant layers.
+    out = {"Out": layer.variable()}
+    return Layer("fill_constant").op("fill_constant", {}, {**attrs, "str_value": str(value)}, out)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from fluidc.graph.cautions import check_projection
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.layers.builder import Layer, check_variable, current_block, emit
 from fluidc.layers.cells import renamed
 from fluidc.layers.dense import fc
 from fluidc.ops.lod_recurrent import ACTIVATIONS
@@ -145,7 +146,8 @@ def dynamic_lstmp(
     """`dynamic_lstm` whose state is `proj_activation(h @ W_proj)`, `[tokens, proj_size]`.
 
     Returns that projection and c, each clipped to its limit if one is given. If `param_attr` has
-    a name, W_proj takes it with the suffix `_proj`.
+    a name, W_proj takes it with the suffix `_proj`. Paddle applies `cell_activation` in place of
+    any `proj_activation` but identity, so it warns if the two differ.
     """
     layer, hidden = Layer("lstmp", name), _hidden_size("dynamic_lstmp", size, 4)
     attrs: dict[str, Any] = _check_activations(
@@ -168,7 +170,11 @@ def dynamic_lstmp(
         "Bias": layer.parameter(bias_attr, [1, hidden * (7 if use_peepholes else 4)], dtype, True),
     }
     options = {"use_peepholes": bool(use_peepholes), "is_reverse": bool(is_reverse), **attrs}
-    return layer.op("lstmp", inputs, options)
+    results = layer.op("lstmp", inputs, options)
+    op = current_block().ops[-1]
+    check_projection(op)
+    op.is_checked = True
+    return results
 
 
 def lstm_unit(

@@ -81,7 +81,7 @@ def _encode(type: str, ids: Variable, depth: int | Variable, allow_out_of_range:
         dtype=int(VarType.FP32),
         allow_out_of_range=bool(allow_out_of_range),
     )
-    out.stop_gradient = True
+    out.stop_gradient = type == "one_hot"  # As in Fluid. Ids have no gradient either way.
     return out
 
 

@@ -155,7 +155,8 @@ def label_smooth(
 ) -> Variable:
     """`(1 - epsilon) * label + epsilon * prior_dist`, in the dtype of `label`.
 
-    The prior is `[1, C]`, and uniform by default. No gradient passes through.
+    The prior is `[1, C]`, and uniform by default. No gradient passes through, and as in Fluid,
+    `label` has its `stop_gradient` set.
     """
     if not 0 <= epsilon <= 1:
         raise ValueError(f"label_smooth: epsilon must be in [0, 1], but is {epsilon}")
@@ -164,4 +165,5 @@ def label_smooth(
         check_variable(label, "label", "label_smooth").dtype,
     ):
         raise ValueError(f"label_smooth: dtype must be that of {label}, but is {dtype}")
+    label.stop_gradient = True
     return emit("label_smooth", {"X": label, "PriorDist": prior_dist}, name, epsilon=float(epsilon))

@@ -101,7 +101,9 @@ def batch_norm(
     """`act(g * (x - mean) / sqrt(variance + epsilon) + b)` for each channel.
 
     Training takes the batch's statistics, and updates `moving = momentum * moving +
-    (1 - momentum) * batch`. Testing and `use_global_stats` take the moving ones.
+    (1 - momentum) * batch`. Testing and `use_global_stats` take the moving ones. As in Fluid,
+    training passes a batch with one value for each channel through unchanged. With `in_place`,
+    the result before `act` overwrites `input`.
     """
     layer = Layer("batch_norm", name)
     if param_attr is False or bias_attr is False:
@@ -128,7 +130,12 @@ def batch_norm(
     else:
         attrs["momentum"] = float(momentum)
     moving = {"MeanOut": inputs["Mean"], "VarianceOut": inputs["Variance"]}
-    return layer.activation(layer.op("batch_norm", inputs, attrs, moving)[0], act)
+    # Under the name of an input that has `stop_gradient`, the result would not train g and b.
+    target = input if in_place and not input.stop_gradient else None
+    out = layer.op("batch_norm", inputs, attrs, {"Y": target, **moving})[0]
+    if in_place and target is None:
+        layer.op("assign", {"X": out}, outputs={"Out": input})
+    return layer.activation(out, act)
 
 
 def group_norm(

@@ -34,9 +34,13 @@ def _integer_code(dtype: Any) -> int:
 
 
 def _draw(
-    type: str, shape: Integers, out: Variable | None = None, name: str | None = None, **attrs: Any
+    type: str,
+    shape: Integers,
+    out: Variable | None = None,
+    layer: Layer | None = None,
+    **attrs: Any,
 ) -> Variable:
-    layer = Layer(type, name)
+    layer = layer or Layer(type)
     sizes, inputs = shape_arguments(layer, shape)
     return layer.op(type, inputs, {"shape": sizes, **attrs}, {"Out": out})
 
@@ -114,7 +118,7 @@ def randn(
     """Standard normal; float32 by default."""
     check_device(device)
     code = _float_code("float32" if dtype is None else dtype)
-    result = _draw("gaussian_random", shape, out, name, dtype=code)
+    result = _draw("gaussian_random", shape, out, Layer("randn", name), dtype=code)
     result.stop_gradient = stop_gradient
     return result
 
@@ -136,7 +140,10 @@ def randint(
     if low >= high:
         raise ValueError(f"randint: high must be above low, but they are {high} and {low}")
     code, shape = _integer_code("int64" if dtype is None else dtype), shape or [1]
-    result = _draw("randint", shape, out, name, dtype=code, low=low, high=high, seed=seed)
+    layer = Layer("randint", name)
+    if out is None and name is not None:
+        out = layer.variable_named(name)
+    result = _draw("randint", shape, out, layer, dtype=code, low=low, high=high, seed=seed)
     result.stop_gradient = stop_gradient
     return result
 

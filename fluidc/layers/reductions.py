@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, emit
+from fluidc.layers.builder import Layer, emit, emit_named
 from fluidc.layers.creation import constant, write
 
 __all__ = [
@@ -102,14 +102,15 @@ def logsumexp(
     name: str | None = None,
 ) -> Variable:
     """`log(sum(exp(x)))` along the axes `dim`, without overflow."""
-    layer, limit = Layer("logsumexp", name), float(np.finfo(np.float32).max)
+    # In Fluid these are the layers exp, reduce_sum and log, whose numbers later names depend on.
+    layer, limit = Layer("logsumexp", "logsumexp"), float(np.finfo(np.float32).max)
     # The shift cancels, so it needs no gradient. It is kept finite because inf - inf is NaN.
-    largest = reduce_max(x, dim, keep_dim=True)
+    largest = reduce_max(x, dim, keep_dim=True, name=layer.name)
     shift = constant(layer, "clip", {"X": largest}, {"min": -limit, "max": limit})
-    terms = layer.op("exp", {"X": layer.op("elementwise_sub", {"X": x, "Y": shift})})
+    terms = emit("exp", {"X": layer.op("elementwise_sub", {"X": x, "Y": shift})})
     logarithm = layer.op("log", {"X": reduce_sum(terms, dim, keepdim)})
-    inputs = {"X": logarithm, "Y": reduce_sum(shift, dim, keepdim)}
-    return write(layer, "elementwise_add", inputs, {}, out)
+    inputs = {"X": logarithm, "Y": reduce_sum(shift, dim, keepdim, name=layer.name)}
+    return write(Layer("log", name), "elementwise_add", inputs, {}, out)
 
 
 def cumsum(
@@ -125,7 +126,7 @@ def cumsum(
 
 def dot(x: Variable, y: Variable, name: str | None = None) -> Variable:
     """`sum(x * y)` along the last axis: two of `[..., D]` give `[..., 1]`."""
-    return emit("dot", {"X": x, "Y": y}, name)
+    return emit_named("dot", {"X": x, "Y": y}, name)
 
 
 def isfinite(x: Variable) -> Variable:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fluidc.errors import UnsupportedError
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, check_variable
+from fluidc.layers.builder import Layer, check_variable, temporary
 from fluidc.layers.integers import integer
 from fluidc.ops.sampled_losses import SAMPLERS
 from fluidc.ops.values import Array
@@ -53,7 +53,8 @@ def sampled_softmax_with_cross_entropy(
     }
     inputs = {"Logits": logits, "Labels": label, **customized}
     *_, sampled, positions = layer.op("sample_logits", inputs, attrs)
-    return layer.op("softmax_with_cross_entropy", {"Logits": sampled, "Label": positions})[1]
+    inputs = {"Logits": sampled, "Label": positions}
+    return layer.op("softmax_with_cross_entropy", inputs, outputs={"Loss": temporary("tmp")})[1]
 
 
 def _class_parameters(
@@ -128,7 +129,7 @@ def nce(
         "is_sparse": bool(is_sparse),
     }
     cost = layer.op("nce", {**inputs, "SampleWeight": sample_weight}, attrs)
-    return layer.op("scale", {"X": cost}, {"scale": 1 / (drawn + 1)})
+    return layer.op("scale", {"X": cost}, {"scale": 1 / (drawn + 1)}, {"Out": temporary("tmp")})
 
 
 def hsigmoid(

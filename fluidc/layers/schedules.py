@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from fluidc.graph import unique_name
 from fluidc.graph.defaults import default_main_program
-from fluidc.graph.program import Role
+from fluidc.graph.program import SCHEDULE_COUNTER, Role
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer
 from fluidc.layers.creation import autoincreased_step_counter
@@ -40,8 +40,12 @@ def _schedule(
         name = unique_name.generate(f"{kept_as}.{curve}") if is_taken else kept_as
         kept = state_variable(name, [1], "float32" if variable is None else variable.dtype)
     with program._in_role(Role.SCHEDULE):
-        step = autoincreased_step_counter("@LR_DECAY_COUNTER@", begin)
-        return Layer(curve).op("schedule", {"Step": step, "Base": variable}, attrs, {"Out": kept})
+        step = autoincreased_step_counter(SCHEDULE_COUNTER, begin)
+        # A test clone does not count, so before any training it finds -1 here.
+        layer = Layer(curve)
+        zero = layer.op("fill_zeros_like", {"X": step})
+        step = layer.op("elementwise_max", {"X": step, "Y": zero})
+        return layer.op("schedule", {"Step": step, "Base": variable}, attrs, {"Out": kept})
 
 
 def _positive(value: float, argument: str) -> float:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fluidc.errors import warn_once
+from fluidc.graph import unique_name
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.layers.builder import Layer, check_variable, current_block, emit, emit_named
 from fluidc.layers.integers import Integers, attribute_and_inputs, integer, integer_list
 
 __all__ = [
@@ -44,13 +46,42 @@ def reshape(
 ) -> Variable:
     """`x` in `shape`, where 0 copies the size at that position and one -1 takes the rest.
 
-    `actual_shape` overrides `shape` in a run. The LoD is kept if the rows are. Nothing is copied
-    either way, so `inplace` changes nothing.
+    `actual_shape` overrides `shape` in a run. The LoD is kept if the rows are. With `inplace`,
+    `x` itself has the new shape from here on.
     """
     layer = Layer("reshape2", name)
     sizes, inputs = attribute_and_inputs(layer, "shape", shape, "Shape", "ShapeTensor")
-    out = layer.op("reshape2", {"X": x, **(inputs or {"Shape": actual_shape})}, {"shape": sizes})
+    inputs = {"X": check_variable(x, "x", "reshape"), **(inputs or {"Shape": actual_shape})}
+    out = layer.op("reshape2", inputs, {"shape": sizes})
+    if inplace and _can_change_shape(x):
+        out = _redirect_reshape(x, out)
     return layer.activation(out, act)
+
+
+def _can_change_shape(x: Variable) -> bool:
+    if x.persistable or x.need_check_feed:
+        reason = "every run expects it in the shape that it was declared with"
+    elif x.block is not current_block():
+        reason = "it belongs outside this loop or branch"
+    else:
+        return True
+    warn_once(
+        f"reshape(inplace=True) leaves '{x.name}' as it is, because {reason}. "
+        "Use the result of reshape, and pass inplace=False"
+    )
+    return False
+
+
+def _redirect_reshape(x: Variable, out: Variable) -> Variable:
+    """Make the reshape that was just built write to its input `x` in place of `out`."""
+    block = current_block()
+    op = block.ops[-1]
+    op.outputs["Out"] = [x.name]
+    del block.vars[out.name]
+    # As in Fluid, XShape records the shape that earlier operators saw.
+    block.var(op.outputs["XShape"][0]).shape = (0, *x.shape)
+    x.shape, x.lod_level = out.shape, out.lod_level
+    return x
 
 
 def squeeze(input: Variable, axes: Sequence[int], name: str | None = None) -> Variable:
@@ -191,7 +222,7 @@ def reverse(x: Variable, axis: int | Sequence[int]) -> Variable:
 
 def flip(input: Variable, dims: Sequence[int], name: str | None = None) -> Variable:
     """`input` backwards along `dims`, with its LoD."""
-    return emit("flip", {"X": input}, name, dims=integer_list(dims, "dims", "flip"))
+    return emit_named("flip", {"X": input}, name, dims=integer_list(dims, "dims", "flip"))
 
 
 def roll(
@@ -200,16 +231,21 @@ def roll(
     """`input` rotated by `shifts` along `dims`, or as one flat vector without them."""
     shifts = integer_list(shifts, "shifts", "roll")
     if dims is not None:
+        unique_name.generate("reshape2")  # Fluid ends with a reshape, which takes a number.
         return emit("roll", {"X": input}, shifts=shifts, dims=integer_list(dims, "dims", "roll"))
-    rolled = roll(reshape(input, [-1]), shifts, 0)
-    out = reshape(rolled, shape(input))
+    layer = Layer("roll")
+    out = layer.variable()
+    rolled = layer.op("roll", {"X": reshape(input, [-1])}, {"shifts": shifts, "dims": [0]})
+    inputs = {"X": rolled, "Shape": layer.op("shape", {"Input": input})}
+    Layer("reshape2").op("reshape2", inputs, {"shape": []}, {"Out": out})
     out.shape = input.shape
     return out
 
 
 def _triangle(kind: str, x: Variable, diagonal: int, name: str | None) -> Variable:
     attrs = {"diagonal": integer(diagonal, "diagonal", kind), "lower": kind == "tril"}
-    return Layer(kind, name).op("tril_triu", {"X": x}, attrs)
+    layer = Layer(kind, name)
+    return layer.op("tril_triu", {"X": x}, attrs, {"Out": layer.variable_named(layer.name)})
 
 
 def tril(input: Variable, diagonal: int = 0, name: str | None = None) -> Variable:
@@ -234,4 +270,6 @@ def size(input: Variable) -> Variable:
 
 def rank(input: Variable) -> Variable:
     """The number of axes, as int32 `[1]`."""
-    return shape(shape(input))
+    layer = Layer("assign")  # Fluid assigns a constant.
+    out = layer.variable()
+    return layer.op("shape", {"Input": layer.op("shape", {"Input": input})}, outputs={"Out": out})

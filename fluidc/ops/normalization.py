@@ -155,13 +155,16 @@ def batch_norm(
     is_test: bool = False,
     use_global_stats: bool = False,
     data_layout: str = "NCHW",
-) -> tuple[Array, Array, Array, Standardized]:
+) -> tuple[Array, Array, Array, Standardized | None]:
     check_floats(x, scale, bias, mean, variance)
     values = _by_channel(x, data_layout)
     for statistic in (mean, variance):
         check_shape("the moving statistics", statistic.shape, values.shape[1:2])
     if is_test or use_global_stats or not x.size:
         centred, spread = values - mean[:, None], variance
+    elif x.size == len(mean):
+        # One value has no spread to divide by, so Fluid leaves it and the statistics alone.
+        return x, mean, variance, None
     else:
         centre = _channel_means(values)
         centred = values - centre[:, None]
@@ -178,13 +181,15 @@ def batch_norm(
 @batch_norm.gradient("X Scale Bias")
 def batch_norm_grad(
     scale: Array,
-    saved: Standardized,
+    saved: Standardized | None,
     d_y: Array,
     *,
     is_test: bool,
     use_global_stats: bool,
     data_layout: str,
 ) -> Gradients:
+    if saved is None:
+        return d_y, np.zeros_like(scale), np.zeros_like(scale)
     (unit, inverse), d = saved, _by_channel(d_y, data_layout)
     d_scale, d_bias = _channel_sums(d * unit), _channel_sums(d)
     if d.size and not (is_test or use_global_stats):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fluidc.errors import EnforceNotMet, UnsupportedError
+from fluidc.graph.cautions import check_projection
 from fluidc.graph.dtypes import VarType
-from fluidc.graph.program import Block, Operator, Program, Role
+from fluidc.graph.program import Block, Operator, Program
 from fluidc.graph.variable import Variable
 from fluidc.ops import OPERATORS
 from fluidc.passes.ir import NOTHING, Graph, Node, Value
@@ -28,30 +29,19 @@ class Lowered:
     stores: list[str]
 
 
-def lower(
-    program: Program, feeds: Sequence[str], fetches: Sequence[str], prune: bool = False
-) -> Lowered:
-    """With `prune`, keep only what fetches and optimizers need, and let feeds override writes."""
+def lower(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Lowered:
     unknown = {op.type for block in program.blocks for op in block.ops} - set(OPERATORS)
     if unknown := unknown - {"feed", "fetch"}:
         raise UnsupportedError(f"fluidc does not have the operators {', '.join(sorted(unknown))}")
     block = program.global_block()
     root = _BlockLowering(block, None, frozenset(feeds))
-    trained: set[str] = set()
     for op in block.ops:
-        if not (prune and op.output_arg_names and root.feeds.issuperset(op.output_arg_names)):
-            root.add(op)
-            if op.role in (Role.OPTIMIZE, Role.SCHEDULE):
-                trained.update(op.output_arg_names)
+        root.add(op)
     for name in fetches:
         if not block.has_var(name):
             raise ValueError(f"cannot fetch '{name}': the program's global block has no such name")
     written = dict.fromkeys([*(name for name in feeds if block.has_var(name)), *root.written])
-    stores = [
-        name
-        for name in written
-        if block.var(name).persistable and (not prune or name in trained or name in fetches)
-    ]
+    stores = [name for name in written if block.var(name).persistable]
     root.graph.results = [root.read(name) for name in [*fetches, *stores]]
     return Lowered(root.graph, stores)
 
@@ -86,6 +76,7 @@ class _BlockLowering:
         self.versions: defaultdict[str, list[Value]] = defaultdict(list)
         self.written: list[str] = []
         self.streams: itertools.count[int] = parent.streams if parent else itertools.count()
+        self.drawn_shapes: Counter[tuple[int, ...]] = parent.drawn_shapes if parent else Counter()
 
     def read(self, name: str, may_be_unset: bool = False) -> Value:
         if name in self.latest:
@@ -156,6 +147,10 @@ class _BlockLowering:
                 raise ValueError(f"the input {slot.name} cannot hold {count} variables")
         if op.type == "write_to_array":
             inputs["Array"] = self.read_all(op.outputs["Out"])
+        if op.type == "reshape2":
+            self._restore_shape(op, inputs["X"][0])
+        if op.type == "lstmp" and not op.is_checked:
+            check_projection(op)
         outputs = {
             slot.name: [self.write(name) for name in op.outputs[slot.name]]
             for slot in definition.outputs
@@ -171,10 +166,25 @@ class _BlockLowering:
             for target in targets:
                 target.in_scope = True
         if definition.is_random:
-            # A parameter's first values depend on its name, not on what else the model has.
-            kept = [n for n in op.output_arg_names if self.block._var_recursive(n).persistable]
-            node.stream = 2**32 + zlib.crc32(kept[0].encode()) if kept else next(self.streams)
+            node.stream = self._stream(op)
         return node
+
+    def _stream(self, op: Operator) -> int:
+        """The number that sets this operator's random values apart from the others' in a run."""
+        results = map(self.block._var_recursive, op.output_arg_names)
+        kept = next((variable for variable in results if variable.persistable), None)
+        if kept is None:
+            return next(self.streams)
+        # A parameter's first values depend on its shape and on how many of that shape came before.
+        # Names would not do: they change when a model is built a second time.
+        self.drawn_shapes[kept.shape] += 1
+        return 2**32 + zlib.crc32(f"{kept.shape} {self.drawn_shapes[kept.shape]}".encode())
+
+    def _restore_shape(self, op: Operator, before: Value) -> None:
+        """A reshape in place has changed its input's declaration; XShape has the earlier one."""
+        if op.inputs["X"] == op.outputs["Out"] and op.outputs.get("XShape"):
+            recorded = self.block._var_recursive(op.outputs["XShape"][0]).shape[1:]
+            before.shape = recorded or before.shape
 
     def _private_copy(self, value: Value) -> Value:
         copy = value.renamed(value.name)

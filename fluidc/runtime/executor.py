@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fluidc.graph.defaults import default_main_program
-from fluidc.graph.program import Operator, Program, Role
+from fluidc.graph.program import Operator, Program
 from fluidc.graph.variable import Variable
 from fluidc.ops.values import Lod, TensorArray
 from fluidc.runtime import explain, flags
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.plan import Plan
+from fluidc.runtime.pruning import pruned
 from fluidc.runtime.scalars import NumberArray
 from fluidc.runtime.scope import Scope, global_scope
 from fluidc.runtime.tensor import LoDTensor, LoDTensorArray
@@ -44,7 +45,8 @@ class Executor:
 
         `feed` maps names to arrays or LoDTensors. Results are arrays, or LoDTensors without
         `return_numpy`, and no later run changes them. With `use_prune`, only optimizers and what
-        the fetches need run; if `fetch_list` holds results of `minimize`, only those optimizers.
+        the fetches need run. If `fetch_list` holds results of `minimize`, only those optimizers
+        and what the fetches need run, with or without `use_prune`.
         """
         if program is None:
             program = default_main_program()
@@ -76,7 +78,8 @@ class Executor:
         program = getattr(program, "_program", program) or default_main_program()
         feeds = explain.default_feeds(program) if feed is None else tuple(single_feed(feed))
         fetches = explain.default_fetches(program) if fetch_list is None else fetch_list
-        plan = Plan(program, feeds, split_fetches(fetches)[0], False, flags.options)
+        program = part_to_run(program, feeds, fetches, False)
+        plan = Plan(program, feeds, split_fetches(fetches)[0], flags.options)
         return explain.explain(plan.graph, plan.changes)
 
 
@@ -125,21 +128,17 @@ def plan_for(program: Program, feeds: Sequence[str], fetch_list: Any, prune: boo
     if plan is None:
         if strays := [name for name in feeds if not isinstance(name, str)]:
             raise TypeError(f"the keys of feed must be names, but one is {strays[0]!r}")
-        chosen = _with_only(program, updates) if prune and updates else program
-        plan = Plan(chosen, feeds, fetches, prune, key[-1])
+        plan = Plan(part_to_run(program, feeds, fetch_list, prune), feeds, fetches, key[-1])
         if len(plans) >= _PLANS_PER_PROGRAM:
             plans.clear()
         plans[key] = plan
     return plan
 
 
-def _with_only(program: Program, updates: Sequence[Operator]) -> Program:
-    """A copy in which optimizer operators other than `updates` run only if something needs them."""
-    twin = program.clone()
-    for op, copied in zip(program.global_block().ops, twin.global_block().ops[:], strict=True):
-        if op.role is Role.OPTIMIZE and "Param" in op.inputs and op not in updates:
-            twin.global_block().ops.remove(copied)
-    return twin
+def part_to_run(program: Program, feeds: Sequence[str], fetch_list: Any, prune: bool) -> Program:
+    """As in Fluid, fetching an optimizer prunes the program even without `use_prune`."""
+    fetches, updates = split_fetches(fetch_list)
+    return pruned(program, feeds, fetches, updates) if prune or updates else program
 
 
 def as_tensor(value: Any, lod: Lod, name: str) -> Any:

@@ -31,10 +31,9 @@ class Plan:
         program: Program,
         feeds: Sequence[str],
         fetches: Sequence[str],
-        prune: bool,
         options: Options,
     ) -> None:
-        lowered = lower(program, feeds, fetches, prune)
+        lowered = lower(program, feeds, fetches)
         self.graph, self.stores, self.fetches = lowered.graph, lowered.stores, fetches
         # Unfused, the operator that is blamed for a NaN is one that the user wrote.
         disabled = OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes
@@ -52,10 +51,17 @@ class Plan:
             for node in nodes
         )
         self.rank = program._rank
-        self.is_startup = bool(self.stores) and not self.graph.params and not fetches
+        self.is_startup = not feeds and self._starts_a_model(program)
         if not any(node.type == "private_copy" for node in nodes):
             self._drop_stores_in_place()
         self.function = compile_graph(self.graph, options)
+
+    def _starts_a_model(self, program: Program) -> bool:
+        if program._is_startup is not None:
+            return program._is_startup
+        # Judge by what it does: it reads nothing, and sets parameters or stores random values.
+        sets_parameters = any(p.name in self.stores for p in program.all_parameters())
+        return not self.graph.params and bool(self.stores) and (sets_parameters or self.is_random)
 
     def _drop_stores_in_place(self) -> None:
         """What was updated in the scope's own array needs no storing."""

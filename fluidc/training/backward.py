@@ -48,7 +48,8 @@ def gradients(
 ) -> list[Variable | None]:
     """The gradient of `sum(targets * target_gradients)` in each input; None where there is none."""
     target_list = _variables(targets, "targets")
-    seeds = [None] * len(target_list) if target_gradients is None else _listed(target_gradients)
+    seeds = [] if target_gradients is None else _listed(target_gradients)
+    seeds = seeds or [None] * len(target_list)
     if len(seeds) != len(target_list):
         raise ValueError(f"there are {len(target_list)} targets, but {len(seeds)} target_gradients")
     found = _request(target_list, seeds, no_grad_set, overwrite=False)

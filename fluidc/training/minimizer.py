@@ -86,8 +86,10 @@ class Optimizer:
                 f"the loss must have shape [1], but '{loss.name}' has {list(loss.shape)}; "
                 "reduce it with layers.mean"
             )
-        chosen = self._parameter_list if parameter_list is None else parameter_list
-        return append_backward(loss, chosen, no_grad_set, callbacks)
+        # As in Fluid, an empty list here counts as none.
+        chosen = parameter_list or self._parameter_list
+        frozen = [p for p in loss.block.program.all_parameters() if not p.trainable]
+        return append_backward(loss, chosen, [*(no_grad_set or ()), *frozen], callbacks)
 
     def apply_optimize(
         self, loss: Variable, startup_program: Program | None, params_grads: Pairs

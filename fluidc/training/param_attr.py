@@ -10,8 +10,9 @@ __all__ = ["ParamAttr"]
 class ParamAttr:
     """A parameter's name, initializer, learning-rate factor and regularizer.
 
-    Layers that give the same name share the parameter. Wherever a ParamAttr is expected, a name,
-    an initializer or a regularizer will do, and `bias_attr=False` leaves the bias out.
+    Layers that give the same name share the parameter: the first initializer counts, and the last
+    of the other fields. Wherever a ParamAttr is expected, a name, an initializer or a regularizer
+    will do, and `bias_attr=False` leaves the bias out.
     """
 
     def __init__(

@@ -1,0 +1,25 @@
+"""The part of a program that runs with `use_prune`, or when optimizers are fetched."""
+
+from collections.abc import Sequence
+
+from fluidc.graph.dependencies import needed_operators
+from fluidc.graph.program import Operator, Program, Role
+
+
+def pruned(
+    program: Program, feeds: Sequence[str], fetches: Sequence[str], updates: Sequence[Operator]
+) -> Program:
+    """A copy with what the fetches and `updates` need. Without `updates`, every optimizer runs."""
+    # Operators are compared by what they do, since `updates` may belong to a program's original.
+    chosen = [(op.type, op.inputs) for op in updates]
+
+    def is_wanted(op: Operator) -> bool:
+        return op.role is Role.OPTIMIZE and (not chosen or (op.type, op.inputs) in chosen)
+
+    twin = program.clone()
+    for block in twin.blocks:
+        # Reading a parameter does not call for its update.
+        block.ops = [op for op in block.ops if not op.is_update or is_wanted(op)]
+    block = twin.global_block()
+    block.ops = needed_operators(block, fetches, feeds, is_wanted)
+    return twin

@@ -106,8 +106,11 @@ def write_fixtures(root):
         fluid.io.save_persistables(None, root / "interrupted")
         step()
         fluid.save(fluid.default_main_program(), root / "pickled" / "model")
-        # The journal's rename goes through; the process then ends before any file has moved.
-        with mock.patch("fluidc.io.folders._finish"):
+        # The files move, and the process ends before the commit.
+        with (
+            mock.patch("fluidc.io.folders._commit"),
+            mock.patch("fluidc.io.staging.Staging.settle"),
+        ):
             fluid.io.save_persistables(None, root / "interrupted")
 
 

@@ -4,8 +4,9 @@ import os
 from typing import Any
 
 from fluidc.compat.unsupported import GPU, stand_in
-from fluidc.io.folders import PathLike, reading
+from fluidc.io.folders import PathLike
 from fluidc.io.inference import Model, model_from_memory, read_model, read_parameters, read_program
+from fluidc.io.snapshots import read_folder
 
 
 class AnalysisConfig:
@@ -70,8 +71,10 @@ class AnalysisConfig:
         params_folder, params_name = os.path.split(self._params_file)
         if not params_name or params_folder == folder:
             return read_model(folder, program_name, params_name or None)
-        with reading(folder) as files, reading(params_folder) as others:
-            return read_parameters(others, read_program(files, program_name), params_name)
+        program = read_folder(folder, lambda files: read_program(files, program_name))
+        return read_folder(
+            params_folder, lambda files: read_parameters(files, program, params_name)
+        )
 
     enable_use_gpu = stand_in("enable_use_gpu", GPU)
     enable_tensorrt_engine = stand_in("enable_tensorrt_engine", GPU)

@@ -4,21 +4,26 @@ Every save replaces its files all at once or not at all. Every load reads and ch
 files before it sets any variable. The `executor` arguments have no work to do here.
 """
 
+import contextlib
 import io
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fluidc.graph.program import Program
 from fluidc.graph.variable import Variable
 from fluidc.io import variables
-from fluidc.io.folders import PathLike, Snapshot, Writer, blaming, reading, write_files
+from fluidc.io.disk import Writer
+from fluidc.io.file_kinds import Kind, hint_at, kind_of
+from fluidc.io.folders import PathLike, write_files
 from fluidc.io.pickles import read_state, write_state
 from fluidc.io.program_files import serialize_program
+from fluidc.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.io.tensor_files import write_tensors
 from fluidc.io.variables import is_belong_to_optimizer, is_parameter, is_persistable, plain_program
 from fluidc.ops import OPERATORS
@@ -42,6 +47,27 @@ Predicate = Callable[[Variable], Any]
 
 # The position of a seeded program's random stream: a file of its own, or a key of `.pdopt`.
 RANDOM_STEP = "@RANDOM_STEP@"
+
+_WEIGHTS_FROM_FOLDER = "To load the weights alone, use fluid.io.load_params"
+_WEIGHTS_FROM_PICKLE = (
+    "To load the weights alone, use fluid.set_program_state(program, "
+    "fluid.load_program_state(path)), without the entries that do not fit"
+)
+
+
+class Checkpoint(NamedTuple):
+    """What has been read and checked, but is in no scope yet."""
+
+    tensors: variables.Tensors
+    step: int | None
+    # The program whose training goes on from here, if any.
+    resumed: Program | None
+
+    def restore(self) -> None:
+        variables.assign(self.tensors, global_scope())
+        is_seeded = self.resumed is not None and _draws_seeded_numbers(self.resumed)
+        if self.step is not None or is_seeded:
+            global_scope()._random_step = self.step or 0
 
 
 def save_vars(
@@ -68,8 +94,7 @@ def save_vars(
     folder, combined = _location(dirname, filename)
     files = variables.tensor_writers(tensors, combined)
     if vars is None and predicate is is_persistable:
-        step = [Item(array, ()) for array in _random_state(program).values()]
-        files[(combined or "") + RANDOM_STEP] = partial(write_tensors, step) if step else None
+        files |= _random_step_file(program, combined)
     write_files(folder, files)
     return None
 
@@ -102,14 +127,16 @@ def load_vars(
     if not chosen:
         return
     if isinstance(filename, bytes):
-        with blaming("the parameters in memory"):
-            tensors = variables.read_combined(io.BytesIO(filename), chosen)
+        memory = io.BytesIO(filename)
+        with blaming("the parameters in memory", memory, variables.kind_holding(chosen)):
+            tensors = variables.read_combined(memory, chosen)
         variables.assign(tensors, global_scope())
         return
-    resumes = vars is None and predicate is is_persistable
+    resumed = program if vars is None and predicate is is_persistable else None
     folder, combined = _location(dirname, filename)
-    with reading(folder) as files:
-        _load_tensor_files(files, chosen, combined, program if resumes else None)
+    read_folder(
+        folder, lambda files: _read_tensor_files(files, chosen, combined, resumed)
+    ).restore()
 
 
 def load_params(
@@ -164,51 +191,68 @@ def load(
     combined file only.
     """
     program = plain_program(program)
+    listed = None if var_list is None else list(var_list)
     folder, name, prefix = _split_model_path(model_path)
-    with reading(folder) as files:
+
+    def from_file(files: Snapshot) -> Checkpoint | None:
         if files.has(prefix + ".pdparams"):
-            return _load_pickles(files, prefix, program)
-        if name and files.has(name):
-            chosen = _combined_variables(var_list, model_path)
-            declared = {variable.name for variable in program.list_vars()}
-            if strangers := [v.name for v in chosen if v.name not in declared]:
-                raise LookupError(f"var_list has {strangers}, which the program does not")
-            resumes = files.has(name + RANDOM_STEP)
-            return _load_tensor_files(files, chosen, name, program if resumes else None)
-    with reading(_existing_folder(model_path)) as files:
+            return _read_pickles(files, prefix, program)
+        if not name or not files.has(name):
+            return None
+        chosen = _combined_variables(files, name, listed)
+        declared = {variable.name for variable in program.list_vars()}
+        if strangers := [v.name for v in chosen if v.name not in declared]:
+            raise LookupError(f"var_list has {strangers}, which the program does not")
+        resumes = files.has(name + RANDOM_STEP)
+        return _read_tensor_files(files, chosen, name, program if resumes else None)
+
+    def from_folder(files: Snapshot) -> Checkpoint:
         names = set(files.names())
         chosen = [variable for variable in program.list_vars() if variable.name in names]
         if not chosen:
             raise FileNotFoundError(
                 f"'{model_path}' has no file for any of the program's variables"
+                + hint_at(files.folder, but=Kind.TENSOR)
             )
-        if absent := sorted(p.name for p in program.all_parameters() if p.name not in names):
+        return _read_tensor_files(files, chosen, None, program if RANDOM_STEP in names else None)
+
+    checkpoint = read_folder(folder, from_file)
+    if checkpoint is None:
+        checkpoint = read_folder(_existing_folder(model_path), from_folder)
+        if absent := sorted({p.name for p in program.all_parameters()} - checkpoint.tensors.keys()):
             warnings.warn(f"'{model_path}' has no file for {', '.join(absent)}", stacklevel=2)
-        return _load_tensor_files(files, chosen, None, program if RANDOM_STEP in names else None)
+    checkpoint.restore()
 
 
 def load_program_state(
     model_path: PathLike, var_list: Iterable[Variable] | None = None
 ) -> dict[str, Any]:
     """The arrays, by name, of anything that `load` reads. No variable is changed."""
+    listed = None if var_list is None else list(var_list)
     folder, name, prefix = _split_model_path(model_path)
-    with reading(folder) as files:
+
+    def from_file(files: Snapshot) -> dict[str, Any] | None:
         if files.has(prefix + ".pdparams"):
             state: dict[str, Any] = {}
             for part in filter(files.has, [prefix + ".pdparams", prefix + ".pdopt"]):
-                with files.open(part) as file:
+                with files.open(part, Kind.PICKLE) as file:
                     state |= read_state(file)
             return state
-        if name and files.has(name):
-            tensors = variables.read_tensors(files, _combined_variables(var_list, model_path), name)
-            return {name: item.array for name, item in tensors.items()}
-    with reading(_existing_folder(model_path)) as files:
-        if var_list is None:
-            names = [name for name in files.names() if name != "__model__"]
-            tensors = {name: variables.read_single(files, name) for name in names}
+        if not name or not files.has(name):
+            return None
+        tensors = variables.read_tensors(files, _combined_variables(files, name, listed), name)
+        return {key: item.array for key, item in tensors.items()}
+
+    def from_folder(files: Snapshot) -> dict[str, Any]:
+        if listed is None:
+            names = [key for key in files.names() if key != "__model__"]
+            tensors = {key: variables.read_single(files, key) for key in names}
         else:
-            tensors = variables.read_tensors(files, var_list, None)
-    return {name: item.array for name, item in tensors.items()}
+            tensors = variables.read_tensors(files, listed, None)
+        return {key: item.array for key, item in tensors.items()}
+
+    state = read_folder(folder, from_file)
+    return read_folder(_existing_folder(model_path), from_folder) if state is None else state
 
 
 def set_program_state(program: Any, state_dict: Mapping[str, Any]) -> None:
@@ -220,7 +264,18 @@ def set_program_state(program: Any, state_dict: Mapping[str, Any]) -> None:
         step = _checked_step(state_dict.get(RANDOM_STEP))
     if unused := [name for name in state_dict if name not in tensors and name != RANDOM_STEP]:
         warnings.warn(f"the program has no persistable variables {unused}", stacklevel=2)
-    _commit(tensors, step, None)
+    Checkpoint(tensors, step, None).restore()
+
+
+def training_files(program: Program, combined: str) -> dict[str, Writer | None]:
+    """What `save_persistables` writes, for a save that has other files too."""
+    tensors = variables.current_values(_chosen(program, None, is_persistable), global_scope())
+    return variables.tensor_writers(tensors, combined) | _random_step_file(program, combined)
+
+
+def read_training_files(files: Snapshot, program: Program, combined: str) -> Checkpoint:
+    """What `load_persistables` reads, for a load that has other files too."""
+    return _read_tensor_files(files, _chosen(program, None, is_persistable), combined, program)
 
 
 def _chosen(
@@ -251,42 +306,72 @@ def _split_model_path(model_path: PathLike) -> tuple[str, str, str]:
 
 def _existing_folder(model_path: PathLike) -> PathLike:
     if not os.path.isdir(model_path):
-        raise FileNotFoundError(f"there is neither '{model_path}' nor '{model_path}.pdparams'")
+        raise FileNotFoundError(
+            f"there is neither '{model_path}' nor '{model_path}.pdparams'"
+            + hint_at(Path(model_path))
+        )
     return model_path
 
 
-def _combined_variables(var_list: Iterable[Variable] | None, path: PathLike) -> list[Variable]:
-    if var_list is None:
-        raise ValueError(f"'{path}' is a combined file, so var_list must say what it holds")
-    return variables.in_name_order(var_list)
+def _combined_variables(
+    files: Snapshot, name: str, var_list: list[Variable] | None
+) -> list[Variable]:
+    if var_list is not None:
+        return variables.in_name_order(var_list)
+    with files.open(name) as file:
+        kind = kind_of(file)
+    path = files.folder / name
+    if kind is Kind.PICKLE or kind is Kind.DYGRAPH_STATE:
+        raise ValueError(
+            f"'{path}' is a pickle. fluid.load_program_state reads a dict of arrays from a file "
+            "named .pdparams, and Paddle 2's paddle.load reads the rest"
+        )
+    if kind is Kind.COMBINED or kind is None:
+        raise ValueError(
+            f"'{path}' is taken for a combined file, so var_list must say what it holds. "
+            "fluid.io.load_inference_model reads a model's, given params_filename"
+        )
+    raise ValueError(f"'{path}' is {kind}")
 
 
-def _load_tensor_files(
+@contextlib.contextmanager
+def _advising(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        raise type(error)(f"{error}. {remedy}") from None
+
+
+def _read_tensor_files(
     files: Snapshot, chosen: list[Variable], combined: str | None, resumed: Program | None
-) -> None:
-    tensors, step = variables.read_tensors(files, chosen, combined), None
+) -> Checkpoint:
+    parameters = list(filter(is_parameter, chosen))
+    if combined is None and parameters:
+        tensors = variables.read_tensors(files, parameters, None)
+        with _advising(_WEIGHTS_FROM_FOLDER):
+            others = [variable for variable in chosen if not is_parameter(variable)]
+            tensors |= variables.read_tensors(files, others, None)
+    else:
+        tensors = variables.read_tensors(files, chosen, combined)
+    step = None
     if resumed is not None and files.has(step_file := (combined or "") + RANDOM_STEP):
         array = variables.read_single(files, step_file).array
         with blaming(f"'{files.folder / step_file}'"):
             step = _checked_step(array)
-    _commit(tensors, step, resumed)
+    return Checkpoint(tensors, step, resumed)
 
 
-def _load_pickles(files: Snapshot, prefix: str, program: Program) -> None:
-    with files.open(prefix + ".pdparams") as file:
-        tensors = variables.from_state(read_state(file), program.all_parameters())
+def _read_pickles(files: Snapshot, prefix: str, program: Program) -> Checkpoint:
+    with files.open(prefix + ".pdparams", Kind.PICKLE) as file:
+        weights = read_state(file)
+        with _advising("fluid.load_program_state shows what the file holds"):
+            tensors = variables.from_state(weights, program.all_parameters())
     others, step = _chosen(program, None, is_belong_to_optimizer), None
     if others or (_draws_seeded_numbers(program) and files.has(prefix + ".pdopt")):
-        with files.open(prefix + ".pdopt") as file:
+        with _advising(_WEIGHTS_FROM_PICKLE), files.open(prefix + ".pdopt", Kind.PICKLE) as file:
             tensors |= variables.from_state(state := read_state(file), others)
             step = _checked_step(state.get(RANDOM_STEP))
-    _commit(tensors, step, program)
-
-
-def _commit(tensors: variables.Tensors, step: int | None, resumed: Program | None) -> None:
-    variables.assign(tensors, global_scope())
-    if step is not None or (resumed is not None and _draws_seeded_numbers(resumed)):
-        global_scope()._random_step = step or 0
+    return Checkpoint(tensors, step, program)
 
 
 def _draws_seeded_numbers(program: Program) -> bool:
@@ -302,6 +387,12 @@ def _random_state(program: Program) -> dict[str, Array]:
     step = global_scope()._random_step
     is_needed = step and _draws_seeded_numbers(program)
     return {RANDOM_STEP: np.array([step], np.int64)} if is_needed else {}
+
+
+def _random_step_file(program: Program, combined: str | None) -> dict[str, Writer | None]:
+    """Without a position to keep, the file of an earlier save is removed."""
+    step = [Item(array, ()) for array in _random_state(program).values()]
+    return {(combined or "") + RANDOM_STEP: partial(write_tensors, step) if step else None}
 
 
 def _checked_step(array: Any) -> int | None:

@@ -1,210 +1,219 @@
-"""Folders of files that change all at once or not at all.
+"""Saving files to a folder, all at once or not at all.
 
-A save writes its files into a staging folder and then renames a journal into it. That rename is
-the commit: only after it do the files move to their places. If the process dies while they move,
-readers follow the journal without changing anything, and the next save finishes the moves.
+A save writes the new files into a staging folder, puts a journal there, keeps the old files beside
+it, and moves the new ones to their places. Taking the journal away is the commit. Until then loads
+follow the journal to the old files, and whatever stops the save, those are put back.
 """
 
 import contextlib
 import errno
-import fcntl
-import json
 import os
-import shutil
-from collections.abc import Callable, Iterator, Mapping
+import random
+import threading
+import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
 
 from fluidc._kernels.ranks import may_save
-from fluidc.errors import EnforceNotMet
+from fluidc.errors import EnforceNotMet, warn_once
+from fluidc.io import disk
+from fluidc.io.disk import Writer
+from fluidc.io.journals import journal_bytes, member_path, read_journal, staging_folders
+from fluidc.io.staging import Staging, claim, held_here, new_staging
 
 PathLike = str | os.PathLike[str]
-Writer = Callable[[BinaryIO], Any]
+# None in place of a writer removes that file.
+Files = Mapping[str, Writer | None]
 
-STAGING = ".fluidc-save"
-JOURNAL_VERSION = 1
-
-
-def member_path(folder: Path, name: str) -> Path:
-    """Where the file `name` belongs. A slash makes a subfolder; nothing leads out of `folder`."""
-    parts = name.split("/")
-    is_plain = "\0" not in name and not {"", ".", "..", STAGING}.intersection(parts)
-    if is_plain and len(parts) > 1:
-        inner = Path(os.path.realpath(folder.joinpath(*parts[:-1])))
-        is_plain = inner.is_relative_to(os.path.realpath(folder))
-    if not is_plain:
-        raise EnforceNotMet(f"the name {name!r} does not lead to a file inside '{folder}'")
-    return folder / name
+# How long a save waits while another one moves files of the same names.
+PATIENCE_SECONDS = 30.0
 
 
-class Snapshot:
-    """The files of a folder as its last committed save left them."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._staged, self._removed = _read_journal(folder)
-
-    def _source(self, name: str) -> Path:
-        return self._staged.get(name) or member_path(self.folder, name)
-
-    def has(self, name: str) -> bool:
-        # Only regular files count: reading a pipe or a device might never end.
-        return name not in self._removed and os.path.isfile(self._source(name))
-
-    def names(self) -> list[str]:
-        paths = (path.relative_to(self.folder) for path in self.folder.rglob("*"))
-        found = {path.as_posix() for path in paths if STAGING not in path.parts}
-        return sorted(filter(self.has, found.union(self._staged)))
-
-    @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[BinaryIO]:
-        """Open a file to read. A ValueError inside the `with` block gains the file's path."""
-        if not self.has(name):
-            raise FileNotFoundError(f"there is no file '{self.folder / name}'")
-        with self._source(name).open("rb") as file, blaming(f"'{self.folder / name}'"):
-            yield file
-
-
-@contextlib.contextmanager
-def blaming(source: str) -> Iterator[None]:
-    """Name `source` in the errors that reading it raises."""
-    try:
-        yield
-    except NotImplementedError as error:
-        raise type(error)(f"cannot load {source}: {error}") from None
-    except ValueError as error:
-        raise EnforceNotMet(f"cannot load {source}: {error}") from None
-
-
-@contextlib.contextmanager
-def reading(folder: PathLike) -> Iterator[Snapshot]:
-    """The folder's files. Saves to it wait until the `with` block ends."""
-    if not os.path.isdir(Path(folder)):
-        raise EnforceNotMet(f"there is no folder '{folder}'")
-    with _locked(Path(folder), fcntl.LOCK_SH):
-        yield Snapshot(Path(folder))
-
-
-def write_files(folder: PathLike, files: Mapping[str, Writer | None]) -> None:
-    """Replace all of these files, or none. None in place of a writer removes that file.
+def write_files(folder: PathLike, files: Files) -> None:
+    """Replace all of these files, or raise and replace none. A writer may be called twice.
 
     The ranks of an MPI job have the same parameters, so only the first one writes.
     """
     if not may_save():
         return
     folder = Path(folder)
-    targets = {name: member_path(folder, name) for name in files}
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder, fcntl.LOCK_EX):
-        _finish(folder)
-        staging = folder / STAGING
-        writers = {name: writer for name, writer in files.items() if writer is not None}
-        removed = [name for name in files if name not in writers and targets[name].is_file()]
-        journal = {"version": JOURNAL_VERSION, "files": list(writers), "removed": removed}
-        try:
-            staging.mkdir()
-            for position, (name, writer) in enumerate(writers.items()):
-                _stage(staging / str(position), writer, targets[name])
-            _make_room([targets[name] for name in writers])
-            _stage(staging / "draft", lambda file: file.write(json.dumps(journal).encode()), folder)
-            _sync(staging)
-            _sync(folder)
-        except BaseException:
-            shutil.rmtree(staging, ignore_errors=True)
-            raise
-        os.replace(staging / "draft", staging / "journal")
-        _sync(staging)
-        _finish(folder)
-
-
-def _stage(path: Path, writer: Writer, target: Path) -> None:
+    places = {name: member_path(folder, name) for name in files}
+    made: list[Path] = []
     try:
-        with path.open("wb") as file:
-            if target.is_file():
-                with contextlib.suppress(OSError):  # Not every file system has modes.
-                    shutil.copymode(target, path)
-            writer(file)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(target)) from None
-
-
-def _make_room(targets: list[Path]) -> None:
-    """Do before the commit whatever could stop a file from moving to its place."""
-    for parent in {target.parent for target in targets}:
-        parent.mkdir(parents=True, exist_ok=True)
-    for target in targets:
-        with contextlib.suppress(FileNotFoundError):
-            os.lstat(target)  # Fails on a name that is too long.
-        if target.is_dir():
-            raise IsADirectoryError(f"cannot save '{target}': a folder has that name")
-
-
-def _finish(folder: Path) -> None:
-    """Complete a committed save, or discard one that was not committed."""
-    staging = folder / STAGING
-    if not os.path.lexists(staging):
-        return
-    staged, removed = _read_journal(folder)
-    for name, path in staged.items():
-        os.replace(path, folder / name)
-    for name in removed:
-        (folder / name).unlink(missing_ok=True)
-    for changed in {
-        folder / parent for name in [*staged, *removed] for parent in Path(name).parents
-    }:
-        _sync(changed)
-    shutil.rmtree(staging)
-
-
-def _read_journal(folder: Path) -> tuple[dict[str, Path], list[str]]:
-    """The committed files that have not moved yet, and the names that the save removes."""
-    path = folder / STAGING / "journal"
-    if path.parent.is_symlink():
-        raise EnforceNotMet(f"'{path.parent}' is a link, which no save makes")
-    if not path.is_file():
-        return {}, []
-    with blaming(f"'{path}'"):
-        try:
-            journal = json.loads(path.read_bytes())
-            if journal["version"] != JOURNAL_VERSION:
-                raise ValueError(f"it has version {journal['version']}; a newer fluidc wrote it")
-            for name in journal["files"] + journal["removed"]:
-                member_path(folder, name)
-        except (KeyError, TypeError, AttributeError, RecursionError):
-            raise ValueError("it is not the journal of a save") from None
-    staged = {name: path.with_name(str(i)) for i, name in enumerate(journal["files"])}
-    return {name: path for name, path in staged.items() if path.exists()}, journal["removed"]
-
-
-@contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _sync(folder: Path) -> None:
-    with _opened(folder) as descriptor:
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            # Some network file systems cannot sync a folder at all.
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):
-                raise
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, kind: int) -> Iterator[None]:
-    with _opened(folder) as descriptor:
-        with contextlib.suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, kind)
-        try:
-            yield
-        finally:
-            # Closing is not enough if a process was forked in the meantime.
+        disk.make_folders(folder, made)
+        for name, place in places.items():
+            if files[name] is not None:
+                disk.make_folders(place.parent, made)
+        while not _attempt(folder, files, places):
+            pass
+    except BaseException:
+        for path in reversed(made):
             with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+                path.rmdir()
+        raise
+
+
+def _targets(places: Mapping[str, Path], files: Files) -> dict[str, Path]:
+    """The file that each name leads to, past any links."""
+    names: dict[Path, str] = {}
+    for name, place in places.items():
+        if files[name] is not None or place.is_file():
+            disk.check_writable(place)
+        target = Path(os.path.realpath(place))
+        if target in names:
+            raise EnforceNotMet(f"cannot save '{place}': it is the same file as '{names[target]}'")
+        names[target] = name
+    return {name: target for target, name in names.items()}
+
+
+def _attempt(folder: Path, files: Files, places: Mapping[str, Path]) -> bool:
+    """False if a signal handler's save took over, so that this one must start again."""
+    _clear_up(folder, files, None)
+    targets = _targets(places, files)
+    with disk.naming(folder):
+        staging = new_staging(folder)
+    try:
+        for position, (name, writer) in enumerate(files.items()):
+            if writer is not None:
+                with disk.naming(folder / name):
+                    disk.create(staging.path / f"{position}.new", writer, like=targets[name])
+        _take_turn(staging, list(files))
+        _swap(staging, files, targets)
+        if not staging.is_overtaken:
+            _commit(staging)
+    except OSError:
+        if not staging.is_overtaken:
+            raise
+    finally:
+        try:
+            with contextlib.suppress(OSError):  # What fails here is left to a later save.
+                staging.settle(files)
+        finally:
+            staging.leave()
+    return not staging.is_overtaken
+
+
+def _take_turn(staging: Staging, names: list[str]) -> None:
+    """Put up the journal, at a time when no other journal has any of these names.
+
+    Each save shows its journal before it looks for others, so of two rivals at least one sees
+    the other and steps back.
+    """
+    folder, draft, journal = staging.path.parent, staging.path / "draft", staging.path / "journal"
+    with disk.naming(folder):
+        disk.create(draft, lambda file: file.write(journal_bytes(names)))
+    # Whoever may read the files needs the journal too, whatever our umask.
+    with contextlib.suppress(OSError):
+        draft.chmod(0o644)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        with disk.naming(folder):
+            os.replace(draft, journal)
+        rival = _clear_up(folder, names, staging)
+        if rival is None:
+            return
+        os.replace(journal, draft)
+        if time.monotonic() > deadline:
+            problem = f"Another save of these files has not ended in {PATIENCE_SECONDS:g} s"
+            raise TimeoutError(errno.ETIMEDOUT, problem, str(rival))
+        # Not the module's own generator: a seeded program draws from that.
+        time.sleep(random.SystemRandom().uniform(0.001, 0.03))
+
+
+def _clear_up(folder: Path, names: Collection[str], own: Staging | None) -> Path | None:
+    """Settle the folder's abandoned saves. Returns a running one that has any of `names`."""
+    rival = None
+    for path in staging_folders(folder):
+        is_own = own is not None and path == own.path
+        if not is_own and _is_running(path, names) and _shares_names(path, names):
+            rival = path
+    return rival
+
+
+def _is_running(path: Path, names: Collection[str]) -> bool:
+    """Whether the save in `path` goes on. If it does not, it is put out of the way of `names`."""
+    holder = held_here(path)
+    if holder is not None and holder.thread == threading.get_ident():
+        # We are in a signal handler, and that save cannot go on before we return.
+        if _shares_names(path, names):
+            holder.is_overtaken = True
+            holder.settle(names)
+            _check_settled(path, names)
+        return False
+    try:
+        abandoned = claim(path)
+    except OSError:
+        _check_settled(path, names)  # It is another user's, and stays as it is.
+        return False
+    if abandoned is None:
+        return True
+    try:
+        with contextlib.suppress(OSError):
+            abandoned.settle(names)
+        _check_settled(path, names)
+    finally:
+        abandoned.leave()
+    return False
+
+
+def _shares_names(staging: Path, names: Collection[str]) -> bool:
+    journal = read_journal(staging)
+    return journal is not None and not journal.entries.keys().isdisjoint(names)
+
+
+def _check_settled(staging: Path, names: Collection[str]) -> None:
+    """Refuse to save a file that loads would pass over, for that of an unfinished save."""
+    journal = read_journal(staging)
+    if journal is None or not journal.binds(os.geteuid()):
+        return
+    for name in names:
+        if name in journal.entries and journal.entries[name].is_open():
+            problem = f"Cannot put back the file that an unfinished save left in '{staging}'"
+            raise PermissionError(errno.EPERM, problem, str(staging.parent / name))
+
+
+def _swap(staging: Staging, files: Files, targets: Mapping[str, Path]) -> None:
+    """Keep every old file, and then put the new ones in their places."""
+    folder = staging.path.parent
+    for position, name in enumerate(files):
+        with disk.naming(folder / name):
+            _keep_old(staging.path, position, targets[name])
+    with disk.naming(folder):
+        disk.sync(staging.path)
+        disk.sync(folder)
+    changed = set()
+    for position, (name, writer) in enumerate(files.items()):
+        target = targets[name]
+        with disk.naming(folder / name):
+            if writer is not None:
+                disk.move(staging.path / f"{position}.new", target)
+                changed.add(target.parent)
+            elif target.is_file() and not staging.is_overtaken:
+                target.unlink()
+                changed.add(target.parent)
+    for parent in changed:
+        with disk.naming(parent):
+            disk.sync(parent)
+
+
+def _keep_old(staging: Path, position: int, target: Path) -> None:
+    new, old = staging / f"{position}.new", staging / f"{position}.old"
+    if not target.is_file():
+        (staging / f"{position}.none").touch()
+        return
+    if not (new.exists() and disk.must_overwrite(new, target)):
+        with contextlib.suppress(OSError):  # Another disk, or one without hard links.
+            os.link(target, old)
+            return
+    disk.duplicate(target, old, staging / f"{position}.copy")
+
+
+def _commit(staging: Staging) -> None:
+    folder = staging.path.parent
+    with disk.naming(folder):
+        os.replace(staging.path / "journal", staging.path / "draft")
+    try:
+        disk.sync(staging.path)
+    except OSError as error:
+        # Loads already see the new files, so the save must not raise.
+        warn_once(f"'{folder}' is saved, but a power cut may yet undo that: {error.strerror}")

@@ -3,22 +3,31 @@
 import io
 import os
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fluidc.errors import UnsupportedError
+import numpy as np
+
+from fluidc.errors import UnsupportedError, warn_once
 from fluidc.graph import unique_name
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Program, name_of
 from fluidc.graph.variable import Variable
 from fluidc.io import variables
-from fluidc.io.folders import PathLike, Snapshot, blaming, reading, write_files
+from fluidc.io.disk import Writer
+from fluidc.io.file_kinds import Kind
+from fluidc.io.folders import PathLike, write_files
 from fluidc.io.program_checks import marked_names
 from fluidc.io.program_files import parse_program, serialize_program
 from fluidc.io.pruning import pruned_for_inference, reads_and_writes
-from fluidc.runtime.scope import global_scope
+from fluidc.io.snapshots import Snapshot, blaming, read_folder
+from fluidc.runtime.scope import Scope, global_scope
 
 __all__ = ["load_inference_model", "save_inference_model"]
+
+# For each scope, the model that last set each of its variables.
+_sources: weakref.WeakKeyDictionary[Scope, dict[str, object]] = weakref.WeakKeyDictionary()
 
 
 class Model(NamedTuple):
@@ -47,6 +56,29 @@ def save_inference_model(
     `params_filename`. `program_only` omits them. Without `export_for_deployment` the whole
     program is saved, as `__model__.main_program`.
     """
+    files, outputs = model_files(
+        feeded_var_names,
+        target_vars,
+        main_program,
+        model_filename,
+        params_filename,
+        export_for_deployment,
+        program_only,
+    )
+    write_files(dirname, files)
+    return outputs
+
+
+def model_files(
+    feeded_var_names: str | Sequence[str],
+    target_vars: Variable | Sequence[Variable],
+    main_program: Any,
+    model_filename: str | None = None,
+    params_filename: str | None = None,
+    export_for_deployment: bool = True,
+    program_only: bool = False,
+) -> tuple[dict[str, Writer | None], list[str]]:
+    """What `save_inference_model` writes, and what it returns."""
     feeds = [feeded_var_names] if isinstance(feeded_var_names, str) else list(feeded_var_names)
     targets = [target_vars] if isinstance(target_vars, Variable) else list(target_vars)
     if not all(isinstance(name, str) for name in feeds) or len(set(feeds)) != len(feeds):
@@ -71,8 +103,7 @@ def save_inference_model(
         files = variables.tensor_writers(tensors, _base_name(params_filename))
     if model_name in files:
         raise ValueError(f"the program and the parameters cannot share the file '{model_name}'")
-    write_files(dirname, {**files, model_name: lambda file: file.write(description)})
-    return outputs
+    return {**files, model_name: lambda file: file.write(description)}, outputs
 
 
 def load_inference_model(
@@ -90,8 +121,11 @@ def load_inference_model(
         raise UnsupportedError("parameter servers are not supported")
     if dirname is None:
         model = model_from_memory(model_filename, params_filename)
+        source: object = hash(model_filename), hash(params_filename)
     else:
+        source = os.path.realpath(dirname), model_filename or "__model__", params_filename
         model = read_model(dirname, _base_name(model_filename), _base_name(params_filename))
+    _note_source(model.tensors, source)
     variables.assign(model.tensors, global_scope())
     return [model.program, model.feeds, list(map(model.program.global_block().var, model.targets))]
 
@@ -99,12 +133,14 @@ def load_inference_model(
 def read_model(
     folder: PathLike, model_filename: str | None = None, params_filename: str | None = None
 ) -> Model:
-    with reading(folder) as files:
+    def read(files: Snapshot) -> Model:
         return read_parameters(files, read_program(files, model_filename), params_filename)
+
+    return read_folder(folder, read)
 
 
 def read_program(files: Snapshot, filename: str | None) -> Program:
-    with files.open(filename or "__model__") as file:
+    with files.open(filename or "__model__", Kind.MODEL) as file:
         return parse_program(file.read())
 
 
@@ -116,10 +152,35 @@ def read_parameters(files: Snapshot, program: Program, filename: str | None) -> 
 def model_from_memory(description: bytes, parameters: bytes) -> Model:
     if not isinstance(description, bytes) or not isinstance(parameters, bytes):
         raise ValueError("without a folder, the program and the parameters must be given as bytes")
-    with blaming("the model in memory"):
+    with blaming("the model in memory", io.BytesIO(description), Kind.MODEL):
         program = parse_program(description)
-        wanted = variables.get_program_persistable_vars(program)
-        return _model(program, variables.read_combined(io.BytesIO(parameters), wanted))
+    wanted, memory = variables.get_program_persistable_vars(program), io.BytesIO(parameters)
+    with blaming("the model in memory", memory, variables.kind_holding(wanted)):
+        return _model(program, variables.read_combined(memory, wanted))
+
+
+def _note_source(tensors: variables.Tensors, source: object) -> None:
+    """Warn if these tensors are about to replace the different ones of another loaded model."""
+    replaced = []
+    for name, item in tensors.items():
+        scope = _scope_holding(name)
+        sources, tensor = _sources.setdefault(scope, {}), scope._find(name)
+        is_anothers = sources.get(name, source) != source
+        if is_anothers and tensor is not None and not np.array_equal(tensor._array, item.array):
+            replaced.append(name)
+        sources[name] = source
+    if replaced:
+        warn_once(
+            f"this model replaces weights of one that was loaded earlier, such as '{replaced[0]}'. "
+            "To use both, load and run each under its own fluid.scope_guard(fluid.Scope())"
+        )
+
+
+def _scope_holding(name: str) -> Scope:
+    scope: Scope | None = global_scope()
+    while scope is not None and name not in scope._tensors:
+        scope = scope._parent
+    return scope or global_scope()
 
 
 def _model(program: Program, tensors: variables.Tensors) -> Model:
@@ -154,7 +215,7 @@ def _check_feeds(program: Program, feeds: list[str]) -> None:
     read = {name for op in block.ops for name in reads_and_writes(op)[0]}
     inputs = {name for name, v in block.vars.items() if v.is_data and not v.persistable}
     if absent := sorted(inputs.intersection(read).difference(feeds)):
-        warnings.warn(f"the targets also need {absent}, which feeded_var_names lacks", stacklevel=3)
+        warnings.warn(f"the targets also need {absent}, which feeded_var_names lacks", stacklevel=4)
 
 
 def _mark(program: Program, feeds: list[str], outputs: list[str]) -> None:

@@ -5,11 +5,12 @@ arrays and plain containers use, since `pickle.Unpickler` with a restricted `fin
 still hand unchecked state to NumPy, and trust sizes and nesting.
 """
 
+import io
 import math
 import pickle
 import pickletools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -40,14 +41,34 @@ def read_state(file: BinaryIO) -> dict[str, Any]:
     data = file.read()
     machine = _Machine(len(data))
     try:
-        for opcode, argument, _ in pickletools.genops(data):
-            machine.step(opcode.name, argument)
+        for name, argument in _opcodes(data):
+            machine.step(name, argument)
         (state,) = machine.stack
     except (IndexError, KeyError, TypeError, AttributeError, OverflowError, DeprecationWarning):
         raise ValueError("it is not an intact pickle of arrays") from None
     if not isinstance(state, dict):
-        raise ValueError(f"it holds a {type(state).__name__}, but a dict of arrays is needed")
+        raise ValueError(
+            f"it holds a {type(state).__name__}, but a dict of arrays is needed. "
+            "If Paddle 2's paddle.save wrote it, paddle.load reads it"
+        )
     return state
+
+
+def _opcodes(data: bytes) -> Iterator[tuple[str, Any]]:
+    stream = io.BytesIO(data)
+    opcodes = pickletools.genops(stream)
+    while True:
+        # Python 2's default protocol quotes an array's bytes, and pickletools insists on ASCII.
+        if data.startswith(pickle.STRING, stream.tell()):
+            quoted = stream.readline()[1:].rstrip(b"\r\n")
+            if len(quoted) < 2 or quoted[:1] + quoted[-1:] not in (b"''", b'""'):
+                raise ValueError("it is not an intact pickle of arrays")
+            yield "STRING", quoted[1:-1].decode("unicode_escape")
+            continue
+        opcode, argument, _ = next(opcodes)
+        yield opcode.name, argument
+        if opcode.name == "STOP":
+            return
 
 
 @dataclass
@@ -68,6 +89,9 @@ class _Machine:
             "collections.OrderedDict": lambda pairs=(): self._filled({}, pairs),
             "_codecs.encode": lambda text, _encoding: self._bytes(text),
             "__builtin__.bytes": lambda: b"",
+            # Paddle 2 pickles a tensor as a call that makes the tuple (name, array).
+            "__builtin__.tuple": self._tuple,
+            "builtins.tuple": self._tuple,
             "numpy.dtype": self._dtype,
             "numpy.ndarray": lambda *_: np.empty(0),
             "numpy.multiarray._reconstruct": lambda *_: np.empty(0),
@@ -146,6 +170,11 @@ class _Machine:
             raise TypeError
         self._spend(len(data))
         return data.encode("latin-1") if isinstance(data, str) else bytes(data)
+
+    def _tuple(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not isinstance(items, tuple):
+            raise TypeError
+        return items
 
     def _dtype(self, code: str, *_flags: Any) -> _Dtype:
         if not _NUMERIC_CODE.fullmatch(code):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fluidc.errors import UnsupportedError
+from fluidc.errors import UnsupportedError, warn_once
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.program import Block, Operator, Program, Role
 from fluidc.graph.variable import Variable
@@ -41,6 +41,28 @@ def parse_program(data: bytes) -> Program:
         )
     if not message.blocks:
         raise ValueError("it holds no program")
+    release = later_release(message)
+    try:
+        program = _read_program(message)
+    except (ValueError, UnsupportedError) as error:
+        if release:
+            raise UnsupportedError(f"Paddle {release} wrote it: {error}") from None
+        raise
+    if release:
+        warn_once(
+            f"this model is from Paddle {release}, but its operators run as in Fluid 1.8. "
+            "Compare its results with Paddle's"
+        )
+    return program
+
+
+def later_release(message: Any) -> str | None:
+    """The release that wrote a ProgramDesc, such as "2.6", unless that was Fluid 1.x."""
+    major, rest = divmod(message.version.version, 1_000_000)
+    return f"{major}.{rest // 1000}" if major >= 2 else None
+
+
+def _read_program(message: Any) -> Program:
     program = Program()
     program.blocks = []
     for position, described in enumerate(message.blocks):

@@ -42,6 +42,12 @@ class TensorReader:
         if levels > MOST_LOD_LEVELS:
             raise ValueError(f"it claims {levels} LoD levels, and the limit is {MOST_LOD_LEVELS}")
         lod = tuple(self._offsets() for _ in range(levels))
+        array = self._values()
+        if problem := lod_problem(lod, len(array)):
+            raise ValueError(f"its LoD is damaged: {problem.partition('. ')[0]}")
+        return Item(array, lod)
+
+    def _values(self) -> Array:
         self._version()
         description = parse_message(
             "TensorDesc", self._array("u1", (self._number("<u4"),)).tobytes()
@@ -52,9 +58,25 @@ class TensorReader:
         if len(shape) > MOST_AXES or any(size < 0 for size in shape):
             raise ValueError(f"its shape, {list(shape[:MOST_AXES])}, is impossible")
         array = self._array(dtype.newbyteorder("<").str, shape or (1,)).astype(dtype, copy=False)
-        if problem := lod_problem(lod, len(array)):
-            raise ValueError(f"its LoD is damaged: {problem.partition('. ')[0]}")
-        return Item(array.view(np.uint8) != 0 if dtype.kind == "b" else array, lod)
+        return array.view(np.uint8) != 0 if dtype.kind == "b" else array
+
+    def is_at_end(self) -> bool:
+        return not self._left
+
+    def count(self) -> int:
+        """How many tensors are left. They are read to find out."""
+        count = 0
+        while self._left:
+            self.read()
+            count += 1
+        return count
+
+    def skip_selected_rows(self) -> None:
+        """Pass over a sparse variable: a version, its row numbers, its height, and its values."""
+        self._version()
+        self._array("<i8", (self._number("<u8"),))
+        self._number("<i8")
+        self._values()
 
     def expect_end(self) -> None:
         if self._left:

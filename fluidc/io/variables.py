@@ -11,7 +11,9 @@ from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.program import Program, Role
 from fluidc.graph.variable import Parameter, Variable
-from fluidc.io.folders import Snapshot, Writer
+from fluidc.io.disk import Writer
+from fluidc.io.file_kinds import Kind
+from fluidc.io.snapshots import Snapshot
 from fluidc.io.tensor_files import TensorReader, write_tensors
 from fluidc.ops.values import Item, describe, lod_problem
 from fluidc.runtime.scope import Scope
@@ -88,18 +90,27 @@ def tensor_writers(tensors: Tensors, combined: str | None) -> dict[str, Writer |
 
 def read_tensors(files: Snapshot, variables: Iterable[Variable], combined: str | None) -> Tensors:
     if combined is not None:
-        with files.open(combined) as file:
-            return read_combined(file, variables)
+        wanted = in_name_order(variables)
+        with files.open(combined, kind_holding(wanted)) as file:
+            return read_combined(file, wanted)
     tensors: Tensors = {}
     for variable in in_name_order(variables):
-        with files.open(variable.name) as file:
+        with files.open(variable.name, Kind.TENSOR) as file:
             tensors |= read_combined(file, [variable])
     return tensors
 
 
+def kind_holding(variables: list[Variable]) -> Kind:
+    return Kind.TENSOR if len(variables) == 1 else Kind.COMBINED
+
+
 def read_combined(file: BinaryIO, variables: Iterable[Variable]) -> Tensors:
-    reader, tensors = TensorReader(file), {}
-    for variable in in_name_order(variables):
+    reader = TensorReader(file)
+    tensors: Tensors = {}
+    wanted = in_name_order(variables)
+    for variable in wanted:
+        if tensors and reader.is_at_end():
+            raise ValueError(f"it is cut short, or holds {len(tensors)} of {len(wanted)} tensors")
         tensors[variable.name] = item = reader.read()
         _check_fit(variable, item.array)
     reader.expect_end()
@@ -108,7 +119,7 @@ def read_combined(file: BinaryIO, variables: Iterable[Variable]) -> Tensors:
 
 def read_single(files: Snapshot, name: str) -> Item:
     """The tensor in a file that no variable declares."""
-    with files.open(name) as file:
+    with files.open(name, Kind.TENSOR) as file:
         item = (reader := TensorReader(file)).read()
         reader.expect_end()
     return item

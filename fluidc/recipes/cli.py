@@ -17,9 +17,11 @@ import fluidc as fluid
 from fluidc._kernels import backend
 from fluidc.compat import commands
 from fluidc.errors import UnsupportedError
-from fluidc.recipes.folder import check_fit, read_record
+from fluidc.io.checkpoints import Checkpoint
+from fluidc.io.snapshots import Snapshot
+from fluidc.recipes.folder import Record, check_fit, read_recipe_folder
 from fluidc.recipes.language_model import Text
-from fluidc.recipes.recipe import Corpus
+from fluidc.recipes.recipe import Corpus, Model
 from fluidc.recipes.tagger import Treebank
 from fluidc.recipes.text import STANDARD_INPUT
 from fluidc.recipes.trainer import train
@@ -135,14 +137,18 @@ def _add_recipe(recipes: Any, name: str, summary: str) -> argparse.ArgumentParse
     return parser
 
 
-def _predict(args: argparse.Namespace) -> None:
-    record = read_record(args.folder)
+def _read_model(files: Snapshot, record: Record) -> tuple[Model, Checkpoint]:
     if record.recipe not in RECIPES:
-        raise ValueError(f"'{args.folder}' holds the unknown recipe '{record.recipe}'")
+        raise ValueError(f"'{files.folder}' holds the unknown recipe '{record.recipe}'")
     model_type = RECIPES[record.recipe].model_type
-    check_fit(args.folder, record, model_type)
+    check_fit(files.folder, record, model_type)
     model = model_type(record.settings, record.vocabulary)
-    model.load(args.folder / record.state)
+    return model, model.read(files, record.state)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    model, checkpoint = read_recipe_folder(args.folder, _read_model)
+    checkpoint.restore()
     options = {name: getattr(args, name) for name in ("length", "temperature", "seed")}
     model.predict(args.file, **{name: v for name, v in options.items() if v is not None})
 

@@ -1,26 +1,30 @@
 """The folder that a recipe writes.
 
-`recipe.json` names the subfolder that holds its variables. A save fills a new subfolder, and then
-replaces `recipe.json` by a rename, so the checkpoint changes as one whole.
+`recipe.json` names the subfolder that holds its variables. Those and the inference model change
+in one save of `fluidc.io.folders`, so they always belong together.
 """
 
 import contextlib
 import fcntl
 import json
-import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, TypeVar, get_origin
 
+from fluidc.io.disk import Writer, make_folders
+from fluidc.io.folders import write_files
+from fluidc.io.snapshots import Snapshot, read_folder
 from fluidc.recipes.recipe import WEIGHTS_FOLDER, Model, Settings, Vocabulary
 
 FORMAT, VERSION = "fluidc recipe", 1
 RECORD, METRICS, PLOT = "recipe.json", "metrics.json", "loss.png"
 
 _STATE = re.compile(r"training-state-([0-9]+)")
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -44,13 +48,29 @@ class Record:
         return len(self.history) >= self.epochs
 
 
+def read_recipe_folder(folder: Path, read: Callable[[Snapshot, Record], Result]) -> Result:
+    """What `read` makes of the record and of the files that were saved with it."""
+    if not folder.is_dir():
+        raise ValueError(f"'{folder}' is not what `fluidc train` writes: there is no such folder")
+    return read_folder(folder, lambda files: read(files, _parse_record(files)))
+
+
 def read_record(folder: Path) -> Record:
-    path = folder / RECORD
-    if not path.is_file():
-        problem = f"it has no {RECORD}" if folder.is_dir() else "there is no such folder"
-        raise ValueError(f"'{folder}' is not what `fluidc train` writes: {problem}")
+    return read_recipe_folder(folder, lambda _, record: record)
+
+
+def load_variables(folder: Path, model: Model) -> None:
+    read_recipe_folder(folder, lambda files, record: model.read(files, record.state)).restore()
+
+
+def _parse_record(files: Snapshot) -> Record:
+    path = files.folder / RECORD
+    if not files.has(RECORD):
+        raise ValueError(f"'{files.folder}' is not what `fluidc train` writes: it has no {RECORD}")
+    with files.open(RECORD) as file:
+        data = file.read()
     try:
-        entries = json.loads(path.read_bytes())
+        entries = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"'{path}' is damaged: {error}") from None
     if not isinstance(entries, dict) or entries.get("format") != FORMAT:
@@ -85,23 +105,35 @@ def check_fit(folder: Path, record: Record, model_type: type[Model]) -> None:
 
 def check_replaceable(folder: Path) -> None:
     """Refuse a folder that holds anything but a recipe's files."""
-    if (folder / RECORD).exists():
-        read_record(folder)
-    elif folder.exists():
-        # Hidden files are left alone, and a state is what a first save left when it was killed.
-        names = (path.name for path in folder.iterdir())
-        if others := sorted(n for n in names if not n.startswith(".") and not _STATE.fullmatch(n)):
+    if folder.exists():
+        read_folder(folder, _check_contents)
+
+
+def _check_contents(files: Snapshot) -> None:
+    if files.has(RECORD):
+        _parse_record(files)
+        return
+    for path in sorted(files.folder.iterdir()):
+        # Hidden files are left alone, and a first save that was killed leaves these subfolders.
+        if path.name.startswith(".") or _STATE.fullmatch(path.name):
+            continue
+        if path.name == WEIGHTS_FOLDER and path.is_dir():
+            is_foreign = any(files.has(f"{path.name}/{inner.name}") for inner in path.iterdir())
+            is_foreign = is_foreign or any(inner.is_dir() for inner in path.iterdir())
+        else:
+            is_foreign = files.has(path.name) or not path.is_file()
+        if is_foreign:
             raise ValueError(
-                f"'{folder}' holds files that `fluidc train` did not write, such as "
-                f"'{others[0]}'; choose another --output"
+                f"'{files.folder}' holds files that `fluidc train` did not write, such as "
+                f"'{path.name}'; choose another --output"
             )
 
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Create the folder, and keep other training runs out of it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # The folder itself is not locked, since `fluid.io` locks it to save and to load.
+    make_folders(folder, [])
+    # The folder itself is not locked, since the job may run under `flock DIR`.
     with (folder / ".lock").open("ab") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -113,34 +145,30 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def save_checkpoint(folder: Path, record: Record, model: Model) -> None:
-    """Replace the checkpoint, and then the inference model, which is derived from it."""
-    earlier = [match for path in folder.iterdir() if (match := _STATE.fullmatch(path.name))]
-    is_first = not record.state
-    record.state = f"training-state-{max((int(match[1]) for match in earlier), default=0) + 1}"
-    model.save(folder / record.state)
-    write_json(folder / RECORD, {"format": FORMAT, "version": VERSION, **vars(record)})
-    for match in earlier:
-        shutil.rmtree(folder / match[0])
-    if is_first:
-        for name in ("__model__", METRICS, PLOT):
-            (folder / name).unlink(missing_ok=True)
-        shutil.rmtree(folder / WEIGHTS_FOLDER, ignore_errors=True)
-    model.save_for_inference(folder)
+    """Replace the record, the variables and the inference model, all at once."""
+    state = record.state or "training-state-1"
+    files: dict[str, Writer | None] = {}
+    if not record.state:
+        # Nothing of an earlier run in this folder stays.
+        weights = filter(Path.is_file, (folder / WEIGHTS_FOLDER).glob("*"))
+        files = dict.fromkeys([METRICS, PLOT, *(f"{WEIGHTS_FOLDER}/{p.name}" for p in weights)])
+    files |= model.files(state)
+    entries = {"format": FORMAT, "version": VERSION, **vars(record), "state": state}
+    files[RECORD] = lambda file: file.write(_json_bytes(entries))
+    write_files(folder, files)
+    record.state = state
+    for path in folder.iterdir():
+        if _STATE.fullmatch(path.name) and path.name != state:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _json_bytes(entries: dict[str, Any]) -> bytes:
+    return (json.dumps(entries, indent=1, ensure_ascii=False) + "\n").encode()
 
 
 def write_json(path: Path, entries: dict[str, Any]) -> None:
-    write_whole(path, (json.dumps(entries, indent=1, ensure_ascii=False) + "\n").encode())
+    write_whole(path, _json_bytes(entries))
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Replace a file all at once, and durably."""
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    descriptor = os.open(path.parent, os.O_RDONLY)
-    with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
-        os.fsync(descriptor)
-    os.close(descriptor)
+    write_files(path.parent, {path.name: lambda file: file.write(data)})

@@ -6,13 +6,16 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 import fluidc as fluid
 from fluidc import distributed, layers
+from fluidc.io.checkpoints import Checkpoint, read_training_files, training_files
+from fluidc.io.disk import Writer
+from fluidc.io.inference import model_files
+from fluidc.io.snapshots import Snapshot
 
 Array = np.ndarray[Any, Any]
 Feed = dict[str, Any]
@@ -103,16 +106,15 @@ class Model(ABC):
         results = self._executor.run(self._inference, feed, fetches, return_numpy=False)
         return [np.array(result) for result in results]
 
-    def save(self, folder: Path) -> None:
-        fluid.io.save_persistables(self._executor, folder, self._training, "variables")
-
-    def load(self, folder: Path) -> None:
-        fluid.io.load_persistables(self._executor, folder, self._training, "variables")
-
-    def save_for_inference(self, folder: Path) -> None:
+    def files(self, state: str) -> dict[str, Writer | None]:
+        """The inference model, and in the subfolder `state` all that training needs."""
         inputs, outputs, _ = self.network
         with fluid.unique_name.guard():
-            fluid.io.save_inference_model(folder, inputs, outputs, self._executor, self._inference)
+            inference, _ = model_files(inputs, outputs, self._inference)
+        return training_files(self._training, f"{state}/variables") | inference
+
+    def read(self, files: Snapshot, state: str) -> Checkpoint:
+        return read_training_files(files, self._training, f"{state}/variables")
 
 
 ModelType = TypeVar("ModelType", bound=Model)

@@ -17,6 +17,7 @@ from fluidc.recipes.folder import (
     check_fit,
     check_replaceable,
     claimed,
+    load_variables,
     read_record,
     save_checkpoint,
 )
@@ -123,12 +124,11 @@ class _Run:
         record = self._record
         reports.say(self._corpus.summary)
         if record.state:
-            state = self._folder / record.state
             # The first rank goes ahead, so that a damaged file is reported once.
-            on_primary(lambda: self._model.load(state))
+            on_primary(lambda: load_variables(self._folder, self._model))
             if not distributed.is_primary():
-                self._model.load(state)
-            # The next save removes these files.
+                load_variables(self._folder, self._model)
+            # The next save replaces these files.
             distributed.barrier()
             reports.say(
                 f"Nothing is left to train after {reports.last_epoch_line(record)}"

@@ -12,9 +12,11 @@ import pytest
 from saved_models import state, trainer
 
 import fluidc as fluid
-from fluidc.io.folders import STAGING, reading, write_files
+from fluidc.io.folders import write_files
+from fluidc.io.journals import STAGING
+from fluidc.io.snapshots import read_folder
 
-STEPS = ("mkdir", "fsync", "replace", "unlink", "rmdir", "chmod")
+STEPS = ("mkdir", "fsync", "replace", "unlink", "rmdir", "chmod", "link")
 FORMATS = {
     "separate": (
         lambda folder: fluid.io.save_persistables(None, folder),
@@ -135,18 +137,24 @@ def test_a_reader_never_sees_a_save_in_progress(tmp_path):
         for version in versions:
             write_files(tmp_path, dict.fromkeys("abc", lambda f, v=version: f.write(bytes([v]))))
 
+    def versions_in(files):
+        versions = set()
+        for name in "abc":
+            with files.open(name) as file:
+                versions.add(file.read())
+        return versions
+
     save_all([0])
     writer = threading.Thread(target=save_all, args=[range(15)])
     writer.start()
     while writer.is_alive():
-        with reading(tmp_path):
-            assert len({(tmp_path / name).read_bytes() for name in "abc"}) == 1
+        assert len(read_folder(tmp_path, versions_in)) == 1
 
 
 @pytest.mark.parametrize(
     ("journal", "message"),
     [
-        ('{"version": 2}', "newer fluidc"),
+        ('{"version": 3}', "newer fluidc"),
         ('{"version": 1, "files": ["../out"], "removed": []}', "inside"),
         ('{"version": 1, "files": [], "removed": ["../out"]}', "inside"),
         ("[", "journal"),

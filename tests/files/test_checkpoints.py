@@ -170,7 +170,7 @@ def test_sizes_in_a_header_are_not_believed():
             TensorReader(io.BytesIO(header)).read()
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [0, 1, 2, 3, 4, 5])
 def test_pickles_of_arrays_and_plain_containers_are_read(protocol):
     array = np.arange(6.0).reshape(2, 3)
     arrays = {"c": array, "again": array, "f": np.asfortranarray(array), "big": array.astype(">f4")}
@@ -193,6 +193,16 @@ def test_pickles_cross_between_old_and_new_numpy():
         assert read_state(io.BytesIO(data))["w"].tolist() == [1]
     write_state({"w": np.ones(1)}, memory := io.BytesIO())
     assert b"core" not in memory.getvalue()
+
+
+def test_the_default_protocol_of_python_2_is_read():
+    data = (
+        b"(dS'w'\ncnumpy.core.multiarray\n_reconstruct\n(cnumpy\nndarray\n(I0\ntS'b'\ntR"
+        b"(I1\n(I6\ntcnumpy\ndtype\n(S'u1'\nI0\nI1\ntR(I3\nS'|'\nNNNI-1\nI-1\nI0\ntbI00\n"
+        rb"""S'\x80\n\\u\'"'"""
+        b"\ntbs."
+    )
+    assert read_state(io.BytesIO(data))["w"].tobytes() == b"\x80\n\\u'\""
 
 
 def test_a_pickle_runs_nothing(tmp_path):

@@ -1,3 +1,4 @@
+import errno
 import importlib.util
 import json
 import math
@@ -158,6 +159,30 @@ def test_a_kill_at_any_rename_leaves_a_checkpoint_or_a_usable_folder(monkeypatch
         assert run(*training("lm", out, 1), *resume).status == 0
         assert variables_of(out) == variables_of(Path("whole"))
         assert len(list(out.glob("training-state-*"))) == 1
+
+
+def test_a_failed_save_keeps_the_record_the_state_and_the_model(monkeypatch):
+    def contents():
+        return {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+
+    def failing_replace(source, target):
+        if Path(target).name == "recipe.json":
+            raise PermissionError(errno.EPERM, "Operation not permitted")
+        replace(source, target)
+
+    run(*training("tagger --crf", epochs=1))
+    before, replace = contents(), os.replace
+    monkeypatch.setattr(os, "replace", failing_replace)
+    assert "recipe.json" in error_of(*training("lm", epochs=1))
+    assert contents() == before
+
+
+def test_a_folder_of_version_1_that_was_killed_in_a_save_resumes():
+    shutil.copytree(FIXTURES / "lm", "out")
+    Path("out/training-state-33/.fluidc-save").mkdir(parents=True)
+    Path("out/training-state-33/.fluidc-save/0").write_bytes(b"half")
+    assert run("train", "lm", FIXTURES / "lm.txt", "--output", "out", "--resume").status == 0
+    assert [path.name for path in Path("out").glob("training-state-*")] == ["training-state-32"]
 
 
 def test_training_again_starts_afresh():

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import Given, flags, fresh_state
+from support import Given, flags, fresh_state, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
@@ -286,17 +286,14 @@ def test_help_from_a_finished_thread_changes_no_bit(kernel_variant):
             np.testing.assert_array_equal(got, expected)
 
 
-@pytest.mark.parametrize("place", [None, (0, 0), (4, 18), (2, 7)])
-def test_a_state_of_nearly_all_zeros_is_still_multiplied(kernel_variant, place):
-    start = np.zeros((5, 19), "float32")
-    if place:
-        start[place] = 2
+@pytest.mark.parametrize("cell", [layers.GRUCell, layers.LSTMCell])
+def test_a_nan_weight_shows_in_the_first_step_from_a_state_of_zeros(kernel_variant, cell):
     given = Given("float32")
-    given.feed["start"] = start
-    x = given.floats(5, 2, 3)
-    outputs, _ = layers.rnn(layers.GRUCell(19), x, fluid.data("start", [5, 19]))
-    (compiled,) = given.run(outputs)
-    with flags(disable_passes="all"):
-        (general,) = fluid.Executor().run(feed=given.feed, fetch_list=[outputs])
-    np.testing.assert_allclose(compiled, general, rtol=0, atol=1e-5)
-    assert np.count_nonzero(start) == bool(place)
+    outputs, _ = layers.rnn(cell(19), given.floats(5, 1, 3))
+    given.start()
+    for parameter in fluid.default_main_program().all_parameters():
+        if len(parameter.shape) == 2:
+            weight = np.array(tensor_named(parameter.name))
+            weight[3:] = np.nan
+            tensor_named(parameter.name).set(weight)
+    assert np.isnan(given.run(outputs)[0]).all()

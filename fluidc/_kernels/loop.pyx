@@ -4,7 +4,7 @@ The parts of a Schedule never wait for each other. With a single part, each call
 the threads instead.
 """
 
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcpy
 
 from fluidc._kernels.dispatch cimport fc_call, fc_product, fc_stream, fc_upcoming
 from fluidc._kernels.gemm cimport multiply
@@ -27,7 +27,7 @@ cdef struct Rows:
     ptrdiff_t part, count
     ptrdiff_t first[KINDS]
     fc_upcoming upcoming
-    bint is_odd_step, is_first_step
+    bint is_odd_step
 
 
 cdef inline char *address(
@@ -50,18 +50,9 @@ cdef inline char *outer_row(Run *run, Memory *outer, ptrdiff_t token) noexcept n
     return outer.data + place[0] * outer.stride + place[1] * outer.other
 
 
-cdef bint is_zero(char *data, ptrdiff_t rows, ptrdiff_t stride, ptrdiff_t size) noexcept nogil:
-    cdef ptrdiff_t row
-    for row in range(rows):
-        if data[row * stride] or memcmp(data + row * stride, data + row * stride + 1, size - 1):
-            return False
-    return True
-
-
 cdef void run_product(Rows *rows, Call *call) noexcept nogil:
     cdef Run *run = rows.run
     cdef fc_product p
-    cdef Weights weights
     cdef ptrdiff_t fold, shift = 2 if run.kernels.itemsize == 4 else 3
     p.m, p.a_col, p.addend, p.addend_row = rows.count, 1, NULL, 0
     p.upcoming, p.b_is_cached = &rows.upcoming, run.weights_are_cached
@@ -74,12 +65,7 @@ cdef void run_product(Rows *rows, Call *call) noexcept nogil:
         if call.operand_count > 2:
             p.addend = address(rows, &call.operands[2], 0, 0, fold)
             p.addend_row = run.memory[call.operands[2].buffer].stride >> shift
-        weights = run.weights[call.weight]
-        # A state usually starts as zeros, and then only the addend is left of its product.
-        if rows.is_first_step and weights.k and not weights.blas:
-            if is_zero(<char *>p.a, p.m, p.a_row << shift, weights.k << shift):
-                weights.k = 0
-        multiply(p, &weights, run.sharers)
+        multiply(p, &run.weights[call.weight], run.sharers)
 
 
 cdef void run_call(
@@ -188,7 +174,7 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef ptrdiff_t begin = run.first_step[part], end = run.first_step[part + 1], low, high, i, step
     cdef fc_stream streams[MOST_STREAMS]
     rows.run, rows.part, rows.upcoming = run, part, fc_upcoming(NULL, NULL)
-    rows.is_odd_step = rows.is_first_step = False
+    rows.is_odd_step = False
     rows.first[<int>STEP] = rows.first[<int>SHARED] = 0
     rows.first[<int>SEQUENCE] = run.first_sequence[part]
     while begin < end:
@@ -209,7 +195,5 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
             if token[step + 1] - token[step] > 3:
                 rows.upcoming = upcoming_rows(run, part, step, token[high] - token[low], streams)
             rows.is_odd_step = not rows.is_odd_step
-            rows.is_first_step = step == run.first_step[part] and not run.backward
             run_phase(&rows, IN_LOOP, token[step], token[step + 1], token[low])
-            rows.is_first_step = False
         run_phase(&rows, AFTER, token[low], token[high], token[low])

@@ -113,9 +113,7 @@ def softmax_with_cross_entropy(
     if soft_label:
         check_floats(logits, label)
         logs = dense.along_last_axis("log_softmax", logits)
-        softmax = rowwise.elementwise("exp", (logs,))
-        # A masked class has a logarithm of -inf, which a weight of 0 must not turn into NaN.
-        logs[label == 0] = 0
+        softmax = dense.along_last_axis("softmax", logits)
         return softmax, -(label * logs).sum(-1, keepdims=True), label
     classes = _class_numbers(label, logits.shape[-1], ignore_index)
     rows = logits.reshape(len(classes), logits.shape[-1])

@@ -117,10 +117,13 @@ class _Writer:
                 f" if {all_zero}: {' = '.join(map(self._define, node.writes))} = None"
             )
             statement = "else: " + statement
+        updated = [self.names[v] for slot in node.op.in_place for v in node.inputs.get(slot, ())]
+        forget = [f" forget_packed({', '.join(updated)})"] if updated else []
+        # Before, in case the run is interrupted; after, in case another thread packed meanwhile.
+        self.source += forget
         self.source.append(" " + statement + ("; del _" if "_" in targets.split(", ") else ""))
         self.lines[len(self.source)] = node, {v: self.names[v] for v in node.reads}
-        if updated := [v for slot in node.op.in_place for v in node.inputs.get(slot, ())]:
-            self.source.append(f" forget_packed({', '.join(self.names[v] for v in updated)})")
+        self.source += forget
 
     def _argument(self, node: Node, parameter: str) -> str:
         for slot in node.op.inputs:

@@ -68,6 +68,10 @@ def normalize_grad(y, scale, d):
     return (d - along_lines(np.mean, d) - y * along_lines(np.mean, d * y)) * scale
 
 
+def softmax(x):
+    return special.softmax(np.maximum(x - along_lines(np.max, x), -64), -1)
+
+
 def cross_entropy(x, label):
     is_label = np.arange(x.shape[-1]) == label
     return special.softmax(x, -1), -along_lines(np.sum, special.log_softmax(x, -1) * is_label)
@@ -131,7 +135,7 @@ ALONG_LINES = {
     "max_cols": lambda x: along_lines(np.max, x),
     "sum_mids": lambda x, *, s0: x.sum(1, keepdims=True) * s0,
     "max_mids": lambda x: x.max(1, keepdims=True),
-    "softmax": lambda x: special.softmax(x, -1),
+    "softmax": lambda x: softmax(x),
     "softmax_grad": lambda y, d: y * (d - along_lines(np.sum, y * d)),
     "log_softmax": lambda x: special.log_softmax(x, -1),
     "cross_entropy": cross_entropy,

@@ -1,10 +1,19 @@
 /* Row kernels that look along a line, or across the lines of a row. */
 
-#define LINE_SUM(term)                                \
-    ({                                                \
-        vec total = {0};                              \
-        EACH_VECTOR(total += padded(term, n, 0));     \
-        sum_of(total);                                \
+/* A long sum would round its late terms away. So only this many are added in a register, and
+   these runs are added up in double precision. */
+enum { RUN = 32 };
+
+#define LINE_SUM(term)                                                \
+    ({                                                                \
+        double total = 0;                                             \
+        for (ptrdiff_t start = 0; start < cols; start += RUN * LANES) { \
+            const ptrdiff_t stop = MIN(start + RUN * LANES, cols);    \
+            vec run = {0};                                            \
+            EACH_VECTOR_IN(start, stop, run += padded(term, n, 0));   \
+            total += sum_of(run);                                     \
+        }                                                             \
+        (real)total;                                                  \
     })
 #define LINE_MAX(term)                                                   \
     ({                                                                   \
@@ -18,12 +27,58 @@ LINE_KERNEL(sum_squares, 2, *line[0] = LINE_SUM(IN(1) * IN(1));)
 LINE_KERNEL(max_cols, 2, real has_nan = LINE_SUM(choose(IN(1) != IN(1), splat(NAN), ZERO));
             *line[0] = LINE_MAX(IN(1)) + has_nan;)
 
+/* Adds `count` lines, `stride` bytes apart, to `totals`. */
+INLINE void add_lines(double *totals, const char *first, ptrdiff_t stride, ptrdiff_t step,
+                      ptrdiff_t count, ptrdiff_t cols) {
+    typedef double wide __attribute__((vector_size(8 * LANES), aligned(8)));
+    for (ptrdiff_t start = 0; start < count; start += RUN) {
+        const ptrdiff_t stop = MIN(start + RUN, count);
+        EACH_VECTOR(
+            vec run = {0};
+            for (ptrdiff_t i = start; i < stop; i++) {
+                const real *terms = (const real *)(first + i * stride);
+                run += step ? load(terms + j, n) : splat(*terms);
+            }
+            if (n == LANES) *(wide *)(totals + j) += __builtin_convertvector(run, wide);
+            else for (int i = 0; i < n; i++) totals[j + i] += run[i])
+    }
+}
+
+/* s0 times the sum of each row's lines. The output has one line a row. */
+static void sum_mids_kernel(const fc_call *call) {
+    enum { COLUMNS = 512 };
+    const fc_operand out = call->operands[0], in = call->operands[1];
+    double totals[COLUMNS];
+    for (ptrdiff_t row = 0; row < call->rows; row++)
+        for (ptrdiff_t left = 0; left < call->cols; left += COLUMNS) {
+            const ptrdiff_t cols = MIN(COLUMNS, call->cols - left);
+            const char *terms = in.data + row * in.row + left * in.step * (ptrdiff_t)sizeof(real);
+            real *sums = (real *)(out.data + row * out.row) + left;
+            if (call->mids <= RUN && in.step) {
+                EACH_VECTOR(
+                    vec run = {0};
+                    for (ptrdiff_t i = 0; i < call->mids; i++)
+                        run += load((const real *)(terms + i * in.mid) + j, n);
+                    store(sums + j, run * (real)call->scalars[0], n))
+                continue;
+            }
+            memset(totals, 0, cols * sizeof(double));
+            add_lines(totals, terms, in.mid, in.step, call->mids, cols);
+            for (ptrdiff_t j = 0; j < cols; j++) sums[j] = totals[j] * call->scalars[0];
+        }
+}
+
 /* The output has a mid stride of 0, so every line of a row lands on the same one. */
-LINE_KERNEL(sum_mids, 2, EACH_VECTOR(OUT(0, IN(1) * s0 + (mid ? load(line[0] + j, n) : ZERO))))
 LINE_KERNEL(max_mids, 2, EACH_VECTOR(OUT(0, mid ? larger(IN(1), load(line[0] + j, n)) : IN(1))))
 
+/* As in Fluid, no class counts as further behind the best one than this. No probability is then 0,
+   so its logarithm and that one's gradient are finite. */
+#define WEIGHT(logit) vexp(at_least((logit) - top, splat(-64)))
+/* Logarithms are exact, but for those of masked classes, which stay finite. */
+#define LOWEST_LOG ((real)-1e20)
+
 LINE_KERNEL(softmax, 2, real top = LINE_MAX(IN(1));
-            real scale = 1 / LINE_SUM(({ vec e = vexp(IN(1) - top); OUT(0, e); e; }));
+            real scale = 1 / LINE_SUM(({ vec e = WEIGHT(IN(1)); OUT(0, e); e; }));
             EACH_VECTOR(OUT(0, load(line[0] + j, n) * scale)))
 
 /* d_x from (y, d_y). */
@@ -32,7 +87,7 @@ LINE_KERNEL(softmax_grad, 3, real mean = LINE_SUM(IN(1) * IN(2));
 
 LINE_KERNEL(log_softmax, 2, real top = LINE_MAX(IN(1));
             real log_sum = LIBM(log)(LINE_SUM(vexp(IN(1) - top)));
-            EACH_VECTOR(OUT(0, IN(1) - top - log_sum)))
+            EACH_VECTOR(OUT(0, at_least(IN(1) - top - log_sum, splat(LOWEST_LOG)))))
 
 /* An int64 label outside the line marks it as ignored. */
 #define LABEL(k) (*(const int64_t *)line[k])
@@ -41,7 +96,8 @@ LINE_KERNEL(log_softmax, 2, real top = LINE_MAX(IN(1));
 /* (softmax, loss) from (logits, label). */
 LINE_KERNEL(cross_entropy, 4, real top = LINE_MAX(IN(2));
             real picked = IS_COUNTED(3) ? line[2][LABEL(3) * view[2].step] - top : 0;
-            real sum = LINE_SUM(({ vec e = vexp(IN(2) - top); OUT(0, e); e; }));
+            if (picked < LOWEST_LOG) picked = LOWEST_LOG;
+            real sum = LINE_SUM(({ vec e = WEIGHT(IN(2)); OUT(0, e); e; }));
             EACH_VECTOR(OUT(0, load(line[0] + j, n) * (1 / sum)));
             *line[1] = IS_COUNTED(3) ? LIBM(log)(sum) - picked : 0;)
 

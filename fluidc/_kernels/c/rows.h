@@ -22,15 +22,16 @@
     }
 
 /* Runs the statements on each vector of a line: `n` lanes from column `j`. */
-#define EACH_VECTOR(...)                                   \
+#define EACH_VECTOR(...) EACH_VECTOR_IN(0, cols, __VA_ARGS__)
+#define EACH_VECTOR_IN(start, stop, ...)                   \
     {                                                      \
-        ptrdiff_t j = 0;                                   \
-        for (; j + LANES <= cols; j += LANES) {            \
+        ptrdiff_t j = start;                               \
+        for (; j + LANES <= stop; j += LANES) {            \
             const int n = LANES;                           \
             __VA_ARGS__;                                   \
         }                                                  \
-        if (j < cols) {                                    \
-            const int n = cols - j;                        \
+        if (j < stop) {                                    \
+            const int n = stop - j;                        \
             __VA_ARGS__;                                   \
         }                                                  \
     }

@@ -12,6 +12,7 @@ from fluidc._kernels.runtime import run_isolated
 from fluidc._kernels.weights import detached
 from fluidc.errors import EnforceNotMet, EOFException
 from fluidc.graph.program import Program
+from fluidc.ops.collectives import agreed_random_step
 from fluidc.ops.entropy import mix
 from fluidc.ops.values import Lod, SelectedRows, TensorArray, describe
 from fluidc.passes import OPTIONAL_PASSES, optimize
@@ -51,6 +52,7 @@ class Plan:
             for node in nodes
         )
         self.rank = program._rank
+        self.joins_ranks = any(node.type == "agree_on_state" for node in nodes)
         self.is_startup = not feeds and self._starts_a_model(program)
         if not any(node.type == "private_copy" for node in nodes):
             self._drop_stores_in_place()
@@ -113,6 +115,8 @@ class Plan:
         return fetched, lods[:count]
 
     def _entropy(self, scope: Scope, seed: int) -> int:
+        if self.joins_ranks:
+            scope._random_step = agreed_random_step(scope._random_step, bool(seed))
         if not seed:
             return int.from_bytes(os.urandom(8))
         if self.is_startup:

@@ -193,6 +193,27 @@ def resumed(folder):
     return tagger.train(lambda: list(batches())[2:])
 
 
+def resumed_with_dropout(folder):
+    """The masks that follow a checkpoint, and those that follow rank 0's loading of it."""
+    program, exe = fluid.default_main_program(), fluid.Executor()
+    program.random_seed = 5
+    kept = layers.dropout(layers.fc(fluid.data("x", [-1, 1]), 64), 0.5)
+    distributed.DistributedOptimizer(fluid.optimizer.SGD(0.1)).minimize(layers.mean(kept))
+
+    def masks(steps):
+        feed = {"x": np.ones((1, 1), "float32")}
+        return [(exe.run(program, feed, [kept])[0] == 0).tolist() for _ in range(steps)]
+
+    exe.run(fluid.default_startup_program())
+    masks(3)
+    fluid.save(program, str(folder / "checkpoint"))
+    uninterrupted = masks(2)
+    exe.run(fluid.default_startup_program())
+    if distributed.is_primary():
+        fluid.load(program, str(folder / "checkpoint"))
+    return uninterrupted, masks(2)
+
+
 def training_while_rank_one(act):
     def job(folder):
         tagger = Tagger()
@@ -217,6 +238,7 @@ JOBS = {
     "helpers": with_failing_helpers,
     "interrupted": interrupted,
     "resumed": resumed,
+    "resumed with dropout": resumed_with_dropout,
     "raises": training_while_rank_one(lambda t: t.run(t.main, [([VOCABULARY], [0], [1])])),
     "exits": training_while_rank_one(lambda t: sys.exit(0)),
     "strays": training_while_rank_one(lambda t: distributed.barrier()),

@@ -161,6 +161,14 @@ def test_a_job_that_lost_a_rank_fails_and_resumes_from_its_checkpoint(tmp_path):
             np.testing.assert_allclose(result[name], value, rtol=1e-9, err_msg=name)
 
 
+def test_rank_zeros_checkpoint_restores_every_ranks_random_stream(tmp_path):
+    results = results_of("resumed with dropout", tmp_path)
+    for uninterrupted, resumed in results:
+        assert resumed == uninterrupted
+        assert resumed[0] != resumed[1]
+    assert results[0] != results[1]
+
+
 def test_the_documented_script_learns(tmp_path):
     page = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
     script = tmp_path / "train.py"

@@ -7,6 +7,7 @@ from fluidc import contrib, distributed, io, layers, nets
 from fluidc._kernels.cores import get_num_threads, set_num_threads
 from fluidc._version import __version__
 from fluidc.compat.api import *
+from fluidc.data.feeder import *
 from fluidc.graph import unique_name
 from fluidc.graph.defaults import (
     default_main_program,
@@ -16,10 +17,11 @@ from fluidc.graph.defaults import (
 )
 from fluidc.graph.program import Program
 from fluidc.graph.variable import Variable
-from fluidc.io.feeder import *
 from fluidc.layers.inputs import checked_data as data
 from fluidc.layers.lookups import embedding_v2 as embedding
 from fluidc.layers.lookups import one_hot_v2 as one_hot
+from fluidc.params import initializer
+from fluidc.params.param_attr import ParamAttr
 from fluidc.runtime import profiler
 from fluidc.runtime.executor import Executor
 from fluidc.runtime.flags import get_flags, set_flags
@@ -31,8 +33,7 @@ from fluidc.runtime.tensor import (
     create_lod_tensor,
     create_random_int_lodtensor,
 )
-from fluidc.training import backward, clip, initializer, metrics, optimizer, regularizer
+from fluidc.training import backward, clip, metrics, optimizer, regularizer
 from fluidc.training.backward import append_backward, gradients
-from fluidc.training.param_attr import ParamAttr
 
 Tensor = LoDTensor

@@ -2,7 +2,7 @@
 
 import sys
 
-from fluidc.recipes.cli import main
+from fluidc.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import fluidc
-from fluidc.recipes import cli
+from fluidc import cli
 
 COMMAND = [sys.executable, "-m", "fluidc"]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(fluidc.__file__).parents[1])}

@@ -9,7 +9,7 @@ from support import Given, fresh_state
 import fluidc as fluid
 from fluidc import layers
 from fluidc.ops import OPERATORS
-from fluidc.ops.elementwise import aligned_shapes
+from fluidc.ops.math.elementwise import aligned_shapes
 from fluidc.ops.values import SelectedRows
 
 SPARSE = SelectedRows(np.array([3, 1, 3]), np.array([[1.0, 2], [-3, 4], [5, -6]]), 5)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fluidc as fluid
-from fluidc.io import readers
+from fluidc.data import readers
 
 
 def numbers():

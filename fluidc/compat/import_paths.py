@@ -18,9 +18,9 @@ ALIASES = {
     "clip": "training.clip",
     "compiler": "compat.compiler",
     "core": "compat.core",
-    "data_feeder": "io.feeder",
+    "data_feeder": "data.feeder",
     "framework": "compat.framework",
-    "initializer": "training.initializer",
+    "initializer": "params.initializer",
     "layer_helper": "compat.layer_helper",
     "layers.learning_rate_scheduler": "layers.schedules",
     "learning_rate_decay": "layers.schedules",
@@ -28,9 +28,9 @@ ALIASES = {
     "metrics": "training.metrics",
     "optimizer": "training.optimizer",
     "parallel_executor": "compat.compiler",
-    "param_attr": "training.param_attr",
+    "param_attr": "params.param_attr",
     "profiler": "runtime.profiler",
-    "reader": "io.loaders",
+    "reader": "data.loaders",
     "regularizer": "training.regularizer",
     "unique_name": "graph.unique_name",
 }
@@ -88,7 +88,7 @@ def install_as_paddle() -> None:
             "call fluidc.install_as_paddle() before anything imports it"
         )
     flags.update(number_arrays=True)
-    readers = importlib.import_module("fluidc.io.readers")
+    readers = importlib.import_module("fluidc.data.readers")
     sys.modules["paddle"] = _new_module(
         "paddle",
         __version__=PADDLE_VERSION,

@@ -10,7 +10,7 @@ from fluidc.graph.variable import Parameter, Variable
 from fluidc.io.attributes import check_undeclared
 from fluidc.layers.builder import Inputs, Layer, current_block
 from fluidc.ops import OPERATORS
-from fluidc.training.param_attr import ParamAttr
+from fluidc.params.param_attr import ParamAttr
 
 __all__ = ["LayerHelper"]
 

@@ -14,8 +14,8 @@ from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Operator, Program, Role
 from fluidc.graph.variable import Parameter
 from fluidc.io.pruning import reads_and_writes
-from fluidc.ops.boxes import Box
-from fluidc.ops.gradients import add_gradients
+from fluidc.ops.control.boxes import Box
+from fluidc.ops.control.gradients import add_gradients
 from fluidc.ops.values import SelectedRows
 from fluidc.runtime.executor import plan_for
 from fluidc.runtime.scope import Scope

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from fluidc._kernels.ranks import world
-from fluidc.io.readers import Reader
+from fluidc.data.readers import Reader
+from fluidc.mpi.ranks import world
 
 Value = TypeVar("Value")
 

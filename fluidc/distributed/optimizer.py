@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from fluidc._kernels.ranks import world
 from fluidc.distributed.joined_loss import joined_loss
 from fluidc.graph.defaults import default_main_program, default_startup_program, program_guard
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Operator, Program, Role, name_of
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.mpi.ranks import world
 from fluidc.training.clip import Pairs
 from fluidc.training.minimizer import Names, Optimizer
 

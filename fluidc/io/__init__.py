@@ -1,10 +1,9 @@
 """Reading data, and saving and loading models."""
 
+from fluidc.data.loaders import *
+from fluidc.data.readers import *
 from fluidc.io.checkpoints import *
 from fluidc.io.inference import *
-from fluidc.io.loaders import *
-from fluidc.io.onnx import export_onnx
-from fluidc.io.readers import *
 from fluidc.io.variables import (
     get_program_parameter,
     get_program_persistable_vars,
@@ -12,3 +11,4 @@ from fluidc.io.variables import (
     is_parameter,
     is_persistable,
 )
+from fluidc.onnx import export_onnx

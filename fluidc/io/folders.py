@@ -14,12 +14,12 @@ import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from fluidc._kernels.ranks import may_save
 from fluidc.errors import EnforceNotMet, warn_once
 from fluidc.io import disk
 from fluidc.io.disk import Writer
 from fluidc.io.journals import journal_bytes, member_path, read_journal, staging_folders
 from fluidc.io.staging import Staging, claim, held_here, new_staging
+from fluidc.mpi.ranks import may_save
 
 PathLike = str | os.PathLike[str]
 # None in place of a writer removes that file.

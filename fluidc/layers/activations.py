@@ -7,8 +7,8 @@ from fluidc.graph.dtypes import as_var_type
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit
 from fluidc.layers.creation import write
-from fluidc.ops.activations import slope_shape
-from fluidc.training.initializer import ConstantInitializer
+from fluidc.ops.math.activations import slope_shape
+from fluidc.params.initializer import ConstantInitializer
 
 __all__ = [
     "abs",

@@ -2,7 +2,7 @@
 
 from fluidc.errors import warn_once
 from fluidc.graph.variable import Variable
-from fluidc.ops.elementwise import aligned_shapes, broadcast_shape
+from fluidc.ops.math.elementwise import aligned_shapes, broadcast_shape
 from fluidc.ops.sizes import shapes_agree
 from fluidc.ops.values import Shape
 

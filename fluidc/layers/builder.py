@@ -11,8 +11,8 @@ from fluidc.graph.program import Block
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.ops import OPERATORS
 from fluidc.ops.registry import Spec, parameter_name
-from fluidc.training.initializer import ConstantInitializer, Initializer, XavierInitializer
-from fluidc.training.param_attr import ParamAttr
+from fluidc.params.initializer import ConstantInitializer, Initializer, XavierInitializer
+from fluidc.params.param_attr import ParamAttr
 
 Inputs = Mapping[str, Variable | Sequence[Variable] | None]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, current_block
-from fluidc.ops.callbacks import Printer
+from fluidc.ops.control.callbacks import Printer
 from fluidc.ops.values import Item, lod_problem
 from fluidc.runtime.tensor import LoDTensor
 

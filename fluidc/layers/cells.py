@@ -16,7 +16,7 @@ from fluidc.layers.creation import fill_constant_batch_size_like
 from fluidc.layers.dense import matmul
 from fluidc.layers.shaping import concat, split
 from fluidc.layers.unnamed import calling_cell
-from fluidc.training.param_attr import ParamAttr
+from fluidc.params.param_attr import ParamAttr
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
 

@@ -7,8 +7,8 @@ from typing import Any
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable
 from fluidc.layers.integers import integer, integer_list
-from fluidc.ops.convolution import channels_first
-from fluidc.training.initializer import NormalInitializer
+from fluidc.ops.nn.convolution import channels_first
+from fluidc.params.initializer import NormalInitializer
 
 __all__ = ["conv2d", "pool2d"]
 

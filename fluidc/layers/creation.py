@@ -11,8 +11,8 @@ from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
 from fluidc.graph.variable import Parameter, Variable, normal_shape
 from fluidc.layers.builder import Inputs, Layer, check_variable, current_block, emit
 from fluidc.layers.integers import Integers, attribute_and_inputs
-from fluidc.training.initializer import ConstantInitializer, Initializer
-from fluidc.training.param_attr import ParamAttr
+from fluidc.params.initializer import ConstantInitializer, Initializer
+from fluidc.params.param_attr import ParamAttr
 
 __all__ = [
     "arange",

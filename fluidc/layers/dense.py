@@ -6,7 +6,7 @@ from typing import Any
 
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit
-from fluidc.training.param_attr import ParamAttr
+from fluidc.params.param_attr import ParamAttr
 
 __all__ = ["bmm", "fc", "matmul", "mul"]
 

@@ -6,7 +6,7 @@ from fluidc.layers.builder import Layer
 from fluidc.layers.creation import create_global_var
 from fluidc.layers.integers import integer
 from fluidc.layers.reductions import topk as top_classes
-from fluidc.ops.evaluation import histogram_shape
+from fluidc.ops.nn.evaluation import histogram_shape
 
 __all__ = ["accuracy", "auc"]
 

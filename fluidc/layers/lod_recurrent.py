@@ -7,7 +7,7 @@ from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, current_block, emit
 from fluidc.layers.cells import renamed
 from fluidc.layers.dense import fc
-from fluidc.ops.lod_recurrent import ACTIVATIONS
+from fluidc.ops.sequence.lod_recurrent import ACTIVATIONS
 
 __all__ = ["dynamic_gru", "dynamic_lstm", "dynamic_lstmp", "gru_unit", "lstm_unit"]
 

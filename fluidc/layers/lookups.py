@@ -8,7 +8,7 @@ from fluidc.graph.dtypes import VarType
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit
 from fluidc.layers.integers import integer, integer_list
-from fluidc.ops.lookups import NO_PADDING
+from fluidc.ops.nn.lookups import NO_PADDING
 
 __all__ = ["add_position_encoding", "embedding", "one_hot"]
 

@@ -6,9 +6,9 @@ from typing import Any
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable
 from fluidc.layers.integers import integer
-from fluidc.ops.normalization import channel_axis
-from fluidc.training.initializer import ConstantInitializer
-from fluidc.training.param_attr import ParamAttr
+from fluidc.ops.nn.normalization import channel_axis
+from fluidc.params.initializer import ConstantInitializer
+from fluidc.params.param_attr import ParamAttr
 
 __all__ = ["batch_norm", "dropout", "group_norm", "l2_normalize", "layer_norm"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fluidc.data.loaders import PyReader
 from fluidc.graph import unique_name
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.variable import Variable
-from fluidc.io.loaders import PyReader
 
 __all__ = ["create_py_reader_by_data", "double_buffer", "py_reader", "read_file"]
 

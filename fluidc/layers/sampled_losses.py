@@ -9,10 +9,10 @@ from fluidc.errors import UnsupportedError
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, temporary
 from fluidc.layers.integers import integer
-from fluidc.ops.sampled_losses import SAMPLERS
+from fluidc.ops.nn.sampled_losses import SAMPLERS
 from fluidc.ops.values import Array
-from fluidc.training.initializer import NumpyArrayInitializer
-from fluidc.training.param_attr import ParamAttr
+from fluidc.params.initializer import NumpyArrayInitializer
+from fluidc.params.param_attr import ParamAttr
 
 __all__ = ["hsigmoid", "nce", "sampled_softmax_with_cross_entropy"]
 

@@ -12,7 +12,7 @@ from fluidc.graph.program import SCHEDULE_COUNTER, Role
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer
 from fluidc.layers.creation import autoincreased_step_counter
-from fluidc.training.state import state_variable
+from fluidc.params.state import state_variable
 
 __all__ = [
     "cosine_decay",

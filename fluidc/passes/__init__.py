@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from fluidc.ir.dead_code import drop_dead_code
+from fluidc.ir.graph import Graph
 from fluidc.passes.composites import expand_composites
-from fluidc.passes.dead_code import drop_dead_code
 from fluidc.passes.differentiate import differentiate
 from fluidc.passes.fusion import drop_identities, fuse_fc
 from fluidc.passes.group_updates import group_updates
-from fluidc.passes.ir import Graph
 from fluidc.passes.loops import (
     compile_loops,
     hoist_invariants,

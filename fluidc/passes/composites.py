@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fluidc.errors import EnforceNotMet
+from fluidc.ir.graph import Graph, Node, Value
 from fluidc.ops import OPERATORS
 from fluidc.ops.registry import parameter_name, parameters_of
-from fluidc.passes.ir import Graph, Node, Value
 
 
 class Builder:

@@ -11,11 +11,11 @@ from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Role
 from fluidc.graph.variable import GRAD_SUFFIX
-from fluidc.loops.compiler import LoopCompiler
-from fluidc.ops.control_flow import Recording
+from fluidc.ir.dead_code import drop_dead_code
+from fluidc.ir.graph import NOTHING, Graph, Node, Value
+from fluidc.ops.control.control_flow import Recording
 from fluidc.ops.registry import SAVED, OpDef, Slot, parameter_name, parameters_of
-from fluidc.passes.dead_code import drop_dead_code
-from fluidc.passes.ir import NOTHING, Graph, Node, Value
+from fluidc.rows.compiler import LoopCompiler
 
 # The inputs that a body's params stand for, in order, and those that change from step to step.
 _PARAM_SLOTS = ("Inputs", "InitialStates", "StaticInputs", "Carried")

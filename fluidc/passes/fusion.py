@@ -1,7 +1,7 @@
 """Merging and dropping neighbouring operators."""
 
-from fluidc.ops.products import FUSED_ACTIVATIONS
-from fluidc.passes.ir import Graph, Node, Value, stopped_names
+from fluidc.ir.graph import Graph, Node, Value, stopped_names
+from fluidc.ops.math.products import FUSED_ACTIVATIONS
 
 
 def fuse_fc(root: Graph) -> None:

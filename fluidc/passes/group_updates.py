@@ -1,6 +1,6 @@
 """Stepping all parameters in one call, and so in one parallel region."""
 
-from fluidc.passes.ir import Graph, Node, Value
+from fluidc.ir.graph import Graph, Node, Value
 
 
 def group_updates(graph: Graph) -> None:

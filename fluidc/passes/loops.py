@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from fluidc.loops.compiler import LoopCompiler
-from fluidc.passes.ir import Graph, Node, Value, stopped_names
+from fluidc.ir.graph import Graph, Node, Value, stopped_names
+from fluidc.rows.compiler import LoopCompiler
 
 
 def _scans(root: Graph) -> Iterator[tuple[Graph, Node]]:

@@ -14,8 +14,8 @@ from fluidc.graph.cautions import check_projection
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Block, Operator, Program
 from fluidc.graph.variable import Variable
+from fluidc.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.ops import OPERATORS
-from fluidc.passes.ir import NOTHING, Graph, Node, Value
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Letting ordinary operators read sparse gradients, and making gradients sparse."""
 
 from fluidc.graph.dtypes import VarType
-from fluidc.passes.ir import Graph, Node, Value
+from fluidc.ir.graph import Graph, Node, Value
 
 # These handle rows themselves, as the optimizers do.
 _ROW_AWARE = frozenset({"backward", "weight_decay", "clip_by_global_norm", "reduce_gradients"})

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidc._kernels.weights import forget_packed, unshared
-from fluidc.ops.control_flow import Body
+from fluidc.ir.graph import NOTHING, Graph, Node, Value
+from fluidc.ops.control.control_flow import Body
 from fluidc.ops.entropy import mix
 from fluidc.ops.registry import SAVED, Slot, parameter_name, parameters_of
 from fluidc.ops.values import SelectedRows, describe
-from fluidc.passes.ir import NOTHING, Graph, Node, Value
 from fluidc.runtime.flags import Options
 
 _FILENAME = "<fluidc plan>"

@@ -7,11 +7,11 @@ import numpy as np
 
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.program import Program
-from fluidc.loops.layout import AFTER, BEFORE, IN_LOOP, Layout
-from fluidc.loops.rows import Unsupported
-from fluidc.ops.stepping import Operands, Settings
+from fluidc.ir.graph import Graph, Node, Value
+from fluidc.ops.control.stepping import Operands, Settings
 from fluidc.ops.values import Array, Lod, TensorArray
-from fluidc.passes.ir import Graph, Node, Value
+from fluidc.rows.layout import AFTER, BEFORE, IN_LOOP, Layout
+from fluidc.rows.rows import Unsupported
 
 # Sizes for the axes that a program leaves unknown: primes, to match nothing by chance.
 _BATCH, _OTHER = 10007, 13

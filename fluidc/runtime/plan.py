@@ -12,11 +12,11 @@ from fluidc._kernels.runtime import run_isolated
 from fluidc._kernels.weights import detached
 from fluidc.errors import EnforceNotMet, EOFException
 from fluidc.graph.program import Program
-from fluidc.ops.collectives import agreed_random_step
+from fluidc.ir.graph import Value
 from fluidc.ops.entropy import mix
+from fluidc.ops.optim.collectives import agreed_random_step
 from fluidc.ops.values import Lod, SelectedRows, TensorArray, describe
 from fluidc.passes import OPTIONAL_PASSES, optimize
-from fluidc.passes.ir import Value
 from fluidc.passes.lower import lower
 from fluidc.runtime.codegen import compile_graph, failures
 from fluidc.runtime.feeds import Feed

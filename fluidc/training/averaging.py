@@ -14,8 +14,8 @@ from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, current_block
 from fluidc.layers.creation import autoincreased_step_counter
 from fluidc.ops.values import Array
+from fluidc.params.state import state_variable
 from fluidc.runtime.scope import global_scope
-from fluidc.training.state import state_variable
 
 _EMA_STEPS = "@EMA_STEP_COUNTER@"
 

@@ -9,10 +9,10 @@ from fluidc.graph.defaults import default_main_program, program_guard
 from fluidc.graph.program import Operator, Program, Role
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import check_variable, current_block, emit
+from fluidc.params.state import state_variable
 from fluidc.training.backward import append_backward
 from fluidc.training.clip import GradientClipBase, Pairs, check_clip, clip_gradients
 from fluidc.training.regularizer import WeightDecayRegularizer
-from fluidc.training.state import state_variable
 
 Names = Sequence[Variable | str]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import distributed, layers
-from fluidc._kernels import ranks
+from fluidc.mpi import ranks
 
 VOCABULARY = 12
 

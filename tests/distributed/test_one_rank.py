@@ -9,9 +9,10 @@ import pytest
 
 import fluidc as fluid
 from fluidc import distributed, layers
-from fluidc._kernels import cores, host, launcher
+from fluidc._kernels import cores, host
 from fluidc.distributed.joined_loss import joined_loss
 from fluidc.errors import UnsupportedError
+from fluidc.mpi import launcher
 
 WITHOUT_MPI = """
 import sys

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fluidc.ops import cross_entropy, normalization
+from fluidc.ops.nn import cross_entropy, normalization
 
 matrices = given(
     rows=st.sampled_from([0, 1, 2, 13]),

@@ -23,7 +23,8 @@ needs_mpi = pytest.mark.skipif(
 SIGNALLED = """
 import itertools, signal, sys
 from fluidc import distributed
-from fluidc.recipes import cli, recipe, trainer
+from fluidc.recipes import recipe, trainer
+from fluidc import cli
 
 step, count = recipe.Model.step, itertools.count(1)
 

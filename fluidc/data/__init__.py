@@ -1,0 +1,1 @@
+"""Bringing batches to a program: readers, loaders and feeders."""

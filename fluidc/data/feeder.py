@@ -1,0 +1,122 @@
+"""DataFeeder: from a list of samples to a feed."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fluidc.data.readers import chunks, map_all
+from fluidc.graph.defaults import default_main_program
+from fluidc.graph.dtypes import NUMPY_DTYPES
+from fluidc.graph.program import Program
+from fluidc.graph.variable import Variable
+from fluidc.ops.values import Array, offsets_of
+from fluidc.runtime.places import CPUPlace, check_place, cpu_places
+from fluidc.runtime.tensor import LoDTensor
+
+__all__ = ["DataFeeder"]
+
+Feed = dict[str, LoDTensor]
+
+
+class Field:
+    """Stacks one variable's entries in a batch of samples."""
+
+    def __init__(self, variable: Variable) -> None:
+        self.name, self.shape, self.lod_level = variable.name, variable.shape, variable.lod_level
+        self.dtype = NUMPY_DTYPES[variable.dtype]
+
+    def stacked(self, entries: Sequence[Any]) -> LoDTensor:
+        try:
+            lod = []
+            for level in range(self.lod_level):
+                entries = list(itertools.chain.from_iterable(entries)) if level else entries
+                lod.append(offsets_of(list(map(len, entries))))
+            array = self._joined(entries) if lod else np.array(entries, self.dtype)
+            if not len(array) and self.shape:
+                array = np.empty([0, *(max(size, 0) for size in self.shape[1:])], self.dtype)
+            elif array.ndim != len(self.shape) and self.shape and self.shape.count(-1) <= 1:
+                array = array.reshape(self.shape)
+        except (ValueError, TypeError, OverflowError) as error:
+            hint = (
+                f"Each sample needs {self.lod_level} level(s) of sequences of such rows"
+                if self.lod_level
+                else "For samples of different lengths, declare it with lod_level=1"
+            )
+            raise ValueError(
+                f"the samples of '{self.name}' do not make a {self.dtype}{list(self.shape)}: "
+                f"{str(error).rstrip('.')}. {hint}"
+            ) from None
+        return LoDTensor._wrapping(array, tuple(lod))
+
+    def _joined(self, sequences: Sequence[Any]) -> Array:
+        filled = [sequence for sequence in sequences if len(sequence)]
+        if filled and isinstance(filled[0], np.ndarray):
+            return np.concatenate(filled, dtype=self.dtype, casting="unsafe")
+        return np.array(list(itertools.chain.from_iterable(filled)), self.dtype)
+
+
+class DataFeeder:
+    """Turns samples into feeds. A sample has one entry for each variable or name in `feed_list`.
+
+    Entries are cast to the declared dtype, and reshaped if their rank differs from the declared
+    one. For a variable with `lod_level=n`, an entry is n levels of nested sequences.
+    """
+
+    def __init__(
+        self,
+        feed_list: Sequence[Variable | str],
+        place: CPUPlace | Sequence[CPUPlace] | None,
+        program: Program | None = None,
+    ) -> None:
+        block = (program or default_main_program()).global_block()
+        variables = [block.var(item) if isinstance(item, str) else item for item in feed_list]
+        if not all(isinstance(variable, Variable) for variable in variables):
+            raise TypeError(f"feed_list must hold variables or their names, but is {feed_list!r}")
+        for each in place if isinstance(place, list | tuple) else [place]:
+            check_place(each)
+        self.place = place
+        self.feed_names = [variable.name for variable in variables]
+        self._fields = [Field(variable) for variable in variables]
+
+    def feed(self, iterable: Iterable[Sequence[Any]]) -> Feed:
+        """The feed for one batch of samples."""
+        samples, count = list(iterable), len(self._fields)
+        for position, sample in enumerate(samples):
+            found = len(sample) if hasattr(sample, "__len__") else f"a {type(sample).__name__}"
+            if found != count:
+                raise ValueError(
+                    f"a sample needs {count} fields, for {self.feed_names}, "
+                    f"but sample {position} has {found}"
+                )
+        columns = zip(*samples, strict=True) if samples else [()] * count
+        return {f.name: f.stacked(column) for f, column in zip(self._fields, columns, strict=True)}
+
+    def feed_parallel(
+        self, iterable: Iterable[Iterable[Sequence[Any]]], num_places: int | None = None
+    ) -> Iterator[Feed]:
+        """One feed for each place, from as many batches."""
+        batches, places = list(iterable), self._place_count(num_places)
+        if len(batches) != places:
+            raise ValueError(f"there are {places} places, but {len(batches)} batches")
+        return map_all(self.feed, batches)
+
+    def decorate_reader(
+        self,
+        reader: Callable[[], Iterable[Any]],
+        multi_devices: bool,
+        num_places: int | None = None,
+        drop_last: bool = True,
+    ) -> Callable[[], Iterator[Any]]:
+        """A reader of feeds from a reader of batches; with `multi_devices`, a list per step."""
+
+        def grouped() -> Iterator[list[Feed]]:
+            places = self._place_count(num_places)
+            for batches in chunks(reader(), places, drop_last):
+                yield list(self.feed_parallel(batches, places))
+
+        return grouped if multi_devices else lambda: map_all(self.feed, reader())
+
+    def _place_count(self, requested: int | None) -> int:
+        return len(self.place if isinstance(self.place, list | tuple) else cpu_places(requested))

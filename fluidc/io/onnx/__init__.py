@@ -1,7 +1,0 @@
-"""Exporting inference models to ONNX. The `onnx` package is imported only when one is written."""
-
-# Importing a module registers its converters.
-from fluidc.io.onnx import cells, dense, sequences
-from fluidc.io.onnx.export import export_onnx
-
-__all__ = ["export_onnx"]

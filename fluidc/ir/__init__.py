@@ -1,0 +1,1 @@
+"""The private form of a program, and the means to check and to rewrite it."""

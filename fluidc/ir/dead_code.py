@@ -1,0 +1,36 @@
+"""Dropping work that no result needs."""
+
+from fluidc.ir.graph import Graph, Node, Value
+
+
+def drop_dead_code(graph: Graph) -> None:
+    """Remove nodes, gradients and loop outputs that nothing uses."""
+    live = set(graph.results)
+    kept = []
+    for node in reversed(graph.nodes):
+        if not node.has_effects and live.isdisjoint(node.writes):
+            continue
+        if node.type == "backward":
+            _trim_gradients(node, live)
+        elif node.type == "scan" and not node.attrs["recording"]:
+            _trim_step_outputs(node, live)
+        for body in node.bodies:
+            drop_dead_code(body)
+        node.update_captures()
+        live.update(node.reads)
+        kept.append(node)
+    graph.nodes = kept[::-1]
+
+
+def _trim_gradients(node: Node, live: set[Value]) -> None:
+    pairs = zip(node.attrs["sources"], node.outputs["Gradients"], strict=True)
+    used = {name: gradient for name, gradient in pairs if gradient in live}
+    node.attrs["sources"], node.outputs["Gradients"] = list(used), list(used.values())
+    node.inputs["Sources"] = [value for value in node.inputs["Sources"] if value.name in used]
+
+
+def _trim_step_outputs(node: Node, live: set[Value]) -> None:
+    body, outputs = node.attrs["body"], node.outputs["Outputs"]
+    steps = [result for result, out in zip(body.results, outputs, strict=False) if out in live]
+    body.results = steps + body.results[len(outputs) :]
+    node.outputs["Outputs"] = [out for out in outputs if out in live]

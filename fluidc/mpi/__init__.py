@@ -1,0 +1,1 @@
+"""The processes of a job, and the arrays that they exchange."""

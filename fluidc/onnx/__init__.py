@@ -1,0 +1,7 @@
+"""Exporting inference models to ONNX. The `onnx` package is imported only when one is written."""
+
+# Importing a module registers its converters.
+from fluidc.onnx import cells, dense, sequences
+from fluidc.onnx.export import export_onnx
+
+__all__ = ["export_onnx"]

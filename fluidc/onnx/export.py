@@ -1,0 +1,151 @@
+"""From an inference model to an ONNX file."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fluidc._version import __version__
+from fluidc.errors import UnsupportedError
+from fluidc.graph.dtypes import NUMPY_DTYPES, as_var_type
+from fluidc.graph.program import Operator
+from fluidc.graph.variable import Variable
+from fluidc.io.folders import PathLike, write_files
+from fluidc.io.inference import Model, read_model
+from fluidc.onnx.graph import CONVERTERS, SLOTS, Call, Graph, Node, Tensor, require
+from fluidc.onnx.loops import LOOPS, Loop
+from fluidc.ops import OPERATORS
+
+OPSET, IR_VERSION = 17, 8
+LENGTHS_SUFFIX = "_lengths"
+# A name, an element type, and a size or the name of one for each axis.
+Declaration = tuple[str, np.dtype[Any], list[int | str | None]]
+
+
+def export_onnx(
+    model_dir: PathLike,
+    path: PathLike,
+    model_filename: str | None = None,
+    params_filename: str | None = None,
+) -> None:
+    """Write the inference model in `model_dir` as the ONNX file `path`.
+
+    Inputs and outputs keep their names. One that holds sequences (LoD), `[rows, ...]`, becomes
+    `[batch, time, ...]`, and such an input `x` gains a partner, `x_lengths`, of int64 `[batch]`.
+    """
+    model = read_model(model_dir, model_filename, params_filename)
+    ops = [op for block in model.program.blocks for op in block.ops]
+    known = {*CONVERTERS, *LOOPS, "feed", "fetch"}
+    if missing := sorted({op.type for op in ops} - known):
+        raise UnsupportedError(f"cannot export the operators {', '.join(missing)} to ONNX")
+    data = _serialized(*_converted(model))
+    folder, name = os.path.split(path)
+    write_files(folder, {name: lambda file: file.write(data)})
+
+
+class _Tensors(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise UnsupportedError(f"'{name}' is neither fed nor computed")
+
+
+def _converted(model: Model) -> tuple[Graph, list[Declaration], list[Declaration]]:
+    g, tensors, block = Graph(), _Tensors(), model.program.global_block()
+    for name, (array, _) in model.tensors.items():
+        dtype = as_var_type(array.dtype)
+        tensors[name] = Tensor(g.constant(array, dtype), array.shape, dtype, constant=array)
+    inputs: list[Declaration] = []
+    for name in model.feeds:
+        tensors[name] = _input(g, block.var(name), inputs)
+    for op in (op for op in block.ops if op.type not in ("feed", "fetch")):
+        try:
+            tensors |= _results(g, op, tensors)
+        except (UnsupportedError, ValueError, LookupError) as error:
+            raise UnsupportedError(f"cannot export {op.type} to ONNX: {error}") from None
+    outputs: list[Declaration] = []
+    for name in model.targets:
+        x = tensors[name]
+        g.nodes.append(Node("Identity", [g.filled(x, 0) if x.lengths else x.name], [name], {}))
+        outputs.append((name, NUMPY_DTYPES[x.dtype], [None] * x.rank))
+    return g, inputs, outputs
+
+
+def _input(g: Graph, variable: Variable, declarations: list[Declaration]) -> Tensor:
+    name, dtype = variable.name, NUMPY_DTYPES[variable.dtype]
+    require(variable.lod_level < 2, f"cannot export '{name}' to ONNX: it has nested sequences")
+    shape = (-1, -1, *variable.shape[1:]) if variable.lod_level else variable.shape
+    sizes = [size if size >= 0 else f"{name}_size_{axis}" for axis, size in enumerate(shape)]
+    declarations.append((name, dtype, list(sizes)))
+    tensor = Tensor(name, variable.shape, variable.dtype)
+    if not variable.lod_level:
+        return tensor
+    tensor.lengths = name + LENGTHS_SUFFIX
+    require(not variable.block.has_var(tensor.lengths), f"the name '{tensor.lengths}' is taken")
+    declarations.append((tensor.lengths, np.dtype(np.int64), [sizes[0]]))
+    # Whatever is in the padding, it must not be looked up as an id.
+    return replace(tensor, _name=g.filled(tensor, 0))
+
+
+def _results(g: Graph, op: Operator, tensors: _Tensors) -> dict[str, Tensor]:
+    if op.type in LOOPS:
+        return Loop(g, op, tensors, partial(_convert, g)).results
+    definition = OPERATORS[op.type]
+    inputs = {slot: [tensors[n] for n in names] for slot, names in op.inputs.items() if names}
+    results = _convert(g, Call(op.type, inputs, definition.complete(op.attrs)))
+    names = [name for slot in definition.outputs for name in op.output(slot.name)]
+    return dict(zip(names, results, strict=True))
+
+
+def _convert(g: Graph, call: Call) -> list[Tensor]:
+    """The operator's outputs, in the order of its slots."""
+    require(call.type in CONVERTERS, "it has a loop inside its step")
+    slots, sequence_slots = SLOTS[call.type]
+    for slot, given in call.inputs.items():
+        require(slot in slots, f"{call.type} has the input {slot}")
+        is_plain = not any(x.lengths for x in given)
+        require(is_plain or slot in sequence_slots, f"{call.type} has sequences as {slot}")
+    definition = OPERATORS[call.type]
+    specs = [
+        s for group in definition.infer_outputs(call.inputs, call.attrs).values() for s in group
+    ]
+    made = CONVERTERS[call.type](g, call)
+    # A result that is given by name alone has its input's sequences, unless it pools them.
+    lengths = next((x.lengths for given in call.inputs.values() for x in given if x.lengths), "")
+    lengths = "" if call.type == "sequence_pool" else lengths
+    return [
+        replace(x if isinstance(x, Tensor) else Tensor(x, s.shape, s.dtype, lengths), origin=call)
+        for x, s in zip(made if isinstance(made, list | tuple) else [made], specs, strict=True)
+    ]
+
+
+def _serialized(g: Graph, inputs: list[Declaration], outputs: list[Declaration]) -> bytes:
+    try:
+        from onnx import helper, numpy_helper
+    except ImportError:
+        raise UnsupportedError("exporting needs the onnx package: pip install onnx") from None
+
+    def attribute(value: Any) -> Any:
+        if isinstance(value, np.dtype):
+            return helper.np_dtype_to_tensor_dtype(value)
+        return numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+
+    def declared(declarations: list[Declaration]) -> list[Any]:
+        return [helper.make_tensor_value_info(n, attribute(t), s) for n, t, s in declarations]
+
+    needed, nodes = {name for name, *_ in outputs}, []
+    for node in reversed(g.nodes):
+        if needed.intersection(node.outputs):
+            needed.update(node.inputs)
+            attrs = {key: attribute(value) for key, value in node.attrs.items()}
+            nodes.append(helper.make_node(node.type, node.inputs, node.outputs, **attrs))
+    constants = {name: array for name, array in g.constants.items() if name in needed}
+    require(sum(a.nbytes for a in constants.values()) < 2**31, "an ONNX file is limited to 2 GiB")
+    weights = [numpy_helper.from_array(array, name) for name, array in constants.items()]
+    return helper.make_model(
+        helper.make_graph(nodes[::-1], "model", declared(inputs), declared(outputs), weights),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="fluidc",
+        producer_version=__version__,
+    ).SerializeToString()

@@ -1,0 +1,1 @@
+"""Loops, branches, arrays, callbacks, and what gradients are put together with."""

@@ -1,0 +1,192 @@
+"""Copying, converting, scaling, adding up and clipping. Sparse gradients stay sparse here."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from fluidc._kernels import dense, rowwise, updates
+from fluidc.graph.dtypes import VarType, as_numpy_dtype
+from fluidc.ops.control.gradients import accumulate
+from fluidc.ops.math.elementwise import add, check_same_shape
+from fluidc.ops.math.products import matmul_shape
+from fluidc.ops.operands import check_same_dtype, dense_form, numeric, only_element
+from fluidc.ops.registry import Spec, operator
+from fluidc.ops.values import Array, SelectedRows, Shape
+
+Tensor = Array | SelectedRows
+
+
+def _same_kind_spec(x: Spec) -> Spec:
+    return Spec(x.shape, type=x.type)
+
+
+@operator("assign", infer=_same_kind_spec, lod="X")
+def assign(x: Any) -> Any:
+    if x is None:
+        raise TypeError("its input has no value")
+    return x
+
+
+@assign.gradient("X")
+def passed_on(d_out: Any) -> Any:
+    return d_out
+
+
+def _cast_spec(x: Spec, *, out_dtype: int) -> Spec:
+    return Spec(x.shape, out_dtype)
+
+
+@operator("cast", infer=_cast_spec, lod="X")
+def cast(x: Tensor, *, out_dtype: int) -> Array:
+    return dense_form(x).astype(as_numpy_dtype(out_dtype), copy=False)
+
+
+@cast.gradient("X")
+def cast_grad(x: Array, d_out: Array) -> Array:
+    return d_out.astype(x.dtype, copy=False)
+
+
+def _affine(x: Array, factor: float, bias: float, bias_after: bool = True) -> Array:
+    if not bias_after and bias:
+        return _affine(_affine(x, 1.0, bias), factor, 0.0)
+    if dense.is_compiled_dtype(x):
+        # Adding -0.0 changes nothing, not even the sign of a zero.
+        return rowwise.elementwise("scale", (x,), (factor, bias or -0.0))
+    if x.dtype.kind == "f":
+        return _affine(x.astype(np.float32), factor, bias).astype(x.dtype)
+    # As in Fluid, the two numbers are truncated to the tensor's integer type.
+    out = numeric(x) * np.int64(factor) + np.int64(bias)
+    return out.astype(x.dtype, copy=False)
+
+
+@operator("scale", "X ScaleTensor?", infer=_same_kind_spec, lod="X")
+def scale(
+    x: Tensor,
+    scale_tensor: Array | None,
+    *,
+    scale: float = 1.0,
+    bias: float = 0.0,
+    bias_after_scale: bool = True,
+) -> Tensor:
+    factor = scale if scale_tensor is None else only_element(scale_tensor, "the scale")
+    if isinstance(x, SelectedRows):
+        if not bias:
+            return x._replace(values=_affine(x.values, factor, 0.0))
+        x = x.to_dense()
+    return _affine(x, factor, bias, bias_after_scale)
+
+
+@scale.gradient("X")
+def scale_grad(scale_tensor: Array | None, d_out: Array, *, scale: float) -> Array:
+    factor = scale if scale_tensor is None else scale_tensor.item()
+    return d_out if factor == 1 else _affine(d_out, factor, 0.0)
+
+
+@operator("increment", lod="X")
+def increment(x: Array, *, step: float = 1.0) -> Array:
+    only_element(x, "X")
+    return numeric(x) + x.dtype.type(step)
+
+
+increment.gradient("X")(passed_on)
+
+
+def _sum_spec(x: list[Spec]) -> Spec:
+    for term in x:
+        check_same_shape(x[0].shape, term.shape)
+    is_sparse = all(term.type == VarType.SELECTED_ROWS for term in x)
+    return Spec(x[0].shape, type=VarType.SELECTED_ROWS if is_sparse else VarType.LOD_TENSOR)
+
+
+def _checked_sum(a: Array, b: Array) -> Array:
+    check_same_shape(a.shape, b.shape)
+    check_same_dtype(a, b)
+    return add(a, b)
+
+
+@operator("sum", "X*", infer=_sum_spec, lod="X")
+def sum_all(x: list[Any]) -> Tensor:
+    if not all(isinstance(term, SelectedRows) for term in x):
+        return functools.reduce(_checked_sum, map(numeric, x))
+    for term in x:
+        check_same_shape(*((part.height, *part.values.shape[1:]) for part in (x[0], term)))
+        check_same_dtype(x[0].values, term.values)
+    return accumulate(x)
+
+
+@sum_all.gradient("X")
+def sum_grad(x_shape: list[Shape], d_out: Array) -> list[Array]:
+    return [d_out] * len(x_shape)
+
+
+def _merged(x: SelectedRows) -> SelectedRows:
+    return SelectedRows(*updates.merge_rows(*x), x.height)
+
+
+def _clip_spec(x: Spec, *, min: float, max: float) -> Spec:
+    if not min <= max:
+        raise ValueError(f"max must not be below min, but they are {max} and {min}")
+    return _same_kind_spec(x)
+
+
+@operator("clip", infer=_clip_spec, lod="X")
+def clip(x: Tensor, *, min: float, max: float) -> Tensor:
+    if isinstance(x, SelectedRows):
+        x = _merged(x)
+        return x._replace(values=clip(x.values, min=min, max=max))
+    if dense.is_compiled_dtype(x):
+        return rowwise.elementwise("clip", (x,), (min, max))
+    out = numeric(x).copy()
+    for bound, beyond in ((min, x < min), (max, x > max)):
+        if beyond.any():
+            out[beyond] = bound
+    return out
+
+
+@clip.gradient("X")
+def clip_grad(x: Array, d_out: Array, *, min: float, max: float) -> Array:
+    return np.where((x > min) & (x < max), d_out, 0)
+
+
+def _norm(x: Array) -> float:
+    if x.dtype.kind != "f":
+        raise ValueError(f"expected floating-point numbers, but got {x.dtype}")
+    return math.sqrt(np.square(x, dtype=np.float64).sum())
+
+
+def _clip_by_norm_spec(x: Spec, *, max_norm: float) -> Spec:
+    if not max_norm > 0:
+        raise ValueError(f"max_norm must be positive, but is {max_norm}")
+    return _same_kind_spec(x)
+
+
+@operator("clip_by_norm", infer=_clip_by_norm_spec, lod="X")
+def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
+    if isinstance(x, SelectedRows):
+        x = _merged(x)
+        return x._replace(values=clip_by_norm(x.values, max_norm=max_norm))
+    norm = _norm(x)
+    return x if norm <= max_norm else _affine(x, max_norm / norm, 0.0)
+
+
+@clip_by_norm.gradient("X")
+def clip_by_norm_grad(x: Array, d_out: Array, *, max_norm: float) -> Array:
+    norm = _norm(x)
+    if norm <= max_norm:
+        return d_out
+    along_x = float(np.multiply(x, d_out, dtype=np.float64).sum()) / norm**2
+    return _affine(d_out - x * along_x, max_norm / norm, 0.0)
+
+
+def _addmm_spec(x: Spec, y: Spec) -> Spec:
+    if not len(x.shape) == len(y.shape) == 2:
+        raise ValueError("x and y must be matrices")
+    return Spec(matmul_shape(x.shape, y.shape, False, False))
+
+
+@operator("addmm", "Input X Y", infer=_addmm_spec, lod="Input", composite=True)
+def addmm(build: Any, input: Any, x: Any, y: Any, *, alpha: float = 1.0, beta: float = 1.0) -> Any:
+    scaled = build("scale", input, scale=beta)
+    return build("elementwise_add", scaled, build("matmul", x, y, alpha=alpha))

@@ -1,0 +1,1 @@
+"""Layers of neural networks, their losses and their measures."""

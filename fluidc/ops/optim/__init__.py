@@ -1,0 +1,1 @@
+"""Updating parameters, and what happens to gradients on their way there."""

@@ -1,0 +1,1 @@
+"""Operators on sequences: LoD tensors, tagging, speech and decoding."""

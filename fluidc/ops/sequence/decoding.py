@@ -1,0 +1,109 @@
+"""What `dynamic_decode` does at each step. Beams are the second axis of `[batch, beams, ...]`."""
+
+import numpy as np
+
+from fluidc._kernels import beams, dense
+from fluidc.ops.entropy import key_for, mix
+from fluidc.ops.registry import Spec, operator
+from fluidc.ops.sequence.ragged import one_integer_each
+from fluidc.ops.tensor.random_tensors import sampling_id
+from fluidc.ops.values import Array, Shape, describe
+
+
+def _step_specs(logits: Spec, log_probs: Spec) -> list[Spec]:
+    if len(logits.shape) != 3:
+        raise ValueError("the logits must be [batch, beam_size, vocabulary]")
+    dtypes = logits.dtype, "int64", "int64", "bool", "int64"
+    return [Spec(log_probs.shape, dtype) for dtype in dtypes]
+
+
+@operator(
+    "beam_step",
+    "Logits LogProbs Finished Lengths",
+    "Scores Tokens Parents NewFinished NewLengths",
+    infer=_step_specs,
+)
+def beam_step(
+    logits: Array, log_probs: Array, finished: Array, lengths: Array, *, end_token: int
+) -> tuple[Array, ...]:
+    """Extend each beam by each token, and keep the likeliest. See `beams.step`."""
+    steps = dense.along_last_axis("log_softmax", logits)
+    return beams.step(steps, log_probs, finished, lengths, end_token)
+
+
+@beam_step.gradient("Logits LogProbs")
+def beam_step_grad(
+    logits: Array, finished: Array, tokens: Array, parents: Array, d_scores: Array
+) -> tuple[Array, Array]:
+    d_steps = np.zeros(logits.shape, logits.dtype)
+    d_steps[np.arange(len(logits))[:, None], parents, tokens] = d_scores
+    d_log_probs = d_steps.sum(2)
+    d_steps -= dense.along_last_axis("softmax", logits) * d_log_probs[..., None]
+    d_steps[finished] = 0
+    return d_steps, d_log_probs
+
+
+@operator("gather_beams", "X Parents")
+def gather_beams(x: Array, parents: Array) -> Array:
+    """`out[i, k] = x[i, parents[i, k]]`."""
+    if parents.shape != x.shape[:2] or parents.ndim != 2 or parents.dtype.kind != "i":
+        raise ValueError(f"expected a parent for each beam of X, but got {describe(parents)}")
+    return x[np.arange(len(x))[:, None], parents]
+
+
+@gather_beams.gradient("X")
+def gather_beams_grad(parents: Array, d_out: Array) -> Array:
+    d_x = np.zeros(d_out.shape, d_out.dtype)
+    np.add.at(d_x, (np.arange(len(d_x))[:, None], parents), d_out)
+    return d_x
+
+
+def _tiled_spec(x: Spec, *, beam_size: int) -> Spec:
+    return Spec((max(x.shape[0] * beam_size, -1), *x.shape[1:]))
+
+
+@operator("tile_beams", infer=_tiled_spec)
+def tile_beams(x: Array, *, beam_size: int) -> Array:
+    return x.repeat(beam_size, 0)
+
+
+@tile_beams.gradient("X")
+def tile_beams_grad(x_shape: Shape, d_out: Array, *, beam_size: int) -> Array:
+    return d_out.reshape(x_shape[0], beam_size, *x_shape[1:]).sum(1)
+
+
+def _tree_spec(ids: Spec, parents: Spec) -> Spec:
+    sizes = zip(ids.shape, parents.shape, strict=False)
+    is_alike = len(parents.shape) == 3 and all(a == b or -1 in (a, b) for a, b in sizes)
+    if len(ids.shape) != 3 or not is_alike:
+        raise ValueError("ids and parents must have one shape, [time, batch, beam_size]")
+    return Spec(ids.shape)
+
+
+@operator("gather_tree", "Ids Parents", infer=_tree_spec)
+def gather_tree(ids: Array, parents: Array) -> Array:
+    return beams.trace_back(ids, parents)
+
+
+def _leading(finished: Array, like: Array) -> Array:
+    """`finished`, shaped to broadcast over the trailing axes of `like`."""
+    return finished.reshape(finished.shape + (1,) * (like.ndim - finished.ndim))
+
+
+@operator("freeze_finished", "New Old Finished")
+def freeze_finished(new: Array, old: Array, finished: Array) -> Array:
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise ValueError(f"a state changed from {describe(old)} to {describe(new)}")
+    return np.where(_leading(finished, new), old, new)
+
+
+@freeze_finished.gradient("New Old")
+def freeze_finished_grad(finished: Array, d_out: Array) -> tuple[Array, Array]:
+    mask = _leading(finished, d_out)
+    return np.where(mask, 0, d_out), np.where(mask, d_out, 0)
+
+
+@operator("seeded_sampling_id", "X Time", infer=lambda x: Spec(x.shape[:1], "int64"))
+def seeded_sampling_id(x: Array, time: Array, *, seed: int) -> Array:
+    """`sampling_id` with a seed would draw the same numbers at every step; these vary with Time."""
+    return sampling_id(x, mix(key_for(0, seed), one_integer_each(time, 1, "Time").item()))

@@ -1,0 +1,1 @@
+"""Describing parameters and other state, and giving them their first values."""

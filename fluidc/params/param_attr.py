@@ -1,0 +1,53 @@
+"""ParamAttr: how a layer should make a parameter."""
+
+from typing import Any
+
+from fluidc.params.initializer import Initializer
+
+__all__ = ["ParamAttr"]
+
+
+class ParamAttr:
+    """A parameter's name, initializer, learning-rate factor and regularizer.
+
+    Layers that give the same name share the parameter: the first initializer counts, and the last
+    of the other fields. Wherever a ParamAttr is expected, a name, an initializer or a regularizer
+    will do, and `bias_attr=False` leaves the bias out.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        initializer: Initializer | None = None,
+        learning_rate: float = 1.0,
+        regularizer: Any = None,
+        trainable: bool = True,
+        do_model_average: bool = True,
+    ) -> None:
+        if name is not None and (not isinstance(name, str) or not name):
+            raise ValueError(f"a ParamAttr's name must be a non-empty string, but is {name!r}")
+        if initializer is not None and not isinstance(initializer, Initializer):
+            raise TypeError(f"initializer must be an Initializer, but is {initializer!r}")
+        self.name = name
+        self.initializer = initializer
+        self.learning_rate = learning_rate
+        self.regularizer = regularizer
+        self.trainable = trainable
+        self.do_model_average = do_model_average
+
+    @staticmethod
+    def _to_attr(value: Any) -> Any:
+        """A ParamAttr, a list of them, or False."""
+        if value is None or value is True:
+            return ParamAttr()
+        if value is False or isinstance(value, ParamAttr):
+            return value
+        if isinstance(value, list | tuple):
+            return [ParamAttr._to_attr(item) for item in value]
+        if isinstance(value, str):
+            return ParamAttr(name=value)
+        if isinstance(value, Initializer):
+            return ParamAttr(initializer=value)
+        if hasattr(value, "_regularization_coeff"):
+            return ParamAttr(regularizer=value)
+        raise TypeError(f"expected a ParamAttr, a name or an initializer, but got {value!r}")

@@ -29,6 +29,6 @@ runtime.run_isolated(read_one_too_many)
 PYTHON
 grep -q AddressSanitizer "$work/overrun" || fail "a deliberate overrun went unnoticed"
 
-(($#)) || set -- tests/kernels tests/test_compiled_loops.py tests/test_parity.py
+(($#)) || set -- tests/kernels tests/rows tests/test_parity.py
 # The reports go straight to descriptor 2, which pytest must leave alone.
 sanitized_python -m pytest --quiet --capture=sys "$@"

@@ -52,7 +52,10 @@ def test_inspect_lists_a_model(capsys):
 
 
 def test_export_writes_a_file(tmp_path):
-    onnx = pytest.importorskip("onnx")
+    # Without the package, plain "onnx" would find the folder tests/onnx.
+    pytest.importorskip("onnx.checker")
+    import onnx
+
     files = ["--model-filename", "model", "--params-filename", "params"]
     command("export", PADDLE_MODELS / "lstm_combined", tmp_path / "out.onnx", *files)
     assert [x.name for x in onnx.load(tmp_path / "out.onnx").graph.input] == ["ids", "lengths"]

@@ -106,7 +106,8 @@ def test_scores_on_a_dev_file_with_a_new_tag():
 def test_the_folder_is_an_inference_model(recipe):
     run(*training(recipe, epochs=1))
     assert "weights/embedding" in run("inspect", "out").out
-    pytest.importorskip("onnx")
+    # Without the package, plain "onnx" would find the folder tests/onnx.
+    pytest.importorskip("onnx.checker")
     assert run("export", "out", "out.onnx").status == 0
 
 

@@ -4,8 +4,8 @@ import codecs
 import contextlib
 import gzip
 import io
-import itertools
 import re
+import select
 import sys
 import zlib
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from typing import Any
 STANDARD_INPUT = "-"
 
 _CHUNK_BYTES = 1 << 16
+_LARGEST_GROUP = 1024
 # What `grep --color` and its like leave in their output.
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 # UTF-32's mark begins with UTF-16's, so it is tried first.
@@ -35,58 +36,80 @@ def line_error(path: str, number: int, problem: str) -> ValueError:
 
 def read_lines(path: str) -> list[str]:
     """Every line, without its ending."""
-    return [line for lines in arriving_lines(path) for line in lines]
+    with _opened(path) as file:
+        return list(_lines(file, path))
 
 
 def arriving_lines(path: str) -> Iterator[list[str]]:
-    """The lines, without endings, in groups: each has those that came without waiting for more."""
-    unfinished: list[str] = []
-    for text in _decoded(path):
-        *lines, rest = text.split("\n")
-        if lines:
-            lines[0] = "".join([*unfinished, lines[0]])
-            unfinished.clear()
-            yield [_COLOUR_CODE.sub("", line) for line in lines]
-        unfinished.append(rest)
-    if last := "".join(unfinished):
-        yield [_COLOUR_CODE.sub("", last)]
+    """The lines, without endings, in groups. A group ends when no more input is waiting."""
+    with _opened(path) as file:
+        group = []
+        for line in _lines(file, path):
+            group.append(line)
+            if len(group) == _LARGEST_GROUP or not _has_input(file):
+                yield group
+                group = []
+        if group:
+            yield group
 
 
-def _decoded(path: str) -> Iterator[str]:
-    chunks = _chunks(path)
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        if not any(mark.startswith(head) for mark in _MARKS):
-            break
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "UTF-8")
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    line = 1
-    for data in itertools.chain([head], chunks, [b""]):
-        try:
-            text = decoder.decode(data, final=not data)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding, "ignore").count("\n")
-            problem = f"this is not {encoding} text (byte {error.object[error.start]:#04x})"
-            raise line_error(path, line, f"{problem}; save it as UTF-8") from None
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            problem = "this is binary data, or UTF-16 without a byte-order mark (byte 0x00)"
-            raise line_error(path, line, f"{problem}; UTF-8 text is needed")
-        line += text.count("\n")
-        # Files that were joined end to end have marks in the middle too.
-        yield text.replace("\ufeff", "")
+def _opened(path: str) -> contextlib.AbstractContextManager[Any]:
+    if path == STANDARD_INPUT:
+        return contextlib.nullcontext(sys.stdin.buffer)
+    return open(path, "rb")
 
 
-def _chunks(path: str) -> Iterator[bytes]:
-    with contextlib.ExitStack() as stack:
-        stream: Any = (
-            sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(open(path, "rb"))
-        )
-        if stream.peek(2).startswith(b"\x1f\x8b"):
-            stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-        try:
-            while chunk := stream.read1(_CHUNK_BYTES):
-                yield chunk
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"{source_name(path)}: the gzip data is damaged: {error}") from None
+def _has_input(file: io.BufferedReader) -> bool:
+    try:
+        ready, _, _ = select.select([file], [], [], 0)
+    except (OSError, ValueError):
+        return True  # A stream in memory has no descriptor, and never waits.
+    return bool(ready)
+
+
+def _lines(file: io.BufferedReader, path: str) -> Iterator[str]:
+    number = 0
+    try:
+        text = _as_text(file)
+        for number, line in enumerate(text, 1):
+            if "\0" in line:
+                problem = "this is binary data, or UTF-16 without a byte-order mark (byte 0x00)"
+                raise line_error(path, number, f"{problem}; UTF-8 text is needed")
+            # Files that were joined end to end have marks in the middle too.
+            line = line.replace("\ufeff", "")
+            if line:
+                yield _COLOUR_CODE.sub("", line.removesuffix("\n"))
+    except UnicodeDecodeError as error:
+        # The wrapper decodes a chunk at a time, so the bad byte may be some lines ahead.
+        ahead = error.object[: error.start].decode(text.encoding, "ignore").count("\n")
+        problem = f"this is not {text.encoding} text (byte {error.object[error.start]:#04x})"
+        raise line_error(path, number + 1 + ahead, f"{problem}; save it as UTF-8") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{source_name(path)}: the gzip data is damaged: {error}") from None
+
+
+def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
+    data = _Previewed(gzip.GzipFile(fileobj=file) if is_gzipped else file)
+    encoding = next((name for mark, name in _MARKS.items() if data.head.startswith(mark)), "UTF-8")
+    return io.TextIOWrapper(io.BufferedReader(data), encoding)
+
+
+class _Previewed(io.RawIOBase):
+    """A stream whose byte-order mark is in `head`. From a pipe, `peek` may give half of one."""
+
+    def __init__(self, stream: io.BufferedIOBase) -> None:
+        self._stream = stream
+        self.head = b""
+        while any(mark.startswith(self.head) for mark in _MARKS) and (byte := stream.read(1)):
+            self.head += byte
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), _CHUNK_BYTES)
+        data = self.head[:size] or self._stream.read1(size)
+        self.head = self.head[size:]
+        buffer[: len(data)] = data
+        return len(data)

@@ -1,4 +1,7 @@
 import gzip
+import io
+import os
+import sys
 
 import pytest
 
@@ -62,10 +65,38 @@ def test_lines_are_the_same_however_they_were_saved(saved, monkeypatch, form, ch
     assert text.read_lines(saved(SAVED_FORMS[form]("Zoë 🙂\n\nb\nc"))) == ["Zoë 🙂", "", "b", "c"]
 
 
+def test_a_mark_may_come_in_pieces(saved):
+    data = "a\nb".encode("utf-32")
+    assert text.read_lines(saved(gzip.compress(data[:1]) + gzip.compress(data[1:]))) == ["a", "b"]
+
+
+def test_a_mark_alone_is_no_line(saved):
+    assert text.read_lines(saved("\ufeffa\n\ufeff")) == ["a"]
+
+
+def test_the_lines_of_a_file_arrive_together(saved):
+    assert list(text.arriving_lines(saved("a\nb\nc"))) == [["a", "b", "c"]]
+
+
+def test_a_line_from_a_pipe_does_not_wait_for_the_next(monkeypatch):
+    reading, writing = os.pipe()
+    with open(reading, "rb") as source:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(source))
+        groups = text.arriving_lines("-")
+        with open(writing, "wb", buffering=0) as sink:
+            sink.write(b"a\nb")
+            assert next(groups) == ["a"]
+            sink.write(b"c\nd\n")
+        assert list(groups) == [["bc", "d"]]
+        assert not source.closed
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"a\nZo\xeb b\n", r"data.txt:2: this is not UTF-8 text \(byte 0xeb\)"),
+        pytest.param(b"ab\r\n" * 30000 + b"\xeb\n", "data.txt:30001: this is not UTF-8", id="far"),
+        ("a\nb\n".encode("utf-16") + b"c", "data.txt:3: this is not UTF-16"),
         (b"a\nb\n\xc3", "data.txt:3: this is not UTF-8"),
         ("ab".encode("utf-16-le"), "data.txt:1: .*UTF-16 without a byte-order mark"),
         (gzip.compress(b"abc" * 100)[:-10], "gzip data is damaged"),

@@ -10,6 +10,7 @@ from fluidc.graph.dtypes import VarType
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import check_variable, emit
 from fluidc.layers.creation import assign, cast, fill_constant_batch_size_like
+from fluidc.layers.decode_helpers import apply_function
 from fluidc.layers.decoding import Decoder
 from fluidc.layers.integers import integer
 from fluidc.layers.sequences import at_least
@@ -83,7 +84,7 @@ class BeamSearchDecoder(Decoder):
         return self.OutputWrapper(scores, ids, parents), states
 
     def _embedded(self, ids: Variable) -> Any:
-        return ids if self.embedding_fn is None else self.embedding_fn(ids)
+        return apply_function(self.embedding_fn, ids)
 
     def initialize(self, initial_cell_states: Any) -> tuple[Any, Any, Variable]:
         first = check_variable(flatten(initial_cell_states)[0], "inits", "BeamSearchDecoder")
@@ -107,7 +108,7 @@ class BeamSearchDecoder(Decoder):
     ) -> tuple[Any, Any, Any, Variable]:
         merged = map_structure(self._merge_batch_beams, (inputs, states.cell_states))
         outputs, cell_states = map_structure(self._split_batch_beams, self.cell(*merged, **kwargs))
-        logits = outputs if self.output_fn is None else self.output_fn(outputs)
+        logits = apply_function(self.output_fn, outputs)
         chosen, new_states = self._beam_search_step(
             time=time, logits=logits, next_cell_states=cell_states, beam_state=states
         )

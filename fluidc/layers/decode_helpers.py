@@ -12,6 +12,7 @@ from fluidc.layers.integers import integer
 from fluidc.layers.random_tensors import sampling_id
 from fluidc.layers.reductions import argmax
 from fluidc.layers.shaping import pad, squeeze, transpose
+from fluidc.layers.unnamed import calling_cell
 from fluidc.layers.utils import flatten, map_structure
 
 __all__ = ["DecodeHelper", "GreedyEmbeddingHelper", "SampleEmbeddingHelper", "TrainingHelper"]
@@ -19,6 +20,14 @@ __all__ = ["DecodeHelper", "GreedyEmbeddingHelper", "SampleEmbeddingHelper", "Tr
 
 def swap_batch_and_time(x: Variable) -> Variable:
     return transpose(x, [1, 0, *range(2, len(x.shape))])
+
+
+def apply_function(function: Callable[[Any], Any] | None, x: Any) -> Any:
+    """An `embedding_fn` or `output_fn` of `x`. Like a cell, it warns if it makes weights twice."""
+    if function is None:
+        return x
+    with calling_cell(function):
+        return function(x)
 
 
 class DecodeHelper:
@@ -92,7 +101,7 @@ class GreedyEmbeddingHelper(DecodeHelper):
 
     def initialize(self) -> tuple[Any, Variable]:
         finished = fill_constant_batch_size_like(self.start_tokens, [-1], "bool", False)
-        return self.embedding_fn(self.start_tokens), finished
+        return apply_function(self.embedding_fn, self.start_tokens), finished
 
     def sample(self, time: Variable, outputs: Any, states: Any) -> Variable:
         return argmax(outputs, axis=-1)
@@ -100,7 +109,7 @@ class GreedyEmbeddingHelper(DecodeHelper):
     def next_inputs(
         self, time: Variable, outputs: Any, states: Any, sample_ids: Variable
     ) -> tuple[Variable, Any, Any]:
-        return sample_ids == self.end_token, self.embedding_fn(sample_ids), states
+        return sample_ids == self.end_token, apply_function(self.embedding_fn, sample_ids), states
 
 
 class SampleEmbeddingHelper(GreedyEmbeddingHelper):

@@ -11,7 +11,12 @@ from fluidc.layers.arrays import array_write, create_array, tensor_array_to_tens
 from fluidc.layers.builder import check_variable, current_block, emit
 from fluidc.layers.control_flow import While
 from fluidc.layers.creation import arange, assign, carry, cast, fill_constant, zeros_like
-from fluidc.layers.decode_helpers import DecodeHelper, TrainingHelper, swap_batch_and_time
+from fluidc.layers.decode_helpers import (
+    DecodeHelper,
+    TrainingHelper,
+    apply_function,
+    swap_batch_and_time,
+)
 from fluidc.layers.elementwise import (
     elementwise_max,
     elementwise_min,
@@ -98,7 +103,7 @@ class BasicDecoder(Decoder):
     def _run_cell(self, inputs: Any, states: Any, /, **kwargs: Any) -> tuple[Any, Any]:
         with calling_cell(self.cell):
             outputs, states = self.cell(inputs, states, **kwargs)
-        return outputs if self.output_fn is None else self.output_fn(outputs), states
+        return apply_function(self.output_fn, outputs), states
 
 
 def dynamic_decode(

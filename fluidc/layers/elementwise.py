@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from fluidc.graph.variable import Variable
+from fluidc.layers.broadcasts import warn_if_rows_cross
 from fluidc.layers.builder import Layer, emit, emit_named, temporary
 from fluidc.layers.creation import constant, write
 
@@ -44,11 +45,41 @@ __all__ = [
 ]
 
 
+def _is_range(x: Variable) -> bool:
+    """Whether `x` is a range of unknown size, or a few steps from one, as frequencies are."""
+    if x.shape != (-1,):
+        return False
+    for _ in range(8):
+        writer = x._last_writer()
+        if writer is None:
+            return False
+        if writer.type in ("range", "linspace"):
+            return True
+        sources = [writer.block._var_recursive(name) for name in writer.input_arg_names]
+        vectors = [source for source in sources if source.shape == (-1,)]
+        if not vectors:
+            return False
+        x = vectors[0]
+    return False
+
+
+def _check_rows(type: str, x: Variable, y: Variable) -> None:
+    """Unlike Python's operators, layers cross `[-1, 1]` with `[-1]`. A range is meant to."""
+    if not isinstance(x, Variable) or not isinstance(y, Variable):
+        return
+    if len(x.shape) != len(y.shape) and not _is_range(x) and not _is_range(y):
+        warn_if_rows_cross(type, x, y, -1)
+
+
 def _arithmetic(
     type: str, x: Variable, y: Variable, axis: int, act: str | None, name: str | None
 ) -> Variable:
     layer = Layer(type, name)
-    return layer.activation(layer.op(type, {"X": x, "Y": y}, {"axis": axis}), act)
+    result = layer.op(type, {"X": x, "Y": y}, {"axis": axis})
+    # Whoever gives an axis has chosen how the operands line up.
+    if axis == -1:
+        _check_rows(type, x, y)
+    return layer.activation(result, act)
 
 
 def elementwise_add(
@@ -115,7 +146,9 @@ def elementwise_floordiv(
 
 
 def _compare(type: str, x: Variable, y: Variable, cond: Variable | None) -> Variable:
-    return constant(Layer(type), type, {"X": x, "Y": y}, {}, cond)
+    result = constant(Layer(type), type, {"X": x, "Y": y}, {}, cond)
+    _check_rows(type, x, y)
+    return result
 
 
 def less_than(
@@ -152,7 +185,9 @@ def not_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variabl
 
 def elementwise_equal(x: Variable, y: Variable, name: str | None = None) -> Variable:
     """`x == y`."""
-    return constant(Layer("elementwise_equal", name), "equal", {"X": x, "Y": y}, {})
+    result = constant(Layer("elementwise_equal", name), "equal", {"X": x, "Y": y}, {})
+    _check_rows("elementwise_equal", x, y)
+    return result
 
 
 def _logical(type: str, out: Variable | None, name: str | None, **inputs: Variable) -> Variable:

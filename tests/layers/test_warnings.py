@@ -126,6 +126,44 @@ def test_deliberate_broadcasts_are_silent():
     assert (column - layers.unsqueeze(flat, [0])).shape == (-1, 4)
 
 
+PAIRING_LAYERS = {
+    "elementwise_add": np.add,
+    "elementwise_sub": np.subtract,
+    "elementwise_max": np.maximum,
+    "elementwise_equal": np.equal,
+    "equal": np.equal,
+    "less_than": np.less,
+}
+
+
+@pytest.mark.parametrize("rows", [4, -1])
+@pytest.mark.parametrize("name", PAIRING_LAYERS)
+def test_a_layer_across_rows_warns_and_still_broadcasts(name, rows):
+    with one_warning("layers.reshape"):
+        result = getattr(layers, name)(fluid.data("p", [rows, 1]), fluid.data("y", [rows]))
+    y = np.arange(4, dtype="float32")
+    (got,) = fluid.Executor().run(feed={"p": y[:, None], "y": y}, fetch_list=[result])
+    np.testing.assert_array_equal(got, PAIRING_LAYERS[name](y[:, None], y))
+
+
+def test_a_layer_warns_of_weights_that_are_computed_for_each_row():
+    weights = layers.sqrt(layers.reduce_sum(fluid.data("mask", [-1, 3]), 1))
+    with one_warning("layers.reshape"):
+        layers.elementwise_mul(fluid.data("costs", [-1, 1]), weights)
+
+
+def test_deliberate_broadcasts_in_layers_are_silent():
+    column, flat = fluid.data("column", [-1, 1]), fluid.data("flat", [-1])
+    steps = layers.range(0, fluid.data("count", [1]), 1, "float32")
+    assert layers.elementwise_mul(column, flat, axis=0).shape == (-1, 1)
+    assert layers.elementwise_mul(column, flat, axis=1).shape == (-1, -1)
+    assert layers.elementwise_mul(column, layers.exp(steps * -0.5)).shape == (-1, -1)
+    assert layers.elementwise_sub(layers.unsqueeze(flat, [1]), flat).shape == (-1, -1)
+    assert layers.elementwise_add(column, layers.create_parameter([4], "float32")).shape == (-1, 4)
+    assert layers.elementwise_div(column, layers.reduce_sum(column)).shape == (-1, 1)
+    assert layers.less_than(steps, column).shape == layers.equal(column, steps).shape == (-1, -1)
+
+
 class Cell(layers.RNNCell):
     state_shape = (4,)
 
@@ -204,6 +242,50 @@ def test_a_cell_in_a_second_program_warns_only_if_one_model_gets_other_names():
     build(fluid.Program())
     with one_warning("param_attr"):
         build()
+
+
+def greedy(embedding_fn, output_fn):
+    helper = layers.GreedyEmbeddingHelper(embedding_fn, fluid.data("start", [-1], "int64"), 1)
+    return layers.BasicDecoder(layers.GRUCell(4), helper, output_fn)
+
+
+def beams(embedding_fn, output_fn):
+    return layers.BeamSearchDecoder(layers.GRUCell(4), 0, 1, 2, embedding_fn, output_fn)
+
+
+def forced(embedding_fn, output_fn):
+    inputs = embedding_fn(fluid.data("ids", [-1, 3], "int64"))
+    helper = layers.TrainingHelper(inputs, fluid.data("lengths", [-1], "int64"))
+    return layers.BasicDecoder(layers.GRUCell(4), helper, output_fn)
+
+
+def projection(name=None):
+    return lambda x: layers.fc(x, 4, len(x.shape) - 1, name, bias_attr=False)
+
+
+def decode(decoder):
+    layers.dynamic_decode(decoder, fluid.data("state", [-1, 4]), max_step_num=3)
+
+
+@pytest.mark.parametrize("make", [greedy, beams])
+def test_an_embedding_fn_that_makes_a_second_table_warns(make):
+    with one_warning("second set of weights"):
+        decode(make(lambda ids: fluid.embedding(ids, [4, 4]), None))
+
+
+@pytest.mark.parametrize("make", [greedy, beams, forced])
+def test_an_output_fn_with_unnamed_weights_warns_in_a_second_decoder(make):
+    output_fn = projection()
+    decode(forced(embed, output_fn))
+    with one_warning("second set of weights"):
+        decode(make(embed, output_fn))
+
+
+def test_named_weights_and_separate_functions_of_decoders_are_silent():
+    shared = projection("output")
+    for make in (forced, greedy, beams):
+        decode(make(embed, shared))
+        decode(make(embed, projection()))
 
 
 def heads(named=False):

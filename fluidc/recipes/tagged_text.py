@@ -1,4 +1,4 @@
-"""Tagged sentences from CoNLL-U and column files, and the chunks that BIO tags mark."""
+"""Tagged sentences from CoNLL-U and column files."""
 
 import re
 from collections import Counter
@@ -14,7 +14,6 @@ _METADATA = re.compile(r"# ?[\w.]+( id)? = ")
 _SPACED_FIELD = re.compile(r"[^ \t]+")
 _QUOTED = re.compile(r'"([^"]|"")+"')
 _HEADING = re.compile(r"(words?|tokens?|form|text) (tags?|labels?|[ux]?pos|ner|chunk)", re.I)
-_CHUNK_TAG = re.compile(r"O|[BIESLU](-.+)?")
 
 
 class Sentence(NamedTuple):
@@ -126,22 +125,3 @@ def _width_problem(line: str, layout: _Layout) -> str:
 
 def _excerpt(line: str) -> str:
     return repr(line if len(line) <= 60 else line[:57] + "...")
-
-
-def marks_chunks(tags: Sequence[str]) -> bool:
-    """Whether these are BIO tags, or those of a variant with ends and singles (BIOES, BILOU)."""
-    return all(map(_CHUNK_TAG.fullmatch, tags)) and any(tag[0] in "BI" for tag in tags)
-
-
-def chunks(tags: Sequence[str]) -> set[tuple[int, int, str]]:
-    """Each chunk's start, end and type. As in conlleval, an I tag may begin a chunk."""
-    found: list[tuple[int, int, str]] = []
-    open_kind = None
-    for position, tag in enumerate(tags):
-        role, _, kind = tag.partition("-")
-        if role in ("I", "E", "L") and kind == open_kind:
-            found[-1] = (found[-1][0], position + 1, kind)
-        elif role != "O":
-            found.append((position, position + 1, kind))
-        open_kind = kind if role in ("B", "I") else None
-    return set(found)

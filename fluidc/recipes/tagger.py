@@ -13,6 +13,7 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import distributed, layers
+from fluidc.recipes.chunks import count_chunks, marks_chunks
 from fluidc.recipes.recipe import (
     Array,
     Batch,
@@ -28,7 +29,7 @@ from fluidc.recipes.recipe import (
     own_share,
     weight,
 )
-from fluidc.recipes.tagged_text import Sentence, chunks, marks_chunks, read_tagged
+from fluidc.recipes.tagged_text import Sentence, read_tagged
 from fluidc.recipes.text import arriving_lines, source_name
 
 FEATURE_KINDS = ("word", "shape", "end1", "end2", "end3", "end4", "start1", "start2", "start3")
@@ -171,15 +172,15 @@ class Treebank(Corpus[Tagger]):
 
     def evaluate(self, model: Tagger) -> dict[str, float]:
         own = own_share(self._held_out)
-        has_chunks, counts = marks_chunks(self.vocabulary["tags"]), np.zeros(5, np.int64)
-        for (_, tags), guesses in zip(own, model.tag([words for words, _ in own]), strict=True):
-            true, found = (chunks(tags), chunks(guesses)) if has_chunks else (set(), set())
-            agreed = sum(map(str.__eq__, tags, guesses))
-            counts += agreed, len(tags), len(true & found), len(true), len(found)
-        right, words, matched, true_count, found_count = distributed.all_sum(counts).tolist()
+        labels = [sentence.tags for sentence in own]
+        guesses = list(model.tag([sentence.words for sentence in own]))
+        agreements = list(map(str.__eq__, itertools.chain(*labels), itertools.chain(*guesses)))
+        right, words = distributed.all_sum(np.array([sum(agreements), len(agreements)])).tolist()
         scores = {"dev_accuracy": right / words}
-        if has_chunks:
-            scores["dev_chunk_f1"] = 2 * matched / max(true_count + found_count, 1)
+        if marks_chunks(self.vocabulary["tags"]):
+            counts = np.array(count_chunks(guesses, labels))
+            guessed, true, matching = distributed.all_sum(counts).tolist()
+            scores["dev_chunk_f1"] = 2 * matching / max(guessed + true, 1)
         return scores
 
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fluidc.graph.variable import Variable
+from fluidc.training.arguments import with_shared_arguments
 from fluidc.training.averaging import ExponentialMovingAverage, ModelAverage
-from fluidc.training.clip import GradientClipBase
-from fluidc.training.minimizer import Accumulator, Names, Optimizer
-from fluidc.training.regularizer import WeightDecayRegularizer
+from fluidc.training.minimizer import Accumulator, Optimizer
 
 __all__ = [
     "SGD",
@@ -37,8 +36,6 @@ __all__ = [
     "SGDOptimizer",
 ]
 
-Rate = float | Variable
-
 
 def _floats(**settings: Any) -> dict[str, Any]:
     for argument, value in settings.items():
@@ -64,17 +61,9 @@ class MomentumOptimizer(Optimizer):
 
     type = "momentum"
 
-    def __init__(
-        self,
-        learning_rate: Rate,
-        momentum: float,
-        parameter_list: Names | None = None,
-        use_nesterov: bool = False,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+    @with_shared_arguments(after={"use_nesterov": "parameter_list"})
+    def __init__(self, momentum: float, use_nesterov: bool = False, **shared: Any) -> None:
+        super().__init__(**shared)
         self._accumulators = [Accumulator("velocity", "Velocity")]
         self._settings = {**_floats(mu=momentum), "use_nesterov": bool(use_nesterov)}
 
@@ -84,18 +73,15 @@ class LarsMomentumOptimizer(Optimizer):
 
     type = "lars_momentum"
 
+    @with_shared_arguments()
     def __init__(
         self,
-        learning_rate: Rate,
         momentum: float,
         lars_coeff: float = 0.001,
         lars_weight_decay: float = 0.0005,
-        parameter_list: Names | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
-        name: str | None = None,
+        **shared: Any,
     ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+        super().__init__(**shared)
         self._accumulators = [Accumulator("velocity", "Velocity")]
         self._settings = _floats(
             mu=momentum, lars_coeff=lars_coeff, lars_weight_decay=lars_weight_decay
@@ -107,17 +93,11 @@ class AdagradOptimizer(Optimizer):
 
     type = "adagrad"
 
+    @with_shared_arguments(after={"initial_accumulator_value": "name"})
     def __init__(
-        self,
-        learning_rate: Rate,
-        epsilon: float = 1e-6,
-        parameter_list: Names | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
-        name: str | None = None,
-        initial_accumulator_value: float = 0.0,
+        self, epsilon: float = 1e-6, initial_accumulator_value: float = 0.0, **shared: Any
     ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+        super().__init__(**shared)
         self._accumulators = [Accumulator("moment", "Moment", initial_accumulator_value)]
         self._settings = _floats(epsilon=epsilon)
 
@@ -127,17 +107,9 @@ class DecayedAdagradOptimizer(Optimizer):
 
     type = "decayed_adagrad"
 
-    def __init__(
-        self,
-        learning_rate: Rate,
-        decay: float = 0.95,
-        epsilon: float = 1e-6,
-        parameter_list: Names | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+    @with_shared_arguments()
+    def __init__(self, decay: float = 0.95, epsilon: float = 1e-6, **shared: Any) -> None:
+        super().__init__(**shared)
         self._accumulators = [Accumulator("moment", "Moment")]
         self._settings = _floats(decay=decay, epsilon=epsilon)
 
@@ -151,19 +123,16 @@ class AdamOptimizer(Optimizer):
 
     type = "adam"
 
+    @with_shared_arguments(default_rate=0.001, after={"lazy_mode": "name"})
     def __init__(
         self,
-        learning_rate: Rate = 0.001,
         beta1: float | Variable = 0.9,
         beta2: float | Variable = 0.999,
         epsilon: float = 1e-8,
-        parameter_list: Names | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
-        name: str | None = None,
         lazy_mode: bool = False,
+        **shared: Any,
     ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+        super().__init__(**shared)
         beta1, beta2 = _beta(beta1, "beta1"), _beta(beta2, "beta2")
         # As in Fluid, the powers of a beta that is a variable start at the default beta.
         first1 = 0.9 if isinstance(beta1, Variable) else beta1
@@ -187,18 +156,11 @@ class AdamaxOptimizer(Optimizer):
 
     type = "adamax"
 
+    @with_shared_arguments(default_rate=0.001)
     def __init__(
-        self,
-        learning_rate: Rate = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        epsilon: float = 1e-8,
-        parameter_list: Names | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
-        name: str | None = None,
+        self, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-8, **shared: Any
     ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+        super().__init__(**shared)
         self._accumulators = [
             Accumulator("moment", "Moment"),
             Accumulator("inf_norm", "InfNorm"),
@@ -215,17 +177,9 @@ class AdadeltaOptimizer(Optimizer):
 
     type = "adadelta"
 
-    def __init__(
-        self,
-        learning_rate: Rate,
-        epsilon: float = 1e-6,
-        rho: float = 0.95,
-        parameter_list: Names | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+    @with_shared_arguments()
+    def __init__(self, epsilon: float = 1e-6, rho: float = 0.95, **shared: Any) -> None:
+        super().__init__(**shared)
         self._accumulators = [
             Accumulator("_avg_squared_grad", "AvgSquaredGrad"),
             Accumulator("_avg_squared_update", "AvgSquaredUpdate"),
@@ -241,19 +195,16 @@ class RMSPropOptimizer(Optimizer):
 
     type = "rmsprop"
 
+    @with_shared_arguments()
     def __init__(
         self,
-        learning_rate: Rate,
         rho: float = 0.95,
         epsilon: float = 1e-6,
         momentum: float = 0.0,
         centered: bool = False,
-        parameter_list: Names | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
-        name: str | None = None,
+        **shared: Any,
     ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+        super().__init__(**shared)
         self._accumulators = [
             Accumulator("momentum", "Moment"),
             Accumulator("mean_square", "MeanSquare"),
@@ -268,20 +219,17 @@ class LambOptimizer(Optimizer):
 
     type = "lamb"
 
+    @with_shared_arguments(default_rate=0.001, after={"exclude_from_weight_decay_fn": "grad_clip"})
     def __init__(
         self,
-        learning_rate: Rate = 0.001,
         lamb_weight_decay: float = 0.01,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-6,
-        parameter_list: Names | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
         exclude_from_weight_decay_fn: Callable[[Variable], bool] | None = None,
-        name: str | None = None,
+        **shared: Any,
     ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+        super().__init__(**shared)
         self._accumulators = [
             Accumulator("moment1", "Moment1"),
             Accumulator("moment2", "Moment2"),
@@ -304,18 +252,11 @@ class FtrlOptimizer(Optimizer):
 
     type = "ftrl"
 
+    @with_shared_arguments()
     def __init__(
-        self,
-        learning_rate: Rate,
-        l1: float = 0.0,
-        l2: float = 0.0,
-        lr_power: float = -0.5,
-        parameter_list: Names | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: GradientClipBase | None = None,
-        name: str | None = None,
+        self, l1: float = 0.0, l2: float = 0.0, lr_power: float = -0.5, **shared: Any
     ) -> None:
-        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+        super().__init__(**shared)
         self._accumulators = [
             Accumulator("squared", "SquaredAccumulator"),
             Accumulator("linear", "LinearAccumulator"),

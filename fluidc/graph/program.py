@@ -343,7 +343,7 @@ class Program:
     @staticmethod
     def parse_from_string(binary_str: bytes) -> Program:
         """The program in the bytes of a model file, checked as `load_inference_model` does."""
-        from fluidc.io.program_files import parse_program
+        from fluidc.graph.serialization import parse_program
 
         program = parse_program(binary_str)
         program._is_startup = None
@@ -351,7 +351,7 @@ class Program:
 
     def serialize_to_string(self) -> bytes:
         """The program in the format of a model file."""
-        from fluidc.io.program_files import serialize_program
+        from fluidc.graph.serialization import serialize_program
 
         return serialize_program(self)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fluidc.errors import UnsupportedError
-from fluidc.io.schema import checked_text
+from fluidc.graph.messages import checked_text
 from fluidc.ops.registry import OpDef
 
 

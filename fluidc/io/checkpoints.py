@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidc.graph.program import Program
+from fluidc.graph.serialization import serialize_program
 from fluidc.graph.variable import Variable
 from fluidc.io import variables
 from fluidc.io.disk import Writer
 from fluidc.io.file_kinds import Kind, hint_at, kind_of
 from fluidc.io.folders import PathLike, write_files
 from fluidc.io.pickles import read_state, write_state
-from fluidc.io.program_files import serialize_program
 from fluidc.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.io.tensor_files import write_tensors
 from fluidc.io.variables import is_belong_to_optimizer, is_parameter, is_persistable, plain_program

@@ -10,8 +10,8 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
-from fluidc.io.program_files import later_release
-from fluidc.io.schema import parse_message
+from fluidc.graph.messages import parse_message
+from fluidc.graph.serialization import later_release
 from fluidc.io.tensor_files import TensorReader
 
 

@@ -13,13 +13,13 @@ from fluidc.errors import UnsupportedError, warn_once
 from fluidc.graph import unique_name
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Program, name_of
+from fluidc.graph.serialization import parse_program, serialize_program
 from fluidc.graph.variable import Variable
 from fluidc.io import variables
 from fluidc.io.disk import Writer
 from fluidc.io.file_kinds import Kind
 from fluidc.io.folders import PathLike, write_files
 from fluidc.io.program_checks import marked_names
-from fluidc.io.program_files import parse_program, serialize_program
 from fluidc.io.pruning import pruned_for_inference, reads_and_writes
 from fluidc.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.runtime.scope import Scope, global_scope

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from fluidc.graph.dtypes import NUMPY_DTYPES, as_var_type
-from fluidc.io.schema import new_message, parse_message
+from fluidc.graph.messages import new_message, parse_message
 from fluidc.ops.values import Array, Item, lod_problem
 
 MOST_AXES = 32

@@ -1,5 +1,6 @@
 """The builders that add operators to a program. Nothing is computed here."""
 
+from fluidc.data.py_readers import *
 from fluidc.layers import utils
 from fluidc.layers.activations import *
 from fluidc.layers.arrays import *
@@ -20,7 +21,6 @@ from fluidc.layers.lod_recurrent import *
 from fluidc.layers.lookups import *
 from fluidc.layers.losses import *
 from fluidc.layers.normalization import *
-from fluidc.layers.py_readers import *
 from fluidc.layers.random_tensors import *
 from fluidc.layers.recurrence import *
 from fluidc.layers.reductions import *

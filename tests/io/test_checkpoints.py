@@ -14,8 +14,8 @@ from support import fresh_state, tensor_named
 
 import fluidc as fluid
 from fluidc.graph.dtypes import NUMPY_DTYPES
+from fluidc.graph.messages import new_message
 from fluidc.io.pickles import read_state, write_state
-from fluidc.io.schema import new_message
 from fluidc.io.tensor_files import TensorReader, write_tensors
 from fluidc.mpi import ranks
 from fluidc.ops.values import Item

@@ -11,8 +11,8 @@ from saved_models import MODELS, decoder, export
 
 import fluidc as fluid
 from fluidc.errors import UnsupportedError
+from fluidc.graph.messages import parse_message
 from fluidc.io.pickles import read_state, write_state
-from fluidc.io.schema import parse_message
 from fluidc.io.tensor_files import TensorReader, write_tensors
 from fluidc.ops import OPERATORS
 from fluidc.ops.values import Item, lod_problem

@@ -10,9 +10,9 @@ from support import Given
 import fluidc as fluid
 from fluidc import layers
 from fluidc.errors import UnsupportedError
+from fluidc.graph.messages import new_message, parse_message
 from fluidc.io.attributes import read_attribute, write_attribute
 from fluidc.io.program_checks import MOST_NESTING
-from fluidc.io.schema import new_message, parse_message
 
 
 @pytest.mark.parametrize("build", MODELS)

@@ -14,7 +14,7 @@ from fluidc import layers
 from fluidc.compat.predictor import create_paddle_predictor
 from fluidc.compat.predictor_config import AnalysisConfig
 from fluidc.errors import UnsupportedError
-from fluidc.io.schema import parse_message
+from fluidc.graph.messages import parse_message
 
 # What the error says of each file.
 KINDS = {

@@ -4,11 +4,11 @@ from typing import Any
 
 from fluidc.errors import UnsupportedError, warn_once
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
+from fluidc.graph.messages import checked_text, new_message, parse_message
 from fluidc.graph.program import Block, Operator, Program, Role
 from fluidc.graph.variable import Variable
 from fluidc.io.attributes import annotations_of, read_attribute, write_attribute
 from fluidc.io.program_checks import check_program
-from fluidc.io.schema import checked_text, new_message, parse_message
 from fluidc.io.tensor_files import MOST_AXES, MOST_LOD_LEVELS
 from fluidc.ops import OPERATORS
 

@@ -91,7 +91,7 @@ def state():
     """Everything that a checkpoint of the default program holds, in a form that compares."""
     kept = fluid.io.get_program_persistable_vars(fluid.default_main_program())
     values = {v.name: np.array(tensor_named(v.name)).tolist() for v in kept}
-    return values, fluid.global_scope()._random_step
+    return values, fluid.global_scope().random_step
 
 
 def write_fixtures(root):

@@ -9,7 +9,7 @@ from typing import Any
 
 from fluidc.compat.import_paths import install_as_paddle
 from fluidc.io.inference import read_model
-from fluidc.onnx import export_onnx
+from fluidc.io.onnx_files import export_onnx
 from fluidc.ops.values import describe
 
 

@@ -8,16 +8,26 @@ from fluidc.compat.sharding import feeds_per_place, joined
 from fluidc.compat.strategies import BuildStrategy, ExecutionStrategy, GradientScaleStrategy
 from fluidc.compat.unsupported import GPU, SERVERS
 from fluidc.errors import UnsupportedError
+from fluidc.graph.attachments import ProgramCache
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.program import Program, name_of
-from fluidc.runtime.executor import Executor, as_numpy, as_tensor, part_to_run, split_fetches
+from fluidc.runtime.executor import (
+    Executor,
+    WrappedProgram,
+    as_numpy,
+    as_tensor,
+    part_to_run,
+    split_fetches,
+)
 from fluidc.runtime.places import CPUPlace, check_place, cpu_places
 from fluidc.runtime.scope import Scope, global_scope
 
 __all__ = ["BuildStrategy", "CompiledProgram", "ExecutionStrategy", "ParallelExecutor"]
 
+_STEPS: ProgramCache[Step] = ProgramCache(capacity=64)
 
-class CompiledProgram:
+
+class CompiledProgram(WrappedProgram):
     """A program that `Executor.run` accepts, and that `with_data_parallel` spreads over places."""
 
     def __init__(
@@ -62,7 +72,10 @@ class CompiledProgram:
             raise UnsupportedError("sync_batch_norm is unsupported on several places")
         return self
 
-    def _run(
+    def unwrapped(self) -> Program:
+        return self._program
+
+    def run_with(
         self,
         executor: Executor,
         feed: Any,
@@ -92,13 +105,13 @@ class CompiledProgram:
 
     def _step(self, feeds: Sequence[str], fetch_list: Any, prune: bool) -> Step:
         fetches, updates = split_fetches(fetch_list)
-        # Kept with the program's plans, which go when it changes.
-        steps = self._program._plans
-        key = Step, self._loss_name, self._program.random_seed, feeds, fetches, updates, prune
-        if key not in steps:
+        key = self._loss_name, self._program.random_seed, feeds, fetches, updates, prune
+
+        def build() -> Step:
             program = part_to_run(self._program, feeds, fetch_list, prune)
-            steps[key] = Step(program, self._loss_name, fetches)
-        return steps[key]
+            return Step(program, self._loss_name, fetches)
+
+        return _STEPS.get(self._program, key) or _STEPS.add(self._program, key, build)
 
 
 class ParallelExecutor:

@@ -1,38 +1,59 @@
 """Fluid's module paths, such as `fluid.layers.nn`, and `paddle` itself."""
 
 import builtins
-import importlib
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from fluidc import layers
+from fluidc.compat import compiler, core, framework, layer_helper
 from fluidc.compat.framework import PADDLE_VERSION
 from fluidc.compat.unsupported import DOWNLOADS, DYGRAPH, GPU, IMAGES, SERVERS, stand_in
-from fluidc.runtime import flags
+from fluidc.data import feeder, loaders, py_readers, readers
+from fluidc.graph import unique_name
+from fluidc.io import onnx_files
+from fluidc.layers import schedules
+from fluidc.ops.control import callbacks
+from fluidc.ops.sequence import nesting
+from fluidc.params import initializer, param_attr
+from fluidc.runtime import flags, profiler, tensor
+from fluidc.training import backward, clip, metrics, optimizer, regularizer
 
 # Paths below `fluidc` that are other names for one of its modules.
 ALIASES = {
-    "backward": "training.backward",
-    "clip": "training.clip",
-    "compiler": "compat.compiler",
-    "core": "compat.core",
-    "data_feeder": "data.feeder",
-    "framework": "compat.framework",
-    "initializer": "params.initializer",
-    "layer_helper": "compat.layer_helper",
-    "layers.learning_rate_scheduler": "layers.schedules",
-    "learning_rate_decay": "layers.schedules",
-    "lod_tensor": "runtime.tensor",
-    "metrics": "training.metrics",
-    "optimizer": "training.optimizer",
-    "parallel_executor": "compat.compiler",
-    "param_attr": "params.param_attr",
-    "profiler": "runtime.profiler",
-    "reader": "data.loaders",
-    "regularizer": "training.regularizer",
-    "unique_name": "graph.unique_name",
+    "backward": backward,
+    "clip": clip,
+    "compiler": compiler,
+    "core": core,
+    "data_feeder": feeder,
+    "framework": framework,
+    "initializer": initializer,
+    "layer_helper": layer_helper,
+    "layers.learning_rate_scheduler": schedules,
+    "learning_rate_decay": schedules,
+    "lod_tensor": tensor,
+    "metrics": metrics,
+    "optimizer": optimizer,
+    "parallel_executor": compiler,
+    "param_attr": param_attr,
+    "profiler": profiler,
+    "reader": loaders,
+    "regularizer": regularizer,
+    "unique_name": unique_name,
+}
+# Where the modules that older pickles name have gone.
+MOVED = {
+    "io.feeder": feeder,
+    "io.loaders": loaders,
+    "io.onnx.export": onnx_files,
+    "io.readers": readers,
+    "layers.py_readers": py_readers,
+    "ops.callbacks": callbacks,
+    "ops.nesting": nesting,
+    "training.initializer": initializer,
+    "training.param_attr": param_attr,
 }
 # Paths that offer all of a package's names, since Fluid divided them up in another way.
 VIEWS = {
@@ -61,10 +82,14 @@ _DATASETS = "cifar common conll05 imdb imikolov mnist movielens sentiment uci_ho
 
 def register_legacy_paths() -> None:
     """Make every path in the tables importable below `fluidc`."""
-    for path, target in ALIASES.items():
-        _attach(f"fluidc.{path}", importlib.import_module(f"fluidc.{target}"))
+    for path, module in MOVED.items():
+        sys.modules[f"fluidc.{path}"] = module
+    # Fluid counts these loaders among the layers, which themselves know nothing of data.
+    vars(layers).update({name: getattr(py_readers, name) for name in py_readers.__all__})
+    for path, module in ALIASES.items():
+        _attach(f"fluidc.{path}", module)
     for target, paths in VIEWS.items():
-        source = importlib.import_module(f"fluidc.{target}".rstrip("."))
+        source = sys.modules[f"fluidc.{target}".rstrip(".")]
         for path in (f"fluidc.{path}" for path in paths.split()):
             module = sys.modules.get(path) or _attach(path, _new_module(path))
             vars(module)["__getattr__"] = _forwarding(source)
@@ -88,7 +113,6 @@ def install_as_paddle() -> None:
             "call fluidc.install_as_paddle() before anything imports it"
         )
     flags.update(number_arrays=True)
-    readers = importlib.import_module("fluidc.data.readers")
     sys.modules["paddle"] = _new_module(
         "paddle",
         __version__=PADDLE_VERSION,

@@ -32,11 +32,11 @@ class LayerHelper:
 
     @property
     def param_attr(self) -> Any:
-        return ParamAttr._to_attr(self.kwargs.get("param_attr"))
+        return ParamAttr.to_attr(self.kwargs.get("param_attr"))
 
     @property
     def bias_attr(self) -> Any:
-        return ParamAttr._to_attr(self.kwargs.get("bias_attr"))
+        return ParamAttr.to_attr(self.kwargs.get("bias_attr"))
 
     def input(self, input_param_name: str = "input") -> Variable:
         return self.kwargs[input_param_name]

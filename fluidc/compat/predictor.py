@@ -10,6 +10,7 @@ from fluidc.compat.predictor_config import AnalysisConfig
 from fluidc.compat.predictor_tensors import PaddleDType, PaddleTensor, paddle_dtype
 from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import VarType
+from fluidc.graph.pickling import Versioned
 from fluidc.graph.program import Program
 from fluidc.io.variables import assign
 from fluidc.ops.values import Array, Lod
@@ -28,7 +29,7 @@ class ZeroCopyTensor:
 
     def reshape(self, shape: Sequence[int]) -> None:
         """Give the tensor a shape. `copy_from_cpu` then takes its array's, as in Paddle."""
-        self._tensor.set(np.zeros(shape, getattr(self._tensor._array, "dtype", np.float32)))
+        self._tensor.set(np.zeros(shape, getattr(self._tensor.array, "dtype", np.float32)))
 
     def copy_from_cpu(self, array: Any) -> None:
         self._tensor.set(array)
@@ -49,8 +50,12 @@ class ZeroCopyTensor:
         return paddle_dtype(np.asarray(self._tensor))
 
 
-class AnalysisPredictor:
+class AnalysisPredictor(Versioned):
     """Any number of threads can share `run`. For `zero_copy_run`, each needs its own `clone()`."""
+
+    _STORED = ("_program", "_feeds", "_targets", "_by_name", "_scope", "_inputs", "_outputs")
+    _TRANSIENT = ("_compiled",)
+    _compiled: tuple[flags.Options, Plan] | None = None
 
     def __init__(self, config: AnalysisConfig) -> None:
         if not isinstance(config, AnalysisConfig):
@@ -65,16 +70,12 @@ class AnalysisPredictor:
             block.var(name).need_check_feed = False
         self._scope = Scope()
         assign(tensors, self._scope)
-        self._compiled: tuple[flags.Options, Plan] | None = None
         self._make_handles()
         self._plan()
 
     def _make_handles(self) -> None:
         self._inputs = {name: ZeroCopyTensor() for name in self._feeds}
         self._outputs = {name: ZeroCopyTensor() for name in self._targets}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_compiled": None}
 
     def _plan(self) -> Plan:
         compiled, options = self._compiled, flags.options
@@ -103,7 +104,7 @@ class AnalysisPredictor:
         """Compute the tensors of `get_output_tensor` from those of `get_input_tensor`."""
         results = self._compute({name: handle._tensor for name, handle in self._inputs.items()})
         for name, array, lod in zip(self._targets, *results, strict=True):
-            self._outputs[name]._tensor._adopt(array, lod)
+            self._outputs[name]._tensor.adopt(array, lod)
         return True
 
     def get_input_names(self) -> list[str]:
@@ -135,18 +136,12 @@ class AnalysisPredictor:
         """A predictor with its own scope. Parameters that no run changes are not copied."""
         twin, changing = copy.copy(self), self._plan().stores
         twin._scope = Scope()
-        for name, tensor in list(self._scope._tensors.items()):
-            twin._scope._tensors[name] = (
-                copy.copy(tensor) if name in changing else _sharing_values(tensor)
+        for name, tensor in list(self._scope.tensors.items()):
+            twin._scope.tensors[name] = (
+                copy.copy(tensor) if name in changing else tensor.sharing_values()
             )
         twin._make_handles()
         return twin
-
-
-def _sharing_values(tensor: LoDTensor) -> LoDTensor:
-    twin = LoDTensor._wrapping(tensor._array, tensor._lod)
-    twin._in_scope = True
-    return twin
 
 
 def _handle(handles: dict[str, ZeroCopyTensor], name: str, kind: str) -> ZeroCopyTensor:

@@ -108,6 +108,6 @@ class PaddleTensor:
     def _as_feed(self) -> Array | LoDTensor:
         if not self.lod:
             return self.as_ndarray()
-        tensor = LoDTensor._wrapping(np.atleast_1d(self.as_ndarray()))
+        tensor = LoDTensor.wrapping(np.atleast_1d(self.as_ndarray()))
         tensor.set_lod(self.lod)
         return tensor

@@ -38,12 +38,12 @@ class Phase(NamedTuple):
         feed = {name: value for name, value in feed.items() if name not in values}
         plan = plan_for(self.program, tuple(feed), [n + "@box" for n in self.exports], False)
         for name in plan.stores:
-            scope._tensor(name)
+            scope.tensor_to_write(name)
         inner = scope.new_scope()
-        inner._tensors = {name: LoDTensor._wrapping(*box) for name, box in values.items()} | own
-        inner._random_step = scope._random_step
+        inner.tensors = {name: LoDTensor.wrapping(*box) for name, box in values.items()} | own
+        inner.random_step = scope.random_step
         boxes, _ = plan.run(feed, inner, self.program.random_seed)
-        scope._random_step = inner._random_step
+        scope.random_step = inner.random_step
         return dict(zip(self.exports, boxes, strict=True))
 
 
@@ -86,7 +86,7 @@ class Step:
         values = [before.run(feed, {}, own, scope) for feed, own in places]
         shared = self._combine(values, 1 / len(feeds) if average else 1)
         for name in self.stored_gradients & shared.keys():
-            scope._tensor(name)._adopt(_dense(shared.pop(name).value).copy(), ())
+            scope.tensor_to_write(name).adopt(_dense(shared.pop(name).value).copy(), ())
         shared |= update.run(feeds[0], values[0] | shared, {}, scope)
         results = []
         for (feed, own), known in zip(places, values, strict=True):
@@ -117,14 +117,14 @@ class OwnStates:
         """A variable that something else has set since `remember` is copied to all places anew."""
         self._others = [*self._others, *({} for _ in range(places))][: places - 1]
         for name in names:
-            tensor = scope._tensor(name)
+            tensor = scope.tensor_to_write(name)
             for own in self._others:
-                if name not in own or self._left.get(name) is not tensor._array:
+                if name not in own or self._left.get(name) is not tensor.array:
                     own[name] = copy.copy(tensor)
         return [{}, *self._others]
 
     def remember(self, names: set[str], scope: Scope) -> None:
-        self._left = {name: scope._tensor(name)._array for name in names}
+        self._left = {name: scope.tensor_to_write(name).array for name in names}
 
 
 def _scaled(gradient: Any, factor: float) -> Any:

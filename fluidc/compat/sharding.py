@@ -8,6 +8,7 @@ import numpy as np
 from fluidc.errors import EOFException
 from fluidc.graph.program import Program
 from fluidc.ops.values import Item, Lod, TensorArray, offsets_of
+from fluidc.runtime.attached import LOADERS
 from fluidc.runtime.executor import single_feed
 from fluidc.runtime.feeds import Feed
 from fluidc.runtime.tensor import LoDTensor
@@ -24,11 +25,11 @@ def feeds_per_place(program: Program, feed: Any, places: int) -> Feeds:
     else:
         feeds = _split_feed(program, single_feed(feed), places)
     for place, given in enumerate(feeds):
-        for reader in program._readers:
+        for reader in LOADERS.get(program):
             try:
-                given.update({**reader._next_feed(given), **given})
+                given.update({**reader.next_feed(given), **given})
             except EOFException:
-                if reader._drop_last or not place:
+                if reader.drops_last or not place:
                     raise
                 return feeds[:place]
     return feeds
@@ -68,7 +69,7 @@ def _split(array: Any, lod: Lod, places: int) -> list[LoDTensor]:
         for offsets in lod:
             levels.append(offsets[start : stop + 1] - offsets[start])
             start, stop = offsets[start], offsets[stop]
-        pieces.append(LoDTensor._wrapping(array[start:stop], tuple(levels)))
+        pieces.append(LoDTensor.wrapping(array[start:stop], tuple(levels)))
     return pieces
 
 

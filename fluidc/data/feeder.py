@@ -48,7 +48,7 @@ class Field:
                 f"the samples of '{self.name}' do not make a {self.dtype}{list(self.shape)}: "
                 f"{str(error).rstrip('.')}. {hint}"
             ) from None
-        return LoDTensor._wrapping(array, tuple(lod))
+        return LoDTensor.wrapping(array, tuple(lod))
 
     def _joined(self, sequences: Sequence[Any]) -> Array:
         filled = [sequence for sequence in sequences if len(sequence)]

@@ -15,6 +15,7 @@ from fluidc.errors import EOFException, UnsupportedError
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.graph.variable import Variable
+from fluidc.runtime.attached import LOADERS
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.tensor import LoDTensor
 
@@ -45,11 +46,16 @@ class GeneratorLoader:
         self._source: Reader | None = None
         self._pass: Iterator[Feed] | None = None
         if not iterable:
-            default_main_program()._readers.append(self)
+            program = default_main_program()
+            LOADERS.set(program, (*LOADERS.get(program), self))
 
     def __getstate__(self) -> dict[str, Any]:
         """Generators cannot be pickled, so a copy has no data until it is given some."""
         return {**self.__dict__, "_source": None, "_pass": None}
+
+    @property
+    def drops_last(self) -> bool:
+        return self._drop_last
 
     def set_sample_generator(
         self, reader: Reader, batch_size: int, drop_last: bool = True, places: Places = None
@@ -86,7 +92,7 @@ class GeneratorLoader:
                 tensor.set(value if hasattr(value, "__array__") else np.array(value, dtype))
             except (ValueError, TypeError) as error:
                 raise ValueError(f"the batch of '{name}' is not a tensor: {error}") from None
-            tensor._lod = value._lod if isinstance(value, LoDTensor) else ()
+            tensor.offsets = value.offsets if isinstance(value, LoDTensor) else ()
         return feed
 
     def _feeds(self) -> Iterator[Feed]:
@@ -117,7 +123,7 @@ class GeneratorLoader:
         self._expect_iterable(False, "reset()")
         self._pass = None
 
-    def _next_feed(self, fed: Mapping[str, Any]) -> Feed:
+    def next_feed(self, fed: Mapping[str, object]) -> Feed:
         names = self._feeder.feed_names
         if all(name in fed for name in names):
             return {}

@@ -12,7 +12,6 @@ from fluidc.graph.program import Block, Operator
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, current_block, emit
 from fluidc.ops import OPERATORS
-from fluidc.passes.lower import outer_names
 from fluidc.training.backward import operators_before
 
 _REDUCTIONS = frozenset({"mean", "reduce_mean", "reduce_sum"})
@@ -68,7 +67,7 @@ class _Analysis:
         for op in operators_before(block):
             reads, writes = op.input_arg_names, op.output_arg_names
             if has_body := "sub_block" in op.attrs:
-                inner_reads, inner_writes = outer_names(block.program.blocks[op.attr("sub_block")])
+                inner_reads, inner_writes = block.program.blocks[op.attr("sub_block")].outer_names()
                 reads, writes = reads + inner_reads, writes + inner_writes
             for name in writes:
                 self.writers[name] = None if has_body or name in self.writers else op
@@ -81,7 +80,7 @@ class _Analysis:
                     self.plans[name] = doubt
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        return self.block._var_recursive(name).shape
+        return self.block.visible_var(name).shape
 
     def _plan(self, name: str) -> _Plan:
         op = self.writers.get(name)
@@ -135,7 +134,7 @@ class _Analysis:
         return unknown[0] if unknown else 0
 
     def joined(self, name: str) -> Variable:
-        variable = self.block._var_recursive(name)
+        variable = self.block.visible_var(name)
         if name in self.plans and name not in self.twins:
             self.twins[name] = twin = self._build(variable)
             twin.stop_gradient = variable.stop_gradient or name in self.stopped
@@ -152,6 +151,6 @@ class _Analysis:
             return self.block.var(made[slot][plan.outputs[slot].index(variable.name)])
         count = None
         if plan.mean is not None:
-            source = self.block._var_recursive(plan.mean.input("X")[0])
+            source = self.block.visible_var(plan.mean.input("X")[0])
             count = emit("count_of", {"X": source}, axes=_axes(plan.mean))
         return emit("join_ranks", {"X": variable, "Weight": count})

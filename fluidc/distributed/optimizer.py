@@ -10,6 +10,7 @@ from fluidc.graph.program import Operator, Program, Role, name_of
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.layers.builder import Layer, check_variable, emit
 from fluidc.mpi.ranks import world
+from fluidc.runtime.attached import RANK
 from fluidc.training.clip import Pairs
 from fluidc.training.minimizer import Names, Optimizer
 
@@ -62,7 +63,7 @@ class DistributedOptimizer:
         if self._is_alone:
             self.joined_loss = loss
             return self._optimizer.backward(loss, None, parameter_list, stopped, callbacks)
-        with program_guard(program), program._in_role(Role.OPTIMIZE):
+        with program_guard(program), program.in_role(Role.OPTIMIZE):
             self.joined_loss = joined = (
                 joined_loss(loss, stopped)
                 if weight is None
@@ -77,7 +78,7 @@ class DistributedOptimizer:
                     {"sparse": sparse},
                     {"Out": gradients},
                 )
-        program._rank = world().rank
+        RANK.set(program, world().rank)
         return pairs
 
     def apply_optimize(
@@ -106,8 +107,8 @@ def _agree_before_each_step(trained: list[str]) -> None:
         and name not in trained
         and (isinstance(variable, Parameter) or startup.has_var(name))
     ]
-    with program._in_role(Role.OPTIMIZE):
-        program.global_block()._insert_op(
+    with program.in_role(Role.OPTIMIZE):
+        program.global_block().insert_op(
             0,
             "agree_on_state",
             {"Trained": trained, "Other": other},

@@ -4,29 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import enum
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fluidc.errors import user_line
-from fluidc.graph import unique_name
+from fluidc.graph import serialization, unique_name
 from fluidc.graph.dependencies import needed_operators
 from fluidc.graph.dtypes import as_var_type
+from fluidc.graph.pickling import State, Versioned
+from fluidc.graph.roles import Role as Role
 from fluidc.graph.variable import Parameter, Variable, normal_shape
 
 Arguments = Mapping[str, "Variable | str | Sequence[Variable | str] | None"]
 
 # The step count that a program's learning-rate schedules share.
 SCHEDULE_COUNTER = "@LR_DECAY_COUNTER@"
-
-
-class Role(enum.Enum):
-    """Why an operator is in its program."""
-
-    FORWARD = enum.auto()
-    BACKWARD = enum.auto()
-    OPTIMIZE = enum.auto()
-    SCHEDULE = enum.auto()
 
 
 def name_of(variable: Variable | str) -> str:
@@ -59,8 +51,10 @@ def format_call(kind: str, inputs: Mapping[str, Any], outputs: Any, attrs: Any) 
     return f"{', '.join(outputs)} = {call}" if outputs else call
 
 
-class Operator:
+class Operator(Versioned):
     """One step of a block. Slots hold variable names; `sub_block` is a block's index."""
+
+    _STORED = ("block", "type", "inputs", "outputs", "attrs", "role", "origin", "is_checked")
 
     # Whether its layer has already warned of what differs from Paddle. A loaded one has no layer.
     is_checked = False
@@ -127,14 +121,16 @@ class Operator:
 
     def _set_attr(self, name: str, value: Any) -> None:
         self.attrs[name] = value
-        self.block.program._changed()
+        self.block.program.mark_changed()
 
     def __repr__(self) -> str:
         return format_call(self.type, self.inputs, self.output_arg_names, self.attrs)
 
 
-class Block:
+class Block(Versioned):
     """Variables and a list of operators. A loop's or a branch's body is a block of its own."""
+
+    _STORED = ("program", "idx", "parent_idx", "vars", "ops")
 
     def __init__(self, program: Program, idx: int, parent_idx: int) -> None:
         self.program = program
@@ -154,17 +150,34 @@ class Block:
             raise ValueError(f"block {self.idx} has no variable '{name}'")
         return self.vars[name]
 
-    def _find_var_recursive(self, name: str) -> Variable | None:
+    def find_visible(self, name: str) -> Variable | None:
+        """The variable `name` of this block or of one around it; None if there is none."""
         block = self
         while name not in block.vars and block.parent_idx >= 0:
             block = self.program.blocks[block.parent_idx]
         return block.vars.get(name)
 
-    def _var_recursive(self, name: str) -> Variable:
-        variable = self._find_var_recursive(name)
+    def visible_var(self, name: str) -> Variable:
+        variable = self.find_visible(name)
         if variable is None:
             raise ValueError(f"the program has no variable '{name}'")
         return variable
+
+    def outer_names(self) -> tuple[list[str], list[str]]:
+        """The variables of enclosing blocks that this one reads, and those that it writes."""
+        reads: list[str] = []
+        writes: list[str] = []
+        for op in self.ops:
+            reads += op.input_arg_names
+            writes += op.output_arg_names
+            if "sub_block" in op.attrs:
+                inner_reads, inner_writes = self.program.blocks[op.attrs["sub_block"]].outer_names()
+                reads += inner_reads
+                writes += inner_writes
+        return (
+            [name for name in dict.fromkeys(reads) if name not in self.vars],
+            [name for name in dict.fromkeys(writes) if name not in self.vars],
+        )
 
     def all_parameters(self) -> list[Parameter]:
         return [v for v in self.vars.values() if isinstance(v, Parameter)]
@@ -175,7 +188,7 @@ class Block:
         if name in self.vars:
             return self._redeclared(name, declaration.get("shape"), declaration.get("dtype"))
         self.vars[name] = Variable(self, name, **declaration)
-        self.program._changed()
+        self.program.mark_changed()
         return self.vars[name]
 
     def create_parameter(
@@ -187,7 +200,7 @@ class Block:
         if isinstance(known, Parameter):
             return known
         block.vars[name] = parameter = Parameter(block, name, shape, dtype, **options)
-        self.program._changed()
+        self.program.mark_changed()
         return parameter
 
     def _redeclared(self, name: str, shape: Any, dtype: Any) -> Variable:
@@ -208,16 +221,19 @@ class Block:
         attrs: Mapping[str, Any] | None = None,
     ) -> Operator:
         """Add an operator as given. Layers also check it and infer its outputs' shapes."""
-        return self._insert_op(len(self.ops), type, inputs, outputs, attrs)
+        return self.insert_op(len(self.ops), type, inputs, outputs, attrs)
 
-    def _insert_op(self, index: int, *arguments: Any, **named: Any) -> Operator:
+    def insert_op(self, index: int, *arguments: Any, **named: Any) -> Operator:
         self.ops.insert(index, op := Operator(self, *arguments, **named))
-        self.program._changed()
+        self.program.mark_changed()
         return op
+
+    # Fluid's names, which its users call.
+    _find_var_recursive, _var_recursive, _insert_op = find_visible, visible_var, insert_op
 
     def _remove_op(self, index: int) -> None:
         del self.ops[index]
-        self.program._changed()
+        self.program.mark_changed()
 
     def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
         head = f"block {self.idx}" + (f" (in {self.parent_idx})" if self.idx else "")
@@ -228,31 +244,35 @@ class Block:
         return self.to_string()
 
 
-class Program:
+class Program(Versioned):
     """A computation: block 0, and the blocks that its loops and branches run."""
+
+    _STORED = ("blocks", "current_block_idx", "_seed", "is_startup", "_role", "_attached")
+    _TRANSIENT = ("_caches",)
 
     # Whether it is the startup program of a model, so that running it starts the random stream
     # afresh. A program from a file or an older pickle does not say.
-    _is_startup: bool | None = None
+    is_startup: bool | None = None
+    # This and `_attached` belong to attachments.py.
+    _caches: dict[object, Any] | None = None
 
     def __init__(self) -> None:
         self.blocks = [Block(self, 0, -1)]
         self.current_block_idx = 0
         self._seed = 0
-        self._is_startup = False
-        # In data-parallel training, each rank draws other numbers from the one seed.
-        self._rank = 0
+        self.is_startup = False
         self._role = Role.FORWARD
-        # Non-iterable loaders: each has `_next_feed(fed)`, which gives its part of a feed.
-        self._readers: list[Any] = []
-        self._plans: dict[Any, Any] = {}
+        self._attached: Mapping[str, Any] = {}
 
-    def _changed(self) -> None:
-        if self._plans:
-            self._plans = {}
+    def mark_changed(self) -> None:
+        """Drop all that was computed from the program as it was."""
+        self._caches = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_plans": {}}
+    def _from_unversioned(self, attributes: dict[str, Any]) -> State:
+        del attributes["_plans"]
+        readers, rank = attributes.pop("_readers"), attributes.pop("_rank")
+        attributes["_attached"] = {"loaders": readers, "rank": rank}
+        return super()._from_unversioned(attributes)
 
     @property
     def random_seed(self) -> int:
@@ -278,6 +298,10 @@ class Program:
     def current_block(self) -> Block:
         return self.blocks[self.current_block_idx]
 
+    def append_block(self, parent_idx: int) -> Block:
+        self.blocks.append(block := Block(self, len(self.blocks), parent_idx))
+        return block
+
     def list_vars(self) -> Iterator[Variable]:
         return (variable for block in self.blocks for variable in list(block.vars.values()))
 
@@ -285,10 +309,10 @@ class Program:
         return [parameter for block in self.blocks for parameter in block.all_parameters()]
 
     @contextlib.contextmanager
-    def _in_block(self, block: Block | None = None) -> Iterator[Block]:
+    def in_block(self, block: Block | None = None) -> Iterator[Block]:
         """Build in `block`, or else in a new child of the current block."""
         if block is None:
-            self.blocks.append(block := Block(self, len(self.blocks), self.current_block_idx))
+            block = self.append_block(self.current_block_idx)
         previous, self.current_block_idx = self.current_block_idx, block.idx
         try:
             yield block
@@ -296,7 +320,7 @@ class Program:
             self.current_block_idx = previous
 
     @contextlib.contextmanager
-    def _in_role(self, role: Role) -> Iterator[None]:
+    def in_role(self, role: Role) -> Iterator[None]:
         previous, self._role = self._role, role
         try:
             yield
@@ -310,7 +334,6 @@ class Program:
         trains = any(op.role is Role.BACKWARD for block in self.blocks for op in block.ops)
         kept = {Role.FORWARD} if trains else {Role.FORWARD, Role.SCHEDULE}
         counting = self._schedule_counting() if for_test else set()
-        twin._readers = list(self._readers)
         twin.blocks = [Block(twin, block.idx, block.parent_idx) for block in self.blocks]
         for block, copied in zip(self.blocks, twin.blocks, strict=True):
             for name, variable in block.vars.items():
@@ -339,21 +362,16 @@ class Program:
             and block.var(op.input("X")[0]).persistable
         }
 
-    # The file format sits above this package, so these two import it late.
     @staticmethod
     def parse_from_string(binary_str: bytes) -> Program:
         """The program in the bytes of a model file, checked as `load_inference_model` does."""
-        from fluidc.graph.serialization import parse_program
-
-        program = parse_program(binary_str)
-        program._is_startup = None
+        program = serialization.parse_into(Program(), binary_str)
+        program.is_startup = None
         return program
 
     def serialize_to_string(self) -> bytes:
         """The program in the format of a model file."""
-        from fluidc.graph.serialization import serialize_program
-
-        return serialize_program(self)
+        return serialization.serialize_program(self)
 
     @property
     def desc(self) -> Program:

@@ -1,22 +1,49 @@
 """Programs as ProgramDesc messages: the contents of `__model__` and `.pdmodel`."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fluidc.errors import UnsupportedError, warn_once
+from fluidc.graph.attributes import read_attribute, write_attribute
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
-from fluidc.graph.messages import checked_text, new_message, parse_message
-from fluidc.graph.program import Block, Operator, Program, Role
+from fluidc.graph.messages import (
+    MOST_AXES,
+    MOST_LOD_LEVELS,
+    checked_text,
+    new_message,
+    parse_message,
+)
+from fluidc.graph.roles import Role
 from fluidc.graph.variable import Variable
-from fluidc.io.attributes import annotations_of, read_attribute, write_attribute
-from fluidc.io.program_checks import check_program
-from fluidc.io.tensor_files import MOST_AXES, MOST_LOD_LEVELS
-from fluidc.ops import OPERATORS
+
+if TYPE_CHECKING:
+    from fluidc.graph.program import Block, Operator, Program
 
 # Raise this when an operator or a field of our own changes its meaning.
 FORMAT_VERSION = 1
 _PADDLE_VERSION = 1_008_005
 _ROLE_BITS = {Role.SCHEDULE: 16, Role.OPTIMIZE: 2, Role.BACKWARD: 1}
 _TENSOR_FIELDS = {VarType.LOD_TENSOR: "lod_tensor", VarType.LOD_TENSOR_ARRAY: "tensor_array"}
+
+
+class OperatorRules(NamedTuple):
+    """What files need to know of the operators, which are declared above this package."""
+
+    # Given an operator's type and an attribute's name: bool, int, float or str, or None for any.
+    attribute_kind: Callable[[str, str], type | None]
+    # Raises if a program that has just been read must not be compiled.
+    check_program: Callable[[Program], None]
+
+
+# `io` sets this when it is imported. There is no default, so nothing is ever read unchecked.
+_rules: OperatorRules
+
+
+def set_operator_rules(rules: OperatorRules) -> None:
+    global _rules
+    _rules = rules
 
 
 def serialize_program(program: Program) -> bytes:
@@ -31,8 +58,8 @@ def serialize_program(program: Program) -> bytes:
     return message.SerializeToString()
 
 
-def parse_program(data: bytes) -> Program:
-    """The program that `data` describes, once every part of it has been checked."""
+def parse_into(program: Program, data: bytes) -> Program:
+    """Fill a new `program` with what `data` describes, check every part, and return it."""
     message = parse_message("ProgramDesc", data)
     if message.fluidc_format > FORMAT_VERSION:
         raise UnsupportedError(
@@ -43,7 +70,7 @@ def parse_program(data: bytes) -> Program:
         raise ValueError("it holds no program")
     release = later_release(message)
     try:
-        program = _read_program(message)
+        _read_program(message, program)
     except (ValueError, UnsupportedError) as error:
         if release:
             raise UnsupportedError(f"Paddle {release} wrote it: {error}") from None
@@ -62,8 +89,7 @@ def later_release(message: Any) -> str | None:
     return f"{major}.{rest // 1000}" if major >= 2 else None
 
 
-def _read_program(message: Any) -> Program:
-    program = Program()
+def _read_program(message: Any, program: Program) -> None:
     program.blocks = []
     for position, described in enumerate(message.blocks):
         parents = range(position) if position else [-1]
@@ -71,13 +97,12 @@ def _read_program(message: Any) -> Program:
             raise ValueError(
                 f"block {position} claims to be block {described.idx}, in {described.parent_idx}"
             )
-        program.blocks.append(block := Block(program, position, described.parent_idx))
+        block = program.append_block(described.parent_idx)
         for variable in described.vars:
             _read_variable(variable, block)
         for op in described.ops:
             _read_operator(op, block)
-    check_program(program)
-    return program
+    _rules.check_program(program)
 
 
 def _write_variable(message: Any, variable: Variable) -> None:
@@ -124,11 +149,10 @@ def _write_operator(message: Any, op: Operator) -> None:
     for slots, described in ((op.inputs, message.inputs), (op.outputs, message.outputs)):
         for slot, names in slots.items():
             described.add(parameter=slot, arguments=names)
-    annotations = annotations_of(OPERATORS[op.type]) if op.type in OPERATORS else {}
     for name, value in op.attrs.items():
         # Python code is never saved. The operator stays, so loading refuses it by name.
         if not callable(value):
-            write_attribute(message.attrs.add(), name, value, annotations.get(name.lower()))
+            write_attribute(message.attrs.add(), name, value, _rules.attribute_kind(op.type, name))
     if op.role in _ROLE_BITS:
         write_attribute(message.attrs.add(), "op_role", _ROLE_BITS[op.role])
 

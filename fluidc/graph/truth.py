@@ -30,7 +30,7 @@ def _is_condition(variable: Variable) -> bool:
         return False
     if all(size == 1 for size in variable.shape):
         return True
-    writer = variable._last_writer()
+    writer = variable.last_writer()
     return writer is not None and writer.type in _PREDICATES
 
 

@@ -22,6 +22,10 @@ class UniqueNameGenerator:
 _generator = UniqueNameGenerator()
 
 
+def current_generator() -> UniqueNameGenerator:
+    return _generator
+
+
 def generate(key: str) -> str:
     """`key_0` on the first call, then `key_1`, and so on."""
     return _generator(key)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fluidc.errors import warn_once
 from fluidc.graph import truth
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType, as_var_type
+from fluidc.graph.pickling import Versioned
 
 if TYPE_CHECKING:
     from fluidc.graph.program import Block, Operator
@@ -18,20 +18,39 @@ GRAD_SUFFIX = "@GRAD"
 _READ_BY_MINIMIZE = ("trainable", "stop_gradient", "optimize_attr", "regularizer")
 
 
-def _built_by(builder: str, *leading: Any) -> Callable[..., Variable]:
-    """A method that appends operators. The builders sit above this package, so bind late."""
-
-    def method(self: Variable, *others: Any) -> Variable:
-        module = importlib.import_module("fluidc.layers.operators")
-        return getattr(module, builder)(*leading, self, *others)
-
-    return method
-
-
-class Variable:
+class Variable(Versioned):
     """A tensor, or a container of tensors, in a block. -1 in `shape` is an unknown size."""
 
-    # NumPy must leave `array + variable` to the reflected methods below.
+    _STORED: ClassVar[tuple[str, ...]] = (
+        "block", "name", "shape", "dtype", "lod_level", "type", "_persistable", "stop_gradient",
+        "is_data", "need_check_feed", "_is_from_search",
+    )  # fmt: skip
+
+    # These append operators, so layers/operators.py supplies them.
+    astype: ClassVar[Callable[..., Variable]]
+    build_equal: ClassVar[Callable[..., Variable]]
+    __getitem__: ClassVar[Callable[..., Variable]]
+    __neg__: ClassVar[Callable[..., Variable]]
+    __add__: ClassVar[Callable[..., Variable]]
+    __radd__: ClassVar[Callable[..., Variable]]
+    __sub__: ClassVar[Callable[..., Variable]]
+    __rsub__: ClassVar[Callable[..., Variable]]
+    __mul__: ClassVar[Callable[..., Variable]]
+    __rmul__: ClassVar[Callable[..., Variable]]
+    __truediv__: ClassVar[Callable[..., Variable]]
+    __rtruediv__: ClassVar[Callable[..., Variable]]
+    __floordiv__: ClassVar[Callable[..., Variable]]
+    __rfloordiv__: ClassVar[Callable[..., Variable]]
+    __pow__: ClassVar[Callable[..., Variable]]
+    __rpow__: ClassVar[Callable[..., Variable]]
+    __mod__: ClassVar[Callable[..., Variable]]
+    __rmod__: ClassVar[Callable[..., Variable]]
+    __lt__: ClassVar[Callable[..., Variable]]
+    __le__: ClassVar[Callable[..., Variable]]
+    __gt__: ClassVar[Callable[..., Variable]]
+    __ge__: ClassVar[Callable[..., Variable]]
+
+    # NumPy must leave `array + variable` to the reflected methods.
     __array_ufunc__ = None
     # Whether this is the result of an `==` that a search, such as `x in list`, made.
     _is_from_search = False
@@ -68,7 +87,7 @@ class Variable:
     @persistable.setter
     def persistable(self, value: bool) -> None:
         self._persistable = bool(value)
-        self.block.program._changed()
+        self.block.program.mark_changed()
 
     @property
     def requires_grad(self) -> Any:
@@ -116,12 +135,12 @@ class Variable:
         return True
 
     def __eq__(self, other: Any) -> Any:
-        result = self._equal(other)
+        result = self.build_equal(other)
         if isinstance(result, Variable) and not truth.is_comparing(sys._getframe(1)):
             result._is_from_search = True
         return result
 
-    def _last_writer(self) -> Operator | None:
+    def last_writer(self) -> Operator | None:
         """The last operator of the variable's block that writes it."""
         for op in reversed(self.block.ops):
             if any(self.name in names for names in op.outputs.values()):
@@ -129,25 +148,15 @@ class Variable:
         return None
 
     __hash__ = object.__hash__
-    astype = _built_by("astype")
-    __getitem__ = _built_by("subscript")
-    __neg__ = _built_by("negate")
-    __add__, __radd__ = _built_by("binary", "add"), _built_by("reflected", "add")
-    __sub__, __rsub__ = _built_by("binary", "sub"), _built_by("reflected", "sub")
-    __mul__, __rmul__ = _built_by("binary", "mul"), _built_by("reflected", "mul")
-    __truediv__, __rtruediv__ = _built_by("binary", "div"), _built_by("reflected", "div")
-    __pow__, __rpow__ = _built_by("binary", "pow"), _built_by("reflected", "pow")
-    __mod__, __rmod__ = _built_by("binary", "mod"), _built_by("reflected", "mod")
-    __floordiv__ = _built_by("binary", "floordiv")
-    __rfloordiv__ = _built_by("reflected", "floordiv")
-    _equal = _built_by("compare", "equal")
-    __ne__ = _built_by("compare", "not_equal")  # type: ignore[assignment]
-    __lt__, __le__ = _built_by("compare", "less_than"), _built_by("compare", "less_equal")
-    __gt__, __ge__ = _built_by("compare", "greater_than"), _built_by("compare", "greater_equal")
 
 
 class Parameter(Variable):
     """A persistable variable that optimizers update."""
+
+    _STORED = (
+        *Variable._STORED,
+        "trainable", "optimize_attr", "regularizer", "do_model_average", "gradient_clip_attr",
+    )  # fmt: skip
 
     trainable: bool
     optimize_attr: dict[str, Any]
@@ -169,9 +178,9 @@ class Parameter(Variable):
         super().__init__(block, name, shape, dtype, persistable=True)
         if not self.shape or min(self.shape) < 0:
             raise ValueError(f"parameter '{name}' needs a fully known shape, but has {list(shape)}")
-        self._set_training(trainable, optimize_attr, regularizer, do_model_average)
+        self.set_training(trainable, optimize_attr, regularizer, do_model_average)
 
-    def _set_training(
+    def set_training(
         self,
         trainable: bool,
         optimize_attr: dict[str, Any] | None,

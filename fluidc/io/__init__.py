@@ -4,6 +4,7 @@ from fluidc.data.loaders import *
 from fluidc.data.readers import *
 from fluidc.io.checkpoints import *
 from fluidc.io.inference import *
+from fluidc.io.onnx_files import export_onnx
 from fluidc.io.variables import (
     get_program_parameter,
     get_program_persistable_vars,
@@ -11,4 +12,3 @@ from fluidc.io.variables import (
     is_parameter,
     is_persistable,
 )
-from fluidc.onnx import export_onnx

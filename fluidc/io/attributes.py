@@ -1,4 +1,4 @@
-"""Operator attributes in a model file: their encoding, and what our operators accept."""
+"""Which of a model file's attributes our operators accept."""
 
 import types
 import typing
@@ -6,21 +6,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from fluidc.errors import UnsupportedError
-from fluidc.graph.messages import checked_text
+from fluidc.ops import OPERATORS
 from fluidc.ops.registry import OpDef
 
 
 def _words(text: str) -> list[str]:
     return text.split()
 
-
-# The field that holds each type of attribute, in the order of the types' numbers.
-_FIELDS = _words("i f s ints floats strings b bools block_idx l blocks_idx longs")
-_SCALAR_FIELDS = {bool: "b", int: "i", float: "f", str: "s"}
-_LIST_FIELDS = {bool: "bools", int: "ints", float: "floats", str: "strings"}
 
 # Paddle's bookkeeping and tuning: whatever their values, they cannot change a result. An entry
 # `type.attribute` holds for that operator alone.
@@ -57,62 +50,6 @@ _SWITCHED_OFF: dict[str, Any] = {
 }
 
 
-def write_attribute(message: Any, name: str, value: Any, annotation: Any = None) -> None:
-    """Fill an Attr message. `annotation` tells `1` from `1.0`, and gives an empty list a type."""
-    is_list = isinstance(value, list | tuple | np.ndarray)
-    items = value.ravel().tolist() if isinstance(value, np.ndarray) else value
-    items = list(items) if is_list else [items]
-    kind = _declared_kind(annotation) or _kind_of(name, items)
-    items = [kind(item) for item in items]
-    field = (_LIST_FIELDS if is_list else _SCALAR_FIELDS)[kind]
-    if name == "sub_block":
-        field = "block_idx"
-    elif kind is int and not all(-(2**31) <= item < 2**31 for item in items):
-        field = "longs" if is_list else "l"
-    elif kind is float:
-        exact, items = items, _single_precision(items)
-        if not np.array_equal(exact, items, equal_nan=True):
-            message.doubles.extend(exact)
-    message.name, message.type = name, _FIELDS.index(field)
-    if is_list:
-        getattr(message, field).extend(items)
-    else:
-        setattr(message, field, items[0])
-
-
-def read_attribute(message: Any) -> Any:
-    if not 0 <= message.type < len(_FIELDS):
-        raise ValueError(f"the attribute {message.name!r} has the unknown type {message.type}")
-    field = _FIELDS[message.type]
-    is_list = field in (*_LIST_FIELDS.values(), "blocks_idx", "longs")
-    items = list(getattr(message, field)) if is_list else [getattr(message, field)]
-    if field in ("s", "strings"):
-        items = list(map(checked_text, items))
-    elif message.doubles:
-        # Another tool may have changed the value, and left our exact copy of the old one.
-        exact = list(message.doubles)
-        if field in ("f", "floats") and np.array_equal(_single_precision(exact), items, True):
-            items = exact
-    return items if is_list else items[0]
-
-
-def _single_precision(numbers: list[float]) -> list[float]:
-    with np.errstate(all="ignore"):
-        return np.array(numbers, np.float32).tolist()
-
-
-def _kind_of(name: str, items: list[Any]) -> type:
-    for kind, accepted in (
-        (int if not items else bool, bool | np.bool_),
-        (int, int | np.integer),
-        (float, int | float | np.number),
-        (str, str),
-    ):
-        if all(isinstance(item, accepted) for item in items):
-            return kind
-    raise UnsupportedError(f"the attribute '{name}' cannot be saved: it holds {items[0]!r}")
-
-
 def _options(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     options = typing.get_args(annotation) if is_union else (annotation,)
@@ -127,7 +64,7 @@ def _item_annotation(annotation: Any) -> Any:
 
 def _declared_kind(annotation: Any) -> type | None:
     kinds = {_item_annotation(option) or option for option in _options(annotation)}
-    return kinds.pop() if len(kinds) == 1 and kinds <= set(_SCALAR_FIELDS) else None
+    return kinds.pop() if len(kinds) == 1 and kinds <= {bool, int, float, str} else None
 
 
 def _conforms(value: Any, annotation: Any) -> bool:
@@ -148,6 +85,12 @@ def annotations_of(definition: OpDef) -> dict[str, Any]:
     """The type of each attribute, by its name in lower case. `layer` labels its errors."""
     hints = typing.get_type_hints(definition.compute)
     return {"layer": str, **{name.rstrip("_"): hints[name] for name in definition.attributes}}
+
+
+def attribute_kind(op_type: str, name: str) -> type | None:
+    """The type of an attribute or of its items, if the operator declares exactly one."""
+    annotations = annotations_of(OPERATORS[op_type]) if op_type in OPERATORS else {}
+    return _declared_kind(annotations.get(name.lower()))
 
 
 def check_undeclared(definition: OpDef, attrs: Mapping[str, Any]) -> None:

@@ -25,9 +25,10 @@ from fluidc.io.folders import PathLike, write_files
 from fluidc.io.pickles import read_state, write_state
 from fluidc.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.io.tensor_files import write_tensors
-from fluidc.io.variables import is_belong_to_optimizer, is_parameter, is_persistable, plain_program
+from fluidc.io.variables import is_belong_to_optimizer, is_parameter, is_persistable
 from fluidc.ops import OPERATORS
 from fluidc.ops.values import Array, Item, describe
+from fluidc.runtime.executor import plain_program
 from fluidc.runtime.scope import global_scope
 
 __all__ = [
@@ -67,7 +68,7 @@ class Checkpoint(NamedTuple):
         variables.assign(self.tensors, global_scope())
         is_seeded = self.resumed is not None and _draws_seeded_numbers(self.resumed)
         if self.step is not None or is_seeded:
-            global_scope()._random_step = self.step or 0
+            global_scope().random_step = self.step or 0
 
 
 def save_vars(
@@ -384,7 +385,7 @@ def _draws_seeded_numbers(program: Program) -> bool:
 
 
 def _random_state(program: Program) -> dict[str, Array]:
-    step = global_scope()._random_step
+    step = global_scope().random_step
     is_needed = step and _draws_seeded_numbers(program)
     return {RANDOM_STEP: np.array([step], np.int64)} if is_needed else {}
 

@@ -13,7 +13,7 @@ from fluidc.errors import UnsupportedError, warn_once
 from fluidc.graph import unique_name
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Program, name_of
-from fluidc.graph.serialization import parse_program, serialize_program
+from fluidc.graph.serialization import parse_into, serialize_program
 from fluidc.graph.variable import Variable
 from fluidc.io import variables
 from fluidc.io.disk import Writer
@@ -22,6 +22,7 @@ from fluidc.io.folders import PathLike, write_files
 from fluidc.io.program_checks import marked_names
 from fluidc.io.pruning import pruned_for_inference, reads_and_writes
 from fluidc.io.snapshots import Snapshot, blaming, read_folder
+from fluidc.runtime.executor import plain_program
 from fluidc.runtime.scope import Scope, global_scope
 
 __all__ = ["load_inference_model", "save_inference_model"]
@@ -85,7 +86,7 @@ def model_files(
         raise ValueError(f"feeded_var_names must be distinct names, but is {feeds}")
     if not targets or not all(isinstance(target, Variable) for target in targets):
         raise ValueError(f"target_vars must be a list of Variables, but is {targets}")
-    program = variables.plain_program(main_program).clone()
+    program = plain_program(main_program).clone()
     outputs = [_add_output(program, name_of(t), position) for position, t in enumerate(targets)]
     model_name = os.path.basename(model_filename or "__model__")
     if export_for_deployment:
@@ -141,7 +142,7 @@ def read_model(
 
 def read_program(files: Snapshot, filename: str | None) -> Program:
     with files.open(filename or "__model__", Kind.MODEL) as file:
-        return parse_program(file.read())
+        return parse_into(Program(), file.read())
 
 
 def read_parameters(files: Snapshot, program: Program, filename: str | None) -> Model:
@@ -153,7 +154,7 @@ def model_from_memory(description: bytes, parameters: bytes) -> Model:
     if not isinstance(description, bytes) or not isinstance(parameters, bytes):
         raise ValueError("without a folder, the program and the parameters must be given as bytes")
     with blaming("the model in memory", io.BytesIO(description), Kind.MODEL):
-        program = parse_program(description)
+        program = parse_into(Program(), description)
     wanted, memory = variables.get_program_persistable_vars(program), io.BytesIO(parameters)
     with blaming("the model in memory", memory, variables.kind_holding(wanted)):
         return _model(program, variables.read_combined(memory, wanted))
@@ -164,9 +165,9 @@ def _note_source(tensors: variables.Tensors, source: object) -> None:
     replaced = []
     for name, item in tensors.items():
         scope = _scope_holding(name)
-        sources, tensor = _sources.setdefault(scope, {}), scope._find(name)
+        sources, tensor = _sources.setdefault(scope, {}), scope.find_tensor(name)
         is_anothers = sources.get(name, source) != source
-        if is_anothers and tensor is not None and not np.array_equal(tensor._array, item.array):
+        if is_anothers and tensor is not None and not np.array_equal(tensor.array, item.array):
             replaced.append(name)
         sources[name] = source
     if replaced:
@@ -178,8 +179,8 @@ def _note_source(tensors: variables.Tensors, source: object) -> None:
 
 def _scope_holding(name: str) -> Scope:
     scope: Scope | None = global_scope()
-    while scope is not None and name not in scope._tensors:
-        scope = scope._parent
+    while scope is not None and name not in scope.tensors:
+        scope = scope.parent
     return scope or global_scope()
 
 
@@ -223,13 +224,13 @@ def _mark(program: Program, feeds: list[str], outputs: list[str]) -> None:
     block.create_var("feed", type=VarType.FEED_MINIBATCH, persistable=True)
     block.create_var("fetch", type=VarType.FETCH_LIST, persistable=True)
     for column, name in enumerate(feeds):
-        block._insert_op(0, "feed", {"X": "feed"}, {"Out": name}, {"col": column})
+        block.insert_op(0, "feed", {"X": "feed"}, {"Out": name}, {"col": column})
     for column, name in enumerate(outputs):
         block.append_op("fetch", {"X": name}, {"Out": "fetch"}, {"col": column})
 
 
 def _check_loadable(description: bytes) -> None:
     try:
-        parse_program(description)
+        parse_into(Program(), description)
     except (ValueError, UnsupportedError) as error:
         raise type(error)(f"cannot save a model that would not load again: {error}") from None

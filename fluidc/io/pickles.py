@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from fluidc.io.tensor_files import MOST_AXES
+from fluidc.graph.messages import MOST_AXES
 from fluidc.ops.values import Array
 
 _LITERAL = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|NONE|STRING|UNICODE|BYTES|BYTEARRAY)\d?")

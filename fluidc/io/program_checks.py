@@ -5,7 +5,8 @@ Sizes, ids and offsets are known only in a run, where each operator checks its o
 
 from fluidc.errors import UnsupportedError
 from fluidc.graph.program import Operator, Program
-from fluidc.io.attributes import accepted_attributes
+from fluidc.graph.serialization import OperatorRules, set_operator_rules
+from fluidc.io.attributes import accepted_attributes, attribute_kind
 from fluidc.ops import OPERATORS
 from fluidc.ops.registry import OpDef, Slot
 
@@ -71,7 +72,7 @@ def _check_marker(op: Operator) -> None:
 
 def _check_slots(op: Operator, definition: OpDef, read: set[str]) -> None:
     for name in op.input_arg_names + op.output_arg_names:
-        op.block._var_recursive(name)
+        op.block.visible_var(name)
     # Paddle declares many outputs for its gradients alone; they may stay uncomputed.
     used = {slot for slot, names in op.inputs.items() if names}
     used -= {slot.name for slot in definition.inputs}
@@ -98,3 +99,6 @@ def _claim_block(op: Operator, claimed: set[int]) -> None:
     if not 0 < index < len(blocks) or blocks[index].parent_idx != op.block.idx or index in claimed:
         raise ValueError(f"block {index} is not a block of its own inside block {op.block.idx}")
     claimed.add(index)
+
+
+set_operator_rules(OperatorRules(attribute_kind, check_program))

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from fluidc.graph.program import Block, Operator, Program, Role
-from fluidc.passes.lower import outer_names
+from fluidc.runtime.attached import LOADERS
 
 
 def pruned_for_inference(program: Program, feeds: Sequence[str], targets: Sequence[str]) -> Program:
     """A copy in inference mode, with only the operators, blocks and variables that are needed."""
     program = program.clone()
-    program._readers, program.current_block_idx = [], 0
+    program.current_block_idx = 0
+    LOADERS.set(program, ())
     root = program.global_block()
     root.ops = [op for op in root.ops if op.type not in ("feed", "fetch")]
     for name in feeds:
@@ -35,7 +36,7 @@ def reads_and_writes(op: Operator) -> tuple[list[str], list[str]]:
     if "sub_block" not in op.attrs:
         return op.input_arg_names, op.output_arg_names
     block = op.block.program.blocks[op.attrs["sub_block"]]
-    reads, writes = outer_names(block)
+    reads, writes = block.outer_names()
     # A loop's attributes name the results of a step, and those may be outer variables.
     lists = [value for value in op.attrs.values() if isinstance(value, list)]
     reads += [n for names in lists for n in names if isinstance(n, str) and n not in block.vars]

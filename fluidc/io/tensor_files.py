@@ -9,11 +9,8 @@ from typing import BinaryIO
 import numpy as np
 
 from fluidc.graph.dtypes import NUMPY_DTYPES, as_var_type
-from fluidc.graph.messages import new_message, parse_message
+from fluidc.graph.messages import MOST_AXES, MOST_LOD_LEVELS, new_message, parse_message
 from fluidc.ops.values import Array, Item, lod_problem
-
-MOST_AXES = 32
-MOST_LOD_LEVELS = 32
 
 
 def write_tensors(tensors: Iterable[Item], file: BinaryIO) -> None:

@@ -7,7 +7,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fluidc.errors import EnforceNotMet, UnsupportedError
-from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.program import Program, Role
 from fluidc.graph.variable import Parameter, Variable
@@ -48,14 +47,6 @@ def get_program_persistable_vars(program: Program) -> list[Variable]:
     return list(filter(is_persistable, program.list_vars()))
 
 
-def plain_program(program: Any) -> Program:
-    """`program`, the one inside a CompiledProgram, or the default for None."""
-    program = default_main_program() if program is None else getattr(program, "_program", program)
-    if not isinstance(program, Program):
-        raise TypeError(f"expected a Program, but got a {type(program).__name__}")
-    return program
-
-
 def in_name_order(variables: Iterable[Variable]) -> list[Variable]:
     """Each variable once, in the order of a combined file."""
     by_name: dict[str, Variable] = {}
@@ -70,14 +61,14 @@ def in_name_order(variables: Iterable[Variable]) -> list[Variable]:
 def current_values(variables: Iterable[Variable], scope: Scope) -> Tensors:
     values = {}
     for variable in in_name_order(variables):
-        name, tensor = variable.name, scope._find(variable.name)
-        if tensor is None or tensor._array is None:
+        name, tensor = variable.name, scope.find_tensor(variable.name)
+        if tensor is None or tensor.array is None:
             raise EnforceNotMet(f"cannot save '{name}': it has no value. Run the startup program")
-        if not isinstance(tensor._array, np.ndarray):
-            raise UnsupportedError(f"cannot save '{name}': it is {describe(tensor._array)}")
-        if problem := lod_problem(tensor._lod, len(tensor._array)):
+        if not isinstance(tensor.array, np.ndarray):
+            raise UnsupportedError(f"cannot save '{name}': it is {describe(tensor.array)}")
+        if problem := lod_problem(tensor.offsets, len(tensor.array)):
             raise EnforceNotMet(f"cannot save '{name}': {problem}")
-        values[name] = Item(tensor._array, tensor._lod)
+        values[name] = Item(tensor.array, tensor.offsets)
     return values
 
 
@@ -163,4 +154,4 @@ def _is_result(variable: Variable, array: Any) -> bool:
 
 def assign(tensors: Tensors, scope: Scope) -> None:
     for name, (array, lod) in tensors.items():
-        scope._tensor(name)._adopt(array, lod)
+        scope.tensor_to_write(name).adopt(array, lod)

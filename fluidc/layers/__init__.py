@@ -1,7 +1,6 @@
 """The builders that add operators to a program. Nothing is computed here."""
 
-from fluidc.data.py_readers import *
-from fluidc.layers import utils
+from fluidc.layers import operators, utils
 from fluidc.layers.activations import *
 from fluidc.layers.arrays import *
 from fluidc.layers.beam_search import *
@@ -31,3 +30,5 @@ from fluidc.layers.shaping import *
 from fluidc.layers.similarity import *
 from fluidc.layers.speech import *
 from fluidc.layers.tagging import *
+
+operators.attach_to_variable()

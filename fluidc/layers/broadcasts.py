@@ -25,7 +25,7 @@ def _without_last_ones(shape: Shape) -> Shape:
 
 
 def _is_reshape_of(column: Variable, flat: Variable) -> bool:
-    writer = column._last_writer()
+    writer = column.last_writer()
     return writer is not None and writer.type in _RESHAPES and writer.input("X") == [flat.name]
 
 

@@ -44,7 +44,7 @@ def temporary(key: str, **declaration: Any) -> Variable:
     """A new variable of the current block: `key_0`, or else the next number that is free."""
     block, name = current_block(), unique_name.generate(key)
     # After `unique_name.guard()` a name can come up twice in one program.
-    while block._find_var_recursive(name) is not None:
+    while block.find_visible(name) is not None:
         name = unique_name.generate(key)
     return block.create_var(name, **declaration)
 
@@ -68,7 +68,7 @@ class Layer:
 
     def variable_named(self, name: str | None, **declaration: Any) -> Variable:
         """For the few results to which Fluid gives a name as it is, if there is one to spare."""
-        if name is None or current_block()._find_var_recursive(name) is not None:
+        if name is None or current_block().find_visible(name) is not None:
             return self.variable(**declaration)
         return current_block().create_var(name, **declaration)
 
@@ -86,12 +86,12 @@ class Layer:
         As in Fluid, the first `attr` initializes it and the last decides how it trains. A cell's
         later steps pass `is_repeat`, which leaves the parameter as it is.
         """
-        attr = ParamAttr._to_attr(attr)
+        attr = ParamAttr.to_attr(attr)
         if not isinstance(attr, ParamAttr):
             argument = "bias_attr" if is_bias else "param_attr"
             raise ValueError(f"{self.kind}: {argument} must describe one parameter, but is {attr}")
         name = attr.name or unique_name.generate(f"{self.name}.{'b' if is_bias else 'w'}")
-        options = {
+        options: dict[str, Any] = {
             "trainable": attr.trainable,
             "optimize_attr": {"learning_rate": attr.learning_rate},
             "regularizer": attr.regularizer,
@@ -99,9 +99,9 @@ class Layer:
         }
         parameter = current_block().create_parameter(name, shape, dtype, **options)
         if not is_repeat:
-            parameter._set_training(**options)
+            parameter.set_training(**options)
         startup = default_startup_program().global_block()
-        startup.program._is_startup = True
+        startup.program.is_startup = True
         is_new = not startup.has_var(name)
         twin = startup.create_parameter(name, shape, dtype, trainable=attr.trainable)
         if is_new:
@@ -144,7 +144,7 @@ class Layer:
                 made[name] = [self.variable(dtype=dtype, stop_gradient=True)]
         current_block().append_op(type, given, {name: made[name] for name in slots}, attrs)
         if definition.is_random and default_startup_program() is not default_main_program():
-            default_startup_program()._is_startup = True
+            default_startup_program().is_startup = True
         results = [made[s.name] if s.many else made[s.name][0] for s in definition.outputs]
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -161,7 +161,7 @@ class Layer:
 
     def _check_input(self, value: Any, argument: str) -> None:
         variable = check_variable(value, argument, self.kind)
-        if current_block()._find_var_recursive(variable.name) is None:
+        if current_block().find_visible(variable.name) is None:
             raise ValueError(
                 f"{self.kind}: '{variable.name}' belongs to another program, or to a loop or "
                 f"branch that has ended (at {user_line()})"

@@ -27,7 +27,7 @@ class _UserFunction:
 
     def __call__(self, items: list[Item | None]) -> list[Item | None]:
         kept = (item for position, item in enumerate(items) if position not in self.skipped)
-        results = self.function(*(item and LoDTensor._wrapping(*item) for item in kept))
+        results = self.function(*(item and LoDTensor.wrapping(*item) for item in kept))
         return list(map(_as_item, results if isinstance(results, list | tuple) else [results]))
 
 
@@ -36,10 +36,10 @@ def _as_item(result: Any) -> Item | None:
         return None
     tensor = LoDTensor()
     tensor.set(np.asarray(result))
-    lod = getattr(result, "_lod", ())
-    if problem := lod_problem(lod, len(tensor._array)):
+    lod = result.offsets if isinstance(result, LoDTensor) else ()
+    if problem := lod_problem(lod, len(tensor.array)):
         raise ValueError(f"in what the function returned, {problem}")
-    return Item(tensor._array, lod)
+    return Item(tensor.array, lod)
 
 
 def _variables(given: Variables, argument: str) -> list[Variable]:

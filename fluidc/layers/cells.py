@@ -123,7 +123,7 @@ def _as_leaves(shapes: Any) -> Any:
 
 def renamed(attr: Any, suffix: str) -> Any:
     """A ParamAttr for one of several parameters: a name that it has gains `suffix`."""
-    attr = ParamAttr._to_attr(attr)
+    attr = ParamAttr.to_attr(attr)
     if isinstance(attr, ParamAttr) and attr.name:
         attr = copy.copy(attr)
         attr.name += suffix

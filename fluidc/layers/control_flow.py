@@ -13,7 +13,6 @@ from fluidc.layers import utils
 from fluidc.layers.builder import Layer, check_variable, current_block, emit
 from fluidc.layers.creation import assign, carry, fill_constant
 from fluidc.layers.unnamed import Numbering, names_depend_on_order
-from fluidc.passes.lower import outer_names
 
 __all__ = ["Switch", "While", "case", "cond", "switch_case", "while_loop"]
 
@@ -38,9 +37,9 @@ def _step_scopes() -> Variable:
 
 @contextlib.contextmanager
 def _only_if(condition: Variable) -> Iterator[Block]:
-    with default_main_program()._in_block() as block:
+    with default_main_program().in_block() as block:
         yield block
-    reads, writes = outer_names(block)
+    reads, writes = block.outer_names()
     current_block().append_op(
         "conditional_block",
         {"Cond": condition, "Input": reads},
@@ -58,9 +57,9 @@ class While:
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
-        with default_main_program()._in_block() as block:
+        with default_main_program().in_block() as block:
             yield
-        reads, writes = outer_names(block)
+        reads, writes = block.outer_names()
         current_block().append_op(
             "while",
             {"X": list(dict.fromkeys(reads + writes)), "Condition": self.cond_var},
@@ -132,7 +131,7 @@ def cond(
             for position, value in enumerate(values):
                 check_variable(value, f"what {argument} returns", "cond")
                 if len(merged) < len(values):
-                    with default_main_program()._in_block(outer):
+                    with default_main_program().in_block(outer):
                         merged.append(layer.variable(type=value.type, stop_gradient=True))
                     carry(value, merged[position])
                 else:

@@ -127,7 +127,7 @@ def autoincreased_step_counter(
     name, block = counter_name or "@STEP_COUNTER@", default_main_program().global_block()
     if not block.has_var(name):
         counter = create_global_var([1], begin - 1, "int64", persistable=True, name=name)
-        block._insert_op(0, "increment", {"X": counter}, {"Out": counter}, {"step": float(step)})
+        block.insert_op(0, "increment", {"X": counter}, {"Out": counter}, {"step": float(step)})
     return block.var(name)
 
 

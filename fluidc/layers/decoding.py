@@ -182,7 +182,7 @@ def _looped(
             new_lengths = lengths + cast(logical_not(finished), "int64")
         if not is_own:
             new_finished = logical_or(new_finished, finished)
-        with default_main_program()._in_block(outside):
+        with default_main_program().in_block(outside):
             arrays = map_structure(lambda x: create_array(x.dtype), outputs)
         map_structure(lambda x, array: array_write(x, time, array), outputs, arrays)
         _overwrite(

@@ -27,7 +27,7 @@ def fc(
     """
     layer = Layer("fc", name)
     inputs: list[Any] = list(input) if isinstance(input, list | tuple) else [input]
-    attrs = ParamAttr._to_attr(param_attr)
+    attrs = ParamAttr.to_attr(param_attr)
     attrs = attrs if isinstance(attrs, list) else [attrs]
     if not inputs or len(attrs) not in (1, len(inputs)):
         raise ValueError(f"fc: there are {len(inputs)} inputs, but {len(attrs)} param_attr")

@@ -50,12 +50,12 @@ def _is_range(x: Variable) -> bool:
     if x.shape != (-1,):
         return False
     for _ in range(8):
-        writer = x._last_writer()
+        writer = x.last_writer()
         if writer is None:
             return False
         if writer.type in ("range", "linspace"):
             return True
-        sources = [writer.block._var_recursive(name) for name in writer.input_arg_names]
+        sources = [writer.block.visible_var(name) for name in writer.input_arg_names]
         vectors = [source for source in sources if source.shape == (-1,)]
         if not vectors:
             return False

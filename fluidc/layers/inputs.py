@@ -53,5 +53,5 @@ def checked_data(
     """An input of exactly this shape and dtype; -1 or None is a size that may vary."""
     variable = data(name, shape, False, dtype, lod_level)
     variable.need_check_feed = True
-    variable.block.program._changed()
+    variable.block.program.mark_changed()
     return variable

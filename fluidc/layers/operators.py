@@ -1,5 +1,6 @@
 """What Python's operators on variables build."""
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -26,7 +27,7 @@ class _Expression(Layer):
 
     def variable(self, **declaration: Any) -> Variable:
         block, name = current_block(), unique_name.generate("tmp")
-        while block._find_var_recursive(name) is not None:
+        while block.find_visible(name) is not None:
             name = unique_name.generate("tmp")
         return block.create_var(name, **declaration)
 
@@ -120,6 +121,26 @@ def astype(x: Variable, dtype: Any) -> Variable:
     return _apply("cast", {"X": x}, in_dtype=int(x.dtype), out_dtype=int(as_var_type(dtype)))
 
 
-def subscript(x: Variable, item: Any) -> Variable:
-    """`x[item]`."""
-    return indexing.subscript(x, item)
+def _method(builder: Callable[..., Any], op: str) -> Callable[[Variable, Any], Any]:
+    return lambda x, other: builder(op, x, other)
+
+
+def attach_to_variable() -> None:
+    """Give Variable its operators. It sits below the builders, and cannot import them."""
+    methods: dict[str, Callable[..., Any]] = {
+        "astype": astype,
+        "__getitem__": indexing.subscript,
+        "__neg__": negate,
+        "build_equal": _method(compare, "equal"),
+        "__ne__": _method(compare, "not_equal"),
+        "__lt__": _method(compare, "less_than"),
+        "__le__": _method(compare, "less_equal"),
+        "__gt__": _method(compare, "greater_than"),
+        "__ge__": _method(compare, "greater_equal"),
+    }
+    for op in ("add", "sub", "mul", "div", "floordiv", "pow", "mod"):
+        name = "truediv" if op == "div" else op
+        methods[f"__{name}__"] = _method(binary, op)
+        methods[f"__r{name}__"] = _method(reflected, op)
+    for name, method in methods.items():
+        setattr(Variable, name, method)

@@ -12,7 +12,6 @@ from fluidc.layers import utils
 from fluidc.layers.builder import Layer, check_variable, current_block
 from fluidc.layers.creation import fill_constant_batch_size_like
 from fluidc.layers.unnamed import calling_cell
-from fluidc.passes.lower import outer_names
 
 __all__ = ["DynamicRNN", "StaticRNN", "rnn"]
 
@@ -38,7 +37,7 @@ class Recurrence:
     def step(self) -> Iterator[None]:
         if self.block is not None or self.results is not None:
             raise ValueError(f"{self.kind}: the step can be defined only once")
-        with default_main_program()._in_block() as block:
+        with default_main_program().in_block() as block:
             self.block = block
             try:
                 yield
@@ -54,7 +53,7 @@ class Recurrence:
     def outside(self, method: str) -> contextlib.AbstractContextManager[Block]:
         """Build before the loop."""
         program = default_main_program()
-        return program._in_block(program.blocks[self.check_inside(method).parent_idx])
+        return program.in_block(program.blocks[self.check_inside(method).parent_idx])
 
     def _like(self, outer: Variable, shape: Sequence[int], lod_level: int) -> Variable:
         return self.layer.variable(shape=shape, dtype=outer.dtype, lod_level=lod_level)
@@ -133,7 +132,7 @@ class Recurrence:
         new_states = [self.updates[state] for state in self.states]
         outputs = list(map(self._stacked, self.step_outputs))
         finals = [self._like(s, s.shape, 0) for s in new_states if self.time_axis is not None]
-        reads, writes = outer_names(block)
+        reads, writes = block.outer_names()
         reads += [v.name for v in self.step_outputs + new_states if v.block is not block]
         names = {
             "step_inputs": self.inputs,

@@ -39,7 +39,7 @@ def _schedule(
         is_taken = program.global_block().has_var(kept_as)
         name = unique_name.generate(f"{kept_as}.{curve}") if is_taken else kept_as
         kept = state_variable(name, [1], "float32" if variable is None else variable.dtype)
-    with program._in_role(Role.SCHEDULE):
+    with program.in_role(Role.SCHEDULE):
         step = autoincreased_step_counter(SCHEDULE_COUNTER, begin)
         # A test clone does not count, so before any training it finds -1 here.
         layer = Layer(curve)

@@ -48,7 +48,7 @@ def calling_cell(cell: Any) -> Iterator[None]:
 
 def _current_generator() -> unique_name.UniqueNameGenerator:
     """A plain function may stand in for the generator. It has no counts, so nothing warns."""
-    generator = unique_name._generator
+    generator = unique_name.current_generator()
     is_usual = isinstance(generator, unique_name.UniqueNameGenerator)
     return generator if is_usual else unique_name.UniqueNameGenerator()
 

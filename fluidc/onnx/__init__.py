@@ -2,6 +2,6 @@
 
 # Importing a module registers its converters.
 from fluidc.onnx import cells, dense, sequences
-from fluidc.onnx.export import export_onnx
+from fluidc.onnx.export import onnx_bytes
 
-__all__ = ["export_onnx"]
+__all__ = ["onnx_bytes"]

@@ -1,6 +1,6 @@
-"""From an inference model to an ONNX file."""
+"""From an inference model to ONNX's graph."""
 
-import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,13 +10,12 @@ import numpy as np
 from fluidc._version import __version__
 from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import NUMPY_DTYPES, as_var_type
-from fluidc.graph.program import Operator
+from fluidc.graph.program import Operator, Program
 from fluidc.graph.variable import Variable
-from fluidc.io.folders import PathLike, write_files
-from fluidc.io.inference import Model, read_model
 from fluidc.onnx.graph import CONVERTERS, SLOTS, Call, Graph, Node, Tensor, require
 from fluidc.onnx.loops import LOOPS, Loop
 from fluidc.ops import OPERATORS
+from fluidc.ops.values import Item
 
 OPSET, IR_VERSION = 17, 8
 LENGTHS_SUFFIX = "_lengths"
@@ -24,25 +23,15 @@ LENGTHS_SUFFIX = "_lengths"
 Declaration = tuple[str, np.dtype[Any], list[int | str | None]]
 
 
-def export_onnx(
-    model_dir: PathLike,
-    path: PathLike,
-    model_filename: str | None = None,
-    params_filename: str | None = None,
-) -> None:
-    """Write the inference model in `model_dir` as the ONNX file `path`.
-
-    Inputs and outputs keep their names. One that holds sequences (LoD), `[rows, ...]`, becomes
-    `[batch, time, ...]`, and such an input `x` gains a partner, `x_lengths`, of int64 `[batch]`.
-    """
-    model = read_model(model_dir, model_filename, params_filename)
-    ops = [op for block in model.program.blocks for op in block.ops]
+def onnx_bytes(
+    program: Program, feeds: Sequence[str], targets: Sequence[str], weights: Mapping[str, Item]
+) -> bytes:
+    """The contents of an ONNX file that computes `targets` from `feeds`."""
+    ops = [op for block in program.blocks for op in block.ops]
     known = {*CONVERTERS, *LOOPS, "feed", "fetch"}
     if missing := sorted({op.type for op in ops} - known):
         raise UnsupportedError(f"cannot export the operators {', '.join(missing)} to ONNX")
-    data = _serialized(*_converted(model))
-    folder, name = os.path.split(path)
-    write_files(folder, {name: lambda file: file.write(data)})
+    return _serialized(*_converted(program, feeds, targets, weights))
 
 
 class _Tensors(dict[str, Tensor]):
@@ -50,13 +39,15 @@ class _Tensors(dict[str, Tensor]):
         raise UnsupportedError(f"'{name}' is neither fed nor computed")
 
 
-def _converted(model: Model) -> tuple[Graph, list[Declaration], list[Declaration]]:
-    g, tensors, block = Graph(), _Tensors(), model.program.global_block()
-    for name, (array, _) in model.tensors.items():
+def _converted(
+    program: Program, feeds: Sequence[str], targets: Sequence[str], weights: Mapping[str, Item]
+) -> tuple[Graph, list[Declaration], list[Declaration]]:
+    g, tensors, block = Graph(), _Tensors(), program.global_block()
+    for name, (array, _) in weights.items():
         dtype = as_var_type(array.dtype)
         tensors[name] = Tensor(g.constant(array, dtype), array.shape, dtype, constant=array)
     inputs: list[Declaration] = []
-    for name in model.feeds:
+    for name in feeds:
         tensors[name] = _input(g, block.var(name), inputs)
     for op in (op for op in block.ops if op.type not in ("feed", "fetch")):
         try:
@@ -64,7 +55,7 @@ def _converted(model: Model) -> tuple[Graph, list[Declaration], list[Declaration
         except (UnsupportedError, ValueError, LookupError) as error:
             raise UnsupportedError(f"cannot export {op.type} to ONNX: {error}") from None
     outputs: list[Declaration] = []
-    for name in model.targets:
+    for name in targets:
         x = tensors[name]
         g.nodes.append(Node("Identity", [g.filled(x, 0) if x.lengths else x.name], [name], {}))
         outputs.append((name, NUMPY_DTYPES[x.dtype], [None] * x.rank))

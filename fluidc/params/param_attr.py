@@ -7,6 +7,10 @@ from fluidc.params.initializer import Initializer
 __all__ = ["ParamAttr"]
 
 
+class Regularizer:
+    """What a parameter can name as its regularizer. `training` has the kinds."""
+
+
 class ParamAttr:
     """A parameter's name, initializer, learning-rate factor and regularizer.
 
@@ -20,7 +24,7 @@ class ParamAttr:
         name: str | None = None,
         initializer: Initializer | None = None,
         learning_rate: float = 1.0,
-        regularizer: Any = None,
+        regularizer: Regularizer | None = None,
         trainable: bool = True,
         do_model_average: bool = True,
     ) -> None:
@@ -36,18 +40,21 @@ class ParamAttr:
         self.do_model_average = do_model_average
 
     @staticmethod
-    def _to_attr(value: Any) -> Any:
+    def to_attr(value: Any) -> Any:
         """A ParamAttr, a list of them, or False."""
         if value is None or value is True:
             return ParamAttr()
         if value is False or isinstance(value, ParamAttr):
             return value
         if isinstance(value, list | tuple):
-            return [ParamAttr._to_attr(item) for item in value]
+            return [ParamAttr.to_attr(item) for item in value]
         if isinstance(value, str):
             return ParamAttr(name=value)
         if isinstance(value, Initializer):
             return ParamAttr(initializer=value)
-        if hasattr(value, "_regularization_coeff"):
+        if isinstance(value, Regularizer):
             return ParamAttr(regularizer=value)
         raise TypeError(f"expected a ParamAttr, a name or an initializer, but got {value!r}")
+
+    # Fluid's name, which users' own layers call.
+    _to_attr = to_attr

@@ -46,22 +46,6 @@ def lower(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Low
     return Lowered(root.graph, stores)
 
 
-def outer_names(block: Block) -> tuple[list[str], list[str]]:
-    """The variables of enclosing blocks that `block` reads, and those that it writes."""
-    reads: list[str] = []
-    writes: list[str] = []
-    for op in block.ops:
-        reads += op.input_arg_names
-        writes += op.output_arg_names
-        if "sub_block" in op.attrs:
-            inner_reads, inner_writes = outer_names(block.program.blocks[op.attrs["sub_block"]])
-            reads, writes = reads + inner_reads, writes + inner_writes
-    return (
-        [name for name in dict.fromkeys(reads) if name not in block.vars],
-        [name for name in dict.fromkeys(writes) if name not in block.vars],
-    )
-
-
 def _value_for(variable: Variable) -> Value:
     return Value(variable.name, variable.shape, variable.dtype, variable.lod_level, variable.type)
 
@@ -97,7 +81,7 @@ class _BlockLowering:
         return self.latest[name]
 
     def bind(self, name: str) -> Value:
-        self.latest[name] = value = _value_for(self.block._var_recursive(name))
+        self.latest[name] = value = _value_for(self.block.visible_var(name))
         self.versions[name].append(value)
         return value
 
@@ -171,7 +155,7 @@ class _BlockLowering:
 
     def _stream(self, op: Operator) -> int:
         """The number that sets this operator's random values apart from the others' in a run."""
-        results = map(self.block._var_recursive, op.output_arg_names)
+        results = map(self.block.visible_var, op.output_arg_names)
         kept = next((variable for variable in results if variable.persistable), None)
         if kept is None:
             return next(self.streams)
@@ -183,7 +167,7 @@ class _BlockLowering:
     def _restore_shape(self, op: Operator, before: Value) -> None:
         """A reshape in place has changed its input's declaration; XShape has the earlier one."""
         if op.inputs["X"] == op.outputs["Out"] and op.outputs.get("XShape"):
-            recorded = self.block._var_recursive(op.outputs["XShape"][0]).shape[1:]
+            recorded = self.block.visible_var(op.outputs["XShape"][0]).shape[1:]
             before.shape = recorded or before.shape
 
     def _private_copy(self, value: Value) -> Value:
@@ -219,7 +203,7 @@ class _BlockLowering:
         return inner.graph
 
     def _written_by(self, op: Operator) -> list[str]:
-        return outer_names(self.block.program.blocks[op.attrs["sub_block"]])[1]
+        return self.block.program.blocks[op.attrs["sub_block"]].outer_names()[1]
 
     def _loop(self, body: Graph, condition: list[str], carried: list[str], once: bool) -> Node:
         inputs = {

@@ -1,1 +1,1 @@
-"""Ready-made trainers and the command line, written on the public API."""
+"""Ready-made trainers, written on the public API and on the all-or-nothing saves of `io`."""

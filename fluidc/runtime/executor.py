@@ -1,13 +1,16 @@
 """The executor: feeds in, fetches out."""
 
+import abc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fluidc.graph.attachments import ProgramCache
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.program import Operator, Program
 from fluidc.graph.variable import Variable
 from fluidc.ops.values import Lod, TensorArray
 from fluidc.runtime import explain, flags
+from fluidc.runtime.attached import LOADERS
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.plan import Plan
 from fluidc.runtime.pruning import pruned
@@ -15,7 +18,26 @@ from fluidc.runtime.scalars import NumberArray
 from fluidc.runtime.scope import Scope, global_scope
 from fluidc.runtime.tensor import LoDTensor, LoDTensorArray
 
-_PLANS_PER_PROGRAM = 64
+PLANS: ProgramCache[Plan] = ProgramCache(capacity=64)
+
+
+class WrappedProgram(abc.ABC):
+    """A program together with its own way to run, which `Executor.run` accepts in its place."""
+
+    @abc.abstractmethod
+    def unwrapped(self) -> Program: ...
+
+    @abc.abstractmethod
+    def run_with(
+        self,
+        executor: "Executor",
+        feed: Any,
+        fetch_list: Any,
+        scope: Scope,
+        return_numpy: bool,
+        return_merged: bool,
+        use_prune: bool,
+    ) -> list[Any]: ...
 
 
 class Executor:
@@ -30,7 +52,7 @@ class Executor:
 
     def run(
         self,
-        program: Any = None,
+        program: Program | WrappedProgram | None = None,
         feed: Any = None,
         fetch_list: Any = None,
         feed_var_name: str = "feed",
@@ -53,34 +75,50 @@ class Executor:
         if scope is None:
             scope = global_scope()
         if not isinstance(program, Program):
-            if not hasattr(program, "_run"):
+            if not isinstance(program, WrappedProgram):
                 raise TypeError(f"program must be a Program, but is a {type(program).__name__}")
-            return program._run(
+            return program.run_with(
                 self, feed, fetch_list, scope, return_numpy, return_merged, use_prune
             )
         if type(feed) is not dict:
             feed = single_feed(feed)
-        for reader in program._readers:
-            feed = {**reader._next_feed(feed), **feed}
+        for reader in LOADERS.get(program):
+            feed = {**reader.next_feed(feed), **feed}
         plan = plan_for(program, tuple(feed), fetch_list, use_prune)
-        values, lods = plan.run(feed, scope, program._seed)
+        values, lods = plan.run(feed, scope, program.random_seed)
         as_they_are = return_numpy and not any(lods) and not flags.options.number_arrays
         if as_they_are and TensorArray not in map(type, values):
             return values
         return list(map(as_numpy if return_numpy else as_tensor, values, lods, plan.fetches))
 
-    def explain(self, program: Any = None, feed: Any = None, fetch_list: Any = None) -> str:
+    def explain(
+        self,
+        program: Program | WrappedProgram | None = None,
+        feed: Any = None,
+        fetch_list: Any = None,
+    ) -> str:
         """Describe how `run` would compute this: what was fused, what was not, and why.
 
         Nothing runs: loops are judged by their declared shapes. Without `feed`, every input counts
         as fed; without `fetch_list`, every result that no operator reads counts as fetched.
         """
-        program = getattr(program, "_program", program) or default_main_program()
+        program = plain_program(program)
         feeds = explain.default_feeds(program) if feed is None else tuple(single_feed(feed))
         fetches = explain.default_fetches(program) if fetch_list is None else fetch_list
         program = part_to_run(program, feeds, fetches, False)
         plan = Plan(program, feeds, split_fetches(fetches)[0], flags.options)
         return explain.explain(plan.graph, plan.changes)
+
+
+def plain_program(program: Program | WrappedProgram | None) -> Program:
+    """`program`, the one inside a CompiledProgram, or the default for None."""
+    if program is None:
+        return default_main_program()
+    if isinstance(program, WrappedProgram):
+        return program.unwrapped()
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a Program, but got a {type(program).__name__}")
+    return program
 
 
 def single_feed(feed: Any) -> Mapping[str, Any]:
@@ -123,16 +161,17 @@ def split_fetches(fetch_list: Any) -> tuple[tuple[str, ...], tuple[Operator, ...
 
 def plan_for(program: Program, feeds: Sequence[str], fetch_list: Any, prune: bool) -> Plan:
     fetches, updates = split_fetches(fetch_list)
-    plans, key = program._plans, (feeds, fetches, updates, prune, flags.options)
-    plan = plans.get(key)
-    if plan is None:
-        if strays := [name for name in feeds if not isinstance(name, str)]:
-            raise TypeError(f"the keys of feed must be names, but one is {strays[0]!r}")
-        plan = Plan(part_to_run(program, feeds, fetch_list, prune), feeds, fetches, key[-1])
-        if len(plans) >= _PLANS_PER_PROGRAM:
-            plans.clear()
-        plans[key] = plan
-    return plan
+    key = feeds, fetches, updates, prune, flags.options
+    plan = PLANS.get(program, key)
+    if plan is not None:
+        return plan
+    if strays := [name for name in feeds if not isinstance(name, str)]:
+        raise TypeError(f"the keys of feed must be names, but one is {strays[0]!r}")
+
+    def build() -> Plan:
+        return Plan(part_to_run(program, feeds, fetch_list, prune), feeds, fetches, key[-1])
+
+    return PLANS.add(program, key, build)
 
 
 def part_to_run(program: Program, feeds: Sequence[str], fetch_list: Any, prune: bool) -> Program:
@@ -143,8 +182,8 @@ def part_to_run(program: Program, feeds: Sequence[str], fetch_list: Any, prune: 
 
 def as_tensor(value: Any, lod: Lod, name: str) -> Any:
     if type(value) is TensorArray:
-        return LoDTensorArray(LoDTensor._wrapping(*item) for item in value.items())
-    return LoDTensor._wrapping(value, lod)
+        return LoDTensorArray(LoDTensor.wrapping(*item) for item in value.items())
+    return LoDTensor.wrapping(value, lod)
 
 
 def as_numpy(value: Any, lod: Lod, name: str) -> Any:

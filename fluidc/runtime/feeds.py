@@ -42,11 +42,11 @@ class Feed:
         if type(value) is np.ndarray and value.ndim and value.dtype in _SUPPORTED:
             return value if value.flags.aligned else value.copy(), ()
         if isinstance(value, LoDTensor):
-            if value._array is None:
+            if value.array is None:
                 raise ValueError(f"feed '{self.name}' is a LoDTensor without values: call set()")
-            if value._lod and (problem := lod_problem(value._lod, len(value._array))):
+            if value.offsets and (problem := lod_problem(value.offsets, len(value.array))):
                 raise ValueError(f"feed '{self.name}': {problem}")
-            return value._array, value._lod
+            return value.array, value.offsets
         try:
             # Python numbers and lists have no dtype of their own, so they take the declared one.
             dtype = np.asarray(value).dtype if hasattr(value, "__array__") else self.dtype

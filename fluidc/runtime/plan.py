@@ -18,6 +18,7 @@ from fluidc.ops.optim.collectives import agreed_random_step
 from fluidc.ops.values import Lod, SelectedRows, TensorArray, describe
 from fluidc.passes import OPTIONAL_PASSES, optimize
 from fluidc.passes.lower import lower
+from fluidc.runtime.attached import RANK
 from fluidc.runtime.codegen import compile_graph, failures
 from fluidc.runtime.feeds import Feed
 from fluidc.runtime.flags import Options
@@ -51,7 +52,7 @@ class Plan:
             node.op.is_random and not node.bodies and not node.attrs.get("is_test")
             for node in nodes
         )
-        self.rank = program._rank
+        self.rank = RANK.get(program)
         self.joins_ranks = any(node.type == "agree_on_state" for node in nodes)
         self.is_startup = not feeds and self._starts_a_model(program)
         if not any(node.type == "private_copy" for node in nodes):
@@ -59,8 +60,8 @@ class Plan:
         self.function = compile_graph(self.graph, options)
 
     def _starts_a_model(self, program: Program) -> bool:
-        if program._is_startup is not None:
-            return program._is_startup
+        if program.is_startup is not None:
+            return program.is_startup
         # Judge by what it does: it reads nothing, and sets parameters or stores random values.
         sets_parameters = any(p.name in self.stores for p in program.all_parameters())
         return not self.graph.params and bool(self.stores) and (sets_parameters or self.is_random)
@@ -79,15 +80,15 @@ class Plan:
             value, lod = entry.convert(feed[entry.name])
             values.append(value)
             lods.append(lod)
-        taken, own = values[:], scope._tensors
+        taken, own = values[:], scope.tensors
         for name in self.scope_names:
-            tensor = own.get(name) or scope._find(name)
-            if tensor is None or tensor._array is None:
+            tensor = own.get(name) or scope.find_tensor(name)
+            if tensor is None or tensor.array is None:
                 raise self._missing(name, feed)
-            values.append(tensor._array)
-            lods.append(tensor._lod)
+            values.append(tensor.array)
+            lods.append(tensor.offsets)
         if self.is_startup:
-            scope._random_step = 0
+            scope.random_step = 0
         entropy = self._entropy(scope, seed) if self.is_random else 0
         return run_isolated(self._compute, values, lods, entropy, taken, scope)
 
@@ -106,23 +107,23 @@ class Plan:
             # Copy everything first: if memory runs out, the scope is still as it was.
             updates = []
             for name, value, lod in zip(self.stores, results[count:], lods[count:], strict=True):
-                tensor = scope._tensor(name)
+                tensor = scope.tensor_to_write(name)
                 updates.append(
-                    (tensor, value if value is tensor._array else _owned(value, taken), lod)
+                    (tensor, value if value is tensor.array else _owned(value, taken), lod)
                 )
             for tensor, value, lod in updates:
-                tensor._adopt(value, lod)
+                tensor.adopt(value, lod)
         return fetched, lods[:count]
 
     def _entropy(self, scope: Scope, seed: int) -> int:
         if self.joins_ranks:
-            scope._random_step = agreed_random_step(scope._random_step, bool(seed))
+            scope.random_step = agreed_random_step(scope.random_step, bool(seed))
         if not seed:
             return int.from_bytes(os.urandom(8))
         if self.is_startup:
             return mix(seed, -1)
-        scope._random_step += 1
-        return mix(seed, scope._random_step + (self.rank << 48))
+        scope.random_step += 1
+        return mix(seed, scope.random_step + (self.rank << 48))
 
     def _missing(self, name: str, feed: Mapping[str, Any]) -> EnforceNotMet:
         if name in self.persistable:

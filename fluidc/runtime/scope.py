@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from fluidc.graph.pickling import Versioned
 from fluidc.runtime.tensor import LoDTensor
 
 
@@ -16,27 +17,29 @@ class ScopeVariable:
         return self._tensor
 
 
-class Scope:
+class Scope(Versioned):
     """Named tensors. A scope made by `new_scope` also sees its parent's."""
 
-    def __init__(self) -> None:
-        self._tensors: dict[str, LoDTensor] = {}
-        self._parent: Scope | None = None
-        # How many seeded runs have drawn random numbers since the startup program ran.
-        self._random_step = 0
+    _STORED = ("tensors", "parent", "random_step")
 
-    def _find(self, name: str) -> LoDTensor | None:
-        tensor = self._tensors.get(name)
-        return self._parent._find(name) if tensor is None and self._parent else tensor
+    def __init__(self) -> None:
+        self.tensors: dict[str, LoDTensor] = {}
+        self.parent: Scope | None = None
+        # How many seeded runs have drawn random numbers since the startup program ran.
+        self.random_step = 0
+
+    def find_tensor(self, name: str) -> LoDTensor | None:
+        tensor = self.tensors.get(name)
+        return self.parent.find_tensor(name) if tensor is None and self.parent else tensor
 
     def _create(self, name: str) -> LoDTensor:
         tensor = LoDTensor()
         tensor._in_scope = True
-        return self._tensors.setdefault(name, tensor)
+        return self.tensors.setdefault(name, tensor)
 
-    def _tensor(self, name: str) -> LoDTensor:
+    def tensor_to_write(self, name: str) -> LoDTensor:
         """The tensor that a write to `name` goes to."""
-        return self._find(name) or self._create(name)
+        return self.find_tensor(name) or self._create(name)
 
     def var(self, name: str) -> ScopeVariable:
         """This scope's own variable `name`, created empty if need be."""
@@ -44,16 +47,16 @@ class Scope:
 
     def find_var(self, name: str) -> ScopeVariable | None:
         """The variable `name` of this scope or of a parent; None if there is none."""
-        tensor = self._find(name)
+        tensor = self.find_tensor(name)
         return None if tensor is None else ScopeVariable(tensor)
 
     def new_scope(self) -> "Scope":
         child = Scope()
-        child._parent = self
+        child.parent = self
         return child
 
     def local_var_names(self) -> list[str]:
-        return list(self._tensors)
+        return list(self.tensors)
 
 
 _current = Scope()

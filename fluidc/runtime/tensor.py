@@ -7,6 +7,7 @@ import numpy as np
 
 from fluidc._kernels.weights import hold
 from fluidc.graph.dtypes import VarType, as_numpy_dtype, as_var_type
+from fluidc.graph.pickling import PICKLE_VERSION, State, check_version
 from fluidc.ops.values import Array, Lod, lod_problem, offsets_of
 from fluidc.runtime.places import CPUPlace, check_place
 
@@ -14,74 +15,86 @@ from fluidc.runtime.places import CPUPlace, check_place
 class LoDTensor:
     """An array whose rows may be grouped into sequences, and those into longer ones."""
 
-    __slots__ = ("_array", "_in_scope", "_lod")
+    __slots__ = ("_in_scope", "array", "offsets")
 
     def __init__(self, recursive_sequence_lengths: Sequence[Sequence[int]] = ()) -> None:
-        self._array: Any = None
-        self._lod: Lod = ()
+        self.array: Any = None
+        self.offsets: Lod = ()
         self._in_scope = False
         if len(recursive_sequence_lengths):
             self.set_recursive_sequence_lengths(recursive_sequence_lengths)
 
     @classmethod
-    def _wrapping(cls, array: Array, lod: Lod = ()) -> "LoDTensor":
+    def wrapping(cls, array: Array, lod: Lod = ()) -> "LoDTensor":
         """A tensor that takes over `array`, without a copy."""
         tensor = cls.__new__(cls)
-        tensor._array, tensor._lod, tensor._in_scope = array, lod, False
+        tensor.array, tensor.offsets, tensor._in_scope = array, lod, False
         return tensor
 
-    def _adopt(self, array: Any, lod: Lod) -> None:
+    def adopt(self, array: Any, lod: Lod) -> None:
         """Take over `array`, which nothing else may refer to."""
-        if self._in_scope and array is not self._array and isinstance(array, np.ndarray):
+        if self._in_scope and array is not self.array and isinstance(array, np.ndarray):
             array = hold(array)
-        self._array, self._lod = array, lod
+        self.array, self.offsets = array, lod
 
-    def __getstate__(self) -> tuple[Any, Lod, bool]:
-        return self._array, self._lod, self._in_scope
+    def sharing_values(self) -> "LoDTensor":
+        """Another tensor on the same array. That is safe while no run updates it in place."""
+        twin = LoDTensor.wrapping(self.array, self.offsets)
+        twin._in_scope = self._in_scope
+        return twin
 
-    def __setstate__(self, state: tuple[Any, Lod, bool]) -> None:
-        array, lod, self._in_scope = state
-        self._array = None
-        self._adopt(array.copy() if isinstance(array, np.ndarray) else array, lod)
+    def __getstate__(self) -> State:
+        fields = {"array": self.array, "offsets": self.offsets, "in_scope": self._in_scope}
+        return PICKLE_VERSION, fields, {}
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if isinstance(state[0], int):
+            check_version(self, state[0])
+            array, lod, in_scope = (state[1][name] for name in ("array", "offsets", "in_scope"))
+        else:
+            # The first release wrote no version.
+            array, lod, in_scope = state
+        self.array, self._in_scope = None, in_scope
+        self.adopt(array.copy() if isinstance(array, np.ndarray) else array, lod)
 
     def set(self, array: Any, place: CPUPlace | None = None) -> None:
         """Copy `array` in. The LoD stays as it is."""
         check_place(place)
         values = np.asarray(array)
         dtype = as_numpy_dtype(values.dtype.newbyteorder("="))
-        self._adopt(np.array(values, dtype, order="C", ndmin=1), self._lod)
+        self.adopt(np.array(values, dtype, order="C", ndmin=1), self.offsets)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if self._array is None:
+        if self.array is None:
             raise ValueError("the tensor has no value yet: call set(), or run the startup program")
         # A write through a view of a parameter would leave its packed copy stale.
         if copy or self._in_scope:
-            return np.array(self._array, dtype)
-        return np.asarray(self._array, dtype)
+            return np.array(self.array, dtype)
+        return np.asarray(self.array, dtype)
 
     def shape(self) -> list[int]:
-        return [0] if self._array is None else list(self._array.shape)
+        return [0] if self.array is None else list(self.array.shape)
 
     def _dtype(self) -> VarType:
-        return as_var_type(self._array.dtype)
+        return as_var_type(self.array.dtype)
 
     def _is_initialized(self) -> bool:
-        return self._array is not None
+        return self.array is not None
 
     def _place(self) -> CPUPlace:
         return CPUPlace()
 
     def lod(self) -> list[list[int]]:
         """The offsets at which sequences start, per level: `[[0, 2, 5]]`."""
-        return [offsets.tolist() for offsets in self._lod]
+        return [offsets.tolist() for offsets in self.offsets]
 
     def set_lod(self, lod: Sequence[Sequence[int]]) -> None:
         """Set the offsets. They are checked against the rows when the tensor is fed."""
-        self._lod = tuple(_levels(lod, "lod", "[[0, 2, 5]]"))
+        self.offsets = tuple(_levels(lod, "lod", "[[0, 2, 5]]"))
 
     def recursive_sequence_lengths(self) -> list[list[int]]:
         """The length of each sequence, per level: `[[2, 3]]`."""
-        return [np.diff(offsets).tolist() for offsets in self._lod]
+        return [np.diff(offsets).tolist() for offsets in self.offsets]
 
     def set_recursive_sequence_lengths(
         self, recursive_sequence_lengths: Sequence[Sequence[int]]
@@ -89,14 +102,14 @@ class LoDTensor:
         levels = _levels(recursive_sequence_lengths, "sequence lengths", "[[2, 3]]")
         if any(len(lengths) and lengths.min() < 0 for lengths in levels):
             raise ValueError(f"sequence lengths cannot be negative: {recursive_sequence_lengths}")
-        self._lod = tuple(map(offsets_of, levels))
+        self.offsets = tuple(map(offsets_of, levels))
 
     def has_valid_recursive_sequence_lengths(self) -> bool:
         """Whether the LoD accounts for exactly the tensor's rows."""
-        return lod_problem(self._lod, self.shape()[0]) is None
+        return lod_problem(self.offsets, self.shape()[0]) is None
 
     def __repr__(self) -> str:
-        return f"LoDTensor(lod={self.lod()}, {self._array!r})"
+        return f"LoDTensor(lod={self.lod()}, {self.array!r})"
 
 
 def _levels(nested: Any, what: str, example: str) -> list[Array]:
@@ -132,7 +145,7 @@ def create_lod_tensor(
     elif not isinstance(data, np.ndarray | LoDTensor):
         raise TypeError(f"data must be an array, a LoDTensor or a list, not {type(data).__name__}")
     tensor.set(data, place)
-    if problem := lod_problem(tensor._lod, len(tensor._array)):
+    if problem := lod_problem(tensor.offsets, len(tensor.array)):
         raise ValueError(f"create_lod_tensor: {problem}")
     return tensor
 

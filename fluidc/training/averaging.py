@@ -21,10 +21,10 @@ _EMA_STEPS = "@EMA_STEP_COUNTER@"
 
 
 def _value_of(variable: Variable | str) -> Array:
-    tensor = global_scope()._find(name_of(variable))
-    if tensor is None or tensor._array is None:
+    tensor = global_scope().find_tensor(name_of(variable))
+    if tensor is None or tensor.array is None:
         raise EnforceNotMet(f"'{name_of(variable)}' has no value: run the startup program first")
-    return tensor._array
+    return tensor.array
 
 
 class _Average:
@@ -45,11 +45,11 @@ class _Average:
         averages = [self._average_of(parameter) for parameter in self._parameters]
         for parameter, average in zip(self._parameters, averages, strict=True):
             current = _value_of(parameter)
-            backup = scope._tensor(parameter.name + self._backup_suffix)
+            backup = scope.tensor_to_write(parameter.name + self._backup_suffix)
             # If the averages are already applied, the backup has the trained values.
-            if backup._array is None or not np.array_equal(current, average):
+            if backup.array is None or not np.array_equal(current, average):
                 backup.set(current)
-            scope._tensor(parameter.name).set(average)
+            scope.tensor_to_write(parameter.name).set(average)
         try:
             yield
         finally:
@@ -60,10 +60,10 @@ class _Average:
         """Put back the values that `apply` replaced, if there are any."""
         scope = global_scope()
         for parameter in self._parameters:
-            backup = scope._find(parameter.name + self._backup_suffix)
-            if backup is not None and backup._array is not None:
-                scope._tensor(parameter.name).set(backup._array)
-                backup._adopt(None, ())
+            backup = scope.find_tensor(parameter.name + self._backup_suffix)
+            if backup is not None and backup.array is not None:
+                scope.tensor_to_write(parameter.name).set(backup.array)
+                backup.adopt(None, ())
 
 
 class ExponentialMovingAverage(_Average):
@@ -95,7 +95,7 @@ class ExponentialMovingAverage(_Average):
     def update(self) -> None:
         """Make each run of the program update the averages. Call it after `minimize`."""
         layer = Layer("moving_average")
-        with default_main_program()._in_role(Role.OPTIMIZE):
+        with default_main_program().in_role(Role.OPTIMIZE):
             autoincreased_step_counter(_EMA_STEPS, begin=1)
             if self._thres_steps is not None:
                 inputs = {"Steps": self._thres_steps}
@@ -151,7 +151,7 @@ class ModelAverage(_Average):
                 for count in ("num_accumulates", "old_num_accumulates", "num_updates")
             ]
             self._states[p.name] = sums, counts
-            with default_main_program()._in_role(Role.OPTIMIZE):
+            with default_main_program().in_role(Role.OPTIMIZE):
                 current_block().append_op(
                     "average_accumulates",
                     {"X": p, "Sums": sums, "Counts": counts},

@@ -33,7 +33,7 @@ def append_backward(
     if parameter_list is None:
         parameters: list[Variable] = [p for p in program.all_parameters() if p.trainable]
     elif isinstance(parameter_list, list | tuple | set):
-        parameters = [loss.block._var_recursive(name_of(p)) for p in parameter_list]
+        parameters = [loss.block.visible_var(name_of(p)) for p in parameter_list]
     else:
         raise TypeError(f"parameter_list must be a list, but is a {type(parameter_list).__name__}")
     found = _request([loss], [None], no_grad_set, overwrite=True)
@@ -86,7 +86,7 @@ def _request(
             name, shape=source.shape, dtype=source.dtype, lod_level=source.lod_level
         )
         gradient.type = VarType.SELECTED_ROWS if _is_sparse(source) else VarType.LOD_TENSOR
-    with program._in_role(Role.BACKWARD):
+    with program.in_role(Role.BACKWARD):
         block.append_op(
             "backward",
             {"Targets": targets, "Seeds": [s for s in seeds if s is not None], "Sources": reached},
@@ -103,7 +103,7 @@ def _reached(block: Block, targets: list[Variable], stopped: set[str]) -> list[V
     """The tensors that a gradient reaches from `targets`, in the order of their names."""
 
     def admits(name: str) -> bool:
-        variable = block._find_var_recursive(name)
+        variable = block.find_visible(name)
         if variable is None or name in stopped:
             return False
         return variable.dtype in FLOATS or variable.type == VarType.LOD_TENSOR_ARRAY
@@ -113,7 +113,7 @@ def _reached(block: Block, targets: list[Variable], stopped: set[str]) -> list[V
         inputs, outputs = OPERATORS[op.type].gradient_paths if op.type in OPERATORS else ((), ())
         if any(name in names for slot in outputs for name in op.outputs.get(slot, ())):
             names.update(filter(admits, (n for slot in inputs for n in op.inputs.get(slot, ()))))
-    variables = map(block._var_recursive, sorted(names))
+    variables = map(block.visible_var, sorted(names))
     return [variable for variable in variables if variable.type == VarType.LOD_TENSOR]
 
 

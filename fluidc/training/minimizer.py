@@ -101,7 +101,7 @@ class Optimizer:
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
         """The second half of `minimize`: clip, regularize and update."""
         pairs = sorted(((p, g) for p, g in params_grads if g is not None), key=lambda x: x[0].name)
-        with default_main_program()._in_role(Role.OPTIMIZE):
+        with default_main_program().in_role(Role.OPTIMIZE):
             pairs = [
                 (parameter, self._regularized(parameter, gradient))
                 for parameter, gradient in clip_gradients(pairs, self._grad_clip)
@@ -135,7 +135,7 @@ class Optimizer:
         else:
             name, value = unique_name.generate("learning_rate"), float(self._learning_rate)
             rate = self._rates[program] = state_variable(name, [1], parameter.dtype, value)
-        if current_block()._find_var_recursive(rate.name) is None:
+        if current_block().find_visible(rate.name) is None:
             raise ValueError(f"the learning rate '{rate.name}' belongs to another program")
         factor = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
         if isinstance(factor, Variable):

@@ -2,11 +2,12 @@
 
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import emit
+from fluidc.params.param_attr import Regularizer
 
 __all__ = ["L1Decay", "L1DecayRegularizer", "L2Decay", "L2DecayRegularizer"]
 
 
-class WeightDecayRegularizer:
+class WeightDecayRegularizer(Regularizer):
     """A pull towards zero. It reaches every row, so it makes a sparse gradient dense."""
 
     _is_l1 = False

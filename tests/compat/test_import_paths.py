@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pickle
+import subprocess
 import sys
 from types import ModuleType
 
@@ -146,3 +147,17 @@ def test_old_scripts_can_format_a_loss(paddle):
     assert (float(value), int(value * 2), value.shape) == (2.5, 5, (1,))
     assert repr(value) == repr(np.array([2.5], "float32")) and type(value.mean()) is np.float32
     assert type(pickle.loads(pickle.dumps(value))) is np.ndarray
+
+
+def test_data_is_the_function_although_a_package_has_its_name():
+    script = """
+import fluidc
+fluidc.install_as_paddle()
+import fluidc.data.workers
+import paddle.fluid.data
+from paddle.fluid.data import data
+from paddle.fluid.layers.io import py_reader
+assert data is fluidc.data is paddle.fluid.data
+assert data("x", [2]).shape == (2,) and py_reader is fluidc.layers.py_reader
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

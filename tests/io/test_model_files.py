@@ -10,8 +10,8 @@ from support import Given
 import fluidc as fluid
 from fluidc import layers
 from fluidc.errors import UnsupportedError
+from fluidc.graph.attributes import read_attribute, write_attribute
 from fluidc.graph.messages import new_message, parse_message
-from fluidc.io.attributes import read_attribute, write_attribute
 from fluidc.io.program_checks import MOST_NESTING
 
 

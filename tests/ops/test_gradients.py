@@ -9,6 +9,7 @@ from support import Given, check_gradients, fresh_state
 
 import fluidc as fluid
 from fluidc.ops import OPERATORS
+from fluidc.runtime.executor import PLANS
 
 SAMPLES = {
     f"{module.name}.{name}": build
@@ -32,7 +33,9 @@ def test_every_differentiable_operator_has_a_sample():
             given.run(*(outputs if isinstance(outputs, list | tuple) else [outputs]))
             program = fluid.default_main_program()
             covered.update(op.type for block in program.blocks for op in block.ops)
-            graphs = [graph for plan in program._plans.values() for graph in plan.graph.walk()]
+            graphs = [
+                graph for plan in PLANS.entries(program).values() for graph in plan.graph.walk()
+            ]
             covered.update(node.type for graph in graphs for node in graph.nodes)
     differentiable = {name for name, op in OPERATORS.items() if op.backward or op.composite}
     assert differentiable - covered == set()

@@ -9,6 +9,7 @@ from support import Given, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
+from fluidc.runtime.executor import PLANS
 
 
 def test_new_shapes_need_no_new_plan_and_no_new_loop():
@@ -17,7 +18,7 @@ def test_new_shapes_need_no_new_plan_and_no_new_loop():
     for batch, steps in [(2, 5), (7, 1), (1, 9), (30, 4)]:
         g.feed["x"] = np.ones((batch, steps, 3), "float32")
         assert g.run(outputs)[0].shape == (batch, steps, 50)
-    (plan,) = fluid.default_main_program()._plans.values()
+    (plan,) = PLANS.entries(fluid.default_main_program()).values()
     (scan,) = (node for node in plan.graph.nodes if node.type == "scan")
     assert len(scan.attrs["compiler"]._entries) == 1
 

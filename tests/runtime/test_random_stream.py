@@ -105,10 +105,10 @@ def test_a_startup_program_stays_one_when_fetched_from_copied_or_stored():
     first = first_weights(startup, names)
     np.testing.assert_array_equal(fluid.Executor().run(startup, fetch_list=names), first)
     older = pickle.loads(pickle.dumps(startup))
-    del older._is_startup
+    del older.is_startup
     parsed = fluid.Program.parse_from_string(startup.serialize_to_string())
     parsed.random_seed = 1
     for program in (startup.clone(), older, parsed):
-        fluid.global_scope()._random_step = 5
+        fluid.global_scope().random_step = 5
         np.testing.assert_array_equal(first_weights(program, names), first)
-        assert fluid.global_scope()._random_step == 0
+        assert fluid.global_scope().random_step == 0

@@ -10,11 +10,12 @@ from trained_table import parameters, start, step, table_loss, trained
 import fluidc as fluid
 from fluidc import clip, layers, optimizer
 from fluidc.errors import EnforceNotMet, UnsupportedError
+from fluidc.runtime.executor import PLANS
 
 
 def updates_run():
     """For each update node of the latest plan, how many parameters it steps."""
-    *_, plan = fluid.default_main_program()._plans.values()
+    *_, plan = PLANS.entries(fluid.default_main_program()).values()
     nodes = [node for graph in plan.graph.walk() for node in graph.nodes]
     return [len(node.inputs["Param"]) for node in nodes if "Param" in node.inputs]
 

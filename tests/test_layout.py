@@ -1,0 +1,37 @@
+"""A name with a leading underscore is used only in the package that defines it."""
+
+import ast
+from collections import defaultdict
+from pathlib import Path
+
+SOURCE = Path(__file__).parent.parent / "fluidc"
+# Members of named tuples, `sys` and `os`, and our two packages with such names.
+EXEMPT = {"_asdict", "_fields", "_make", "_replace", "_getframe", "_exit", "_kernels", "_version"}
+
+
+def defined_by(node):
+    match node:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+            return name
+        case ast.Attribute(ast.Name("self"), name, ast.Store()):
+            return name
+
+
+def used_by(node):
+    match node:
+        case ast.Attribute(attr=name) | ast.alias(name):
+            return name
+        case ast.Call(ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(name), *_]):
+            return name
+
+
+def test_no_package_uses_the_underscored_names_of_another():
+    defined, used = defaultdict(set), []
+    for path in SOURCE.rglob("*.py"):
+        package = path.relative_to(SOURCE).parts[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            defined[package].add(defined_by(node))
+            name = used_by(node)
+            if name and name.startswith("_") and not name.endswith("__"):
+                used.append((package, name, f"{path.name}:{node.lineno}"))
+    assert [use for use in used if use[1] not in defined[use[0]] | EXEMPT] == []

@@ -2,10 +2,12 @@
 """Arithmetic within each sequence of a `[rows, width]` matrix: pools, softmax and windows."""
 
 cimport numpy as cnp
+from libc.float cimport DBL_MIN, FLT_MIN
 from libc.math cimport INFINITY, exp
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
+from fluidc._kernels.long_sums cimport LONGEST_RUN, spill, sum_in_runs
 from fluidc._kernels.ragged cimport (
     Sequences, as_reals, checked_sequences, first_sequence, real, sequence_of, shaped,
 )
@@ -40,6 +42,7 @@ cdef struct Job:
     void *x
     void *y
     void *pending
+    double *totals  # [parts, taps, width], for FILTER_GRAD
 
 
 cdef inline void add_row(real *out, const real *x, Py_ssize_t width) noexcept nogil:
@@ -78,14 +81,17 @@ cdef inline void claim_gradient(
 
 cdef void normalize(real *out, const real *x, Py_ssize_t length) noexcept nogil:
     cdef Py_ssize_t t
-    cdef double top = -INFINITY, total = 0
+    cdef double top = -INFINITY, total = 0, probability
+    # No probability is less, so its logarithm is finite, and its inverse has room for a factor.
+    cdef double least = 1024 * (FLT_MIN if real is float else DBL_MIN)
     for t in range(length):
         top = max(top, x[t])
     for t in range(length):
         out[t] = exp(x[t] - top)
         total += out[t]
     for t in range(length):
-        out[t] /= total
+        probability = out[t] / total
+        out[t] = least if probability < least else probability
 
 
 cdef void normalize_grad(
@@ -115,6 +121,8 @@ cdef void each_sequence(Job *job, real *out, Py_ssize_t first, Py_ssize_t stop) 
                 claim_gradient(out + t * n, x + t * n, y + i * n, pending + i * n, n)
         elif begin == end:
             memset(out + i * n, 0, n * sizeof(real))
+        elif job.kind == SUM and end - begin > LONGEST_RUN:
+            sum_in_runs(out + i * n, x + begin * n, NULL, end - begin, n)
         else:
             memcpy(out + i * n, x + begin * n, n * sizeof(real))
             for t in range(begin + 1, end):
@@ -135,6 +143,8 @@ cdef void each_window(Job *job, real *out, Py_ssize_t part, Py_ssize_t parts) no
             i += 1
         if job.kind != FILTER_GRAD:
             memset(out + t * n, 0, n * sizeof(real))
+        elif t % LONGEST_RUN == 0:
+            spill(job.totals + part * job.taps * n, out + part * job.taps * n, job.taps * n)
         for k in range(job.taps):
             tapped = t + job.start + k * job.direction
             if not offsets[i] <= tapped < offsets[i + 1]:
@@ -256,4 +266,7 @@ def filter_weights_grad(
     d_out = shaped(as_reals(d_out, 2, x), (len(x), job.width))
     job.y, job.taps, job.direction = cnp.PyArray_DATA(d_out), taps, 1
     cdef Py_ssize_t parts = parts_of(&job)
-    return filled(np.zeros((parts, taps, job.width), x.dtype), &job, parts).sum(0)
+    cdef cnp.ndarray totals = np.zeros((parts, taps, job.width))
+    job.totals = <double *>cnp.PyArray_DATA(totals)
+    totals += filled(np.zeros((parts, taps, job.width), x.dtype), &job, parts)
+    return totals.sum(0).astype(x.dtype, copy=False)

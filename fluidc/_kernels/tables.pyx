@@ -1,12 +1,15 @@
 """Reading rows of a table by id, and adding to them."""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
+from fluidc._kernels.long_sums cimport LONGEST_RUN
 from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
 import numpy as np
+
+from fluidc._kernels.updates import merge_rows
 
 cnp.import_array()
 
@@ -28,6 +31,9 @@ cdef struct Job:
     Py_ssize_t count, height, row_bytes
     int band_shift
     bint is_double
+    # After adding the id at position run_ends[k], its row moves to runs[k] and restarts from zero.
+    const int64_t *run_ends
+    char *runs
 
 
 cpdef cnp.ndarray checked_ids(cnp.ndarray ids, Py_ssize_t height):
@@ -91,19 +97,44 @@ cdef void sum_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nog
     """Each row has one owner, who adds in the order of the ids, whatever the number of parts."""
     cdef Job *job = <Job *>shared
     cdef Py_ssize_t i, size = job.row_bytes, band = <Py_ssize_t>1 << job.band_shift
-    cdef Py_ssize_t first = part * band
+    cdef Py_ssize_t first = part * band, run = 0
     cdef int64_t row
     while first < job.height:
         memset(job.table + first * size, 0, min(band, job.height - first) * size)
         first += parts * band
     for i in range(job.count):
         row = job.ids[i]
+        if i > job.run_ends[run]:
+            run += 1
         if row == job.padding or (parts > 1 and (row >> job.band_shift) % parts != part):
             continue
         if job.is_double:
             add_row(<double *>(job.table + row * size), <double *>(job.rows + i * size), size)
         else:
             add_row(<float *>(job.table + row * size), <float *>(job.rows + i * size), size)
+        if i == job.run_ends[run]:
+            memcpy(job.runs + run * size, job.table + row * size, size)
+            memset(job.table + row * size, 0, size)
+
+
+cdef Py_ssize_t find_run_ends(const Job *job, int64_t *ends) except -1:
+    """Count and list the positions where an id completes a run; `job.count` closes the list."""
+    cdef Py_ssize_t i, found = 0
+    cdef cnp.ndarray counts
+    cdef uint8_t *seen
+    cdef int64_t row
+    if job.count > LONGEST_RUN:
+        counts = np.zeros(job.height, np.uint8)
+        seen = <uint8_t *>cnp.PyArray_DATA(counts)
+        for i in range(job.count):
+            row = job.ids[i]
+            if seen[row] < LONGEST_RUN - 1:
+                seen[row] += 1
+            elif row != job.padding:
+                seen[row], ends[found] = 0, i
+                found += 1
+    ends[found] = job.count
+    return found
 
 
 def sum_rows(
@@ -129,6 +160,16 @@ def sum_rows(
     while job.row_bytes << job.band_shift < BAND_BYTES:
         job.band_shift += 1
     nanoseconds = job.row_bytes * (0.03 * height + 0.08 * job.count)
+    # A frequent id is summed in runs, or its total would soon be too large to notice a term.
+    cdef cnp.ndarray runs, ends = np.empty(job.count // LONGEST_RUN + 1, np.int64)
+    cdef Py_ssize_t run_count = find_run_ends(&job, <int64_t *>cnp.PyArray_DATA(ends))
+    job.run_ends, job.runs = <int64_t *>cnp.PyArray_DATA(ends), NULL
+    if run_count:
+        runs = np.empty((run_count, *shape[len(ids_shape):]), values.dtype)
+        job.runs = <char *>cnp.PyArray_DATA(runs)
     with nogil:
         parallel_for(sum_part, &job, parts_for(nanoseconds, (height >> job.band_shift) + 1))
+    if run_count:
+        frequent, totals = merge_rows(ids.take(ends[:run_count]), runs, height)
+        table[frequent] += totals
     return table

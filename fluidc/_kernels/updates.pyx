@@ -11,6 +11,7 @@ from libc.string cimport memcpy
 from fluidc._kernels.dispatch cimport (
     fc_call, fc_operand, fc_row_kernel, kernels_for, row_kernel_index,
 )
+from fluidc._kernels.long_sums cimport LONGEST_RUN, sum_in_runs
 from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
 import numpy as np
@@ -222,22 +223,31 @@ cdef struct Merge:
     const int64_t *order
     const int64_t *starts
     Py_ssize_t rows, width, stride
+    bint is_double
 
 
 cdef void merge_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef Merge *job = <Merge *>shared
-    cdef Py_ssize_t row, k, total = job.starts[job.rows]
+    cdef Py_ssize_t row, k, count, total = job.starts[job.rows]
     cdef Py_ssize_t first = share(total, part, parts), stop = share(total, part + 1, parts)
     cdef char *target
+    cdef const int64_t *order
     cdef fc_call call
     call.rows, call.mids, call.cols = 1, 1, job.width
     for row in range(job.rows):
-        if first <= job.starts[row] < stop:
-            target = job.target + row * job.stride
-            memcpy(target, job.source + job.order[job.starts[row]] * job.stride, job.stride)
+        if not first <= job.starts[row] < stop:
+            continue
+        target, order = job.target + row * job.stride, job.order + job.starts[row]
+        count = job.starts[row + 1] - job.starts[row]
+        if count > LONGEST_RUN and job.is_double:
+            sum_in_runs(<double *>target, <double *>job.source, order, count, job.width)
+        elif count > LONGEST_RUN:
+            sum_in_runs(<float *>target, <float *>job.source, order, count, job.width)
+        else:
+            memcpy(target, job.source + order[0] * job.stride, job.stride)
             call.operands[0] = call.operands[1] = fc_operand(target, 0, 0, 1)
-            for k in range(job.starts[row] + 1, job.starts[row + 1]):
-                call.operands[2] = fc_operand(job.source + job.order[k] * job.stride, 0, 0, 1)
+            for k in range(1, count):
+                call.operands[2] = fc_operand(job.source + order[k] * job.stride, 0, 0, 1)
                 job.add(&call)
 
 
@@ -277,6 +287,7 @@ def merge_rows(cnp.ndarray rows not None, cnp.ndarray values not None, Py_ssize_
     job.source, job.target, job.order, job.starts = data_of(values), data_of(merged), key, start
     job.width = cnp.PyArray_SIZE(values) // count
     job.stride = job.width * cnp.PyArray_ITEMSIZE(values)
+    job.is_double = cnp.PyArray_TYPE(values) == cnp.NPY_FLOAT64
     with nogil:
         parallel_for(merge_part, &job, parts_for(count * (5 + 0.1 * job.width), job.rows))
     return rows[:job.rows], merged

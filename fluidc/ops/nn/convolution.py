@@ -19,6 +19,8 @@ _LAYOUTS = {
     "AnyLayout": ((0, 1, 2, 3), (0, 1, 2, 3)),
     "NHWC": ((0, 3, 1, 2), (0, 2, 3, 1)),
 }
+# Larger windows are summed in float64: over strided axes, NumPy adds one term after another.
+_LARGEST_NARROW_WINDOW = 256
 
 
 class Sweep(NamedTuple):
@@ -220,10 +222,16 @@ def _whole(image: Shape) -> list[Sweep]:
     return _sweeps(image, image[2:], (1, 1), (1, 1), (0, 0), "VALID")
 
 
+def _window_sums(windows: Array) -> Array:
+    is_large = math.prod(windows.shape[4:]) > _LARGEST_NARROW_WINDOW
+    sums: Array = windows.sum((4, 5), np.float64 if is_large else None)
+    return sums.astype(windows.dtype, copy=False)
+
+
 def _divisors(sweeps: list[Sweep], exclusive: bool, like: Array) -> Array:
     """For each position, the window's elements; with `exclusive`, those inside the image."""
     inside = np.ones((1, 1, *(sweep.size for sweep in sweeps)), like.dtype)
-    return np.maximum(_windows(inside, sweeps, float(not exclusive)).sum((4, 5)), 1)
+    return np.maximum(_window_sums(_windows(inside, sweeps, float(not exclusive))), 1)
 
 
 @operator("pool2d", "X", "Out saved", infer=_pool2d_spec, lod="X")
@@ -253,7 +261,7 @@ def pool2d(
     if pooling_type == "max":
         out = _windows(x, sweeps, np.finfo(x.dtype).min).max((4, 5))
     else:
-        out = _windows(x, sweeps, 0).sum((4, 5)) / _divisors(sweeps, exclusive, x)
+        out = _window_sums(_windows(x, sweeps, 0)) / _divisors(sweeps, exclusive, x)
     return out.transpose(_LAYOUTS[data_format][1]), sweeps
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fluidc._kernels.row_copies import unfold
+from fluidc._kernels.tables import sum_rows
 from fluidc.graph.dtypes import as_numpy_dtype
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sequence.ragged import as_rows, kept_offsets, one_integer_each, owners, tokens_in
@@ -40,15 +41,16 @@ def sequence_erase(x: Array, x_lod: Lod, *, tokens: Sequence[int] = ()) -> tuple
 @operator("sequence_scatter", "X Ids Updates")
 def sequence_scatter(x: Array, ids: Array, ids_lod: Lod, updates: Array) -> Array:
     columns, offsets = tokens_in(ids, ids_lod, None, "Ids")
-    out = as_rows(x).copy()
+    width = as_rows(x).shape[1]
     if len(offsets) - 1 != len(x):
         raise ValueError(f"X has {len(x)} rows, but Ids has {len(offsets) - 1} sequences")
     if updates.size != len(columns) or updates.dtype != x.dtype:
         raise ValueError(f"expected one {x.dtype} update for each id, but got {describe(updates)}")
-    if (outside := (columns < 0) | (columns >= out.shape[1])).any():
-        raise ValueError(f"each id must be in [0, {out.shape[1]}), not {columns[outside][0]}")
-    np.add.at(out.reshape(-1), owners(offsets) * out.shape[1] + columns, updates.reshape(-1))
-    return out.reshape(x.shape)
+    if (outside := (columns < 0) | (columns >= width)).any():
+        raise ValueError(f"each id must be in [0, {width}), not {columns[outside][0]}")
+    out = sum_rows(owners(offsets) * width + columns, updates.reshape(-1), x.size).reshape(x.shape)
+    out += x
+    return out
 
 
 @sequence_scatter.gradient("X Updates")

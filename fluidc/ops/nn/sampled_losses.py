@@ -18,6 +18,9 @@ from fluidc.ops.values import Array, Shape
 SAMPLERS = ("uniform", "log_uniform", "custom_dist")
 # What a sampled class loses if it is a true one too.
 _ACCIDENTAL_HIT = 1e20
+# As in Fluid, scores stop at these sizes, so that an infinite one has a finite cost.
+_LARGEST_SAMPLED_LOGIT = 1e20
+_LARGEST_NODE_SCORE = 40
 
 # The rows of the weight that each example read, and the slope of its cost in their scores.
 Slopes = tuple[Array, Array]
@@ -89,6 +92,7 @@ def sample_logits(
         expected = once * tries if tries == num_samples else 1 - (1 - once) ** tries
         expected = expected.astype(logits.dtype)
     sampled = np.take_along_axis(logits, samples, 1) - np.log(expected)
+    sampled = sampled.clip(-_LARGEST_SAMPLED_LOGIT, _LARGEST_SAMPLED_LOGIT)
     if remove_accidental_hits:
         hits = (samples[:, true:, None] == samples[:, None, :true]).any(2)
         sampled[:, true:][hits] -= _ACCIDENTAL_HIT
@@ -234,8 +238,9 @@ def hierarchical_sigmoid(
     on_path = np.logical_and.accumulate(path_table >= 0, 1)
     # Past its end, a path reads its first node again, so a sparse gradient names no other row.
     ids = np.where(on_path, path_table, np.maximum(path_table[:, :1], 0))
+    scores = _scores(x, w, bias, ids).clip(-_LARGEST_NODE_SCORE, _LARGEST_NODE_SCORE)
     # As in Fluid, each step past the end costs a constant log(2).
-    scores, turns = np.where(on_path, _scores(x, w, bias, ids), 0), path_code != 0
+    scores, turns = np.where(on_path, scores, 0), path_code != 0
     cost = softplus(np.where(turns, -scores, scores)).sum(1, keepdims=True)
     return cost, (ids, (sigmoid(scores) - turns) * on_path)
 

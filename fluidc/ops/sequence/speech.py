@@ -42,6 +42,8 @@ def warpctc(
     frames, offsets = sequences_in(logits, logits_lod, logits_length, "Logits", "input_length")
     labels = tokens_in(label, label_lod, label_length, "Label", "label_length")
     log_probs = dense.along_last_axis("log_softmax", as_rows(frames))
+    # As in Fluid, no class is impossible, so a target with a masked label still has a gradient.
+    np.maximum(log_probs, np.log(np.finfo(log_probs.dtype).tiny), out=log_probs)
     losses, gradient = alignment.ctc(log_probs, offsets, *labels, blank, training)
     return losses[:, None], (gradient, offsets)
 

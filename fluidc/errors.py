@@ -29,6 +29,10 @@ def is_own_frame(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
+class NoCompiledForm(Exception):
+    """Why a region takes the general path. It never reaches a user but through `explain`."""
+
+
 def user_line() -> str:
     """`file:line` of the innermost caller outside this package."""
     frame: FrameType | None = sys._getframe(1)

@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 from support import fresh_state
 
 import fluidc as fluid
+from fluidc import passes
 from fluidc._kernels import backend, dispatch, threads
 
 settings.register_profile(
@@ -14,6 +15,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+passes.verifies_each_pass = True
 
 
 @pytest.fixture(autouse=True)

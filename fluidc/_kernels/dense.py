@@ -9,6 +9,9 @@ from fluidc._kernels import gemm, rowwise, weights
 
 Array = np.ndarray[Any, Any]
 _THREADED_SIZE = 1 << 15
+_ALL_BITS, _LOW_BITS = 2**64 - 1, 2**32 - 1
+# The small product adds its terms one after another, which loses the late ones of a long sum.
+_DEEPEST_SMALL_PRODUCT = 4096
 
 
 def is_compiled_dtype(x: Array) -> bool:
@@ -26,20 +29,12 @@ def batched_product(a: Array, b: Array, alpha: float = 1.0) -> Array:
         raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
     (batch, m, k), n = a.shape, b.shape[2]
     out = np.empty((batch, m, n), a.dtype)
-    if m < 6 or m * n * k < 40_000:
+    if (m < 6 or m * n * k < 40_000) and k <= _DEEPEST_SMALL_PRODUCT:
         rowwise.apply("matmul", (out, a, b), (k, alpha))
         return out
     for i in range(batch):
         gemm.product(a[i], b[i], out=out[i])
     return out if alpha == 1 else rowwise.elementwise("scale", (out,), (alpha,), (out,))
-
-
-def add(a: Array, b: Array) -> Array:
-    """`a + b`, on all threads if it is worth it."""
-    is_large = a.size >= _THREADED_SIZE and a.shape == b.shape and a.dtype == b.dtype
-    if is_large and is_compiled_dtype(a) and a.flags.c_contiguous and b.flags.c_contiguous:
-        return rowwise.elementwise("add", (a, b))
-    return a + b
 
 
 def concatenate(parts: list[Array], axis: int) -> Array:
@@ -58,16 +53,6 @@ def concatenate(parts: list[Array], axis: int) -> Array:
     return out
 
 
-def along_last_axis(kernel: str, *inputs: Array) -> Array:
-    """`softmax`, `log_softmax` or `softmax_grad` of inputs that have one shape."""
-    out = np.empty(inputs[0].shape, inputs[0].dtype)
-    if any(x.shape != out.shape for x in inputs):
-        raise ValueError(f"the shapes {[list(x.shape) for x in inputs]} differ")
-    if out.size:
-        rowwise.apply(kernel, tuple(x.reshape(-1, out.shape[-1]) for x in (out, *inputs)))
-    return out
-
-
 def sum_middle(x: Array, scale: float = 1.0) -> Array:
     """`scale * x.sum(1)` for `[rows, mids, cols]`."""
     rows, mids, cols = x.shape
@@ -81,18 +66,28 @@ def sum_middle(x: Array, scale: float = 1.0) -> Array:
     return out.reshape(rows, cols)
 
 
-def mixed(keys: Any, numbers: Array) -> Array:
-    """A new uint64 key from each key and number: one round of SplitMix64."""
-    z = (numbers + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + keys
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
+def mix(key: Any, number: Any) -> Any:
+    """A new 64-bit key: one round of SplitMix64, on ints or on arrays of uint64."""
+    z = (key + (number + 1) * 0x9E3779B97F4A7C15) & _ALL_BITS
+    z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _ALL_BITS
+    z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _ALL_BITS
+    return z ^ (z >> 31)
+
+
+def dropout_keys(key: int, rows: int, parts: int = 1, width: int = 0) -> Array:
+    """A column of keys for the kernel `dropout_mask`, which draws the same for a row in `parts`."""
+    keys = mix(key, np.arange(rows, dtype=np.uint64))[:, None]
+    if parts == 1:
+        return keys
+    # The kernel adds its column, times this number, to the low half of the key.
+    shifts = np.arange(parts, dtype=np.uint64) * (width * 0x9E3779B1 & _LOW_BITS)
+    return ((keys & (_ALL_BITS - _LOW_BITS)) | ((keys + shifts) & _LOW_BITS)).reshape(-1, 1)
 
 
 def dropout_mask(like: Array, probability: float, kept: float, key: int) -> Array:
     """Zero with `probability`, else `kept`. Each entry depends on `key`, its row and its column."""
     mask = np.empty(like.shape, like.dtype)
     if mask.size:
-        keys = mixed(np.uint64(key), np.arange(len(mask)))[:, None]
-        rowwise.apply("dropout_mask", (mask.reshape(len(mask), -1), keys), (probability, kept))
+        operands = mask.reshape(len(mask), -1), dropout_keys(key, len(mask))
+        rowwise.apply("dropout_mask", operands, (probability, kept))
     return mask

@@ -1,26 +1,16 @@
-from collections.abc import Sequence
 from typing import Any
 
+from fluidc._kernels.calls import CallList
 from fluidc._kernels.schedule import Schedule
-
-class Program:
-    def __init__(
-        self,
-        buffers: list[tuple[int, int, int, int]],
-        chains: Sequence[tuple[int, int, list[Any]]],
-        chunk_rows: int,
-    ) -> None: ...
 
 class Binding:
     def __init__(
         self,
-        program: Program,
+        calls: CallList,
         picks: list[int],
         updated: set[int],
         blocks: list[Any],
-        dtype: Any,
         backward: bool,
     ) -> None: ...
-    def run(self, schedule: Schedule, given: list[Any]) -> list[Any]: ...
-
-def fingerprint(arrays: list[Any], ragged: int) -> bytes | None: ...
+    def run_loop(self, schedule: Schedule, sizes: list[int], given: list[Any]) -> list[Any]: ...
+    def run_map(self, count: int, sizes: list[int], given: list[Any]) -> list[Any]: ...

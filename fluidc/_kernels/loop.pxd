@@ -12,7 +12,7 @@ cpdef enum:
     TOKEN        # token
     SEQUENCE     # sequence, in the schedule's order
     SHARED       # (there is only one)
-    PARTIAL_SUM  # worker
+    PARTIAL_SUM  # worker, in double precision
     OUTER        # token, in the caller's own order
 
 # The calls that are not row kernels.
@@ -33,6 +33,7 @@ cdef struct Operand:
 
 cdef struct Call:
     ptrdiff_t kernel, weight, folds, mids, cols, operand_count
+    bint is_pointwise
     double scalars[FC_SCALARS]
     Operand operands[FC_OPERANDS]
 
@@ -64,3 +65,4 @@ cdef struct Run:
 
 
 cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil
+cdef void run_rows(Run *run, ptrdiff_t count) noexcept nogil

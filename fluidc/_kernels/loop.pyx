@@ -1,4 +1,4 @@
-"""Runs a compiled step over every token of a batch, without Python and without the GIL.
+"""Runs a region's calls over every token or row of a batch, without Python and without the GIL.
 
 The parts of a Schedule never wait for each other. With a single part, each call may be split over
 the threads instead.
@@ -6,7 +6,7 @@ the threads instead.
 
 from libc.string cimport memcpy
 
-from fluidc._kernels.dispatch cimport fc_call, fc_product, fc_stream, fc_upcoming
+from fluidc._kernels.dispatch cimport fc_call, fc_operand, fc_product, fc_stream, fc_upcoming
 from fluidc._kernels.gemm cimport multiply
 from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
@@ -68,6 +68,22 @@ cdef void run_product(Rows *rows, Call *call) noexcept nogil:
         multiply(p, &run.weights[call.weight], run.sharers)
 
 
+cdef inline void join_rows(fc_call *call, ptrdiff_t operands, ptrdiff_t itemsize) noexcept nogil:
+    """Make one long line of rows that follow each other, so that narrow ones fill the vectors."""
+    cdef ptrdiff_t k
+    cdef fc_operand *operand
+    for k in range(operands):
+        operand = &call.operands[k]
+        if call.cols == 1:
+            if operand.row != 0 and operand.row != itemsize:
+                return
+        elif operand.row != operand.step * call.cols * itemsize:
+            return
+    for k in range(operands):
+        call.operands[k].step = call.operands[k].row != 0
+    call.rows, call.cols = 1, call.rows * call.cols
+
+
 cdef void run_call(
     Rows *rows, Call *call, ptrdiff_t skipped, ptrdiff_t count, ptrdiff_t worker
 ) noexcept nogil:
@@ -88,14 +104,16 @@ cdef void run_call(
                 memcpy(far, near, call.cols * size)
             near += run.memory[call.operands[0].buffer].stride
         return
-    arguments.rows, arguments.mids, arguments.cols = count, call.mids, call.cols
     memcpy(arguments.scalars, call.scalars, sizeof(call.scalars))
     for fold in range(call.folds):
+        arguments.rows, arguments.mids, arguments.cols = count, call.mids, call.cols
         for k in range(call.operand_count):
             arguments.operands[k].data = address(rows, &call.operands[k], skipped, worker, fold)
             arguments.operands[k].row = run.memory[call.operands[k].buffer].stride
             arguments.operands[k].mid = call.operands[k].mid * size
             arguments.operands[k].step = call.operands[k].step
+        if call.is_pointwise and call.mids == 1 and count > 1:
+            join_rows(&arguments, call.operand_count, size)
         run.kernels.row_kernels[call.kernel].run(&arguments)
 
 
@@ -109,6 +127,16 @@ cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept no
         for index in range(rows.chain.first, rows.chain.stop):
             run_call(rows, &rows.run.calls[index], done, count, rows.part + piece)
         done += count
+
+
+cdef void run_rows(Run *run, ptrdiff_t count) noexcept nogil:
+    """A map: its one chain, on rows that the threads share out."""
+    cdef Rows rows
+    cdef int kind
+    rows.run, rows.chain, rows.part, rows.count = run, run.chains, 0, count
+    for kind in range(KINDS):
+        rows.first[kind] = 0
+    parallel_for(run_strips, &rows, run.sharers)
 
 
 cdef void run_phase(

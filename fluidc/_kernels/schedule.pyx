@@ -2,6 +2,14 @@
 
 Sequences are dealt to parts, one for each thread, and sorted by length within a part. A part's
 tokens are numbered step by step, so each step is a run of rows that only ever shrinks.
+
+Sequences a, b, c and d of lengths 2, 4, 3 and 1, on two threads:
+
+    part         0               1
+    sequences    b d             c a            order = [1, 3, 2, 0]
+    step         0     1  2  3   0     1     2  first_step = [0, 4, 7]
+    token        0  1  2  3  4   5  6  7  8  9  first_token = [0, 2, 3, 4, 5, 7, 9, 10]
+    place        b0 d0 b1 b2 b3  c0 a0 c1 a1 c2
 """
 
 from fluidc._kernels.gemm cimport new_bytes

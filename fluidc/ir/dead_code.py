@@ -12,7 +12,7 @@ def drop_dead_code(graph: Graph) -> None:
             continue
         if node.type == "backward":
             _trim_gradients(node, live)
-        elif node.type == "scan" and not node.attrs["recording"]:
+        elif node.type == "scan" and not node.recording:
             _trim_step_outputs(node, live)
         for body in node.bodies:
             drop_dead_code(body)
@@ -30,7 +30,10 @@ def _trim_gradients(node: Node, live: set[Value]) -> None:
 
 
 def _trim_step_outputs(node: Node, live: set[Value]) -> None:
-    body, outputs = node.attrs["body"], node.outputs["Outputs"]
+    (body,), outputs = node.bodies, node.outputs["Outputs"]
+    if node.attrs["hold_outputs"] and not live.isdisjoint(outputs):
+        # These go with the states by position.
+        return
     steps = [result for result, out in zip(body.results, outputs, strict=False) if out in live]
     body.results = steps + body.results[len(outputs) :]
     node.outputs["Outputs"] = [out for out in outputs if out in live]

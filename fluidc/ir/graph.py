@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 from fluidc.graph.dtypes import FLOATS, VarType
 from fluidc.graph.program import Role, format_call
 from fluidc.ops import OPERATORS
-from fluidc.ops.registry import OpDef
+from fluidc.ops.control.control_flow import Recording
+from fluidc.ops.registry import OpDef, Wanted
 
 
 @dataclass(eq=False)
@@ -52,6 +53,14 @@ class Node:
     role: Role = Role.FORWARD
     # Tells random operators apart.
     stream: int = 0
+    # What a loop, a branch or a map runs; for its gradient, the reverse of that.
+    body: Graph | None = None
+    # Set once the body is differentiated.
+    recording: Recording | None = None
+    # For a gradient operator: which of the forward one's differentiable slots it serves.
+    wanted: Wanted | None = None
+    # Whether code generation tries to compile the body.
+    is_compiled: bool = False
 
     @property
     def type(self) -> str:
@@ -59,7 +68,24 @@ class Node:
 
     @property
     def bodies(self) -> list[Graph]:
-        return [value for value in self.attrs.values() if isinstance(value, Graph)]
+        return [] if self.body is None else [self.body]
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.wanted is not None or self.type in ("gradient_of", "accumulate")
+
+    @property
+    def is_update(self) -> bool:
+        """Whether it is an optimizer's step."""
+        return "Param" in self.op.in_place
+
+    @property
+    def overwritten(self) -> list[Value]:
+        """The inputs that it may change in place."""
+        if self.body is None:
+            return [value for slot in self.op.in_place for value in self.inputs.get(slot, ())]
+        inner = {value.name for node in self.body.nodes for value in node.overwritten}
+        return [value for value in self.reads if value.in_scope and value.name in inner]
 
     @property
     def reads(self) -> list[Value]:
@@ -96,8 +122,8 @@ class Node:
 
         Once the loop is differentiated the list is fixed, since its gradient goes by position.
         """
-        if "body" in self.attrs and not self.attrs.get("recording"):
-            self.inputs["Captured"] = self.attrs["body"].free_values()
+        if self.body and not self.recording and not self.is_gradient:
+            self.inputs["Captured"] = self.body.free_values()
 
 
 @dataclass(eq=False)
@@ -118,6 +144,28 @@ class Graph:
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.writes}
+
+    def readers(self) -> defaultdict[Value, list[Node]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            for value in node.reads:
+                found[value].append(node)
+        return found
+
+    def overwrite_positions(self) -> dict[Value, int]:
+        """For each value that is changed in place, the position of the first node that does so."""
+        positions: dict[Value, int] = {}
+        for position, node in enumerate(self.nodes):
+            for value in node.overwritten:
+                positions.setdefault(value, position)
+        return positions
+
+    def insert(self, before: Mapping[Node, list[Node]], after: Mapping[Node, list[Node]]) -> None:
+        self.nodes = [
+            new
+            for node in self.nodes
+            for new in (*before.get(node, ()), node, *after.get(node, ()))
+        ]
 
     def walk(self) -> Iterator[Graph]:
         """This graph's bodies, innermost first, and then the graph itself."""
@@ -144,10 +192,13 @@ class Graph:
         return "\n".join(_Printer().lines(self, "graph"))
 
 
+def gradient_requests(root: Graph) -> list[Node]:
+    return [node for graph in root.walk() for node in graph.nodes if node.type == "backward"]
+
+
 def stopped_names(root: Graph) -> set[str]:
     """The variables that some gradient must not pass through, which no fusion may hide."""
-    requests = (n for graph in root.walk() for n in graph.nodes if n.type == "backward")
-    return {name for node in requests for name in node.attrs["stopped"]}
+    return {name for node in gradient_requests(root) for name in node.attrs["stopped"]}
 
 
 class _Printer:
@@ -177,8 +228,7 @@ class _Printer:
                 and value != getattr(node.op.attributes.get(key), "default", None)
             }
             inner.append(format_call(node.type, inputs, self.name_all(node.writes), attrs))
-            for key, body in node.attrs.items():
-                if isinstance(body, Graph):
-                    inner += ["  " + line for line in self.lines(body, key)]
+            for body in node.bodies:
+                inner += ["  " + line for line in self.lines(body, "body")]
         inner.append("return " + ", ".join(self.name_all(graph.results)))
         return [head, *("  " + line for line in inner)]

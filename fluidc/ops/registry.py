@@ -6,6 +6,11 @@
     @mul.gradient("X Y")
     def mul_grad(x: Array, y: Array, d_out: Array, wanted: Wanted, *, x_num_col_dims: int): ...
 
+    @mul.row_rule()
+    def mul_rows(x: Term, y: Term, *, x_num_col_dims: int) -> Term: ...
+
+An operator that is a formula of others needs none of the three: see `algebra/formulas.py`.
+
 Slots have Fluid's names. `Bias?` is optional, and arrives as None when absent; `X*` is a list.
 Each function asks for what it needs by the names of its positional parameters, and the plan keeps
 alive exactly that:
@@ -17,6 +22,10 @@ alive exactly that:
     training    whether a gradient will ask for `saved`
     wanted      for each differentiable slot, whether its gradient is used
     entropy     a 64-bit key; the same for one seed, run, loop step and operator
+    stream      for a row rule, the number that tells random operators apart
+    body        a loop's or a region's compiled body; for its gradient, that body's reverse
+    recording   how that body is differentiated
+    compiler    what runs it natively, if it is marked for that
 
 Keyword-only parameters are attributes. The forward function's annotations and defaults declare
 them; the other functions name the ones they use. A function returns one value per output, or per
@@ -89,6 +98,14 @@ def _slots(text: str) -> tuple[Slot, ...]:
     return tuple(Slot(word.rstrip("?*"), "?" in word, "*" in word) for word in text.split())
 
 
+class RowRule(NamedTuple):
+    function: Function
+    # Whether it takes bools and integers too, and checks dtypes itself.
+    any_dtype: bool
+    # Whether it can be part of a map: its result has the first axes of its widest input.
+    maps: bool
+
+
 @dataclass(eq=False)
 class OpDef:
     """Everything about one operator type."""
@@ -106,6 +123,8 @@ class OpDef:
     internal: bool = False
     backward: Function | None = None
     differentiable: tuple[str, ...] = ()
+    partial: tuple[str, ...] = ()
+    rows: RowRule | None = None
 
     def __call__(self, *arguments: Any, **attrs: Any) -> Any:
         return self.compute(*arguments, **attrs)
@@ -132,17 +151,41 @@ class OpDef:
         asked = parameters_of(self.backward)[0] if self.backward else ()
         return self.differentiable, tuple(s for s in outputs if "d_" + parameter_name(s) in asked)
 
-    def gradient(self, slots: str) -> Callable[[Function], Function]:
-        """Declare the function that gives the gradients of these input slots."""
+    def gradient(self, slots: str, partial: str = "") -> Callable[[Function], Function]:
+        """Declare the function that gives the gradients of these input slots.
+
+        Those of the `partial` slots may be just the parts that were read: see `gradients.py`.
+        """
 
         def declare(function: Function) -> Function:
             self.backward, self.differentiable = function, tuple(slots.split())
+            self.partial = tuple(partial.split())
             return function
 
         return declare
 
+    def row_rule(
+        self, any_dtype: bool = False, maps: bool = False
+    ) -> Callable[[Function], Function]:
+        """Declare the function that does the operator's work on Terms, for compiled regions.
+
+        It raises NoCompiledForm where it cannot. So does giving it an input that it does not name.
+        """
+
+        def declare(function: Function) -> Function:
+            self.rows = RowRule(function, any_dtype, maps)
+            return function
+
+        return declare
+
+    def lod_source(self, output: str) -> str | None:
+        """The input slot whose LoD this output has, as long as the rows stay as they are."""
+        if any(slot.name == output + ".lod" for slot in self.returns):
+            return self.inputs[0].name
+        return self.lod.get(output)
+
     def also_named(self, type: str, spare: str = "") -> None:
-        """Declare another spelling of this operator, with the gradient that it has by now."""
+        """Declare another spelling of this operator, with the rules that it has by now."""
         assert type not in OPERATORS, f"{type} is declared twice"
         OPERATORS[type] = replace(self, type=type, spare=tuple(spare.split()))
 

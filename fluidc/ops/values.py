@@ -1,8 +1,11 @@
 """What operators pass to each other besides plain arrays."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from fluidc._kernels.tables import sum_rows
 
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
@@ -19,9 +22,27 @@ class SelectedRows(NamedTuple):
     height: int
 
     def to_dense(self) -> Array:
-        dense = np.zeros((self.height, *self.values.shape[1:]), self.values.dtype)
-        np.add.at(dense, self.rows, self.values)
-        return dense
+        return sum_rows(self.rows, self.values, self.height)
+
+
+def add_rows(table: Array, rows: Array, values: Array) -> None:
+    """`table[rows] += values`, where rows may repeat."""
+    distinct, slots = np.unique(rows, return_inverse=True)
+    table[distinct] += sum_rows(slots, values, len(distinct))
+
+
+class Pieces(NamedTuple):
+    """A gradient that is zero but for some parts. Each adds itself to a contiguous array."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    parts: list[Callable[[Array], None]]
+
+    def to_dense(self) -> Array:
+        whole = np.zeros(self.shape, self.dtype)
+        for add_to in self.parts:
+            add_to(whole)
+        return whole
 
 
 class Item(NamedTuple):

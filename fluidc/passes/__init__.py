@@ -6,17 +6,20 @@ from typing import NamedTuple
 
 from fluidc.ir.dead_code import drop_dead_code
 from fluidc.ir.graph import Graph
+from fluidc.ir.verify import InvalidGraphError, verify
 from fluidc.passes.composites import expand_composites
 from fluidc.passes.differentiate import differentiate
 from fluidc.passes.fusion import drop_identities, fuse_fc
 from fluidc.passes.group_updates import group_updates
 from fluidc.passes.loops import (
     compile_loops,
+    find_unread_padding,
     hoist_invariants,
     hoist_lookups,
     sink_projections,
     skip_padding,
 )
+from fluidc.passes.maps import fuse_maps
 from fluidc.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
 
 
@@ -39,14 +42,18 @@ PASSES = (
     Pass(drop_dead_code, optional=False),
     Pass(fuse_fc),
     Pass(sink_projections),
+    Pass(find_unread_padding, optional=False),
     Pass(skip_padding),
     Pass(compile_loops),
+    Pass(fuse_maps),
     Pass(differentiate, optional=False),
     Pass(drop_dead_code, optional=False),
     Pass(sparsify_tables),
     Pass(group_updates),
 )
 OPTIONAL_PASSES = tuple(dict.fromkeys(p.name for p in PASSES if p.optional))
+# The tests turn this on.
+verifies_each_pass = False
 
 
 def _census(graph: Graph) -> Counter[str]:
@@ -55,16 +62,25 @@ def _census(graph: Graph) -> Counter[str]:
     return counts + Counter(node.type + " in a body" for node in inner)
 
 
+def _verify_after(step: Pass, graph: Graph) -> None:
+    try:
+        verify(graph)
+    except InvalidGraphError as error:
+        error.add_note(f"after {step.name}:\n{graph}")
+        raise
+
+
 def optimize(graph: Graph, disabled: Collection[str] = ()) -> list[tuple[str, Counter[str]]]:
     """Rewrite `graph`. Returns the operators that each optional pass added and removed."""
-    changes = []
+    changes, after = [], _census(graph)
     for step in PASSES:
         if step.name in disabled:
             continue
-        before = _census(graph)
         step.rewrite(graph)
         graph.update_captures()
-        after = _census(graph)
+        if verifies_each_pass:
+            _verify_after(step, graph)
+        before, after = after, _census(graph)
         change = Counter({k: after[k] - before[k] for k in before | after if after[k] != before[k]})
         if step.optional and change:
             changes.append((step.name, change))

@@ -53,8 +53,9 @@ class Builder:
             "FinalStates": [value.renamed(value.name) for value in new_states],
         }
         node = self.origin.derived(
-            "scan", inputs, outputs, body=body, layout="sequences", level=-1, reverse=reverse
+            "scan", inputs, outputs, layout="sequences", level=-1, reverse=reverse
         )
+        node.body = body
         self.nodes.append(node)
         return outputs["Outputs"]
 

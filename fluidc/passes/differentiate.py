@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 
 from fluidc.errors import UnsupportedError
@@ -12,30 +14,43 @@ from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Role
 from fluidc.graph.variable import GRAD_SUFFIX
 from fluidc.ir.dead_code import drop_dead_code
-from fluidc.ir.graph import NOTHING, Graph, Node, Value
+from fluidc.ir.graph import NOTHING, Graph, Node, Value, gradient_requests
+from fluidc.ops.algebra.sweep import Sweep
 from fluidc.ops.control.control_flow import Recording
 from fluidc.ops.registry import SAVED, OpDef, Slot, parameter_name, parameters_of
-from fluidc.rows.compiler import LoopCompiler
 
 # The inputs that a body's params stand for, in order, and those that change from step to step.
 _PARAM_SLOTS = ("Inputs", "InitialStates", "StaticInputs", "Carried")
 _FEEDBACK_SLOTS = ("InitialStates", "Carried")
 
 
-def differentiate(graph: Graph, enclosing: Sequence[Node] = ()) -> None:
+# The second runs of loops and maps, each keyed by the node that it must follow.
+_Reruns = defaultdict[Node, list[Node]]
+
+
+def differentiate(graph: Graph) -> None:
     """Replace each `backward` node with the gradient operators of the nodes before it."""
+    _expand_requests(graph, [], defaultdict(list))
+
+
+def _expand_requests(graph: Graph, enclosing: list[Node], reruns: _Reruns) -> None:
     nodes: list[Node] = []
     for node in graph.nodes:
-        for body in node.bodies:
-            differentiate(body, [*enclosing, *nodes])
-        node.update_captures()
-        nodes += _expanded(node, [*enclosing, *nodes]) if node.type == "backward" else [node]
+        if node.body and gradient_requests(node.body):
+            _expand_requests(node.body, enclosing + nodes, reruns)
+            node.update_captures()
+        if node.type == "backward":
+            nodes += _expanded(node, enclosing + nodes, reruns)
+        else:
+            nodes.append(node)
     graph.nodes = nodes
+    graph.insert(before={}, after=reruns)
     _take_shapes_early(graph)
 
 
-def _expanded(request: Node, earlier: list[Node]) -> list[Node]:
-    sweep = _Sweep(earlier, request.inputs["Sources"], frozenset(request.attrs["stopped"]))
+def _expanded(request: Node, earlier: list[Node], reruns: _Reruns) -> list[Node]:
+    stopped = frozenset(request.attrs["stopped"])
+    sweep = _GraphSweep(earlier, request.inputs["Sources"], stopped, request, reruns)
     seeds = dict(zip(request.attrs["seeded"], request.inputs["Seeds"], strict=True))
     for position, target in enumerate(request.inputs["Targets"]):
         inputs = {"X": [target], "Seed": [seeds[position]] if position in seeds else []}
@@ -43,11 +58,13 @@ def _expanded(request: Node, earlier: list[Node]) -> list[Node]:
         sweep.emitted.append(request.derived("seed_gradient", inputs, {"Out": [seed]}))
         sweep.parts[target].append(seed)
     sweep.run()
+    versions = defaultdict(list)
+    for value in request.inputs["Sources"]:
+        versions[value.name].append(value)
     for name, result in zip(request.attrs["sources"], request.outputs["Gradients"], strict=True):
         # Of a variable that is overwritten, the gradient is that of its first value in play.
-        versions = [value for value in request.inputs["Sources"] if value.name == name]
-        source = next((value for value in versions if sweep.parts[value]), versions[0])
-        inputs = {"X": [source], "Gradient": [sweep.total(source, request)]}
+        source = next((v for v in versions[name] if sweep.parts[v]), versions[name][0])
+        inputs = {"X": [source], "Gradient": [sweep.total_in_parts(source)]}
         sparse = result.type == VarType.SELECTED_ROWS
         sweep.emitted.append(
             request.derived("gradient_of", inputs, {"Out": [result]}, sparse=sparse)
@@ -59,76 +76,78 @@ def _gradient_value(value: Value) -> Value:
     return value.renamed(value.name + GRAD_SUFFIX)
 
 
-class _Sweep:
-    """One walk back over `nodes`. `parts` collects the terms of each value's gradient."""
+class _GraphSweep(Sweep[Value, Node]):
+    """Its gradients are values, and `emitted` has the nodes that compute them."""
 
-    def __init__(self, nodes: list[Node], sources: Iterable[Value], stopped: frozenset[str]):
-        self.nodes, self.stopped = nodes, stopped
-        self.parts: defaultdict[Value, list[Value]] = defaultdict(list)
+    def __init__(
+        self,
+        nodes: list[Node],
+        sources: Iterable[Value],
+        stopped: frozenset[str],
+        blamed: Node,
+        reruns: _Reruns,
+    ) -> None:
+        self.stopped, self.blamed, self.reruns = stopped, blamed, reruns
         self.emitted: list[Node] = []
-        self.active = {value for value in sources if value.name not in stopped}
-        for node in nodes:
-            inputs, outputs = node.op.gradient_paths
-            if _is_gradient(node):
-                inputs, outputs = tuple(node.inputs), tuple(node.outputs)
-            if any(value in self.active for slot in inputs for value in node.inputs.get(slot, ())):
-                written = (value for slot in outputs for value in node.outputs.get(slot, ()))
-                self.active.update(v for v in written if v.is_real and v.name not in stopped)
+        # The gradients that may hold only what was read of their value.
+        self.partial: set[Value] = set()
+        super().__init__(nodes, (value for value in sources if value.name not in stopped))
 
-    def total(self, value: Value, blamed: Node) -> Value:
+    def inputs_of(self, step: Node) -> Iterator[Value]:
+        slots = step.inputs if step.is_gradient else step.op.gradient_paths[0]
+        return (value for slot in slots for value in step.inputs.get(slot, ()))
+
+    def outputs_of(self, step: Node) -> Iterator[Value]:
+        slots = step.outputs if step.is_gradient else step.op.gradient_paths[1]
+        values = (value for slot in slots for value in step.outputs.get(slot, ()))
+        return (value for value in values if value.is_real and value.name not in self.stopped)
+
+    def add_up(self, value: Value, parts: list[Value], whole: bool = True) -> Value:
+        if len(parts) == 1 and not (whole and parts[0] in self.partial):
+            return parts[0]
+        total = _gradient_value(value)
+        node = self.blamed.derived("accumulate", {"X": list(parts)}, {"Out": [total]}, whole=whole)
+        self.emitted.append(replace(node, role=Role.BACKWARD))
+        return total
+
+    def total_in_parts(self, value: Value) -> Value:
+        """A source's gradient, for a reader that takes it without filling in the zeros."""
         parts = self.parts[value]
-        if len(parts) > 1:
-            outputs = {"Out": [_gradient_value(value)]}
-            self.emitted.append(blamed.derived("accumulate", {"X": list(parts)}, outputs))
-            parts[:] = outputs["Out"]
-        return parts[0] if parts else NOTHING
+        return self.add_up(value, parts, whole=False) if parts else NOTHING
 
-    def run(self) -> None:
-        for node in reversed(self.nodes):
-            if not any(self.parts[value] and value in self.active for value in node.writes):
-                continue
-            if _is_gradient(node):
-                raise UnsupportedError(
-                    f"the gradient of a gradient is not supported (built at {node.origin}); "
-                    "set stop_gradient=True on the inner one"
-                )
-            if any(self._wanted(node)):
-                self._step(node)
+    def _whole_gradient(self, value: Value) -> Value:
+        return (self.total(value) if value in self.active else None) or NOTHING
 
-    def _wanted(self, node: Node) -> tuple[bool, ...]:
-        return tuple(
-            any(value in self.active for value in node.inputs.get(slot, ()))
-            for slot in node.op.differentiable
-        )
-
-    def _step(self, node: Node) -> None:
-        wanted, definition = self._wanted(node), _gradient_op(node.op)
-        attrs, forward = {**node.attrs, "wanted": wanted}, node
-        if "body" in node.attrs:
-            del attrs["body"]
-            if node.attrs.get("recording"):
-                forward = self._second_run(node)
-            attrs["body_gradient"] = self._body_gradient(forward)
+    def pull_back(self, step: Node) -> None:
+        if step.is_gradient:
+            raise UnsupportedError(
+                f"the gradient of a gradient is not supported (built at {step.origin}); "
+                "set stop_gradient=True on the inner one"
+            )
+        self.blamed = step
+        definition, forward, reverse = _gradient_op(step.op), step, None
+        if step.body:
+            forward = self._second_run(step) if step.recording else step
+            reverse = self._reverse_of_body(forward, step)
         inputs = {}
         for slot in definition.inputs:
             if slot.name.startswith("d_"):
-                values = node.outputs.get(slot.name[2:], [])
-                inputs[slot.name] = [
-                    self.total(v, node) if v in self.active else NOTHING for v in values
-                ]
+                values = step.outputs.get(slot.name[2:], [])
+                inputs[slot.name] = list(map(self._whole_gradient, values))
             else:
                 inputs[slot.name] = self._forward_values(forward, slot)
         outputs = {}
-        for name, is_wanted in zip(node.op.differentiable, wanted, strict=True):
-            if is_wanted:
-                outputs[name] = [_gradient_value(value) for value in node.inputs[name]]
-                for value, part in zip(node.inputs[name], outputs[name], strict=True):
-                    if value in self.active:
-                        self.parts[value].append(part)
-        label = f"the gradient of {node.label}"
-        self.emitted.append(
-            Node(definition, inputs, outputs, attrs, label, node.origin, Role.BACKWARD, node.stream)
-        )
+        for name in step.op.differentiable:
+            if not self.active.isdisjoint(values := step.inputs.get(name, [])):
+                outputs[name] = list(map(_gradient_value, values))
+                for value, part in zip(values, outputs[name], strict=True):
+                    self.seed(value, part)
+                self.partial.update(outputs[name] if name in step.op.partial else ())
+        node = Node(definition, inputs, outputs, dict(step.attrs), f"the gradient of {step.label}")
+        node.origin, node.role, node.stream = step.origin, Role.BACKWARD, step.stream
+        node.body, node.is_compiled = reverse, step.is_compiled
+        node.wanted = tuple(name in outputs for name in step.op.differentiable)
+        self.emitted.append(node)
 
     def _forward_values(self, node: Node, slot: Slot) -> list[Value]:
         name = slot.name.removesuffix("_shape")
@@ -139,54 +158,76 @@ class _Sweep:
             return list(values)
         shapes = [Value(value.name + "@shape") for value in values]
         for value, shape in zip(values, shapes, strict=True):
-            self.emitted.append(node.derived("shape_of", {"X": [value]}, {"Out": [shape]}))
+            reader = node.derived("shape_of", {"X": [value]}, {"Out": [shape]})
+            self.emitted.append(replace(reader, role=Role.BACKWARD))
         return shapes
 
     def _second_run(self, node: Node) -> Node:
-        """A loop records what one gradient needs, so for another gradient it runs again."""
-        body = _copy_of(node.attrs["body"])
-        del body.results[node.attrs["recording"].results :]
+        """A body records what one gradient needs, so for another gradient it runs again."""
+        assert node.body and node.recording
+        body = _copy_of(node.body)
+        del body.results[node.recording.results :]
         outputs = {s: [v.renamed(v.name) for v in vs] for s, vs in node.outputs.items()}
-        attrs = {**node.attrs, "body": body, "recording": None}
-        twin = Node(node.op, dict(node.inputs), outputs, attrs, node.label, node.origin)
-        if node.attrs.get("compiler"):
-            attrs["compiler"] = LoopCompiler(twin)
-        self.emitted.append(twin)
+        twin = replace(node, inputs=dict(node.inputs), outputs=outputs, body=body, recording=None)
+        self.reruns[node].append(twin)
         return twin
 
-    def _body_gradient(self, node: Node) -> Graph:
-        """Make `body: params -> results` return residuals too, and build its reverse.
+    def _reverse_of_body(self, node: Node, original: Node) -> Graph:
+        """Make the body return residuals too, and build its reverse.
 
-        The reverse is `(d_results, residuals) -> (d_params, d_captured)`.
+        body     params -> results, residuals
+        reverse  d_results, residuals -> d_params, d_captured
         """
-        body, captured = node.attrs["body"], list(node.inputs["Captured"])
+        (body,), captured = node.bodies, list(node.inputs["Captured"])
         given = [(slot, value) for slot in _PARAM_SLOTS for value in node.inputs.get(slot, ())]
+        # A branch's body has no params.
         sources = [
             param
-            for param, (slot, value) in zip(body.params, given, strict=False)
+            for param, (slot, value) in zip(body.params, given[: len(body.params)], strict=True)
             if value in self.active or (slot in _FEEDBACK_SLOTS and param.is_real)
         ]
         sources += [value for value in captured if value in self.active]
-        inner = _Sweep(body.nodes, sources, self.stopped)
-        reverse = Graph([_gradient_value(result) for result in body.results])
-        for result, gradient in zip(body.results, reverse.params, strict=True):
-            if result in inner.active:
-                inner.parts[result].append(gradient)
+        inner = _GraphSweep(body.nodes, sources, self.stopped, node, self.reruns)
+        seeded = self._results_with_gradients(original, body, inner)
+        reverse = Graph(list(map(_gradient_value, body.results)))
+        for position in sorted(seeded):
+            inner.seed(body.results[position], reverse.params[position])
         inner.run()
-        reverse.results = [inner.total(value, node) for value in [*body.params, *captured]]
+        reverse.results = [inner.total(param) or NOTHING for param in body.params]
+        reverse.results += map(inner.total_in_parts, captured)
         body.nodes += [n for n in inner.emitted if n.type == "shape_of"]
         reverse.nodes = [n for n in inner.emitted if n.type != "shape_of"]
         drop_dead_code(reverse)
         residuals = reverse.free_values()
-        node.attrs["recording"] = Recording(len(body.results), captured, sources, self.stopped)
+        node.recording = Recording(len(body.results), seeded, frozenset(sources), self.stopped)
         reverse.params += residuals
         body.results += residuals
+        body.insert(before={}, after=self.reruns)
         _take_shapes_early(body)
         return reverse
 
-
-def _is_gradient(node: Node) -> bool:
-    return node.type in ("gradient_of", "accumulate") or "wanted" in node.attrs
+    def _results_with_gradients(
+        self, node: Node, body: Graph, inner: _GraphSweep
+    ) -> frozenset[int]:
+        """By position. The others get none at all: zeros could meet an infinity, and give NaN."""
+        if node.type == "loop":
+            return frozenset(range(len(body.results)))
+        outputs = [v for slot in node.op.outputs for v in node.outputs.get(slot.name, ())]
+        seeded = {i for i, v in enumerate(outputs) if v in self.active and self.parts.get(v)}
+        if node.type == "map":
+            return frozenset(seeded)
+        first_state = len(node.outputs["Outputs"])
+        if node.attrs["hold_outputs"]:
+            seeded = {i + first_state if i < first_state else i for i in seeded}
+        slots = [slot for slot in _PARAM_SLOTS for _ in node.inputs.get(slot, ())]
+        fed_back = itertools.compress(body.params, (slot in _FEEDBACK_SLOTS for slot in slots))
+        positions = {param: position for position, param in enumerate(fed_back, first_state)}
+        while True:
+            reached = inner.reached_from(body.results[position] for position in seeded)
+            more = {position for param, position in positions.items() if param in reached} - seeded
+            if not more:
+                return frozenset(seeded)
+            seeded |= more
 
 
 def _copy_of(graph: Graph) -> Graph:
@@ -194,7 +235,7 @@ def _copy_of(graph: Graph) -> Graph:
     twin = Graph(list(graph.params), [copy.copy(node) for node in graph.nodes], list(graph.results))
     for node in twin.nodes:
         node.inputs, node.outputs = dict(node.inputs), dict(node.outputs)
-        node.attrs = {k: _copy_of(v) if isinstance(v, Graph) else v for k, v in node.attrs.items()}
+        node.body = node.body and _copy_of(node.body)
     return twin
 
 
@@ -226,4 +267,4 @@ def _take_shapes_early(graph: Graph) -> None:
         if node.type == "shape_of":
             after[made.get(node.input())].append(node)
     others = [node for node in graph.nodes if node.type != "shape_of"]
-    graph.nodes = after[None] + [n for node in others for n in (node, *after[node])]
+    graph.nodes = after[None] + [new for node in others for new in (node, *after[node])]

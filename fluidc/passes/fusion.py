@@ -1,51 +1,48 @@
 """Merging and dropping neighbouring operators."""
 
-from fluidc.ir.graph import Graph, Node, Value, stopped_names
+from collections.abc import Collection
+
+from fluidc.ir.dead_code import drop_dead_code
+from fluidc.ir.graph import Graph, Node, Value, gradient_requests, stopped_names
+from fluidc.ir.patterns import Match, Op, Var
+from fluidc.ir.rewriting import Nodes, Rule, rewrite
 from fluidc.ops.math.products import FUSED_ACTIVATIONS
+
+_PRODUCT = Op("mul").named("product")
+_AFFINE = Op("elementwise_add", _PRODUCT, Var("bias")).named("sum")
+_ACTIVATED = Op(" ".join(FUSED_ACTIVATIONS), _AFFINE)
 
 
 def fuse_fc(root: Graph) -> None:
     """mul + elementwise_add of a bias (+ sigmoid, tanh or relu) becomes one `fc`."""
     stopped = stopped_names(root)
     for graph in root.walk():
-        uses = graph.use_counts()
-        only_reader = {
-            value: node
-            for node in graph.nodes
-            for value in node.reads
-            if uses[value] == 1 and value.name not in stopped
-        }
-        replaced: dict[Node, Node | None] = {}
-        for product in (node for node in graph.nodes if node.type == "mul"):
-            add = only_reader.get(product.output())
-            if add is None or not _adds_bias(add, product):
-                continue
-            activation = only_reader.get(add.output())
-            has_activation = activation is not None and activation.type in FUSED_ACTIVATIONS
-            last = activation if activation and has_activation else add
-            inputs = {"X": product.inputs["X"], "W": product.inputs["Y"], "Bias": add.inputs["Y"]}
-            replaced.update({product: None, add: None})
-            replaced[last] = fused = product.derived(
-                "fc",
-                inputs,
-                last.outputs,
-                row_axes=product.attrs["x_num_col_dims"],
-                activation=last.type if has_activation else "",
-            )
-            fused.label = "fc"
-        graph.nodes = list(filter(None, (replaced.get(node, node) for node in graph.nodes)))
+        _fuse_fc_in(graph, stopped)
+    drop_dead_code(root)
 
 
-def _adds_bias(add: Node, product: Node) -> bool:
-    if add.type != "elementwise_add" or add.input("X") is not product.output():
-        return False
-    weight, bias = product.input("Y"), add.input("Y")
-    return (
-        len(weight.shape) == 2
-        and bias.in_scope
-        and bias.shape == weight.shape[1:]
-        and add.attrs["axis"] in (-1, product.attrs["x_num_col_dims"])
-    )
+def _fuse_fc_in(graph: Graph, stopped: Collection[str]) -> None:
+    nodes, uses, makers = Nodes(graph), graph.use_counts(), graph.producers()
+
+    def as_fc(match: Match) -> list[Node] | None:
+        product, add, last = (makers[match[name]] for name in ("product", "sum", "result"))
+        hidden = {match["product"], match["sum"]} - {match["result"]}
+        if any(uses[value] > 1 or value.name in stopped for value in hidden):
+            return None
+        weight, bias, row_axes = product.input("Y"), match["bias"], product.attrs["x_num_col_dims"]
+        is_bias = bias.in_scope and len(weight.shape) == 2 and bias.shape == weight.shape[1:]
+        if not is_bias or add.attrs["axis"] not in (-1, row_axes):
+            return None
+        inputs = {"X": product.inputs["X"], "W": [weight], "Bias": [bias]}
+        activation = "" if last is add else last.type
+        fused = product.derived(
+            "fc", inputs, last.outputs, row_axes=row_axes, activation=activation
+        )
+        fused.label = "fc"
+        return [fused]
+
+    rewrite(nodes, [Rule(pattern.named("result"), as_fc) for pattern in (_ACTIVATED, _AFFINE)])
+    nodes.finish()
 
 
 def _is_identity(node: Node) -> bool:
@@ -60,15 +57,15 @@ def _is_identity(node: Node) -> bool:
 def drop_identities(root: Graph) -> None:
     """Remove copies, scalings by 1, and dropout that does nothing at test time."""
     stopped = stopped_names(root)
-    requests = [n for graph in root.walk() for n in graph.nodes if n.type == "backward"]
-    asked_for = {value for node in requests for value in node.inputs["Sources"]}
+    asked_for = {value for node in gradient_requests(root) for value in node.inputs["Sources"]}
     replacements: dict[Value, Value] = {}
     for graph in root.walk():
         for node in filter(_is_identity, graph.nodes):
             source, result = node.input(), node.output()
             # A copy of a parameter must not follow its updates.
             if not source.in_scope and result not in asked_for and result.name not in stopped:
-                replacements[result] = source
+                replacements[result] = replacements.get(source, source)
+    # A body is visited first, so its source may be an outer copy that was found later.
     for result, source in replacements.items():
         while source in replacements:
             source = replacements[source]

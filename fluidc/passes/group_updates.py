@@ -1,6 +1,6 @@
 """Stepping all parameters in one call, and so in one parallel region."""
 
-from fluidc.ir.graph import Graph, Node, Value
+from fluidc.ir.graph import Graph, Node
 
 
 def group_updates(graph: Graph) -> None:
@@ -10,7 +10,7 @@ def group_updates(graph: Graph) -> None:
         absorbed: set[Node] = set()
         for node in inner.nodes:
             waiting = [group for group in waiting if group.can_wait_for(node)]
-            if "Param" not in node.op.in_place:
+            if not node.is_update:
                 continue
             group = next((group for group in waiting if _are_alike(group.last, node)), None)
             if group is None:
@@ -27,30 +27,26 @@ class _Group:
     def __init__(self, node: Node) -> None:
         self.last = node
         self.reads = set(node.reads)
-        self.changes = {*_overwritten(node), *node.writes}
+        self.changes = {*node.overwritten, *node.writes}
 
     def can_wait_for(self, node: Node) -> bool:
         return (
             not node.has_effects
             and self.changes.isdisjoint(node.reads)
-            and self.reads.isdisjoint(_overwritten(node))
+            and self.reads.isdisjoint(node.overwritten)
         )
 
     def move_into(self, node: Node) -> None:
+        """It takes over the lists of the last node, so that a long group is not copied each time."""
         self.reads.update(node.reads)
-        self.changes.update(_overwritten(node), node.writes)
+        self.changes.update(node.overwritten, node.writes)
         for slot in (slot.name for slot in node.op.inputs if slot.many):
-            node.inputs[slot] = self.last.inputs[slot] + node.inputs[slot]
+            self.last.inputs[slot].extend(node.inputs[slot])
+            node.inputs[slot] = self.last.inputs[slot]
         for slot, values in self.last.outputs.items():
-            node.outputs[slot] = values + node.outputs[slot]
+            values.extend(node.outputs[slot])
+            node.outputs[slot] = values
         self.last = node
-
-
-def _overwritten(node: Node) -> list[Value]:
-    """The inputs that the node may change in place."""
-    if node.bodies:
-        return [value for value in node.reads if value.in_scope]
-    return [value for slot in node.op.in_place for value in node.inputs.get(slot, ())]
 
 
 def _are_alike(a: Node, b: Node) -> bool:

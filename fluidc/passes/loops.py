@@ -1,16 +1,23 @@
 """Passes that move work into and out of loops, and hand them to the loop compiler."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fluidc.ir.graph import Graph, Node, Value, stopped_names
-from fluidc.rows.compiler import LoopCompiler
 
 
-def _scans(root: Graph) -> Iterator[tuple[Graph, Node]]:
+def _scans(graph: Graph) -> Iterator[tuple[Node, Graph]]:
+    return ((node, node.body) for node in graph.nodes if node.type == "scan" and node.body)
+
+
+def _hoist(root: Graph, take_from: Callable[[Node, Graph], list[Node]]) -> None:
+    """Put before each loop the nodes that `take_from(scan, body)` takes out of it."""
     for graph in root.walk():
-        yield from ((graph, node) for node in list(graph.nodes) if node.type == "scan")
+        hoisted = {scan: take_from(scan, body) for scan, body in _scans(graph)}
+        graph.insert(before=hoisted, after={})
+        for scan in hoisted:
+            scan.update_captures()
 
 
 def _can_move(node: Node) -> bool:
@@ -18,24 +25,21 @@ def _can_move(node: Node) -> bool:
     return not (is_random or node.has_effects or node.op.in_place or node.type == "backward")
 
 
-def _insert_before(graph: Graph, node: Node, new: list[Node]) -> None:
-    position = graph.nodes.index(node)
-    graph.nodes[position:position] = new
-
-
 def hoist_invariants(root: Graph) -> None:
     """Compute once, before a loop, what is the same in each of its steps. It lives as long."""
-    for graph, scan in _scans(root):
-        body = scan.attrs["body"]
-        varying, hoisted = set(body.params), []
-        for node in body.nodes:
-            if _can_move(node) and varying.isdisjoint(node.reads):
-                hoisted.append(node)
-            else:
-                varying.update(node.writes)
-        body.nodes = [node for node in body.nodes if node not in hoisted]
-        _insert_before(graph, scan, hoisted)
-        scan.update_captures()
+    _hoist(root, _take_invariants)
+
+
+def _take_invariants(scan: Node, body: Graph) -> list[Node]:
+    varying, invariant, remaining = set(body.params), [], []
+    for node in body.nodes:
+        if _can_move(node) and varying.isdisjoint(node.reads):
+            invariant.append(node)
+        else:
+            varying.update(node.writes)
+            remaining.append(node)
+    body.nodes = remaining
+    return invariant
 
 
 def _over_all_steps(node: Node, is_padded: bool) -> dict[str, Any] | None:
@@ -57,61 +61,79 @@ def _over_all_steps(node: Node, is_padded: bool) -> dict[str, Any] | None:
 
 def hoist_lookups(root: Graph) -> None:
     """Embed or cast the integer inputs of a loop for all steps at once, which stores the result."""
-    for graph, scan in _scans(root):
-        body, inputs = scan.attrs["body"], scan.inputs["Inputs"]
-        is_padded = scan.attrs["layout"] != "sequences"
-        for node in list(body.nodes):
-            whole = dict(zip(body.params, inputs, strict=False))
-            steps = [value for value in node.reads if value in whole]
-            others = set(node.reads) - set(steps) - set(scan.inputs["Captured"])
-            if len(steps) != 1 or steps[0].is_real or others or len(node.writes) != 1:
-                continue
-            # Each step of a padded input must have a batch axis, for the axes to line up.
-            if len(whole[steps[0]].shape) != len(steps[0].shape) + is_padded:
-                continue
-            if (attrs := _over_all_steps(node, is_padded)) is None:
-                continue
-            (result,), source = node.writes, whole[steps[0]]
-            joined = result.renamed(result.name)
-            joined.shape = source.shape[: 1 + is_padded] + result.shape[1:]
-            slots = {
-                slot: [whole.get(v, v) for v in values] for slot, values in node.inputs.items()
-            }
-            moved = node.derived(node.type, slots, {"Out": [joined]}, **attrs)
-            _insert_before(graph, scan, [moved])
-            body.nodes.remove(node)
-            body.params.insert(len(inputs), result)
-            inputs.append(joined)
+    _hoist(root, _take_lookups)
+
+
+def _take_lookups(scan: Node, body: Graph) -> list[Node]:
+    inputs, captured = scan.inputs["Inputs"], set(scan.inputs["Captured"])
+    whole = dict(zip(body.params[: len(inputs)], inputs, strict=True))
+    is_padded = scan.attrs["layout"] != "sequences"
+    moved, taken = [], set()
+    for node in body.nodes:
+        steps = [value for value in node.reads if value in whole]
+        others = set(node.reads) - set(steps) - captured
+        if len(steps) != 1 or steps[0].is_real or others or len(node.writes) != 1:
+            continue
+        # Each step of a padded input must have a batch axis, for the axes to line up.
+        if len(whole[steps[0]].shape) != len(steps[0].shape) + is_padded:
+            continue
+        if (attrs := _over_all_steps(node, is_padded)) is None:
+            continue
+        (result,), source = node.writes, whole[steps[0]]
+        whole[result] = joined = result.renamed(result.name)
+        joined.shape = source.shape[: 1 + is_padded] + result.shape[1:]
+        slots = {slot: [whole.get(v, v) for v in values] for slot, values in node.inputs.items()}
+        moved.append(node.derived(node.type, slots, {"Out": [joined]}, **attrs))
+        taken.add(node)
+        body.params.insert(len(inputs), result)
+        inputs.append(joined)
+    body.nodes = [node for node in body.nodes if node not in taken]
+    return moved
 
 
 def sink_projections(root: Graph) -> None:
     """Move the `fc` that feeds a recurrent layer into its loop, so its result is never stored."""
     stopped = stopped_names(root)
-    for graph, scan in _scans(root):
-        body, source = scan.attrs["body"], scan.input("Inputs")
-        node = graph.producers().get(source)
-        if node is None or node.type not in ("fc", "mul") or scan.attrs["layout"] != "sequences":
-            continue
-        # These read the LoD alone, which the projection's input has too.
-        states = [n for n in graph.nodes if n.type == "sequence_state" and n.input() is source]
-        is_private = graph.use_counts()[source] == 1 + len(states) and source.name not in stopped
-        if is_private and node.attrs.get("row_axes", node.attrs.get("x_num_col_dims")) == 1:
+    for graph in root.walk():
+        makers, readers, uses = graph.producers(), graph.readers(), graph.use_counts()
+        overwritten, positions = graph.overwrite_positions(), _positions(graph)
+        sunk, added = set(), {}
+        for scan, body in _scans(graph):
+            source, position = scan.input("Inputs"), positions[scan]
+            node = makers.get(source)
+            if node is None or not _projects_rows(node) or scan.attrs["layout"] != "sequences":
+                continue
+            # These read the LoD alone, which the projection's input has too.
+            states = [reader for reader in readers[source] if reader.type == "sequence_state"]
+            if uses[source] > 1 + len(states) or source.name in stopped:
+                continue
+            if any(overwritten.get(value, math.inf) <= position for value in node.reads):
+                continue
             step = node.input().renamed(node.input().name + "@step")
             scan.inputs["Inputs"][0] = node.input()
             for state in states:
                 state.inputs["X"] = [node.input()]
             node.inputs["X"], node.outputs["Out"] = [step], [body.params[0]]
-            graph.nodes.remove(node)
+            sunk.add(node)
             body.nodes.insert(0, node)
             body.params[0] = step
+            added[scan] = _merged_biases(node, scan, body, stopped)
             scan.update_captures()
-            _insert_before(graph, scan, _merged_biases(node, scan, stopped))
-            scan.update_captures()
+        graph.nodes = [node for node in graph.nodes if node not in sunk]
+        graph.insert(before=added, after={})
 
 
-def _merged_biases(fc: Node, scan: Node, stopped: set[str]) -> list[Node]:
+def _positions(graph: Graph) -> dict[Node, int]:
+    return {node: position for position, node in enumerate(graph.nodes)}
+
+
+def _projects_rows(node: Node) -> bool:
+    row_axes = {"fc": "row_axes", "mul": "x_num_col_dims"}.get(node.type)
+    return row_axes is not None and node.attrs[row_axes] == 1
+
+
+def _merged_biases(fc: Node, scan: Node, body: Graph, stopped: set[str]) -> list[Node]:
     """If the step adds a bias of its own to the fc's result, add the two biases once instead."""
-    body = scan.attrs["body"]
     readers = [node for node in body.nodes if fc.output() in node.reads]
     if fc.type != "fc" or fc.attrs["activation"] or body.use_counts()[fc.output()] != 1:
         return []
@@ -127,25 +149,22 @@ def _merged_biases(fc: Node, scan: Node, stopped: set[str]) -> list[Node]:
     return [add.derived("elementwise_add", inputs, {"Out": [total]})]
 
 
-def skip_padding(root: Graph) -> None:
-    """Stop each row of a padded batch at its length, if nothing reads its outputs past there."""
-    for graph, scan in _scans(root):
-        if not scan.inputs.get("Lengths"):
-            continue
-        readers = defaultdict(list)
-        for node in graph.nodes:
-            for value in node.reads:
-                readers[value].append(node)
-        scan.attrs["skip_padding"] = all(
-            output not in graph.results
-            and all(_stops_at_lengths(reader, output, scan) for reader in readers[output])
-            for output in scan.outputs["Outputs"]
-        )
+def find_unread_padding(root: Graph) -> None:
+    """Mark the loops whose outputs nothing reads past a row's length."""
+    for graph in root.walk():
+        readers, results = graph.readers(), set(graph.results)
+        for scan, _ in _scans(graph):
+            if scan.inputs.get("Lengths") and not scan.inputs.get("Carried"):
+                scan.attrs["unread_padding"] = not scan.has_effects and all(
+                    output not in results
+                    and all(_stops_at_lengths(reader, output, scan) for reader in readers[output])
+                    for output in scan.outputs["Outputs"]
+                )
 
 
 def _stops_at_lengths(reader: Node, output: Value, scan: Node) -> bool:
     if reader.type == "backward":
-        return output not in reader.inputs["Targets"]
+        return output not in (*reader.inputs["Targets"], *reader.inputs["Seeds"])
     return (
         reader.type == "sequence_unpad"
         and scan.attrs["layout"] == "batch_major"
@@ -153,7 +172,15 @@ def _stops_at_lengths(reader: Node, output: Value, scan: Node) -> bool:
     )
 
 
+def skip_padding(root: Graph) -> None:
+    """Stop each row of a compiled loop at its length, if nothing reads its outputs past there."""
+    for graph in root.walk():
+        for scan, _ in _scans(graph):
+            scan.attrs["skip_padding"] = scan.attrs["unread_padding"]
+
+
 def compile_loops(root: Graph) -> None:
     """Run each loop as native code, where its body and its shapes allow."""
-    for _, scan in _scans(root):
-        scan.attrs["compiler"] = LoopCompiler(scan)
+    for graph in root.walk():
+        for scan, _ in _scans(graph):
+            scan.is_compiled = True

@@ -215,7 +215,7 @@ class _BlockLowering:
             inputs["Carried"], body.results, outputs["Out"], strict=False
         ):
             after.in_scope = before.in_scope and inside.in_scope
-        return Node(OPERATORS["loop"], inputs, outputs, {"body": body, "once": once})
+        return Node(OPERATORS["loop"], inputs, outputs, {"once": once}, body=body)
 
     def _while(self, op: Operator) -> Node:
         carried, condition = self._written_by(op), op.inputs["Condition"]
@@ -272,4 +272,4 @@ class _BlockLowering:
         if len(outputs.get("FinalStates", [])) != len(states):
             outputs["FinalStates"] = [state.renamed(state.name + "@final") for state in states]
         scan = OPERATORS["scan"]
-        return Node(scan, inputs, outputs, scan.complete({"body": body, **options}))
+        return Node(scan, inputs, outputs, scan.complete(options), body=body)

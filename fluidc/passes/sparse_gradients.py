@@ -30,7 +30,7 @@ def _dense_twin(value: Value) -> Value:
 
 
 def _adapted(node: Node) -> list[Node]:
-    if node.type in _ROW_AWARE or "Param" in node.op.in_place:
+    if node.type in _ROW_AWARE or node.is_update:
         for given, result in zip(node.inputs.get("X", ()), node.writes, strict=False):
             result.type = given.type
         return [node]
@@ -67,7 +67,5 @@ def sparsify_tables(graph: Graph) -> None:
             final = made.get(gradient)
             if final is None or final.type != "gradient_of" or uses[gradient] > 1:
                 continue
-            lookup = made.get(final.input("Gradient"))
-            is_lookup = lookup and lookup.type in ("lookup_table_grad", "lookup_table_v2_grad")
-            if lookup and is_lookup and gradient.shape[0] >= _LARGE_TABLE:
-                lookup.attrs["is_sparse"] = final.attrs["sparse"] = True
+            if gradient.shape[0] >= _LARGE_TABLE:
+                final.attrs["sparse"] = True

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from fluidc._kernels import dispatch, threads
-from fluidc.rows.layout import AFTER, BEFORE, IN_LOOP, Layout
 
 
 class Costs(NamedTuple):
@@ -15,14 +14,14 @@ class Costs(NamedTuple):
     chains_per_step: int
 
 
-def costs_of(layout: Layout) -> Costs:
-    in_loop = layout.multiply_adds(IN_LOOP)
-    multiply_add, weight, element = dispatch.unit_times(layout.itemsize)
-    per_token = layout.multiply_adds(BEFORE, IN_LOOP, AFTER) * multiply_add
-    per_token += layout.elements() * element
-    is_cached = in_loop * layout.itemsize < 1 << 20
-    chains = sum(phase == IN_LOOP for phase, _, _ in layout.chains)
-    return Costs(per_token, in_loop * weight * (0.5 if is_cached else 1.3), chains)
+def costs_of(
+    itemsize: int, multiply_adds: int, of_them_in_loop: int, elements: int, chains: int
+) -> Costs:
+    """From the work for one token, and the number of chains in the time loop."""
+    multiply_add, weight, element = dispatch.unit_times(itemsize)
+    is_cached = of_them_in_loop * itemsize < 1 << 20
+    per_step = of_them_in_loop * weight * (0.5 if is_cached else 1.3)
+    return Costs(multiply_adds * multiply_add + elements * element, per_step, chains)
 
 
 def divide(costs: Costs, sequences: int, tokens: int, longest: int) -> tuple[int, int]:

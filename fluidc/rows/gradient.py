@@ -1,21 +1,24 @@
-"""The backward step: reverse-mode differentiation of rows."""
+"""The backward steps of compiled rows. A primitive brings its own gradient."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from fluidc.rows import rows
-from fluidc.rows.rows import Grid, Row, Step, Use, Weight, compute, make, pointwise, scaled
+from fluidc.ops.algebra import pointwise, steps
+from fluidc.ops.algebra.axes import sum_to_shape
+from fluidc.ops.algebra.primitives import Primitive, Reduction
+from fluidc.ops.algebra.steps import ALL, Row, Step, Use, Weight, compute, make, sizes_along
+from fluidc.ops.algebra.sweep import Sweep
+from fluidc.ops.algebra.terms import Region, Term
+from fluidc.rows.gates import FUSED
 
-# Computes one input's gradient, at the step's full size, if it is called.
-Lazy = Callable[[], Row] | None
+# These only move rows in or out of the region, or keep a gradient from passing.
+_WITHOUT_GRADIENT = ("stop", "gather", "scatter", "read", "write", "store", "dropout_mask")
 
 
-class Piece(NamedTuple):
+class _Piece(NamedTuple):
     """The gradient of a slice, which is part of its input's."""
 
     mids: int
@@ -32,54 +35,69 @@ class WeightTerm(NamedTuple):
     folds: int
 
 
-class Sweep:
-    """Walks back over `steps`. Gradients are wanted for `sources`, and for `weights` by index."""
+class RowSweep(Sweep[Row, Step]):
+    """Its gradients are rows. Those of weights are left as `weight_terms`, for after the loop."""
 
-    def __init__(self, steps: list[Step], sources: Collection[Row], weights: Collection[int]):
-        self.steps, self.weights = steps, weights
-        self.parts: defaultdict[Row, list[Row | Piece]] = defaultdict(list)
+    def __init__(self, operations: Sequence[Step], sources: Iterable[Row], region: Region) -> None:
+        self.region = region
         self.weight_terms: list[WeightTerm] = []
-        self.active = set(sources)
-        for step in steps:
-            is_trained = step.kind == "product" and step.detail.captured in weights
-            is_smooth = step.kind not in ("stop", "greater", "sign")
-            if is_trained or (is_smooth and not self.active.isdisjoint(step.rows)):
-                self.active.update(use.row for use in step.outputs)
+        super().__init__(operations, sources)
 
-    def seed(self, row: Row, gradient: Row) -> None:
-        if row in self.active:
-            self.parts[row].append(gradient)
+    def inputs_of(self, step: Step) -> list[Row]:
+        if step.primitive:
+            return [
+                row for row, rule in zip(step.reads, step.primitive.gradients, strict=True) if rule
+            ]
+        if step.type == "product":
+            return [*step.reads, self._matrix_of(step)]
+        return [] if step.type in _WITHOUT_GRADIENT else step.reads
 
-    def total(self, row: Row) -> Row | None:
-        parts = self.parts[row]
-        whole = [part for part in parts if isinstance(part, Row)]
-        whole += _assembled([part for part in parts if isinstance(part, Piece)], row.width)
-        parts[:] = [rows.summed(whole)] if whole else []
-        return parts[0] if whole else None  # type: ignore[return-value]
+    def outputs_of(self, step: Step) -> list[Row]:
+        return step.writes
 
-    def run(self) -> None:
-        for step in reversed(self.steps):
-            if step.kind in ("gather", "read", "write", "scatter"):
-                continue
-            # A row that a fusion gave a new maker gets its gradient through that one.
-            found = [self.total(u.row) if u.row.maker is step else None for u in step.outputs]
-            if any(found):
-                self._step(step, found)
+    def _matrix_of(self, step: Step) -> Row:
+        return self.region.captured_rows[step.detail.captured, False]
 
-    def _step(self, step: Step, found: list[Row | None]) -> None:
-        gradient = next(filter(None, found))
-        if step.kind == "slice":
-            self.parts[step.rows[0]].append(Piece(step.grid[1], step.detail[0], gradient))
-            return
-        if step.kind == "product" and step.detail.captured in self.weights:
-            self.weight_terms.append(WeightTerm(step.detail, step.rows[0], gradient, step.grid[0]))
-        rule = _fused(step, found) if step.kind in _FUSED else _rule(step, gradient)
-        for use, lazy in zip(step.inputs, rule, strict=False):
-            if lazy and use.row in self.active:
-                self.parts[use.row].append(_unbroadcast(lazy(), step.grid, use))
+    def add_up(self, value: Row, parts: list[Row | _Piece]) -> Row:
+        wholes = [part for part in parts if isinstance(part, Row)]
+        wholes += _assembled([part for part in parts if isinstance(part, _Piece)], value.width)
+        return functools.reduce(lambda a, b: steps.elementwise(pointwise.add, a, b), wholes)
+
+    def pull_back(self, step: Step) -> None:
+        found = [self.total(row) for row in step.writes]
+        if step.primitive:
+            parts: Iterable[Any] = self._by_primitive(step, step.primitive, found[0])
+        elif step.type in FUSED:
+            parts = _by_fused_kernel(step, found)
+        else:
+            parts = _STRUCTURAL[step.type](step, found[0])
+        if step.type == "product" and self._matrix_of(step) in self.active:
+            self.weight_terms.append(WeightTerm(step.detail, step.reads[0], found[0], step.grid[0]))
+        # Steps that no gradient turns out to need are never run.
+        for row, part in zip(step.reads, parts, strict=True):
+            if part is not None:
+                self.seed(row, part)
+
+    def _by_primitive(self, step: Step, primitive: Primitive, d: Row) -> Iterator[Row | None]:
+        def term(use: Use) -> Term:
+            return Term(use.row, sizes_along(step.grid, use.axes), self.region)
+
+        operands, (out, *extra) = list(map(term, step.inputs)), map(term, step.outputs)
+        known: dict[str, Any] = dict(zip("xyz"[: len(operands)], operands, strict=True))
+        known.update(
+            d=out.like(d), out=out, extra=extra[0] if extra else None, scalars=step.scalars
+        )
+        if isinstance(primitive, Reduction):
+            known["scalars"] = ((step.outputs[0].axes.index(False),),)
+        for position, operand in enumerate(operands):
+            if operand.row in self.active and primitive.gradients[position]:
+                part = primitive.gradient(position, shape=operand.shape, **known)
+                yield sum_to_shape(part, operand.shape).row
+            else:
+                yield None
 
 
-def _assembled(pieces: list[Piece], width: int) -> list[Row]:
+def _assembled(pieces: list[_Piece], width: int) -> list[Row]:
     """Whole rows that add up to the pieces: as few as their overlaps allow."""
     wholes = []
     pieces = sorted(pieces, key=lambda piece: piece[:2])
@@ -89,139 +107,71 @@ def _assembled(pieces: list[Piece], width: int) -> list[Row]:
             if piece.mids != mids or piece.start < end:
                 rest.append(piece)
                 continue
-            parts += [rows.filled((piece.start - end) * mids), piece.row]
+            parts += [steps.filled((piece.start - end) * mids), piece.row]
             end = piece.start + piece.row.width // mids
-        parts.append(rows.filled(width - end * mids))
-        wholes.append(rows.joined([part for part in parts if part.width], mids))
+        parts.append(steps.filled(width - end * mids))
+        wholes.append(steps.joined([part for part in parts if part.width], mids))
         pieces = rest
     return wholes
 
 
-def _unbroadcast(gradient: Row, grid: Grid, use: Use) -> Row:
-    sizes = list(grid)
-    for axis in (2, 1, 0):
-        if not use.axes[axis] and sizes[axis] > 1:
-            before, size, after = math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])
-            gradient, sizes[axis] = rows.reduced("sum", gradient, before, size, after), 1
-    return gradient
-
-
-def _rule(step: Step, d: Row) -> Sequence[Lazy]:
-    kind, grid, inputs, out = step.kind, step.grid, step.inputs, step.outputs[0]
-
-    def at(kernel: str, *operands: Row | Use, scalars: tuple[float, ...] = ()) -> Row:
-        return compute(kernel, grid, *operands, scalars=scalars)
-
-    def times(factor: Callable[[], Row | Use]) -> Lazy:
-        return lambda: at("mul", Use(d, out.axes), factor())
-
-    def same() -> Row:
-        return d
-
-    def where(condition: Callable[[], Row | Use], holds: bool) -> Lazy:
-        zero = rows.filled(d.width)
-        return lambda: at("select", condition(), *((d, zero) if holds else (zero, d)))
-
-    match kind:
-        case "copy" | "add":
-            return same, same
-        case "sub":
-            return same, lambda: scaled(d, -1)
-        case "scale":
-            return [lambda: scaled(d, step.scalars[0])]
-        case "sigmoid" | "tanh" | "relu" | "softmax":
-            return [lambda: at(kind + "_grad", out, d)]
-        case "clip":
-            return [lambda: at("clip_grad", inputs[0], d, scalars=step.scalars)]
-        case "mul" | "mul_add":
-            return times(lambda: inputs[1]), times(lambda: inputs[0]), same
-        case "div":
-            quotient = at("div", d, inputs[1])
-            return lambda: quotient, lambda: scaled(at("mul", quotient, out), -1)
-        case "max" | "min":
-            first_wins = at("greater", *inputs[:: 1 if kind == "max" else -1])
-            return where(lambda: first_wins, True), where(lambda: first_wins, False)
-        case "pow":
-            lowered = at("scale", inputs[1], scalars=(1, -1))
-            by_base = times(lambda: at("mul", inputs[1], at("pow", inputs[0], lowered)))
-            return by_base, times(lambda: at("mul", out, at("log", inputs[0])))
-        case "select":
-            return None, where(lambda: inputs[0], True), where(lambda: inputs[0], False)
-        case "blend":
-            by_gate, first = times(lambda: at("sub", *inputs[1:])), at("mul", d, inputs[0])
-            return by_gate, lambda: first, lambda: at("sub", d, first)
-        case "sum_cols" | "sum_mids":
-            return [lambda: at("scale", Use(d, out.axes), scalars=(step.scalars[0], 0))]
-        case "max_cols" | "max_mids":
-            return [times(lambda: at("equal", inputs[0], out))]
-        case "log_softmax":
-            lines = (True, True, False)
-            total = Use(compute("sum_cols", grid, d, scalars=(-1,), axes=lines), lines)
-            return [lambda: at("mul_add", at("exp", out), total, d)]
-        case "normalize":
-            return [lambda: at("normalize_grad", *step.outputs, d)]
-        case "permute":
-            return [lambda: compute("permute", (grid[1], grid[0], grid[2]), d)]
-        case "concat":
-            widths = [row.width // grid[1] for row in step.rows]
-            starts = itertools.accumulate(widths, initial=0)
-            parts = [rows.sliced(d, grid[1], s, w) for s, w in zip(starts, widths, strict=False)]
-            return [_constant(part) for part in parts]
-        case "product":
-            flipped = step.detail._replace(transposed=not step.detail.transposed)
-            return lambda: rows.product(d, flipped, grid[0]), same
-        case "matmul":
-            return _matmul_rule(step, d)
-    return [times(lambda: _SLOPES[kind](step.rows[0], out.row))]
-
-
-def _constant(row: Row) -> Lazy:
-    return lambda: row
-
-
-_SLOPES: dict[str, Callable[[Row, Row], Row]] = {
-    "exp": lambda x, y: y,
-    "log": lambda x, y: pointwise("div", rows.filled(x.width, 1), x),
-    "sqrt": lambda x, y: pointwise("div", rows.filled(x.width, 0.5), y),
-    "abs": lambda x, y: pointwise("sign", x),
-    "sin": lambda x, y: pointwise("cos", x),
-    "cos": lambda x, y: scaled(pointwise("sin", x), -1),
-    "softplus": lambda x, y: pointwise("sigmoid", x),
-    "erf": lambda x, y: scaled(
-        pointwise("exp", scaled(pointwise("mul", x, x), -1)), 2 / math.sqrt(math.pi)
-    ),
-}
-
-
-def _matmul_rule(step: Step, d: Row) -> Sequence[Lazy]:
-    (folds, m, n), (flip_a, flip_b), (a, b) = step.grid, step.detail, step.rows
-    k, alpha = int(step.scalars[0]), step.scalars[1]
-
-    def product(x: Row, y: Row, sizes: tuple[int, int, int], *flips: bool) -> Lazy:
-        grid, scalars = (folds, sizes[0], sizes[2]), (sizes[1], alpha)
-        return lambda: compute("matmul", grid, x, y, scalars=scalars, detail=flips)
-
-    return (
-        product(b, d, (k, n, m), flip_b, True)
-        if flip_a
-        else product(d, b, (m, n, k), False, not flip_b),
-        product(d, a, (n, m, k), True, flip_a)
-        if flip_b
-        else product(a, d, (k, m, n), not flip_a, False),
-    )
-
-
-# For each fused kernel: the outputs that its gradient reads, and the input that it reads.
-_FUSED = {"gru_reset": (1, 1), "gru_update": (2, 2), "lstm": (4, 4)}
-
-
-def _fused(step: Step, found: list[Row | None]) -> Sequence[Lazy]:
-    gates, state = _FUSED[step.kind]
+def _by_fused_kernel(step: Step, found: list[Row | None]) -> list[Row]:
+    gates, state = FUSED[step.type]
     width = step.grid[2]
-    inputs = [use.row for use in step.outputs[:gates]] + [step.rows[state]]
-    inputs += [gradient or rows.filled(width) for gradient in found[gates:]]
-    if step.kind == "gru_reset":
-        inputs.append(rows.filled(width))
-    outputs = [rows.ALL] * len(step.inputs)
-    reverse = make(step.kind + "_grad", step.grid, inputs, step.scalars, outputs=outputs)
-    return [_constant(use.row) for use in reverse.outputs]
+    inputs = [*step.writes[:gates], step.reads[state]]
+    inputs += [gradient or steps.filled(width) for gradient in found[gates:]]
+    if step.type == "gru_reset":
+        inputs.append(steps.filled(width))
+    outputs = [ALL] * len(step.inputs)
+    return make(step.type + "_grad", step.grid, inputs, step.scalars, outputs=outputs).writes
+
+
+def _slice_grad(step: Step, d: Row) -> list[_Piece]:
+    return [_Piece(step.grid[1], step.detail[0], d)]
+
+
+def _concat_grad(step: Step, d: Row) -> Iterator[Row]:
+    mids, start = step.grid[1], 0
+    for row in step.reads:
+        yield steps.sliced(d, mids, start, row.width // mids)
+        start += row.width // mids
+
+
+def _pick_grad(step: Step, d: Row) -> list[Row]:
+    place = make("place", step.grid, [d], detail=step.detail)
+    place.writes[0].width = step.reads[0].width
+    return place.writes
+
+
+def _product_grad(step: Step, d: Row) -> list[Row]:
+    flipped = step.detail._replace(transposed=not step.detail.transposed)
+    return [steps.product(d, flipped, step.grid[0]), d][: len(step.inputs)]
+
+
+def _matmul_grad(step: Step, d: Row) -> list[Row]:
+    (folds, m, n), (flip_a, flip_b), (a, b) = step.grid, step.detail, step.reads
+    k, alpha = step.scalars
+
+    def product(x: Row, y: Row, rows: Any, depth: Any, cols: Any, *flips: bool) -> Row:
+        return compute("matmul", (folds, rows, cols), x, y, scalars=(depth, alpha), detail=flips)
+
+    d_a = (
+        product(b, d, k, n, m, flip_b, True)
+        if flip_a
+        else product(d, b, m, n, k, False, not flip_b)
+    )
+    d_b = (
+        product(d, a, n, m, k, True, flip_a)
+        if flip_b
+        else product(a, d, k, m, n, not flip_a, False)
+    )
+    return [d_a, d_b]
+
+
+_STRUCTURAL: dict[str, Any] = {
+    "slice": _slice_grad,
+    "concat": _concat_grad,
+    "pick": _pick_grad,
+    "product": _product_grad,
+    "matmul": _matmul_grad,
+}

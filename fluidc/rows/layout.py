@@ -1,25 +1,37 @@
-"""When each step runs and where each row lives; the result is a native program.
+"""Where each row lives, and which calls run together.
 
-Only what must be in the time loop is. The rest runs before or after it, on chunks of many steps.
-Between two products, steps form a chain that runs on a few rows at a time, in the nearest cache.
+Between two products, calls form a chain that runs on a strip of a few rows at a time, in the
+nearest cache. A row lives in the smallest buffer that reaches all its readers. For the step
+`h = tanh(x @ W + h @ U)`, with no gradient:
+
+    phase    chain    call                     result lives in
+    before   0        x = gather(input)        CHUNK     a product reads many steps at once
+    before   1        a = x @ W                CHUNK     a later phase reads it
+    in loop  2        b = h @ U + a            STEP      `h` is read in place, in SEQUENCE
+    in loop  3        new = tanh(b)            STRIP     only this chain reads it
+    in loop  3        scatter(new), h = new    OUTER, SEQUENCE
+
+With a gradient, x, h and new would be TOKEN rows instead, which the backward program is given.
 """
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fluidc._kernels import launch, loop
-from fluidc.rows.rows import Grid, Key, Program, Row, Step, Use, Weight, is_view
-
-BEFORE, IN_LOOP, AFTER = range(3)
-_CHAIN_BYTES = 24 << 10
-# Below this many elements per call, the calls cost more than the cache misses that they avoid.
-_SMALLEST_STRIP = 2048
-_CHUNK_BYTES = 256 << 10
+from fluidc._kernels import loop
+from fluidc._kernels.calls import CallList
+from fluidc.ops.algebra.dimensions import frozen
+from fluidc.ops.algebra.steps import Key, Row, Step
+from fluidc.ops.algebra.terms import Region
+from fluidc.rows.calls import Call, calls_of
+from fluidc.rows.phases import IN_LOOP, phases_of
+from fluidc.rows.step_graph import StepGraph
 
 
 @dataclass(eq=False)
@@ -29,18 +41,6 @@ class Buffer:
     kind: int
     width: int
     key: Key | None = None
-    strip: int = 0
-    # The chains that touch it, and the first and last calls that do.
-    chains: set[tuple[int, int]] = field(default_factory=set)
-    span: tuple[int, int] = (0, 0)
-
-    def stride(self, itemsize: int) -> int:
-        """In elements: whole cache lines, and an odd number of them so that rows spread out."""
-        line = 64 // itemsize
-        if self.key is not None:
-            return self.width
-        lines = -(-self.width // line)
-        return self.width + self.width % 2 if lines == 1 else (lines | (lines >= 8)) * line
 
 
 class Place(NamedTuple):
@@ -48,247 +48,193 @@ class Place(NamedTuple):
     offset: int
 
 
-class Operand(NamedTuple):
-    """A row's elements, by their strides along a call's grid."""
+class Chain(NamedTuple):
+    """A product is a chain of its own."""
 
-    row: Row
-    offset: int
-    strides: tuple[int, ...]
+    phase: int
+    calls: list[Call]
 
 
-class Call(NamedTuple):
-    kernel: str
-    grid: Grid
-    operands: list[Operand]
-    scalars: tuple[float, ...] = ()
-    weight: Weight | None = None
+@dataclass
+class _Lifetime:
+    """The chains that touch a computed row, and the first and last calls that do."""
+
+    first: int
+    last: int = 0
+    chains: set[int] = field(default_factory=set)
 
 
 class Layout:
     """`kept` rows get a row for each token. `given` says where an earlier program left its own."""
 
     def __init__(
-        self, program: Program, kept: Collection[Row], given: Mapping[Row, Place], itemsize: int
+        self,
+        graph: StepGraph,
+        region: Region,
+        kept: Collection[Row] = (),
+        given: Mapping[Row, Place] | None = None,
     ) -> None:
-        self.itemsize, self.given = itemsize, given
-        steps = program.steps()
-        self.phases = _phases(program, steps)
-        # A row that is part of another, and where in it.
-        self.inside: dict[Row, tuple[Row, int]] = {}
-        self.roots: dict[Row, Buffer] = {}
-        self._share_memory(program, steps)
-        kept = [*kept, *(row for step in steps if step.kind == "keep" for row in step.rows)]
-        self._read_states_in_place(steps, kept)
-        self.chains = list(self._chains(steps))
-        self._choose_kinds(kept)
-        self._reuse_scratch()
-        calls = [call for _, _, chain in self.chains for call in chain]
-        self.weights = list(dict.fromkeys(call.weight for call in calls if call.weight))
-        used = (self.place(operand.row).buffer for call in calls for operand in call.operands)
-        self.buffers = list(dict.fromkeys([*used, *(self.place(row).buffer for row in kept)]))
-        self.native = self._native()
+        self.region, self._given = region, given or {}
+        steps = graph.operations()
+        phases = phases_of(graph, steps) if region.is_loop else dict.fromkeys(steps, IN_LOOP)
+        kept = [*kept, *(row for step in steps if step.type == "keep" for row in step.reads)]
+        # 1. Find the rows that are parts of others, and where in them.
+        self._inside = _shared_memory(graph, steps)
+        self._read_states_in_place(steps, phases, kept)
+        # 2. List the calls, less the copies that this has made needless.
+        self.chains = self._chains(steps, phases)
+        self.calls = [call for chain in self.chains for call in chain.calls]
+        # 3. Give each outermost row a buffer.
+        self._constants = Buffer(loop.SHARED, 0, ("constants", 0))
+        self._numbers: list[float] = []
+        self._homes: dict[Row, Place] = {}
+        self._place_computed_rows(kept)
+        self.weights = list(dict.fromkeys(call.weight for call in self.calls if call.weight))
+        rows = [*(operand.row for call in self.calls for operand in call.operands), *kept]
+        used = dict.fromkeys(self.place(row).buffer for row in rows)
+        used.pop(self._constants, None)
+        self.buffers = [*used, self._constants]
 
-    def _root(self, row: Row) -> tuple[Row, int]:
+    def _outermost(self, row: Row) -> tuple[Row, int]:
         offset = 0
-        while row in self.inside:
-            row, more = self.inside[row]
+        while row in self._inside:
+            row, more = self._inside[row]
             offset += more
         return row, offset
 
     def place(self, row: Row) -> Place:
-        root, offset = self._root(row)
-        if root in self.given:
-            return Place(self.given[root].buffer, self.given[root].offset + offset)
-        if root not in self.roots:
-            self.roots[root] = Buffer(_stored_kind(root), root.width, root.key)
-        return Place(self.roots[root], offset)
+        outermost, offset = self._outermost(row)
+        home = self._given.get(outermost) or self._homes.get(outermost)
+        if home is None:
+            home = self._homes[outermost] = self._stored_place(outermost)
+        return Place(home.buffer, home.offset + offset)
 
-    def _share_memory(self, program: Program, steps: list[Step]) -> None:
-        """Slices are views, and the parts of a concat are computed where it wants them."""
-        for step in filter(is_view, steps):
-            self.inside[step.outputs[0].row] = step.rows[0], step.detail[0] if step.detail else 0
-        for step in reversed(steps):
-            if step.kind == "concat" and step.grid[1] == 1:
-                starts = itertools.accumulate((row.width for row in step.rows), initial=0)
-                for row, start in zip(step.rows, starts, strict=False):
-                    if program.maker(row) and row not in self.inside:
-                        self.inside[row] = step.outputs[0].row, start
+    def _stored_place(self, row: Row) -> Place:
+        if row.key is None:
+            assert row.number is not None
+            self._numbers.append(row.number)
+            self._constants.width += 1
+            return Place(self._constants, len(self._numbers) - 1)
+        shared_kinds = {"captured": loop.SHARED, "d_captured": loop.PARTIAL_SUM}
+        kind = loop.SEQUENCE if row.is_own else shared_kinds.get(row.key[0], loop.OUTER)
+        return Place(Buffer(kind, row.width, row.key), 0)
 
-    def _read_states_in_place(self, steps: list[Step], kept: list[Row]) -> None:
+    def _read_states_in_place(
+        self, steps: list[Step], phases: Mapping[Step, int], kept: list[Row]
+    ) -> None:
         """A state needs no copy if all its readers run before it is overwritten."""
-        late = [s for s in steps if s.kind == "write" or self.phases[s] != IN_LOOP]
-        outlasting = {self._root(row)[0] for row in [*kept, *(r for s in late for r in s.rows)]}
+        late = [step for step in steps if step.type == "write" or phases[step] != IN_LOOP]
+        read_late = [*kept, *(row for step in late for row in step.reads)]
+        outlasting = {self._outermost(row)[0] for row in read_late}
         for step in steps:
-            if step.kind == "read" and (row := step.outputs[0].row) not in outlasting:
-                self.inside.setdefault(row, (step.rows[0], 0))
+            if step.type == "read" and step.writes[0] not in outlasting:
+                self._inside.setdefault(step.writes[0], (step.reads[0], 0))
 
-    def _chains(self, steps: list[Step]) -> Iterator[tuple[int, int, list[Call]]]:
-        """(phase, rows per strip, calls). A product is a chain of its own."""
-        ordered = sorted(steps, key=lambda step: (self.phases[step], step.kind == "write"))
-        calls = [(self.phases[step], call) for step in ordered for call in self._calls(step)]
-        for (phase, _), run in itertools.groupby(
-            calls, lambda pair: (pair[0], pair[1].weight and id(pair[1]))
-        ):
-            chain = [call for _, call in run]
-            widths = {operand.row: operand.row.width for c in chain for operand in c.operands}
-            fitting = _CHAIN_BYTES // (sum(widths.values()) * self.itemsize)
-            yield phase, max(1, fitting, _SMALLEST_STRIP // max(widths.values())), chain
+    def _chains(self, steps: list[Step], phases: Mapping[Step, int]) -> list[Chain]:
+        chains: list[Chain] = []
+        for step in sorted(steps, key=lambda step: (phases[step], step.type == "write")):
+            for call in itertools.filterfalse(self._copies_onto_itself, calls_of(step)):
+                last = chains[-1] if chains else None
+                if (
+                    last is None
+                    or last.phase != phases[step]
+                    or call.weight
+                    or last.calls[0].weight
+                ):
+                    chains.append(Chain(phases[step], []))
+                chains[-1].calls.append(call)
+        return chains
 
-    def _calls(self, step: Step) -> Iterator[Call]:
-        kind, grid = step.kind, step.grid
-        dense = [Operand(use.row, 0, _strides(grid, use)) for use in step.outputs + step.inputs]
-        cols = grid[2]
-        if is_view(step) or kind == "keep":
-            return
-        if kind in ("gather", "scatter"):
-            yield Call(kind, grid, [*dense, Operand(Row(cols, key=step.detail), 0, (0, 0, 1))])
-        elif kind in ("read", "write"):
-            if self._root(dense[0].row) != self._root(dense[1].row):
-                yield Call("copy", grid, dense)
-        elif kind == "add_to":
-            yield Call("add", grid, [dense[0], *dense])
-        elif kind == "slice":
-            start, whole = step.detail
-            yield Call("copy", grid, [dense[0], Operand(step.rows[0], start, (0, whole, 1))])
-        elif kind == "concat":
-            yield from self._concat_calls(step)
-        elif kind == "permute":
-            yield Call(
-                "copy", grid, [dense[0], Operand(step.rows[0], 0, (cols, grid[0] * cols, 1))]
-            )
-        elif kind == "product":
-            dense[1] = Operand(step.rows[0], 0, (step.rows[0].width // grid[0], 0, 1))
-            yield Call(kind, grid, dense, weight=step.detail)
-        elif kind == "matmul":
-            yield _matmul_call(step)
-        else:
-            yield Call(kind, grid, dense, step.scalars)
+    def _copies_onto_itself(self, call: Call) -> bool:
+        if call.kernel != "copy" or call.grid[:2] != (1, 1):
+            return False
+        (target, to), (source, start) = (self._outermost(o.row) for o in call.operands)
+        return target is source and to + call.operands[0].offset == start + call.operands[1].offset
 
-    def _concat_calls(self, step: Step) -> Iterator[Call]:
-        (_, mids, cols), whole, start = step.grid, step.outputs[0].row, 0
-        for row in step.rows:
-            size = row.width // mids
-            if self.inside.get(row) != (whole, start):
-                operands = [Operand(whole, start, (0, cols, 1)), Operand(row, 0, (0, size, 1))]
-                yield Call("copy", (1, mids, size), operands)
-            start += size
-
-    def _choose_kinds(self, kept: list[Row]) -> None:
-        calls = ((p, n, s, c) for n, (p, s, chain) in enumerate(self.chains) for c in chain)
-        for position, (phase, number, strip, call) in enumerate(calls):
-            for operand in call.operands:
-                buffer = self.place(operand.row).buffer
-                if buffer.kind == loop.STRIP:
-                    buffer.span = (buffer.span[0] if buffer.chains else position), position
-                    # A product takes all rows at once, so its operands cannot live in a strip.
-                    buffer.chains |= {(phase, number), (phase, -1 if call.weight else number)}
-                    buffer.strip = strip
+    def _place_computed_rows(self, kept: list[Row]) -> None:
         for row in kept:
-            if (buffer := self.place(row).buffer).kind == loop.STRIP:
-                buffer.kind = loop.TOKEN
-        for buffer in self.roots.values():
-            if buffer.kind == loop.STRIP and len(buffer.chains) > 1:
-                is_local = {phase for phase, _ in buffer.chains} == {IN_LOOP}
-                buffer.kind = loop.STEP if is_local else loop.CHUNK
-
-    def _reuse_scratch(self) -> None:
-        scratch = [(r, b) for r, b in self.roots.items() if b.kind in loop.SCRATCH_KINDS]
-        made: list[Buffer] = []
-        for root, buffer in sorted(scratch, key=lambda pair: pair[1].span):
-            for free in made:
-                is_alike = (free.kind, free.width) == (buffer.kind, buffer.width)
-                if is_alike and free.span[1] < buffer.span[0]:
-                    free.span, free.strip = buffer.span, max(free.strip, buffer.strip)
-                    self.roots[root] = free
-                    break
+            outermost, _ = self._outermost(row)
+            if outermost.maker and outermost not in self._given:
+                self._homes.setdefault(outermost, Place(Buffer(loop.TOKEN, outermost.width), 0))
+        # Scratch of one kind and width is used again once its last reader has run.
+        made: defaultdict[object, list[tuple[int, Buffer]]] = defaultdict(list)
+        for row, lifetime in self._lifetimes().items():
+            kind = self._scratch_kind(lifetime)
+            alike = made[kind, frozen(row.width)]
+            if alike and alike[0][0] < lifetime.first:
+                _, buffer = alike.pop(0)
             else:
-                made.append(buffer)
+                buffer = Buffer(kind, row.width)
+            bisect.insort(alike, (lifetime.last, buffer), key=lambda pair: pair[0])
+            self._homes[row] = Place(buffer, 0)
 
-    def _native(self) -> launch.Program:
+    def _lifetimes(self) -> dict[Row, _Lifetime]:
+        """Of the computed rows that have no place yet, in the order in which they start."""
+        lifetimes: dict[Row, _Lifetime] = {}
+        calls = ((n, call) for n, chain in enumerate(self.chains) for call in chain.calls)
+        for position, (chain, call) in enumerate(calls):
+            for operand in call.operands:
+                row, _ = self._outermost(operand.row)
+                if row.maker and row not in self._given and row not in self._homes:
+                    lifetime = lifetimes.setdefault(row, _Lifetime(position))
+                    lifetime.last = position
+                    lifetime.chains.add(chain)
+        return lifetimes
+
+    def _scratch_kind(self, lifetime: _Lifetime) -> int:
+        chains = [self.chains[number] for number in lifetime.chains]
+        # A product takes all rows at once, so its operands cannot live in a strip.
+        if len(chains) == 1 and not chains[0].calls[0].weight:
+            return loop.STRIP
+        return loop.STEP if all(chain.phase == IN_LOOP for chain in chains) else loop.CHUNK
+
+    def call_list(self) -> CallList:
+        for_kernels = self.region.dimensions.for_kernels
         numbers = {buffer: number for number, buffer in enumerate(self.buffers)}
+        weights = {weight: number for number, weight in enumerate(self.weights)}
 
         def encoded(call: Call) -> tuple[object, ...]:
-            operands = [
-                (numbers[place.buffer], place.offset + operand.offset, *operand.strides)
-                for operand in call.operands
-                for place in [self.place(operand.row)]
-            ]
-            weight = self.weights.index(call.weight) if call.weight else -1
-            return call.kernel, call.grid, call.scalars, operands, weight
+            operands = []
+            for operand in call.operands:
+                buffer, offset = self.place(operand.row)
+                sizes = map(for_kernels, (offset + operand.offset, *operand.strides))
+                operands.append((numbers[buffer], *sizes))
+            grid, scalars = ([*map(for_kernels, part)] for part in (call.grid, call.scalars))
+            weight = weights[call.weight] if call.weight else -1
+            return call.kernel, call.is_pointwise, grid, scalars, operands, weight
 
-        chunked = sum(b.stride(self.itemsize) for b in self.buffers if b.kind == loop.CHUNK)
-        return launch.Program(
-            [(b.kind, b.width, b.stride(self.itemsize), b.strip) for b in self.buffers],
-            [(phase, strip, list(map(encoded, chain))) for phase, strip, chain in self.chains],
-            min(max(_CHUNK_BYTES // (chunked * self.itemsize + 1), 48), 192),
+        def touched(chain: Chain) -> int:
+            rows = {operand.row for call in chain.calls for operand in call.operands}
+            return sum(row.width for row in rows)
+
+        return CallList(
+            [(b.kind, for_kernels(b.width), b.key is not None) for b in self.buffers],
+            [(c.phase, for_kernels(touched(c)), list(map(encoded, c.calls))) for c in self.chains],
+            list(map(for_kernels, self._numbers)),
+            self.region.dtype,
         )
 
     def multiply_adds(self, *phases: int) -> int:
         """Per token, in the products of these phases."""
-        calls = (call for phase, _, chain in self.chains if phase in phases for call in chain)
+        calls = (call for chain in self.chains if chain.phase in phases for call in chain.calls)
         return sum(call.operands[1].row.width * call.grid[2] for call in calls if call.weight)
 
     def elements(self) -> int:
         """Per token, in the other kernels."""
-        calls = (call for _, _, chain in self.chains for call in chain if not call.weight)
-        return sum(math.prod(call.grid) * len(call.operands) for call in calls)
+        return sum(math.prod(c.grid) * len(c.operands) for c in self.calls if not c.weight)
 
 
-def _stored_kind(row: Row) -> int:
-    """Computed rows start in a strip, and move out as far as their uses demand."""
-    if row.key is None:
-        return loop.STRIP
-    if row.per_sequence:
-        return loop.SEQUENCE
-    return {"captured": loop.SHARED, "d_captured": loop.PARTIAL_SUM}.get(row.key[0], loop.OUTER)
-
-
-def _strides(grid: Grid, use: Use) -> tuple[int, ...]:
-    strides, size = [], 1
-    for axis in (2, 1, 0):
-        strides.append(size if use.axes[axis] else 0)
-        size *= grid[axis] if use.axes[axis] else 1
-    return tuple(reversed(strides))
-
-
-def _matmul_call(step: Step) -> Call:
-    (folds, m, n), k = step.grid, int(step.scalars[0])
-    a = Operand(step.rows[0], 0, (m * k, *((1, m) if step.detail[0] else (k, 1))))
-    b = Operand(step.rows[1], 0, (k * n, *((1, k) if step.detail[1] else (n, 1))))
-    if n == 1:
-        # The kernel vectorises along the result's columns, so compute its transpose.
-        a, b = (x._replace(strides=(x.strides[0], x.strides[2], x.strides[1])) for x in (b, a))
-        m, n = n, m
-    out = Operand(step.outputs[0].row, 0, (m * n, n, 1))
-    return Call("matmul", (folds, m, n), [out, a, b], step.scalars)
-
-
-def _phases(program: Program, steps: list[Step]) -> dict[Step, int]:
-    """The time loop holds the steps that touch a sequence's own rows, and all between two such."""
-
-    def is_sequences(row: Row) -> bool:
-        while row.maker and is_view(row.maker):
-            row = row.maker.rows[0]
-        return row.per_sequence
-
-    pinned = {s for s in steps if any(is_sequences(use.row) for use in s.inputs + s.outputs)}
-    follows, precedes = set(pinned), set(pinned)
-    users: dict[Step | None, list[Step]] = {}
+def _shared_memory(graph: StepGraph, steps: list[Step]) -> dict[Row, tuple[Row, int]]:
+    """Slices are views. A map's results, and the parts of a concat, are computed where they go."""
+    inside: dict[Row, tuple[Row, int]] = {}
     for step in steps:
-        for maker in map(program.maker, step.rows):
-            users.setdefault(maker, []).append(step)
-            if maker in follows:
-                follows.add(step)
-    phases: dict[Step, int] = {}
+        if step.is_view:
+            inside[step.writes[0]] = step.reads[0], step.detail[0] if step.detail else 0
     for step in reversed(steps):
-        if step in follows and not precedes.isdisjoint(users.get(step, ())):
-            precedes.add(step)
-        phases[step] = IN_LOOP if step in precedes else AFTER if step in follows else BEFORE
-    for step in steps:
-        makers = [phases[maker] for maker in map(program.maker, step.rows) if maker]
-        # Moving data is cheapest next to the step that has it, or wants it, in cache.
-        if is_view(step) or step.kind in ("scatter", "add_to"):
-            phases[step] = IN_LOOP if step in pinned else max(makers, default=BEFORE)
-        elif step.kind in ("gather", "fill"):
-            phases[step] = min((phases[user] for user in users.get(step, ())), default=BEFORE)
-    return phases
+        if step.type == "store" or (step.type == "concat" and step.grid[1] == 1):
+            start = 0
+            for row in step.reads:
+                if graph.maker(row) and row not in inside:
+                    inside[row] = step.writes[0], start
+                start += row.width
+    return inside

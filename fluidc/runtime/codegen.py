@@ -17,7 +17,9 @@ from fluidc.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.ops.control.control_flow import Body
 from fluidc.ops.entropy import mix
 from fluidc.ops.registry import SAVED, Slot, parameter_name, parameters_of
-from fluidc.ops.values import SelectedRows, describe
+from fluidc.ops.values import Lod, SelectedRows, describe
+from fluidc.rows.loops import LoopCompiler
+from fluidc.rows.maps import MapCompiler
 from fluidc.runtime.flags import Options
 
 _FILENAME = "<fluidc plan>"
@@ -103,14 +105,12 @@ class _Writer:
 
     def _call(self, node: Node) -> None:
         arguments = ", ".join(self._argument(node, p) for p in parameters_of(node.op.compute)[0])
-        function = f"f{len(self.scope)}"
-        self.scope[function] = self._callable(node)
-        for slot, values in node.outputs.items():
-            lenders = node.inputs.get(node.op.lod.get(slot, ""))
-            self.lods.update(dict.fromkeys(values, self.lods[lenders[0]] if lenders else "()"))
+        function = self._constant(self._callable(node))
+        for value, lender in _lod_lenders(node).items():
+            self.lods[value] = self.lods[lender]
         targets = ", ".join(self._target(node, slot) for slot in node.op.returns) or "_"
         statement = f"{targets} = {function}({arguments})"
-        if "wanted" in node.attrs:
+        if node.wanted is not None:
             given = [v for slot, vs in node.inputs.items() if slot.startswith("d_") for v in vs]
             all_zero = " and ".join(f"{self.names[v]} is None" for v in given if v is not NOTHING)
             self.source.append(
@@ -132,11 +132,24 @@ class _Writer:
                 table = self.names if parameter == name else self.lods
                 found = [table[value] for value in node.inputs.get(slot.name, ())]
                 return f"[{', '.join(found)}]" if slot.many else (found or [table[NOTHING]])[0]
-        return {
-            "entropy": f"mix(entropy, {int(node.stream)})" if not node.bodies else "entropy",
-            "training": repr(SAVED in node.outputs),
-            "wanted": repr(node.attrs.get("wanted")),
-        }[parameter]
+        match parameter:
+            case "entropy":
+                return "entropy" if node.body else f"mix(entropy, {int(node.stream)})"
+            case "training":
+                return repr(SAVED in node.outputs)
+            case "wanted":
+                return repr(node.wanted)
+            case "recording":
+                return self._constant(node.recording)
+            case "body":
+                return self._constant(_body_function(node, self.options))
+        assert parameter == "compiler"
+        return self._constant(compiler_for(node))
+
+    def _constant(self, value: object) -> str:
+        name = f"c{len(self.scope)}"
+        self.scope[name] = value
+        return name
 
     def _target(self, node: Node, slot: Slot) -> str:
         values = node.outputs.get(slot.name.removesuffix(".lod"))
@@ -149,16 +162,50 @@ class _Writer:
         attrs = {
             key: node.attrs[key] for key in parameters_of(node.op.compute)[1] if key in node.attrs
         }
-        for key, body in attrs.items():
-            if isinstance(body, Graph):
-                captured = node.inputs["Captured"] if key == "body" else ()
-                attrs[key] = compile_graph(body, self.options, captured)
         function = functools.partial(node.op.compute, **attrs) if attrs else node.op.compute
         if self.options.check_nan_inf:
             function = _checked(function)
         if self.options.tracer:
             function = self.options.tracer(function, node.type, node.origin)
         return function
+
+
+def compiler_for(node: Node) -> LoopCompiler | MapCompiler | None:
+    if not node.is_compiled:
+        return None
+    return MapCompiler(node) if node.type == "map" else LoopCompiler(node)
+
+
+def _body_function(node: Node, options: Options) -> Body:
+    (body,), captured = node.bodies, [] if node.is_gradient else node.inputs["Captured"]
+    if not node.is_compiled:
+        return compile_graph(body, options, captured)
+    # Most compiled regions never need their general path.
+    general = functools.cache(lambda: compile_graph(body, options, captured))
+
+    def run(values: Sequence[Any], lods: Sequence[Lod], entropy: int) -> Any:
+        return general()(values, lods, entropy)
+
+    return run
+
+
+def _lod_lenders(node: Node) -> dict[Value, Value]:
+    """For each output, the input whose LoD it has; NOTHING if it has none, or computes its own."""
+    if node.type != "map":
+        return {
+            value: (node.inputs.get(node.op.lod.get(slot, "")) or [NOTHING])[0]
+            for slot, values in node.outputs.items()
+            for value in values
+        }
+    (body,), lenders = node.bodies, dict.fromkeys(node.writes, NOTHING)
+    inner_lenders: dict[Value, Value] = {}
+    for inner in body.nodes:
+        for slot, values in inner.outputs.items():
+            lender = (inner.inputs.get(inner.op.lod_source(slot) or "") or [NOTHING])[0]
+            inner_lenders[values[0]] = inner_lenders.get(lender, lender)
+    outputs = node.outputs["Out"]
+    lenders.update(zip(outputs, map(inner_lenders.__getitem__, body.results), strict=False))
+    return lenders
 
 
 def _data_reads(node: Node) -> list[Value]:
@@ -177,7 +224,11 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(result, np.ndarray) and result.dtype.kind == "f":
             if not np.isfinite(result).all():
                 kind = "NaN" if np.isnan(result).any() else "Inf"
-                raise ValueError(f"an output, {describe(result)}, contains {kind}")
+                found = np.isnan(result) if kind == "NaN" else np.isinf(result)
+                place = np.argwhere(found)[0].tolist()
+                raise ValueError(
+                    f"an output, {describe(result)}, contains {kind}, first at {place}"
+                )
         elif isinstance(result, SelectedRows) or type(result) in (list, tuple):
             for part in result:
                 check(part)

@@ -1,19 +1,23 @@
-"""What the passes and the loop compiler make of a program, in words."""
+"""What the passes and the compiler make of a program, in words."""
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.program import Program
 from fluidc.ir.graph import Graph, Node, Value
-from fluidc.ops.control.stepping import Operands, Settings
+from fluidc.ops.control.walks import Operands
 from fluidc.ops.values import Array, Lod, TensorArray
-from fluidc.rows.layout import AFTER, BEFORE, IN_LOOP, Layout
-from fluidc.rows.rows import Unsupported
+from fluidc.rows.layout import Layout
+from fluidc.rows.loops import LoopCompiler
+from fluidc.rows.maps import MapCompiler
+from fluidc.rows.phases import AFTER, BEFORE, IN_LOOP
 
-# Sizes for the axes that a program leaves unknown: primes, to match nothing by chance.
+# Sizes for the axes that a program leaves unknown, which are taken to agree with each other.
 _BATCH, _OTHER = 10007, 13
 _PHASES = {BEFORE: "before the loop", IN_LOOP: "in each step", AFTER: "after the loop"}
 
@@ -39,6 +43,8 @@ def explain(graph: Graph, changes: Sequence[tuple[str, Counter[str]]]) -> str:
         for node in inner.nodes:
             if node.type == "scan":
                 lines += _loop_lines(node)
+            elif node.type == "map":
+                lines += _map_lines(node)
             elif node.type == "loop" and not node.attrs["once"]:
                 lines.append(f"{_title(node)}: general path, as its length is not known in advance")
     return "\n".join([*lines, "After the passes:", str(graph)])
@@ -49,52 +55,70 @@ def _listed(counts: Counter[str]) -> str:
 
 
 def _title(node: Node) -> str:
-    return f"Loop {node.label}" + (f" at {node.origin}" if node.origin else "")
+    kind = "Map" if node.type == "map" else "Loop"
+    return f"{kind} {node.label}" + (f" at {node.origin}" if node.origin else "")
 
 
 def _loop_lines(node: Node) -> list[str]:
-    settings = Settings(*(node.attrs[field] for field in Settings._fields))
     try:
-        if node.attrs["compiler"] is None:
-            raise Unsupported("the pass compile_loops is off")
-        step = node.attrs["compiler"].prepare(_stand_ins(node, settings), settings)[1].step
-    except (Unsupported, ValueError) as reason:
+        if not node.is_compiled:
+            raise NoCompiledForm("the pass compile_loops is off")
+        step = LoopCompiler(node).prepare(_stand_ins(node))[0].step
+    except (NoCompiledForm, ValueError) as reason:
         return [f"{_title(node)}: general path, because {reason}"]
     lines = [f"{_title(node)}: compiled"]
     for direction, layout in (("forward", step.forward), ("backward", step.backward)):
-        lines += [f"  {direction}, {line}" for line in _layout_lines(layout)] if layout else []
+        for phase, title in _PHASES.items():
+            if layout and (calls := _calls(layout, phase)):
+                lines.append(f"  {direction}, {title}: {calls}")
     if step.weight_terms:
         lines.append(f"  weight gradients: {len(step.weight_terms)} products over all steps")
     return lines
 
 
-def _layout_lines(layout: Layout) -> list[str]:
-    lines = []
-    for phase, title in _PHASES.items():
-        chains = [
-            [call.kernel for call in calls] for own, _, calls in layout.chains if own == phase
-        ]
-        parts = [f"fused({', '.join(chain)})" if chain[1:] else chain[0] for chain in chains]
-        lines += [f"{title}: {', '.join(parts)}"] if parts else []
+def _map_lines(node: Node) -> list[str]:
+    values = node.inputs["Captured"]
+    rank = max(len(value.shape) for value in values)
+    declared = [value.shape[0] for value in values if len(value.shape) == rank]
+    batch = next((size for size in declared if size > 1), _BATCH)
+    compiled, _ = MapCompiler(node).variants.find([_stand_in(value, batch) for value in values])
+    if isinstance(compiled, str):
+        return [f"{_title(node)}: general path, because {compiled}"]
+    lines = [f"{_title(node)}: fused, on {list(compiled.region.extent or ())} rows"]
+    for direction, layout in (
+        ("forward", compiled.forward_layout),
+        ("backward", compiled.backward_layout),
+    ):
+        if layout and layout.calls:
+            lines.append(f"  {direction}: {', '.join(call.kernel for call in layout.calls)}")
     return lines
 
 
-def _stand_ins(node: Node, settings: Settings) -> Operands:
-    """Operands of the declared shapes, which take no memory."""
+def _calls(layout: Layout, phase: int) -> str:
+    chains = [[call.kernel for call in c.calls] for c in layout.chains if c.phase == phase]
+    return ", ".join(f"fused({', '.join(chain)})" if chain[1:] else chain[0] for chain in chains)
+
+
+def _stand_in(value: Value, batch: int, batch_axis: int = 0) -> Any:
+    """An operand of the declared shape, which takes no memory."""
+    if value.type != VarType.LOD_TENSOR:
+        return TensorArray()
+    shape = [
+        size if size >= 0 else batch if axis == batch_axis else _OTHER
+        for axis, size in enumerate(value.shape)
+    ]
+    return np.broadcast_to(np.zeros((), NUMPY_DTYPES[value.dtype]), shape or [1])
+
+
+def _stand_ins(node: Node) -> Operands:
     inputs = {slot: node.inputs.get(slot, []) for slot in (s.name for s in node.op.inputs)}
-    is_padded, axis = settings.layout != "sequences", int(settings.layout == "time_major")
+    is_padded, axis = node.attrs["layout"] != "sequences", int(node.attrs["layout"] == "time_major")
     declared = [v.shape[axis] for v in inputs["Inputs"] if is_padded and len(v.shape) > axis]
     declared += [v.shape[0] for v in inputs["InitialStates"] if is_padded and v.shape]
     batch = next((size for size in declared if size > 0), _BATCH)
 
     def array(value: Value, batch_axis: int = 0) -> Array:
-        if value.type != VarType.LOD_TENSOR:
-            return TensorArray()  # type: ignore[return-value]
-        sizes = [batch if i == batch_axis else _OTHER for i in range(len(value.shape))]
-        shape = [
-            size if size >= 0 else guess for size, guess in zip(value.shape, sizes, strict=True)
-        ]
-        return np.broadcast_to(np.zeros((), NUMPY_DTYPES[value.dtype]), shape or [1])
+        return _stand_in(value, batch, batch_axis)
 
     def lods(slot: str, least: int = 0) -> list[Lod]:
         return [(np.arange(batch + 1),) * max(value.lod_level, least) for value in inputs[slot]]

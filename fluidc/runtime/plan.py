@@ -149,6 +149,7 @@ class Plan:
                 feeds = ", ".join(f"'{name}'" for name in self._feeds_behind(value)[:3])
                 source = f", from feed {feeds}" if feeds else ""
                 lines.append(f"  {slot} = '{value.name}', {describe(values[value])}{source}")
+        lines += [f"  {note}" for note in getattr(error, "__notes__", ())]
         if node.origin:
             lines.append(f"  built at {node.origin}")
         # An operator's own ValueError says it all; any other is worth its traceback.
@@ -160,7 +161,7 @@ class Plan:
         for graph in self.graph.walk():
             for node in graph.nodes:
                 sources.update(dict.fromkeys(node.writes, node.reads))
-                steps = node.attrs["body"].params if "body" in node.attrs else ()
+                steps = node.body.params if node.body else ()
                 sources.update(
                     (p, [v]) for p, v in zip(steps, node.inputs.get("Inputs", ()), strict=False)
                 )

@@ -59,6 +59,7 @@ CASES = [
     ("sink_projections", projection, "+1 fc in a body"),
     ("skip_padding", unpadded, "skip_padding=True"),
     ("compile_loops", projection, ": compiled"),
+    ("fuse_maps", lambda g: layers.elu(g.floats(4, 5) * g.floats(4, 1)), ": fused, on "),
 ]
 
 
@@ -93,7 +94,7 @@ def test_a_large_table_is_updated_by_rows_to_the_same_values(optimizer):
     tables = []
     for disabled in ("", "sparsify_tables"):
         with flags(disable_passes=disabled):
-            assert ("is_sparse=True" in fluid.Executor().explain()) == (not disabled)
+            assert ("sparse=True" in fluid.Executor().explain()) == (not disabled)
             g.rng = np.random.default_rng(1)
             g.start()
             for first in (0, 4, 8):
@@ -133,7 +134,7 @@ def test_built_in_cells_fuse_their_gates_and_project_before_the_loop(cell, kerne
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (lambda x, h: layers.cumsum(x + h), "cumsum at "),
+        (lambda x, h: layers.argsort(x + h)[0], "argsort at "),
         (lambda x, h: x + h - layers.reduce_mean(h, 0, keep_dim=True), "along the batch axis"),
     ],
 )

@@ -1,6 +1,15 @@
 /* Help within a parallel loop. A thread that has no part, or is done with its own, waits on one that
    still works, and takes a share of that one's nested loops. No further parallel region is
-   opened for that. It builds on team.h. */
+   opened for that. It builds on team.h.
+
+   With three threads and two parts:
+
+       thread 0  leads part 0 ---- product: columns 0-63 ---- gates -- done, helps 1 ---- ...
+       thread 2  helps 0      ---- product: columns 64-127 ----------- helps 1 ---------- ...
+       thread 1  leads part 1 ---- product: all columns ----- gates -- product, in thirds ...
+
+   A leader posts an errand to each helper, does its own share, and takes back any errand that has
+   not been begun. */
 #include <sched.h>
 #include <stdatomic.h>
 #include <stddef.h>

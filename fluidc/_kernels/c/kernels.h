@@ -8,7 +8,7 @@
 enum { FC_OPERANDS = 14, FC_SCALARS = 4 };
 
 /* A [rows, mids, cols] view. `row` and `mid` are strides in bytes, `step` in elements.
-   A stride of 0 broadcasts. Only the kernel `matmul` takes a step above 1. */
+   A stride of 0 broadcasts. Only `matmul` and `copy_strided` take a step above 1. */
 typedef struct {
     char *data;
     ptrdiff_t row, mid, step;

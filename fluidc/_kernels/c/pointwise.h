@@ -12,13 +12,34 @@ UNARY(tanh, vtanh(x))
 UNARY(relu, at_least(x, ZERO))
 UNARY(exp, vexp(x))
 UNARY(sqrt, vsqrt(x))
-UNARY(abs, choose(x < ZERO, -x, x))
+UNARY(abs, vabs(x))
 UNARY(sign, choose(x > ZERO, splat(1), choose(x < ZERO, splat(-1), x)))
-UNARY(log, LANEWISE(LIBM(log)(x[i])))
-UNARY(sin, LANEWISE(LIBM(sin)(x[i])))
-UNARY(cos, LANEWISE(LIBM(cos)(x[i])))
-UNARY(erf, LANEWISE(LIBM(erf)(x[i])))
-UNARY(softplus, at_least(x, ZERO) + LANEWISE(LIBM(log1p)(LIBM(exp)(-LIBM(fabs)(x[i])))))
+UNARY(expm1, vexpm1(x))
+UNARY(log, vlog(x))
+UNARY(log1p, vlog1p(x))
+UNARY(softplus, at_least(x, ZERO) + vlog1p(vexp(-vabs(x))))
+UNARY(erf, verf(x))
+UNARY(sin, vsin(x))
+UNARY(cos, vcos(x))
+UNARY(asin, LANEWISE(LIBM(asin)(x[i])))
+UNARY(acos, LANEWISE(LIBM(acos)(x[i])))
+UNARY(atan, LANEWISE(LIBM(atan)(x[i])))
+UNARY(round, vround(x))
+UNARY(floor, vfloor(x))
+UNARY(ceil, -vfloor(-x))
+
+/* Python's %: the result has the divisor's sign. */
+INLINE real modulo(real x, real y) {
+    real rest = LIBM(fmod)(x, y);
+    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+}
+
+/* Python's //, which agrees with its % even where x / y rounds up to a whole number. */
+INLINE real floored_quotient(real x, real y) {
+    if (y == 0) return x / y;
+    real rest = LIBM(fmod)(x, y);
+    return LIBM(rint)((x - rest) / y) - (rest != 0 && (rest < 0) != (y < 0));
+}
 
 BINARY(add, x + y)
 BINARY(sub, x - y)
@@ -27,8 +48,17 @@ BINARY(div, x / y)
 BINARY(max, larger(x, y))
 BINARY(min, smaller(x, y))
 BINARY(pow, LANEWISE(LIBM(pow)(x[i], y[i])))
-BINARY(greater, choose(x > y, splat(1), ZERO))
-BINARY(equal, choose(x == y, splat(1), ZERO))
+BINARY(mod, LANEWISE(modulo(x[i], y[i])))
+BINARY(floordiv, LANEWISE(floored_quotient(x[i], y[i])))
+
+/* True is 1 and false is 0. */
+#define PREDICATE(name, holds) BINARY(name, choose(holds, splat(1), ZERO))
+PREDICATE(greater, x > y)
+PREDICATE(greater_equal, x >= y)
+PREDICATE(equal, x == y)
+PREDICATE(not_equal, x != y)
+PREDICATE(both, (x != ZERO) & (y != ZERO))
+PREDICATE(either, (x != ZERO) | (y != ZERO))
 
 /* x is the function's result, or for clip its input; y is the result's gradient. */
 BINARY(sigmoid_grad, y * x * (1 - x))
@@ -38,7 +68,6 @@ BINARY(clip_grad, choose((x > s0) & (x < s1), y, ZERO))
 
 BINARY(add_scaled, x + y * s0)
 TERNARY(mul_add, x * y + z)
-TERNARY(blend, x * y + (1 - x) * z)
 TERNARY(select, choose(x != ZERO, y, z))
 
 /* (r, r * h) from (the reset gate's sum, h). */
@@ -49,18 +78,21 @@ POINTWISE(gru_reset_grad, 6,
           vec r = IN(2); vec h = IN(3); vec d = IN(4); vec d_h = IN(5);
           OUT(0, d * h * r * (1 - r)); OUT(1, d * r + d_h))
 
-/* (keep, candidate, new h) from (the update gate's sum, the candidate's sum, h).
-   s0 is 1 if the gate says how much of h to keep, and -1 if it says how much to replace. */
-POINTWISE(gru_update, 6,
-          vec keep = vsigmoid(IN(3) * s0); vec candidate = vtanh(IN(4)); vec h = IN(5);
-          OUT(0, keep); OUT(1, candidate); OUT(2, keep * h + (1 - keep) * candidate))
+/* s0 is 1 if the update gate says how much of h to keep, and -1 if it says how much to replace. */
+#define SHARE(sign) (gate * (sign) + (1 - (sign)) / 2)
 
-/* The gradients of gru_update's inputs from (keep, candidate, h, d_new). */
+/* (update gate, candidate, new h) from (the gate's sum, the candidate's sum, h). With s1, the cell
+   has h twice in its formula, which turns an infinite h into NaN. */
+POINTWISE(gru_update, 6,
+          vec gate = vsigmoid(IN(3)); vec candidate = vtanh(IN(4)); vec h = IN(5);
+          OUT(0, gate); OUT(1, candidate);
+          OUT(2, s1 ? h + SHARE(-s0) * (candidate - h) : SHARE(s0) * h + SHARE(-s0) * candidate))
+
+/* The gradients of gru_update's inputs from (gate, candidate, h, d_new). */
 POINTWISE(gru_update_grad, 7,
-          vec keep = IN(3); vec candidate = IN(4); vec h = IN(5); vec d = IN(6);
-          vec d_candidate = d * (1 - keep);
-          OUT(0, d_candidate * keep * (h - candidate) * s0);
-          OUT(1, d_candidate * (1 - candidate * candidate)); OUT(2, d * keep))
+          vec gate = IN(3); vec candidate = IN(4); vec h = IN(5); vec d = IN(6);
+          OUT(0, d * (h - candidate) * s0 * gate * (1 - gate));
+          OUT(1, d * SHARE(-s0) * (1 - candidate * candidate)); OUT(2, d * SHARE(s0)))
 
 /* (input, candidate, forget and output gates, new c, new h) from (the four sums, c).
    s0 is the forget bias. */

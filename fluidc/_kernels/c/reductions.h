@@ -24,8 +24,25 @@ enum { RUN = 32 };
 
 LINE_KERNEL(sum_cols, 2, *line[0] = LINE_SUM(IN(1)) * s0;)
 LINE_KERNEL(sum_squares, 2, *line[0] = LINE_SUM(IN(1) * IN(1));)
-LINE_KERNEL(max_cols, 2, real has_nan = LINE_SUM(choose(IN(1) != IN(1), splat(NAN), ZERO));
-            *line[0] = LINE_MAX(IN(1)) + has_nan;)
+
+#define NAN_IF_ANY LINE_SUM(choose(IN(1) != IN(1), splat(NAN), ZERO))
+LINE_KERNEL(max_cols, 2, *line[0] = LINE_MAX(IN(1)) + NAN_IF_ANY;)
+LINE_KERNEL(min_cols, 2, *line[0] = NAN_IF_ANY - LINE_MAX(-IN(1));)
+LINE_KERNEL(prod_cols, 2, real product = 1;
+            for (ptrdiff_t j = 0; j < cols; j++) product *= line[1][j * view[1].step];
+            *line[0] = product;)
+
+/* With s0, each sum leaves out its own element; with s1, the sums start at the line's end. */
+LINE_KERNEL(cumsum, 2, double total = 0; for (ptrdiff_t i = 0; i < cols; i++) {
+    const ptrdiff_t j = s1 ? cols - 1 - i : i;
+    const double before = total;
+    total += line[1][j * view[1].step];
+    line[0][j] = s0 ? before : total;
+})
+
+/* Unlike all others, both operands may have any step. */
+LINE_KERNEL(copy_strided, 2, for (ptrdiff_t j = 0; j < cols; j++)
+                                 line[0][j * view[0].step] = line[1][j * view[1].step];)
 
 /* Adds `count` lines, `stride` bytes apart, to `totals`. */
 INLINE void add_lines(double *totals, const char *first, ptrdiff_t stride, ptrdiff_t step,
@@ -68,8 +85,25 @@ static void sum_mids_kernel(const fc_call *call) {
         }
 }
 
+/* Adds all rows, of one line each, to the output: one line of doubles. */
+static void add_rows_kernel(const fc_call *call) {
+    double *totals = (double *)call->operands[0].data;
+    const fc_operand in = call->operands[1];
+    if (call->cols == 1 && in.row == sizeof(real)) {
+        const ptrdiff_t cols = call->rows;
+        *totals += LINE_SUM(load((const real *)in.data + j, n));
+    } else {
+        add_lines(totals, in.data, in.row, in.step, call->rows, call->cols);
+    }
+}
+
 /* The output has a mid stride of 0, so every line of a row lands on the same one. */
-LINE_KERNEL(max_mids, 2, EACH_VECTOR(OUT(0, mid ? larger(IN(1), load(line[0] + j, n)) : IN(1))))
+#define ACROSS_MIDS(name, combined) \
+    LINE_KERNEL(name, 2, EACH_VECTOR(vec x = IN(1); vec y = mid ? load(line[0] + j, n) : x; \
+                                     OUT(0, mid ? combined : x)))
+ACROSS_MIDS(max_mids, larger(x, y))
+ACROSS_MIDS(min_mids, smaller(x, y))
+ACROSS_MIDS(prod_mids, x * y)
 
 /* As in Fluid, no class counts as further behind the best one than this. No probability is then 0,
    so its logarithm and that one's gradient are finite. */

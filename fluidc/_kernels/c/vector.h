@@ -141,3 +141,17 @@ INLINE vec vsqrt(vec x) {
     return LANEWISE(LIBM(sqrt)(x[i]));
 #endif
 }
+
+INLINE vec vabs(vec x) { return choose(splat(-0.0), (vec){0}, x); }
+INLINE vec with_sign_of(vec x, vec size) { return choose(splat(-0.0), x, size); }
+
+/* Halves go to the even neighbour. From 1 / epsilon on, every number is whole. */
+INLINE vec vround(vec x) {
+    const real whole = sizeof(real) == 4 ? 1 / FLT_EPSILON : 1 / DBL_EPSILON;
+    return choose(vabs(x) < whole, with_sign_of(x, (vabs(x) + whole) - whole), x);
+}
+
+INLINE vec vfloor(vec x) {
+    vec nearest = vround(x);
+    return choose(nearest > x, nearest - 1, nearest);
+}

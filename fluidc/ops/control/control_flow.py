@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc.ops.control.gradients import add_gradients
+from fluidc.ops.control.gradients import GradientSum
 from fluidc.ops.entropy import mix
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.values import Array, Lod, describe
@@ -17,11 +17,14 @@ Residuals = tuple[list[Any], list[Lod]]
 
 
 class Recording(NamedTuple):
-    """How a loop is differentiated. Its body returns residuals after `results` proper results."""
+    """How a body is differentiated. It returns residuals after `results` proper results."""
 
     results: int
-    captured: list[Any]
-    sources: list[Any]
+    # The positions of the results that get a gradient.
+    seeded: frozenset[int]
+    # The params and captured values whose gradients are wanted.
+    sources: frozenset[object]
+    # The names of the variables that no gradient passes through.
     stopped: frozenset[str]
 
 
@@ -51,10 +54,10 @@ def loop(
     captured: list[Any],
     captured_lod: list[Lod],
     entropy: int,
-    *,
     body: Body,
+    recording: Recording | None,
+    *,
     once: bool,
-    recording: Recording | None = None,
 ) -> tuple[list[Any], list[Lod], list[Residuals]]:
     """`body` maps the carried values to new ones and the next condition; a branch takes none."""
     count, step, saved = len(carried), 0, []
@@ -62,7 +65,12 @@ def loop(
         given, lods = (
             (captured, captured_lod) if once else (carried + captured, carried_lod + captured_lod)
         )
-        results, result_lods = body(given, lods, mix(entropy, step))
+        try:
+            results, result_lods = body(given, lods, mix(entropy, step))
+        except Exception as error:
+            if not once:
+                error.add_note(f"in step {step} of the loop, counted from 0")
+            raise
         carried, carried_lod, step = results[:count], result_lods[:count], step + 1
         if recording:
             saved.append((results[recording.results :], result_lods[recording.results :]))
@@ -81,24 +89,25 @@ def run_reverse(
     return body_gradient(d_results + values, no_lods + lods, entropy)[0]
 
 
-@loop.gradient("Carried Captured")
+@loop.gradient("Carried Captured", partial="Captured")
 def loop_grad(
     d_out: list[Any],
     saved: list[Residuals],
     captured_shape: list[Any],
     entropy: int,
+    body: Body,
     *,
-    body_gradient: Body,
     once: bool,
 ) -> tuple[list[Any], list[Any]]:
     params = 0 if once else len(d_out)
-    d_captured: list[Any] = [None] * len(captured_shape)
+    d_captured = [GradientSum() for _ in captured_shape]
     for step in reversed(range(len(saved))):
         d_results = d_out if once else [*d_out, None]
-        found = run_reverse(body_gradient, d_results, saved[step], mix(entropy, step))
+        found = run_reverse(body, d_results, saved[step], mix(entropy, step))
         d_out = [None] * len(d_out) if once else found[:params]
-        d_captured = list(map(add_gradients, d_captured, found[params:]))
-    return d_out, d_captured
+        for total, part in zip(d_captured, found[params:], strict=True):
+            total.add(part)
+    return d_out, [total.result() for total in d_captured]
 
 
 def _like_first(x: list[Spec]) -> Spec:

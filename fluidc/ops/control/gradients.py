@@ -1,12 +1,18 @@
-"""The operators that differentiation itself is made of. A gradient of None is all zeros."""
+"""The operators that differentiation itself is made of. A gradient of None is all zeros.
 
+The gradient of a slice, a gather or a lookup holds only what was read, as Pieces or SelectedRows.
+It stays so until all reads of its source are added up, so that each costs its own size.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense
+from fluidc._kernels import dense, rowwise
+from fluidc.ops.algebra import pointwise
 from fluidc.ops.registry import operator
-from fluidc.ops.values import Array, SelectedRows, Shape, describe
+from fluidc.ops.values import Array, ArrayGradient, Pieces, SelectedRows, Shape, describe
 
 
 @operator("backward", "Targets* Seeds*? Sources*", "Gradients*")
@@ -35,28 +41,81 @@ def seed_gradient(x: Array, seed: Array | None) -> Array:
     return seed.astype(x.dtype, copy=False)
 
 
+class GradientSum:
+    """Adds up gradients of any kind, each at the cost of its own size."""
+
+    __slots__ = ("_dense", "_is_own", "_items", "_pieces", "_rows")
+
+    def __init__(self) -> None:
+        self._dense: Array | None = None
+        # Whether `_dense` was made here, and so may be added to in place.
+        self._is_own = False
+        self._rows: list[SelectedRows] = []
+        self._pieces: list[Pieces] = []
+        self._items: ArrayGradient | None = None
+
+    def add(self, part: Any) -> None:
+        if part is None:
+            return
+        if isinstance(part, SelectedRows):
+            self._rows.append(part)
+        elif isinstance(part, Pieces):
+            self._pieces.append(part)
+        elif isinstance(part, dict):
+            self._items = items = self._items or {}
+            for position, item in part.items():
+                items[position] = sum_of((items.get(position), item))
+        elif self._dense is None:
+            self._dense = part
+        elif self._is_own and dense.is_compiled_dtype(part) and part.shape == self._dense.shape:
+            rowwise.elementwise("add", (self._dense, part), (), (self._dense,))
+        else:
+            self._dense = np.ascontiguousarray(pointwise.add(self._dense, part))
+            self._is_own = True
+
+    def result(self, whole: bool = False) -> Any:
+        """Unless it must be `whole`, a sum of parts alone stays in parts."""
+        if self._rows:
+            rows = self._rows[0] if len(self._rows) == 1 else _joined(self._rows)
+            self._rows = []
+            if self._dense is None and not self._pieces and not whole:
+                return rows
+            self.add(rows.to_dense())
+        if self._pieces:
+            pieces = self._pieces[0]._replace(
+                parts=[p for each in self._pieces for p in each.parts]
+            )
+            self._pieces = []
+            if self._dense is None and not whole:
+                return pieces
+            self.add(pieces.to_dense())
+        return self._dense if self._items is None else self._items
+
+
+def _joined(parts: list[SelectedRows]) -> SelectedRows:
+    rows, values = (
+        np.concatenate([p.rows for p in parts]),
+        np.concatenate([p.values for p in parts]),
+    )
+    return SelectedRows(rows, values, parts[0].height)
+
+
+def sum_of(parts: Iterable[Any], whole: bool = False) -> Any:
+    total = GradientSum()
+    for part in parts:
+        total.add(part)
+    return total.result(whole)
+
+
 def add_gradients(a: Any, b: Any) -> Any:
-    """The sum of two gradients of any kind."""
     if a is None or b is None:
         return b if a is None else a
-    if isinstance(a, dict):
-        return {**a, **{position: add_gradients(a.get(position), g) for position, g in b.items()}}
-    if isinstance(a, SelectedRows) and isinstance(b, SelectedRows):
-        rows, values = np.concatenate([a.rows, b.rows]), np.concatenate([a.values, b.values])
-        return SelectedRows(rows, values, a.height)
-    a, b = (g.to_dense() if isinstance(g, SelectedRows) else g for g in (a, b))
-    return dense.add(a, b)
+    return sum_of((a, b))
 
 
 @operator("accumulate", "X*", internal=True)
-def accumulate(x: list[Any]) -> Any:
-    if all(isinstance(part, SelectedRows) for part in x):
-        rows, values = np.concatenate([p.rows for p in x]), np.concatenate([p.values for p in x])
-        return SelectedRows(rows, values, x[0].height)
-    total = None
-    for part in x:
-        total = add_gradients(total, part)
-    return total
+def accumulate(x: list[Any], *, whole: bool) -> Any:
+    return sum_of(x, whole)
 
 
 @operator("gradient_of", "X Gradient?", lod="X", internal=True)
@@ -66,4 +125,6 @@ def gradient_of(x: Array, gradient: Any, *, sparse: bool) -> Any:
         return SelectedRows(np.zeros(0, np.int64), x[:0].copy(), len(x))
     if gradient is None:
         return np.zeros(x.shape, x.dtype)
-    return gradient.to_dense() if isinstance(gradient, SelectedRows) and not sparse else gradient
+    if isinstance(gradient, Pieces) or (isinstance(gradient, SelectedRows) and not sparse):
+        return gradient.to_dense()
+    return gradient

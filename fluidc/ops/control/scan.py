@@ -11,20 +11,20 @@ import numpy as np
 
 from fluidc.graph.dtypes import as_numpy_dtype
 from fluidc.ops.control.control_flow import Body, Recording
-from fluidc.ops.control.stepping import (
+from fluidc.ops.control.stepping import run_stepwise
+from fluidc.ops.control.walks import (
     LAYOUTS,
     Gradients,
     Operands,
     Results,
     Settings,
-    run_stepwise,
 )
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.values import Array, Lod, innermost_offsets
 
 
-class Compiler(Protocol):
-    def run(self, operands: Operands, settings: Settings, entropy: int) -> Results | None:
+class LoopRunner(Protocol):
+    def run(self, operands: Operands, entropy: int) -> Results | None:
         """The loop's results from native code; None if it must run step by step."""
 
 
@@ -76,6 +76,9 @@ def rnn_memory_helper_grad(d_out: Array) -> Array:
     return d_out
 
 
+rnn_memory_helper.row_rule(any_dtype=True)(lambda x: x)
+
+
 def _state_spec(*, shape: list[int], dtype: int) -> Spec:
     return Spec((-1, *shape), dtype, 0)
 
@@ -109,18 +112,19 @@ def scan(
     captured: list[Any],
     captured_lod: list[Lod],
     entropy: int,
-    *,
     body: Body,
+    recording: Recording | None,
+    compiler: LoopRunner | None,
+    *,
     layout: str,
     reverse: bool = False,
     hold_outputs: bool = False,
     presorted: Sequence[int] = (),
     level: int = 0,
+    unread_padding: bool = False,
     skip_padding: bool = False,
-    recording: Recording | None = None,
-    compiler: Compiler | None = None,
 ) -> Results:
-    """See `stepping.Settings` for the attributes."""
+    """See `walks.Settings` for the attributes."""
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {LAYOUTS}, but is '{layout}'")
     operands = Operands(
@@ -135,18 +139,20 @@ def scan(
         captured,
         captured_lod,
     )
-    settings = Settings(layout, reverse, hold_outputs, presorted, level, skip_padding, recording)
-    results = compiler and compiler.run(operands, settings, entropy)
-    return results or run_stepwise(body, operands, settings, entropy)
+    if compiler and (results := compiler.run(operands, entropy)):
+        return results
+    settings = Settings(
+        layout, reverse, hold_outputs, presorted, level, unread_padding, skip_padding
+    )
+    return run_stepwise(body, operands, settings, recording, entropy)
 
 
-@scan.gradient("Inputs InitialStates StaticInputs Carried Captured")
+@scan.gradient("Inputs InitialStates StaticInputs Carried Captured", partial="Captured")
 def scan_grad(
     d_outputs: list[Array | None],
     d_final_states: list[Array | None],
     d_carried_out: list[Any],
     saved: Any,
-    *,
-    body_gradient: Body,
+    body: Body,
 ) -> Gradients:
-    return saved.backward(d_outputs, d_final_states, d_carried_out, body_gradient)
+    return saved.backward(d_outputs, d_final_states, d_carried_out, body)

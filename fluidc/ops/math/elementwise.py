@@ -6,26 +6,31 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense, rowwise
+from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import VarType
-from fluidc.ops.math.reductions import summed, truncated_quotient, verdict_spec
+from fluidc.ops.algebra import pointwise
+from fluidc.ops.algebra.axes import line_total, sum_to_shape
+from fluidc.ops.algebra.formulas import formula, of_one_shape
+from fluidc.ops.algebra.primitives import Pointwise, Tensor
+from fluidc.ops.algebra.terms import Term
+from fluidc.ops.math.reductions import truncated_quotient, verdict_spec
 from fluidc.ops.operands import check_same_dtype, dense_form, numeric
-from fluidc.ops.registry import OpDef, Spec, Wanted, operator
+from fluidc.ops.registry import Spec, Wanted, operator
 from fluidc.ops.sizes import shapes_agree
 from fluidc.ops.values import Array, SelectedRows, Shape
 
-Binary = Callable[[Array, Array], Array]
+Binary = Callable[[Tensor, Tensor], Tensor]
 Gradients = tuple[Array | None, Array | None]
-# Below this many elements, one thread is enough and NumPy's call is the cheaper.
-_THREADED_SIZE = 32_768
 
 
-@lru_cache(maxsize=4096)
-def aligned_shapes(x_shape: Shape, y_shape: Shape, axis: int) -> tuple[Shape, Shape]:
-    """Both shapes at one rank, ready for NumPy's broadcasting. A size of -1 fits any other.
+def _mismatch(x_shape: Shape, y_shape: Shape, axis: int) -> ValueError:
+    return ValueError(
+        f"the shapes {list(x_shape)} and {list(y_shape)} do not broadcast with axis={axis}"
+    )
 
-    The shorter one starts at `axis` of the longer; with -1 they end together.
-    """
+
+def _at_one_rank(x_shape: Shape, y_shape: Shape, axis: int) -> tuple[Shape, Shape]:
+    """The shorter one starts at `axis` of the longer; with -1 they end together."""
     if x_shape == y_shape:
         return x_shape, y_shape
     swapped = len(x_shape) < len(y_shape)
@@ -33,15 +38,18 @@ def aligned_shapes(x_shape: Shape, y_shape: Shape, axis: int) -> tuple[Shape, Sh
     rank = len(longer)
     start = rank - len(shorter) if axis == -1 else axis
     padded = (1,) * min(start, rank) + shorter + (1,) * rank
-    if (
-        not 0 <= start <= rank
-        or any(size != 1 for size in padded[rank:])
-        or any(a != b and not {a, b} & {1, -1} for a, b in zip(longer, padded, strict=False))
-    ):
-        raise ValueError(
-            f"the shapes {list(x_shape)} and {list(y_shape)} do not broadcast with axis={axis}"
-        )
+    if not 0 <= start <= rank or any(size != 1 for size in padded[rank:]):
+        raise _mismatch(x_shape, y_shape, axis)
     return (padded[:rank], longer) if swapped else (longer, padded[:rank])
+
+
+@lru_cache(maxsize=4096)
+def aligned_shapes(x_shape: Shape, y_shape: Shape, axis: int) -> tuple[Shape, Shape]:
+    """Both shapes at one rank, ready for NumPy's broadcasting. A size of -1 fits any other."""
+    shapes = _at_one_rank(x_shape, y_shape, axis)
+    if any(a != b and not {a, b} & {1, -1} for a, b in zip(*shapes, strict=True)):
+        raise _mismatch(x_shape, y_shape, axis)
+    return shapes
 
 
 def broadcast_shape(x_shape: Shape, y_shape: Shape, axis: int) -> Shape:
@@ -56,64 +64,13 @@ def _aligned(x: Array, y: Array, axis: int) -> tuple[Array, Array]:
     return x.reshape(x_shape), y.reshape(y_shape)
 
 
-def _operands(x: Any, y: Any, axis: int) -> tuple[Array, Array]:
-    if not (type(x) is type(y) is np.ndarray and x.dtype is y.dtype and x.dtype.char != "?"):
-        x, y = numeric(x), numeric(y)
-        check_same_dtype(x, y)
-    return _aligned(x, y, axis)
-
-
-def _threaded(kernel: str, small: np.ufunc) -> Binary:
-    def compute(x: Array, y: Array) -> Array:
-        if (
-            x.size >= _THREADED_SIZE
-            and x.shape == y.shape
-            and dense.is_compiled_dtype(x)
-            and x.flags.c_contiguous
-            and y.flags.c_contiguous
-        ):
-            return rowwise.elementwise(kernel, (x, y))
-        return small(x, y)
-
-    return compute
-
-
-add = _threaded("add", np.add)
-subtract = _threaded("sub", np.subtract)
-multiply = _threaded("mul", np.multiply)
-
-
-def _division(of_floats: Binary, of_integers: Binary) -> Binary:
-    def compute(x: Array, y: Array) -> Array:
-        if x.dtype.kind == "f":
-            return of_floats(x, y)
-        if x.size and not y.all():
-            raise ValueError("an integer is divided by zero")
-        return of_integers(x, y)
-
-    return compute
+def _aligned_terms(x: Term, y: Term, axis: int) -> tuple[Term, Term]:
+    x_shape, y_shape = _at_one_rank(x.shape, y.shape, axis)
+    return x.reshape(x_shape), y.reshape(y_shape)
 
 
 def _broadcast_spec(x: Spec, y: Spec, *, axis: int) -> Spec:
     return Spec(broadcast_shape(x.shape, y.shape, axis))
-
-
-def _arithmetic(name: str, function: Binary) -> OpDef:
-    @operator("elementwise_" + name, "X Y", infer=_broadcast_spec, lod="X")
-    def compute(x: Array, y: Array, *, axis: int = -1) -> Array:
-        return function(*_operands(x, y, axis))
-
-    return compute
-
-
-elementwise_add = _arithmetic("add", add)
-elementwise_sub = _arithmetic("sub", subtract)
-elementwise_max = _arithmetic("max", np.maximum)
-elementwise_min = _arithmetic("min", np.minimum)
-elementwise_pow = _arithmetic("pow", np.power)
-elementwise_div = _arithmetic("div", _division(np.divide, truncated_quotient))
-elementwise_mod = _arithmetic("mod", _division(np.mod, np.mod))
-_arithmetic("floordiv", _division(np.floor_divide, np.floor_divide))
 
 
 def _product_spec(x: Spec, y: Spec, *, axis: int) -> Spec:
@@ -122,107 +79,104 @@ def _product_spec(x: Spec, y: Spec, *, axis: int) -> Spec:
     return spec._replace(type=x.type) if stays_sparse else spec
 
 
-@operator("elementwise_mul", "X Y", infer=_product_spec, lod="X")
-def elementwise_mul(x: Any, y: Any, *, axis: int = -1) -> Array | SelectedRows:
-    if type(x) is SelectedRows and type(y) is np.ndarray and y.shape == (1,):
-        return x._replace(values=multiply(*_operands(x.values, y, -1)))
-    return multiply(*_operands(x, y, axis))
+def _arithmetic(primitive: Pointwise, of_integers: Binary | None = None) -> None:
+    """Declare `elementwise_<name>`. `of_integers` is for the operators that divide."""
+    is_product = primitive is pointwise.multiply
+    infer = _product_spec if is_product else _broadcast_spec
 
+    @operator("elementwise_" + primitive.name, "X Y", infer=infer, lod="X")
+    def compute(x: Any, y: Any, *, axis: int = -1) -> Any:
+        if not (type(x) is type(y) is np.ndarray and x.dtype is y.dtype and x.dtype.char != "?"):
+            if is_product and type(x) is SelectedRows and getattr(y, "shape", ()) == (1,):
+                return x._replace(values=compute(x.values, y))
+            x, y = numeric(x), numeric(y)
+            check_same_dtype(x, y)
+        operands = (x, y) if x.shape == y.shape else _aligned(x, y, axis)
+        if of_integers is None or x.dtype.kind == "f":
+            return primitive.compute(operands)
+        if x.size and not y.all():
+            raise ValueError("an integer is divided by zero")
+        return of_integers(*operands)
 
-@lru_cache(maxsize=4096)
-def _stretched_axes(shape: Shape, full: Shape) -> tuple[int, ...]:
-    return tuple(axis for axis, size in enumerate(shape) if size != full[axis])
+    @compute.row_rule(maps=True)
+    def rows(x: Term, y: Term, *, axis: int) -> Term:
+        return primitive(*_aligned_terms(x, y, axis))
 
+    def of_shapes(
+        x_shape: Shape, y_shape: Shape, d_out: Array, wanted: Wanted, *, axis: int, **known: Array
+    ) -> Gradients:
+        found: list[Any] = [None, None]
+        for position, aligned in enumerate(aligned_shapes(x_shape, y_shape, axis)):
+            if wanted[position]:
+                full = primitive.gradient(position, d=d_out, **known)
+                found[position] = sum_to_shape(full, aligned).reshape((x_shape, y_shape)[position])
+        return found[0], found[1]
 
-def sum_to_shape(full: Array, aligned: Shape, shape: Shape) -> Array:
-    """The gradient of a tensor of `shape`, which was viewed as `aligned` and then broadcast."""
-    if full.shape != aligned:
-        full = summed(full, _stretched_axes(aligned, full.shape))
-    return full.reshape(shape)
-
-
-@elementwise_add.gradient("X Y")
-def elementwise_add_grad(
-    x_shape: Shape, y_shape: Shape, d_out: Array, wanted: Wanted, *, axis: int
-) -> Gradients:
-    if x_shape == y_shape:
-        return d_out, d_out
-    x_aligned, y_aligned = aligned_shapes(x_shape, y_shape, axis)
-    d_x = sum_to_shape(d_out, x_aligned, x_shape) if wanted[0] else None
-    return d_x, sum_to_shape(d_out, y_aligned, y_shape) if wanted[1] else None
-
-
-@elementwise_sub.gradient("X Y")
-def elementwise_sub_grad(
-    x_shape: Shape, y_shape: Shape, d_out: Array, wanted: Wanted, *, axis: int
-) -> Gradients:
-    d_x, d_y = elementwise_add_grad(x_shape, y_shape, d_out, wanted, axis=axis)
-    return d_x, -d_y if wanted[1] else None
-
-
-def _declare_gradient(
-    definition: OpDef,
-    in_x: Callable[[Array, Array, Array], Array],
-    in_y: Callable[[Array, Array, Array], Array],
-) -> None:
-    """`in_x` and `in_y` give the gradients at the result's shape, from `(x, y, d_out)`."""
-
-    @definition.gradient("X Y")
-    def gradient(x: Array, y: Array, d_out: Array, wanted: Wanted, *, axis: int) -> Gradients:
+    def of_values(x: Array, y: Array, d_out: Array, wanted: Wanted, *, axis: int) -> Gradients:
         x, y = dense_form(x), dense_form(y)
         a, b = _aligned(x, y, axis)
-        d_x = sum_to_shape(in_x(a, b, d_out), a.shape, x.shape) if wanted[0] else None
-        return d_x, sum_to_shape(in_y(a, b, d_out), b.shape, y.shape) if wanted[1] else None
+        return of_shapes(x.shape, y.shape, d_out, wanted, axis=axis, x=a, y=b)
+
+    if any(primitive.gradients):
+        # A sum's gradient keeps neither operand alive.
+        compute.gradient("X Y")(of_shapes if primitive.needs == {"d"} else of_values)
 
 
-_declare_gradient(elementwise_mul, lambda x, y, d: multiply(d, y), lambda x, y, d: multiply(d, x))
-_declare_gradient(elementwise_div, lambda x, y, d: d / y, lambda x, y, d: -(d / y) * (x / y))
-_declare_gradient(elementwise_mod, lambda x, y, d: d, lambda x, y, d: -d * (x // y))
-# As in Fluid, a tie gives the gradient to y.
-_declare_gradient(
-    elementwise_max, lambda x, y, d: np.where(x > y, d, 0), lambda x, y, d: np.where(x > y, 0, d)
-)
-_declare_gradient(
-    elementwise_min, lambda x, y, d: np.where(x < y, d, 0), lambda x, y, d: np.where(x < y, 0, d)
-)
-_declare_gradient(
-    elementwise_pow,
-    lambda x, y, d: d * np.where(y == 0, 0, y * x ** (y - 1)),
-    lambda x, y, d: d * np.where(x == 0, 0, x**y * np.log(x)),
-)
+_arithmetic(pointwise.add)
+_arithmetic(pointwise.subtract)
+_arithmetic(pointwise.multiply)
+_arithmetic(pointwise.maximum)
+_arithmetic(pointwise.minimum)
+_arithmetic(pointwise.power)
+_arithmetic(pointwise.divide, truncated_quotient)
+_arithmetic(pointwise.modulo, np.mod)
+_arithmetic(pointwise.floor_divide, np.floor_divide)
 
 
 def _boolean_spec(x: Spec, y: Spec, *, axis: int) -> Spec:
     return Spec(broadcast_shape(x.shape, y.shape, axis), VarType.BOOL)
 
 
-def _predicate(type: str, function: np.ufunc) -> None:
+def _are_comparable(x: Tensor, y: Tensor) -> bool:
+    return x.dtype == y.dtype or x.dtype.kind == y.dtype.kind == "i"
+
+
+def _predicate(type: str, holds: Binary) -> None:
     @operator(type, "X Y", infer=_boolean_spec, lod="X")
     def compute(x: Array, y: Array, *, axis: int = -1) -> Array:
         x, y = dense_form(x), dense_form(y)
-        if not x.dtype.kind == y.dtype.kind == "i":
+        if not _are_comparable(x, y):
             check_same_dtype(x, y)
-        return function(*_aligned(x, y, axis))
+        return holds(*_aligned(x, y, axis))
+
+    @compute.row_rule(any_dtype=True, maps=True)
+    def rows(x: Term, y: Term, *, axis: int) -> Term:
+        if not _are_comparable(x, y):
+            raise NoCompiledForm("its operands differ in dtype")
+        return holds(*_aligned_terms(x, y, axis))
 
 
-_predicate("equal", np.equal)
-_predicate("not_equal", np.not_equal)
-_predicate("less_than", np.less)
-_predicate("less_equal", np.less_equal)
-_predicate("greater_than", np.greater)
-_predicate("greater_equal", np.greater_equal)
-_predicate("logical_and", np.logical_and)
-_predicate("logical_or", np.logical_or)
-_predicate("logical_xor", np.logical_xor)
+_predicate("equal", pointwise.equal)
+_predicate("not_equal", pointwise.not_equal)
+_predicate("less_than", lambda x, y: x < y)
+_predicate("less_equal", lambda x, y: x <= y)
+_predicate("greater_than", lambda x, y: x > y)
+_predicate("greater_equal", lambda x, y: x >= y)
+_predicate("logical_and", pointwise.both)
+_predicate("logical_or", pointwise.either)
+_predicate("logical_xor", lambda x, y: pointwise.not_equal(_is_false(x), _is_false(y)))
 
 
-def _negation_spec(x: Spec) -> Spec:
-    return Spec(x.shape, VarType.BOOL)
+def _is_false(x: Tensor) -> Tensor:
+    return pointwise.equal(x, 0)
 
 
-@operator("logical_not", infer=_negation_spec, lod="X")
+@operator("logical_not", infer=lambda x: Spec(x.shape, VarType.BOOL), lod="X")
 def logical_not(x: Array) -> Array:
-    return np.logical_not(dense_form(x))
+    return _is_false(dense_form(x))
+
+
+logical_not.row_rule(any_dtype=True, maps=True)(_is_false)
 
 
 def check_same_shape(x: Shape, y: Shape) -> None:
@@ -246,12 +200,7 @@ def _dot_spec(x: Spec, y: Spec) -> Spec:
     return Spec((*x.shape[:-1], 1))
 
 
-@operator("dot", "X Y", infer=_dot_spec)
-def dot(x: Array, y: Array) -> Array:
-    check_same_shape(x.shape, y.shape)
-    return summed(multiply(*_operands(x, y, -1)), (x.ndim - 1,))
-
-
-@dot.gradient("X Y")
-def dot_grad(x: Array, y: Array, d_out: Array, wanted: Wanted) -> Gradients:
-    return d_out * y if wanted[0] else None, d_out * x if wanted[1] else None
+@formula("dot", "X Y", differentiable="X Y", integers=True, infer=_dot_spec, lod="")
+def dot(x: Tensor, y: Tensor) -> Tensor:
+    x, y = of_one_shape(x, y)
+    return line_total(x * y)

@@ -1,10 +1,17 @@
 """Matrix products."""
 
+import functools
 import math
 
 import numpy as np
 
 from fluidc._kernels import dense, rowwise
+from fluidc.errors import NoCompiledForm
+from fluidc.ops.algebra import pointwise, steps
+from fluidc.ops.algebra.axes import line_total, sum_to_shape
+from fluidc.ops.algebra.primitives import PRIMITIVES
+from fluidc.ops.algebra.steps import Row, Weight
+from fluidc.ops.algebra.terms import Term, row_shape
 from fluidc.ops.registry import Spec, Wanted, operator
 from fluidc.ops.values import Array, Shape
 
@@ -56,6 +63,51 @@ def mul_grad(
     return _affine_grad(x, y, d_out, wanted, x_num_col_dims, y_num_col_dims)
 
 
+def _parts_of(row: Row) -> list[Row]:
+    """The rows that were concatenated to make this one."""
+    parts, pending = [], [row]
+    while pending:
+        row = pending.pop()
+        if row.maker and row.maker.type == "concat" and row.maker.grid[1] == 1:
+            pending += reversed(row.maker.reads)
+        else:
+            parts.append(row)
+    return parts
+
+
+def _times_weight(x: Term, row_axes: int, matrix: Term, transposed: bool = False) -> Term:
+    if matrix.has_rows or matrix.row.key is None or matrix.ndim != 2:
+        raise NoCompiledForm("its weight must be one matrix for all sequences and steps")
+    if not 0 < row_axes < x.ndim:
+        raise NoCompiledForm("the factors' shapes do not fit")
+    x = x if x.has_rows else x.per_row()
+    folds, depth = x.around(row_axes)[0], math.prod(x.shape[row_axes:])
+    height, cols = map(int, matrix.shape[::-1] if transposed else matrix.shape)
+    if height != depth:
+        raise NoCompiledForm("the factors' shapes do not fit")
+    if cols == 1:
+        return line_total(x.reshape((*x.shape[:row_axes], depth)) * matrix.reshape((height,)))
+    # A product with concat([x, h]) is a sum of products, of which x's needs no state.
+    products, start = [], 0
+    for part in _parts_of(x.row) if folds == 1 else [x.row]:
+        stop = start + int(part.width // folds)
+        edges = (0, cols, start, stop) if transposed else (start, stop, 0, cols)
+        if steps.underlying(part).maker is None:
+            # The weight's gradient needs this factor once for each token.
+            part = steps.elementwise(pointwise.copy, part)
+        row = steps.product(part, Weight(matrix.row.key[1], *edges, transposed), folds)
+        products.append(x.like(row, (*x.shape[:row_axes], cols)))
+        start = stop
+    return functools.reduce(pointwise.add, products)
+
+
+@mul.row_rule()
+def mul_rows(x: Term, y: Term, *, x_num_col_dims: int, y_num_col_dims: int) -> Term:
+    if y_num_col_dims != 1:
+        raise NoCompiledForm("its weight is not a matrix")
+    return _times_weight(x, x_num_col_dims, y)
+
+
 @operator("fc", "X W Bias", lod="X", internal=True)
 def fc(x: Array, w: Array, bias: Array, *, row_axes: int, activation: str = "") -> Array:
     """`activation(x @ w + bias)`: what a pass makes of mul, elementwise_add and an activation."""
@@ -76,10 +128,16 @@ def fc_grad(
     activation: str,
 ) -> tuple[Array | None, ...]:
     if activation:
-        d_out = rowwise.elementwise(activation + "_grad", (out, d_out))
+        d_out = PRIMITIVES[activation].gradient(0, d=d_out, out=out)
     rows = _as_matrix(d_out, row_axes)
     d_bias = dense.sum_middle(rows[None]).reshape(bias_shape) if wanted[2] else None
     return *_affine_grad(x, w, d_out, wanted, row_axes, 1), d_bias
+
+
+@fc.row_rule()
+def fc_rows(x: Term, w: Term, bias: Term, *, row_axes: int, activation: str) -> Term:
+    out = _times_weight(x, row_axes, w) + bias.reshape((math.prod(bias.shape),))
+    return PRIMITIVES[activation](out) if activation else out
 
 
 def _oriented(shape: Shape, transpose: bool, is_left: bool) -> Shape:
@@ -139,9 +197,7 @@ def matmul(
 
 def _gradient_of_factor(full: Array, factor: Array, transpose: bool, shape: Shape) -> Array:
     """Sum over the axes along which `factor` was broadcast, and undo its orientation."""
-    sizes = (1,) * (full.ndim - factor.ndim) + factor.shape
-    if axes := tuple(axis for axis, size in enumerate(sizes) if size != full.shape[axis]):
-        full = full.sum(axes)
+    full = sum_to_shape(full, (1,) * (full.ndim - factor.ndim) + factor.shape[-full.ndim :])
     full = full.reshape(factor.shape)
     return (full.swapaxes(-1, -2) if transpose else full).reshape(shape)
 
@@ -171,3 +227,23 @@ def matmul_grad(
             full = _product(a.swapaxes(-1, -2), d, alpha)
         d_y = _gradient_of_factor(full, b, transpose_y, y.shape)
     return d_x, d_y
+
+
+@matmul.row_rule()
+def matmul_rows(x: Term, y: Term, *, transpose_x: bool, transpose_y: bool, alpha: float) -> Term:
+    if y.ndim == 2 and not y.has_rows and not transpose_x:
+        return _times_weight(x, x.ndim - 1, y, transpose_y) * alpha
+    rank = max(x.ndim, y.ndim)
+    if min(x.ndim, y.ndim) < 2 or rank < 3:
+        raise NoCompiledForm("it multiplies across the rows of the batch")
+    x, y = (term.reshape((1,) * (rank - term.ndim) + term.shape) for term in (x, y))
+    leading = (x if x.has_rows else y).shape[:1]
+    x, y = (t if t.shape[0] == 1 else t.lined_up_with(leading) for t in (x, y))
+    folds = x.around(rank - 2)[0]
+    if y.around(rank - 2)[0] != folds or row_shape(x.shape[:-2]) != row_shape(y.shape[:-2]):
+        raise NoCompiledForm("it broadcasts one factor within a row")
+    shape = matmul_shape(x.shape, y.shape, transpose_x, transpose_y)
+    depth = x.shape[-2 if transpose_x else -1]
+    grid, flips = (folds, shape[-2], shape[-1]), (transpose_x, transpose_y)
+    row = steps.compute("matmul", grid, x.row, y.row, scalars=(depth, alpha), detail=flips)
+    return x.like(row, shape)

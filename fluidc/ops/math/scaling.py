@@ -6,10 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense, rowwise, updates
+from fluidc._kernels import dense, updates
+from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
-from fluidc.ops.control.gradients import accumulate
-from fluidc.ops.math.elementwise import add, check_same_shape
+from fluidc.ops.algebra import pointwise
+from fluidc.ops.algebra.formulas import of_one_shape
+from fluidc.ops.algebra.terms import Term
+from fluidc.ops.control.gradients import sum_of
+from fluidc.ops.math.elementwise import check_same_shape
 from fluidc.ops.math.products import matmul_shape
 from fluidc.ops.operands import check_same_dtype, dense_form, numeric, only_element
 from fluidc.ops.registry import Spec, operator
@@ -34,6 +38,11 @@ def passed_on(d_out: Any) -> Any:
     return d_out
 
 
+@assign.row_rule(any_dtype=True)
+def unchanged(x: Term) -> Term:
+    return x
+
+
 def _cast_spec(x: Spec, *, out_dtype: int) -> Spec:
     return Spec(x.shape, out_dtype)
 
@@ -48,12 +57,26 @@ def cast_grad(x: Array, d_out: Array) -> Array:
     return d_out.astype(x.dtype, copy=False)
 
 
-def _affine(x: Array, factor: float, bias: float, bias_after: bool = True) -> Array:
+@cast.row_rule(any_dtype=True, maps=True)
+def cast_rows(x: Term, *, out_dtype: int) -> Term:
+    dtype = as_numpy_dtype(out_dtype)
+    if dtype == x.region.dtype or (dtype.kind == "i" and np.can_cast(x.dtype, dtype)):
+        return x.seen_as(dtype)
+    if dtype == np.bool_:
+        return pointwise.not_equal(x, 0)
+    if dtype.kind != "i" or dtype.itemsize < 4 or x.dtype.kind != "f":
+        raise NoCompiledForm(f"it converts to {dtype} among {x.region.dtype} tensors")
+    # What does not fit becomes the lowest integer, as on x86. Adding 0 clears a zero's sign.
+    lowest = float(np.iinfo(dtype).min)
+    return pointwise.where(abs(x) < -lowest, pointwise.truncated(x) + 0.0, lowest).seen_as(dtype)
+
+
+def _affine(x: Any, factor: float, bias: float, bias_after: bool = True) -> Any:
     if not bias_after and bias:
         return _affine(_affine(x, 1.0, bias), factor, 0.0)
     if dense.is_compiled_dtype(x):
         # Adding -0.0 changes nothing, not even the sign of a zero.
-        return rowwise.elementwise("scale", (x,), (factor, bias or -0.0))
+        return pointwise.scale(x, factor, bias or -0.0)
     if x.dtype.kind == "f":
         return _affine(x.astype(np.float32), factor, bias).astype(x.dtype)
     # As in Fluid, the two numbers are truncated to the tensor's integer type.
@@ -84,6 +107,11 @@ def scale_grad(scale_tensor: Array | None, d_out: Array, *, scale: float) -> Arr
     return d_out if factor == 1 else _affine(d_out, factor, 0.0)
 
 
+@scale.row_rule(maps=True)
+def scale_rows(x: Term, *, scale: float, bias: float, bias_after_scale: bool) -> Term:
+    return _affine(x, scale, bias, bias_after_scale)
+
+
 @operator("increment", lod="X")
 def increment(x: Array, *, step: float = 1.0) -> Array:
     only_element(x, "X")
@@ -103,7 +131,7 @@ def _sum_spec(x: list[Spec]) -> Spec:
 def _checked_sum(a: Array, b: Array) -> Array:
     check_same_shape(a.shape, b.shape)
     check_same_dtype(a, b)
-    return add(a, b)
+    return pointwise.add(a, b)
 
 
 @operator("sum", "X*", infer=_sum_spec, lod="X")
@@ -113,12 +141,17 @@ def sum_all(x: list[Any]) -> Tensor:
     for term in x:
         check_same_shape(*((part.height, *part.values.shape[1:]) for part in (x[0], term)))
         check_same_dtype(x[0].values, term.values)
-    return accumulate(x)
+    return sum_of(x)
 
 
 @sum_all.gradient("X")
 def sum_grad(x_shape: list[Shape], d_out: Array) -> list[Array]:
     return [d_out] * len(x_shape)
+
+
+@sum_all.row_rule(maps=True)
+def sum_rows(x: list[Term]) -> Term:
+    return functools.reduce(pointwise.add, of_one_shape(*x))
 
 
 def _merged(x: SelectedRows) -> SelectedRows:
@@ -137,7 +170,7 @@ def clip(x: Tensor, *, min: float, max: float) -> Tensor:
         x = _merged(x)
         return x._replace(values=clip(x.values, min=min, max=max))
     if dense.is_compiled_dtype(x):
-        return rowwise.elementwise("clip", (x,), (min, max))
+        return pointwise.clip(x, min, max)
     out = numeric(x).copy()
     for bound, beyond in ((min, x < min), (max, x > max)):
         if beyond.any():
@@ -147,7 +180,12 @@ def clip(x: Tensor, *, min: float, max: float) -> Tensor:
 
 @clip.gradient("X")
 def clip_grad(x: Array, d_out: Array, *, min: float, max: float) -> Array:
-    return np.where((x > min) & (x < max), d_out, 0)
+    return pointwise.clip.gradient(0, d=d_out, x=x, scalars=(min, max))
+
+
+@clip.row_rule(maps=True)
+def clip_rows(x: Term, *, min: float, max: float) -> Term:
+    return pointwise.clip(x, min, max)
 
 
 def _norm(x: Array) -> float:

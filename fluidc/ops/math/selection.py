@@ -6,6 +6,10 @@ import numpy as np
 
 from fluidc._kernels import selection
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
+from fluidc.ops.algebra.axes import best_so_far, largest, smallest, total
+from fluidc.ops.algebra.pointwise import equal
+from fluidc.ops.algebra.primitives import Reduction
+from fluidc.ops.algebra.terms import Term
 from fluidc.ops.operands import checked_axis, dense_form, numeric, only_element
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.values import Array, Shape
@@ -19,16 +23,23 @@ def _position_spec(x: Spec, *, axis: int, keepdims: bool, dtype: int) -> Spec:
     return Spec(x.shape[:axis] + (1,) * keepdims + x.shape[axis + 1 :] or (1,), dtype)
 
 
-def _declare_position(type: str, find: Callable[..., Array]) -> None:
+def _declare_position(type: str, find: Callable[..., Array], extreme: Reduction) -> None:
     @operator(type, infer=_position_spec)
     def compute(x: Array, *, axis: int, keepdims: bool = False, dtype: int = -1) -> Array:
         x = dense_form(x)
         positions = find(x, axis, keepdims=keepdims or x.ndim == 1)
         return positions.astype(np.int64 if dtype < 0 else as_numpy_dtype(dtype), copy=False)
 
+    @compute.row_rule()
+    def rows(x: Term, *, axis: int, keepdims: bool, dtype: int) -> Term:
+        spec = _position_spec(Spec(x.shape), axis=axis, keepdims=keepdims, dtype=dtype)
+        axis = checked_axis(axis, x.ndim)
+        earlier = total(equal(best_so_far(x, axis, extreme)[1], 0), (axis,))
+        return earlier.reshape(spec.shape).seen_as(as_numpy_dtype(spec.dtype))
 
-_declare_position("arg_max", np.ndarray.argmax)
-_declare_position("arg_min", np.ndarray.argmin)
+
+_declare_position("arg_max", np.ndarray.argmax, largest)
+_declare_position("arg_min", np.ndarray.argmin, smallest)
 
 
 def _placed(shape: Shape, indices: Array, values: Array, axis: int) -> Array:

@@ -1,8 +1,10 @@
 """Scores for pairs of vectors."""
 
-import numpy as np
-
 from fluidc._kernels import dense
+from fluidc.ops.algebra.axes import line_total, total
+from fluidc.ops.algebra.formulas import formula, of_one_shape
+from fluidc.ops.algebra.pointwise import maximum, sqrt
+from fluidc.ops.algebra.primitives import Tensor
 from fluidc.ops.registry import Spec, Wanted, operator
 from fluidc.ops.sizes import check_floats, check_shape
 from fluidc.ops.tensor.shaping import flattened
@@ -11,38 +13,25 @@ from fluidc.ops.values import Array, Shape
 # As in Fluid, no row counts as shorter than this, so a row of zeros has a cosine of 0.
 _SHORTEST = 1e-4
 
-# Rows of unit length, and the reciprocals of the lengths that they had.
-Directions = tuple[Array, Array]
 
-
-def _directions(x: Array) -> Directions:
+def _directions(x: Tensor) -> Tensor:
     rows = x.reshape(flattened(x.shape, 1))
-    inverse = 1 / np.maximum(np.sqrt((rows * rows).sum(1, keepdims=True)), _SHORTEST)
-    return rows * inverse, inverse
+    return rows / sqrt(maximum(line_total(rows * rows), _SHORTEST**2))
 
 
-@operator(
+@formula(
     "cos_sim",
     "X Y",
-    "Out saved",
+    differentiable="X Y",
     infer=lambda x: Spec((x.shape[0], 1)),
-    lod="X",
     spare="XNorm YNorm",
 )
-def cos_sim(x: Array, y: Array) -> tuple[Array, tuple[Directions, Directions]]:
-    check_floats(x, y)
-    check_shape("Y", y.shape, (1 if len(y) == 1 else len(x), *x.shape[1:]))
-    saved = _directions(x), _directions(y)
-    return (saved[0][0] * saved[1][0]).sum(1, keepdims=True), saved
-
-
-@cos_sim.gradient("X Y")
-def cos_sim_grad(
-    x_shape: Shape, y_shape: Shape, out: Array, saved: tuple[Directions, Directions], d_out: Array
-) -> tuple[Array, Array]:
-    (a, a_inverse), (b, b_inverse) = saved
-    d_x, d_y = (b - a * out) * (d_out * a_inverse), (a - b * out) * (d_out * b_inverse)
-    return d_x.reshape(x_shape), (d_y.sum(0) if len(b) == 1 else d_y).reshape(y_shape)
+def cos_sim(x: Tensor, y: Tensor) -> Tensor:
+    if y.shape[0] == 1:
+        check_shape("Y", y.shape, (1, *x.shape[1:]))
+    else:
+        x, y = of_one_shape(x, y)
+    return line_total(_directions(x) * _directions(y))
 
 
 def _bilinear_spec(x: Spec, y: Spec, weight: Spec) -> Spec:
@@ -75,5 +64,5 @@ def bilinear_tensor_product_grad(
         dense.batched_product(d_out[:, None], saved)[:, 0] if wanted[0] else None,
         dense.product(d_mapped, matrix) if wanted[1] else None,
         dense.product(d_mapped.T, y).reshape(weight.shape) if wanted[2] else None,
-        d_out.sum(0).reshape(bias_shape) if wanted[3] else None,
+        total(d_out, (0,)).reshape(bias_shape) if wanted[3] else None,
     )

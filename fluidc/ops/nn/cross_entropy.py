@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fluidc._kernels import dense, rowwise
+from fluidc._kernels import rowwise
+from fluidc.ops.algebra import axes
 from fluidc.ops.operands import checked_axis
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sizes import check_floats, check_shape, with_size
@@ -112,8 +113,8 @@ def softmax_with_cross_entropy(
         return softmax.swapaxes(axis, -1), loss.swapaxes(axis, -1), saved
     if soft_label:
         check_floats(logits, label)
-        logs = dense.along_last_axis("log_softmax", logits)
-        softmax = dense.along_last_axis("softmax", logits)
+        logs = axes.log_softmax(logits)
+        softmax = axes.softmax(logits)
         return softmax, -(label * logs).sum(-1, keepdims=True), label
     classes = _class_numbers(label, logits.shape[-1], ignore_index)
     rows = logits.reshape(len(classes), logits.shape[-1])
@@ -148,5 +149,5 @@ def softmax_with_cross_entropy_grad(
         d_loss = d_loss.swapaxes(axis, -1) if d_loss.ndim == softmax.ndim else d_loss
         terms.append(_logits_grad(moved, saved, d_loss, soft_label))
     if d_softmax is not None:
-        terms.append(dense.along_last_axis("softmax_grad", moved, d_softmax.swapaxes(axis, -1)))
+        terms.append(axes.softmax_grad(moved, d_softmax.swapaxes(axis, -1)))
     return sum(terms[1:], terms[0]).swapaxes(axis, -1)

@@ -1,6 +1,10 @@
 """Dropout."""
 
 from fluidc._kernels import dense, rowwise
+from fluidc.errors import NoCompiledForm
+from fluidc.ops.algebra import steps
+from fluidc.ops.algebra.pointwise import times
+from fluidc.ops.algebra.terms import Term
 from fluidc.ops.entropy import key_for
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.values import Array
@@ -18,10 +22,6 @@ def dropout_factor(probability: float, implementation: str, is_test: bool) -> fl
         "dropout_implementation must be downgrade_in_infer or upscale_in_train, "
         f"but is {implementation!r}"
     )
-
-
-def _scaled(x: Array, factor: float) -> Array:
-    return x if factor == 1 else rowwise.elementwise("scale", (x,), (factor,))
 
 
 def _dropout_spec(x: Spec, *, dropout_prob: float, dropout_implementation: str) -> Spec:
@@ -42,7 +42,7 @@ def dropout(
 ) -> tuple[Array, Array | None]:
     kept = dropout_factor(dropout_prob, dropout_implementation, is_test)
     if is_test or dropout_prob == 0:
-        return _scaled(x, kept), None
+        return times(x, kept), None
     mask = dense.dropout_mask(x, dropout_prob, kept, key_for(entropy, seed if fix_seed else 0))
     return rowwise.elementwise("mul", (x, mask)), mask
 
@@ -57,5 +57,28 @@ def dropout_grad(
     dropout_implementation: str,
 ) -> Array:
     if saved is None:
-        return _scaled(d_out, dropout_factor(dropout_prob, dropout_implementation, is_test))
+        return times(d_out, dropout_factor(dropout_prob, dropout_implementation, is_test))
     return rowwise.elementwise("mul", (d_out, saved))
+
+
+@dropout.row_rule(maps=True)
+def dropout_rows(
+    x: Term,
+    stream: int,
+    *,
+    dropout_prob: float,
+    is_test: bool,
+    fix_seed: bool,
+    seed: int,
+    dropout_implementation: str,
+) -> Term:
+    kept = dropout_factor(dropout_prob, dropout_implementation, is_test)
+    if is_test or dropout_prob == 0:
+        return x * kept
+    x, region = x.per_row(), x.region
+    if 1 < len(region.batch) == x.ndim:
+        raise NoCompiledForm("a key for each element would cost more than the mask")
+    region.streams[stream] = seed if fix_seed else 0, x.row.width
+    key = steps.Use(region.token_row(("keys", stream), 8 // x.dtype.itemsize), (False,) * 3)
+    mask = steps.compute("dropout_mask", steps.flat(x.row.width), key, scalars=(dropout_prob, kept))
+    return x * x.like(mask)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fluidc._kernels.tables import gather_rows, sum_rows
+from fluidc._kernels.tables import gather_rows
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sizes import check_floats, check_shape, integer_in
@@ -46,21 +46,19 @@ def lookup_table_v2(
     return gather_rows(w, ids, padding_idx)
 
 
-@lookup_table.gradient("W")
-@lookup_table_v2.gradient("W")
+@lookup_table.gradient("W", partial="W")
+@lookup_table_v2.gradient("W", partial="W")
 def lookup_table_grad(
-    w_shape: Shape, ids: Array, d_out: Array, *, padding_idx: int, is_sparse: bool
-) -> Array | SelectedRows:
-    return table_gradient(w_shape, ids, d_out, is_sparse, padding_idx)
+    w_shape: Shape, ids: Array, d_out: Array, *, padding_idx: int
+) -> SelectedRows:
+    return table_gradient(w_shape, ids, d_out, padding_idx)
 
 
 def table_gradient(
-    shape: Shape, ids: Array, d_rows: Array, is_sparse: bool, padding: int = NO_PADDING
-) -> Array | SelectedRows:
+    shape: Shape, ids: Array, d_rows: Array, padding: int = NO_PADDING
+) -> SelectedRows:
     """The gradient of a table of `shape`, from those of the rows that `ids` read."""
     rows, values = ids.ravel(), d_rows.reshape(ids.size, *shape[1:])
-    if not is_sparse:
-        return sum_rows(rows, values, shape[0], padding)
     if padding != NO_PADDING:
         rows, values = rows[rows != padding], values[rows != padding]
     return SelectedRows(rows.astype(np.int64), values, shape[0])

@@ -1,12 +1,13 @@
-"""Standardizing rows, channels or groups of channels, and scaling to unit length."""
+"""Standardizing rows, channels or groups of channels."""
 
 import math
 
 import numpy as np
 
-from fluidc._kernels import dense, rowwise
-from fluidc.ops.operands import checked_axis
-from fluidc.ops.registry import Spec, Wanted, operator
+from fluidc.ops.algebra.axes import normalize, total
+from fluidc.ops.algebra.formulas import formula
+from fluidc.ops.algebra.primitives import Tensor
+from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sizes import check_floats, check_shape
 from fluidc.ops.tensor.shaping import flattened
 from fluidc.ops.values import Array, Shape
@@ -16,65 +17,22 @@ Standardized = tuple[Array, Array]
 Gradients = tuple[Array | None, ...]
 
 
-def _standardized(rows: Array, epsilon: float) -> Standardized:
-    unit, inverse = np.empty(rows.shape, rows.dtype), np.empty((len(rows), 1), rows.dtype)
-    if rows.size:
-        rowwise.apply("normalize", (unit, inverse, rows), (epsilon,))
-    return unit, inverse
+def _affine(unit: Tensor, scale: Tensor, bias: Tensor, shape: Shape) -> Tensor:
+    """`unit * scale + bias`, where each of the two is absent or a vector to be seen as `shape`."""
+    for factor in (scale, bias):
+        if factor is not None:
+            check_shape("the scale and the bias", factor.shape, shape[:1])
+    out = unit if scale is None else unit * scale.reshape(shape)
+    return out if bias is None else out + bias.reshape(shape)
 
 
-def _standardized_grad(saved: Standardized, d_unit: Array) -> Array:
-    d_rows = np.empty(saved[0].shape, saved[0].dtype)
-    if d_rows.size:
-        rowwise.apply("normalize_grad", (d_rows, *saved, d_unit.reshape(d_rows.shape)))
-    return d_rows
-
-
-def _affine(unit: Array, scale: Array | None, bias: Array | None) -> Array:
-    """`unit * scale + bias` for `[rows, channels]` or `[rows, channels, positions]`."""
-    factors = [p for p in (scale, bias) if p is not None]
-    for factor in factors:
-        check_shape("the scale and the bias", factor.shape, unit.shape[1:2])
-    if not factors or not unit.size:
-        return unit
-    kernel = "add" if scale is None else "mul" if bias is None else "mul_add"
-    out, shape = np.empty(unit.shape, unit.dtype), (1, -1, 1)[: unit.ndim]
-    rowwise.apply(kernel, (out, unit, *(factor.reshape(shape) for factor in factors)))
-    return out
-
-
-def _channel_sums(x: Array) -> Array:
-    return dense.sum_middle(x[None])[0] if x.ndim == 2 else x.sum((0, 2))
-
-
-def _affine_grad(
-    unit: Array, scale: Array | None, d_y: Array, wanted: Wanted
-) -> tuple[Array, Array | None, Array | None]:
-    d_y = d_y.reshape(unit.shape)
-    d_scale = _channel_sums(rowwise.elementwise("mul", (unit, d_y))) if wanted[1] else None
-    return _affine(d_y, scale, None), d_scale, _channel_sums(d_y) if wanted[2] else None
-
-
-@operator("layer_norm", "X Scale? Bias?", "Y saved", lod="X", spare="Mean Variance")
+@formula("layer_norm", "X Scale? Bias?", "Y", differentiable="X Scale Bias", spare="Mean Variance")
 def layer_norm(
-    x: Array,
-    scale: Array | None,
-    bias: Array | None,
-    *,
-    epsilon: float = 1e-5,
-    begin_norm_axis: int = 1,
-) -> tuple[Array, Standardized]:
-    saved = _standardized(x.reshape(flattened(x.shape, begin_norm_axis)), epsilon)
-    return _affine(saved[0], scale, bias).reshape(x.shape), saved
-
-
-@layer_norm.gradient("X Scale Bias")
-def layer_norm_grad(
-    scale: Array | None, saved: Standardized, d_y: Array, wanted: Wanted
-) -> Gradients:
-    d_unit, d_scale, d_bias = _affine_grad(saved[0], scale, d_y, wanted)
-    d_x = _standardized_grad(saved, d_unit).reshape(d_y.shape) if wanted[0] else None
-    return d_x, d_scale, d_bias
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5, begin_norm_axis: int = 1
+) -> Tensor:
+    _, width = flattened(x.shape, begin_norm_axis)
+    unit = normalize(x.reshape((*x.shape[:begin_norm_axis], width)), epsilon)
+    return _affine(unit, scale, bias, (width,)).reshape(x.shape)
 
 
 def channel_axis(rank: int, data_layout: str) -> int:
@@ -85,49 +43,44 @@ def channel_axis(rank: int, data_layout: str) -> int:
     return 1 if data_layout == "NCHW" else rank - 1
 
 
-def _by_channel(x: Array, data_layout: str) -> Array:
+def _by_channel(x: Tensor, data_layout: str) -> Tensor:
     """`x` as `[N, channels, positions]`."""
     x = x.swapaxes(1, channel_axis(x.ndim, data_layout))
-    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return x.reshape((*x.shape[:2], math.prod(x.shape[2:])))
 
 
-def _in_layout(by_channel: Array, shape: Shape, data_layout: str) -> Array:
+def _in_layout(by_channel: Tensor, shape: Shape, data_layout: str) -> Tensor:
     """The inverse of `_by_channel`."""
     axis, swapped = channel_axis(len(shape), data_layout), list(shape)
     swapped[1], swapped[axis] = shape[axis], shape[1]
     return by_channel.reshape(swapped).swapaxes(1, axis)
 
 
-@operator("group_norm", "X Scale? Bias?", "Y saved", lod="X", spare="Mean Variance")
+@formula("group_norm", "X Scale? Bias?", "Y", differentiable="X Scale Bias", spare="Mean Variance")
 def group_norm(
-    x: Array,
-    scale: Array | None,
-    bias: Array | None,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
     *,
     groups: int,
     epsilon: float = 1e-5,
     data_layout: str = "NCHW",
-) -> tuple[Array, Standardized]:
+) -> Tensor:
     values = _by_channel(x, data_layout)
     batch, channels, positions = values.shape
     if groups < 1 or channels % groups:
         raise ValueError(f"cannot split {channels} channels into {groups} equal groups")
-    saved = _standardized(values.reshape(batch * groups, channels // groups * positions), epsilon)
-    y = _affine(saved[0].reshape(values.shape), scale, bias)
-    return _in_layout(y, x.shape, data_layout), saved
-
-
-@group_norm.gradient("X Scale Bias")
-def group_norm_grad(
-    scale: Array | None, saved: Standardized, d_y: Array, wanted: Wanted, *, data_layout: str
-) -> Gradients:
-    d_values = _by_channel(d_y, data_layout)
-    d_unit, *d_factors = _affine_grad(saved[0].reshape(d_values.shape), scale, d_values, wanted)
-    return _in_layout(_standardized_grad(saved, d_unit), d_y.shape, data_layout), *d_factors
+    unit = normalize(values.reshape((batch, groups, channels // groups * positions)), epsilon)
+    y = _affine(unit.reshape(values.shape), scale, bias, (channels, 1))
+    return _in_layout(y, x.shape, data_layout)
 
 
 def _batch_norm_specs(x: Spec, mean: Spec) -> tuple[Spec, Spec, Spec]:
     return Spec(x.shape), Spec(mean.shape), Spec(mean.shape)
+
+
+def _channel_sums(values: Array) -> Array:
+    return total(values, (0, 2)).ravel()
 
 
 def _channel_means(values: Array) -> Array:
@@ -195,15 +148,3 @@ def batch_norm_grad(
     if d.size and not (is_test or use_global_stats):
         d = d - (d_bias[:, None] + unit * d_scale[:, None]) * (len(scale) / d.size)
     return _in_layout(d * (scale[:, None] * inverse), d_y.shape, data_layout), d_scale, d_bias
-
-
-@operator("norm", "X", "Out saved", spare="Norm")
-def l2_normalize(x: Array, *, axis: int, epsilon: float = 1e-10) -> tuple[Array, Array]:
-    check_floats(x)
-    length = np.sqrt((x * x).sum(checked_axis(axis, x.ndim), keepdims=True) + epsilon)
-    return x / length, length
-
-
-@l2_normalize.gradient("X")
-def l2_normalize_grad(out: Array, saved: Array, d_out: Array, *, axis: int) -> Array:
-    return (d_out - out * (d_out * out).sum(axis, keepdims=True)) / saved

@@ -7,9 +7,9 @@ import numpy as np
 
 from fluidc._kernels import dense
 from fluidc._kernels.tables import gather_rows, sum_rows
+from fluidc.ops.algebra.pointwise import sigmoid, softplus
 from fluidc.ops.entropy import generator
 from fluidc.ops.nn.lookups import table_gradient
-from fluidc.ops.nn.losses import sigmoid, softplus
 from fluidc.ops.registry import Spec, Wanted, operator
 from fluidc.ops.sizes import check_floats, check_shape
 from fluidc.ops.tensor.indexing import checked_indices
@@ -122,15 +122,14 @@ def _scores_grad(
     ids: Array,
     d_scores: Array,
     wanted: Wanted,
-    is_sparse: bool,
 ) -> tuple[Any, ...]:
     d_x = d_weight = d_bias = None
     if wanted[0]:
         d_x = dense.batched_product(d_scores[:, None], gather_rows(weight, ids))[:, 0]
     if wanted[1]:
-        d_weight = table_gradient(weight.shape, ids, d_scores[:, :, None] * x[:, None], is_sparse)
+        d_weight = table_gradient(weight.shape, ids, d_scores[:, :, None] * x[:, None])
     if wanted[2]:
-        d_bias = table_gradient(bias_shape, ids, d_scores, is_sparse)
+        d_bias = table_gradient(bias_shape, ids, d_scores)
     return d_x, d_weight, d_bias
 
 
@@ -191,7 +190,7 @@ def nce(
     return cost, (ids, -sign * sigmoid(sign * odds) * sigmoid(-scores) * factor)
 
 
-@nce.gradient("Input Weight Bias")
+@nce.gradient("Input Weight Bias", partial="Weight Bias")
 def nce_grad(
     input: Array,
     weight: Array,
@@ -199,10 +198,8 @@ def nce_grad(
     saved: Slopes,
     d_cost: Array,
     wanted: Wanted,
-    *,
-    is_sparse: bool,
 ) -> tuple[Any, ...]:
-    return _scores_grad(input, weight, bias_shape, saved[0], saved[1] * d_cost, wanted, is_sparse)
+    return _scores_grad(input, weight, bias_shape, saved[0], saved[1] * d_cost, wanted)
 
 
 def _complete_tree_paths(label: Array, classes: int) -> tuple[Array, Array]:
@@ -245,7 +242,7 @@ def hierarchical_sigmoid(
     return cost, (ids, (sigmoid(scores) - turns) * on_path)
 
 
-@hierarchical_sigmoid.gradient("X W Bias")
+@hierarchical_sigmoid.gradient("X W Bias", partial="W Bias")
 def hierarchical_sigmoid_grad(
     x: Array,
     w: Array,
@@ -253,7 +250,5 @@ def hierarchical_sigmoid_grad(
     saved: Slopes,
     d_out: Array,
     wanted: Wanted,
-    *,
-    is_sparse: bool,
 ) -> tuple[Any, ...]:
-    return _scores_grad(x, w, bias_shape, saved[0], saved[1] * d_out, wanted, is_sparse)
+    return _scores_grad(x, w, bias_shape, saved[0], saved[1] * d_out, wanted)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from fluidc._kernels import rowwise, updates
+from fluidc.ops.operands import dense_form
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.values import Array, SelectedRows
 
@@ -17,12 +16,7 @@ def like_each(x: list[Any]) -> list[Spec]:
 
 @operator("dense_gradient", lod="X", internal=True)
 def dense_gradient(x: Gradient) -> Array:
-    if not isinstance(x, SelectedRows):
-        return x
-    rows, values = updates.merge_rows(*x)
-    dense = np.zeros((x.height, *values.shape[1:]), values.dtype)
-    dense[rows] = values
-    return dense
+    return dense_form(x)
 
 
 @operator("split_rows", outputs="Merged Values", lod="X", internal=True)

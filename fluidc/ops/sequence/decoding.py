@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fluidc._kernels import beams, dense
+from fluidc._kernels import beams
+from fluidc.ops.algebra import axes
 from fluidc.ops.entropy import key_for, mix
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sequence.ragged import one_integer_each
@@ -27,7 +28,7 @@ def beam_step(
     logits: Array, log_probs: Array, finished: Array, lengths: Array, *, end_token: int
 ) -> tuple[Array, ...]:
     """Extend each beam by each token, and keep the likeliest. See `beams.step`."""
-    steps = dense.along_last_axis("log_softmax", logits)
+    steps = axes.log_softmax(logits)
     return beams.step(steps, log_probs, finished, lengths, end_token)
 
 
@@ -38,7 +39,7 @@ def beam_step_grad(
     d_steps = np.zeros(logits.shape, logits.dtype)
     d_steps[np.arange(len(logits))[:, None], parents, tokens] = d_scores
     d_log_probs = d_steps.sum(2)
-    d_steps -= dense.along_last_axis("softmax", logits) * d_log_probs[..., None]
+    d_steps -= axes.softmax(logits) * d_log_probs[..., None]
     d_steps[finished] = 0
     return d_steps, d_log_probs
 

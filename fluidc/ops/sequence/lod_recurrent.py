@@ -167,6 +167,9 @@ def without_lod_grad(d_out: Array) -> Array:
     return d_out
 
 
+without_lod.row_rule()(without_lod.compute)
+
+
 def _lstm_specs(
     input: Spec, weight: Spec, bias: Spec, h0: Spec | None, c0: Spec | None, *, use_peepholes: bool
 ) -> tuple[Spec, Spec]:

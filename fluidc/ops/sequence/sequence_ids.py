@@ -6,7 +6,9 @@ import numpy as np
 
 from fluidc._kernels.row_copies import unfold
 from fluidc._kernels.tables import sum_rows
+from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import as_numpy_dtype
+from fluidc.ops.algebra.terms import Term
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sequence.ragged import as_rows, kept_offsets, one_integer_each, owners, tokens_in
 from fluidc.ops.values import Array, Lod, Shape, describe
@@ -73,3 +75,13 @@ def sequence_mask(
     if maxlen < 0:
         maxlen = int(x.max(initial=0))
     return (np.arange(maxlen) < x[..., None]).astype(as_numpy_dtype(out_dtype), copy=False)
+
+
+@sequence_mask.row_rule(any_dtype=True)
+def sequence_mask_rows(x: Term, *, maxlen: int, out_dtype: int) -> Term:
+    dtype = as_numpy_dtype(out_dtype)
+    if maxlen < 0 or (dtype.kind == "f" and dtype != x.region.dtype):
+        raise NoCompiledForm(
+            f"it needs a maxlen, and a result of bools, integers or {x.region.dtype}"
+        )
+    return (x.region.positions(maxlen) < x.reshape((*x.shape, 1))).seen_as(dtype)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fluidc._kernels import alignment, dense
+from fluidc._kernels import alignment
+from fluidc.ops.algebra import axes
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sequence.ragged import (
     as_rows,
@@ -41,7 +42,7 @@ def warpctc(
         logits = logits.swapaxes(0, 1)
     frames, offsets = sequences_in(logits, logits_lod, logits_length, "Logits", "input_length")
     labels = tokens_in(label, label_lod, label_length, "Label", "label_length")
-    log_probs = dense.along_last_axis("log_softmax", as_rows(frames))
+    log_probs = axes.log_softmax(as_rows(frames))
     # As in Fluid, no class is impossible, so a target with a masked label still has a gradient.
     np.maximum(log_probs, np.log(np.finfo(log_probs.dtype).tiny), out=log_probs)
     losses, gradient = alignment.ctc(log_probs, offsets, *labels, blank, training)

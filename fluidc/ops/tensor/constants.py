@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
+from fluidc.ops.algebra.terms import Term
 from fluidc.ops.operands import checked_axis, dense_form, only_element
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sizes import integers_from
@@ -103,10 +105,37 @@ def fill_constant_batch_size_like(
     return _filled(sizes, as_numpy_dtype(dtype), _exact(value, str_value))
 
 
+def _filled_like(x: Term, shape: Shape, dtype: np.dtype[Any], value: float) -> Term:
+    if dtype != x.region.dtype:
+        raise NoCompiledForm(f"its result is not {x.region.dtype}")
+    return x.region.filled(shape, value)
+
+
+@fill_constant_batch_size_like.row_rule(any_dtype=True)
+def fill_constant_batch_size_like_rows(
+    input: Term,
+    *,
+    shape: Sequence[int],
+    dtype: int,
+    value: float,
+    str_value: str,
+    input_dim_idx: int,
+    output_dim_idx: int,
+) -> Term:
+    sizes = with_batch_size(shape, output_dim_idx, input.shape, input_dim_idx)
+    sizes = requested_shape(None, [], sizes)
+    return _filled_like(input, sizes, as_numpy_dtype(dtype), _exact(value, str_value))
+
+
 @operator("fill_zeros_like", lod="X")
 def fill_zeros_like(x: Array) -> Array:
     x = dense_form(x)
     return _filled(x.shape, x.dtype, 0)
+
+
+@fill_zeros_like.row_rule()
+def fill_zeros_like_rows(x: Term) -> Term:
+    return x.region.filled(x.shape, 0)
 
 
 def _like_spec(x: Spec, *, dtype: int) -> Spec:
@@ -117,6 +146,11 @@ def _like_spec(x: Spec, *, dtype: int) -> Spec:
 def fill_any_like(x: Array, *, value: float = 0.0, dtype: int = -1) -> Array:
     x = dense_form(x)
     return _filled(x.shape, x.dtype if dtype < 0 else as_numpy_dtype(dtype), value)
+
+
+@fill_any_like.row_rule(any_dtype=True)
+def fill_any_like_rows(x: Term, *, value: float, dtype: int) -> Term:
+    return _filled_like(x, x.shape, x.dtype if dtype < 0 else as_numpy_dtype(dtype), value)
 
 
 def _given_spec(*, shape: Sequence[int], dtype: int) -> Spec:

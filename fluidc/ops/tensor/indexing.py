@@ -9,7 +9,7 @@ from fluidc.graph.dtypes import VarType, as_numpy_dtype
 from fluidc.ops.operands import checked_axis
 from fluidc.ops.registry import Spec, Wanted, operator
 from fluidc.ops.sizes import check_dtypes, check_shape, lod_if_same_rows, with_size
-from fluidc.ops.values import Array, Lod, Shape, describe
+from fluidc.ops.values import Array, Lod, Pieces, SelectedRows, Shape, add_rows, describe
 
 
 def checked_indices(index: Array, size: int, name: str = "index") -> Array:
@@ -47,9 +47,9 @@ def gather(x: Array, index: Array) -> Array:
     return gather_rows(x, _vector(index, len(x)))
 
 
-@gather.gradient("X")
-def gather_grad(x_shape: Shape, index: Array, d_out: Array) -> Array:
-    return sum_rows(index.ravel(), d_out, x_shape[0])
+@gather.gradient("X", partial="X")
+def gather_grad(x_shape: Shape, index: Array, d_out: Array) -> SelectedRows:
+    return SelectedRows(index.ravel().astype(np.int64), d_out, x_shape[0])
 
 
 def _index_select_spec(x: Spec, index: Spec, *, dim: int) -> Spec:
@@ -63,9 +63,12 @@ def index_select(x: Array, x_lod: Lod, index: Array, *, dim: int = 0) -> tuple[A
     return out, lod_if_same_rows(out, x, x_lod)
 
 
-@index_select.gradient("X")
-def index_select_grad(x_shape: Shape, index: Array, d_out: Array, *, dim: int) -> Array:
-    return sum_rows(index.ravel(), d_out.swapaxes(0, dim), x_shape[dim]).swapaxes(0, dim)
+@index_select.gradient("X", partial="X")
+def index_select_grad(x_shape: Shape, index: Array, d_out: Array, *, dim: int) -> Pieces:
+    def add_to(whole: Array) -> None:
+        add_rows(whole.swapaxes(0, dim), index.ravel(), d_out.swapaxes(0, dim))
+
+    return Pieces(x_shape, d_out.dtype, [add_to])
 
 
 def _addressed(shape: Shape, index: Shape) -> Shape:
@@ -106,9 +109,14 @@ def gather_nd(x: Array, x_lod: Lod, index: Array) -> tuple[Array, Lod]:
     return out, lod_if_same_rows(out, x, x_lod)
 
 
-@gather_nd.gradient("X")
-def gather_nd_grad(x_shape: Shape, index: Array, d_out: Array) -> Array:
-    return _summed_nd(x_shape, index, d_out)
+@gather_nd.gradient("X", partial="X")
+def gather_nd_grad(x_shape: Shape, index: Array, d_out: Array) -> Pieces:
+    (height, width), ids = _as_table(x_shape, index)
+
+    def add_to(whole: Array) -> None:
+        add_rows(whole.reshape(height, width), ids, d_out.reshape(len(ids), width))
+
+    return Pieces(x_shape, d_out.dtype, [add_to])
 
 
 @operator("scatter_nd_add", "X Index Updates", lod="X")

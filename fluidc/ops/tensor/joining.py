@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fluidc._kernels import dense
+from fluidc.ops.algebra.terms import Term, concatenate
 from fluidc.ops.operands import checked_axis
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sizes import (
@@ -15,7 +16,7 @@ from fluidc.ops.sizes import (
     lod_if_same_rows,
     with_size,
 )
-from fluidc.ops.tensor.shaping import split_sizes
+from fluidc.ops.tensor.shaping import split_sizes, unsqueezed
 from fluidc.ops.values import Array, Lod, Shape, offsets_of
 
 
@@ -77,6 +78,11 @@ def concat_grad(
     return _pieces(d_out, axis, [shape[axis] for shape in x_shape])
 
 
+@concat.row_rule(any_dtype=True)
+def concat_rows(x: list[Term], *, axis: int) -> Term:
+    return concatenate(x, checked_axis(axis, x[0].ndim))
+
+
 def _split_specs(
     x: Spec,
     axis_tensor: Spec | None,
@@ -118,6 +124,16 @@ def split_grad(
     return np.concatenate(_with_zeros(d_out, out_shape), axis)
 
 
+@split.row_rule(any_dtype=True)
+def split_rows(x: Term, *, axis: int, num: int, sections: Sequence[int]) -> list[Term]:
+    axis, start, parts = checked_axis(axis, x.ndim), 0, []
+    x.around(axis)
+    for size in split_sizes(x.shape[axis], num, sections):
+        parts.append(x.part(axis, start, size))
+        start += size
+    return parts
+
+
 def _stack_spec(x: list[Spec], *, axis: int) -> Spec:
     shape = x[0].shape
     for other in x[1:]:
@@ -136,6 +152,11 @@ def stack(x: list[Array], x_lod: list[Lod], *, axis: int = 0) -> tuple[Array, Lo
 @stack.gradient("X")
 def stack_grad(d_y: Array, *, axis: int) -> list[Array]:
     return list(np.moveaxis(d_y, axis, 0))
+
+
+@stack.row_rule(any_dtype=True)
+def stack_rows(x: list[Term], *, axis: int) -> Term:
+    return concat_rows([term.reshape(unsqueezed(term.shape, [axis])) for term in x], axis=axis)
 
 
 def _unstacked(shape: Shape, axis: int, num: int) -> Shape:
@@ -159,3 +180,9 @@ def unstack(x: Array, *, axis: int = 0, num: int) -> list[Array]:
 def unstack_grad(x_shape: Shape, d_y: list[Array | None], *, axis: int, num: int) -> Array:
     shapes = [_unstacked(x_shape, axis, num)] * num
     return np.stack(_with_zeros(d_y, shapes), axis).reshape(x_shape)
+
+
+@unstack.row_rule(any_dtype=True)
+def unstack_rows(x: Term, *, axis: int, num: int) -> list[Term]:
+    parts = split_rows(x, axis=axis, num=num, sections=())
+    return [part.reshape(_unstacked(x.shape, axis, num)) for part in parts]

@@ -1,9 +1,14 @@
 """Repeating, padding, mirroring and masking a tensor."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from fluidc.errors import NoCompiledForm
+from fluidc.ops.algebra.axes import total
+from fluidc.ops.algebra.pointwise import where
+from fluidc.ops.algebra.terms import Term, concatenate
 from fluidc.ops.operands import checked_axis
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sizes import (
@@ -11,6 +16,7 @@ from fluidc.ops.sizes import (
     integers_from,
     lod_if_same_rows,
     spec_if_same_rows,
+    with_size,
 )
 from fluidc.ops.values import Array, Lod, Shape
 
@@ -63,7 +69,30 @@ def expand_as(x: Array, target_tensor: Array) -> Array:
 def expand_grad(x_shape: Shape, d_out: Array) -> Array:
     pairs = zip(d_out.shape, x_shape, strict=True)
     copies = d_out.reshape([n for full, size in pairs for n in (full // max(size, 1), size)])
-    return copies.sum(tuple(range(0, copies.ndim, 2)))
+    repeated = tuple(axis for axis in range(0, copies.ndim, 2) if copies.shape[axis] != 1)
+    return (total(copies, repeated) if repeated else copies).reshape(x_shape)
+
+
+@expand.row_rule(any_dtype=True)
+def expand_rows(x: Term, *, expand_times: Sequence[int]) -> Term:
+    for axis, (size, count) in enumerate(zip(x.shape, expand_times, strict=True)):
+        if count != 1:
+            x.around(axis)
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            copies = x.reshape((*before, 1, size, *after)).broadcast_to(
+                (*before, count, size, *after)
+            )
+            x = copies.reshape((*before, count * size, *after))
+    return x
+
+
+@expand_as.row_rule(any_dtype=True)
+def expand_as_rows(x: Term, target_tensor: Term) -> Term:
+    x, target = x.per_row(), target_tensor.per_row()
+    pairs = list(zip(target.shape, x.shape, strict=True))
+    if any(full % size for full, size in pairs):
+        raise NoCompiledForm("its copies do not fill the target")
+    return expand_rows(x, expand_times=[full // size for full, size in pairs])
 
 
 def _margins(paddings: Sequence[int], rank: int) -> Margins:
@@ -103,6 +132,19 @@ def pad(
 @pad.gradient("X")
 def pad_grad(x_shape: Shape, d_out: Array, *, paddings: Sequence[int]) -> Array:
     return d_out[_interior(x_shape, _margins(paddings, d_out.ndim))]
+
+
+@pad.row_rule()
+def pad_rows(x: Term, *, paddings: Sequence[int], pad_value: float) -> Term:
+    for axis, (before, after) in enumerate(_margins(paddings, x.ndim)):
+        if before or after:
+            x.around(axis)
+            ends = [
+                [x.region.filled(with_size(x.shape, axis, size), pad_value)] if size else []
+                for size in (before, after)
+            ]
+            x = concatenate([*ends[0], x, *ends[1]], axis)
+    return x
 
 
 @operator("pad_constant_like", "X Y", infer=lambda x, y: Spec(x.shape, y.dtype), lod="X")
@@ -175,7 +217,11 @@ def pad2d_grad(x_shape: Shape, saved: Margins, d_out: Array, *, mode: str) -> Ar
     return d_x
 
 
-def _mirrored(x: Array, axes: Sequence[int]) -> Array:
+def _mirrored(x: Any, axes: Sequence[int]) -> Any:
+    if isinstance(x, Term):
+        for axis in {checked_axis(axis, x.ndim) for axis in axes}:
+            x = x.part(axis, x.shape[axis] - 1, x.shape[axis], -1)
+        return x
     index = [slice(None)] * x.ndim
     for axis in axes:
         index[checked_axis(axis, x.ndim)] = slice(None, None, -1)
@@ -192,6 +238,9 @@ def reverse_grad(d_out: Array, *, axis: Sequence[int]) -> Array:
     return _mirrored(d_out, axis)
 
 
+reverse.row_rule(any_dtype=True)(reverse.compute)
+
+
 @operator("flip", lod="X")
 def flip(x: Array, *, dims: Sequence[int]) -> Array:
     return _mirrored(x, dims)
@@ -200,6 +249,9 @@ def flip(x: Array, *, dims: Sequence[int]) -> Array:
 @flip.gradient("X")
 def flip_grad(d_out: Array, *, dims: Sequence[int]) -> Array:
     return _mirrored(d_out, dims)
+
+
+flip.row_rule(any_dtype=True)(flip.compute)
 
 
 @operator("roll", lod="X")
@@ -214,6 +266,19 @@ def roll_grad(d_out: Array, *, shifts: Sequence[int], dims: Sequence[int]) -> Ar
     return np.roll(d_out, [-shift for shift in shifts], dims)
 
 
+@roll.row_rule(any_dtype=True)
+def roll_rows(x: Term, *, shifts: Sequence[int], dims: Sequence[int]) -> Term:
+    for shift, given in zip(shifts, dims, strict=True):
+        axis = checked_axis(given, x.ndim)
+        x.around(axis)
+        size = x.shape[axis]
+        if moved := shift % size:
+            x = concatenate(
+                [x.part(axis, size - moved, moved), x.part(axis, 0, size - moved)], axis
+            )
+    return x
+
+
 @operator("tril_triu", lod="X")
 def triangle(x: Array, *, diagonal: int = 0, lower: bool) -> Array:
     if x.ndim < 2:
@@ -224,3 +289,11 @@ def triangle(x: Array, *, diagonal: int = 0, lower: bool) -> Array:
 @triangle.gradient("X")
 def triangle_grad(d_out: Array, *, diagonal: int, lower: bool) -> Array:
     return triangle(d_out, diagonal=diagonal, lower=lower)
+
+
+@triangle.row_rule()
+def triangle_rows(x: Term, *, diagonal: int, lower: bool) -> Term:
+    x.around(x.ndim - 2)
+    height, width = x.shape[-2:]
+    ahead = x.region.positions(width) - x.region.positions(height).reshape((height, 1))
+    return where(ahead <= diagonal if lower else ahead >= diagonal, x, 0)

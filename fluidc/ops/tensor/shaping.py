@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fluidc.errors import NoCompiledForm
+from fluidc.ops.algebra.terms import Term
 from fluidc.ops.operands import checked_axis
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sizes import integers_from, lod_if_same_rows, spec_if_same_rows
@@ -167,6 +169,34 @@ def reshape_grad(x_shape: Shape, d_out: Array) -> Array:
     return d_out.reshape(x_shape)
 
 
+@reshape.row_rule(any_dtype=True)
+def reshape_rows(x: Term, *, shape: Sequence[int]) -> Term:
+    target = list(shape)
+    # A program with a fixed batch size may spell it out, or a multiple of it.
+    if x.has_rows and target and target[0] > 0:
+        present = x.region.actual(x.region.batch[0])
+        if target[0] % present == 0:
+            target[0] = target[0] // present * x.region.batch[0]
+    return x.reshape(reshaped(x.shape, target))
+
+
+@squeeze.row_rule(any_dtype=True)
+def squeeze_rows(x: Term, *, axes: Sequence[int]) -> Term:
+    if not axes and any(size != 1 and x.region.actual(size) == 1 for size in x.shape):
+        raise NoCompiledForm("it drops the batch axis")
+    return x.reshape(squeezed(x.shape, axes))
+
+
+@unsqueeze.row_rule(any_dtype=True)
+def unsqueeze_rows(x: Term, *, axes: Sequence[int]) -> Term:
+    return x.reshape(unsqueezed(x.shape, axes))
+
+
+@flatten.row_rule(any_dtype=True)
+def flatten_rows(x: Term, *, axis: int) -> Term:
+    return x.reshape(flattened(x.shape, axis))
+
+
 def _transpose_spec(x: Spec, *, axis: Sequence[int]) -> Spec:
     rank = len(x.shape)
     if sorted(checked_axis(a, rank) for a in axis) != list(range(rank)):
@@ -183,6 +213,12 @@ def transpose(x: Array, *, axis: Sequence[int]) -> Array:
 def transpose_grad(d_out: Array, *, axis: Sequence[int]) -> Array:
     rank = len(axis)
     return d_out.transpose(sorted(range(rank), key=lambda position: axis[position] % rank))
+
+
+@transpose.row_rule(any_dtype=True)
+def transpose_rows(x: Term, *, axis: Sequence[int]) -> Term:
+    _transpose_spec(Spec(x.shape), axis=axis)
+    return x.transpose(axis)
 
 
 for _current in (reshape, squeeze, unsqueeze, flatten, transpose):

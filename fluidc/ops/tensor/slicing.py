@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from itertools import repeat
 
-import numpy as np
-
+from fluidc.ops.algebra.terms import Term
 from fluidc.ops.operands import checked_axis
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.sizes import integers_from
-from fluidc.ops.values import Array, Lod, Shape
+from fluidc.ops.values import Array, Lod, Pieces, Shape
 
 _BOUNDS = "StartsTensor? EndsTensor? StartsTensorList*? EndsTensorList*?"
 _WHOLE = slice(None)
@@ -142,9 +141,60 @@ def plain_slice(
     return input[index], input_lod if index[0] is _WHOLE else (), index
 
 
-@plain_slice.gradient("Input")
-@strided_slice.gradient("Input")
-def slice_grad(input_shape: Shape, saved: Index, d_out: Array) -> Array:
-    d_input = np.zeros(input_shape, d_out.dtype)
-    d_input[saved] = d_out
-    return d_input
+@plain_slice.gradient("Input", partial="Input")
+@strided_slice.gradient("Input", partial="Input")
+def slice_grad(input_shape: Shape, saved: Index, d_out: Array) -> Pieces:
+    def add_to(whole: Array) -> None:
+        whole[saved] += d_out
+
+    return Pieces(input_shape, d_out.dtype, [add_to])
+
+
+def _run_of(part: slice, size: int) -> tuple[int, int, int]:
+    """The start, the count and the step, as `slice.indices` finds them for a known size."""
+    step = part.step
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: int) -> int:
+        return max(bound + size, low) if bound < 0 else min(bound, high)
+
+    start, stop = clamped(part.start), low if part.stop is None else clamped(part.stop)
+    distance = stop - start if step > 0 else start - stop
+    return start, (max(distance, 0) + abs(step) - 1) // abs(step), step
+
+
+@strided_slice.row_rule(any_dtype=True)
+def strided_slice_rows(
+    input: Term,
+    *,
+    axes: Sequence[int],
+    starts: Sequence[int],
+    ends: Sequence[int],
+    strides: Sequence[int] | None,
+    decrease_axis: Sequence[int],
+) -> Term:
+    index = window(input.shape, axes, starts, ends, strides, decrease_axis)
+    out, kept = input, []
+    for axis, size in enumerate(input.shape):
+        part = index[axis]
+        if isinstance(part, int):
+            out = out.part(axis, part + size if part < 0 else part, 1)
+            continue
+        if isinstance(part, slice) and part is not _WHOLE:
+            out = out.part(axis, *_run_of(part, size))
+        kept.append(out.shape[axis])
+    return out.reshape(kept or [1])
+
+
+@plain_slice.row_rule(any_dtype=True)
+def slice_rows(
+    input: Term,
+    *,
+    axes: Sequence[int],
+    starts: Sequence[int],
+    ends: Sequence[int],
+    decrease_axis: Sequence[int],
+) -> Term:
+    return strided_slice_rows(
+        input, axes=axes, starts=starts, ends=ends, strides=None, decrease_axis=decrease_axis
+    )

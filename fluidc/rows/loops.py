@@ -1,0 +1,106 @@
+"""Deciding, for each run of a `scan`, whether native code can do it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from fluidc.errors import NoCompiledForm
+from fluidc.ir.graph import Graph, Node
+from fluidc.ir.row_form import obstacle
+from fluidc.ops.algebra.dimensions import Dimensions
+from fluidc.ops.algebra.terms import Region
+from fluidc.ops.control.walks import Operands, Results, Settings, checked_lengths, stepped_level
+from fluidc.rows.loop_runs import Batch, CompiledLoop, LoopRun
+from fluidc.rows.loop_step import LoopStep, Signature
+from fluidc.rows.variants import Argument, Variants, forward_body
+
+_SLOTS = ("Inputs", "InitialStates", "StaticInputs", "Captured")
+
+
+class LoopCompiler:
+    """Compiles one `scan` node's body when it first meets arrays that no compiled form fits."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._settings = Settings(*(node.attrs[field] for field in Settings._fields))
+        values = [value for slot in _SLOTS for value in node.inputs.get(slot, ())]
+        self.variants = Variants(values, self._compile)
+
+    @cached_property
+    def _body(self) -> Graph:
+        return forward_body(self._node)
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        if self._node.inputs.get("Carried"):
+            return "it overwrites a variable from outside the loop"
+        return obstacle(self._body.nodes)
+
+    def run(self, operands: Operands, entropy: int) -> Results | None:
+        try:
+            compiled, batch, sizes = self.prepare(operands)
+            return LoopRun(compiled, batch, sizes, self._settings).forward(operands, entropy)
+        except NoCompiledForm:
+            return None
+
+    def prepare(self, operands: Operands) -> tuple[CompiledLoop, Batch, list[int]]:
+        """Raises NoCompiledForm, with the reason, if this run must take the general path."""
+        if self._obstacle:
+            raise NoCompiledForm(self._obstacle)
+        batch = _batch_of(operands, self._settings)
+        arrays = [*operands.inputs, *operands.states, *operands.statics, *operands.captured]
+        compiled, sizes = self.variants.find(arrays, batch.size)
+        if isinstance(compiled, str):
+            raise NoCompiledForm(compiled)
+        return compiled, batch, sizes
+
+    def _compile(self, dimensions: Dimensions, arguments: list[Argument]) -> CompiledLoop:
+        node, remaining = self._node, iter(arguments)
+        inputs, states, statics, captured = (
+            [next(remaining) for _ in node.inputs.get(slot, ())] for slot in _SLOTS
+        )
+        is_padded, count = self._settings.layout != "sequences", dimensions.sequence_count
+        dtypes = [argument.dtype for argument in states + inputs + statics]
+        dtype = next((dtype for dtype in dtypes if dtype.kind == "f"), dtypes[0])
+        if dtype.char not in "fd":
+            raise NoCompiledForm(f"it computes in {dtype}")
+        if any(state.dtype != dtype for state in states):
+            raise NoCompiledForm("its states differ in dtype")
+        if any(argument.shape[:1] != (count,) for argument in states + statics):
+            raise NoCompiledForm("its states differ in batch size")
+        axes = 2 if is_padded else 1
+        if any(argument.shape[:axes] != inputs[0].shape[:axes] for argument in inputs):
+            raise NoCompiledForm("its inputs differ in batch size or in length")
+        signature = Signature(
+            [Argument(shape[axes:], own) for shape, own in inputs],
+            [Argument(shape[1:], own) for shape, own in states],
+            [Argument(shape[1:], own) for shape, own in statics],
+            captured,
+            bool(node.inputs.get("Lengths")) and is_padded and not self._settings.skip_padding,
+        )
+        region = Region(dtype, dimensions, (count,) if is_padded else None, is_loop=True)
+        return CompiledLoop(LoopStep(node, self._body, region, signature))
+
+
+def _batch_of(operands: Operands, settings: Settings) -> Batch:
+    first, lengths = operands.inputs[0], operands.lengths
+    if not first.size:
+        raise NoCompiledForm("the batch is empty")
+    if settings.layout == "sequences":
+        level, lod = stepped_level(operands, settings.level), operands.input_lods[0]
+        nested = max(map(len, operands.input_lods)) > level + 1
+        if nested or (level == settings.level and any(operands.state_lods + operands.static_lods)):
+            raise NoCompiledForm("its steps, states or static inputs are sequences themselves")
+        offsets = lod[level]
+        return Batch(
+            len(offsets) - 1, len(first), first.shape[:1], 0, offsets[1:] - offsets[:-1], lod
+        )
+    if first.ndim < 2:
+        raise NoCompiledForm("an input has no batch axis")
+    axis, leading = int(settings.layout == "time_major"), first.shape[:2]
+    size, steps = leading[axis], leading[1 - axis]
+    if lengths is not None:
+        lengths = checked_lengths(lengths, size, steps)
+    if settings.skip_padding:
+        return Batch(size, steps, leading, axis, lengths, (), None)
+    return Batch(size, steps, leading, axis, None, (), lengths)

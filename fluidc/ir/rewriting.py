@@ -43,11 +43,12 @@ def rewrite(graph: Rewritable, rules: Iterable[Rule]) -> None:
                 continue
             for match in rule.pattern.matches(graph, root.writes[0], Match()):
                 new = rule.replace(match)
-                if new and not _reads_too_late(graph, new, root):
-                    if not _makes_a_cycle(graph, new, existing):
-                        graph.install(new, root)
-                        existing.update(value for each in new for value in each.writes)
-                        break
+                if not new or _reads_too_late(graph, new, root):
+                    continue
+                if not _makes_a_cycle(graph, new, existing):
+                    graph.install(new, root)
+                    existing.update(value for each in new for value in each.writes)
+                    break
 
 
 def _reads_too_late(graph: Rewritable, new: Sequence[Operation], root: Operation) -> bool:

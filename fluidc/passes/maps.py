@@ -145,7 +145,8 @@ def _chains(graph: Graph, members: set[Node], asked_for: set[Value]) -> list[lis
                 close(open_chains[value])
         if node not in members:
             continue
-        chains.append(chain := [])
+        chain: list[Node] = []
+        chains.append(chain)
         for value in node.reads:
             earlier = open_chains.get(value, [])
             close(earlier)

@@ -80,7 +80,7 @@ def _map_lines(node: Node) -> list[str]:
     values = node.inputs["Captured"]
     rank = max(len(value.shape) for value in values)
     declared = [value.shape[0] for value in values if len(value.shape) == rank]
-    batch = next((size for size in declared if size > 1), _BATCH)
+    batch = next((size for size in declared if size > 1), _OTHER)
     compiled, _ = MapCompiler(node).variants.find([_stand_in(value, batch) for value in values])
     if isinstance(compiled, str):
         return [f"{_title(node)}: general path, because {compiled}"]

@@ -53,7 +53,9 @@ def padded_loop(given, step, choose):
     leading = (steps, batch) if time_major else (batch, steps)
     x, ids = given.floats(*leading, 5), given.ints(*leading, high=7)
     states = [given.floats(batch, choose([1, 6, 17])) for _ in range(choose([1, 2]))]
-    lengths = choose([None, given.ints(batch, high=steps + 1)])
+    # A row of no steps has none to repeat in its padding, so on the plain path a NaN can reach it.
+    shortest = int(not np.isfinite(given.edges).all())
+    lengths = choose([None, given.values(given.rng.integers(shortest, steps + 1, batch))])
     step.memory = given.floats(batch, choose([1, 4, batch]), 6, unknown_axes=[1])
 
     class Cell(layers.RNNCell):

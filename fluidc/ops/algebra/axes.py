@@ -113,7 +113,7 @@ def _cumsum(x: Array, exclusive: bool, reverse: bool) -> Array:
 
 
 softmax = AlongLines("softmax", _softmax, lambda d, out: softmax_grad(out, d))
-softmax_grad = AlongLines(
+softmax_grad: AlongLines = AlongLines(
     "softmax_grad", lambda out, d: out * (d - (out * d).sum(-1, keepdims=True)), None, None
 )
 log_softmax = AlongLines("log_softmax", _log_softmax, lambda d, out: d - exp(out) * line_total(d))
@@ -121,14 +121,14 @@ log_softmax = AlongLines("log_softmax", _log_softmax, lambda d, out: d - exp(out
 normalize = AlongLines(
     "normalize", _normalize, lambda d, out, extra: normalize_grad(out, extra, d), has_extra=True
 )
-normalize_grad = AlongLines(
+normalize_grad: AlongLines = AlongLines(
     "normalize_grad",
     lambda out, inverse, d: (d - _line_mean(d) - out * _line_mean(d * out)) * inverse,
     None,
     None,
     None,
 )
-cumsum = AlongLines("cumsum", _cumsum, lambda d, scalars: cumsum(d, scalars[0], not scalars[1]))
+cumsum: AlongLines = AlongLines("cumsum", _cumsum, lambda d, scalars: cumsum(d, scalars[0], not scalars[1]))
 
 
 def along(axis: int, primitive: AlongLines, x: Tensor, *scalars: float) -> Tensor:

@@ -96,7 +96,7 @@ class Size:
         return other - other // self * self
 
     __radd__, __rmul__ = __add__, __mul__
-    __eq__ = _comparison(ZERO)  # type: ignore[assignment]
+    __eq__ = _comparison(ZERO)
     __lt__, __le__ = _comparison(NEGATIVE), _comparison(NEGATIVE | ZERO)
     __gt__, __ge__ = _comparison(POSITIVE), _comparison(POSITIVE | ZERO)
 
@@ -184,7 +184,7 @@ class Dimensions:
         exact = polynomials.divide(_polynomial(a), _polynomial(b))
         return a.__index__() // b.__index__() if exact is None else self.size_of(exact)
 
-    def position(self, size: int) -> int:
+    def position(self, size: int | Size) -> int:
         """Where a run finds the value of `size` in its list."""
         return self._positions.setdefault(frozen(size), len(self._positions))
 

@@ -15,7 +15,7 @@ equal = Predicate("equal", np.equal)
 not_equal = Predicate("not_equal", np.not_equal)
 both = Predicate("both", np.logical_and)
 either = Predicate("either", np.logical_or)
-where = Pointwise(
+where: Pointwise = Pointwise(
     "select",
     np.where,
     None,
@@ -32,7 +32,7 @@ scale = Pointwise(
 )
 add = Pointwise("add", np.add, lambda d: d, lambda d: d, kernel_from=_THREADED)
 subtract = Pointwise("sub", np.subtract, lambda d: d, lambda d: -d, kernel_from=_THREADED)
-multiply = Pointwise(
+multiply: Pointwise = Pointwise(
     "mul",
     np.multiply,
     lambda d, y: multiply(d, y),
@@ -49,7 +49,7 @@ floor_divide = Pointwise("floordiv", np.floor_divide, None, None, kernel_from=NE
 modulo = Pointwise(
     "mod", np.mod, lambda d: d, lambda d, x, y: -d * floor_divide(x, y), kernel_from=NEVER
 )
-power = Pointwise(
+power: Pointwise = Pointwise(
     "pow",
     np.power,
     lambda d, x, y: d * where(equal(y, 0), 0, y * power(x, y - 1)),
@@ -80,10 +80,10 @@ absolute = Pointwise("abs", np.abs, lambda d, x: d * sign(x))
 sqrt = Pointwise("sqrt", np.sqrt, lambda d, out: 0.5 * d / out)
 exp = Pointwise("exp", np.exp, lambda d, out: multiply(d, out))
 expm1 = Pointwise("expm1", np.expm1, lambda d, x: d * exp(x))
-log = Pointwise("log", np.log, lambda d, x: d / x)
+log: Pointwise = Pointwise("log", np.log, lambda d, x: d / x)
 log1p = Pointwise("log1p", np.log1p, lambda d, x: d / (1 + x))
 sin = Pointwise("sin", np.sin, lambda d, x: d * cos(x))
-cos = Pointwise("cos", np.cos, lambda d, x: -d * sin(x))
+cos: Pointwise = Pointwise("cos", np.cos, lambda d, x: -d * sin(x))
 asin = Pointwise("asin", np.arcsin, lambda d, x: d / sqrt((1 - x) * (1 + x)))
 acos = Pointwise("acos", np.arccos, lambda d, x: -d / sqrt((1 - x) * (1 + x)))
 atan = Pointwise("atan", np.arctan, lambda d, x: d / (1 + x * x))
@@ -93,14 +93,14 @@ erf = Pointwise(
 softplus = Pointwise("softplus", lambda x: np.logaddexp(x, 0), lambda d, x: d * sigmoid(x))
 
 # These four are common enough for their gradients to have kernels of their own.
-sigmoid = Pointwise("sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda d, out: sigmoid_grad(out, d))
-sigmoid_grad = Pointwise("sigmoid_grad", lambda out, d: d * out * (1 - out), None, None)
+sigmoid: Pointwise = Pointwise("sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda d, out: sigmoid_grad(out, d))
+sigmoid_grad: Pointwise = Pointwise("sigmoid_grad", lambda out, d: d * out * (1 - out), None, None)
 tanh = Pointwise("tanh", np.tanh, lambda d, out: tanh_grad(out, d))
-tanh_grad = Pointwise("tanh_grad", lambda out, d: d * (1 - out * out), None, None)
+tanh_grad: Pointwise = Pointwise("tanh_grad", lambda out, d: d * (1 - out * out), None, None)
 relu = Pointwise("relu", lambda x: np.maximum(x, 0), lambda d, out: relu_grad(out, d))
-relu_grad = Pointwise("relu_grad", lambda out, d: np.where(out > 0, d, 0), None, None)
+relu_grad: Pointwise = Pointwise("relu_grad", lambda out, d: np.where(out > 0, d, 0), None, None)
 clip = Pointwise("clip", np.clip, lambda d, x, scalars: clip_grad(x, d, *scalars))
-clip_grad = Pointwise(
+clip_grad: Pointwise = Pointwise(
     "clip_grad", lambda x, d, low, high: np.where((x > low) & (x < high), d, 0), None, None
 )
 

@@ -82,9 +82,9 @@ class Pointwise(Primitive):
 
     def compute(self, operands: Sequence[Any], scalars: Sequence[Any] = ()) -> Array:
         x = operands[0]
-        if type(x) is np.ndarray and x.size >= self.kernel_from and x.dtype.char in "fd":
-            if self.arity == 1 or self._are_alike(operands):
-                return rowwise.elementwise(self.name, tuple(operands), tuple(scalars))
+        is_worth_it = type(x) is np.ndarray and x.size >= self.kernel_from and x.dtype.char in "fd"
+        if is_worth_it and (self.arity == 1 or self._are_alike(operands)):
+            return rowwise.elementwise(self.name, tuple(operands), tuple(scalars))
         return self.twin(*operands, *scalars)
 
     def _are_alike(self, operands: Sequence[Any]) -> bool:

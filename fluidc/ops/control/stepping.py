@@ -105,18 +105,21 @@ class _Stepwise:
                 found, index = d_states, position - len(d_outputs)
             if found[index] is None:
                 found[index] = np.zeros(*forms[position])
-        gradients = self._backward(self.residuals, d_outputs, d_states, d_carried, reverse)
+        gradients = self._backward({}, d_outputs, d_states, d_carried, reverse)
         if self.settings.unread_padding and not _are_finite(gradients):
-            residuals = self._residuals_without_padding()
-            return self._backward(residuals, d_outputs, d_states, d_carried, reverse)
+            return self._backward(self._without_padding(), d_outputs, d_states, d_carried, reverse)
         return gradients
 
-    def _residuals_without_padding(self) -> list[Residuals]:
+    def _without_padding(self) -> dict[int, Residuals | None]:
         """A row's padding gets a gradient of zero, but zero times NaN is NaN. So here each row that
-        has ended repeats its last step instead, wherever the other rows do not notice."""
+        has ended repeats its last step instead, wherever the other rows do not notice.
+
+        Returns the residuals of the visits that changed; None for one in which no row runs.
+        """
         walk = self.walk
-        if not isinstance(walk, PaddedWalk) or walk.lengths is None or not walk.lengths.any():
-            return self.residuals
+        assert isinstance(walk, PaddedWalk) and walk.lengths is not None
+        if not walk.lengths.any():
+            return dict.fromkeys(range(len(walk.steps)))
         batch = len(walk.lengths)
         rows = np.where(walk.lengths > 0, np.arange(batch), walk.lengths.argmax())
         last_steps = walk.lengths[rows] - 1
@@ -127,21 +130,24 @@ class _Stepwise:
             )
             for i in range(len(walk.states))
         ]
-        residuals = list(self.residuals)
+        changed: dict[int, Residuals | None] = {}
         for visit, step in enumerate(walk.steps):
             if (running := step < walk.lengths).all():
+                continue
+            if not running.any():
+                changed[visit] = None
                 continue
             params = zip(walk.inputs_at(step) + self.old_states[visit], last_params, strict=True)
             filled = [Item(walk.where_running(step, p.array, last), p.lod) for p, last in params]
             results, kept = self._call(filled + walk.statics, step)
             states = zip(results[len(self.output_forms) :], self.new_states[visit], strict=True)
             if all(np.array_equal(a.array[running], b.array[running], True) for a, b in states):
-                residuals[visit] = kept
-        return residuals
+                changed[visit] = kept
+        return changed
 
     def _backward(
         self,
-        residuals: list[Residuals],
+        without_padding: dict[int, Residuals | None],
         d_outputs: list[Any],
         d_states: list[Any],
         d_carried: list[Any],
@@ -165,10 +171,19 @@ class _Stepwise:
                 for d, new in zip(d_states, self.new_states[visit], strict=True)
             ]
             d_results = [*d_step, *(through for through, _ in split), *d_carried]
-            found = run_reverse(reverse, d_results, residuals[visit], mix(self.entropy, step))
+            residuals = without_padding.get(visit, self.residuals[visit])
+            if residuals is None:
+                d_inputs.append([None] * len(walk.inputs))
+                continue
+            found = run_reverse(reverse, d_results, residuals, mix(self.entropy, step))
             d_x, d_old, d_static, d_carried, d_outer = _cut(
                 found, len(walk.inputs), len(d_states), len(d_statics), len(d_carried)
             )
+            if visit in without_padding:
+                d_x, d_old = (
+                    [None if d is None else walk.advance_gradient(d, len(d), step)[0] for d in group]
+                    for group in (d_x, d_old)
+                )
             d_inputs.append(d_x)
             before = [add_gradients(d, past) for d, (_, past) in zip(d_old, split, strict=True)]
             d_states = [

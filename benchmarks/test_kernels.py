@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from fluidc._kernels import backend, dense, dispatch, gemm, rowwise
+from fluidc._kernels import backend, dispatch, gemm, rowwise
 from fluidc._kernels.runtime import run_isolated
+from fluidc.ops.algebra.axes import softmax
 
 # m, k, n, and whether it is a weight gradient: a transposed, and b not packed beforehand.
 PRODUCTS = {
@@ -48,5 +49,5 @@ def test_activation(measure, name):
 @pytest.mark.benchmark(group="row kernels")
 def test_softmax(measure):
     x = random(256, 1024)
-    out = measure(lambda: run_isolated(dense.along_last_axis, "softmax", x))
+    out = measure(lambda: run_isolated(softmax, x))
     np.testing.assert_allclose(out.sum(1), 1, rtol=1e-5)

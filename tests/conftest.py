@@ -5,6 +5,7 @@ from support import fresh_state
 import fluidc as fluid
 from fluidc import passes
 from fluidc._kernels import backend, dispatch, threads
+from fluidc.ops.algebra.dimensions import Dimensions
 
 settings.register_profile(
     "seeded",
@@ -41,3 +42,11 @@ def kernel_variant(request, thread_count):
     backend.select(*((None, "blas") if request.param == "blas" else (request.param, "packed")))
     yield request.param
     backend.select(*previous)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Grows by one whenever a loop or a map is compiled."""
+    made, fit = [], Dimensions.fit
+    monkeypatch.setattr(Dimensions, "fit", lambda self: made.append(self) or fit(self))
+    return made

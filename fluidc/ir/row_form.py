@@ -14,6 +14,8 @@ from fluidc.ops.algebra.terms import Region, Term
 from fluidc.ops.registry import parameter_name, parameters_of
 from fluidc.ops.values import Shape
 
+_ANY_SIZE = 13
+
 
 def describe_node(node: Node) -> str:
     return node.type + (f" at {node.origin}" if node.origin else "")
@@ -29,6 +31,13 @@ def obstacle(nodes: Iterable[Node]) -> str | None:
             if values and parameter_name(slot) not in named:
                 return f"{describe_node(node)} takes {slot} as a tensor"
     return None
+
+
+def plausible_shape(value: Value, neighbours: Iterable[Value]) -> Shape:
+    """The declared shape, with a size for each unknown one that agrees with its neighbours'."""
+    alike = [other.shape for other in neighbours if len(other.shape) == len(value.shape)]
+    guesses = (max(sizes) if max(sizes) > 1 else _ANY_SIZE for sizes in zip(*alike, strict=True))
+    return tuple(s if s >= 0 else guess for s, guess in zip(value.shape, guesses, strict=True))
 
 
 class RowForm:
@@ -83,7 +92,7 @@ class RowForm:
         return node.op.rows.function(*(arguments[name] for name in names), **attrs)
 
     def _with_rows(self, terms: dict[Value, Term]) -> dict[Value, Term]:
-        """An operator that reads only outer tensors works on the rows of the widest that has any."""
+        """If an operator reads only outer tensors, the widest that has rows gives it them."""
         extent = self.region.extent
         if extent is None or any(term.has_rows for term in terms.values()):
             return terms

@@ -9,19 +9,16 @@ from collections.abc import Iterator
 from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.ir.graph import Graph, Node, Value, gradient_requests
-from fluidc.ir.row_form import RowForm, obstacle
+from fluidc.ir.row_form import RowForm, obstacle, plausible_shape
 from fluidc.ops.algebra.dimensions import Dimensions
 from fluidc.ops.algebra.primitives import Pointwise
 from fluidc.ops.algebra.steps import underlying
 from fluidc.ops.algebra.terms import Region
-from fluidc.ops.values import Shape
 
 # A longer chain's rows would not stay in the cache.
 _MOST_NODES = 64
 # Counters and learning rates are not worth a compilation.
 _FEWEST_ELEMENTS = 9
-# Stands for an unknown size while an operator's rule is tried.
-_ANY_SIZE = 7
 
 
 class _Fitness(enum.Enum):
@@ -93,7 +90,7 @@ def _try_rule(node: Node) -> _Fitness:
     real = next((value for value in (*node.reads, *node.writes) if value.is_real), None)
     if real is None or real.dtype == VarType.FP16:
         return _Fitness.UNFIT
-    shapes = {value: _some_shape(value, node) for value in node.reads}
+    shapes = {value: plausible_shape(value, node.reads) for value in node.reads}
     rows = max(shapes.values(), key=lambda shape: (len(shape), shape[0]))[0]
     form = RowForm(Region(NUMPY_DTYPES[real.dtype], Dimensions(), (rows,), is_loop=False))
     for position, (value, shape) in enumerate(shapes.items()):
@@ -108,13 +105,6 @@ def _try_rule(node: Node) -> _Fitness:
     has_several_steps = any(underlying(row).maker for row in step.reads)
     stretches = len(set(shapes.values())) > 1 and isinstance(step.primitive, Pointwise)
     return _Fitness.EVEN_ALONE if has_several_steps or stretches else _Fitness.IN_A_CHAIN
-
-
-def _some_shape(value: Value, node: Node) -> Shape:
-    alike = [other.shape for other in node.reads if len(other.shape) == len(value.shape)]
-    largest = map(max, zip(*alike, strict=True))
-    guesses = (size if size > 1 else _ANY_SIZE for size in largest)
-    return tuple(s if s >= 0 else guess for s, guess in zip(value.shape, guesses, strict=True))
 
 
 def _continues(value: Value, reader: Node) -> bool:

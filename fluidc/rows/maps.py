@@ -1,8 +1,8 @@
 """Compiling and running a map: a region without states, whose operands are read where they lie.
 
 Its rows are as many first axes of its widest input as all its operators treat separately. For
-`x * mask + bias` of shapes [8, 50, 64], [8, 50, 1] and [64], those are 400 rows of 64; for `elu(x)`,
-each element is a row, and the kernels take thousands at a time.
+`x * mask + bias` of shapes [8, 50, 64], [8, 50, 1] and [64], those are 400 rows of 64. For
+`elu(x)`, each element is a row, and the kernels take thousands at a time.
 """
 
 from __future__ import annotations

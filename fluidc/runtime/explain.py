@@ -10,6 +10,7 @@ from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.program import Program
 from fluidc.ir.graph import Graph, Node, Value
+from fluidc.ir.row_form import plausible_shape
 from fluidc.ops.control.walks import Operands
 from fluidc.ops.values import Array, Lod, TensorArray
 from fluidc.rows.layout import Layout
@@ -78,10 +79,8 @@ def _loop_lines(node: Node) -> list[str]:
 
 def _map_lines(node: Node) -> list[str]:
     values = node.inputs["Captured"]
-    rank = max(len(value.shape) for value in values)
-    declared = [value.shape[0] for value in values if len(value.shape) == rank]
-    batch = next((size for size in declared if size > 1), _OTHER)
-    compiled, _ = MapCompiler(node).variants.find([_stand_in(value, batch) for value in values])
+    arrays = [_stand_in(value, plausible_shape(value, values)) for value in values]
+    compiled, _ = MapCompiler(node).variants.find(arrays)
     if isinstance(compiled, str):
         return [f"{_title(node)}: general path, because {compiled}"]
     lines = [f"{_title(node)}: fused, on {list(compiled.region.extent or ())} rows"]
@@ -99,14 +98,10 @@ def _calls(layout: Layout, phase: int) -> str:
     return ", ".join(f"fused({', '.join(chain)})" if chain[1:] else chain[0] for chain in chains)
 
 
-def _stand_in(value: Value, batch: int, batch_axis: int = 0) -> Any:
-    """An operand of the declared shape, which takes no memory."""
+def _stand_in(value: Value, shape: Sequence[int]) -> Any:
+    """An operand that takes no memory."""
     if value.type != VarType.LOD_TENSOR:
         return TensorArray()
-    shape = [
-        size if size >= 0 else batch if axis == batch_axis else _OTHER
-        for axis, size in enumerate(value.shape)
-    ]
     return np.broadcast_to(np.zeros((), NUMPY_DTYPES[value.dtype]), shape or [1])
 
 
@@ -118,7 +113,9 @@ def _stand_ins(node: Node) -> Operands:
     batch = next((size for size in declared if size > 0), _BATCH)
 
     def array(value: Value, batch_axis: int = 0) -> Array:
-        return _stand_in(value, batch, batch_axis)
+        guesses = [batch if axis == batch_axis else _OTHER for axis in range(len(value.shape))]
+        pairs = zip(value.shape, guesses, strict=True)
+        return _stand_in(value, [size if size >= 0 else guess for size, guess in pairs])
 
     def lods(slot: str, least: int = 0) -> list[Lod]:
         return [(np.arange(batch + 1),) * max(value.lod_level, least) for value in inputs[slot]]

@@ -2,26 +2,36 @@
 
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import erf, expit
 
 from fluidc._kernels import rowwise
 
-EXACT = {"exp": np.exp, "sigmoid": expit, "tanh": np.tanh}
-# In units of the spacing of float32 numbers at the exact result.
-WORST_ERROR = {"exp": 1.5, "sigmoid": 3.0, "tanh": 3.0}
 MAGNITUDES = np.concatenate([np.linspace(0, 87, 300_001), np.geomspace(1e-30, 87, 200_000)])
-SWEEP = np.concatenate([MAGNITUDES, -MAGNITUDES]).astype(np.float32)
-
-
-def worst_error(name):
-    exact = EXACT[name](SWEEP.astype(np.float64))
-    error = np.abs(rowwise.elementwise(name, (SWEEP,)) - exact)
-    return (error / np.spacing(np.abs(exact).astype(np.float32))).max()
+SWEEP = np.concatenate([MAGNITUDES, -MAGNITUDES])
+POSITIVE = np.concatenate([np.linspace(0.25, 4, 300_000), np.geomspace(2e-38, 3e38, 200_000)])
+ANGLES = np.concatenate([SWEEP, np.linspace(-9000, 9000, 200_000), [1e9, -3e38]])
+# The exact function, where it is tried, and the worst error in units of float32's spacing there.
+EXACT = {
+    "exp": (np.exp, SWEEP, 1.5),
+    "sigmoid": (expit, SWEEP, 3.0),
+    "tanh": (np.tanh, SWEEP, 3.0),
+    "expm1": (np.expm1, SWEEP, 3.0),
+    "erf": (erf, SWEEP, 4.0),
+    "log": (np.log, POSITIVE, 1.5),
+    "log1p": (np.log1p, np.concatenate([POSITIVE, -MAGNITUDES / 87.01]), 2.0),
+    "softplus": (lambda x: np.logaddexp(x, 0), SWEEP, 3.0),
+    "sin": (np.sin, ANGLES, 3.0),
+    "cos": (np.cos, ANGLES, 3.0),
+}
 
 
 @pytest.mark.parametrize("name", EXACT)
 def test_worst_error(kernel_variant, name):
-    assert worst_error(name) <= WORST_ERROR[name]
+    function, points, worst = EXACT[name]
+    x = points.astype(np.float32)
+    exact = function(x.astype(np.float64))
+    error = np.abs(rowwise.elementwise(name, (x,)) - exact)
+    assert (error / np.spacing(np.abs(exact).astype(np.float32))).max() <= worst
 
 
 @pytest.mark.parametrize(
@@ -30,6 +40,8 @@ def test_worst_error(kernel_variant, name):
         ("exp", [np.nan, 0, 0, 0, 1, np.inf, np.inf, np.inf]),
         ("sigmoid", [np.nan, 0, 0, 0, 0.5, 1, 1, 1]),
         ("tanh", [np.nan, -1, -1, -1, 0, 1, 1, 1]),
+        ("erf", [np.nan, -1, -1, -1, 0, 1, 1, 1]),
+        ("expm1", [np.nan, -1, -1, -1, 0, np.inf, np.inf, np.inf]),
     ],
 )
 def test_extremes(kernel_variant, name, expected):

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fluidc._kernels import dense, gemm
+from fluidc.ops.algebra import pointwise
 
 DTYPES = st.sampled_from(["float32", "float64"])
 SIZES = st.sampled_from([0, 1, 2, 5, 6, 7, 13, 16, 17, 33, 64, 65, 130])
@@ -118,4 +119,4 @@ def test_large_sums_and_concatenations(kernel_variant, axis):
     x = np.random.default_rng(0).random((37, 31, 33), "float32")
     parts = [x, x.take([], axis), x.take([3], axis), x[::-1, :, ::-1]]
     np.testing.assert_array_equal(dense.concatenate(parts, axis), np.concatenate(parts, axis))
-    np.testing.assert_array_equal(dense.add(x, x * 2), x + x * 2)
+    np.testing.assert_array_equal(pointwise.add(x, x * 2), x + x * 2)

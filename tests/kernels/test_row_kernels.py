@@ -8,8 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 from scipy.special import expit as sigmoid
+from support import Given, fresh_state
 
+import fluidc as fluid
 from fluidc._kernels import dense, dispatch, rowwise
+from fluidc.ops.algebra import axes
+from fluidc.ops.algebra.primitives import PRIMITIVES
 
 # A twin takes the kernel's inputs, and by keyword the scalars that it uses.
 SCALARS = {"s0": 0.25, "s1": 0.75, "s2": 0.5, "s3": 0.125}
@@ -19,14 +23,20 @@ def gru_reset(total, h):
     return sigmoid(total), sigmoid(total) * h
 
 
-def gru_update(gate, candidate, h, *, s0):
-    keep, candidate = sigmoid(gate * s0), np.tanh(candidate)
-    return keep, candidate, keep * h + (1 - keep) * candidate
+def shares(gate, sign):
+    """Of the old state and of the candidate; with a sign of 1, the gate and its complement."""
+    return gate * sign + (1 - sign) / 2, -gate * sign + (1 + sign) / 2
 
 
-def gru_update_grad(keep, candidate, h, d, *, s0):
-    d_gate = d * (h - candidate) * keep * (1 - keep) * s0
-    return d_gate, d * (1 - keep) * (1 - candidate**2), d * keep
+def gru_update(total, candidate, h, *, s0, s1):
+    gate, candidate = sigmoid(total), np.tanh(candidate)
+    keep, write = shares(gate, s0)
+    return gate, candidate, h + write * (candidate - h) if s1 else keep * h + write * candidate
+
+
+def gru_update_grad(gate, candidate, h, d, *, s0):
+    keep, write = shares(gate, s0)
+    return d * (h - candidate) * gate * (1 - gate) * s0, d * write * (1 - candidate**2), d * keep
 
 
 def lstm(i, g, f, o, c, *, s0):
@@ -98,6 +108,20 @@ POINTWISE = {
     "cos": lambda x: np.cos(x),
     "erf": lambda x: special.erf(x),
     "softplus": lambda x: np.logaddexp(x, 0),
+    "expm1": lambda x: np.expm1(x),
+    "log1p": lambda x: np.log1p(x),
+    "asin": lambda x: np.arcsin(x),
+    "acos": lambda x: np.arccos(x),
+    "atan": lambda x: np.arctan(x),
+    "round": lambda x: np.rint(x),
+    "floor": lambda x: np.floor(x),
+    "ceil": lambda x: np.ceil(x),
+    "mod": lambda x, y: x % y,
+    "floordiv": lambda x, y: x // y,
+    "greater_equal": lambda x, y: x >= y,
+    "not_equal": lambda x, y: x != y,
+    "both": lambda x, y: (x != 0) & (y != 0),
+    "either": lambda x, y: (x != 0) | (y != 0),
     "add": lambda x, y: x + y,
     "sub": lambda x, y: x - y,
     "mul": lambda x, y: x * y,
@@ -113,7 +137,6 @@ POINTWISE = {
     "clip_grad": lambda x, d, *, s0, s1: np.where((x > s0) & (x < s1), d, 0),
     "add_scaled": lambda x, y, *, s0: x + y * s0,
     "mul_add": lambda x, y, z: x * y + z,
-    "blend": lambda x, y, z: x * y + (1 - x) * z,
     "select": lambda x, y, z: np.where(x != 0, y, z),
     "gru_reset": gru_reset,
     "gru_reset_grad": lambda r, h, d, d_h: (d * h * r * (1 - r), d * r + d_h),
@@ -135,6 +158,9 @@ ALONG_LINES = {
     "max_cols": lambda x: along_lines(np.max, x),
     "sum_mids": lambda x, *, s0: x.sum(1, keepdims=True) * s0,
     "max_mids": lambda x: x.max(1, keepdims=True),
+    "min_cols": lambda x: along_lines(np.min, x),
+    "min_mids": lambda x: x.min(1, keepdims=True),
+    "prod_mids": lambda x: x.prod(1, keepdims=True),
     "softmax": lambda x: softmax(x),
     "softmax_grad": lambda y, d: y * (d - along_lines(np.sum, y * d)),
     "log_softmax": lambda x: special.log_softmax(x, -1),
@@ -144,7 +170,7 @@ ALONG_LINES = {
     "normalize_grad": normalize_grad,
 }
 TWINS = {**POINTWISE, **UPDATES, **ALONG_LINES}
-TESTED_ALONE = {"fill", "dropout_mask", "matmul"}
+TESTED_ALONE = {"fill", "dropout_mask", "matmul", "prod_cols", "cumsum", "copy_strided", "add_rows"}
 
 DTYPES = st.sampled_from(["float32", "float64"])
 WIDTHS = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 33, 64, 65, 130, 259])
@@ -229,7 +255,16 @@ def test_pointwise_kernels_may_overwrite_their_inputs(kernel_variant, shape, dty
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_nan_and_infinity_go_where_numpy_puts_them(kernel_variant, special_value, dtype):
     simple = [name for name in POINTWISE if len(parameter_names(name)) <= 2 and "_" not in name]
-    for name in (*simple, "sum_cols", "max_cols", "sum_mids", "max_mids", "softmax"):
+    for name in (
+        *simple,
+        "sum_cols",
+        "max_cols",
+        "sum_mids",
+        "max_mids",
+        "min_cols",
+        "min_mids",
+        "softmax",
+    ):
         for position in range(len(parameter_names(name))):
             inputs = inputs_for(name, (2, 2, 19), dtype)
             inputs[position][0, 0, 3] = inputs[position][1, 1, 18] = special_value
@@ -269,7 +304,7 @@ def dropout_mask_twin(keys, columns, probability, kept):
 @given(shape=SHAPES, dtype=DTYPES, probability=st.floats(0, 1), key=st.integers(0, 2**64 - 1))
 def test_dropout_mask(kernel_variant, shape, dtype, probability, key):
     mask = dense.dropout_mask(np.empty(shape, dtype), probability, 2.0, key).reshape(shape[0], -1)
-    keys = dense.mixed(np.uint64(key), np.arange(shape[0]))[:, None]
+    keys = dense.dropout_keys(key, shape[0])
     np.testing.assert_array_equal(mask, dropout_mask_twin(keys, mask.shape[1], probability, 2.0))
 
 
@@ -281,3 +316,55 @@ def test_matmul_adds_to_its_output(kernel_variant, shape, depth, dtype, orders):
     out = np.ones(shape, dtype)
     rowwise.apply("matmul", (out, a, b), (depth, 0.5, 1))
     np.testing.assert_array_equal(out, 1 + 0.5 * a @ b)
+
+
+def test_the_twin_that_a_primitive_declares_agrees_with_its_kernel():
+    for name in TWINS.keys() & PRIMITIVES.keys():
+        inputs = inputs_for(name, (3, 2, 19), "float64")
+        scalars = [SCALARS[key] for key in parameter_names(name, keywords=True)]
+        with np.errstate(all="ignore"):
+            results = PRIMITIVES[name].twin(*inputs, *scalars)
+        results = results if isinstance(results, tuple) else (results,)
+        check(name, [result.astype("float64") for result in results], twin_results(name, inputs))
+
+
+@few_examples
+@given(shape=SHAPES, dtype=DTYPES, exclusive=st.booleans(), reverse=st.booleans())
+def test_running_sums_and_products_of_lines(kernel_variant, shape, dtype, exclusive, reverse):
+    (x,) = inputs_for("copy", shape, dtype)
+    wanted = axes.cumsum.twin(x, exclusive, reverse)
+    np.testing.assert_array_equal(axes.cumsum(x, exclusive, reverse), wanted)
+    factors, out = 1 + x / 64, np.empty((*shape[:2], 1), dtype)
+    rowwise.apply("prod_cols", (out, factors))
+    check("prod_cols", [out], [along_lines(np.prod, factors.astype("float64"))])
+
+
+@few_examples
+@given(shape=SHAPES, dtype=DTYPES, order=st.permutations([1, 2]), step=st.sampled_from([-2, 1, 3]))
+def test_strided_copies_and_sums_of_rows_in_a_loop(kernel_variant, shape, dtype, order, step):
+    """Only compiled regions call `copy_strided` and `add_rows`."""
+    with fresh_state():
+        feeds = Given(dtype)
+        x = feeds.floats(1, *shape)
+        bias = fluid.layers.create_parameter(shape[1:], dtype)
+        loop = fluid.layers.StaticRNN()
+        with loop.step():
+            moved = fluid.layers.transpose(loop.step_input(x) + bias, [0, *order])
+            loop.step_output(
+                fluid.layers.strided_slice(
+                    moved, [2], [-1 if step < 0 else 0], [-999 if step < 0 else 999], [step]
+                )
+            )
+        (d_bias,) = fluid.gradients(fluid.layers.reduce_sum(loop()), bias)
+        out, d_bias, x, bias = feeds.run(loop(), d_bias, x, bias)
+    np.testing.assert_array_equal(out[0], (x[0] + bias).transpose(0, *order)[..., ::step])
+    was_read = np.zeros(shape)
+    was_read.transpose(0, *order)[..., ::step] = 1
+    np.testing.assert_array_equal(d_bias, was_read.sum(0))
+
+
+def test_a_row_in_parts_gets_the_same_dropout_mask(kernel_variant):
+    whole = dense.dropout_mask(np.empty((3, 5 * 19), "float32"), 0.5, 2.0, 2**64 - 9)
+    parts = np.empty((3 * 5, 19), "float32")
+    rowwise.apply("dropout_mask", (parts, dense.dropout_keys(2**64 - 9, 3, 5, 19)), (0.5, 2.0))
+    np.testing.assert_array_equal(parts.reshape(whole.shape), whole)

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fluidc.ops.nn import cross_entropy, normalization
+from fluidc.ops import OPERATORS
+from fluidc.ops.nn import cross_entropy
 
 matrices = given(
     rows=st.sampled_from([0, 1, 2, 13]),
@@ -25,8 +26,8 @@ def test_layer_norm(kernel_variant, rows, columns, dtype, seed):
     rng = np.random.default_rng(seed)
     x, d_y = rng.normal(3, 2, (2, columns, rows)).astype(dtype).swapaxes(1, 2)
     scale, bias = rng.normal(size=(2, columns)).astype(dtype)
-    y, saved = normalization.layer_norm(x, scale, bias, epsilon=0.01)
-    d_x, d_scale, d_bias = normalization.layer_norm_grad(scale, saved, d_y, (True,) * 3)
+    y, saved = OPERATORS["layer_norm"](x, scale, bias, True, epsilon=0.01)
+    d_x, d_scale, d_bias = OPERATORS["layer_norm"].backward(saved, d_y, (True,) * 3)
 
     deviation = np.sqrt(x.var(1, keepdims=True) + 0.01)
     unit, d_unit = (x - x.mean(1, keepdims=True)) / deviation, d_y * scale

@@ -147,7 +147,7 @@ def test_sparse_gradients_stay_sparse(compute):
         lambda x: OPERATORS["scale"](x, None, bias=1.0),
         lambda x: OPERATORS["sum"]([x, np.ones((5, 2))]),
         lambda x: OPERATORS["elementwise_add"](x, x),
-        lambda x: OPERATORS["square"](x),
+        lambda x: OPERATORS["square"](x, False)[0],
         lambda x: OPERATORS["sigmoid"](x),
         lambda x: OPERATORS["reduce_max"](x, ())[0],
     ],

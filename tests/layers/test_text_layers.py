@@ -103,9 +103,7 @@ def test_unsupported_options_are_refused():
 
 def test_a_sparse_gradient_holds_only_the_rows_read():
     ids, d_out = np.array([[7, 0], [7, 2]]), np.arange(8.0).reshape(2, 2, 2)
-    gradient = OPERATORS["lookup_table_v2"].backward(
-        (10**12, 2), ids, d_out, padding_idx=0, is_sparse=True
-    )
+    gradient = OPERATORS["lookup_table_v2"].backward((10**12, 2), ids, d_out, padding_idx=0)
     assert isinstance(gradient, SelectedRows)
     assert gradient.rows.tolist() == [7, 7, 2]
     assert gradient.values.tolist() == [[0, 1], [4, 5], [6, 7]]

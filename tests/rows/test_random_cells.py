@@ -1,4 +1,4 @@
-"""Compiled loops and maps against the plain path, on random cells and at the edges of their domains.
+"""Compiled loops and maps against the plain path, on random cells and at their edges.
 
 The tests take a share of the seeds. For any range of them:
 

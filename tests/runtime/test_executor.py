@@ -12,15 +12,14 @@ from fluidc import layers
 from fluidc.runtime.executor import PLANS
 
 
-def test_new_shapes_need_no_new_plan_and_no_new_loop():
+def test_new_shapes_need_no_new_plan_and_no_new_loop(compilations):
     outputs, _ = layers.rnn(layers.GRUCell(50), fluid.data("x", [-1, -1, 3]))
     g = Given("float32")
     for batch, steps in [(2, 5), (7, 1), (1, 9), (30, 4)]:
         g.feed["x"] = np.ones((batch, steps, 3), "float32")
         assert g.run(outputs)[0].shape == (batch, steps, 50)
-    (plan,) = PLANS.entries(fluid.default_main_program()).values()
-    (scan,) = (node for node in plan.graph.nodes if node.type == "scan")
-    assert len(scan.attrs["compiler"]._entries) == 1
+    assert len(PLANS.entries(fluid.default_main_program())) == 1
+    assert len(compilations) == 1
 
 
 def test_packed_weights_follow_set_load_and_updates(tmp_path, kernel_variant):

@@ -12,6 +12,7 @@ from serving import PATIENCE, Model, batch, linux_only, load_predictor, predict,
 
 import fluidc as fluid
 from fluidc._kernels import backend, cores, dense, runtime, threads
+from fluidc.ops.algebra.axes import softmax
 
 THREADS = 8
 BATCHES = [batch(1 + seed % 7, 1 + seed % 11, seed) for seed in range(24)]
@@ -96,13 +97,13 @@ def lets_another_thread_run(kernel, call):
     return seen
 
 
-@pytest.mark.parametrize("call", ["gemm.product(", "rowwise.apply(", "forward.run("])
+@pytest.mark.parametrize("call", ["gemm.product(", "rowwise.apply(", "forward.run_loop("])
 def test_kernels_release_the_gil(call, switch_interval):
     x, model, ids = np.ones((300, 300), "float32"), Model(), batch(32, 50)
     kernels = {
         "gemm.product(": lambda: dense.product(x, x),
-        "rowwise.apply(": lambda: dense.along_last_axis("softmax", x),
-        "forward.run(": lambda: model.infer(ids),
+        "rowwise.apply(": lambda: softmax(x),
+        "forward.run_loop(": lambda: model.infer(ids),
     }
     switch_interval(PATIENCE)
     assert lets_another_thread_run(kernels[call], call)

@@ -128,7 +128,9 @@ normalize_grad: AlongLines = AlongLines(
     None,
     None,
 )
-cumsum: AlongLines = AlongLines("cumsum", _cumsum, lambda d, scalars: cumsum(d, scalars[0], not scalars[1]))
+cumsum: AlongLines = AlongLines(
+    "cumsum", _cumsum, lambda d, scalars: cumsum(d, scalars[0], not scalars[1])
+)
 
 
 def along(axis: int, primitive: AlongLines, x: Tensor, *scalars: float) -> Tensor:

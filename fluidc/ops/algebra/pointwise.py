@@ -93,7 +93,9 @@ erf = Pointwise(
 softplus = Pointwise("softplus", lambda x: np.logaddexp(x, 0), lambda d, x: d * sigmoid(x))
 
 # These four are common enough for their gradients to have kernels of their own.
-sigmoid: Pointwise = Pointwise("sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda d, out: sigmoid_grad(out, d))
+sigmoid: Pointwise = Pointwise(
+    "sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda d, out: sigmoid_grad(out, d)
+)
 sigmoid_grad: Pointwise = Pointwise("sigmoid_grad", lambda out, d: d * out * (1 - out), None, None)
 tanh = Pointwise("tanh", np.tanh, lambda d, out: tanh_grad(out, d))
 tanh_grad: Pointwise = Pointwise("tanh_grad", lambda out, d: d * (1 - out * out), None, None)

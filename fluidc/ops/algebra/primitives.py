@@ -26,6 +26,7 @@ from fluidc.ops.values import Array
 Tensor = Any
 Rule = Callable[..., Tensor]
 NEVER = math.inf
+# Those that have one kernel, by its name.
 PRIMITIVES: dict[str, Primitive] = {}
 
 
@@ -46,7 +47,6 @@ class Primitive:
         self._asked = [tuple(inspect.signature(g).parameters) if g else () for g in gradients]
         # What any of the gradients asks for.
         self.needs = frozenset(name for names in self._asked for name in names)
-        PRIMITIVES[name] = self
 
     def __call__(self, *arguments: Any) -> Tensor:
         operands, scalars = arguments[: self.arity], arguments[self.arity :]
@@ -79,6 +79,7 @@ class Pointwise(Primitive):
     ) -> None:
         super().__init__(name, twin, *gradients)
         self.kernel_from = kernel_from
+        PRIMITIVES[name] = self
 
     def compute(self, operands: Sequence[Any], scalars: Sequence[Any] = ()) -> Array:
         x = operands[0]
@@ -113,6 +114,7 @@ class AlongLines(Primitive):
     ) -> None:
         super().__init__(name, twin, *gradients)
         self.has_extra = has_extra
+        PRIMITIVES[name] = self
 
     def compute(self, operands: Sequence[Any], scalars: Sequence[Any] = ()) -> Array:
         return self.compute_with_extra(operands, scalars)[0]

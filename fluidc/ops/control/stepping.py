@@ -181,7 +181,10 @@ class _Stepwise:
             )
             if visit in without_padding:
                 d_x, d_old = (
-                    [None if d is None else walk.advance_gradient(d, len(d), step)[0] for d in group]
+                    [
+                        None if d is None else walk.advance_gradient(d, len(d), step)[0]
+                        for d in group
+                    ]
                     for group in (d_x, d_old)
                 )
             d_inputs.append(d_x)

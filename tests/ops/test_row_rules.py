@@ -1,0 +1,70 @@
+"""Every operator compiles, or is listed here with the reason why not."""
+
+import numpy as np
+import pytest
+from support import Given, check_gradients, flags
+
+import fluidc as fluid
+from fluidc import layers
+from fluidc.layers.builder import emit
+from fluidc.ops import OPERATORS
+from fluidc.ops.algebra.formulas import formula
+from fluidc.ops.algebra.pointwise import exp, softplus
+
+# Families whose operators work across rows, on sequences, on parameters or on control.
+OTHER_FAMILIES = ("control", "optim", "sequence")
+WITHOUT_A_RULE = {
+    "the result spans the batch": """mean isfinite isinf isnan is_empty allclose clip_by_norm
+        increment batch_norm accuracy auc unique unique_with_counts where_index""",
+    "it has no rows to work on, and runs once before a loop": """fill_constant assign_value range
+        linspace eye diag shape size uniform_random gaussian_random truncated_gaussian_random
+        randint randperm""",
+    "its random numbers come from one generator for the whole batch": """sampling_id sample_logits
+        nce uniform_random_batch_size_like gaussian_random_batch_size_like""",
+    "it reads by indices, which must be checked before native code runs": """gather gather_nd
+        index_select scatter scatter_nd_add multiplex lookup_table lookup_table_v2 one_hot
+        one_hot_v2 cross_entropy cross_entropy2 softmax_with_cross_entropy bpr_loss
+        hierarchical_sigmoid""",
+    "it sorts": "argsort top_k",
+    "it is a layer with kernels of its own": """conv2d depthwise_conv2d pool2d pad2d
+        pad_constant_like bilinear_tensor_product add_position_encoding""",
+}
+
+
+def test_every_operator_compiles_or_has_a_reason():
+    def family(operator):
+        return operator.compute.__module__.split(".")[2]
+
+    found = {
+        name
+        for name, operator in OPERATORS.items()
+        if not (operator.rows or operator.composite or family(operator) in OTHER_FAMILIES)
+    }
+    assert found == {name for names in WITHOUT_A_RULE.values() for name in names.split()}
+
+
+@pytest.fixture
+def new_activation():
+    @formula("squashed_exp")
+    def squashed_exp(x, *, steepness: float = 1.0):
+        return exp(-softplus(steepness * x)) * x
+
+    yield lambda x: emit("squashed_exp", {"X": x}, steepness=2.0)
+    del OPERATORS["squashed_exp"]
+
+
+@pytest.mark.parametrize("disabled", ["", "all"])
+def test_a_formula_is_all_that_an_activation_needs(new_activation, disabled):
+    class Cell(layers.RNNCell):
+        def call(self, x, h):
+            return (new_activation(x + h),) * 2
+
+    given = Given()
+    x = given.floats(3, 4, 5)
+    outside, (inside, _) = new_activation(x), layers.rnn(Cell(), x, given.floats(3, 5))
+    report = fluid.Executor().explain()
+    assert ": compiled" in report and ": fused" in report
+    with flags(disable_passes=disabled):
+        found, values = given.run(outside, x)
+        np.testing.assert_allclose(found, values / (1 + np.exp(2 * values)))
+        check_gradients(given, [outside, inside])

@@ -19,11 +19,11 @@ sanitized_python() { LD_PRELOAD=$runtimes PYTHONMALLOC=malloc "$work/env/bin/pyt
 # A clean result means something only if a kernel that overruns a pooled array is caught.
 sanitized_python - 2> "$work/overrun" <<'PYTHON' || true
 import numpy as np
-from fluidc._kernels import dense, runtime
+from fluidc._kernels import rowwise, runtime
 
 def read_one_too_many():
     x = np.lib.stride_tricks.as_strided(np.ones(2**16 - 1, "float32"), (1, 2**16), (0, 4))
-    dense.along_last_axis("softmax", x)
+    rowwise.apply("softmax", (np.empty_like(x), x))
 
 runtime.run_isolated(read_one_too_many)
 PYTHON

@@ -42,11 +42,13 @@ cdef extern from "kernels.h" nogil:
         bint b_is_cached, last_panel_first
 
     ctypedef struct fc_kernels:
-        ptrdiff_t itemsize, panel
-        bint prefetches_a
+        ptrdiff_t itemsize, panel, large_scratch
         double multiply_add_time, weight_time, element_time
         void (*pack)(char *, const char *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*multiply)(const fc_product *) noexcept nogil
+        void (*multiply_large)(
+            const fc_product *, ptrdiff_t, ptrdiff_t, ptrdiff_t, char *
+        ) noexcept nogil
         const fc_named_kernel *row_kernels
 
 cdef const fc_kernels *kernels_for(cnp.ndarray array) except NULL

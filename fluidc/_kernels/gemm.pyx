@@ -2,7 +2,7 @@
 
 from libc.limits cimport INT_MAX
 
-from fluidc._kernels.dispatch cimport fc_stream, fc_upcoming, kernels_for
+from fluidc._kernels.dispatch cimport fc_call, fc_operand, fc_row_kernel, kernels_for, row_kernel_index
 from fluidc._kernels.threads cimport helper_count, parallel_for, parts_for, share
 
 import numpy as np
@@ -11,11 +11,7 @@ cnp.import_array()
 
 cdef enum:
     ROW_TILE = 6
-    # The block of b that a thread packs at a time, when b is used once.
-    PACK_DEPTH = 128
-    PACK_COLUMNS = 256
     MOST_FACTORS = 8
-    MOST_STREAMS = 256
 
 MOST_SHARED = MOST_FACTORS
 
@@ -143,9 +139,8 @@ cdef struct Job:
     ptrdiff_t count
     Weights weights
     ptrdiff_t column_parts
-    # Where each part packs its blocks of b; NULL if b is ready as it is.
+    # Where each part packs its blocks; NULL if b is ready as it is.
     char *scratch
-    ptrdiff_t scratch_size
 
 
 cdef inline double time_for(ptrdiff_t m, const Weights *b) noexcept nogil:
@@ -153,8 +148,11 @@ cdef inline double time_for(ptrdiff_t m, const Weights *b) noexcept nogil:
     return b.n * b.k * (m * b.kernels.multiply_add_time + b.kernels.weight_time)
 
 
-cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most) noexcept nogil:
-    """Cut c into a grid whose largest cell is as cheap as can be; returns the number of cells."""
+cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most, bint packs) noexcept nogil:
+    """Cut c into a grid whose largest cell is as cheap as can be; returns the number of cells.
+
+    If each cell `packs` its own operands, that is a cost of its rows and of its columns.
+    """
     cdef ptrdiff_t i, n = job.weights.n, panel = job.weights.kernels.panel, parts = 1
     cdef ptrdiff_t panels = count_of(n, panel), tiles = max(count_of(m, ROW_TILE), 1), across, down
     cdef double cost, best = -1, nanoseconds = time_for(m, &job.weights)
@@ -163,9 +161,12 @@ cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most) noexcept nogil:
         return 1
     for across in range(min(most, panels), 0, -1):
         down = min(most // across, tiles)
-        cost = (count_of(tiles, down) * ROW_TILE + 12.0) * min(count_of(panels, across) * panel, n)
+        cost = count_of(tiles, down) * ROW_TILE + 12.0
+        cost *= min(count_of(panels, across) * panel, n) + (12 if packs else 0)
         if best < 0 or cost < best:
             best, parts, job.column_parts = cost, across * down, across
+    if packs:
+        return parts
     # Cores are not always equally fast. With more cells than threads, a faster one takes more.
     for i in range(4, 1, -1):
         if nanoseconds < 50e3 * parts * i:
@@ -214,65 +215,10 @@ cdef void multiply_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcep
         if not job.scratch:
             multiply_whole(&cells[i], &job.weights)
     if job.scratch:
-        pack_and_multiply(cells, job.count, &job.weights, job.scratch + part * job.scratch_size)
-
-
-cdef fc_stream *list_columns(
-    fc_stream *free, fc_stream *end, const char *data, ptrdiff_t row, ptrdiff_t width
-) noexcept nogil:
-    """Add a stream down each column of cache lines; `row` and `width` are in bytes."""
-    cdef ptrdiff_t i
-    for i in range(min(count_of(width, 64), end - free)):
-        free[0] = fc_stream(data + 64 * i, row, PACK_DEPTH)
-        free += 1
-    return free
-
-
-cdef void pack_and_multiply(
-    const fc_product *cells, ptrdiff_t count, const Weights *b, char *scratch
-) noexcept nogil:
-    cdef fc_product p
-    cdef fc_stream streams[MOST_STREAMS]
-    cdef fc_stream *free
-    cdef fc_upcoming upcoming
-    cdef ptrdiff_t size = b.kernels.itemsize, slices = max(count_of(b.k, PACK_DEPTH), 1)
-    cdef ptrdiff_t left = 0, index, i, done, depth, width
-    while left < cells.n:
-        width = min(cells.n - left, PACK_COLUMNS)
-        for index in range(slices):
-            done = share(b.k, index, slices)
-            depth = share(b.k, index + 1, slices) - done
-            b.kernels.pack(
-                scratch, cells.b + (done * b.row + left * b.col) * size, depth, width, b.row, b.col
-            )
-            # A weight's gradient reads both factors from far away; fetch their next slices.
-            free = streams
-            if index + 1 < slices and b.col == 1:
-                free = list_columns(
-                    free, &streams[0] + MOST_STREAMS,
-                    cells.b + ((done + depth) * b.row + left) * size, b.row * size, width * size,
-                )
-                for i in range(count):
-                    if cells[i].a_row == 1 and not b.kernels.prefetches_a:
-                        free = list_columns(
-                            free, &streams[0] + MOST_STREAMS,
-                            cells[i].a + (done + depth) * cells[i].a_col * size,
-                            cells[i].a_col * size, cells[i].m * size,
-                        )
-            upcoming = fc_upcoming(&streams[0], &streams[0])
-            for i in range(count):
-                if i + 1 == count or not b.kernels.prefetches_a:
-                    upcoming.end = free
-                p = cells[i]
-                p.n, p.k, p.b, p.b_is_cached, p.upcoming = width, depth, scratch, True, &upcoming
-                p.a += done * p.a_col * size
-                p.c += left * size
-                if index:
-                    p.addend, p.addend_row = p.c, p.c_row
-                elif p.addend:
-                    p.addend += left * size
-                b.kernels.multiply(&p)
-        left += PACK_COLUMNS
+        job.weights.kernels.multiply_large(
+            cells, job.count, job.weights.row, job.weights.col,
+            job.scratch + part * job.weights.kernels.large_scratch,
+        )
 
 
 cdef void multiply(fc_product product, const Weights *weights, Py_ssize_t workers) noexcept nogil:
@@ -283,7 +229,7 @@ cdef void multiply(fc_product product, const Weights *weights, Py_ssize_t worker
     product.k, product.n, product.b = weights.k, weights.n, weights.data
     job.products, job.count, job.weights, job.scratch = &product, 1, weights[0], NULL
     if workers > 1:
-        parts = split(&job, product.m, parts_for(nanoseconds, workers))
+        parts = split(&job, product.m, parts_for(nanoseconds, workers), False)
     elif product.m > 3 and not weights.blas:
         # From four rows on, a panel's sums are the same bits whichever panels come with it.
         job.column_parts = parts = parts_for(
@@ -344,12 +290,9 @@ cdef products(factors, b):
         rows += attached[i].m
     if not weights.n or not job.count:
         return
-    parts = split(&job, rows, parts_for(time_for(rows, weights), INT_MAX))
+    parts = split(&job, rows, parts_for(time_for(rows, weights), INT_MAX), not is_ready)
     if not is_ready and not weights.blas:
-        job.scratch_size = max(min(weights.k, PACK_DEPTH), 1) * weights.kernels.itemsize * min(
-            count_of(weights.n, weights.kernels.panel) * weights.kernels.panel, PACK_COLUMNS
-        )
-        kept.append(new_bytes(parts * job.scratch_size))
+        kept.append(new_bytes(parts * weights.kernels.large_scratch))
         job.scratch = <char *>cnp.PyArray_DATA(kept[job.count])
     with nogil:
         parallel_for(multiply_part, &job, parts)
@@ -369,3 +312,67 @@ def product(cnp.ndarray a not None, b, cnp.ndarray addend=None, cnp.ndarray out=
 def shared_products(list factors, cnp.ndarray b not None):
     """`product(a, b, addend, out)` for each `(a, addend, out)`, packing `b` once for them all."""
     products(factors, b)
+
+
+cdef struct Batches:
+    fc_product first
+    Weights b
+    fc_row_kernel scale
+    double alpha
+    # Two batch axes, and the strides of a and of b along them, in bytes.
+    ptrdiff_t outer, inner, a_outer, a_inner, b_outer, b_inner
+    char *scratch
+    ptrdiff_t scratch_size
+
+
+cdef void multiply_batches(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+    cdef Batches *job = <Batches *>shared
+    cdef const fc_kernels *kernels = job.b.kernels
+    cdef fc_product p = job.first
+    cdef fc_call scaling
+    cdef char *packed = job.scratch + part * job.scratch_size
+    cdef ptrdiff_t i, count = job.outer * job.inner
+    scaling.rows, scaling.mids, scaling.cols = 1, 1, p.m * p.n
+    scaling.scalars[0], scaling.scalars[1] = job.alpha, -0.0
+    for i in range(share(count, part, parts), share(count, part + 1, parts)):
+        p.a = job.first.a + i // job.inner * job.a_outer + i % job.inner * job.a_inner
+        p.b = job.b.data + i // job.inner * job.b_outer + i % job.inner * job.b_inner
+        p.c = job.first.c + i * p.m * p.n * kernels.itemsize
+        if not job.b.blas:
+            kernels.pack(packed, p.b, p.k, p.n, job.b.row, job.b.col)
+            p.b = packed
+        multiply_whole(&p, &job.b)
+        if job.alpha != 1:
+            scaling.operands[0] = scaling.operands[1] = fc_operand(p.c, 0, 0, 1)
+            job.scale(&scaling)
+
+
+cdef cnp.ndarray as_matrices(cnp.ndarray x):
+    """As `as_matrix`, for the last two of four axes."""
+    first = x[0, 0]
+    return x if as_matrix(first) is first else x.copy()
+
+
+def batched_product(cnp.ndarray a not None, cnp.ndarray b not None, double alpha):
+    """`alpha * a[i, j] @ b[i, j]` for arrays of four axes, with whole products for each thread."""
+    cdef Batches job
+    a_shape, b_shape = (<object>a).shape, (<object>b).shape
+    if len(a_shape) != 4 or len(b_shape) != 4 or a_shape[:2] != b_shape[:2] or not a.size * b.size:
+        raise ValueError(f"cannot multiply {list(a_shape)} by {list(b_shape)}")
+    a, b = as_matrices(a), as_matrices(b)
+    out = np.empty((*a_shape[:3], b_shape[3]), a.dtype)
+    job.b, job.alpha = in_place(b[0, 0]), alpha
+    attach(&job.first, a[0, 0], &job.b, None, out[0, 0])
+    job.first.b_is_cached, job.first.upcoming = True, NULL
+    job.scale = job.b.kernels.row_kernels[row_kernel_index("scale")].run
+    job.outer, job.inner = a_shape[:2]
+    job.a_outer, job.a_inner = (<object>a).strides[:2]
+    job.b_outer, job.b_inner = (<object>b).strides[:2]
+    cdef ptrdiff_t count = job.outer * job.inner, panel = job.b.kernels.panel
+    cdef Py_ssize_t parts = parts_for(count * time_for(job.first.m, &job.b), count)
+    job.scratch_size = count_of(job.b.n, panel) * panel * job.b.k * job.b.kernels.itemsize
+    scratch = new_bytes(parts * job.scratch_size)
+    job.scratch = <char *>cnp.PyArray_DATA(scratch)
+    with nogil:
+        parallel_for(multiply_batches, &job, parts)
+    return out

@@ -3,6 +3,12 @@ from typing import Any
 from fluidc._kernels.calls import CallList
 from fluidc._kernels.schedule import Schedule
 
+class Launch:
+    @property
+    def arrays(self) -> list[Any]: ...
+
+def run_loops(first: Launch, second: Launch | None = None) -> None: ...
+
 class Binding:
     def __init__(
         self,
@@ -12,5 +18,5 @@ class Binding:
         blocks: list[Any],
         backward: bool,
     ) -> None: ...
-    def run_loop(self, schedule: Schedule, sizes: list[int], given: list[Any]) -> list[Any]: ...
+    def prepare_loop(self, schedule: Schedule, sizes: list[int], given: list[Any]) -> Launch: ...
     def run_map(self, count: int, sizes: list[int], given: list[Any]) -> list[Any]: ...

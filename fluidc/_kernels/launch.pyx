@@ -13,6 +13,7 @@ from fluidc._kernels.loop cimport (
 from fluidc._kernels.schedule cimport Schedule
 from fluidc._kernels.threads cimport parallel_for_with_help, parts_for
 
+from fluidc._kernels.copies import contiguous
 from fluidc._kernels.weights import prepared_blocks
 
 cnp.import_array()
@@ -22,14 +23,45 @@ cdef inline char *data_of(cnp.ndarray array) noexcept:
     return <char *>cnp.PyArray_DATA(array)
 
 
+cdef class Launch:
+    """A loop that is ready to run. `arrays` has one for each buffer, or None for scratch."""
+
+    cdef Run run
+    cdef object kept
+    cdef readonly list arrays
+
+
+cdef void run_part_of_pair(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+    cdef Run **runs = <Run **>job
+    if part < runs[0].parts:
+        run_part(runs[0], part, parts)
+    else:
+        run_part(runs[1], part - runs[0].parts, parts)
+
+
+def run_loops(Launch first not None, Launch second=None):
+    """Run one loop, or two that do not depend on each other side by side."""
+    cdef Run *runs[2]
+    cdef Py_ssize_t parts = first.run.parts, workers = first.run.parts * first.run.sharers
+    if first.kept is None or (second is not None and second.kept is None):
+        raise ValueError("a launch comes from a binding, and runs once")
+    runs[0] = &first.run
+    if second is not None:
+        runs[1] = &second.run
+        parts, workers = parts + runs[1].parts, workers + runs[1].parts * runs[1].sharers
+    with nogil:
+        parallel_for_with_help(run_part_of_pair, runs, parts, workers)
+    first.kept = None
+    if second is not None:
+        second.kept = None
+
+
 cdef class Binding:
     """Says where a list of calls finds its arrays.
 
     picks    for each buffer, its position among the given arrays; -1 if it starts empty
     updated  the buffers that hold states, which get copies to work on
     blocks   for each weight, its position among the given arrays and its part
-
-    Both ways to run return an array for each buffer, or None for one that is scratch.
     """
 
     cdef CallList calls
@@ -52,12 +84,13 @@ cdef class Binding:
             return tables.constants
         return given[position] if 0 <= position < len(given) else None
 
-    def run_loop(self, Schedule schedule not None, list sizes not None, list given not None):
+    def prepare_loop(self, Schedule schedule not None, list sizes not None, list given not None):
         cdef Calls tables = self.calls.sized(sizes)
-        cdef Run run
+        cdef Launch launch = Launch.__new__(Launch)
+        cdef Run *run = &launch.run
         cdef Py_ssize_t i, rows, weight_count = 0
         cdef list weights = prepared_blocks(given, self.blocks)
-        storage = start_run(&run, tables, len(weights))
+        storage = start_run(run, tables, len(weights))
         for i in range(len(weights)):
             run.weights[i] = (<Prepared?>weights[i]).weights
             weight_count += run.weights[i].k * run.weights[i].n
@@ -73,7 +106,7 @@ cdef class Binding:
                 continue
             array = self.pick(i, tables, given)
             if run.buffers[i].kind == OUTER:
-                arrays[i] = attach_outer(&run, i, array, schedule)
+                arrays[i] = attach_outer(run, i, array, schedule)
                 continue
             if array is not None and run.buffers[i].kind == SEQUENCE:
                 if schedule.order is not None:
@@ -81,14 +114,16 @@ cdef class Binding:
                 elif i in self.updated:
                     array = cnp.PyArray_NewCopy(<cnp.ndarray?>array, cnp.NPY_CORDER)
             rows = schedule.tokens if run.buffers[i].kind == TOKEN else schedule.batch
-            arrays[i] = attach(&run, i, array, rows, schedule.workers)
-        scratch = attach_scratch(&run, schedule.widest, schedule.workers)
-        with nogil:
-            parallel_for_with_help(run_part, &run, run.parts, schedule.workers)
-        return arrays
+            arrays[i] = attach(run, i, array, rows, schedule.workers)
+        scratch = attach_scratch(run, schedule.widest, schedule.workers)
+        launch.arrays, launch.kept = arrays, (tables, weights, storage, scratch, schedule)
+        return launch
 
     def run_map(self, Py_ssize_t count, list sizes not None, list given not None):
-        """One chain of calls on `count` rows, which are read and written where they lie."""
+        """One chain of calls on `count` rows, which are read and written where they lie.
+
+        Returns an array for each buffer, or None for one that is scratch.
+        """
         cdef Calls tables = self.calls.sized(sizes)
         cdef Run run
         cdef Py_ssize_t i
@@ -195,7 +230,7 @@ cdef cnp.ndarray attach(Run *run, Py_ssize_t index, given, ptrdiff_t rows, ptrdi
     if cnp.PyArray_TYPE(array) != type_of(run) or cnp.PyArray_SIZE(array) != shape[0] * width:
         refuse(array)
     if not has_even_rows(array, width, &memory.stride):
-        array = array.copy()
+        array = contiguous(array)
         memory.stride = width * run.kernels.itemsize
     memory.data = data_of(array)
     if memory.kind == SHARED:
@@ -221,7 +256,7 @@ cdef cnp.ndarray attach_outer(Run *run, Py_ssize_t index, given, Schedule schedu
     cdef ptrdiff_t rows = schedule.batch if schedule.is_padded else schedule.steps
     cdef ptrdiff_t width = run.buffers[index].width
     if not has_dense_rows(array, leading, width):
-        array = array.copy()
+        array = contiguous(array)
     if (
         cnp.PyArray_TYPE(array) != type_of(run)
         or cnp.PyArray_NDIM(array) < leading

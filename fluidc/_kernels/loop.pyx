@@ -1,7 +1,7 @@
 """Runs a region's calls over every token or row of a batch, without Python and without the GIL.
 
-The parts of a Schedule never wait for each other. With a single part, each call may be split over
-the threads instead.
+The parts of a Schedule never wait for each other. Each has a group of sharers, threads that
+split its calls and meet only each other.
 """
 
 from libc.string cimport memcpy
@@ -24,7 +24,7 @@ cdef enum:
 cdef struct Rows:
     Run *run
     Chain *chain
-    ptrdiff_t part, count
+    ptrdiff_t first_worker, count
     ptrdiff_t first[KINDS]
     fc_upcoming upcoming
     bint is_odd_step
@@ -41,7 +41,7 @@ cdef inline char *address(
     if memory.kind == PARTIAL_SUM:
         return data + worker * memory.other
     if memory.kind == STEP or memory.kind == CHUNK:
-        data += rows.part * run.scratch_size
+        data += rows.first_worker * run.scratch_size
     return data + (rows.first[memory.kind] + skipped) * memory.stride
 
 
@@ -125,7 +125,7 @@ cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept no
     while done < stop:
         count = min(rows.chain.strip, stop - done)
         for index in range(rows.chain.first, rows.chain.stop):
-            run_call(rows, &rows.run.calls[index], done, count, rows.part + piece)
+            run_call(rows, &rows.run.calls[index], done, count, rows.first_worker + piece)
         done += count
 
 
@@ -133,7 +133,7 @@ cdef void run_rows(Run *run, ptrdiff_t count) noexcept nogil:
     """A map: its one chain, on rows that the threads share out."""
     cdef Rows rows
     cdef int kind
-    rows.run, rows.chain, rows.part, rows.count = run, run.chains, 0, count
+    rows.run, rows.chain, rows.first_worker, rows.count = run, run.chains, 0, count
     for kind in range(KINDS):
         rows.first[kind] = 0
     parallel_for(run_strips, &rows, run.sharers)
@@ -201,7 +201,7 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     # The steps still to do are [begin, end), and this chunk's are [low, high).
     cdef ptrdiff_t begin = run.first_step[part], end = run.first_step[part + 1], low, high, i, step
     cdef fc_stream streams[MOST_STREAMS]
-    rows.run, rows.part, rows.upcoming = run, part, fc_upcoming(NULL, NULL)
+    rows.run, rows.first_worker, rows.upcoming = run, part * run.sharers, fc_upcoming(NULL, NULL)
     rows.is_odd_step = False
     rows.first[<int>STEP] = rows.first[<int>SHARED] = 0
     rows.first[<int>SEQUENCE] = run.first_sequence[part]

@@ -11,6 +11,8 @@ from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
 import numpy as np
 
+from fluidc._kernels.copies import contiguous
+
 cnp.import_array()
 
 cdef enum:
@@ -75,7 +77,7 @@ def elementwise(str name, tuple inputs, tuple scalars=(), tuple outputs=None):
     cdef list operands = list(outputs or (np.empty((<object>first).shape, first.dtype),))
     cdef Py_ssize_t k
     for array in inputs:
-        operands.append(cnp.PyArray_GETCONTIGUOUS(array))
+        operands.append(array if cnp.PyArray_IS_C_CONTIGUOUS(array) else contiguous(array))
     job.itemsize = start_job(&job, name, operands, scalars).itemsize
     for k in range(job.operands):
         array = operands[k]

@@ -1,6 +1,6 @@
 """The order in which a compiled loop visits the tokens of a batch.
 
-Sequences are dealt to parts, one for each thread, and sorted by length within a part. A part's
+Sequences are dealt to parts, each with its own threads, and sorted by length within a part. A part's
 tokens are numbered step by step, so each step is a run of rows that only ever shrinks.
 
 Sequences a, b, c and d of lengths 2, 4, 3 and 1, on two threads:
@@ -43,7 +43,7 @@ cdef class Schedule:
         self.batch, self.steps, self.batch_axis = batch, steps, batch_axis
         self.is_padded, self.tokens = starts is None, batch * steps
         self.parts = parts = max(1, min(parts, batch))
-        self.workers = parts if parts > 1 else max(workers, 1)
+        self.workers = parts * max(workers // parts, 1)
         if is_ragged:
             if len(lengths) != batch or (not self.is_padded and len(starts) < batch):
                 raise ValueError(f"expected {batch} sequence lengths, but got {len(lengths)}")

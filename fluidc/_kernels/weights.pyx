@@ -87,8 +87,9 @@ def prepared_blocks(list matrices, list blocks):
     if requests:
         fill(requests)
     for cache, key, target in places:
-        if len(cache) < MOST_FORMS:
-            cache[key] = target
+        if len(cache) >= MOST_FORMS:
+            del cache[next(iter(cache))]
+        cache[key] = target
     return found
 
 

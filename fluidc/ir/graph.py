@@ -61,6 +61,8 @@ class Node:
     wanted: Wanted | None = None
     # Whether code generation tries to compile the body.
     is_compiled: bool = False
+    # Whether this loop, or this gradient of one, runs side by side with the next node.
+    is_paired: bool = False
 
     @property
     def type(self) -> str:
@@ -201,6 +203,25 @@ def stopped_names(root: Graph) -> set[str]:
     return {name for node in gradient_requests(root) for name in node.attrs["stopped"]}
 
 
+def _in_running_order(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        if node.body:
+            yield from _in_running_order(node.body)
+
+
+def changed_before_a_gradient(root: Graph) -> set[Value]:
+    """Parameters, and what may be views of them, that differ by the time of a gradient."""
+    nodes = list(_in_running_order(root))
+    while nodes and nodes[-1].type != "backward":
+        nodes.pop()
+    changed = {value for node in nodes for value in node.overwritten}
+    for node in nodes:
+        if node.reads and node.reads[0] in changed and not node.overwritten:
+            changed.update(node.writes)
+    return changed
+
+
 class _Printer:
     """Prints later versions of a variable as `name#1`, `name#2`."""
 
@@ -228,6 +249,8 @@ class _Printer:
                 and value != getattr(node.op.attributes.get(key), "default", None)
             }
             inner.append(format_call(node.type, inputs, self.name_all(node.writes), attrs))
+            if node.is_paired:
+                inner[-1] += "  # side by side with the next"
             for body in node.bodies:
                 inner += ["  " + line for line in self.lines(body, "body")]
         inner.append("return " + ", ".join(self.name_all(graph.results)))

@@ -32,6 +32,7 @@ from fluidc.ops.nn import (
     losses,
     normalization,
     sampled_losses,
+    vocabulary,
 )
 from fluidc.ops.optim import averages, collectives, gradient_edits, schedules, updates
 from fluidc.ops.registry import OPERATORS

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fluidc._kernels import copies
 from fluidc._kernels.tables import sum_rows
 
 Array = np.ndarray[Any, Any]
@@ -39,7 +40,7 @@ class Pieces(NamedTuple):
     parts: list[Callable[[Array], None]]
 
     def to_dense(self) -> Array:
-        whole = np.zeros(self.shape, self.dtype)
+        whole = copies.zeros(self.shape, self.dtype)
         for add_to in self.parts:
             add_to(whole)
         return whole

@@ -20,7 +20,9 @@ from fluidc.passes.loops import (
     skip_padding,
 )
 from fluidc.passes.maps import fuse_maps
+from fluidc.passes.paired_loops import pair_loops
 from fluidc.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
+from fluidc.passes.vocabulary import fuse_vocabulary
 
 
 class Pass(NamedTuple):
@@ -42,6 +44,7 @@ PASSES = (
     Pass(drop_dead_code, optional=False),
     Pass(fuse_fc),
     Pass(sink_projections),
+    Pass(fuse_vocabulary),
     Pass(find_unread_padding, optional=False),
     Pass(skip_padding),
     Pass(compile_loops),
@@ -50,6 +53,7 @@ PASSES = (
     Pass(drop_dead_code, optional=False),
     Pass(sparsify_tables),
     Pass(group_updates),
+    Pass(pair_loops),
 )
 OPTIONAL_PASSES = tuple(dict.fromkeys(p.name for p in PASSES if p.optional))
 # The tests turn this on.

@@ -37,7 +37,7 @@ class _Group:
         )
 
     def move_into(self, node: Node) -> None:
-        """It takes over the lists of the last node, so that a long group is not copied each time."""
+        """It takes over the last node's lists, so that a long group is not copied each time."""
         self.reads.update(node.reads)
         self.changes.update(node.overwritten, node.writes)
         for slot in (slot.name for slot in node.op.inputs if slot.many):

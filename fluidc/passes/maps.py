@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
-from fluidc.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.ir.graph import Graph, Node, Value, changed_before_a_gradient, gradient_requests
 from fluidc.ir.row_form import RowForm, obstacle, plausible_shape
 from fluidc.ops.algebra.dimensions import Dimensions
 from fluidc.ops.algebra.primitives import Pointwise
@@ -35,7 +35,7 @@ def fuse_maps(root: Graph) -> None:
     """
     # The gradient of such a value must count all its readers, so none may be in its own map.
     asked_for = {value for node in gradient_requests(root) for value in node.inputs["Sources"]}
-    unsteady = _changed_before_a_gradient(root)
+    unsteady = changed_before_a_gradient(root)
     known: dict[object, _Fitness] = {}
     for graph in _uncompiled_graphs(root):
         fitness = {node: _fitness(node, known) for node in graph.nodes}
@@ -50,25 +50,6 @@ def _uncompiled_graphs(graph: Graph) -> Iterator[Graph]:
         if node.body and (not node.is_compiled or obstacle(node.body.nodes)):
             yield from _uncompiled_graphs(node.body)
     yield graph
-
-
-def _in_running_order(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        if node.body:
-            yield from _in_running_order(node.body)
-
-
-def _changed_before_a_gradient(root: Graph) -> set[Value]:
-    """Parameters, and what may be views of them, that would differ if a chain were run again."""
-    nodes = list(_in_running_order(root))
-    while nodes and nodes[-1].type != "backward":
-        nodes.pop()
-    changed = {value for node in nodes for value in node.overwritten}
-    for node in nodes:
-        if node.reads and node.reads[0] in changed and not node.overwritten:
-            changed.update(node.writes)
-    return changed
 
 
 def _fitness(node: Node, known: dict[object, _Fitness]) -> _Fitness:

@@ -1,17 +1,32 @@
-"""Dividing a loop's work among threads."""
+"""Dividing a loop's work among threads.
 
+The sequences are dealt to parts, which never wait for each other. Each part has a group of sharers,
+which split its products by columns and meet after each. With 64 threads:
+
+    a GRU of width 128, 512 sequences    64 parts x 1    8 rows each
+    a GRU of width 128, 64 sequences     16 parts x 4    4 rows, and a quarter of the columns
+    a GRU of width 1024, 2 sequences     1 part x 64     each thread keeps its weights in its cache
+"""
+
+import math
 from typing import NamedTuple
 
 from fluidc._kernels import dispatch, threads
+
+# The weights that stay in one core's cache from step to step.
+_CACHED_BYTES = 1 << 20
+# Nanoseconds for two threads to hand over rows and to meet; more meet in a tree's time.
+_MEETING = 1500
 
 
 class Costs(NamedTuple):
     """Rough nanoseconds on one core."""
 
     per_token: float
-    # Reading the weights of the time loop, which a step does however few rows it has.
+    # Reading the weights of the time loop from the cache, which a step does for even one row.
     per_step: float
     chains_per_step: int
+    weight_bytes: int
 
 
 def costs_of(
@@ -19,22 +34,41 @@ def costs_of(
 ) -> Costs:
     """From the work for one token, and the number of chains in the time loop."""
     multiply_add, weight, element = dispatch.unit_times(itemsize)
-    is_cached = of_them_in_loop * itemsize < 1 << 20
-    per_step = of_them_in_loop * weight * (0.5 if is_cached else 1.3)
-    return Costs(multiply_adds * multiply_add + elements * element, per_step, chains)
+    per_token = multiply_adds * multiply_add + elements * element
+    return Costs(per_token, of_them_in_loop * weight / 2, chains, of_them_in_loop * itemsize)
 
 
-def divide(costs: Costs, sequences: int, tokens: int, longest: int) -> tuple[int, int]:
-    """(parts, workers): a part for each thread, or one part whose every call the workers split."""
-    total = costs.per_token * tokens + costs.per_step * longest
-    workers = threads.count_parts(total / 2, threads.MOST_THREADS)
-    if workers == 1:
+def critical_path(costs: Costs, tokens: int, longest: int, parts: int, sharers: int) -> float:
+    """Nanoseconds until the slowest part is done."""
+    reading = costs.per_step * (1 if costs.weight_bytes < _CACHED_BYTES * sharers else 2.6)
+    work = costs.per_token * max(tokens / parts, longest) + reading * longest
+    if sharers == 1:
+        return work
+    meetings = costs.chains_per_step * longest
+    # Split calls hand their rows from core to core.
+    return 1.15 * work / sharers + _MEETING * math.log2(sharers) * meetings
+
+
+def can_halve_threads() -> bool:
+    """Whether two loops side by side leave no thread idle, or too few to matter."""
+    count = threads.get_count()
+    return count % 2 == 0 or count > 8
+
+
+def divide(
+    costs: Costs, sequences: int, tokens: int, longest: int, loops: int = 1
+) -> tuple[int, int]:
+    """(parts, workers), for one of `loops` that run side by side."""
+    total = critical_path(costs, tokens, longest, 1, 1)
+    budget = threads.count_parts(loops * total / 2, threads.MOST_THREADS) // loops
+    if budget < 2:
         return 1, 1
-    parts = min(workers, sequences)
-    by_sequence = costs.per_token * max(tokens / parts, longest) + costs.per_step * longest
-    # Split calls hand their rows from core to core, and meet after each one.
-    sharers = threads.count_parts(total / longest / max(costs.chains_per_step, 1) * 4, workers)
-    by_call = 1.15 * total / sharers + 1500 * costs.chains_per_step * longest
-    if parts > 1 and by_sequence <= by_call:
-        return parts, parts
-    return 1, workers if sharers > 1 else 1
+    # A call is split only into pieces that are worth handing over.
+    per_call = total / longest / max(costs.chains_per_step, 1)
+    choices, parts = [], min(budget, sequences)
+    while parts:
+        sharers = threads.count_parts(4 * per_call / parts, budget // parts)
+        choices.append((critical_path(costs, tokens, longest, parts, sharers), parts, sharers))
+        parts = min(parts - 1, budget // (budget // parts + 1))
+    _, parts, sharers = min(choices)
+    return parts, parts * sharers

@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fluidc._kernels import gemm, loop, threads
+from fluidc._kernels.launch import Launch, run_loops
 from fluidc._kernels.schedule import Schedule
 from fluidc.errors import NoCompiledForm
 from fluidc.ops.algebra.steps import Row
 from fluidc.ops.control.gradients import add_gradients
-from fluidc.ops.control.walks import Gradients, Operands, Results, Settings
+from fluidc.ops.control.walks import Gradients, Operands, Pending, Results, Settings
 from fluidc.ops.entropy import key_for, mix
 from fluidc.ops.sequence.nesting import Ranking
 from fluidc.ops.values import Array, Lod, Shape
 from fluidc.rows import variants
-from fluidc.rows.division import costs_of, divide
+from fluidc.rows.division import can_halve_threads, costs_of, divide
 from fluidc.rows.layout import Layout
 from fluidc.rows.loop_step import LoopStep
 from fluidc.rows.phases import AFTER, BEFORE, IN_LOOP
 from fluidc.rows.variants import numbered
 
 _MOST_REMEMBERED_TOKENS = 1 << 14
+_Outcome = TypeVar("_Outcome", Results, Gradients)
 
 
 class Batch(NamedTuple):
@@ -160,7 +163,9 @@ class LoopRun:
         batch: Batch,
         sizes: list[int],
         settings: Settings,
+        is_paired: bool,
     ) -> None:
+        self.is_side_by_side = is_paired and can_halve_threads()
         self.compiled, self.batch, self.sizes = compiled, batch, sizes
         self.presorted = settings.presorted
         size, steps, _, axis, lengths, lod, _ = batch
@@ -172,7 +177,8 @@ class LoopRun:
         key, (known, schedule) = (size, steps, sizes, threads.settings()), compiled.last_schedule
         if lengths is not None or key != known:
             costs = costs_of(compiled.dtype.itemsize, *[sizes[p] for p in compiled.work])
-            starts, division = lod[-1] if lod else None, divide(costs, size, tokens, longest)
+            division = divide(costs, size, tokens, longest, 2 if self.is_side_by_side else 1)
+            starts = lod[-1] if lod else None
             schedule = Schedule(size, steps, lengths, starts, axis, settings.reverse, *division)
             if lengths is None and tokens <= _MOST_REMEMBERED_TOKENS:
                 compiled.last_schedule = key, schedule
@@ -197,7 +203,13 @@ class LoopRun:
                 after.append(self._unsorted(arrays[buffer]).reshape(start.shape))
         return after
 
-    def forward(self, operands: Operands, entropy: int) -> Results:
+    def _run(self, launch: Launch, finish: Callable[[], _Outcome]) -> _Outcome | Pending:
+        if self.is_side_by_side:
+            return Pending(launch, finish)
+        run_loops(launch)
+        return finish()
+
+    def forward(self, operands: Operands, entropy: int) -> Results | Pending:
         """Raises NoCompiledForm if it reads an integer that a float cannot hold."""
         compiled, batch, dtype = self.compiled, self.batch, self.compiled.dtype
         states = operands.states[:]
@@ -215,7 +227,7 @@ class LoopRun:
             given.append((running.T if batch.axis else running).astype(dtype))
         for stream, (seed, _) in compiled.step.region.streams.items():
             given.append(self._keys(stream, seed, entropy))
-        arrays = compiled.forward.run_loop(self.schedule, self.sizes, given)
+        launch = compiled.forward.prepare_loop(self.schedule, self.sizes, given)
         if compiled.step.backward:
             count = len(operands.captured)
             self.captured, self.statics = (
@@ -224,7 +236,11 @@ class LoopRun:
             )
             self.input_shapes = [array.shape for array in operands.inputs]
             self.state_shapes = [array.shape for array in states]
-            self.kept = [arrays[buffer] for buffer in compiled.kept]
+            self.kept = [launch.arrays[buffer] for buffer in compiled.kept]
+        return self._run(launch, lambda: self._results(launch.arrays, outputs, states))
+
+    def _results(self, arrays: list[Array], outputs: list[Array], states: list[Array]) -> Results:
+        compiled, batch, dtype = self.compiled, self.batch, self.compiled.dtype
         for position, (_, own_dtype) in enumerate(compiled.outputs):
             if own_dtype != dtype:
                 outputs[position] = outputs[position].astype(own_dtype)
@@ -249,7 +265,7 @@ class LoopRun:
         keys = mix(np.array(by_step, np.uint64)[steps], rows.astype(np.uint64))
         return keys.reshape(*batch.leading, 1).view(self.compiled.dtype)
 
-    def backward(self, d_outputs: list[Any], d_finals: list[Any], *_: Any) -> Gradients:
+    def backward(self, d_outputs: list[Any], d_finals: list[Any], *_: Any) -> Gradients | Pending:
         compiled, dtype = self.compiled, self.compiled.dtype
         d_inputs = [
             self.allocate(shape, dtype) if is_wanted else None
@@ -265,7 +281,13 @@ class LoopRun:
                 one_row = np.zeros(shape[len(self.batch.leading) :], dtype)
                 d_outputs[index] = np.broadcast_to(one_row, shape)
         given = [*self.captured, *self.statics, *d_inputs, *d_states, *d_outputs, *self.kept]
-        arrays = compiled.backward.run_loop(self.schedule, self.sizes, given)
+        launch = compiled.backward.prepare_loop(self.schedule, self.sizes, given)
+        return self._run(launch, lambda: self._gradients(launch.arrays, d_inputs, d_states))
+
+    def _gradients(
+        self, arrays: list[Array], d_inputs: list[Any], d_states: list[Any]
+    ) -> Gradients:
+        compiled, dtype = self.compiled, self.compiled.dtype
         d_statics: list[Any] = [None] * len(self.statics)
         d_captured = self._weight_gradients(arrays)
         for buffer, index in compiled.shared_sums:

@@ -9,7 +9,14 @@ from fluidc.ir.graph import Graph, Node
 from fluidc.ir.row_form import obstacle
 from fluidc.ops.algebra.dimensions import Dimensions
 from fluidc.ops.algebra.terms import Region
-from fluidc.ops.control.walks import Operands, Results, Settings, checked_lengths, stepped_level
+from fluidc.ops.control.walks import (
+    Operands,
+    Pending,
+    Results,
+    Settings,
+    checked_lengths,
+    stepped_level,
+)
 from fluidc.rows.loop_runs import Batch, CompiledLoop, LoopRun
 from fluidc.rows.loop_step import LoopStep, Signature
 from fluidc.rows.variants import Argument, Variants, forward_body
@@ -20,8 +27,8 @@ _SLOTS = ("Inputs", "InitialStates", "StaticInputs", "Captured")
 class LoopCompiler:
     """Compiles one `scan` node's body when it first meets arrays that no compiled form fits."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, is_paired: bool = False) -> None:
+        self._node, self._is_paired = node, is_paired
         self._settings = Settings(*(node.attrs[field] for field in Settings._fields))
         values = [value for slot in _SLOTS for value in node.inputs.get(slot, ())]
         self.variants = Variants(values, self._compile)
@@ -36,10 +43,11 @@ class LoopCompiler:
             return "it overwrites a variable from outside the loop"
         return obstacle(self._body.nodes)
 
-    def run(self, operands: Operands, entropy: int) -> Results | None:
+    def run(self, operands: Operands, entropy: int) -> Results | Pending | None:
         try:
             compiled, batch, sizes = self.prepare(operands)
-            return LoopRun(compiled, batch, sizes, self._settings).forward(operands, entropy)
+            run = LoopRun(compiled, batch, sizes, self._settings, self._is_paired)
+            return run.forward(operands, entropy)
         except NoCompiledForm:
             return None
 

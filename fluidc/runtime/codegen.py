@@ -15,6 +15,7 @@ import numpy as np
 from fluidc._kernels.weights import forget_packed, unshared
 from fluidc.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.ops.control.control_flow import Body
+from fluidc.ops.control.scan import finish_pair
 from fluidc.ops.entropy import mix
 from fluidc.ops.registry import SAVED, Slot, parameter_name, parameters_of
 from fluidc.ops.values import Lod, SelectedRows, describe
@@ -60,7 +61,10 @@ class _Writer:
             "mix": mix,
             "forget_packed": forget_packed,
             "unshared": unshared,
+            "finish_pair": finish_pair,
         }
+        # The profiler and the check for NaN look at one node at a time.
+        self.runs_pairs = not (options.tracer or options.check_nan_inf)
         self.names: dict[Value, str] = {NOTHING: "None"}
         # Most operators pass a LoD on, which is settled here and costs nothing in a run.
         self.lods: dict[Value, str] = {NOTHING: "()"}
@@ -75,16 +79,18 @@ class _Writer:
             last_use.pop(value, None)
         # The live values that may be views of a parameter, and must not change when it does.
         exposed = dict.fromkeys(params)
-        for node in self.graph.nodes:
+        nodes = iter(self.graph.nodes)
+        for node in nodes:
             if _updates_in_place(node):
                 outlasting = (v for v in exposed if not v.in_scope and last_use.get(v) is not node)
                 for name in (self.names[value] for value in outlasting):
                     self.source.append(f" {name} = unshared({name})")
                 exposed.clear()
-            self._call(node)
-            exposed.update(dict.fromkeys(node.writes))
-            touched = dict.fromkeys([*_data_reads(node), *node.writes])
-            if dead := [value for value in touched if last_use.get(value) is node]:
+            group = [node, next(nodes)] if node.is_paired and self.runs_pairs else [node]
+            (self._call_pair if group[1:] else self._call)(*group)
+            exposed.update((value, None) for each in group for value in each.writes)
+            touched = dict.fromkeys(v for each in group for v in (*_data_reads(each), *each.writes))
+            if dead := [value for value in touched if last_use.get(value) in group]:
                 self.source.append(f" del {', '.join(self.names[value] for value in dead)}")
             for value in dead:
                 exposed.pop(value, None)
@@ -104,28 +110,46 @@ class _Writer:
         return self.lods[value]
 
     def _call(self, node: Node) -> None:
-        arguments = ", ".join(self._argument(node, p) for p in parameters_of(node.op.compute)[0])
-        function = self._constant(self._callable(node))
+        self._assign(node, self._invocation(node))
+
+    def _call_pair(self, *nodes: Node) -> None:
+        for name, node in zip(("first", "second"), nodes, strict=True):
+            unless_zero = f"None if {self._all_zero(node)} else " if node.wanted else ""
+            self._emit(node, f"{name} = {unless_zero}{self._invocation(node, is_paired=True)}")
+        self._emit(nodes[1], "first, second = finish_pair(first, second)")
+        for name, node in zip(("first", "second"), nodes, strict=True):
+            self._assign(node, name)
+        self.source.append(" del first, second")
+
+    def _invocation(self, node: Node, is_paired: bool = False) -> str:
+        arguments = (self._argument(node, p, is_paired) for p in parameters_of(node.op.compute)[0])
+        return f"{self._constant(self._callable(node))}({', '.join(arguments)})"
+
+    def _all_zero(self, node: Node) -> str:
+        given = [v for slot, vs in node.inputs.items() if slot.startswith("d_") for v in vs]
+        return " and ".join(f"{self.names[v]} is None" for v in given if v is not NOTHING)
+
+    def _emit(self, node: Node, statement: str) -> None:
+        self.source.append(" " + statement)
+        self.lines[len(self.source)] = node, {v: self.names[v] for v in node.reads}
+
+    def _assign(self, node: Node, expression: str) -> None:
         for value, lender in _lod_lenders(node).items():
             self.lods[value] = self.lods[lender]
         targets = ", ".join(self._target(node, slot) for slot in node.op.returns) or "_"
-        statement = f"{targets} = {function}({arguments})"
+        statement = f"{targets} = {expression}"
         if node.wanted is not None:
-            given = [v for slot, vs in node.inputs.items() if slot.startswith("d_") for v in vs]
-            all_zero = " and ".join(f"{self.names[v]} is None" for v in given if v is not NOTHING)
-            self.source.append(
-                f" if {all_zero}: {' = '.join(map(self._define, node.writes))} = None"
-            )
+            results = " = ".join(map(self._define, node.writes))
+            self.source.append(f" if {self._all_zero(node)}: {results} = None")
             statement = "else: " + statement
         updated = [self.names[v] for slot in node.op.in_place for v in node.inputs.get(slot, ())]
         forget = [f" forget_packed({', '.join(updated)})"] if updated else []
         # Before, in case the run is interrupted; after, in case another thread packed meanwhile.
         self.source += forget
-        self.source.append(" " + statement + ("; del _" if "_" in targets.split(", ") else ""))
-        self.lines[len(self.source)] = node, {v: self.names[v] for v in node.reads}
+        self._emit(node, statement + ("; del _" if "_" in targets.split(", ") else ""))
         self.source += forget
 
-    def _argument(self, node: Node, parameter: str) -> str:
+    def _argument(self, node: Node, parameter: str, is_paired: bool) -> str:
         for slot in node.op.inputs:
             name = parameter_name(slot.name)
             if parameter in (name, name + "_lod"):
@@ -144,7 +168,7 @@ class _Writer:
             case "body":
                 return self._constant(_body_function(node, self.options))
         assert parameter == "compiler"
-        return self._constant(compiler_for(node))
+        return self._constant(compiler_for(node, is_paired))
 
     def _constant(self, value: object) -> str:
         name = f"c{len(self.scope)}"
@@ -170,10 +194,10 @@ class _Writer:
         return function
 
 
-def compiler_for(node: Node) -> LoopCompiler | MapCompiler | None:
+def compiler_for(node: Node, is_paired: bool = False) -> LoopCompiler | MapCompiler | None:
     if not node.is_compiled:
         return None
-    return MapCompiler(node) if node.type == "map" else LoopCompiler(node)
+    return MapCompiler(node) if node.type == "map" else LoopCompiler(node, is_paired)
 
 
 def _body_function(node: Node, options: Options) -> Body:

@@ -45,6 +45,25 @@ def test_product(kernel_variant, prepare, addend_rows, m, k, n, layouts, dtype):
     check(gemm.product(a, prepare(b), addend), a, b, 0.0 if addend is None else addend)
 
 
+@pytest.mark.parametrize(
+    "layouts", [("rows", "columns"), ("columns", "rows"), ("stepped", "window")]
+)
+@pytest.mark.parametrize("sizes", [(1213, 41, 35), (67, 809, 531), (259, 263, 1061)])
+def test_product_of_many_blocks(kernel_variant, layouts, sizes):
+    m, k, n = sizes
+    a, b = laid_out(layouts[0], (m, k), "float32", 0), laid_out(layouts[1], (k, n), "float32", 1)
+    out = laid_out("rows", (m, n), "float32", 2)
+    addend = out.copy()
+    check(gemm.product(a, b, out, out), a, b, addend)
+
+
+@given(m=SIZES, k=SIZES, n=SIZES, layouts=st.tuples(LAYOUTS, LAYOUTS), dtype=DTYPES)
+def test_products_over_two_batch_axes(kernel_variant, m, k, n, layouts, dtype):
+    a = laid_out(layouts[0], (3, 2, m, k), dtype, 0).swapaxes(0, 1)
+    b = laid_out(layouts[1], (2, 3, k, n), dtype, 1)
+    check(dense.batched_product(a, b, -0.5), a, b, alpha=-0.5)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("sizes", [(1, 1100, 70), (7, 300, 1100), (500, 600, 3)])
 def test_product_larger_than_a_packed_block(kernel_variant, dtype, sizes):

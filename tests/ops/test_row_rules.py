@@ -24,7 +24,7 @@ WITHOUT_A_RULE = {
     "it reads by indices, which must be checked before native code runs": """gather gather_nd
         index_select scatter scatter_nd_add multiplex lookup_table lookup_table_v2 one_hot
         one_hot_v2 cross_entropy cross_entropy2 softmax_with_cross_entropy bpr_loss
-        hierarchical_sigmoid""",
+        hierarchical_sigmoid fc_cross_entropy""",
     "it sorts": "argsort top_k",
     "it is a layer with kernels of its own": """conv2d depthwise_conv2d pool2d pad2d
         pad_constant_like bilinear_tensor_product add_position_encoding""",

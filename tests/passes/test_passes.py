@@ -50,6 +50,16 @@ def unpadded(g):
     return layers.sequence_unpad(layers.rnn(cell, g.floats(2, 4, 2), None, lengths)[0], lengths)
 
 
+def vocabulary(g):
+    logits = layers.reshape(layers.fc(g.floats(2, 3, 4), 600, num_flatten_dims=2), [-1, 600])
+    return layers.softmax_with_cross_entropy(logits, g.ints(6, 1, high=600))
+
+
+def two_directions(g):
+    x = g.floats(6, 2, lod=[[4, 2]])
+    return layers.concat([layers.dynamic_gru(layers.fc(x, 9), 3, is_reverse=r) for r in (0, 1)], 1)
+
+
 # The pass, a program, and what `explain` says only if the pass is on.
 CASES = [
     ("fuse_fc", fused_fc, "activation='relu'"),
@@ -59,6 +69,8 @@ CASES = [
     ("sink_projections", projection, "+1 fc in a body"),
     ("skip_padding", unpadded, "skip_padding=True"),
     ("compile_loops", projection, ": compiled"),
+    ("fuse_vocabulary", vocabulary, "+1 fc_cross_entropy"),
+    ("pair_loops", two_directions, "side by side"),
     ("fuse_maps", lambda g: layers.elu(g.floats(4, 5) * g.floats(4, 1)), ": fused, on "),
 ]
 

@@ -24,12 +24,16 @@ def test_many_threads_get_equal_shares_of_a_ragged_batch(count):
 
 @pytest.mark.parametrize("count", [8, 32, 64])
 def test_work_is_divided_by_sequence_or_by_column(count):
-    narrow, wide = Costs(1000, 750, 4), Costs(63000, 126000, 4)
+    narrow, wide = Costs(1000, 750, 4, 200_000), Costs(63000, 50000, 4, 12_000_000)
     fluid.set_num_threads(count)
     try:
         assert divide(narrow, 512, 512 * 32, 32) == (count, count)
-        assert divide(wide, 2, 64, 32) == (1, count)
-        assert divide(Costs(20, 10, 4), 1, 32, 32) == (1, 1)
+        parts, workers = divide(wide, 2, 64, 32)
+        assert parts <= 2 and 0.75 * count < workers <= count
+        assert divide(Costs(20, 10, 4, 3000), 1, 32, 32) == (1, 1)
+        assert divide(narrow, 512, 512 * 32, 32, loops=2) == (count // 2, count // 2)
+        parts, workers = divide(Costs(16000, 12000, 4, 3_000_000), count // 4, count * 8, 32)
+        assert 1 < parts < workers == count
     finally:
         fluid.set_num_threads(None)
 

@@ -97,13 +97,13 @@ def lets_another_thread_run(kernel, call):
     return seen
 
 
-@pytest.mark.parametrize("call", ["gemm.product(", "rowwise.apply(", "forward.run_loop("])
+@pytest.mark.parametrize("call", ["gemm.product(", "rowwise.apply(", "run_loops("])
 def test_kernels_release_the_gil(call, switch_interval):
     x, model, ids = np.ones((300, 300), "float32"), Model(), batch(32, 50)
     kernels = {
         "gemm.product(": lambda: dense.product(x, x),
         "rowwise.apply(": lambda: softmax(x),
-        "forward.run_loop(": lambda: model.infer(ids),
+        "run_loops(": lambda: model.infer(ids),
     }
     switch_interval(PATIENCE)
     assert lets_another_thread_run(kernels[call], call)

@@ -44,6 +44,7 @@ static void pack(char *packed, const char *source, ptrdiff_t k, ptrdiff_t n, ptr
         for (ptrdiff_t p = 0; p < k; p++)
             for (ptrdiff_t j = 0; j < first; j += PANEL) {
                 const real *from = (const real *)source + p * b_row + j;
+                UNROLL for (int v = 0; v < PANEL; v += LINE) __builtin_prefetch(from + 6 * b_row + v);
                 real *to = (real *)packed + j * k + p * PANEL;
                 UNROLL for (int v = 0; v < PANEL; v += LANES)
                     store(to + v, load(from + v, LANES), LANES);
@@ -62,8 +63,12 @@ static void pack(char *packed, const char *source, ptrdiff_t k, ptrdiff_t n, ptr
         }
         for (ptrdiff_t j = 0; j < cols; j += LANES) {
             ptrdiff_t p = 0;
-            for (; b_row == 1 && j + LANES <= cols && p + LANES <= k; p += LANES)
+            for (; b_row == 1 && j + LANES <= cols && p + LANES <= k; p += LANES) {
+                if (p % LINE == 0)
+                    UNROLL for (int i = 0; i < LANES; i++)
+                        __builtin_prefetch(b + (j + LANES + i) * b_col + p);
                 transpose_block(panel + p * width + j, width, b + j * b_col + p, b_col);
+            }
             for (; p < k; p++)
                 for (ptrdiff_t i = j; i < j + LANES; i++)
                     panel[p * width + i] = i < cols ? b[p * b_row + i * b_col] : 0;
@@ -79,14 +84,15 @@ typedef struct {
     int last_lanes;
 } tile;
 
-INLINE void multiply_tile(const tile *t, const int rows, const int vectors) {
+INLINE void multiply_tile(const tile *t, const int rows, const int vectors, const ptrdiff_t a_row,
+                          const ptrdiff_t a_col) {
     /* With few sums, two sets take turns so that no addition waits for the one before. */
     const int sets = rows * vectors <= 4 ? 2 : 1;
     vec sums[2][TILE_ROWS][TILE_VECTORS];
     const real *a = t->a, *b = t->b;
     uintptr_t prefetch = (uintptr_t)t->prefetch.data;
     const ptrdiff_t prefetch_stride = t->prefetch.stride;
-    const ptrdiff_t a_row = t->a_row, a_col = t->a_col, c_row = t->c_row;
+    const ptrdiff_t c_row = t->c_row;
     const int last = t->last_lanes;
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int v = 0; v < vectors; v++) sums[0][i][v] = sums[1][i][v] = (vec){0};
@@ -128,7 +134,7 @@ INLINE void multiply_tile(const tile *t, const int rows, const int vectors) {
 
 #define TILE(rows, vectors)                                  \
     static void tile_##rows##_##vectors(const tile *t) {     \
-        multiply_tile(t, rows, MIN(vectors, TILE_VECTORS));  \
+        multiply_tile(t, rows, MIN(vectors, TILE_VECTORS), t->a_row, t->a_col); \
     }
 #define TILES(rows) TILE(rows, 1) TILE(rows, 2) TILE(rows, 3) TILE(rows, 4)
 #define TILE_NAMES(rows) {tile_##rows##_1, tile_##rows##_2, tile_##rows##_3, tile_##rows##_4}
@@ -241,42 +247,6 @@ static void multiply_block(const fc_product *p, ptrdiff_t top, ptrdiff_t m) {
     }
 }
 
-/* For a transposed a, in which a tile touches a cache line for each step. Those lines stay in the
-   first-level cache while all of b, which is small and packed, streams past them. */
-static void multiply_transposed(const fc_product *p) {
-    tile t = {.a_row = 1, .a_col = p->a_col, .c_row = p->c_row, .addend_row = p->addend_row,
-              .depth = p->k};
-    const ptrdiff_t panels = (p->n + PANEL - 1) / PANEL;
-    ptrdiff_t upcoming_lines = 0, next_column = LINE;
-    for (fc_stream *s = p->upcoming->next; s < p->upcoming->end; s++) upcoming_lines += s->lines;
-    fc_stream column = {0};
-    fc_upcoming of_a = {&column, &column};
-    for (ptrdiff_t row = 0; row < p->m; row += TILE_ROWS) {
-        const ptrdiff_t rows = MIN(TILE_ROWS, p->m - row);
-        /* What is fetched too early is gone again by the time that it is needed. */
-        const int is_late =
-            2 * (p->m - row) / TILE_ROWS * panels * lines_fetched_by(&t) < 3 * upcoming_lines;
-        t.a = (const real *)p->a + row;
-        for (ptrdiff_t left = 0; left < p->n; left += PANEL) {
-            const ptrdiff_t cols = MIN(PANEL, p->n - left), width = whole_vectors(cols);
-            t.last_lanes = LANES - (width - cols);
-            t.b = (const real *)p->b + left * p->k;
-            t.c = (real *)p->c + row * p->c_row + left;
-            t.addend = p->addend ? (const real *)p->addend + row * p->addend_row + left : NULL;
-            if (of_a.next == of_a.end && next_column < MIN(row + 2 * LINE, p->m + LINE)) {
-                /* After the last column comes the first one of the caller's next slice. */
-                const ptrdiff_t at = next_column < p->m ? next_column : p->k * p->a_col;
-                column = (fc_stream){p->a + at * sizeof(real), p->a_col * sizeof(real), p->k};
-                of_a = (fc_upcoming){&column, &column + 1};
-                next_column += LINE;
-            }
-            t.prefetch = take_upcoming(of_a.next == of_a.end && is_late ? p->upcoming : &of_a, &t);
-            for (ptrdiff_t i = 0; i < rows; i++) __builtin_prefetch(t.c + i * p->c_row, 1);
-            tiles[rows - 1][width / LANES - 1](&t);
-        }
-    }
-}
-
 static void multiply_blocks(const fc_product *p) {
     ptrdiff_t rows = p->m, most = 16 * TILE_ROWS;
     if (rows > most) {
@@ -295,8 +265,6 @@ static void multiply(const fc_product *p) {
         rest.n -= done, rest.b += done * p->k * sizeof(real), rest.c += done * sizeof(real);
         if (p->addend) rest.addend += done * sizeof(real);
         if (rest.n) multiply_blocks(&rest);
-    } else if (HAS_NARROW_PANELS && p->a_row == 1 && p->b_is_cached && p->upcoming) {
-        multiply_transposed(p);
     } else {
         multiply_blocks(p);
     }

@@ -5,6 +5,7 @@
 /* These build on vector.h and on each other, in this order. */
 #include "activations.h"
 #include "gemm.h"
+#include "large_gemm.h"
 #include "rows.h"
 #include "pointwise.h"
 #include "reductions.h"
@@ -33,11 +34,12 @@ static const fc_named_kernel row_kernels[] = {
 const fc_kernels TABLE(ISA, REAL_BITS) = {
     .itemsize = sizeof(real),
     .panel = PANEL,
-    .prefetches_a = HAS_NARROW_PANELS,
+    .large_scratch = (A_SCRATCH + B_SCRATCH) * sizeof(real),
     .multiply_add_time = 0.16 / LANES,
     .weight_time = (VECTOR_BYTES == 64 ? 0.005 : 0.015) * sizeof(real),
     .element_time = 0.64 / LANES,
     .pack = pack,
     .multiply = multiply,
+    .multiply_large = multiply_large,
     .row_kernels = row_kernels,
 };

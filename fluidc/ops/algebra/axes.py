@@ -61,6 +61,18 @@ def _reduced_by(function: np.ufunc) -> Any:
     return lambda x, axes: function.reduce(x, axes, x.dtype, keepdims=True)
 
 
+def _extreme(kind: str, function: np.ufunc) -> Any:
+    def reduce(x: Array, axes: Axes) -> Array:
+        if not x.size or not dense.is_compiled_dtype(x):
+            return _reduced_by(function)(x, axes)
+        turns, kept = _sums_in_turn(x.shape, axes)
+        for blocks in turns:
+            x = dense.reduce_middle(kind, dense.reshaped(x, blocks))
+        return x.reshape(kept)
+
+    return reduce
+
+
 def _extreme_grad(d: Tensor, x: Tensor, out: Tensor) -> Tensor:
     """As in Fluid, each of several tied elements gets the whole gradient."""
     return where(equal(x, out), d, 0)
@@ -75,8 +87,8 @@ def _product_grad(d: Tensor, x: Tensor, scalars: tuple[Axes]) -> Tensor:
 
 
 total = Reduction("sum", _sum, lambda d, shape: spread(d, shape))
-largest = Reduction("max", _reduced_by(np.maximum), _extreme_grad)
-smallest = Reduction("min", _reduced_by(np.minimum), _extreme_grad)
+largest = Reduction("max", _extreme("max", np.maximum), _extreme_grad)
+smallest = Reduction("min", _extreme("min", np.minimum), _extreme_grad)
 product = Reduction("prod", _reduced_by(np.multiply), _product_grad)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fluidc._kernels.launch import run_loops
 from fluidc.graph.dtypes import as_numpy_dtype
 from fluidc.ops.control.control_flow import Body, Recording
 from fluidc.ops.control.stepping import run_stepwise
@@ -16,6 +17,7 @@ from fluidc.ops.control.walks import (
     LAYOUTS,
     Gradients,
     Operands,
+    Pending,
     Results,
     Settings,
 )
@@ -24,8 +26,15 @@ from fluidc.ops.values import Array, Lod, innermost_offsets
 
 
 class LoopRunner(Protocol):
-    def run(self, operands: Operands, entropy: int) -> Results | None:
+    def run(self, operands: Operands, entropy: int) -> Results | Pending | None:
         """The loop's results from native code; None if it must run step by step."""
+
+
+def finish_pair(*loops: Any) -> list[Any]:
+    """The results of two paired nodes, of which those that are pending now run side by side."""
+    if launches := [loop.launch for loop in loops if isinstance(loop, Pending)]:
+        run_loops(*launches)
+    return [loop.finish() if isinstance(loop, Pending) else loop for loop in loops]
 
 
 @operator(
@@ -123,7 +132,7 @@ def scan(
     level: int = 0,
     unread_padding: bool = False,
     skip_padding: bool = False,
-) -> Results:
+) -> Results | Pending:
     """See `walks.Settings` for the attributes."""
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {LAYOUTS}, but is '{layout}'")
@@ -154,5 +163,5 @@ def scan_grad(
     d_carried_out: list[Any],
     saved: Any,
     body: Body,
-) -> Gradients:
+) -> Gradients | Pending:
     return saved.backward(d_outputs, d_final_states, d_carried_out, body)

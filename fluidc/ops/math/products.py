@@ -19,12 +19,12 @@ from fluidc.ops.values import Array, Shape
 FUSED_ACTIVATIONS = ("sigmoid", "tanh", "relu")
 
 
-def _as_matrix(x: Array, row_axes: int) -> Array:
+def as_matrix(x: Array, row_axes: int) -> Array:
     if x.ndim == 2 and row_axes == 1:
         return x
     if not 0 < row_axes < x.ndim:
         raise ValueError(f"cannot make rows of the first {row_axes} axes of {list(x.shape)}")
-    return x.reshape(math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:]))
+    return dense.reshaped(x, (math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:])))
 
 
 def _mul_spec(x: Spec, y: Spec, *, x_num_col_dims: int, y_num_col_dims: int) -> Spec:
@@ -39,14 +39,14 @@ def _mul_spec(x: Spec, y: Spec, *, x_num_col_dims: int, y_num_col_dims: int) -> 
 
 
 def _affine(x: Array, y: Array, bias: Array | None, x_rows: int, y_rows: int) -> Array:
-    out = dense.product(_as_matrix(x, x_rows), _as_matrix(y, y_rows), bias)
+    out = dense.product(as_matrix(x, x_rows), as_matrix(y, y_rows), bias)
     return out.reshape(x.shape[:x_rows] + y.shape[y_rows:])
 
 
 def _affine_grad(
     x: Array, y: Array, d_out: Array, wanted: Wanted, x_rows: int, y_rows: int
 ) -> tuple[Array | None, Array | None]:
-    a, b, d = _as_matrix(x, x_rows), _as_matrix(y, y_rows), _as_matrix(d_out, x_rows)
+    a, b, d = as_matrix(x, x_rows), as_matrix(y, y_rows), as_matrix(d_out, x_rows)
     d_x = dense.product(d, b.T).reshape(x.shape) if wanted[0] else None
     return d_x, dense.product(a.T, d).reshape(y.shape) if wanted[1] else None
 
@@ -129,7 +129,7 @@ def fc_grad(
 ) -> tuple[Array | None, ...]:
     if activation:
         d_out = PRIMITIVES[activation].gradient(0, d=d_out, out=out)
-    rows = _as_matrix(d_out, row_axes)
+    rows = as_matrix(d_out, row_axes)
     d_bias = dense.sum_middle(rows[None]).reshape(bias_shape) if wanted[2] else None
     return *_affine_grad(x, w, d_out, wanted, row_axes, 1), d_bias
 
@@ -175,14 +175,13 @@ def _factor(x: Array, transpose: bool, is_left: bool) -> Array:
 def _product(a: Array, b: Array, alpha: float) -> Array:
     """`alpha * a @ b`, broadcasting any leading axes."""
     if b.ndim == 2:
-        out = dense.product(_as_matrix(a, a.ndim - 1), b).reshape(*a.shape[:-1], b.shape[1])
+        out = dense.product(as_matrix(a, a.ndim - 1), b).reshape(*a.shape[:-1], b.shape[1])
         return out if alpha == 1 else rowwise.elementwise("scale", (out,), (alpha,), (out,))
     batch = a.shape[:-2]
     if batch != b.shape[:-2]:
         batch = np.broadcast_shapes(batch, b.shape[:-2])
         a, b = (np.broadcast_to(m, batch + m.shape[-2:]) for m in (a, b))
-    a, b = (m.reshape(math.prod(batch), *m.shape[-2:]) for m in (a, b))
-    return dense.batched_product(a, b, alpha).reshape(*batch, a.shape[1], b.shape[2])
+    return dense.batched_product(a, b, alpha)
 
 
 @operator("matmul", "X Y", infer=_matmul_spec, lod="X")
@@ -220,7 +219,7 @@ def matmul_grad(
         d_x = _gradient_of_factor(_product(d, b.swapaxes(-1, -2), alpha), a, transpose_x, x.shape)
     if wanted[1]:
         if b.ndim == 2:
-            a, d = _as_matrix(a, a.ndim - 1), _as_matrix(d, d.ndim - 1)
+            a, d = as_matrix(a, a.ndim - 1), as_matrix(d, d.ndim - 1)
         if transpose_y:
             full = _product(d.swapaxes(-1, -2), a, alpha).swapaxes(-1, -2)
         else:

@@ -16,7 +16,7 @@ _IGNORED = -1
 _HIGHEST_COST = 1e20
 
 
-def _class_numbers(label: Array, classes: int, ignore_index: int) -> Array:
+def class_numbers(label: Array, classes: int, ignore_index: int) -> Array:
     """The labels as an int64 column, each a class or `_IGNORED`."""
     ignored = label == ignore_index
     if not np.count_nonzero(ignored):
@@ -25,7 +25,7 @@ def _class_numbers(label: Array, classes: int, ignore_index: int) -> Array:
     return np.where(ignored, _IGNORED, counted).reshape(-1, 1)
 
 
-def _loss_shape(scores: Shape, label: Shape, axis: int, soft_label: bool) -> Shape:
+def loss_shape(scores: Shape, label: Shape, axis: int, soft_label: bool) -> Shape:
     """Checks the label too. Class numbers may leave out their axis of 1, if it is the last."""
     if not soft_label and len(label) == axis == len(scores) - 1:
         check_shape("the label", label, scores[:-1])
@@ -37,7 +37,7 @@ def _loss_shape(scores: Shape, label: Shape, axis: int, soft_label: bool) -> Sha
 
 def _cross_entropy_spec(x: Spec, label: Spec, *, soft_label: bool) -> Spec:
     if -1 not in x.shape + label.shape:
-        return Spec(_loss_shape(x.shape, label.shape, len(x.shape) - 1, soft_label))
+        return Spec(loss_shape(x.shape, label.shape, len(x.shape) - 1, soft_label))
     return Spec(x.shape[:-1] if len(label.shape) < len(x.shape) else (*x.shape[:-1], 1))
 
 
@@ -51,11 +51,11 @@ def cross_entropy(
     x: Array, label: Array, *, soft_label: bool = False, ignore_index: int = -100
 ) -> tuple[Array, tuple[Array, Array]]:
     """Saves the labels and the probabilities that they weigh."""
-    shape = _loss_shape(x.shape, label.shape, x.ndim - 1, soft_label)
+    shape = loss_shape(x.shape, label.shape, x.ndim - 1, soft_label)
     check_floats(x, label if soft_label else None)
     if soft_label:
         return (label * _cost(x)).sum(-1, keepdims=True), (label, x)
-    classes = _class_numbers(label, x.shape[-1], ignore_index).ravel()
+    classes = class_numbers(label, x.shape[-1], ignore_index).ravel()
     picked = x.reshape(len(classes), x.shape[-1])[np.arange(len(classes)), classes]
     picked[classes == _IGNORED] = 1
     return _cost(picked).reshape(shape), (classes, picked)
@@ -102,7 +102,7 @@ def softmax_with_cross_entropy(
 ) -> tuple[Array, Array, Array]:
     """Saves the labels, with the classes along their last axis."""
     axis = checked_axis(axis, logits.ndim)
-    shape = _loss_shape(logits.shape, label.shape, axis, soft_label)
+    shape = loss_shape(logits.shape, label.shape, axis, soft_label)
     if axis != logits.ndim - 1:
         softmax, loss, saved = softmax_with_cross_entropy(
             logits.swapaxes(axis, -1),
@@ -116,7 +116,7 @@ def softmax_with_cross_entropy(
         logs = axes.log_softmax(logits)
         softmax = axes.softmax(logits)
         return softmax, -(label * logs).sum(-1, keepdims=True), label
-    classes = _class_numbers(label, logits.shape[-1], ignore_index)
+    classes = class_numbers(label, logits.shape[-1], ignore_index)
     rows = logits.reshape(len(classes), logits.shape[-1])
     softmax, loss = np.empty(rows.shape, rows.dtype), np.empty(classes.shape, rows.dtype)
     if rows.size:

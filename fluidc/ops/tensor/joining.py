@@ -121,7 +121,7 @@ def split_grad(
     axis_tensor: Array | None, out_shape: list[Shape], d_out: list[Array | None], *, axis: int
 ) -> Array:
     axis = _chosen_axis(axis_tensor, axis, len(out_shape[0]))
-    return np.concatenate(_with_zeros(d_out, out_shape), axis)
+    return dense.concatenate(_with_zeros(d_out, out_shape), axis)
 
 
 @split.row_rule(any_dtype=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fluidc._kernels.copies import copy_into
 from fluidc.errors import NoCompiledForm
 from fluidc.ops.algebra.axes import total
 from fluidc.ops.algebra.pointwise import where
@@ -112,8 +113,12 @@ def _interior(shape: Shape, margins: Margins) -> tuple[slice, ...]:
 
 def padded(x: Array, margins: Margins, value: float) -> Array:
     """`x` with `(before, after)` more elements of `value` along each axis."""
-    out = np.full(_grown(x.shape, margins), value, x.dtype)
-    out[_interior(x.shape, margins)] = x
+    out = np.empty(_grown(x.shape, margins), x.dtype)
+    copy_into(out[_interior(x.shape, margins)], x)
+    filling = np.full((), value, x.dtype)
+    for axis, (before, _) in enumerate(margins):
+        for side in (slice(before), slice(before + x.shape[axis], None)):
+            out[(slice(None),) * axis + (side,)] = filling
     return out
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fluidc._kernels import dense
 from fluidc.errors import NoCompiledForm
 from fluidc.ops.algebra.terms import Term
 from fluidc.ops.operands import checked_axis
@@ -74,7 +75,7 @@ def split_sizes(total: int, num: int, sections: Sequence[int]) -> list[int]:
 
 
 def _viewed(x: Array, x_lod: Lod, shape: Shape) -> tuple[Array, Lod]:
-    out = x.reshape(shape)
+    out = dense.reshaped(x, shape)
     return out, lod_if_same_rows(out, x, x_lod)
 
 
@@ -166,7 +167,7 @@ def flatten(x: Array, x_lod: Lod, *, axis: int = 1) -> tuple[Array, Lod]:
 @unsqueeze.gradient("X")
 @flatten.gradient("X")
 def reshape_grad(x_shape: Shape, d_out: Array) -> Array:
-    return d_out.reshape(x_shape)
+    return dense.reshaped(d_out, x_shape)
 
 
 @reshape.row_rule(any_dtype=True)

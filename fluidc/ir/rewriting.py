@@ -7,11 +7,19 @@ match, or None to decline. The operations that they replace stay until nothing r
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
 from fluidc.ir.graph import Graph, Node, Value
 from fluidc.ir.patterns import Match, Operation, Pattern, Values
+from fluidc.ops.algebra import polynomials
 from fluidc.ops.algebra.polynomials import Polynomial
+
+_ELEMENTWISE = {
+    "elementwise_add": polynomials.add,
+    "elementwise_sub": polynomials.subtract,
+    "elementwise_mul": polynomials.multiply,
+}
 
 
 class Rule(NamedTuple):
@@ -73,6 +81,14 @@ def _makes_a_cycle(graph: Rewritable, new: Sequence[Operation], existing: set[An
     return False
 
 
+def _broadcasts(operands: Sequence[Value]) -> bool:
+    """Whether their declared shapes differ. An unknown size is taken to agree with any other."""
+    shapes = [value.shape for value in operands]
+    if len(set(map(len, shapes))) > 1:
+        return True
+    return any(len(set(sizes) - {-1}) > 1 for sizes in zip(*shapes, strict=True))
+
+
 class Nodes:
     """A graph's nodes, to match and to rewrite. `finish` puts the result in the graph."""
 
@@ -89,7 +105,17 @@ class Nodes:
         return self._makers.get(value)
 
     def arithmetic(self, operation: Node) -> Callable[..., Polynomial] | None:
-        return None
+        reads, attrs = operation.reads, operation.attrs
+        # Scaling integers rounds them.
+        if not all(value.is_real for value in reads) or _broadcasts(reads):
+            return None
+        if operation.type == "sum":
+            return lambda *terms: reduce(polynomials.add, terms)
+        if operation.type == "scale" and len(reads) == 1:
+            factor = attrs["scale"]
+            offset = attrs["bias"] if attrs["bias_after_scale"] else attrs["bias"] * factor
+            return lambda x: polynomials.add(polynomials.constant(offset), x, factor)
+        return _ELEMENTWISE.get(operation.type) if list(operation.inputs) == ["X", "Y"] else None
 
     def is_overwritten(self, value: Value, by_the_time_of: Node) -> bool:
         position = self._positions[by_the_time_of]

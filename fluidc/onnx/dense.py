@@ -43,7 +43,7 @@ def clip(g: Graph, call: Call) -> str:
     )
 
 
-@converts("assign rnn_memory_helper")
+@converts("assign rnn_memory_helper private_copy")
 def same(g: Graph, call: Call) -> Tensor:
     return call()
 

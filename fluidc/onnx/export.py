@@ -1,6 +1,6 @@
 """From an inference model to ONNX's graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,14 @@ import numpy as np
 from fluidc._version import __version__
 from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import NUMPY_DTYPES, as_var_type
-from fluidc.graph.program import Operator, Program
+from fluidc.graph.program import Program
 from fluidc.graph.variable import Variable
+from fluidc.ir import graph as ir
 from fluidc.onnx.graph import CONVERTERS, SLOTS, Call, Graph, Node, Tensor, require
-from fluidc.onnx.loops import LOOPS, Loop
-from fluidc.ops import OPERATORS
+from fluidc.onnx.loops import Loop
 from fluidc.ops.values import Item
+from fluidc.passes.fusion import drop_identities
+from fluidc.passes.lower import lower
 
 OPSET, IR_VERSION = 17, 8
 LENGTHS_SUFFIX = "_lengths"
@@ -28,35 +30,52 @@ def onnx_bytes(
 ) -> bytes:
     """The contents of an ONNX file that computes `targets` from `feeds`."""
     ops = [op for block in program.blocks for op in block.ops]
-    known = {*CONVERTERS, *LOOPS, "feed", "fetch"}
+    known = {*CONVERTERS, "recurrence", "recurrent", "feed", "fetch"}
     if missing := sorted({op.type for op in ops} - known):
         raise UnsupportedError(f"cannot export the operators {', '.join(missing)} to ONNX")
     return _serialized(*_converted(program, feeds, targets, weights))
 
 
-class _Tensors(dict[str, Tensor]):
-    def __missing__(self, name: str) -> Tensor:
-        raise UnsupportedError(f"'{name}' is neither fed nor computed")
+class _Tensors(dict[ir.Value, Tensor]):
+    def __missing__(self, value: ir.Value) -> Tensor:
+        raise UnsupportedError(f"'{value.name}' is neither fed nor computed")
+
+
+def _lowered(program: Program, feeds: Sequence[str], targets: Sequence[str]) -> ir.Graph:
+    graph = lower(program, feeds, targets).graph
+    for value in graph.params:
+        # Nothing updates a weight here, so its copies can go too.
+        value.in_scope = False
+    drop_identities(graph)
+    for node in (node for part in graph.walk() for node in part.nodes):
+        # Patterns take operands by position, and a file may list Y before X.
+        node.inputs = dict(sorted(node.inputs.items()))
+    return graph
 
 
 def _converted(
     program: Program, feeds: Sequence[str], targets: Sequence[str], weights: Mapping[str, Item]
 ) -> tuple[Graph, list[Declaration], list[Declaration]]:
-    g, tensors, block = Graph(), _Tensors(), program.global_block()
+    g, graph, given = Graph(), _lowered(program, feeds, targets), {}
     for name, (array, _) in weights.items():
         dtype = as_var_type(array.dtype)
-        tensors[name] = Tensor(g.constant(array, dtype), array.shape, dtype, constant=array)
+        given[name] = Tensor(g.constant(array, dtype), array.shape, dtype, constant=array)
     inputs: list[Declaration] = []
     for name in feeds:
-        tensors[name] = _input(g, block.var(name), inputs)
-    for op in (op for op in block.ops if op.type not in ("feed", "fetch")):
+        given[name] = _input(g, program.global_block().var(name), inputs)
+    tensors = _Tensors({value: given[value.name] for value in graph.params if value.name in given})
+    for node in graph.nodes:
         try:
-            tensors |= _results(g, op, tensors)
+            if node.type == "scan":
+                tensors |= Loop(g, node, tensors, partial(_convert, g)).results
+            else:
+                tensors |= _convert(g, node, tensors.__getitem__)
         except (UnsupportedError, ValueError, LookupError) as error:
-            raise UnsupportedError(f"cannot export {op.type} to ONNX: {error}") from None
+            kind = "recurrence" if node.type == "scan" else node.type
+            raise UnsupportedError(f"cannot export {kind} to ONNX: {error}") from None
     outputs: list[Declaration] = []
-    for name in targets:
-        x = tensors[name]
+    for name, value in zip(targets, graph.results, strict=False):
+        x = tensors[value]
         g.nodes.append(Node("Identity", [g.filled(x, 0) if x.lengths else x.name], [name], {}))
         outputs.append((name, NUMPY_DTYPES[x.dtype], [None] * x.rank))
     return g, inputs, outputs
@@ -78,36 +97,27 @@ def _input(g: Graph, variable: Variable, declarations: list[Declaration]) -> Ten
     return replace(tensor, _name=g.filled(tensor, 0))
 
 
-def _results(g: Graph, op: Operator, tensors: _Tensors) -> dict[str, Tensor]:
-    if op.type in LOOPS:
-        return Loop(g, op, tensors, partial(_convert, g)).results
-    definition = OPERATORS[op.type]
-    inputs = {slot: [tensors[n] for n in names] for slot, names in op.inputs.items() if names}
-    results = _convert(g, Call(op.type, inputs, definition.complete(op.attrs)))
-    names = [name for slot in definition.outputs for name in op.output(slot.name)]
-    return dict(zip(names, results, strict=True))
-
-
-def _convert(g: Graph, call: Call) -> list[Tensor]:
-    """The operator's outputs, in the order of its slots."""
-    require(call.type in CONVERTERS, "it has a loop inside its step")
+def _convert(
+    g: Graph, node: ir.Node, tensor_of: Callable[[ir.Value], Tensor]
+) -> dict[ir.Value, Tensor]:
+    require(node.type in CONVERTERS, "it has a loop inside its step")
+    inputs = {slot: list(map(tensor_of, values)) for slot, values in node.inputs.items()}
+    call = Call(node.type, inputs, node.attrs)
     slots, sequence_slots = SLOTS[call.type]
     for slot, given in call.inputs.items():
         require(slot in slots, f"{call.type} has the input {slot}")
         is_plain = not any(x.lengths for x in given)
         require(is_plain or slot in sequence_slots, f"{call.type} has sequences as {slot}")
-    definition = OPERATORS[call.type]
-    specs = [
-        s for group in definition.infer_outputs(call.inputs, call.attrs).values() for s in group
-    ]
+    specs = [s for group in node.op.infer_outputs(inputs, node.attrs).values() for s in group]
     made = CONVERTERS[call.type](g, call)
     # A result that is given by name alone has its input's sequences, unless it pools them.
     lengths = next((x.lengths for given in call.inputs.values() for x in given if x.lengths), "")
     lengths = "" if call.type == "sequence_pool" else lengths
-    return [
+    results = [
         replace(x if isinstance(x, Tensor) else Tensor(x, s.shape, s.dtype, lengths), origin=call)
         for x, s in zip(made if isinstance(made, list | tuple) else [made], specs, strict=True)
     ]
+    return dict(zip(node.writes, results, strict=True))
 
 
 def _serialized(g: Graph, inputs: list[Declaration], outputs: list[Declaration]) -> bytes:

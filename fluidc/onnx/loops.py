@@ -7,74 +7,64 @@ at once. Inside, a value of the step is a Tensor of sequences, `[batch, time, ..
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from fluidc.graph.program import Operator
+from fluidc.ir.graph import Node, Value
+from fluidc.ir.patterns import Match
+from fluidc.ir.rewriting import Nodes
 from fluidc.onnx.graph import END, Call, Graph, Tensor, require
-from fluidc.onnx.patterns import Found, Term, Terms, find_cell, find_masking
-from fluidc.ops import OPERATORS
+from fluidc.onnx.patterns import MASKED, Found, find_cell
 from fluidc.ops.values import Array
 
-LOOPS = ("recurrence", "recurrent")
+# Converts one node, given the tensor of each value that it reads.
+Convert = Callable[[Node, Callable[[Value], Tensor]], dict[Value, Tensor]]
 _NOT_A_CELL = "its step is not made of GRUCell and LSTMCell"
 
 
 class Loop:
-    """Converts fluidc's `recurrence` or Paddle's `recurrent`; `results` maps its outputs."""
+    """Converts a `scan`; `results` has its outputs."""
 
     def __init__(
-        self,
-        g: Graph,
-        op: Operator,
-        outer: Mapping[str, Tensor],
-        convert: Callable[[Call], list[Tensor]],
+        self, g: Graph, scan: Node, outer: Mapping[Value, Tensor], convert: Convert
     ) -> None:
-        self.g, self.outer, self.convert = g, outer, convert
-        self.terms = terms = Terms(op.block.program.blocks[op.attrs["sub_block"]])
-        attrs, is_ours = OPERATORS[op.type].complete(op.attrs), op.type == "recurrence"
-        if is_ours:
-            require(attrs["layout"] != "sequences", "DynamicRNN has no counterpart there")
-            require(not op.output("Overwritten"), "its step overwrites outer variables")
-            sources, initial, outputs = (
-                op.input("Inputs"),
-                op.input("InitialStates"),
-                op.output("Outputs"),
-            )
-            steps, old, new = attrs["step_inputs"], attrs["old_states"], attrs["new_states"]
-            step_outputs = attrs["step_outputs"]
-        else:
-            sources, initial, outputs = (
-                op.input("inputs"),
-                op.input("initial_states"),
-                op.output("outputs"),
-            )
-            steps, old, new, step_outputs = sources, attrs["ex_states"], attrs["states"], outputs
-        self.sources = {terms[n]: outer[source] for n, source in zip(steps, sources, strict=True)}
-        self.initial = {terms[n]: outer[source] for n, source in zip(old, initial, strict=True)}
-        self.next = {terms[a]: terms[b] for a, b in zip(old, new, strict=True)}
-        self.is_time_major = attrs.get("layout") != "batch_major"
-        self.reverse, self.holds = attrs["reverse"], attrs.get("hold_outputs", False)
+        require(scan.attrs["layout"] != "sequences", "DynamicRNN has no counterpart there")
+        (body,), outputs = scan.bodies, scan.outputs["Outputs"]
+        self.g, self.outer, self.convert, self.step = g, outer, convert, Nodes(body)
+        params, results = iter(body.params), iter(body.results)
+        self.sources = {next(params): outer[x] for x in scan.inputs["Inputs"]}
+        self.initial = {next(params): outer[x] for x in scan.inputs.get("InitialStates", [])}
+        step_outputs = {output: next(results) for output in outputs}
+        self.next = {old: next(results) for old in self.initial}
+        # `batch_norm` writes its statistics back as they were; nothing else may be written.
+        is_harmless = all((n := self.step.maker(x)) and n.type == "batch_norm" for x in results)
+        require(is_harmless, "its step overwrites outer variables")
+        carried = [outer[x] for x in scan.inputs["Carried"]]
+        self.values = dict(zip(params, carried, strict=True))
+        self.is_time_major = scan.attrs["layout"] == "time_major"
+        self.reverse, self.holds = scan.attrs["reverse"], scan.attrs["hold_outputs"]
         # Paddle runs backwards by flipping the inputs, the mask included; that is undone here.
         self.is_flipped = False
-        lengths = outer[op.input("Lengths")[0]] if op.input("Lengths") else self._unmask()
+        lengths = outer[scan.input("Lengths")] if "Lengths" in scan.inputs else self._unmask()
         first = self._batch_major(next(iter(self.sources.values())))
         self.batch_and_time = g.sizes(first, 0, 2)
         self.lengths = g.clamped_lengths(lengths, first) if lengths else ""
-        self.values: dict[Term, Tensor] = {}
-        self.finals: dict[Term, Tensor] = {}
-        for term in self.next.values():
-            self._run_cell_of(term)
+        self.finals: dict[Value, Tensor] = {}
+        for value in self.next.values():
+            self._run_cell_of(value)
         require(self.finals and set(self.finals) == set(self.initial), _NOT_A_CELL)
-        pairs = zip(outputs, step_outputs, strict=True)
-        self.results = {name: self._stacked(terms[step]) for name, step in pairs}
-        finals = zip(op.output("FinalStates"), old, strict=False)
-        self.results |= {name: self.finals[terms[state]] for name, state in finals}
+        stacked = [self._stacked(value) for value in step_outputs.values()]
+        finals = [self.finals[old] for old in self.initial]
+        self.results = dict(zip(scan.writes, [*stacked, *finals, *carried], strict=True))
+
+    def _masking(self, state: Value) -> Match | None:
+        return next(MASKED.matches(self.step, state, Match()), None)
 
     def _unmask(self) -> Tensor | None:
         """The lengths behind Paddle's mask."""
-        found = {old: find_masking(new) for old, new in self.next.items()}
+        found = {old: self._masking(new) for old, new in self.next.items()}
         if not any(found.values()):
             return None
-        masks = {parts[2] if parts and parts[1] is old else None for old, parts in found.items()}
-        mask = self.sources.get(masks.pop() or Term("")) if len(masks) == 1 else None
+        masks = [match["mask"] for old, match in found.items() if match and match["old"] is old]
+        is_shared = len(masks) == len(found) and len(set(masks)) == 1
+        mask = self.sources.get(masks[0]) if is_shared else None
         if mask and (flip := _flip_of(mask)):
             mask, self.is_flipped, self.reverse = flip, True, not self.reverse
         swap = mask and mask.made_by("transpose2", "transpose")
@@ -83,9 +73,9 @@ class Loop:
         assert isinstance(made, Call)
         return made()
 
-    def _unfrozen(self, term: Term) -> Term:
-        masking = find_masking(term) if self.lengths else None
-        return masking[0] if masking else term
+    def _unfrozen(self, value: Value) -> Value:
+        masking = self._masking(value) if self.lengths else None
+        return masking["new"] if masking else value
 
     def _flipped(self, name: str) -> str:
         return self.g.slice(name, 0, -1, -END, -1) if self.is_flipped else name
@@ -96,35 +86,33 @@ class Loop:
         name = original.name if original else self._flipped(x.name)
         return self.g.swap(name, x.rank) if self.is_time_major else name
 
-    def _constant(self, term: Term) -> Array | None:
-        if term.type == "fill_constant":
-            return self._value(term).constant
-        is_outer = not term.type and term not in self.sources and term not in self.initial
-        return self.outer[term.name].constant if is_outer else None
+    def _constant(self, value: Value) -> Array | None:
+        if maker := self.step.maker(value):
+            return self._value(value).constant if maker.type == "fill_constant" else None
+        return self.outer[value].constant if value in self.outer else None
 
-    def _value(self, term: Term) -> Tensor:
+    def _value(self, value: Value) -> Tensor:
         """A value of the step, at all steps."""
-        if term not in self.values and term in map(self._unfrozen, self.next.values()):
-            self._run_cell_of(term)
-        if term not in self.values:
-            self.values[term] = self._stateless(term)
-        return self.values[term]
+        if value not in self.values and value in map(self._unfrozen, self.next.values()):
+            self._run_cell_of(value)
+        if value not in self.values:
+            self.values[value] = self._stateless(value)
+        return self.values[value]
 
-    def _stateless(self, term: Term) -> Tensor:
-        require(term not in self.initial, _NOT_A_CELL)
-        if x := self.sources.get(term):
+    def _stateless(self, value: Value) -> Tensor:
+        require(value not in self.initial, _NOT_A_CELL)
+        if x := self.sources.get(value):
             return self._steps(self._batch_major(x), replace(x, shape=x.shape[1:]))
-        if not term.type:
-            return self.outer[term.name]
-        inputs = {slot: list(map(self._value, terms)) for slot, terms in term.inputs.items()}
-        return self.convert(Call(term.type, inputs, term.attrs))[term.position]
+        if maker := self.step.maker(value):
+            return self.convert(maker, self._value)[value]
+        return self.outer[value]
 
     def _steps(self, name: str, like: Tensor) -> Tensor:
         # The lengths only mark it as sequences: the steps past them are computed too.
         return Tensor(name, like.shape, like.dtype, lengths="of a loop")
 
-    def _run_cell_of(self, new: Term) -> None:
-        found = find_cell(self._unfrozen(new), self._constant)
+    def _run_cell_of(self, new: Value) -> None:
+        found = find_cell(self.step, self._unfrozen(new), self._constant)
         if found is None or found.old[0] in self.finals:
             return
         updates = [
@@ -155,16 +143,16 @@ class Loop:
         steps, _ = found.cell.run(g, g.unsqueeze(g("Flatten", x, axis=2), [1]), "", spread, False)
         return g("Reshape", steps, shape)
 
-    def _stacked(self, term: Term) -> Tensor:
-        steps = self._value(term)
+    def _stacked(self, value: Value) -> Tensor:
+        steps = self._value(value)
         require(steps.lengths, "an output is the same at every step")
         stacked = Tensor("", (-1, -1, *steps.shape[1:]), steps.dtype)
         if steps._name:
             name = self.g.swap(steps.name, steps.rank) if self.is_time_major else steps.name
             stacked._name = self._flipped(name)
         if self.is_time_major and self.reverse == self.is_flipped:
-            is_frozen = not self.lengths or find_masking(term)
-            old = next((old for old, new in self.next.items() if new is term and is_frozen), None)
+            is_frozen = not self.lengths or self._masking(value)
+            old = next((old for old, new in self.next.items() if new is value and is_frozen), None)
             stacked.last_step = self.finals[old] if old else None
         return stacked
 

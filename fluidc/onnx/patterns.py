@@ -1,177 +1,130 @@
-"""Recognising GRUCell and LSTMCell in a loop's block, whether fluidc or Paddle built it."""
+"""Recognising GRUCell and LSTMCell in a loop's body, whether fluidc or Paddle built it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc.graph.program import Block
+from fluidc.ir.graph import Node, Value
+from fluidc.ir.patterns import Match, Op, Pattern, Values, Var
 from fluidc.onnx.cells import ACTIVATIONS, Cell, reordered
-from fluidc.ops import OPERATORS
 from fluidc.ops.values import Array
 
-
-@dataclass(eq=False)
-class Term:
-    """A value in a step: output `position` of an operator, or else the outside variable `name`."""
-
-    name: str
-    type: str = ""
-    inputs: dict[str, list["Term"]] = field(default_factory=dict)
-    attrs: dict[str, Any] = field(default_factory=dict)
-    position: int = 0
-
-
-class Terms(dict[str, Term]):
-    """The last value that a block gives each name."""
-
-    def __init__(self, block: Block) -> None:
-        for op in block.ops:
-            definition = OPERATORS[op.type]
-            inputs = {slot: [self[n] for n in names] for slot, names in op.inputs.items() if names}
-            attrs = definition.complete(op.attrs)
-            names = [name for slot in definition.outputs for name in op.output(slot.name)]
-            for position, name in enumerate(names):
-                is_copy = op.type in ("rnn_memory_helper", "assign")
-                self[name] = (
-                    inputs["X"][0] if is_copy else Term(name, op.type, inputs, attrs, position)
-                )
-
-    def __missing__(self, name: str) -> Term:
-        return self.setdefault(name, Term(name))
-
-
-class NoMatchError(Exception):
-    """A term is not what a pattern expects."""
+# The array of a value that is the same in every run; None for any other.
+Constants = Callable[[Value], Array | None]
 
 
 class Found(NamedTuple):
     """A cell that takes `x` and the states `old` to the states `new`."""
 
     cell: Cell
-    x: Term
-    old: list[Term]
-    new: list[Term]
+    x: Value
+    old: list[Value]
+    new: list[Value]
 
 
-# The value of a term that is the same in every run; None for any other.
-Constants = Callable[[Term], Array | None]
+class _Either(Pattern):
+    def __init__(self, *choices: Pattern) -> None:
+        self.choices = choices
+
+    def matches(self, graph: Values, value: Any, found: Match) -> Iterator[Match]:
+        for choice in self.choices:
+            yield from choice.matches(graph, value, found)
 
 
-def _expect(condition: Any) -> None:
-    if not condition:
-        raise NoMatchError
+def _having(**attrs: Any) -> Callable[[Node], bool]:
+    return lambda node: all(node.attrs[key] == value for key, value in attrs.items())
 
 
-def _operands(term: Term, kind: str, **attrs: Any) -> list[Term]:
-    _expect(term.type == kind and all(term.attrs[key] == value for key, value in attrs.items()))
-    return [operand for slot in sorted(term.inputs) for operand in term.inputs[slot]]
+def _along_rows(node: Node) -> bool:
+    return node.attrs["axis"] in (1, -1)
 
 
-def _factors(term: Term) -> list[Term]:
-    return _operands(term, "elementwise_mul")
+def _activated(name: str, argument: Pattern) -> Pattern:
+    return Op(" ".join(ACTIVATIONS), argument).named(name)
 
 
-def _activated(term: Term) -> tuple[str, Term]:
-    _expect(term.type in ACTIVATIONS)
-    return term.type, term.inputs["X"][0]
+def _affine(name: str, state: Pattern) -> Pattern:
+    """`[x, state] @ weight`, with or without a bias."""
+    joined = Op("concat", Var("x"), state, where=_along_rows)
+    is_plain = _having(transpose_x=False, transpose_y=False, alpha=1)
+    product = Op("matmul", joined, Var(f"{name}_weight"), where=is_plain)
+    return _Either(product, Op("elementwise_add", product, Var(f"{name}_bias"), where=_along_rows))
 
 
-def _whole_of(parts: list[Term]) -> Term:
-    """The term that splits into exactly these equal parts."""
-    for position, part in enumerate(parts):
-        _expect(part.inputs is parts[0].inputs and part.position == position)
-    (whole,) = _operands(parts[0], "split", num=len(parts))
-    _expect(parts[0].attrs["axis"] in (1, -1))
-    return whole
+def _part(name: str, whole: Pattern) -> Pattern:
+    return Op("split", whole, where=lambda n: n.attrs["num"] > 0 and _along_rows(n)).named(name)
 
 
-def _affine(term: Term, constant: Constants) -> tuple[Term, Term, Array, Array]:
-    """`x`, `h`, `weight` and `bias` of `[x, h] @ weight + bias`."""
-    bias = None
-    if term.type == "elementwise_add":
-        _expect(term.attrs["axis"] in (1, -1))
-        term, bias_term = _operands(term, "elementwise_add")
-        _expect((bias := constant(bias_term)) is not None)
-    joined, weight_term = _operands(term, "matmul", transpose_x=False, transpose_y=False, alpha=1)
-    x, h = _operands(joined, "concat")
-    weight = constant(weight_term)
-    if weight is None or weight.ndim != 2 or joined.attrs["axis"] not in (1, -1):
-        raise NoMatchError
-    bias = np.zeros_like(weight[0]) if bias is None else bias
-    _expect(bias.shape == weight.shape[1:])
-    return x, h, weight, bias
+_H = Var("h")
+_GATES = _activated("gates", _affine("gates", _H))
+_RESET, _UPDATE = _part("r", _GATES), _part("u", _GATES)
+_CANDIDATE = _activated("candidate", _affine("candidate", _RESET * _H))
+_GRU = (_UPDATE * _H + (1 - _UPDATE) * _CANDIDATE).named("new_h")
+
+_I, _J, _F, _O = (_part(name, _affine("gates", _H)) for name in "ijfo")
+_SHIFTED_F = _Either(
+    _F,
+    Op("scale", _F, where=_having(scale=1)).named("shifted"),
+    Op("elementwise_add", _F, Var("shift")),
+)
+_KEPT = Var("c") * _activated("forget", _SHIFTED_F)
+_NEW_C = (_KEPT + _activated("write", _I) * _activated("candidate", _J)).named("new_c")
+_LSTM = (_activated("squashed", _NEW_C) * _activated("read", _O)).named("new_h")
+
+# Paddle freezes a state as `new * mask - old * (mask - 1)`, with one number of the mask for a row.
+_MASK_LESS_ONE = Op("scale", Var("mask"), where=_having(scale=1, bias=-1))
+MASKED = Op(
+    "elementwise_sub",
+    Op("elementwise_mul", Var("new"), Var("mask"), where=_having(axis=0)),
+    Op("elementwise_mul", Var("old"), _MASK_LESS_ONE, where=_having(axis=0)),
+)
 
 
-def _gru(new: Term, constant: Constants) -> Found:
-    kept, written = _operands(new, "elementwise_add")
-    (update, h), (rest, candidate) = _factors(kept), _factors(written)
-    _expect(_operands(rest, "scale", scale=-1, bias=1, bias_after_scale=True) == [update])
-    activation, candidate = _activated(candidate)
-    x, reset_h, candidate_weight, candidate_bias = _affine(candidate, constant)
-    reset, same_h = _factors(reset_h)
-    gate, gates = _activated(_whole_of([reset, update]))
-    same_x, gate_h, gate_weight, gate_bias = _affine(gates, constant)
-    _expect(x is same_x and h is same_h is gate_h)
-    weight = np.concatenate([reordered(gate_weight, [1, 0]), candidate_weight], 1)
-    bias = np.concatenate([reordered(gate_bias, [1, 0]), candidate_bias])
-    size = len(candidate_bias)
-    return Found(
-        Cell("GRU", weight[:-size], weight[-size:], bias, [gate, activation]), x, [h], [new]
-    )
-
-
-def _shifted(term: Term, constant: Constants) -> tuple[Term, float]:
-    """`x` and `number` of `x + number`."""
-    if term.type == "scale":
-        (x,) = _operands(term, "scale", scale=1)
-        return x, term.attrs["bias"]
-    if term.type != "elementwise_add":
-        return term, 0
-    x, added = _operands(term, "elementwise_add")
-    number = constant(added)
-    if number is None or number.size != 1:
-        raise NoMatchError
-    return x, number.item()
-
-
-def _lstm(new_h: Term, constant: Constants) -> Found:
-    (squash, new_c), (gate, read) = map(_activated, _factors(new_h))
-    kept, written = _operands(new_c, "elementwise_add")
-    c, forget = _factors(kept)
-    (write_gate, write), (activation, candidate) = map(_activated, _factors(written))
-    forget_gate, forget = _activated(forget)
-    forget, forget_bias = _shifted(forget, constant)
-    _expect(gate == write_gate == forget_gate)
-    x, h, weight, bias = _affine(_whole_of([write, candidate, forget, read]), constant)
-    weight, bias, size = (
-        reordered(weight, [0, 3, 2, 1]),
-        reordered(bias, [0, 3, 2, 1]),
-        len(bias) // 4,
-    )
-    bias[2 * size : 3 * size] += forget_bias
-    cell = Cell("LSTM", weight[:-size], weight[-size:], bias, [gate, activation, squash])
-    return Found(cell, x, [h, c], [new_h, new_c])
-
-
-def find_cell(new: Term, constant: Constants) -> Found | None:
-    """The cell whose new hidden state is `new`, if there is one."""
-    for pattern in (_gru, _lstm):
-        try:
-            return pattern(new, constant)
-        except (NoMatchError, ValueError):  # The second: too many or too few operands to unpack.
-            continue
-    return None
-
-
-def find_masking(state: Term) -> tuple[Term, Term, Term] | None:
-    """`new`, `old` and `mask` of `new * mask - old * (mask - 1)`, which is how Paddle freezes."""
-    try:
-        running, frozen = _operands(state, "elementwise_sub")
-        new, mask = _operands(running, "elementwise_mul", axis=0)
-        old, complement = _operands(frozen, "elementwise_mul", axis=0)
-        _expect(_operands(complement, "scale", scale=1, bias=-1) == [mask])
-    except NoMatchError:
+def _weights(match: Match, name: str, constant: Constants) -> Array | None:
+    """The weight of an `_affine`, with its bias as one more row."""
+    weight = constant(match[f"{name}_weight"])
+    if weight is None or weight.ndim != 2:
         return None
-    return new, old, mask
+    given = match.named.get(f"{name}_bias")
+    bias = constant(given) if given else np.zeros_like(weight[0])
+    return None if bias is None or bias.shape != weight.shape[1:] else np.vstack([weight, bias])
+
+
+def _gru(step: Values, match: Match, constant: Constants) -> Found | None:
+    gates, candidate = (_weights(match, name, constant) for name in ("gates", "candidate"))
+    if gates is None or candidate is None:
+        return None
+    if step.maker(match["r"]).writes != [match["r"], match["u"]]:
+        return None
+    rows, size = np.hstack([reordered(gates, [1, 0]), candidate]), candidate.shape[1]
+    activations = [step.maker(match[name]).type for name in ("gates", "candidate")]
+    cell = Cell("GRU", rows[: -size - 1], rows[-size - 1 : -1], rows[-1], activations)
+    return Found(cell, match["x"], [match["h"]], [match["new_h"]])
+
+
+def _lstm(step: Values, match: Match, constant: Constants) -> Found | None:
+    gates = _weights(match, "gates", constant)
+    shift = constant(match["shift"]) if "shift" in match.named else np.zeros(1)
+    if "shifted" in match.named:
+        shift = np.array(step.maker(match["shifted"]).attrs["bias"])
+    if gates is None or shift is None or shift.size != 1:
+        return None
+    is_in_order = step.maker(match["i"]).writes == [match[name] for name in "ijfo"]
+    gate_kinds = {step.maker(match[name]).type for name in ("write", "forget", "read")}
+    if not is_in_order or len(gate_kinds) > 1:
+        return None
+    rows, size = reordered(gates, [0, 3, 2, 1]), gates.shape[1] // 4
+    rows[-1, 2 * size : 3 * size] += shift.item()
+    activations = [step.maker(match[name]).type for name in ("write", "candidate", "squashed")]
+    cell = Cell("LSTM", rows[: -size - 1], rows[-size - 1 : -1], rows[-1], activations)
+    return Found(cell, match["x"], [match["h"], match["c"]], [match["new_h"], match["new_c"]])
+
+
+def find_cell(step: Values, new: Value, constant: Constants) -> Found | None:
+    """The cell whose new hidden state is `new`, if there is one."""
+    for pattern, build in ((_GRU, _gru), (_LSTM, _lstm)):
+        for match in pattern.matches(step, new, Match()):
+            if found := build(step, match, constant):
+                return found
+    return None

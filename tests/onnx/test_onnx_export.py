@@ -134,6 +134,50 @@ def test_cells(check, cell, reverse, has_lengths, time_major):
     assert cell.__name__.removesuffix("Cell") in check(build)
 
 
+class OwnGRU(layers.RNNCell):
+    state_shape = (2,)
+
+    def __init__(self, mix):
+        self.mix = mix
+
+    def call(self, x, h):
+        def affine(state, width):
+            weight = layers.assign(layers.create_parameter([5, width], "float32"))
+            return layers.matmul(layers.concat([x, state], 1), weight)
+
+        r, z = layers.split(layers.sigmoid(affine(h, 4)), 2, 1)
+        return [self.mix(z, h, layers.tanh(affine(h * r, 2)), r)] * 2
+
+
+def own_gru(mix):
+    def build(given):
+        x, initial, lengths = given.floats(4, 5, 3), given.floats(4, 2), given.values(LENGTHS)
+        return list(layers.rnn(OwnGRU(mix), x, initial, lengths))
+
+    return build
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda z, h, n, r: n + z * (h - n),
+        lambda z, h, n, r: h * z - (z - 1) * n,
+        lambda z, h, n, r: layers.sums([n, z * h, -1 * (n * z)]),
+        lambda z, h, n, r: z * h + layers.scale(z, -1, -1, bias_after_scale=False) * n,
+    ],
+)
+def test_gates_are_found_by_algebra(check, mix):
+    assert "GRU" in check(own_gru(mix))
+
+
+def test_batch_norm_in_a_step_does_not_count_as_overwriting(check):
+    class Normalized(layers.GRUCell):
+        def call(self, x, state):
+            return super().call(layers.batch_norm(x, is_test=True), state)
+
+    check(lambda given: list(layers.rnn(Normalized(2), given.floats(4, 5, 3))))
+
+
 def test_stacked_cells(check):
     class Stack(layers.RNNCell):
         state_shape = ([2], ([3], [3]))
@@ -183,6 +227,8 @@ def plain_rnn(given):
         (saved_models.branching, "conditional_block, .*less_than"),
         (saved_models.dynamic, "sequence_state"),
         (plain_rnn, "recurrence.*GRUCell"),
+        (own_gru(lambda z, h, n, r: n + z * (h + n)), "recurrence.*GRUCell"),
+        (own_gru(lambda z, h, n, r: n + r * (h - n)), "recurrence.*GRUCell"),
         (lambda given: [layers.reduce_sum(words(given), 0)], "reduce_sum.*rows"),
         (lambda given: [layers.dynamic_lstm(layers.fc(words(given), 8), 8)[1]], "cell state"),
         (lambda given: [given.floats(3, 1, lod=[[2], [1, 2]]) * 2], "input0.*nested"),

@@ -14,14 +14,13 @@ from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Operator, Program, Role
 from fluidc.graph.variable import Parameter
 from fluidc.io.pruning import reads_and_writes
-from fluidc.ops.control.boxes import Box
 from fluidc.ops.control.gradients import add_gradients
-from fluidc.ops.values import SelectedRows
+from fluidc.ops.values import Item, SelectedRows
 from fluidc.runtime.executor import plan_for
 from fluidc.runtime.scope import Scope
 from fluidc.runtime.tensor import LoDTensor
 
-Values = dict[str, Box]
+Values = dict[str, Item]
 # One place's copies of the persistable variables that it writes itself, such as running means.
 OwnState = dict[str, LoDTensor]
 
@@ -79,19 +78,19 @@ class Step:
 
     def run(
         self, feeds: Feeds, states: list[OwnState], scope: Scope, average: bool
-    ) -> list[list[Box]]:
+    ) -> list[list[Item]]:
         """For each place, the value of each fetch."""
         before, update, after = self.phases
         places = list(zip(feeds, states, strict=True))
         values = [before.run(feed, {}, own, scope) for feed, own in places]
         shared = self._combine(values, 1 / len(feeds) if average else 1)
         for name in self.stored_gradients & shared.keys():
-            scope.tensor_to_write(name).adopt(_dense(shared.pop(name).value).copy(), ())
+            scope.tensor_to_write(name).adopt(_dense(shared.pop(name).array).copy(), ())
         shared |= update.run(feeds[0], values[0] | shared, {}, scope)
         results = []
         for (feed, own), known in zip(places, values, strict=True):
             known = after.run(feed, known | shared, own, scope)
-            results.append([Box(_dense(known[n].value), known[n].lod) for n in self.fetches])
+            results.append([Item(_dense(known[n].array), known[n].lod) for n in self.fetches])
         return results
 
     def _combine(self, values: list[Values], factor: float) -> Values:
@@ -99,10 +98,10 @@ class Step:
         sums: Values = {}
         for known in values:
             for name in self.scaled & known.keys():
-                known[name] = Box(_scaled(known[name].value, factor), known[name].lod)
+                known[name] = Item(_scaled(known[name].array, factor), known[name].lod)
                 if name in self.summed:
-                    total = sums[name].value if name in sums else None
-                    sums[name] = Box(add_gradients(total, known.pop(name).value), ())
+                    total = sums[name].array if name in sums else None
+                    sums[name] = Item(add_gradients(total, known.pop(name).array), ())
         return sums
 
 

@@ -1,11 +1,12 @@
 """What operators pass to each other besides plain arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fluidc._kernels.tables import sum_rows
+from fluidc.ops.sparse_list import SparseList
 
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
@@ -46,29 +47,29 @@ class Pieces(NamedTuple):
 
 
 class Item(NamedTuple):
-    """A tensor in a tensor array."""
+    """A value with its LoD, such as a tensor in a tensor array."""
 
     array: Array
     lod: Lod
 
 
 class TensorArray:
-    """A list of tensors that never changes: writing gives a new one.
-
-    Successive versions share one list while they only append, so filling it takes linear time.
-    """
+    """A list of tensors that never changes: writing gives a new one, without copying the rest."""
 
     __slots__ = ("_items", "_length")
 
-    def __init__(self, items: list[Item | None] | None = None) -> None:
-        self._items = [] if items is None else items
-        self._length = len(self._items)
+    def __init__(self, items: Iterable[Item] = ()) -> None:
+        self._items: SparseList[Item] = SparseList()
+        self._length = 0
+        for item in items:
+            self._items = self._items.put(self._length, item)
+            self._length += 1
 
     def __len__(self) -> int:
         return self._length
 
     def read(self, position: int) -> Item:
-        item = self._items[position] if 0 <= position < self._length else None
+        item = self._items.get(position)
         if item is None:
             raise ValueError(
                 f"nothing was written at index {position} of an array of length {self._length}"
@@ -81,15 +82,14 @@ class TensorArray:
     def written(self, position: int, item: Item) -> "TensorArray":
         if position < 0:
             raise ValueError(f"an array index cannot be negative, but is {position}")
-        appends = position >= self._length == len(self._items)
-        items = self._items if appends else self._items[: self._length]
-        items.extend([None] * (position + 1 - len(items)))
-        items[position] = item
-        return TensorArray(items)
+        array = TensorArray()
+        array._items = self._items.put(position, item)
+        array._length = max(self._length, position + 1)
+        return array
 
 
-# The gradient of a tensor array: position -> gradient of the tensor there.
-ArrayGradient = dict[int, Array]
+# The gradient of a tensor array: at each position, the gradient of the tensor there.
+ArrayGradient = SparseList[Array]
 
 
 def offsets_of(lengths: Any) -> Array:

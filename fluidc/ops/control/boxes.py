@@ -1,17 +1,12 @@
 """Handing a value from one plan to another as it is: a fetch would make a sparse one dense."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 from fluidc.ops.registry import operator
-from fluidc.ops.values import Lod
-
-
-class Box(NamedTuple):
-    value: Any
-    lod: Lod
+from fluidc.ops.values import Item, Lod
 
 
 @operator("box", internal=True)
-def box(x: Any, x_lod: Lod) -> Box:
-    return Box(copy.deepcopy(x), x_lod)
+def box(x: Any, x_lod: Lod) -> Item:
+    return Item(copy.deepcopy(x), x_lod)

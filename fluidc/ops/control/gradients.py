@@ -12,6 +12,7 @@ import numpy as np
 from fluidc._kernels import dense, rowwise
 from fluidc.ops.algebra import pointwise
 from fluidc.ops.registry import operator
+from fluidc.ops.sparse_list import SparseList
 from fluidc.ops.values import Array, ArrayGradient, Pieces, SelectedRows, Shape, describe
 
 
@@ -61,10 +62,8 @@ class GradientSum:
             self._rows.append(part)
         elif isinstance(part, Pieces):
             self._pieces.append(part)
-        elif isinstance(part, dict):
-            self._items = items = self._items or {}
-            for position, item in part.items():
-                items[position] = sum_of((items.get(position), item))
+        elif isinstance(part, SparseList):
+            self._items = part if self._items is None else self._items.merged(part, add_gradients)
         elif self._dense is None:
             self._dense = part
         elif self._is_own and dense.is_compiled_dtype(part) and part.shape == self._dense.shape:

@@ -7,6 +7,7 @@ import numpy as np
 from fluidc._kernels.weights import unshared
 from fluidc.graph.dtypes import VarType
 from fluidc.ops.registry import Spec, operator
+from fluidc.ops.sparse_list import SparseList
 from fluidc.ops.values import (
     Array,
     ArrayGradient,
@@ -16,6 +17,8 @@ from fluidc.ops.values import (
     describe,
     offsets_of,
 )
+
+_NO_GRADIENT: ArrayGradient = SparseList()
 
 
 def position_of(i: Array) -> int:
@@ -43,8 +46,8 @@ def write_to_array(x: Array, x_lod: Lod, i: Array, array: TensorArray) -> Tensor
 
 @write_to_array.gradient("X Array")
 def write_to_array_grad(i: Array, d_out: ArrayGradient) -> tuple[Array | None, ArrayGradient]:
-    rest = dict(d_out)
-    return rest.pop(position_of(i), None), rest
+    position = position_of(i)
+    return d_out.get(position), d_out.put(position, None)
 
 
 def _item_of(x: Spec) -> Spec:
@@ -58,7 +61,7 @@ def read_from_array(x: TensorArray, i: Array) -> Item:
 
 @read_from_array.gradient("X")
 def read_from_array_grad(i: Array, d_out: Array) -> ArrayGradient:
-    return {position_of(i): d_out}
+    return _NO_GRADIENT.put(position_of(i), d_out)
 
 
 @operator("lod_array_length", infer=lambda: Spec((1,), "int64"))
@@ -94,4 +97,7 @@ def tensor_array_to_tensor_grad(
     parts: Any = np.moveaxis(d_out, axis, 0)
     if not use_stack:
         parts = np.split(d_out, offsets_of(out_index)[1:-1], axis)
-    return dict(enumerate(parts))
+    d_x = _NO_GRADIENT
+    for position, part in enumerate(parts):
+        d_x = d_x.put(position, part)
+    return d_x

@@ -26,6 +26,11 @@ def _numeric(value: Any, argument: str) -> Any:
     return value
 
 
+def _widened(value: Any) -> Any:
+    """A Python float, or for an array float64: a float32 total would drop the later batches."""
+    return value.astype(np.float64) if isinstance(value, np.ndarray) else float(value)
+
+
 def _labels_for(preds: Any, labels: Any) -> Array:
     found = np.reshape(_numeric(labels, "labels"), -1)
     if len(found) != len(preds):
@@ -137,6 +142,9 @@ class Recall(MetricBase):
 class Accuracy(MetricBase):
     """The mean of the batches' accuracies, weighted by their sizes."""
 
+    # The totals are wide, but as in Fluid a result that is an array has the batches' dtype.
+    _dtype: Any = None
+
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
         self.value: Any = 0.0
@@ -145,13 +153,16 @@ class Accuracy(MetricBase):
     def update(self, value: Any, weight: Any) -> None:
         if np.size(_numeric(weight, "weight")) != 1 or weight < 0:
             raise ValueError(f"weight must be one number that is not negative, but is {weight}")
-        self.value = self.value + _numeric(value, "value") * weight
+        self._dtype = np.result_type(_numeric(value, "value"), weight, 1.0)
+        value, weight = _widened(value), _widened(weight)
+        self.value = self.value + value * weight
         self.weight = self.weight + weight
 
     def eval(self) -> Any:
         if self.weight == 0:
             raise ValueError("Accuracy has no data: call update first")
-        return self.value / self.weight
+        mean = self.value / self.weight
+        return np.asarray(mean, self._dtype) if isinstance(mean, np.ndarray) else mean
 
 
 class ChunkEvaluator(MetricBase):
@@ -188,7 +199,7 @@ class EditDistance(MetricBase):
         exact = np.sum(_numeric(distances, "distances") == 0)
         self.seq_num += _numeric(seq_num, "seq_num")
         self.instance_error += seq_num - exact
-        self.total_distance += np.sum(distances)
+        self.total_distance = float(self.total_distance) + float(np.sum(_widened(distances)))
 
     def eval(self) -> tuple[Any, Any]:
         if self.seq_num == 0:

@@ -46,8 +46,10 @@ def reads_and_writes(op: Operator) -> tuple[list[str], list[str]]:
 def _cut_off_definition(block: Block, name: str) -> None:
     """Where a computed variable is to be fed, let the operator that made it write elsewhere."""
     variable = block.var(name)
+    if variable.is_data or variable.persistable:
+        return
     maker = next((op for op in block.ops if name in op.output_arg_names), None)
-    if maker is None or variable.is_data or variable.persistable:
+    if maker is None:
         return
     unused = block.create_var(f"{name}@replaced", shape=variable.shape, dtype=variable.dtype)
     for slot, names in maker.outputs.items():

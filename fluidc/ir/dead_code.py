@@ -8,7 +8,7 @@ def drop_dead_code(graph: Graph) -> None:
     live = set(graph.results)
     kept = []
     for node in reversed(graph.nodes):
-        if not node.has_effects and live.isdisjoint(node.writes):
+        if live.isdisjoint(node.writes) and not node.has_effects:
             continue
         if node.type == "backward":
             _trim_gradients(node, live)

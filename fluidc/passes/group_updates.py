@@ -1,45 +1,57 @@
 """Stepping all parameters in one call, and so in one parallel region."""
 
-from fluidc.ir.graph import Graph, Node
+from collections import defaultdict
+from collections.abc import Hashable
+
+from fluidc.ir.graph import Graph, Node, Value
 
 
 def group_updates(graph: Graph) -> None:
     """Merge optimizer nodes that have one type and the same settings into the last of them."""
     for inner in graph.walk():
-        waiting: list[_Group] = []
-        absorbed: set[Node] = set()
-        for node in inner.nodes:
-            waiting = [group for group in waiting if group.can_wait_for(node)]
-            if not node.is_update:
-                continue
-            group = next((group for group in waiting if _are_alike(group.last, node)), None)
-            if group is None:
-                waiting.append(_Group(node))
-            else:
-                absorbed.add(group.last)
-                group.move_into(node)
+        absorbed = _merge_updates(inner.nodes)
         inner.nodes = [node for node in inner.nodes if node not in absorbed]
 
 
+def _merge_updates(nodes: list[Node]) -> set[Node]:
+    """Returns the nodes whose work a later one has taken over."""
+    absorbed: set[Node] = set()
+    latest: dict[Hashable, _Group] = {}
+    # By value, so that a node is not held against every group: each may have a rate of its own.
+    reading: defaultdict[Value, list[_Group]] = defaultdict(list)
+    changing: defaultdict[Value, list[_Group]] = defaultdict(list)
+    for node in nodes:
+        if latest and node.has_effects:
+            latest.clear()
+        for groups, values in ((changing, node.reads), (reading, node.overwritten)):
+            for value in values:
+                for waiting in groups.pop(value, ()):
+                    waiting.can_wait = False
+        if not node.is_update:
+            continue
+        group = latest.get(kind := _kind_of(node))
+        if group is None or not group.can_wait:
+            latest[kind] = group = _Group(node)
+        for value in node.reads:
+            reading[value].append(group)
+        for value in (*node.overwritten, *node.writes):
+            changing[value].append(group)
+        if group.last is not node:
+            absorbed.add(group.last)
+            group.move_into(node)
+    return absorbed
+
+
 class _Group:
-    """Updates that have been merged into `last`, and that may still be put off."""
+    """Updates that have been merged into `last`."""
 
     def __init__(self, node: Node) -> None:
         self.last = node
-        self.reads = set(node.reads)
-        self.changes = {*node.overwritten, *node.writes}
-
-    def can_wait_for(self, node: Node) -> bool:
-        return (
-            not node.has_effects
-            and self.changes.isdisjoint(node.reads)
-            and self.reads.isdisjoint(node.overwritten)
-        )
+        # Whether they may still be put off.
+        self.can_wait = True
 
     def move_into(self, node: Node) -> None:
-        """It takes over the lists of the last node, so that a long group is not copied each time."""
-        self.reads.update(node.reads)
-        self.changes.update(node.overwritten, node.writes)
+        """It takes over the last node's lists, so that a long group is not copied each time."""
         for slot in (slot.name for slot in node.op.inputs if slot.many):
             self.last.inputs[slot].extend(node.inputs[slot])
             node.inputs[slot] = self.last.inputs[slot]
@@ -49,11 +61,7 @@ class _Group:
         self.last = node
 
 
-def _are_alike(a: Node, b: Node) -> bool:
-    shared = (slot.name for slot in a.op.inputs if not slot.many)
-    return (
-        a.op is b.op
-        and a.attrs == b.attrs
-        and a.outputs.keys() == b.outputs.keys()
-        and all(a.inputs.get(slot) == b.inputs.get(slot) for slot in shared)
-    )
+def _kind_of(node: Node) -> Hashable:
+    """What updates must have in common to be merged. Their attributes are plain numbers."""
+    shared = [tuple(node.inputs.get(slot.name, ())) for slot in node.op.inputs if not slot.many]
+    return node.type, repr(sorted(node.attrs.items())), frozenset(node.outputs), *shared

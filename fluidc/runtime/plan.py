@@ -41,8 +41,9 @@ class Plan:
         disabled = OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes
         self.changes = optimize(self.graph, disabled)
         block, used = program.global_block(), self.graph.use_counts()
-        fed = [value for value in self.graph.params if value.name in feeds]
-        stored = [v for v in self.graph.params if v.name not in feeds and v in used]
+        given = set(feeds)
+        fed = [value for value in self.graph.params if value.name in given]
+        stored = [v for v in self.graph.params if v.name not in given and v in used]
         self.graph.params = fed + stored
         self.feeds = [Feed(block.var(value.name)) for value in fed]
         self.scope_names = [value.name for value in stored]
@@ -63,7 +64,7 @@ class Plan:
         if program.is_startup is not None:
             return program.is_startup
         # Judge by what it does: it reads nothing, and sets parameters or stores random values.
-        sets_parameters = any(p.name in self.stores for p in program.all_parameters())
+        sets_parameters = not {p.name for p in program.all_parameters()}.isdisjoint(self.stores)
         return not self.graph.params and bool(self.stores) and (sets_parameters or self.is_random)
 
     def _drop_stores_in_place(self) -> None:

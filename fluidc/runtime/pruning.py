@@ -1,6 +1,6 @@
 """The part of a program that runs with `use_prune`, or when optimizers are fetched."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from fluidc.graph.dependencies import needed_operators
 from fluidc.graph.program import Operator, Program, Role
@@ -11,10 +11,10 @@ def pruned(
 ) -> Program:
     """A copy with what the fetches and `updates` need. Without `updates`, every optimizer runs."""
     # Operators are compared by what they do, since `updates` may belong to a program's original.
-    chosen = [(op.type, op.inputs) for op in updates]
+    chosen = set(map(_what_it_does, updates))
 
     def is_wanted(op: Operator) -> bool:
-        return op.role is Role.OPTIMIZE and (not chosen or (op.type, op.inputs) in chosen)
+        return op.role is Role.OPTIMIZE and (not chosen or _what_it_does(op) in chosen)
 
     twin = program.clone()
     for block in twin.blocks:
@@ -23,3 +23,7 @@ def pruned(
     block = twin.global_block()
     block.ops = needed_operators(block, fetches, feeds, is_wanted)
     return twin
+
+
+def _what_it_does(op: Operator) -> Hashable:
+    return op.type, frozenset((slot, *names) for slot, names in op.inputs.items())

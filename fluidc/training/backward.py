@@ -6,7 +6,7 @@ from typing import Any
 from fluidc.errors import UnsupportedError
 from fluidc.graph import unique_name
 from fluidc.graph.dtypes import FLOATS, VarType
-from fluidc.graph.program import Block, Operator, Role, name_of
+from fluidc.graph.program import Block, Operator, Program, Role, name_of
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.ops import OPERATORS
 
@@ -77,7 +77,7 @@ def _request(
     stopped = {v.name for v in program.list_vars() if v.stop_gradient}
     stopped.update(map(name_of, no_grad_set or ()))
     reached = _reached(block, targets, stopped)
-    found = {}
+    sparse, found = _read_sparsely(program), {}
     for source in reached:
         name = source.grad_name
         if block.has_var(name) and not (overwrite and isinstance(source, Parameter)):
@@ -85,7 +85,8 @@ def _request(
         found[source.name] = gradient = block.create_var(
             name, shape=source.shape, dtype=source.dtype, lod_level=source.lod_level
         )
-        gradient.type = VarType.SELECTED_ROWS if _is_sparse(source) else VarType.LOD_TENSOR
+        is_sparse = isinstance(source, Parameter) and source.name in sparse
+        gradient.type = VarType.SELECTED_ROWS if is_sparse else VarType.LOD_TENSOR
     with program.in_role(Role.BACKWARD):
         block.append_op(
             "backward",
@@ -122,14 +123,11 @@ def operators_before(block: Block) -> list[Operator]:
     return outer + block.ops
 
 
-def _is_sparse(variable: Variable) -> bool:
-    """Whether only sparse lookups read this parameter, so that its gradient is a set of rows."""
-    readers = isinstance(variable, Parameter) and [
-        op
-        for block in variable.block.program.blocks
-        for op in block.ops
-        if op.role is Role.FORWARD
-        and "sub_block" not in op.attrs
-        and variable.name in op.input_arg_names
-    ]
-    return bool(readers) and all(op.attrs.get("is_sparse") for op in readers or ())
+def _read_sparsely(program: Program) -> set[str]:
+    """What only sparse lookups read. Such a parameter's gradient is a set of rows."""
+    sparse: set[str] = set()
+    dense: set[str] = set()
+    for op in (op for block in program.blocks for op in block.ops):
+        if op.role is Role.FORWARD and "sub_block" not in op.attrs:
+            (sparse if op.attrs.get("is_sparse") else dense).update(op.input_arg_names)
+    return sparse - dense

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fluidc.errors import warn_once
+from fluidc.graph import unique_name
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Block
@@ -112,32 +113,72 @@ def cond(
 ) -> Any:
     """`true_fn() if pred else false_fn()`. Only the branch that is taken runs."""
     _check_condition(pred, "pred", "cond")
-    layer, outer = Layer("cond", name), current_block()
-    # Both are read before either branch runs, since a branch may overwrite `pred`.
-    conditions = assign(pred), emit("logical_not", {"X": pred})
+    for argument, function in (("true_fn", true_fn), ("false_fn", false_fn)):
+        if function is not None:
+            _check_callable(function, argument, "cond")
+    return _first_that_holds([(pred, true_fn)], false_fn, name)
+
+
+def _first_that_holds(
+    pairs: Sequence[tuple[Variable, Branch | None]], default: Branch | None, name: str | None
+) -> Any:
+    """One block for each branch, side by side, so that any number of them nest no deeper."""
+    outer, layers = current_block(), []
     merged: list[Variable] = []
-    returned: list[Any] = []
-    for argument, function, condition in zip(
-        ("true_fn", "false_fn"), (true_fn, false_fn), conditions, strict=True
-    ):
-        if function is None:
-            returned.append(None)
-            continue
-        _check_callable(function, argument, "cond")
-        with _only_if(condition):
-            returned.append(result := function())
-            _check_same_structure(returned)
+    first: list[Any] = []
+    for function, condition in _with_conditions(pairs, default, name, layers):
+        with contextlib.nullcontext() if function is None else _only_if(condition):
+            result = None if function is None else function()
+            first = first or [result]
+            _check_same_structure([*first, result])
             values = [] if result is None else utils.flatten(result)
+            argument = "false_fn" if function is default else "true_fn"
             for position, value in enumerate(values):
                 check_variable(value, f"what {argument} returns", "cond")
                 if len(merged) < len(values):
                     with default_main_program().in_block(outer):
-                        merged.append(layer.variable(type=value.type, stop_gradient=True))
+                        merged.append(layers[0].variable(type=value.type, stop_gradient=True))
                     carry(value, merged[position])
                 else:
                     _merge(value, merged[position])
-    _check_same_structure(returned)
-    return None if returned[0] is None else utils.pack_sequence_as(returned[0], merged)
+    for layer in layers[1:]:
+        _skip_names(layer, len(merged))
+    return None if first[0] is None else utils.pack_sequence_as(first[0], merged)
+
+
+def _with_conditions(
+    pairs: Sequence[tuple[Variable, Branch | None]],
+    default: Branch | None,
+    name: str | None,
+    layers: list[Layer],
+) -> Iterator[tuple[Branch | None, Variable]]:
+    """Each branch, and whether it is the one to run. `layers` gains a layer for each pair."""
+    none_so_far: Any = None
+    for pred, function in pairs:
+        layers.append(Layer("cond", name))
+        # Both are read before the branch runs, since it may overwrite `pred`.
+        taken, skipped = assign(pred), emit("logical_not", {"X": pred})
+        if none_so_far is not None:
+            taken, skipped = _and_then(none_so_far, taken), _and_then(none_so_far, skipped)
+        none_so_far = skipped
+        yield function, taken
+    yield default, none_so_far
+
+
+def _and_then(first: Variable, second: Variable) -> Variable:
+    """`first and second`. Once a branch is taken, a later predicate may be anything, or empty."""
+    layer = Layer("case", "case@taken")
+    dtypes = {"in_dtype": int(VarType.BOOL), "out_dtype": int(VarType.INT32)}
+    mask = layer.op("cast", {"X": first}, dtypes)
+    return layer.op("select_input", {"X": [first, second], "Mask": mask})
+
+
+def _skip_names(layer: Layer, results: int) -> None:
+    """Fluid nests a `cond` for each further branch. Later variables are numbered as if we did."""
+    unique_name.generate("_generated_var")
+    for _ in range(results):
+        layer.skip_name()
+        unique_name.generate("assign")
 
 
 def _check_same_structure(returned: list[Any]) -> None:
@@ -150,7 +191,7 @@ def _check_same_structure(returned: list[Any]) -> None:
 
 
 def _merge(value: Variable, target: Variable) -> None:
-    """Assign the second branch's result. Sizes in which the branches differ become unknown."""
+    """Assign a later branch's result. Sizes in which the branches differ become unknown."""
     first = target.shape
     carry(value, target)
     if len(first) == len(value.shape):
@@ -174,14 +215,7 @@ def case(
     if default is None:
         *pred_fn_pairs, (_, default) = pred_fn_pairs
     _check_callable(default, "default", "case")
-    otherwise: Branch = default
-
-    def from_branch(index: int) -> Any:
-        if index == len(pred_fn_pairs):
-            return otherwise()
-        return cond(*pred_fn_pairs[index], lambda: from_branch(index + 1), name)
-
-    return from_branch(0)
+    return _first_that_holds(pred_fn_pairs, default, name) if pred_fn_pairs else default()
 
 
 def switch_case(

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -84,33 +85,45 @@ class Numbering:
         self.parameters: list[str] = []
         # The keys whose numbers are part of those parameters' names.
         self.parameter_keys: set[str] = set()
+        self._log: list[tuple[str, str]] = []
 
     def __enter__(self) -> "Numbering":
         self._generator = _current_generator()
-        self._before = dict(self._generator.ids)
+        self._outer_log = self._generator.log
+        self._generator.log = self._log
         return self
 
     def __exit__(self, *exception: object) -> None:
-        names = {}
-        for key, end in self._generator.ids.items():
-            for number in range(self._before.get(key, 0), end):
-                names[f"{self._generator.prefix}{key}_{number}"] = key
-                self.drawn[key] += 1
+        self._generator.log = self._outer_log
+        if self._outer_log is not None:
+            self._outer_log += self._log
+        keys = dict(self._log)
+        self.drawn.update(key for _, key in self._log)
         declared = default_main_program().global_block().vars
-        self.parameters = [name for name in names if isinstance(declared.get(name), Parameter)]
-        for parameter in self.parameters:
-            self.parameter_keys.update(key for name, key in names.items() if name in parameter)
+        self.parameters = [name for name in keys if isinstance(declared.get(name), Parameter)]
+        parts = (part for name in self.parameters for part in _numbered_parts(name))
+        self.parameter_keys = {keys[part] for part in parts if part in keys}
+
+
+def _numbered_parts(name: str) -> Iterator[str]:
+    """Each stretch of `name` that ends with a number, as `fc_0` does in `fc_0.w_0`."""
+    for number in re.finditer(r"_\d+", name):
+        yield from (name[start : number.end()] for start in range(number.start() + 1))
 
 
 def names_depend_on_order(built: Mapping[Any, Numbering], other_order: Sequence[Hashable]) -> bool:
     """Whether the parameters of the branches in `built` would have other names in `other_order`."""
-    order = list(built)
-    for branch, numbering in built.items():
-        if numbering.parameters and branch not in other_order:
-            return True
-        for key in numbering.parameter_keys:
-            here = sum(built[b].drawn[key] for b in order[: order.index(branch)])
-            there = sum(built[b].drawn[key] for b in other_order[: other_order.index(branch)])
-            if here != there:
-                return True
-    return False
+    return _first_numbers(built, list(built)) != _first_numbers(built, other_order)
+
+
+def _first_numbers(
+    built: Mapping[Any, Numbering], order: Sequence[Hashable]
+) -> dict[tuple[Hashable, str], int]:
+    """For each branch and each key that its parameters are named after, where the numbers start."""
+    drawn: Counter[str] = Counter()
+    firsts = {}
+    for branch in order:
+        for key in built[branch].parameter_keys:
+            firsts[branch, key] = drawn[key]
+        drawn.update(built[branch].drawn)
+    return firsts

@@ -19,6 +19,8 @@ Arguments = Mapping[str, "Variable | str | Sequence[Variable | str] | None"]
 
 # The step count that a program's learning-rate schedules share.
 SCHEDULE_COUNTER = "@LR_DECAY_COUNTER@"
+# Compiling takes up to four of Python's 1,000 frames for each block around an operator.
+MOST_NESTING = 200
 
 
 def name_of(variable: Variable | str) -> str:
@@ -299,6 +301,14 @@ class Program(Versioned):
         return self.blocks[self.current_block_idx]
 
     def append_block(self, parent_idx: int) -> Block:
+        depth, outer = 0, parent_idx
+        while outer >= 0:
+            depth, outer = depth + 1, self.blocks[outer].parent_idx
+        if depth > MOST_NESTING:
+            raise ValueError(
+                f"loops and branches nest {depth} deep, and the limit is {MOST_NESTING}. "
+                "`case` and `switch_case` take any number of branches without nesting"
+            )
         self.blocks.append(block := Block(self, len(self.blocks), parent_idx))
         return block
 

@@ -10,7 +10,6 @@ from fluidc.io.attributes import accepted_attributes, attribute_kind
 from fluidc.ops import OPERATORS
 from fluidc.ops.registry import OpDef, Slot
 
-MOST_NESTING = 64
 _RUNS_PYTHON = frozenset({"py_func"})
 _MARKERS = {"feed": "Out", "fetch": "X"}
 
@@ -20,11 +19,6 @@ def check_program(program: Program) -> None:
     ops = [op for block in program.blocks for op in block.ops]
     if unsupported := sorted({op.type for op in ops if not _is_loadable(op.type)}):
         raise UnsupportedError(f"a model cannot use the operators {', '.join(unsupported)}")
-    depths = [0]
-    for block in program.blocks[1:]:
-        depths.append(depths[block.parent_idx] + 1)
-    if max(depths) > MOST_NESTING:
-        raise ValueError(f"its blocks nest {max(depths)} deep, and the limit is {MOST_NESTING}")
     claimed: set[int] = set()
     # A block's operator lists what the block reads, but takes no value from that list.
     read = {name for op in ops if "sub_block" not in op.attrs for name in op.input_arg_names}

@@ -44,7 +44,9 @@ def failures(traceback: TracebackType | None) -> list[Failure]:
         if frame.f_code.co_filename == _FILENAME:
             node, names = frame.f_globals["lines"].get(traceback.tb_lineno, (None, {}))
             if node is not None:
-                values = {v: frame.f_locals[n] for v, n in names.items() if n in frame.f_locals}
+                # Each access to `f_locals` goes through all of the plan's values.
+                alive = frame.f_locals
+                values = {v: alive[n] for v, n in names.items() if n in alive}
                 found.append(Failure(node, values))
         traceback = traceback.tb_next
     return found
@@ -104,7 +106,10 @@ class _Writer:
         return self.lods[value]
 
     def _call(self, node: Node) -> None:
-        arguments = ", ".join(self._argument(node, p) for p in parameters_of(node.op.compute)[0])
+        asked = parameters_of(node.op.compute)[0]
+        # Bodies nest, so each is compiled as few calls deep as can be.
+        body = _body_function(node, self.options) if "body" in asked else None
+        arguments = ", ".join(self._argument(node, parameter, body) for parameter in asked)
         function = self._constant(self._callable(node))
         for value, lender in _lod_lenders(node).items():
             self.lods[value] = self.lods[lender]
@@ -125,7 +130,7 @@ class _Writer:
         self.lines[len(self.source)] = node, {v: self.names[v] for v in node.reads}
         self.source += forget
 
-    def _argument(self, node: Node, parameter: str) -> str:
+    def _argument(self, node: Node, parameter: str, body: Body | None) -> str:
         for slot in node.op.inputs:
             name = parameter_name(slot.name)
             if parameter in (name, name + "_lod"):
@@ -142,7 +147,7 @@ class _Writer:
             case "recording":
                 return self._constant(node.recording)
             case "body":
-                return self._constant(_body_function(node, self.options))
+                return self._constant(body)
         assert parameter == "compiler"
         return self._constant(compiler_for(node))
 

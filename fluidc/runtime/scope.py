@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from fluidc.graph.pickling import Versioned
+from fluidc.graph.pickling import State, Versioned
 from fluidc.runtime.tensor import LoDTensor
 
 
@@ -20,7 +20,10 @@ class ScopeVariable:
 class Scope(Versioned):
     """Named tensors. A scope made by `new_scope` also sees its parent's."""
 
-    _STORED = ("tensors", "parent", "random_step")
+    _STORED = ("tensors", "parent", "random_step", "_depth")
+
+    # How many scopes `new_scope` has put above it.
+    _depth = 0
 
     def __init__(self) -> None:
         self.tensors: dict[str, LoDTensor] = {}
@@ -28,9 +31,22 @@ class Scope(Versioned):
         # How many seeded runs have drawn random numbers since the startup program ran.
         self.random_step = 0
 
+    def __getstate__(self) -> State:
+        """Pickling parent after parent would recurse once for each. So a scope first lists some of
+        those above it, from the top down: as many as the largest power of two in its depth.
+        """
+        version, fields, added = super().__getstate__()
+        above, scope = [], self.parent
+        while scope is not None and len(above) < self._depth & -self._depth:
+            above.append(scope)
+            scope = scope.parent
+        return version, {"above": above[::-1], **fields}, added
+
     def find_tensor(self, name: str) -> LoDTensor | None:
-        tensor = self.tensors.get(name)
-        return self.parent.find_tensor(name) if tensor is None and self.parent else tensor
+        scope = self
+        while name not in scope.tensors and scope.parent is not None:
+            scope = scope.parent
+        return scope.tensors.get(name)
 
     def _create(self, name: str) -> LoDTensor:
         tensor = LoDTensor()
@@ -52,7 +68,7 @@ class Scope(Versioned):
 
     def new_scope(self) -> "Scope":
         child = Scope()
-        child.parent = self
+        child.parent, child._depth = self, self._depth + 1
         return child
 
     def local_var_names(self) -> list[str]:

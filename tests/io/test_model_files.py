@@ -12,7 +12,7 @@ from fluidc import layers
 from fluidc.errors import UnsupportedError
 from fluidc.graph.attributes import read_attribute, write_attribute
 from fluidc.graph.messages import new_message, parse_message
-from fluidc.io.program_checks import MOST_NESTING
+from fluidc.graph.program import MOST_NESTING
 
 
 @pytest.mark.parametrize("build", MODELS)

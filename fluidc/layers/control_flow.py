@@ -123,7 +123,8 @@ def _first_that_holds(
     pairs: Sequence[tuple[Variable, Branch | None]], default: Branch | None, name: str | None
 ) -> Any:
     """One block for each branch, side by side, so that any number of them nest no deeper."""
-    outer, layers = current_block(), []
+    outer = current_block()
+    layers: list[Layer] = []
     merged: list[Variable] = []
     first: list[Any] = []
     for function, condition in _with_conditions(pairs, default, name, layers):

@@ -64,4 +64,4 @@ class _Group:
 def _kind_of(node: Node) -> Hashable:
     """What updates must have in common to be merged. Their attributes are plain numbers."""
     shared = [tuple(node.inputs.get(slot.name, ())) for slot in node.op.inputs if not slot.many]
-    return node.type, repr(sorted(node.attrs.items())), frozenset(node.outputs), *shared
+    return node.type, repr(sorted(node.attrs.items())), frozenset(node.outputs), tuple(shared)

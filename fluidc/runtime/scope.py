@@ -36,7 +36,8 @@ class Scope(Versioned):
         those above it, from the top down: as many as the largest power of two in its depth.
         """
         version, fields, added = super().__getstate__()
-        above, scope = [], self.parent
+        above: list[Scope] = []
+        scope = self.parent
         while scope is not None and len(above) < self._depth & -self._depth:
             above.append(scope)
             scope = scope.parent

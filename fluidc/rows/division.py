@@ -4,8 +4,8 @@ The sequences are dealt to parts, which never wait for each other. Each part has
 which split its products by columns and meet after each. With 64 threads:
 
     a GRU of width 128, 512 sequences    64 parts x 1    8 rows each
-    a GRU of width 128, 64 sequences     16 parts x 4    4 rows, and a quarter of the columns
-    a GRU of width 1024, 2 sequences     1 part x 64     each thread keeps its weights in its cache
+    a GRU of width 512, 16 sequences     16 parts x 4    1 row, and a quarter of the columns
+    a GRU of width 1024, 1 sequence      1 part x 64     each thread keeps its weights in its cache
 """
 
 import math

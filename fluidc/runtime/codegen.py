@@ -45,7 +45,9 @@ def failures(traceback: TracebackType | None) -> list[Failure]:
         if frame.f_code.co_filename == _FILENAME:
             node, names = frame.f_globals["lines"].get(traceback.tb_lineno, (None, {}))
             if node is not None:
-                values = {v: frame.f_locals[n] for v, n in names.items() if n in frame.f_locals}
+                # Each access to `f_locals` goes through all of the plan's values.
+                alive = frame.f_locals
+                values = {v: alive[n] for v, n in names.items() if n in alive}
                 found.append(Failure(node, values))
         traceback = traceback.tb_next
     return found
@@ -87,7 +89,10 @@ class _Writer:
                     self.source.append(f" {name} = unshared({name})")
                 exposed.clear()
             group = [node, next(nodes)] if node.is_paired and self.runs_pairs else [node]
-            (self._call_pair if group[1:] else self._call)(*group)
+            if group[1:]:
+                self._call_pair(*group)
+            else:
+                self._assign(node, self._invocation(node))
             exposed.update((value, None) for each in group for value in each.writes)
             touched = dict.fromkeys(v for each in group for v in (*_data_reads(each), *each.writes))
             if dead := [value for value in touched if last_use.get(value) in group]:
@@ -109,9 +114,6 @@ class _Writer:
         self.lods[value] = "lod_" + self._define(value)
         return self.lods[value]
 
-    def _call(self, node: Node) -> None:
-        self._assign(node, self._invocation(node))
-
     def _call_pair(self, *nodes: Node) -> None:
         for name, node in zip(("first", "second"), nodes, strict=True):
             unless_zero = f"None if {self._all_zero(node)} else " if node.wanted else ""
@@ -122,7 +124,10 @@ class _Writer:
         self.source.append(" del first, second")
 
     def _invocation(self, node: Node, is_paired: bool = False) -> str:
-        arguments = (self._argument(node, p, is_paired) for p in parameters_of(node.op.compute)[0])
+        asked = parameters_of(node.op.compute)[0]
+        # Bodies nest, so each is compiled as few calls deep as can be.
+        body = _body_function(node, self.options) if "body" in asked else None
+        arguments = (self._argument(node, parameter, body, is_paired) for parameter in asked)
         return f"{self._constant(self._callable(node))}({', '.join(arguments)})"
 
     def _all_zero(self, node: Node) -> str:
@@ -149,7 +154,7 @@ class _Writer:
         self._emit(node, statement + ("; del _" if "_" in targets.split(", ") else ""))
         self.source += forget
 
-    def _argument(self, node: Node, parameter: str, is_paired: bool) -> str:
+    def _argument(self, node: Node, parameter: str, body: Body | None, is_paired: bool) -> str:
         for slot in node.op.inputs:
             name = parameter_name(slot.name)
             if parameter in (name, name + "_lod"):
@@ -166,7 +171,7 @@ class _Writer:
             case "recording":
                 return self._constant(node.recording)
             case "body":
-                return self._constant(_body_function(node, self.options))
+                return self._constant(body)
         assert parameter == "compiler"
         return self._constant(compiler_for(node, is_paired))
 

@@ -102,11 +102,13 @@ def unshared(value):
     return value.copy() if isinstance(value, cnp.ndarray) and is_held(value) else value
 
 
-cdef bint is_private(cnp.ndarray array, list taken):
+def by_owner(list values):
+    """The arrays among `values`, keyed by the owner of their memory."""
+    return {owner_of(value): value for value in values if isinstance(value, cnp.ndarray)}
+
+
+cdef bint is_private(cnp.ndarray array):
     owner = <object><PyObject *>owner_of(array)
-    for other in taken:
-        if isinstance(other, cnp.ndarray) and owner_of(other) == owner_of(array):
-            return False
     return (
         type(owner) is ndarray
         and cnp.PyArray_NDIM(array) > 0
@@ -117,9 +119,9 @@ cdef bint is_private(cnp.ndarray array, list taken):
     )
 
 
-def detached(value, list taken):
+def detached(value, dict taken):
     """`value` as an array that shares no memory with a scope or with `taken`, which it joins."""
-    if type(value) is not ndarray or not is_private(value, taken):
+    if type(value) is not ndarray or owner_of(value) in taken or not is_private(value):
         return np.array(value, order="C", ndmin=1)
-    taken.append(value)
+    taken[owner_of(value)] = value
     return value

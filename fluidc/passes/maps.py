@@ -56,6 +56,8 @@ def _fitness(node: Node, known: dict[object, _Fitness]) -> _Fitness:
     if node.op.rows is None or not node.op.rows.maps or obstacle([node]):
         return _Fitness.UNFIT
     values = [*node.reads, *node.writes]
+    if len(values) > _MOST_NODES:
+        return _Fitness.UNFIT
     if any(value.type != VarType.LOD_TENSOR or not value.shape for value in values):
         return _Fitness.UNFIT
     if all(-1 not in v.shape and math.prod(v.shape) < _FEWEST_ELEMENTS for v in values):

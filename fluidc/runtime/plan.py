@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fluidc._kernels.runtime import run_isolated
-from fluidc._kernels.weights import detached
+from fluidc._kernels.weights import by_owner, detached
 from fluidc.errors import EnforceNotMet, EOFException
 from fluidc.graph.program import Program
 from fluidc.ir.graph import Value
@@ -81,7 +81,7 @@ class Plan:
             value, lod = entry.convert(feed[entry.name])
             values.append(value)
             lods.append(lod)
-        taken, own = values[:], scope.tensors
+        taken, own = by_owner(values), scope.tensors
         for name in self.scope_names:
             tensor = own.get(name) or scope.find_tensor(name)
             if tensor is None or tensor.array is None:
@@ -94,7 +94,7 @@ class Plan:
         return run_isolated(self._compute, values, lods, entropy, taken, scope)
 
     def _compute(
-        self, values: list[Any], lods: list[Lod], entropy: int, taken: list[Any], scope: Scope
+        self, values: list[Any], lods: list[Lod], entropy: int, taken: dict[int, Any], scope: Scope
     ) -> tuple[list[Any], list[Lod]]:
         try:
             results, lods = self.function(values, lods, entropy)
@@ -174,7 +174,7 @@ class Plan:
         return [v.name for v in self.graph.params[: len(self.feeds)] if v in seen]
 
 
-def _owned(value: Any, taken: list[Any]) -> Any:
+def _owned(value: Any, taken: dict[int, Any]) -> Any:
     """`value`, or a copy if it shares memory with the scope or with anything in `taken`."""
     if type(value) is np.ndarray or isinstance(value, np.ndarray | np.generic):
         return detached(value, taken)

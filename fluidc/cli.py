@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import fluidc as fluid
+from fluidc import bench
 from fluidc._kernels import backend
 from fluidc.compat import commands
 from fluidc.errors import UnsupportedError
@@ -110,6 +111,19 @@ def _parser() -> argparse.ArgumentParser:
 
     info = subparsers.add_parser("info", help="show the version, instruction set, BLAS and threads")
     info.set_defaults(handler=_info)
+
+    timing = subparsers.add_parser("bench", help="time a few models on 1, 2, 4... threads")
+    timing.set_defaults(handler=lambda args: bench.report(args.threads, args.seconds))
+    timing.add_argument(
+        "--threads",
+        type=_number(int, 1),
+        nargs="+",
+        metavar="N",
+        help="the thread counts (default: 1, 2, 4... up to the usable cores)",
+    )
+    timing.add_argument(
+        "--seconds", type=_number(float, 0), default=1.0, help="for each line (default: 1)"
+    )
     commands.add_commands(subparsers)
     return parser
 

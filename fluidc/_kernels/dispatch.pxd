@@ -45,6 +45,7 @@ cdef extern from "kernels.h" nogil:
         ptrdiff_t itemsize, panel
         bint prefetches_a
         double multiply_add_time, weight_time, element_time
+        double (*multiply_adds)(ptrdiff_t, double, double) noexcept nogil
         void (*pack)(char *, const char *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*multiply)(const fc_product *) noexcept nogil
         const fc_named_kernel *row_kernels

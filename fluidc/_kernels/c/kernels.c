@@ -4,6 +4,7 @@
 #include "vector.h"
 /* These build on vector.h and on each other, in this order. */
 #include "activations.h"
+#include "ceiling.h"
 #include "gemm.h"
 #include "rows.h"
 #include "pointwise.h"
@@ -37,6 +38,7 @@ const fc_kernels TABLE(ISA, REAL_BITS) = {
     .multiply_add_time = 0.16 / LANES,
     .weight_time = (VECTOR_BYTES == 64 ? 0.005 : 0.015) * sizeof(real),
     .element_time = 0.64 / LANES,
+    .multiply_adds = multiply_adds,
     .pack = pack,
     .multiply = multiply,
     .row_kernels = row_kernels,

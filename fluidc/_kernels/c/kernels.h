@@ -65,6 +65,7 @@ typedef struct {
     /* Rough nanoseconds on one core: for a multiply-add, for reading a weight from the second-level
        cache, and for each operand's element in a row kernel. */
     double multiply_add_time, weight_time, element_time;
+    double (*multiply_adds)(ptrdiff_t rounds, double factor, double step); /* see ceiling.h */
     void (*pack)(char *packed, const char *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
                  ptrdiff_t b_col);
     void (*multiply)(const fc_product *);

@@ -1,0 +1,3 @@
+MOST_ROUNDS: int
+
+def multiply_adds(rounds: int, parts: int) -> int: ...

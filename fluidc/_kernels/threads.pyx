@@ -17,7 +17,9 @@ cdef extern from "float_mode.h" nogil:
     void fc_set_float_mode(uint64_t mode)
 
 cdef extern from "team.h" nogil:
+    bint fc_oversubscribes
     int omp_get_num_procs()
+    int omp_get_num_threads()
     int omp_get_proc_bind()
     int omp_get_num_places()
     int omp_get_place_num_procs(int place)
@@ -43,7 +45,7 @@ cdef extern from "crew.h" nogil:
 
 MOST_THREADS = LARGEST_TEAM
 
-cdef Py_ssize_t thread_count = 1, team_size = 1
+cdef Py_ssize_t thread_count = 1, team_size = 1, most_threads_run = 1
 # Waking the team costs a microsecond or two, and moving data to another core's cache more.
 cdef double smallest_part = 5000
 
@@ -99,6 +101,21 @@ def set_smallest_part(double nanoseconds):
     return previous
 
 
+def set_oversubscribed(bint allowed):
+    """Tests set this to get a real thread for each that they ask for, however few the cores, and
+    however much time the team loses. Returns the previous value."""
+    global fc_oversubscribes
+    previous, fc_oversubscribes = fc_oversubscribes, allowed
+    return previous
+
+
+def take_most_threads_run():
+    """The most real threads that one loop has run on since the last call."""
+    global most_threads_run
+    most, most_threads_run = most_threads_run, 1
+    return most
+
+
 def settings():
     """All that the division of a job depends on, besides the job."""
     return thread_count, smallest_part
@@ -123,6 +140,8 @@ cdef Py_ssize_t allowed_team() noexcept nogil:
     """The team's size under OMP_THREAD_LIMIT, and under the count that `threadpool_limits` sets."""
     cdef Py_ssize_t team = min(team_size, omp_get_thread_limit())
     cdef Py_ssize_t openmp_count = omp_get_max_threads()
+    if fc_oversubscribes:
+        return min(thread_count, omp_get_thread_limit())
     # OMP_NUM_THREADS is only a default, which `set_num_threads` may exceed.
     if openmp_count == initial_openmp_count:
         return team
@@ -156,6 +175,12 @@ cdef int64_t run_thread(Loop *loop, Py_ssize_t thread) noexcept nogil:
     return worked
 
 
+cdef inline void count_threads(Py_ssize_t running) noexcept nogil:
+    global most_threads_run
+    if running > most_threads_run:
+        most_threads_run = running
+
+
 cdef void run_loop(Loop *loop) noexcept nogil:
     cdef int64_t worked[LARGEST_TEAM]
     cdef int64_t start = fc_now(), longest = 0
@@ -174,6 +199,8 @@ cdef void run_loop(Loop *loop) noexcept nogil:
     mode = fc_float_mode()
     fc_set_float_mode(mode & ~FC_FLUSH_BITS)
     for thread in prange(loop.threads, num_threads=team, schedule="static"):
+        if thread == 0:
+            count_threads(min(loop.threads, omp_get_num_threads()))
         worked[thread] = run_thread(loop, thread)
     fc_set_float_mode(mode)
     for thread in range(loop.threads):

@@ -1,12 +1,14 @@
 """How a compiled loop divides its work, and what that leaves unchanged."""
 
+import os
+
 import numpy as np
 import pytest
 from support import Given, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc._kernels import threads
+from fluidc._kernels import ceiling, threads
 from fluidc._kernels.schedule import Schedule
 from fluidc.rows.division import Costs, divide
 
@@ -34,27 +36,63 @@ def test_work_is_divided_by_sequence_or_by_column(count):
         fluid.set_num_threads(None)
 
 
+@pytest.fixture
+def oversubscribed():
+    """A real thread for each that is asked for, and even the smallest job split among them."""
+    smallest, allowed = threads.set_smallest_part(1), threads.set_oversubscribed(True)
+    threads.take_most_threads_run()
+    yield
+    fluid.set_num_threads(None)
+    threads.set_smallest_part(smallest)
+    threads.set_oversubscribed(allowed)
+
+
+def test_threads_beyond_the_cores_start_only_when_tests_ask(oversubscribed):
+    count = os.cpu_count() + 1
+    fluid.set_num_threads(count)
+    ceiling.multiply_adds(1, count)
+    assert threads.take_most_threads_run() == count
+    threads.set_oversubscribed(False)
+    ceiling.multiply_adds(1, count)
+    assert threads.take_most_threads_run() < count
+
+
 @pytest.mark.parametrize("count", [8, 32, 64])
 @pytest.mark.parametrize("batch", [1, 3, 70])
-def test_many_threads_give_the_results_of_one(count, batch):
+def test_many_threads_give_the_results_of_one(oversubscribed, count, batch):
     given = Given("float32")
     x, lengths = given.floats(batch, 5, 40), given.ints(batch, high=6)
     outputs, _ = layers.rnn(layers.LSTMCell(100), x, sequence_length=lengths)
     _, state = layers.rnn(layers.GRUCell(70), outputs, sequence_length=lengths, is_reverse=True)
     pairs = fluid.append_backward(layers.reduce_sum(layers.fc(state, 200, act="tanh")))
     fetches = [state, x.grad_name, *(gradient for _, gradient in pairs)]
-    previous = threads.set_smallest_part(1)
-    try:
-        fluid.set_num_threads(1)
-        expected = given.run(*fetches)
-        fluid.set_num_threads(count)
-        first, second = given.run(*fetches), given.run(*fetches)
-    finally:
-        fluid.set_num_threads(None)
-        threads.set_smallest_part(previous)
+    fluid.set_num_threads(1)
+    expected = given.run(*fetches)
+    assert threads.take_most_threads_run() == 1
+    fluid.set_num_threads(count)
+    first, second = given.run(*fetches), given.run(*fetches)
+    # Three sequences get equal crews, which leaves up to two threads out.
+    assert count - 2 <= threads.take_most_threads_run() <= count
     for got, again, wanted in zip(first, second, expected, strict=True):
         np.testing.assert_array_equal(got, again)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max(initial=1))
+
+
+@pytest.mark.parametrize("count", [8, 32, 64])
+def test_many_threads_that_help_one_leader_change_no_bit(oversubscribed, count):
+    given = Given("float32")
+    # All threads but one finish at once, and enlist with that one while it posts its errands.
+    x, lengths = given.floats(16, 10, 24), fluid.data("lengths", [16], "int64")
+    given.feed["lengths"] = np.array([10] + [1] * 15)
+    outputs, _ = layers.rnn(layers.LSTMCell(72), x, sequence_length=lengths)
+    pairs = fluid.append_backward(layers.reduce_sum(layers.sin(outputs)))
+    fetches = [outputs, *(gradient for _, gradient in pairs)]
+    fluid.set_num_threads(count)
+    helped = given.run(*fetches)
+    assert threads.take_most_threads_run() == count
+    threads.set_oversubscribed(False)
+    for got, expected in zip(helped, given.run(*fetches), strict=True):
+        np.testing.assert_array_equal(got, expected)
 
 
 def test_help_from_a_finished_thread_changes_no_bit(kernel_variant):

@@ -40,7 +40,7 @@ static fc_member fc_members[FC_LARGEST_TEAM];
 static _Thread_local fc_member *fc_leading;
 
 static inline void fc_spin(int64_t spins) {
-    if (spins > FC_PATIENT_SPINS) sched_yield();
+    if (spins > FC_PATIENT_SPINS || fc_oversubscribes) sched_yield();
 #if defined __x86_64__
     __builtin_ia32_pause();
 #elif defined __aarch64__
@@ -106,6 +106,8 @@ static inline void fc_share_out(fc_task task, void *job, ptrdiff_t parts) {
         helper->errand = own, helper->errand.part = part++;
         atomic_store_explicit(&helper->state, FC_POSTED, memory_order_release);
     }
+    /* Helpers without a core of their own would otherwise never begin an errand. */
+    if (fc_oversubscribes && first != stop) sched_yield();
     fc_leading = NULL;
     fc_run_errand(&own);
     for (fc_member *helper = first; helper != stop; helper = helper->next) {

@@ -19,6 +19,9 @@
 
 static const int64_t FC_MS = 1000000;
 
+/* Set by tests that run more threads than there are cores, and accept the time that this loses. */
+static int fc_oversubscribes;
+
 static atomic_flag fc_team_taken = ATOMIC_FLAG_INIT;
 /* These belong to the thread that holds the flag. */
 static int64_t fc_time_lost, fc_alone_until, fc_pause;
@@ -69,7 +72,7 @@ static int fc_can_start(int count) {
 /* One caller at a time gets the team; the others, and nested loops, work alone. */
 static inline int fc_take_team(int64_t now, int size) {
     if (fc_is_stranded() || atomic_flag_test_and_set(&fc_team_taken)) return 0;
-    if (now >= fc_alone_until) {
+    if (now >= fc_alone_until || fc_oversubscribes) {
         if (size - 1 <= fc_workers || fc_can_start(size - 1 - fc_workers)) {
             fc_workers = size - 1;
             return 1;
@@ -85,7 +88,7 @@ static inline int fc_take_team(int64_t now, int size) {
 static inline void fc_return_team(int64_t start, int64_t longest_share) {
     int64_t now = fc_now(), elapsed = now - start;
     fc_time_lost += elapsed - longest_share - longest_share / 3;
-    if (fc_time_lost < 0) fc_time_lost = 0;
+    if (fc_time_lost < 0 || fc_oversubscribes) fc_time_lost = 0;
     if (fc_time_lost > 12 * FC_MS) {
         int recurs = fc_pause && now - fc_alone_until < 250 * FC_MS;
         fc_pause = !recurs ? 25 * FC_MS : fc_pause < 1600 * FC_MS ? 2 * fc_pause : fc_pause;
@@ -94,6 +97,31 @@ static inline void fc_return_team(int64_t start, int64_t longest_share) {
     }
     atomic_flag_clear(&fc_team_taken);
 }
+
+#ifdef __SANITIZE_THREAD__
+/* ThreadSanitizer cannot see libgomp's fork and join. They are announced around the whole region,
+   since the compiler's own code in it reads shared variables before any of ours runs. Link with
+   --wrap=GOMP_parallel. */
+#include <sanitizer/tsan_interface.h>
+
+static void (*fc_region)(void *);
+static char fc_forked, fc_joined;
+
+static void fc_run_region(void *shared) {
+    __tsan_acquire(&fc_forked);
+    fc_region(shared);
+    __tsan_release(&fc_joined);
+}
+
+void __real_GOMP_parallel(void (*region)(void *), void *shared, unsigned threads, unsigned flags);
+
+void __wrap_GOMP_parallel(void (*region)(void *), void *shared, unsigned threads, unsigned flags) {
+    fc_region = region;
+    __tsan_release(&fc_forked);
+    __real_GOMP_parallel(fc_run_region, shared, threads, flags);
+    __tsan_acquire(&fc_joined);
+}
+#endif
 
 /* A child has none of its parent's workers, whichever library started them. So dismiss them before
    a fork; both processes start new ones on demand. */

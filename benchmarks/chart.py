@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from compare import advantage
+from report import advantage, peers_of
 
 
 def main(results, picture):
     table = json.loads(Path(results).read_text())
     ratios = {name: ratio for name, row in table.items() if (ratio := advantage(row))}
-    peers = [min((e for e in table[n] if "fluidc" not in e), key=table[n].get) for n in ratios]
+    peers = [peers_of(table[name])[0] for name in ratios]
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(7, 0.35 * len(ratios) + 1), layout="constrained")
     bars = axes.barh(list(ratios), list(ratios.values()), color="#2b6cb0")

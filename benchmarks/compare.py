@@ -1,11 +1,13 @@
 """Time fluidc beside its peers, each in a process of its own, in alternating rounds.
 
-Prints milliseconds per step (the best round's median), and fluidc's speed-up over the fastest peer.
-Peers that are not installed are left out. A workload is a name, or `gru_train:BATCHxSTEPSxWIDTH`.
+Prints milliseconds per step (the best round's median) for each engine that ran, and fluidc's
+speed-up over the fastest peer. Peers that are not installed are left out. A workload is a name,
+`gru_train:BATCHxSTEPSxWIDTH`, or a whole model at other sizes, as `word_lm_train:width=64,batch=8`.
 """
 
 import argparse
 import gc
+import importlib
 import json
 import os
 import re
@@ -15,23 +17,42 @@ import sys
 import time
 from pathlib import Path
 
-import fluid_models
-import peers
+from report import advantage, plain_line, sweep_table, workload_table
+from whole_sizes import CYCLE, WHOLE_MODELS, Sizes
 from workloads import WORKLOADS, flops, sweep, workload
 
-PEERS = (peers.torch, peers.jax, peers.keras, peers.onnxruntime, peers.openvino)
-ENGINES = {f.__name__: f for f in (fluid_models.fluidc, fluid_models.paddle18, *PEERS)}
+# What builds a step of a recurrent layer, and of a whole model. These are names, so that a process
+# imports no framework but the one that it times.
+ENGINES = {
+    "fluidc": ("fluid_models:fluidc", "whole_fluid:fluidc_step"),
+    "torch": ("peers:torch", "whole_torch:torch_step"),
+    "torch-compile": ("peers:torch_compile", "whole_torch:compiled_step"),
+    "jax": ("peers:jax", "whole_jax:jax_step"),
+    "keras": ("peers:keras", None),
+    "onnxruntime": ("peers:onnxruntime", "whole_onnx:onnxruntime_step"),
+    "openvino": ("peers:openvino", "whole_onnx:openvino_step"),
+    "paddle18": ("fluid_models:paddle18", None),
+}
 # fluidc with one of its slower paths forced.
 VARIANTS = {"fluidc-avx2": {"FLUIDC_ISA": "avx2"}, "fluidc-blas": {"FLUIDC_GEMM": "blas"}}
-CYCLE = 8  # steps timed together: one pass over the ragged batches
+
+
+def new_step(engine, w, threads):
+    """A function that runs one step, or None if this engine lacks the workload."""
+    builder = ENGINES[engine][isinstance(w, Sizes)]
+    if builder is None:
+        return None
+    module, function = builder.split(":")
+    return getattr(importlib.import_module(module), function)(w, threads)
 
 
 def milliseconds(engine, w, args):
-    step = engine(w, args.threads)
+    step = new_step(engine, w, args.threads)
     if step is None:
         return None
     step()
-    cycle = CYCLE if w.model == "tagger" or flops(w) < 2e9 else 1
+    # Batches that differ are timed together, and so are short steps.
+    cycle = CYCLE if isinstance(w, Sizes) or w.model == "tagger" or flops(w) < 2e9 else 1
     samples, deadline = [], None
     while len(samples) < 4 or time.perf_counter() < deadline:
         begin = time.perf_counter()
@@ -48,11 +69,15 @@ def megabytes(engine, w, args):
     def status(field):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
-    engine(w._replace(batch=2, width=16), args.threads)()
+    tiny = new_step(engine, w._replace(batch=2, width=16), args.threads)
+    if tiny is None:
+        return None
+    tiny()
+    del tiny
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
-    step = engine(w, args.threads)
+    step = new_step(engine, w, args.threads)
     for _ in range(3 * CYCLE):
         step()
     return status("VmHWM") - before
@@ -61,7 +86,7 @@ def megabytes(engine, w, args):
 def measure_here(args):
     measure = megabytes if args.memory else milliseconds
     try:
-        results = [measure(ENGINES[args.child], workload(name), args) for name in args.workloads]
+        results = [measure(args.child, workload(name), args) for name in args.workloads]
     except ModuleNotFoundError:
         results = [None] * len(args.workloads)
     print(json.dumps(results))
@@ -73,7 +98,7 @@ def measure_in_child(engine, names, args):
     environment.update(OMP_NUM_THREADS=str(args.threads), MKL_NUM_THREADS=str(args.threads))
     environment.update(VARIANTS.get(engine, {}))
     python = dict(pair.split("=", 1) for pair in args.python).get(engine, sys.executable)
-    command = [python, __file__, *names, "--child", engine.partition("-")[0]]
+    command = [python, __file__, *names, "--child", "fluidc" if engine in VARIANTS else engine]
     command += ["--threads", str(args.threads), "--seconds", str(args.seconds)]
     cores = sorted(os.sched_getaffinity(0))[: args.threads]
     done = subprocess.run(
@@ -90,7 +115,7 @@ def measure_in_child(engine, names, args):
 
 
 def compare(names, args):
-    """For each workload, each engine's best result."""
+    """For each workload, each engine's best result. All get the same number of rounds."""
     best = {name: {} for name in names}
     engines = args.engines.split(",")
     for _ in range(args.rounds):
@@ -102,15 +127,10 @@ def compare(names, args):
     return best
 
 
-def advantage(row):
-    others = [result for engine, result in row.items() if not engine.startswith("fluidc")]
-    return min(others) / row["fluidc"] if others and "fluidc" in row else None
-
-
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--engines", default=",".join(["fluidc", *(f.__name__ for f in PEERS)]))
+    parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, *WHOLE_MODELS])
+    parser.add_argument("--engines", default=",".join(e for e in ENGINES if e != "paddle18"))
     parser.add_argument("--python", action="append", default=[], metavar="ENGINE=PATH")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
@@ -118,6 +138,7 @@ def arguments():
     parser.add_argument("--need", type=float, default=0.0, help="fail below this speed-up")
     parser.add_argument("--sweep", action="store_true", help="many widths, batches and lengths")
     parser.add_argument("--memory", action="store_true", help="peak megabytes instead of time")
+    parser.add_argument("--markdown", action="store_true", help="end with a table for the docs")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     return parser.parse_args()
@@ -133,16 +154,12 @@ def main():
     for start in range(0, len(names), size):
         for name, row in compare(names[start : start + size], args).items():
             table[name] = row
-            line = f"{name:24}" + "  ".join(
-                f"{engine} {value:.3f}" for engine, value in row.items()
-            )
-            if ratio := advantage(row):
-                line += f"  | {ratio:.2f}x"
-            if "fluidc" in row and not args.memory:
-                line += f"  {flops(workload(name)) / row['fluidc'] / 1e6:.0f} GFLOP/s"
-            print(line, flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(table, indent=1))
+            print(plain_line(name, row, args.memory), flush=True)
+        # After each, so that a long run that fails keeps what it had.
+        if args.json:
+            args.json.write_text(json.dumps(table, indent=1))
+    if args.markdown:
+        print("\n" + (sweep_table(table) if args.sweep else workload_table(table, args.memory)))
     return int(any(ratio < args.need for ratio in filter(None, map(advantage, table.values()))))
 
 

@@ -10,6 +10,7 @@ from workloads import (
     VOCABULARY,
     attended_memory,
     dense_batch,
+    initial_states,
     ragged_batches,
 )
 
@@ -64,12 +65,16 @@ def fluid_dense(fluid, w):
             context = layers.squeeze(layers.matmul(layers.softmax(scores), memory), [1])
             return layers.GRUCell(w.width)(layers.concat([inputs, context], 1), states)
 
-    own = {"custom": NormalisedCell, "hand_gru": HandWrittenGRU, "attention": AttentionDecoder}
+    own = {"custom": NormalisedCell, "hand_gru": HandWrittenGRU, "attending_cell": AttentionDecoder}
     built_in = {"gru": layers.GRUCell, "lstm": layers.LSTMCell}
     cell = own[w.model]() if w.model in own else built_in[w.model](w.width)
     x, y = dense_batch(w)
-    feed = {"x": x, "memory": attended_memory(w)} if w.model == "attention" else {"x": x}
-    outputs, _ = layers.rnn(cell, fluid.data("x", [-1, w.steps, w.width], "float32"))
+    feed = {"x": x, "memory": attended_memory(w)} if w.model == "attending_cell" else {"x": x}
+    given = initial_states(w)
+    feed.update(given)
+    states = [fluid.data(name, [-1, w.width], "float32") for name in given]
+    initial = states[0] if len(states) == 1 else states or None
+    outputs, _ = layers.rnn(cell, fluid.data("x", [-1, w.steps, w.width], "float32"), initial)
     if not w.train:
         return outputs, [feed]
     return layers.fc(layers.reduce_mean(outputs, dim=1), CLASSES), [dict(feed, y=y[:, None])]

@@ -3,10 +3,17 @@
 import itertools
 
 import numpy as np
-from workloads import CLASSES, VOCABULARY, attended_memory, dense_batch, ragged_batches
+from workloads import (
+    CLASSES,
+    VOCABULARY,
+    attended_memory,
+    dense_batch,
+    initial_states,
+    ragged_batches,
+)
 
 
-def torch(w, threads):
+def torch(w, threads, fuse=lambda function: function):
     import torch
     from torch import nn
 
@@ -27,22 +34,25 @@ def torch(w, threads):
         x, y = dense_batch(w)
         batches = [(torch.tensor(x).transpose(0, 1).contiguous(), torch.tensor(y))]
         head = nn.Linear(n, CLASSES)
+        states = [torch.tensor(state)[None] for state in initial_states(w).values()]
+        initial = states[0] if len(states) == 1 else tuple(states) or None
         if w.model == "custom":
             modules = [nn.Linear(2 * n, 2 * n), nn.LayerNorm(2 * n), head]
 
-            def net(x):
-                h, outputs = torch.zeros(w.batch, n), []
+            def net(x, initial):
+                h, outputs = torch.zeros(w.batch, n) if initial is None else initial[0], []
                 for row in x:
                     gate, candidate = modules[1](modules[0](torch.cat([row, h], 1))).chunk(2, 1)
                     h = torch.lerp(candidate.tanh(), h, gate.sigmoid())
                     outputs.append(h)
                 return torch.stack(outputs), h
-        elif w.model == "attention":
+        elif w.model == "attending_cell":
             modules = [nn.Linear(n, n), nn.GRUCell(2 * n, n), head]
             source = torch.tensor(attended_memory(w))
 
-            def net(x):
-                h, outputs, memory = torch.zeros(w.batch, n), [], modules[0](source)
+            def net(x, initial):
+                h = torch.zeros(w.batch, n) if initial is None else initial[0]
+                outputs, memory = [], modules[0](source)
                 for row in x:
                     weights = torch.bmm(h[:, None], memory.transpose(1, 2)).softmax(-1)
                     h = modules[1](torch.cat([row, torch.bmm(weights, memory)[:, 0]], 1), h)
@@ -52,8 +62,10 @@ def torch(w, threads):
             net = (nn.LSTM if w.model == "lstm" else nn.GRU)(n, n)
             modules = [net, head]
 
+        @fuse
         def forward(x):
-            return head(net(x)[0].mean(0)) if w.train else net(x)[0]
+            outputs = net(x, initial)[0]
+            return head(outputs.mean(0)) if w.train else outputs
 
     adam = torch.optim.Adam(nn.ModuleList(modules).parameters(), 1e-3, fused=True)
     batches = itertools.cycle(batches)
@@ -70,6 +82,15 @@ def torch(w, threads):
     return step
 
 
+def torch_compile(w, threads):
+    """Only for cells written in Python: torch.compile leaves nn.GRU and nn.LSTM as they are."""
+    if w.model not in ("custom", "attending_cell"):
+        return None
+    from torch import compile as fuse
+
+    return torch(w, threads, fuse)
+
+
 def jax(w, threads):
     if w.model not in ("gru", "lstm", "custom"):
         return None
@@ -82,10 +103,13 @@ def jax(w, threads):
     shapes.update(gain=gates * n, shift=gates * n)
     params = {k: jnp.asarray(rng.uniform(-0.05, 0.05, s), "float32") for k, s in shapes.items()}
     x, y = dense_batch(w)
-    x, y = jnp.asarray(x.transpose(1, 0, 2)), jnp.asarray(y.astype("int32"))
+    # The states are arguments, like the sequences, or XLA would compute with them beforehand.
+    x = [jnp.asarray(array) for array in (x.transpose(1, 0, 2), *initial_states(w).values())]
+    y = jnp.asarray(y.astype("int32"))
     sigmoid = jax.nn.sigmoid
 
-    def forward(p, x):
+    def forward(p, inputs):
+        x, *states = inputs
         gate_weight, candidate_weight = p["wh"][:, : 2 * n], p["wh"][:, 2 * n :]
 
         def cell(state, a):
@@ -104,7 +128,7 @@ def jax(w, threads):
             return (h, c), h
 
         zeros = jnp.zeros((w.batch, n))
-        return jax.lax.scan(cell, (zeros, zeros), x @ p["wx"] + p["b"])[1]
+        return jax.lax.scan(cell, (*states, zeros, zeros)[:2], x @ p["wx"] + p["b"])[1]
 
     if not w.train:
         infer = jax.jit(forward)
@@ -139,7 +163,12 @@ def keras(w, threads):
     x, y = dense_batch(w)
     layer = {"gru": keras.layers.GRU, "lstm": keras.layers.LSTM}[w.model]
     head = [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(CLASSES)] if w.train else []
-    net = keras.Sequential([keras.Input(x.shape[1:]), layer(w.width, return_sequences=True), *head])
+    arrays = [x, *initial_states(w).values()]
+    inputs = [keras.Input(array.shape[1:]) for array in arrays]
+    out = layer(w.width, return_sequences=True)(inputs[0], initial_state=inputs[1:] or None)
+    for part in head:
+        out = part(out)
+    net = keras.Model(inputs, out)
     adam = keras.optimizers.Adam()
     adam.build(net.trainable_variables)
 
@@ -152,7 +181,7 @@ def keras(w, threads):
         adam.apply(tape.gradient(loss, net.trainable_variables))
         return loss
 
-    x = tf.constant(x)
+    x = [tf.constant(array) for array in arrays]
     return lambda: step(x).numpy()
 
 
@@ -170,19 +199,20 @@ def onnx_model(w):
     def weight(*shape):
         return constant(rng.uniform(-0.05, 0.05, shape).astype("float32"))
 
-    def recurrence(source, target, size, ways, *lengths):
+    def recurrence(source, target, size, ways, *optional):
         kind, rows = ("LSTM", 4 * n) if w.model == "lstm" else ("GRU", 3 * n)
         weights = [weight(ways, rows, size), weight(ways, rows, n), weight(ways, 2 * rows)]
         direction = "forward" if ways == 1 else "bidirectional"
         return node(
-            kind, [source, *weights, *lengths], [target], hidden_size=n, direction=direction
+            kind, [source, *weights, *optional], [target], hidden_size=n, direction=direction
         )
 
     declare = helper.make_tensor_value_info
     if w.model != "tagger":
-        nodes = [recurrence("x", "out", n, 1)]
-        inputs = [declare("x", TensorProto.FLOAT, [w.steps, w.batch, n])]
-        feeds = [{"x": np.ascontiguousarray(dense_batch(w)[0].transpose(1, 0, 2))}]
+        states = {name: state[None] for name, state in initial_states(w).items()}
+        nodes = [recurrence("x", "out", n, 1, *(["", *states] if states else []))]
+        feeds = [{"x": np.ascontiguousarray(dense_batch(w)[0].transpose(1, 0, 2)), **states}]
+        inputs = [declare(name, TensorProto.FLOAT, x.shape) for name, x in feeds[0].items()]
     else:
         nodes = [node("Gather", [weight(VOCABULARY, n), "words"], ["h0"])]
         for i in range(2):
@@ -209,24 +239,26 @@ def onnx_model(w):
 
 
 def onnxruntime(w, threads):
-    if w.train:
-        return None
+    return None if w.train else onnxruntime_step(*onnx_model(w), threads)
+
+
+def openvino(w, threads):
+    return None if w.train else openvino_step(*onnx_model(w), threads)
+
+
+def onnxruntime_step(model, feeds, threads):
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    model, feeds = onnx_model(w)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, next(feeds))
 
 
-def openvino(w, threads):
-    if w.train:
-        return None
+def openvino_step(model, feeds, threads):
     import openvino
 
-    model, feeds = onnx_model(w)
     core = openvino.Core()
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()

@@ -1,10 +1,11 @@
-"""The workloads that every engine runs. float32 throughout; training steps include Adam."""
+"""The recurrent layers that the engines run. float32 throughout; training steps include Adam."""
 
 from collections import namedtuple
 
 import numpy as np
+from whole_sizes import WHOLE_MODELS, Sizes, whole_flops
 
-Workload = namedtuple("Workload", "model train batch steps width")
+Workload = namedtuple("Workload", "model train batch steps width has_state", defaults=[False])
 
 CLASSES = 16
 VOCABULARY = 10000
@@ -13,8 +14,8 @@ SOURCE_STEPS = 16
 # model: gru and lstm are one dense layer whose input and hidden sizes are both `width`;
 # custom is a user-written cell (a GRU-like cell with layer normalisation); tagger is an
 # embedding, two bidirectional GRU layers and a per-token softmax over ragged sentences.
-# hand_gru is a GRU written with fc, sigmoid and tanh; attention is a GRU decoder that attends to a
-# projected source of SOURCE_STEPS rows.
+# hand_gru is a GRU written with fc, sigmoid and tanh; attending_cell is a GRU decoder that attends
+# to a projected source of SOURCE_STEPS rows.
 WORKLOADS = {
     "gru_infer": Workload("gru", False, 64, 32, 128),
     "gru_latency": Workload("gru", False, 1, 32, 128),
@@ -25,7 +26,7 @@ WORKLOADS = {
     "tagger_train": Workload("tagger", True, 64, None, 128),
     "tagger_infer": Workload("tagger", False, 64, None, 128),
     "hand_gru_train": Workload("hand_gru", True, 64, 32, 128),
-    "attention_train": Workload("attention", True, 64, 32, 128),
+    "attending_cell_train": Workload("attending_cell", True, 64, 32, 128),
 }
 
 
@@ -45,12 +46,23 @@ def sweep():
 
 
 def workload(name):
-    """One of WORKLOADS, or one written as `lstm_train:BATCHxSTEPSxWIDTH`."""
+    """A name, `lstm_train:BATCHxSTEPSxWIDTH`, or a whole model as `generate:width=64,steps=9`."""
     if name in WORKLOADS:
         return WORKLOADS[name]
     kind, _, sizes = name.partition(":")
+    if kind in WHOLE_MODELS:
+        changes = (pair.split("=") for pair in sizes.split(",") if pair)
+        return WHOLE_MODELS[kind]._replace(**{size: int(value) for size, value in changes})
     model, _, mode = kind.rpartition("_")
-    return Workload(model, mode == "train", *map(int, sizes.split("x")))
+    # From a state of zeros, an engine could skip half the work of a one-step shape.
+    return Workload(model, mode == "train", *map(int, sizes.split("x")), has_state=True)
+
+
+def initial_states(w):
+    """The arrays that a dense model starts from: none for zeros, or else h, and an LSTM's c."""
+    names = ("hc" if w.model == "lstm" else "h") if w.has_state else ""
+    rng = np.random.RandomState(2)
+    return {name: rng.uniform(-1, 1, (w.batch, w.width)).astype("float32") for name in names}
 
 
 def dense_batch(w):
@@ -75,11 +87,13 @@ def ragged_batches(w, count=8):
 
 def flops(w):
     """Matrix-product work that one step needs; a dense model's input takes no gradient."""
+    if isinstance(w, Sizes):
+        return whole_flops(w)
     square = 2 * w.width * w.width
     if w.model == "tagger":
         tokens = np.mean([lengths.sum() for _, _, lengths in ragged_batches(w)])
         return tokens * 2 * 3 * (2 + 3) * square * (3 if w.train else 1)
-    if w.model == "attention":
+    if w.model == "attending_cell":
         per_step = 3 * square * 8 + 3 * 4 * SOURCE_STEPS * w.width
         return w.batch * (w.steps * per_step + 2 * SOURCE_STEPS * square)
     gates = {"gru": 3, "hand_gru": 3, "lstm": 4, "custom": 2}[w.model]

@@ -44,6 +44,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct fc_kernels:
         ptrdiff_t itemsize, panel, large_scratch
         double multiply_add_time, weight_time, element_time
+        double (*multiply_adds)(ptrdiff_t, double, double) noexcept nogil
         void (*pack)(char *, const char *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*multiply)(const fc_product *) noexcept nogil
         void (*multiply_large)(

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from fluidc.ops.algebra.axes import normalize, total
+from fluidc._kernels import channels as channel_kernels
+from fluidc.ops.algebra.axes import normalize
 from fluidc.ops.algebra.formulas import formula
 from fluidc.ops.algebra.primitives import Tensor
 from fluidc.ops.registry import Spec, operator
@@ -12,8 +13,8 @@ from fluidc.ops.sizes import check_floats, check_shape
 from fluidc.ops.tensor.shaping import flattened
 from fluidc.ops.values import Array, Shape
 
-# `(x - mean) / deviation`, and `1 / deviation`.
-Standardized = tuple[Array, Array]
+# Each channel's mean, and in float64, `1 / deviation`.
+Statistics = tuple[Array, Array]
 Gradients = tuple[Array | None, ...]
 
 
@@ -79,12 +80,25 @@ def _batch_norm_specs(x: Spec, mean: Spec) -> tuple[Spec, Spec, Spec]:
     return Spec(x.shape), Spec(mean.shape), Spec(mean.shape)
 
 
-def _channel_sums(values: Array) -> Array:
-    return total(values, (0, 2)).ravel()
+def _by_position(x: Array, data_layout: str) -> Array:
+    """`x` as the kernels take it: `[N, positions, channels]`, and not of float16."""
+    x = x.astype(np.float32) if x.dtype.char == "e" else x
+    if channel_axis(x.ndim, data_layout) == x.ndim - 1:
+        return x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1])
+    return x.reshape(*x.shape[:2], math.prod(x.shape[2:])).swapaxes(1, 2)
 
 
-def _channel_means(values: Array) -> Array:
-    return values.mean((0, 2), np.float64).astype(values.dtype)
+def _shaped_like(by_position: Array, x: Array, data_layout: str) -> Array:
+    """The inverse of `_by_position`."""
+    values = by_position.swapaxes(1, 2) if data_layout == "NCHW" else by_position
+    return values.reshape(x.shape).astype(x.dtype, copy=False)
+
+
+def _moments(values: Array) -> tuple[Array, Array]:
+    """Each channel's mean and variance. A second pass keeps a large mean out of the squares."""
+    count, zeros = values.shape[0] * values.shape[1], np.zeros(values.shape[2], values.dtype)
+    centre = (channel_kernels.centred_sums(values, zeros)[0] / count).astype(values.dtype)
+    return centre, channel_kernels.centred_sums(values, centre)[1] / count
 
 
 @operator(
@@ -108,33 +122,35 @@ def batch_norm(
     is_test: bool = False,
     use_global_stats: bool = False,
     data_layout: str = "NCHW",
-) -> tuple[Array, Array, Array, Standardized | None]:
+) -> tuple[Array, Array, Array, Statistics | None]:
     check_floats(x, scale, bias, mean, variance)
-    values = _by_channel(x, data_layout)
+    values = _by_position(x, data_layout)
     for statistic in (mean, variance):
-        check_shape("the moving statistics", statistic.shape, values.shape[1:2])
+        check_shape("the moving statistics", statistic.shape, values.shape[2:])
+    for factor in (scale, bias):
+        check_shape("the scale and the bias", factor.shape, values.shape[2:])
     if is_test or use_global_stats or not x.size:
-        centred, spread = values - mean[:, None], variance
+        centre, spread = mean.astype(values.dtype), variance.astype(np.float64)
     elif x.size == len(mean):
         # One value has no spread to divide by, so Fluid leaves it and the statistics alone.
         return x, mean, variance, None
     else:
-        centre = _channel_means(values)
-        centred = values - centre[:, None]
-        spread = _channel_means(centred * centred)
+        centre, spread = _moments(values)
         momentum = momentum if momentum_tensor is None else float(momentum_tensor.item())
-        mean = mean * momentum + centre * (1 - momentum)
-        variance = variance * momentum + spread * (1 - momentum)
-    inverse = 1 / np.sqrt(spread[:, None] + epsilon)
-    centred *= inverse
-    y = centred * scale[:, None] + bias[:, None]
-    return _in_layout(y, x.shape, data_layout), mean, variance, (centred, inverse)
+        mean = mean * momentum + centre.astype(x.dtype) * (1 - momentum)
+        variance = variance * momentum + spread.astype(x.dtype) * (1 - momentum)
+    inverse = 1 / np.sqrt(spread + epsilon)
+    slope, shift = (scale * inverse).astype(values.dtype), bias.astype(values.dtype)
+    # The result is contiguous whatever the input was, or an activation would copy it on one thread.
+    y = channel_kernels.affine(values, centre, slope, shift, data_layout == "NHWC")
+    return _shaped_like(y, x, data_layout), mean, variance, (centre, inverse)
 
 
 @batch_norm.gradient("X Scale Bias")
 def batch_norm_grad(
+    x: Array,
     scale: Array,
-    saved: Standardized | None,
+    saved: Statistics | None,
     d_y: Array,
     *,
     is_test: bool,
@@ -143,8 +159,17 @@ def batch_norm_grad(
 ) -> Gradients:
     if saved is None:
         return d_y, np.zeros_like(scale), np.zeros_like(scale)
-    (unit, inverse), d = saved, _by_channel(d_y, data_layout)
-    d_scale, d_bias = _channel_sums(d * unit), _channel_sums(d)
-    if d.size and not (is_test or use_global_stats):
-        d = d - (d_bias[:, None] + unit * d_scale[:, None]) * (len(scale) / d.size)
-    return _in_layout(d * (scale[:, None] * inverse), d_y.shape, data_layout), d_scale, d_bias
+    centre, inverse = saved
+    values, d = _by_position(x, data_layout), _by_position(d_y, data_layout)
+    d_bias, d_scale = channel_kernels.centred_sums(values, centre, d)
+    d_scale, gain = d_scale * inverse, scale * inverse
+    # The gradient lies in memory as `x` does, which is how a convolution reads it best.
+    channels_last = values.strides[2] == values.itemsize
+    if is_test or use_global_stats or not x.size:
+        zeros = np.zeros_like(centre)
+        d_x = channel_kernels.affine(d, zeros, gain.astype(d.dtype), zeros, channels_last)
+    else:
+        share = -gain * (len(scale) / x.size)
+        slope, shift, d_slope = np.array([share * inverse * d_scale, share * d_bias, gain], d.dtype)
+        d_x = channel_kernels.affine(values, centre, slope, shift, channels_last, d, d_slope)
+    return _shaped_like(d_x, x, data_layout), d_scale.astype(x.dtype), d_bias.astype(x.dtype)

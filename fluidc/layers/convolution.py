@@ -7,7 +7,7 @@ from typing import Any
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable
 from fluidc.layers.integers import integer, integer_list
-from fluidc.ops.nn.convolution import channels_first
+from fluidc.ops.nn.sliding import channels_first
 from fluidc.params.initializer import NormalInitializer
 
 __all__ = ["conv2d", "pool2d"]

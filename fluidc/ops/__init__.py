@@ -31,6 +31,7 @@ from fluidc.ops.nn import (
     lookups,
     losses,
     normalization,
+    pooling,
     sampled_losses,
 )
 from fluidc.ops.optim import averages, collectives, gradient_edits, schedules, updates

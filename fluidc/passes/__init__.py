@@ -8,6 +8,7 @@ from fluidc.ir.dead_code import drop_dead_code
 from fluidc.ir.graph import Graph
 from fluidc.ir.verify import InvalidGraphError, verify
 from fluidc.passes.composites import expand_composites
+from fluidc.passes.conv_fusion import fuse_conv
 from fluidc.passes.differentiate import differentiate
 from fluidc.passes.fusion import drop_identities, fuse_fc
 from fluidc.passes.group_updates import group_updates
@@ -41,6 +42,7 @@ PASSES = (
     Pass(hoist_lookups),
     Pass(drop_dead_code, optional=False),
     Pass(fuse_fc),
+    Pass(fuse_conv),
     Pass(sink_projections),
     Pass(find_unread_padding, optional=False),
     Pass(skip_padding),

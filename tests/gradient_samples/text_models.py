@@ -41,6 +41,12 @@ SAMPLES = {
     "bilinear": lambda g: layers.bilinear_tensor_product(g.floats(3, 4), g.floats(3, 2), 5),
     "conv2d": lambda g: layers.conv2d(g.floats(2, 4, 7, 6), 6, [3, 2], 2, [1, 0, 2, 1], [1, 2], 2),
     "conv2d of text": lambda g: layers.conv2d(g.floats(2, 5, 4, 1), 3, [2, 4], data_format="NHWC"),
+    "conv2d with an activation": lambda g: [
+        layers.conv2d(g.floats(2, 3, 5, 1), 2, [3, 1], padding=[1, 0], act=act)
+        for act in ("relu", "tanh", "sigmoid")
+    ],
+    "conv2d at few positions": lambda g: layers.conv2d(g.floats(1, 4, 3, 2), 4, 2, groups=2),
+    "conv2d without a bias": lambda g: layers.conv2d(g.floats(2, 2, 4, 3), 3, 2, bias_attr=False),
     "depthwise conv2d": depthwise,
     "pool2d": lambda g: [
         layers.pool2d(g.floats(2, 2, 6, 5), [3, 2], kind, 2, [1, 0], ceil_mode=True)

@@ -5,7 +5,7 @@ import pytest
 
 import fluidc as fluid
 from fluidc._kernels import alignment, crf, segments, tables, updates
-from fluidc.ops import convolution, sequence_filters, sequence_ids, sequence_layout
+from fluidc.ops import convolution, pooling, sequence_filters, sequence_ids, sequence_layout
 
 SIDE = 500
 TERMS = SIDE * SIDE
@@ -15,7 +15,7 @@ SAME_ID = np.zeros(TERMS, np.int64)
 
 def pooled_image(x):
     image = x.reshape(1, SIDE, SIDE, 2)
-    return convolution.pool2d(
+    return pooling.pool2d(
         image, pooling_type="avg", ksize=(1, 1), global_pooling=True, data_format="NHWC"
     )[0]
 

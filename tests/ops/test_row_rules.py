@@ -27,7 +27,7 @@ WITHOUT_A_RULE = {
         hierarchical_sigmoid""",
     "it sorts": "argsort top_k",
     "it is a layer with kernels of its own": """conv2d depthwise_conv2d pool2d pad2d
-        pad_constant_like bilinear_tensor_product add_position_encoding""",
+        biased_conv2d pad_constant_like bilinear_tensor_product add_position_encoding""",
 }
 
 

@@ -22,6 +22,10 @@ def fused_fc(g):
     return layers.fc(g.floats(2, 4, 5), 3, num_flatten_dims=2, act="relu")
 
 
+def fused_conv(g):
+    return layers.conv2d(g.floats(2, 4, 5, 3), 6, [3, 2], padding=1, groups=2, act="relu")
+
+
 def identities(g):
     kept = layers.dropout(g.floats(2, 3), 0.5, True, dropout_implementation="upscale_in_train")
     return layers.tanh(layers.assign(layers.scale(kept)))
@@ -53,6 +57,7 @@ def unpadded(g):
 # The pass, a program, and what `explain` says only if the pass is on.
 CASES = [
     ("fuse_fc", fused_fc, "activation='relu'"),
+    ("fuse_conv", fused_conv, "+1 biased_conv2d"),
     ("drop_identities", identities, "-1 dropout, -1 scale, -1 assign"),
     ("hoist_invariants", invariant, "hoist_invariants: "),
     ("hoist_lookups", lookups, "-1 lookup_table in a body"),

@@ -31,6 +31,7 @@ from fluidc.ops.nn import (
     lookups,
     losses,
     normalization,
+    pooling,
     sampled_losses,
     vocabulary,
 )

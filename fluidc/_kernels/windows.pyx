@@ -19,6 +19,8 @@ from fluidc._kernels.threads cimport parallel_for, parts_for, share
 
 import numpy as np
 
+from fluidc._kernels.copies import contiguous
+
 cnp.import_array()
 
 cdef enum:
@@ -410,14 +412,8 @@ cdef cnp.ndarray image_gradient(Job *job, cnp.ndarray d):
     return filled(np.empty(image_shape(job)), job).astype(np.float32)
 
 
-def contiguous(cnp.ndarray x not None):
-    """`np.ascontiguousarray` of four axes, on all threads."""
-    x = aligned_reals(x, 4, x)
-    if cnp.PyArray_IS_C_CONTIGUOUS(x):
-        return x
-    cdef Py_ssize_t height = cnp.PyArray_DIM(x, 1), width = cnp.PyArray_DIM(x, 2)
-    cdef Job job = job_for(PATCHES, x, (height, 1, 1, 1, 0, height), (width, 1, 1, 1, 0, width))
-    return filled(np.empty(image_shape(&job), x.dtype), &job)
+cdef cnp.ndarray dense_gradient(cnp.ndarray d):
+    return contiguous(aligned_reals(d, 4, d))
 
 
 def patches(cnp.ndarray x not None, down, across, Py_ssize_t groups=1):
@@ -431,7 +427,7 @@ def patches(cnp.ndarray x not None, down, across, Py_ssize_t groups=1):
 
 
 def patches_grad(cnp.ndarray d_patches not None, down, across, Py_ssize_t groups=1):
-    d_patches = contiguous(d_patches)
+    d_patches = dense_gradient(d_patches)
     cdef Job job = job_for(PATCHES_GRAD, d_patches, down, across, groups)
     return image_gradient(&job, d_patches)
 
@@ -446,7 +442,7 @@ def max_pool(cnp.ndarray x not None, down, across):
 
 
 def max_pool_grad(cnp.ndarray d_out not None, cnp.ndarray winners not None, down, across):
-    d_out = contiguous(d_out)
+    d_out = dense_gradient(d_out)
     cdef Job job = job_for(MAX_GRAD, d_out, down, across)
     if cnp.PyArray_TYPE(winners) != cnp.NPY_INT32 or not cnp.PyArray_ISCARRAY_RO(winners):
         raise ValueError("the winners must be contiguous int32")
@@ -463,7 +459,7 @@ def average_pool(cnp.ndarray x not None, down, across, bint exclusive):
 
 
 def average_pool_grad(cnp.ndarray d_out not None, down, across, bint exclusive):
-    d_out = contiguous(d_out)
+    d_out = dense_gradient(d_out)
     cdef Job job = job_for(AVERAGE_GRAD, d_out, down, across)
     job.exclusive = exclusive
     return image_gradient(&job, d_out)

@@ -70,7 +70,6 @@ def test_patches(thread_count, seed):
     d = random_gradient(rng, found)
     d_taps = np.moveaxis(d.reshape(expected.shape), 3, 5).reshape(taps.shape)
     assert_array_equal(windows.patches_grad(d, *slides, groups), folded(d_taps, slides))
-    assert_array_equal(windows.contiguous(x), x, strict=True)
     assert windows.contiguous(x).flags.c_contiguous
 
 

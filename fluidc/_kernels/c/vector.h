@@ -108,7 +108,7 @@ INLINE vec smaller(vec a, vec b) { return choose(b != b, b, at_most(a, b)); }
 
 #define LANEWISE(expression)                                 \
     ({                                                       \
-        vec lanes;                                           \
+        vec lanes = {0};                                     \
         for (int i = 0; i < LANES; i++) lanes[i] = expression; \
         lanes;                                               \
     })

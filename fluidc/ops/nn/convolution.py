@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import dense, rowwise, windows
+from fluidc._kernels import copies, dense, rowwise, windows
 from fluidc.ops.algebra.primitives import PRIMITIVES
 from fluidc.ops.nn.sliding import (
     Slides,
@@ -73,7 +73,7 @@ def _patches(image: Array, filter: Array, slides: Slides, groups: int) -> Patche
 def _filter_rows(filter: Array, patches: Patches, groups: int) -> Array:
     """A row for each filter, in the order of a patch."""
     if patches.bands == groups:
-        filter = windows.contiguous(filter.transpose(0, 2, 3, 1))
+        filter = copies.contiguous(filter.transpose(0, 2, 3, 1))
     return filter.reshape(len(filter), math.prod(filter.shape[1:]))
 
 
@@ -113,7 +113,7 @@ def _filter_grad(shape: Shape, patches: Patches, d_out: Array, groups: int) -> A
     if patches.bands != groups:
         return d_weights.reshape(shape)
     count, depth, height, width = shape
-    return windows.contiguous(d_weights.reshape(count, height, width, depth).transpose(0, 3, 1, 2))
+    return copies.contiguous(d_weights.reshape(count, height, width, depth).transpose(0, 3, 1, 2))
 
 
 def _convolve_grad(
@@ -152,7 +152,7 @@ def conv2d(
 def conv2d_grad(
     filter: Array, saved: Patches, d_output: Array, wanted: Wanted, *, groups: int, data_format: str
 ) -> tuple[Array | None, Array | None]:
-    d_out = windows.contiguous(as_nhwc(d_output, data_format))
+    d_out = copies.contiguous(as_nhwc(d_output, data_format))
     return _convolve_grad(filter, saved, d_out, wanted, groups, data_format)
 
 
@@ -197,7 +197,7 @@ def biased_conv2d_grad(
     data_format: str,
     activation: str,
 ) -> tuple[Array | None, ...]:
-    d_out = windows.contiguous(as_nhwc(d_out, data_format))
+    d_out = copies.contiguous(as_nhwc(d_out, data_format))
     if activation:
         d_out = PRIMITIVES[activation].gradient(0, d=d_out, out=as_nhwc(out, data_format))
     d_bias = dense.sum_middle(_as_rows(d_out)[None])[0] if wanted[2] else None

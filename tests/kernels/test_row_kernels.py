@@ -171,6 +171,9 @@ ALONG_LINES = {
 }
 TWINS = {**POINTWISE, **UPDATES, **ALONG_LINES}
 TESTED_ALONE = {"fill", "dropout_mask", "matmul", "prod_cols", "cumsum", "copy_strided", "add_rows"}
+# These have their twins in test_update_kernels.py.
+TESTED_ALONE |= {"adamax", "adadelta", "decayed_adagrad", "rmsprop", "centered_rmsprop", "ftrl"}
+TESTED_ALONE |= {"lars_momentum", "lamb_moments", "lamb_squares", "lamb"}
 
 DTYPES = st.sampled_from(["float32", "float64"])
 WIDTHS = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 33, 64, 65, 130, 259])

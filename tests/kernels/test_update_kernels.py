@@ -30,6 +30,81 @@ def adam(p, m, v, g, rate, beta1, beta2, epsilon):
     return p - rate * m / (np.sqrt(v) + epsilon), m, v
 
 
+def blend(old, new, keep):
+    return keep * old + (1 - keep) * new
+
+
+def adamax(p, m, u, g, rate, beta1, beta2, epsilon):
+    m, u = blend(m, g, beta1), np.maximum(np.abs(g), beta2 * u + epsilon)
+    return p - rate * m / u, m, u
+
+
+def adadelta(p, squares, moves, g, rate, rho, epsilon):
+    squares = blend(squares, g * g, rho)
+    scaled = g / np.sqrt(squares + epsilon)
+    moves = blend(moves, (moves + epsilon) * scaled * scaled, rho)
+    return p - np.sqrt(moves + epsilon) * scaled, squares, moves
+
+
+def decayed_adagrad(p, squares, g, rate, decay, epsilon):
+    squares = blend(squares, g * g, decay)
+    return p - rate * g / (np.sqrt(squares) + epsilon), squares
+
+
+def rmsprop(p, move, squares, mean, g, rate, decay, epsilon, momentum):
+    squares = blend(squares, g * g, decay)
+    move = momentum * move + rate * g / np.sqrt(squares + epsilon)
+    return p - move, move, squares, mean
+
+
+def centered_rmsprop(p, move, squares, mean, g, rate, decay, epsilon, momentum):
+    squares, mean = blend(squares, g * g, decay), blend(mean, g, decay)
+    move = momentum * move + rate * g / np.sqrt(squares - mean * mean + epsilon)
+    return p - move, move, squares, mean
+
+
+def ftrl(p, old, linear, g, rate, l1, l2, power):
+    squares = old + g * g
+    inertia = squares**-power
+    linear = linear + g - (inertia - old**-power) / rate * p
+    shrunk = (l1 * np.sign(linear) - linear) / (inertia / rate + 2 * l2)
+    return np.where(np.abs(linear) <= l1, 0, shrunk), squares, linear
+
+
+def length(x):
+    return np.sqrt(np.square(x).sum())
+
+
+def lamb(p, m, v, g, rate, beta1, beta2, epsilon, weight_decay):
+    m, v = blend(m, g, beta1), blend(v, g * g, beta2)
+    move = m / (np.sqrt(v) + epsilon) + weight_decay * p
+    if length(p) > 0 and length(move) > 0:
+        rate *= length(p) / length(move)
+    return p - rate * move, m, v
+
+
+def lars_momentum(p, v, g, rate, mu, coefficient, weight_decay):
+    if length(p) > 0 and length(g) > 0:
+        rate *= coefficient * length(p) / (length(g) + weight_decay * length(p))
+    v = mu * v + rate * (g + weight_decay * p)
+    return p - v, v
+
+
+# These move every row, whichever rows the gradient has.
+EAGER_RULES = [
+    (adamax, 3, (0.7, 0.9, 0.01)),
+    (adadelta, 3, (0.8, 0.01)),
+    (decayed_adagrad, 2, (0.8, 0.01)),
+    (rmsprop, 4, (0.8, 0.01, 0.6)),
+    (centered_rmsprop, 4, (0.8, 1.5, 0.6)),
+    (ftrl, 3, (0.3, 0.2, -0.5)),
+    (ftrl, 3, (0.3, 0.2, -0.7)),
+    (lamb, 3, (0.7, 0.9, 0.01, 0.1)),
+    (lars_momentum, 2, (0.8, 0.3, 0.1)),
+]
+# Empty, within a vector, with a tail, and of several blocks that end within a row.
+AWKWARD_SHAPES = [(0, 3), (1, 1), (3, 0), (5, 7), (131, 67), (2, 4099), (64, 64), (9, 2)]
+
 RULES = [
     (sgd, 1, ()),
     (momentum, 2, (0.8, False)),
@@ -76,6 +151,59 @@ def test_updates_equal_their_equations(kernel_variant, rule, shapes, dtype, lazy
             assert_close(*pair)
     for beta, listed in zip(betas, powers, strict=True):
         assert_close(np.concatenate(listed), beta**4)
+
+
+def step_eagerly(twin, states, gradients, rates, settings, powers=()):
+    if twin in (lamb, lars_momentum):
+        getattr(updates, twin.__name__)(*states, gradients, rates, *settings)
+    else:
+        updates.update(twin.__name__, states, gradients, rates, settings, False, powers)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_eager_updates_equal_their_equations(kernel_variant, dtype, is_sparse):
+    rng = np.random.default_rng(0)
+    for twin, count, settings in EAGER_RULES:
+        states = tuple([rng.random(s).astype(dtype) for s in AWKWARD_SHAPES] for _ in range(count))
+        gradients = [random_rows(rng, shape, dtype) for shape in AWKWARD_SHAPES]
+        # A norm of zero leaves the rate as it is.
+        states[0][-1].fill(0)
+        gradients[-2].values.fill(0)
+        dense = [gradient.to_dense() for gradient in gradients]
+        rates = [0.5 + rng.random(1).astype("float32") for _ in dense]
+        powers = ([np.array([0.25], dtype) for _ in dense],) if twin is adamax else ()
+        correction = 1 / 0.75 if powers else 1
+        expected = [
+            twin(
+                *(array.astype("float64") for array in arrays), rate.item() * correction, *settings
+            )
+            for rate, *arrays in zip(rates, *states, dense, strict=True)
+        ]
+
+        step_eagerly(twin, states, gradients if is_sparse else dense, rates, settings, powers)
+
+        for wanted, *actual in zip(expected, *states, strict=True):
+            for pair in zip(actual, wanted, strict=True):
+                assert_close(*pair)
+        for listed in powers:
+            assert_close(np.concatenate(listed), 0.25 * settings[0])
+
+
+@pytest.mark.parametrize(("twin", "count", "settings"), EAGER_RULES)
+def test_a_refused_eager_update_changes_nothing(twin, count, settings):
+    states = tuple([np.full((3, 2), 0.5), np.full((3, 2), 0.5)] for _ in range(count))
+    gradients = [np.ones((3, 2)), SelectedRows(np.array([3]), np.ones((1, 2)), 3)]
+    with pytest.raises(ValueError, match="has row 3"):
+        step_eagerly(twin, states, gradients, [np.ones(1)] * 2, settings)
+    assert (np.array(states) == 0.5).all()
+
+
+def test_scaling_many_arrays(kernel_variant):
+    rng = np.random.default_rng(0)
+    arrays = [rng.random(s).astype(t).T for s in AWKWARD_SHAPES for t in ("float32", "float64")]
+    for actual, array in zip(updates.scaled(arrays, 0.3), arrays, strict=True):
+        np.testing.assert_array_equal(actual, array * 0.3, strict=True)
 
 
 @given(SHAPES, DTYPES, st.integers(0, 99))

@@ -8,10 +8,14 @@
 #include "rows.h"
 #include "pointwise.h"
 #include "reductions.h"
+#include "updates.h"
 
 #define K(name) {#name, name##_kernel}
 
 static const fc_named_kernel row_kernels[] = {
+    K(sgd), K(momentum), K(adagrad), K(adam), K(adamax), K(adadelta), K(decayed_adagrad),
+    K(rmsprop), K(centered_rmsprop), K(ftrl), K(lars_momentum), K(lamb_moments), K(lamb_squares),
+    K(lamb),
     K(fill), K(copy), K(scale), K(clip), K(sigmoid), K(tanh), K(relu), K(exp), K(sqrt), K(abs),
     K(sign), K(expm1), K(log), K(log1p), K(softplus), K(erf), K(sin), K(cos), K(asin), K(acos),
     K(atan), K(round), K(floor), K(ceil),
@@ -19,7 +23,7 @@ static const fc_named_kernel row_kernels[] = {
     K(greater), K(greater_equal), K(equal), K(not_equal), K(both), K(either),
     K(sigmoid_grad), K(tanh_grad), K(relu_grad), K(clip_grad), K(mul_add), K(select),
     K(gru_reset), K(gru_reset_grad), K(gru_update), K(gru_update_grad), K(lstm), K(lstm_grad),
-    K(add_scaled), K(sgd), K(momentum), K(adagrad), K(adam), K(dropout_mask), K(sum_squares),
+    K(add_scaled), K(dropout_mask), K(sum_squares),
     K(sum_cols), K(max_cols), K(min_cols), K(prod_cols), K(sum_mids), K(max_mids), K(min_mids),
     K(prod_mids), K(add_rows), K(cumsum), K(copy_strided), K(softmax), K(softmax_grad),
     K(log_softmax), K(cross_entropy), K(cross_entropy_grad), K(normalize), K(normalize_grad),

@@ -112,23 +112,6 @@ POINTWISE(lstm_grad, 12,
           OUT(2, d_c * c * forget * (1 - forget)); OUT(3, d_h * squashed * out * (1 - out));
           OUT(4, d_c * forget))
 
-/* Updates the parameter from the gradient. In all updates s0 is the rate. */
-POINTWISE(sgd, 2, OUT(0, IN(0) - s0 * IN(1)))
-
-/* Updates (parameter, velocity). s1 is the momentum; s2 is not 0 for Nesterov's form. */
-POINTWISE(momentum, 3, vec g = IN(2); vec v = IN(1) * s1 + g;
-          OUT(0, IN(0) - s0 * (s2 != 0 ? g + v * s1 : v)); OUT(1, v))
-
-/* Updates (parameter, sum of squares). s1 is epsilon. */
-POINTWISE(adagrad, 3, vec g = IN(2); vec squares = IN(1) + g * g;
-          OUT(0, IN(0) - s0 * g / (vsqrt(squares) + s1)); OUT(1, squares))
-
-/* Updates (parameter, first moment, second moment) from the gradient.
-   The scalars are the corrected rate, beta1, beta2 and epsilon. */
-POINTWISE(adam, 4,
-          vec g = IN(3); vec m = IN(1) * s1 + g * (1 - s1); vec v = IN(2) * s2 + g * g * (1 - s2);
-          OUT(0, IN(0) - s0 * m / (vsqrt(v) + s3)); OUT(1, m); OUT(2, v))
-
 /* Zero with probability s0, else s1. Operand 1 holds a uint64 key for each line. */
 typedef uint32_t draws __attribute__((vector_size(4 * LANES)));
 INLINE vec uniform(uint64_t key, ptrdiff_t column) {

@@ -21,6 +21,9 @@ from fluidc.ops.values import Array, SelectedRows, Shape
 
 Tensor = Array | SelectedRows
 
+# Below this, squares that are too small for float32 could matter to a norm.
+_SMALLEST_NORM = 1e-12
+
 
 def _same_kind_spec(x: Spec) -> Spec:
     return Spec(x.shape, type=x.type)
@@ -191,7 +194,10 @@ def clip_rows(x: Term, *, min: float, max: float) -> Term:
 def _norm(x: Array) -> float:
     if x.dtype.kind != "f":
         raise ValueError(f"expected floating-point numbers, but got {x.dtype}")
-    return math.sqrt(np.square(x, dtype=np.float64).sum())
+    if dense.is_compiled_dtype(x) and _SMALLEST_NORM < (norm := updates.norm([x])) < math.inf:
+        return norm
+    # The squares may have overflowed or vanished in the tensor's own precision.
+    return updates.norm([x.astype(np.float64, copy=False)])
 
 
 def _clip_by_norm_spec(x: Spec, *, max_norm: float) -> Spec:

@@ -39,14 +39,11 @@ def join_rows(merged: Gradient, values: Array) -> Gradient:
 @operator("clip_by_global_norm", "X*", "Out*", infer=like_each)
 def clip_by_global_norm(x: list[Gradient], *, max_norm: float) -> list[Gradient]:
     parts = list(map(split_rows.compute, x))
-    norm = updates.norm([values for _, values in parts])
+    merged, values = [part[0] for part in parts], [part[1] for part in parts]
+    norm = updates.norm(values)
     if norm <= max_norm:
-        return [merged for merged, _ in parts]
-    scalars = (max_norm / norm, 0.0)
-    return [
-        join_rows.compute(merged, rowwise.elementwise("scale", (values,), scalars))
-        for merged, values in parts
-    ]
+        return merged
+    return list(map(join_rows.compute, merged, updates.scaled(values, max_norm / norm)))
 
 
 @operator("weight_decay", "X Grad")

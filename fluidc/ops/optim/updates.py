@@ -1,15 +1,14 @@
 """The optimizers' steps. Every slot is a list, so that one operator can step a whole model.
 
-The common ones are compiled. The others give NumPy equations for one parameter to `_step`.
+The equations are in `_kernels/c/updates.h`. Only SGD, Adagrad and lazy Adam skip the rows that a
+sparse gradient lacks; the others take those rows for zeros.
 """
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from fluidc._kernels.updates import norm, update
-from fluidc.ops.optim.gradient_edits import Gradient, dense_gradient
+from fluidc._kernels import updates
+from fluidc._kernels.updates import update
+from fluidc.ops.optim.gradient_edits import Gradient
 from fluidc.ops.registry import Function, OpDef, operator
 from fluidc.ops.values import Array, describe
 
@@ -29,35 +28,6 @@ def _number(array: Array, what: str) -> float:
     if array.size != 1 or array.dtype.kind != "f":
         raise ValueError(f"{what} must be one float32 or float64, but is {describe(array)}")
     return float(array.item())
-
-
-def _step(
-    rule: Callable[..., tuple[Any, ...]],
-    states: States,
-    grad: list[Gradient],
-    learning_rate: Arrays,
-    powers: States = (),
-) -> States:
-    """Overwrite the states and powers with `rule(*states, *powers, gradient, rate)`."""
-    changes: list[tuple[Array, Any]] = []
-    for given, rate, *old in zip(grad, learning_rate, *states, *powers, strict=True):
-        gradient, param, tensors = dense_gradient.compute(given), old[0], old[: len(states)]
-        for what, other in (("gradient", gradient), *(("state", state) for state in tensors)):
-            if other.shape != param.shape or other.dtype != param.dtype or other.dtype.kind != "f":
-                raise ValueError(
-                    f"a parameter is {describe(param)}, but its {what} is {describe(other)}"
-                )
-        numbers = [_number(power, "a power of beta") for power in old[len(states) :]]
-        new = rule(*tensors, *numbers, gradient, _number(rate, "the learning rate"))
-        changes += zip(old, new, strict=True)
-    for target, values in changes:
-        target[...] = values
-    return *states, *powers
-
-
-def _blend(old: Array, new: Array, keep: float) -> Array:
-    kept = old.dtype.type(keep)
-    return kept * old + (1 - kept) * new
 
 
 @_optimizer("sgd")
@@ -125,11 +95,9 @@ def adamax(
     beta2: float,
     epsilon: float,
 ) -> States:
-    def rule(p: Array, m: Array, u: Array, power: float, g: Array, rate: float) -> tuple[Any, ...]:
-        m, u = _blend(m, g, beta1), np.maximum(np.abs(g), beta2 * u + epsilon)
-        return p - rate * m / ((1 - power) * u), m, u, power * beta1
-
-    return _step(rule, (param, moment, inf_norm), grad, learning_rate, (beta1_pow,))
+    states, settings = (param, moment, inf_norm), (beta1, beta2, epsilon)
+    update("adamax", states, grad, learning_rate, settings, lazy=False, powers=(beta1_pow,))
+    return *states, beta1_pow
 
 
 @_optimizer("adadelta", "AvgSquaredGrad AvgSquaredUpdate")
@@ -143,14 +111,9 @@ def adadelta(
     rho: float,
     epsilon: float,
 ) -> States:
-    def rule(p: Array, squares: Array, moves: Array, g: Array, _: float) -> tuple[Array, ...]:
-        squares = _blend(squares, g * g, rho)
-        scaled = g / np.sqrt(squares + epsilon)
-        moves = _blend(moves, (moves + epsilon) * scaled * scaled, rho)
-        # The paper steps with the old average of moves; Fluid steps with the new one.
-        return p - np.sqrt(moves + epsilon) * scaled, squares, moves
-
-    return _step(rule, (param, avg_squared_grad, avg_squared_update), grad, learning_rate)
+    states = param, avg_squared_grad, avg_squared_update
+    update("adadelta", states, grad, learning_rate, (rho, epsilon), lazy=False)
+    return states
 
 
 @_optimizer("decayed_adagrad", "Moment")
@@ -163,11 +126,8 @@ def decayed_adagrad(
     decay: float,
     epsilon: float,
 ) -> States:
-    def rule(p: Array, squares: Array, g: Array, rate: float) -> tuple[Array, ...]:
-        squares = _blend(squares, g * g, decay)
-        return p - rate * g / (np.sqrt(squares) + epsilon), squares
-
-    return _step(rule, (param, moment), grad, learning_rate)
+    update("decayed_adagrad", (param, moment), grad, learning_rate, (decay, epsilon), lazy=False)
+    return param, moment
 
 
 @_optimizer("rmsprop", "Moment MeanSquare MeanGrad")
@@ -184,17 +144,10 @@ def rmsprop(
     momentum: float,
     centered: bool,
 ) -> States:
-    def rule(
-        p: Array, move: Array, squares: Array, mean: Array, g: Array, rate: float
-    ) -> tuple[Array, ...]:
-        spread = squares = _blend(squares, g * g, decay)
-        if centered:
-            mean = _blend(mean, g, decay)
-            spread = squares - mean * mean
-        move = momentum * move + rate * g / np.sqrt(spread + epsilon)
-        return p - move, move, squares, mean
-
-    return _step(rule, (param, moment, mean_square, mean_grad), grad, learning_rate)
+    kernel = "centered_rmsprop" if centered else "rmsprop"
+    states = param, moment, mean_square, mean_grad
+    update(kernel, states, grad, learning_rate, (decay, epsilon, momentum), lazy=False)
+    return states
 
 
 @_optimizer("lamb", "Moment1 Moment2")
@@ -210,13 +163,8 @@ def lamb(
     epsilon: float,
     weight_decay: float,
 ) -> States:
-    def rule(p: Array, m: Array, v: Array, g: Array, rate: float) -> tuple[Array, ...]:
-        m, v = _blend(m, g, beta1), _blend(v, g * g, beta2)
-        move = m / (np.sqrt(v) + epsilon) + weight_decay * p
-        size, stride = norm([p]), norm([move])
-        return p - (rate * size / stride if size > 0 and stride > 0 else rate) * move, m, v
-
-    return _step(rule, (param, moment1, moment2), grad, learning_rate)
+    updates.lamb(param, moment1, moment2, grad, learning_rate, beta1, beta2, epsilon, weight_decay)
+    return param, moment1, moment2
 
 
 @_optimizer("lars_momentum", "Velocity")
@@ -230,14 +178,8 @@ def lars_momentum(
     lars_coeff: float,
     lars_weight_decay: float,
 ) -> States:
-    def rule(p: Array, v: Array, g: Array, rate: float) -> tuple[Array, ...]:
-        size, slope = norm([p]), norm([g])
-        if size > 0 and slope > 0:
-            rate *= lars_coeff * size / (slope + lars_weight_decay * size)
-        v = mu * v + rate * (g + lars_weight_decay * p)
-        return p - v, v
-
-    return _step(rule, (param, velocity), grad, learning_rate)
+    updates.lars_momentum(param, velocity, grad, learning_rate, mu, lars_coeff, lars_weight_decay)
+    return param, velocity
 
 
 @_optimizer("ftrl", "SquaredAccumulator LinearAccumulator")
@@ -252,11 +194,6 @@ def ftrl(
     l2: float,
     lr_power: float,
 ) -> States:
-    def rule(p: Array, old: Array, linear: Array, g: Array, rate: float) -> tuple[Array, ...]:
-        squares = old + g * g
-        inertia = squares**-lr_power
-        linear = linear + g - (inertia - old**-lr_power) / rate * p
-        shrunk = (l1 * np.sign(linear) - linear) / (inertia / rate + 2 * l2)
-        return np.where(np.abs(linear) <= l1, 0, shrunk), squares, linear
-
-    return _step(rule, (param, squared_accumulator, linear_accumulator), grad, learning_rate)
+    states = param, squared_accumulator, linear_accumulator
+    update("ftrl", states, grad, learning_rate, (l1, l2, lr_power), lazy=False)
+    return states

@@ -57,3 +57,20 @@ def test_sparse_step(measure, name, rows):
     )
     feed = {"ids": np.random.default_rng(0).integers(0, rows, 1000)}
     assert np.isfinite(measure(training_step(layers.mean(layers.fc(words, 8)), optimizer, feed)))
+
+
+@pytest.mark.benchmark(group="sparse updates")
+@pytest.mark.parametrize("rows", [10_000, 1_000_000])
+@pytest.mark.parametrize("clipped", [False, True], ids=["plain", "clipped"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam"])
+def test_dense_table_read_three_times(measure, name, clipped, rows):
+    rng = np.random.default_rng(0)
+    feed = {ids: rng.integers(0, rows, 1000) for ids in ("before", "word", "after")}
+    words = [
+        fluid.embedding(fluid.data(ids, [-1], "int64"), [rows, 32], param_attr="table")
+        for ids in feed
+    ]
+    clip = fluid.clip.GradientClipByGlobalNorm(0.01) if clipped else None
+    optimizer = getattr(fluid.optimizer, name)(0.1, grad_clip=clip)
+    loss = layers.mean(layers.fc(layers.concat(words, 1), 8))
+    assert np.isfinite(measure(training_step(loss, optimizer, feed)))

@@ -70,7 +70,6 @@ def test_patches(thread_count, seed):
     d = random_gradient(rng, found)
     d_taps = np.moveaxis(d.reshape(expected.shape), 3, 5).reshape(taps.shape)
     assert_array_equal(windows.patches_grad(d, *slides, groups), folded(d_taps, slides))
-    assert windows.contiguous(x).flags.c_contiguous
 
 
 @given(SEEDS)
@@ -119,8 +118,8 @@ REFUSALS = {
     "must be positive": lambda: windows.max_pool(IMAGE, PAIRS._replace(stride=0), PAIRS),
     "must be in": lambda: windows.max_pool(IMAGE, PAIRS._replace(before=2**62), PAIRS),
     "may have up to": lambda: windows.max_pool(IMAGE, *[PAIRS._replace(window=2**16)] * 2),
-    "4 axes": lambda: windows.contiguous(IMAGE[0]),
-    "float32 or float64": lambda: windows.contiguous(IMAGE.astype(int)),
+    "4 axes": lambda: windows.patches(IMAGE[0], PAIRS, PAIRS),
+    "float32 or float64": lambda: windows.patches(IMAGE.astype(int), PAIRS, PAIRS),
     "int32": lambda: windows.max_pool_grad(IMAGE[:, :2, :2], IMAGE, PAIRS, PAIRS),
 }
 

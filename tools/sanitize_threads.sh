@@ -31,7 +31,7 @@ x = np.ones((64, 256), "float32")
 overlapping_rows = np.lib.stride_tricks.as_strided(np.empty(512, "float32"), x.shape, (4, 4))
 rowwise.apply("softmax", (overlapping_rows, x))
 PYTHON
-grep -q "ThreadSanitizer: data race" "$work/race" ||
+grep -q "SUMMARY: ThreadSanitizer: data race .*_kernels/c/" "$work/race" ||
     fail "a deliberate race went unnoticed: $(cat "$work/race")"
 
 (($#)) || set -- tests/rows/test_compiled_loops.py -k many_threads

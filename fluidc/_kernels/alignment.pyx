@@ -1,7 +1,7 @@
 """Aligning two sequences: connectionist temporal classification (CTC) and edit distance."""
 
 cimport numpy as cnp
-from libc.math cimport INFINITY, exp, log1p
+from libc.math cimport exp, log
 from libc.stdint cimport int64_t
 
 from fluidc._kernels.ragged cimport (
@@ -11,6 +11,8 @@ from fluidc._kernels.ragged cimport (
 from fluidc._kernels.threads cimport parallel_for, parts_for
 
 import numpy as np
+
+from fluidc._kernels.rowwise import elementwise
 
 cnp.import_array()
 
@@ -23,7 +25,7 @@ cdef struct Ctc:
     void *log_probs
     void *gradient  # holds the probabilities at first; NULL if it is not wanted
     double *losses
-    double *scratch
+    char *scratch
 
 
 # A target with blanks around each label: state 2k + 1 is label k, and even states are blanks.
@@ -43,59 +45,107 @@ cdef inline bint skips_blank(States states, Py_ssize_t s) noexcept nogil:
     return class_of(states, s) != states.blank and class_of(states, s) != class_of(states, s - 2)
 
 
-cdef inline double log_add(double a, double b) noexcept nogil:
-    if a < b:
+# `fraction * TINY ** scale`: a probability that cannot underflow, and adds without a logarithm.
+cdef struct Chance:
+    double fraction
+    int64_t scale
+
+cdef double TINY = 2.0 ** -256, LOG_TINY = log(TINY)
+cdef Chance CERTAIN = Chance(1, 0), NEVER = Chance(0, <int64_t>1 << 60)
+
+
+cdef inline Chance chance_of(double log_chance) noexcept nogil:
+    if log_chance < LOG_TINY * 1e9:
+        return NEVER
+    cdef int64_t scale = <int64_t>(log_chance / LOG_TINY) if log_chance < LOG_TINY else 0
+    return Chance(exp(log_chance - scale * LOG_TINY), scale)
+
+
+cdef inline Chance either(Chance a, Chance b) noexcept nogil:
+    if a.scale == b.scale:
+        return Chance(a.fraction + b.fraction, a.scale)
+    if a.scale > b.scale:
         a, b = b, a
-    return a if b == -INFINITY else a + log1p(exp(b - a))
+    return Chance(a.fraction + b.fraction * (TINY if b.scale == a.scale + 1 else 0), a.scale)
 
 
-cdef double ctc_forward(
-    double *alpha, const real *log_probs, Py_ssize_t frames, Py_ssize_t classes, States states
+cdef inline Chance both(Chance a, Chance b) noexcept nogil:
+    """Its fraction stays between TINY and a little above 1."""
+    cdef Chance c = Chance(a.fraction * b.fraction, a.scale + b.scale)
+    if c.fraction < TINY:
+        return Chance(c.fraction / TINY, c.scale + 1) if c.fraction else NEVER
+    if c.fraction > 1 and c.scale:
+        return Chance(c.fraction * TINY, c.scale - 1)
+    return c
+
+
+cdef inline double quotient(Chance part, Chance whole) noexcept nogil:
+    cdef double ratio = part.fraction / whole.fraction
+    cdef int64_t behind = part.scale - whole.scale
+    return ratio if behind == 0 else ratio / TINY if behind < 0 else ratio * TINY * (behind == 1)
+
+
+# Each has `[frames, states]` chances: of the state's class, and of all paths up to the state.
+cdef struct Trellis:
+    Chance *emitted
+    Chance *alpha
+
+
+cdef Chance ctc_forward(
+    Trellis trellis, const real *log_probs, Py_ssize_t frames, Py_ssize_t classes, States states
 ) noexcept nogil:
-    """Fill `alpha[frame, state]`, and return the log-likelihood of the target."""
+    """Fill the trellis, and return the likelihood of the target."""
     cdef Py_ssize_t t, s, n = states.count
-    cdef double total
-    for s in range(n):
-        alpha[s] = log_probs[class_of(states, s)] if s < 2 else -INFINITY
-    for t in range(1, frames):
+    cdef Chance *alpha = trellis.alpha
+    cdef Chance *emitted = trellis.emitted
+    cdef Chance total, blank
+    for t in range(frames):
+        blank = chance_of(log_probs[states.blank])
         for s in range(n):
-            total = log_add(alpha[s], alpha[s - 1]) if s else alpha[s]
-            if skips_blank(states, s):
-                total = log_add(total, alpha[s - 2])
-            alpha[n + s] = total + log_probs[t * classes + class_of(states, s)]
-        alpha += n
-    return log_add(alpha[n - 1], alpha[n - 2]) if n > 1 else alpha[0]
+            emitted[s] = chance_of(log_probs[states.labels[s // 2]]) if s % 2 else blank
+        for s in range(n):
+            if t == 0:
+                total = CERTAIN if s < 2 else NEVER
+            else:
+                total = either(alpha[s - n], alpha[s - n - 1]) if s else alpha[s - n]
+                if skips_blank(states, s):
+                    total = either(total, alpha[s - n - 2])
+            alpha[s] = both(total, emitted[s])
+        alpha, emitted, log_probs = alpha + n, emitted + n, log_probs + classes
+    alpha -= n
+    return either(alpha[n - 1], alpha[n - 2]) if n > 1 else alpha[0]
 
 
 cdef void ctc_backward(
-    real *gradient, double *alpha, const real *log_probs, Py_ssize_t frames, Py_ssize_t classes,
-    States states, double likelihood,
+    real *gradient, Trellis trellis, Py_ssize_t frames, Py_ssize_t classes, States states,
+    Chance likelihood,
 ) noexcept nogil:
     """Subtract from `gradient` how likely each state is at each frame, given the target."""
-    cdef Py_ssize_t t, s, column, n = states.count
-    cdef double *beta = alpha + frames * n
+    cdef Py_ssize_t t, s, n = states.count
+    cdef Chance *beta = trellis.alpha + frames * n
+    cdef Chance passing
     for s in range(n):
-        beta[s] = 0 if s >= n - 2 else -INFINITY
+        beta[s] = CERTAIN if s >= n - 2 else NEVER
     for t in range(frames - 1, -1, -1):
         for s in range(n):
-            column = t * classes + class_of(states, s)
-            gradient[column] -= exp(alpha[t * n + s] + beta[s] - likelihood)
-            beta[s] += log_probs[column]
+            passing = both(trellis.alpha[t * n + s], beta[s])
+            gradient[t * classes + class_of(states, s)] -= quotient(passing, likelihood)
+            beta[s] = both(beta[s], trellis.emitted[t * n + s])
         for s in range(n - 1):
-            beta[s] = log_add(beta[s], beta[s + 1])
+            beta[s] = either(beta[s], beta[s + 1])
             if skips_blank(states, s + 2):
-                beta[s] = log_add(beta[s], beta[s + 2])
+                beta[s] = either(beta[s], beta[s + 2])
 
 
 cdef double ctc_sequence(
-    Ctc *job, const real *log_probs, Py_ssize_t i, double *alpha
+    Ctc *job, const real *log_probs, Py_ssize_t i, Trellis trellis
 ) noexcept nogil:
     cdef Py_ssize_t k, classes = job.classes, begin = job.frames.offsets[i]
     cdef Py_ssize_t frames = job.frames.offsets[i + 1] - begin
     cdef Py_ssize_t length = job.targets.offsets[i + 1] - job.targets.offsets[i], repeats = 0
     cdef States states = States(job.labels + job.targets.offsets[i], 2 * length + 1, job.blank)
     cdef real *gradient = <real *>job.gradient + begin * classes if job.gradient else NULL
-    cdef double likelihood
+    cdef Chance likelihood
     for k in range(1, length):
         repeats += states.labels[k] == states.labels[k - 1]
     if frames == 0 or frames < length + repeats:
@@ -103,22 +153,23 @@ cdef double ctc_sequence(
             gradient[k] = 0
         return 0
     log_probs += begin * classes
-    likelihood = ctc_forward(alpha, log_probs, frames, classes, states)
+    likelihood = ctc_forward(trellis, log_probs, frames, classes, states)
     if gradient:
-        ctc_backward(gradient, alpha, log_probs, frames, classes, states, likelihood)
-    return -likelihood
+        ctc_backward(gradient, trellis, frames, classes, states, likelihood)
+    return -log(likelihood.fraction) - likelihood.scale * LOG_TINY
 
 
 cdef void ctc_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef Ctc *job = <Ctc *>shared
     cdef Sequences batch = job.frames
-    cdef double *alpha = job.scratch + part * job.scratch_size
+    cdef Chance *own = <Chance *>job.scratch + 2 * part * job.scratch_size
+    cdef Trellis trellis = Trellis(own, own + job.scratch_size)
     cdef Py_ssize_t i
     for i in range(first_sequence(batch, part, parts), first_sequence(batch, part + 1, parts)):
         if job.is_double:
-            job.losses[i] = ctc_sequence(job, <double *>job.log_probs, i, alpha)
+            job.losses[i] = ctc_sequence(job, <double *>job.log_probs, i, trellis)
         else:
-            job.losses[i] = ctc_sequence(job, <float *>job.log_probs, i, alpha)
+            job.losses[i] = ctc_sequence(job, <float *>job.log_probs, i, trellis)
 
 
 cdef int check_pairs(Sequences first, Sequences second) except -1:
@@ -147,14 +198,14 @@ def ctc(
     check_pairs(job.frames, job.targets)
     cells = (np.diff(frame_offsets) + 1) * (2 * np.diff(label_offsets) + 1)
     job.scratch_size = cells.max(initial=0)
-    cdef Py_ssize_t parts = parts_for(20 * cells.sum(), job.frames.count)
-    cdef cnp.ndarray scratch = np.empty((parts, job.scratch_size))
+    cdef Py_ssize_t parts = parts_for(10 * cells.sum(), job.frames.count)
+    cdef cnp.ndarray scratch = np.empty((parts, 2, job.scratch_size, sizeof(Chance)), np.uint8)
     cdef cnp.ndarray losses = np.empty(job.frames.count)
-    cdef cnp.ndarray gradient = np.exp(log_probs) if with_gradient else None
+    cdef cnp.ndarray gradient = elementwise("exp", (log_probs,)) if with_gradient else None
     job.is_double = cnp.PyArray_TYPE(log_probs) == cnp.NPY_DOUBLE
     job.log_probs, job.labels = cnp.PyArray_DATA(log_probs), integers(targets)
     job.gradient = cnp.PyArray_DATA(gradient) if with_gradient else NULL
-    job.losses, job.scratch = doubles(losses), doubles(scratch)
+    job.losses, job.scratch = doubles(losses), <char *>cnp.PyArray_DATA(scratch)
     with nogil:
         parallel_for(ctc_part, &job, parts)
     return losses.astype(log_probs.dtype, copy=False), gradient

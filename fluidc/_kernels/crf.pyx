@@ -10,6 +10,8 @@ from libc.math cimport INFINITY, exp, log
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
+from fluidc._kernels.dispatch cimport fc_product
+from fluidc._kernels.gemm cimport Prepared, Weights, multiply
 from fluidc._kernels.ragged cimport (
     Sequences, as_integers, as_reals, check_range, checked_sequences, doubles, first_sequence,
     integers, longest, real, shaped,
@@ -17,6 +19,8 @@ from fluidc._kernels.ragged cimport (
 from fluidc._kernels.threads cimport parallel_for, parts_for
 
 import numpy as np
+
+from fluidc._kernels import gemm
 
 cnp.import_array()
 
@@ -150,11 +154,12 @@ cdef struct Chain:
     const double *weights
     const int64_t *labels
     # exp(transition weights - shift): [from, to] going forwards, and [to, from] going back.
-    const double *factors
+    Weights factors
     double shift
     double *trellis
     double *costs  # going back, their gradients
     double *d_emission
+    double *ratios  # each marginal over its inflow
     double *d_weights  # [parts, tags + 2, tags], with the transitions as [to, from]
 
 
@@ -171,20 +176,25 @@ cdef double log_sum(
     return top + log(total)
 
 
+cdef void times_factors(const Chain *job, double *out, const double *row) noexcept nogil:
+    cdef fc_product p
+    memset(&p, 0, sizeof(p))
+    p.m, p.a, p.c, p.b_is_cached = 1, <const char *>row, <char *>out, True
+    p.a_row, p.a_col, p.c_row = job.tags, 1, job.tags
+    multiply(p, &job.factors, 1)
+
+
 cdef void advance(const Chain *job, double *row, const double *x) noexcept nogil:
     """Fill a token's part of the trellis from that of the token before it."""
     cdef Py_ssize_t n = job.tags, i, j
     cdef double *before = row - TRELLIS_ROWS * n
     cdef double *inflow = row + INFLOW * n
-    cdef const double *factors = job.factors
-    cdef double alpha, top = -INFINITY
+    cdef double top = -INFINITY
     for i in range(n):
         top = larger(before[i], top)
-    memset(inflow, 0, n * sizeof(double))
     for i in range(n):
-        before[ALPHA * n + i] = alpha = exp(before[i] - top)
-        for j in range(n):
-            inflow[j] += alpha * factors[i * n + j]
+        before[ALPHA * n + i] = exp(before[i] - top)
+    times_factors(job, inflow, before + ALPHA * n)
     for j in range(n):
         if inflow[j] >= SMALLEST_INFLOW:
             row[j] = x[j] + top + job.shift + log(inflow[j])
@@ -205,6 +215,7 @@ cdef double sequence_cost(const Chain *job, Py_ssize_t begin, Py_ssize_t end) no
         row += TRELLIS_ROWS * n
         advance(job, row, x + t * n)
         labelled += weights[(2 + labels[t - 1]) * n + labels[t]] + x[t * n + labels[t]]
+    memset(row + ALPHA * n, 0, n * sizeof(double))
     return log_sum(row, weights + n, 1, n) - (labelled + weights[n + labels[end - 1]])
 
 
@@ -221,22 +232,21 @@ cdef void spread_exactly(
         d_moves[i] += term
 
 
-cdef void retreat(const Chain *job, const double *row, double *d_x, double *d_moves) noexcept nogil:
-    """The reverse of `advance`: hand each tag's marginal, in `d_x`, to the tags before it."""
+cdef void retreat(const Chain *job, Py_ssize_t t, double *d_moves) noexcept nogil:
+    """The reverse of `advance`: hand each tag's marginal at token t to the tags before it."""
     cdef Py_ssize_t n = job.tags, i, j
-    cdef const double *before = row - TRELLIS_ROWS * n
-    cdef const double *factors = job.factors
-    cdef double *d_before = d_x - n
-    cdef double ratio, term
+    cdef const double *before = job.trellis + (t - 1) * TRELLIS_ROWS * n
+    cdef const double *inflow = before + (TRELLIS_ROWS + INFLOW) * n
+    cdef double *d_x = job.d_emission + t * n
+    cdef double *ratios = job.ratios + t * n
     for j in range(n):
-        if row[INFLOW * n + j] >= SMALLEST_INFLOW:
-            ratio = d_x[j] / row[INFLOW * n + j]
-            for i in range(n):
-                term = before[ALPHA * n + i] * factors[j * n + i] * ratio
-                d_before[i] += term
-                d_moves[j * n + i] += term
-        elif d_x[j] != 0:
-            spread_exactly(d_before, d_moves + j * n, d_x[j], before, job.weights + 2 * n + j, n, n)
+        ratios[j] = d_x[j] / inflow[j] if inflow[j] >= SMALLEST_INFLOW else 0
+    times_factors(job, d_x - n, ratios)
+    for i in range(n):
+        d_x[i - n] *= before[ALPHA * n + i]
+    for j in range(n):
+        if not inflow[j] >= SMALLEST_INFLOW and d_x[j] != 0:
+            spread_exactly(d_x - n, d_moves + j * n, d_x[j], before, job.weights + 2 * n + j, n, n)
 
 
 cdef void sequence_grad(
@@ -246,14 +256,14 @@ cdef void sequence_grad(
     cdef const int64_t *labels = job.labels
     cdef const double *row = job.trellis + (end - 1) * TRELLIS_ROWS * n
     cdef double *d_x = job.d_emission
-    memset(d_x + begin * n, 0, (end - begin) * n * sizeof(double))
+    memset(d_x + (end - 1) * n, 0, n * sizeof(double))
+    memset(job.ratios + begin * n, 0, n * sizeof(double))
     spread_exactly(d_x + (end - 1) * n, d_weights + n, d_cost, row, job.weights + n, 1, n)
     d_weights[n + labels[end - 1]] -= d_cost
     for t in range(end - 1, begin, -1):
-        retreat(job, row, d_x + t * n, d_weights + 2 * n)
+        retreat(job, t, d_weights + 2 * n)
         d_weights[(2 + labels[t]) * n + labels[t - 1]] -= d_cost
         d_x[t * n + labels[t]] -= d_cost
-        row -= TRELLIS_ROWS * n
     d_x[begin * n + labels[begin]] -= d_cost
     for j in range(n):
         d_weights[j] += d_x[begin * n + j]
@@ -295,9 +305,10 @@ cdef class Likelihood:
         self.trellis = np.empty((tokens, TRELLIS_ROWS, n))
         cdef cnp.ndarray costs = np.empty(job.sequences.count)
         job.emission, job.weights = doubles(self.emission), doubles(self.weights)
-        job.labels, job.factors = integers(self.labels), doubles(self.factors)
+        cdef Prepared factors = Prepared(self.factors)
+        job.labels, job.factors = integers(self.labels), factors.weights
         job.trellis, job.costs = doubles(self.trellis), doubles(costs)
-        self.parts = parts_for(tokens * n * (8 + 0.2 * n), job.sequences.count)
+        self.parts = parts_for(tokens * n * (8 + 0.05 * n), job.sequences.count)
         with nogil:
             parallel_for(chain_part, job, self.parts)
         self.costs = costs.astype(emission.dtype, copy=False)
@@ -306,13 +317,16 @@ cdef class Likelihood:
         """The gradients of `sum(costs * d_costs)` in the emissions and the weights."""
         cdef Chain job = self.job
         cdef cnp.ndarray seeds = shaped(np.array(d_costs, np.float64), (job.sequences.count,))
-        cdef cnp.ndarray factors = self.factors.T.copy()
+        cdef Prepared factors = Prepared(self.factors.T)
         cdef cnp.ndarray d_emission = np.empty((len(self.emission), job.tags))
+        cdef cnp.ndarray ratios = np.empty((len(self.emission), job.tags))
         cdef cnp.ndarray shares = np.zeros((self.parts, job.tags + 2, job.tags))
-        job.costs, job.factors = doubles(seeds), doubles(factors)
+        job.costs, job.factors, job.ratios = doubles(seeds), factors.weights, doubles(ratios)
         job.d_emission, job.d_weights = doubles(d_emission), doubles(shares)
         with nogil:
             parallel_for(chain_part, &job, self.parts)
         total, dtype = shares.sum(0), self.costs.dtype
-        d_weights = np.concatenate([total[:2], total[2:].T], dtype=dtype)
+        # Each token's ratios meet the alphas of the token before it.
+        pairs = gemm.product(self.trellis[: len(ratios) - 1, ALPHA].T, ratios[1:])
+        d_weights = np.concatenate([total[:2], total[2:].T + pairs * self.factors], dtype=dtype)
         return d_emission.astype(dtype, copy=False), d_weights

@@ -17,6 +17,7 @@ _LARGEST_BATCHED_FACTOR = 1 << 16
 # From here on, packing a weight in passing costs a product less than storing it packed does.
 _MANY_ROWS = 256
 _BLOCKS = 32
+_SAMPLED_ROWS, _SPARSE_ONE_IN = 128, 12
 
 
 def is_compiled_dtype(x: Array) -> bool:
@@ -27,6 +28,19 @@ def product(a: Array, b: Array, addend: Array | None = None) -> Array:
     """`a @ b + addend` for matrices. If `b` is a parameter, it is packed once for all calls."""
     is_worth_keeping = len(a) < _MANY_ROWS and weights.is_held(b)
     return gemm.product(a, weights.prepared(b) if is_worth_keeping else b, addend)
+
+
+def is_mostly_zeros(a: Array) -> bool:
+    """Judged by some rows from all over it."""
+    sample = a[:: len(a) // _SAMPLED_ROWS | 1]
+    return np.count_nonzero(sample != 0) * _SPARSE_ONE_IN < sample.size
+
+
+def sparse_product(a: Array, b: Array) -> Array:
+    """`a @ b`, at the cost of the elements of `a` that are not 0. `b` must be finite."""
+    out = np.empty((len(a), 1, b.shape[1]), a.dtype)
+    rowwise.apply("sparse_matmul", (out, a[:, None], copies.contiguous(b)[None]), (len(b),))
+    return out[:, 0]
 
 
 def batched_product(a: Array, b: Array, alpha: float = 1.0) -> Array:

@@ -42,7 +42,7 @@ cdef extern from "kernels.h" nogil:
         bint b_is_cached, last_panel_first
 
     ctypedef struct fc_kernels:
-        ptrdiff_t itemsize, panel, large_scratch
+        ptrdiff_t itemsize, panel
         double multiply_add_time, weight_time, element_time
         double (*multiply_adds)(ptrdiff_t, double, double) noexcept nogil
         void (*pack)(char *, const char *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
@@ -50,6 +50,7 @@ cdef extern from "kernels.h" nogil:
         void (*multiply_large)(
             const fc_product *, ptrdiff_t, ptrdiff_t, ptrdiff_t, char *
         ) noexcept nogil
+        ptrdiff_t (*large_scratch)(ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         const fc_named_kernel *row_kernels
 
 cdef const fc_kernels *kernels_for(cnp.ndarray array) except NULL

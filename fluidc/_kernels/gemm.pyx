@@ -141,6 +141,7 @@ cdef struct Job:
     ptrdiff_t column_parts
     # Where each part packs its blocks; NULL if b is ready as it is.
     char *scratch
+    ptrdiff_t scratch_size
 
 
 cdef inline double time_for(ptrdiff_t m, const Weights *b) noexcept nogil:
@@ -217,7 +218,7 @@ cdef void multiply_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcep
     if job.scratch:
         job.weights.kernels.multiply_large(
             cells, job.count, job.weights.row, job.weights.col,
-            job.scratch + part * job.weights.kernels.large_scratch,
+            job.scratch + part * job.scratch_size,
         )
 
 
@@ -292,7 +293,8 @@ cdef products(factors, b):
         return
     parts = split(&job, rows, parts_for(time_for(rows, weights), INT_MAX), not is_ready)
     if not is_ready and not weights.blas:
-        kept.append(new_bytes(parts * weights.kernels.large_scratch))
+        job.scratch_size = weights.kernels.large_scratch(rows, weights.n, weights.k)
+        kept.append(new_bytes(parts * job.scratch_size))
         job.scratch = <char *>cnp.PyArray_DATA(kept[job.count])
     with nogil:
         parallel_for(multiply_part, &job, parts)

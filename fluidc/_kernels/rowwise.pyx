@@ -109,7 +109,7 @@ def apply(str name, tuple operands, tuple scalars=()):
     cdef ptrdiff_t[3] sizes = [1, 1, 1], strides
     cdef ptrdiff_t size
     cdef int k, axis, rank, place
-    cdef bint is_product = name == "matmul"
+    cdef bint is_product = name in ("matmul", "sparse_matmul")
     for k in range(job.operands):
         array = <cnp.ndarray?>arrays[k]
         rank = cnp.PyArray_NDIM(array)

@@ -7,6 +7,7 @@ those parts depends on the load, and changes no result.
 import os
 
 from cython.parallel cimport prange
+from libc.math cimport log2
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 
@@ -181,12 +182,60 @@ cdef inline void count_threads(Py_ssize_t running) noexcept nogil:
         most_threads_run = running
 
 
+# Not 0 in a rehearsal: the threads that the next loop has. Then the cost of a meeting of two, and
+# the time that the threads would have saved so far, in nanoseconds.
+cdef Py_ssize_t rehearsed_threads = 0
+cdef double meeting_time, time_saved
+
+
+def rehearse(function, double meeting):
+    """Estimate the seconds that `function` would take if each thread had a core of its own.
+
+    Its parts run here, one by one, and each is booked on the thread that would be free first. A
+    loop on n threads costs `meeting * log2(n)` nanoseconds more. Nothing else may run meanwhile.
+    """
+    global rehearsed_threads, meeting_time, time_saved
+    rehearsed_threads, meeting_time, time_saved = thread_count, meeting, 0
+    cdef int64_t start = fc_now()
+    try:
+        function()
+    finally:
+        rehearsed_threads = 0
+    return (fc_now() - start - time_saved) / 1e9
+
+
+cdef inline double rehearsed_time() noexcept nogil:
+    return fc_now() - time_saved
+
+
+cdef void rehearse_loop(Loop *loop) noexcept nogil:
+    global rehearsed_threads, time_saved
+    cdef double busy[LARGEST_TEAM]
+    cdef double start = rehearsed_time(), begun, longest = 0
+    cdef Py_ssize_t part, i, idlest, available = rehearsed_threads
+    cdef Py_ssize_t threads = min(loop.parts, available)
+    rehearsed_threads = max(min(loop.threads, available) // loop.parts, 1)
+    for part in range(loop.parts):
+        idlest = part if part < threads else 0
+        for i in range(threads if part >= threads else 0):
+            idlest = i if busy[i] < busy[idlest] else idlest
+        begun = rehearsed_time()
+        loop.task(loop.job, part, loop.parts)
+        busy[idlest] = (busy[idlest] if part >= threads else 0) + rehearsed_time() - begun
+        longest = max(longest, busy[idlest])
+    rehearsed_threads = available
+    time_saved += rehearsed_time() - start - longest - meeting_time * log2(threads)
+
+
 cdef void run_loop(Loop *loop) noexcept nogil:
     cdef int64_t worked[LARGEST_TEAM]
     cdef int64_t start = fc_now(), longest = 0
     cdef uint64_t mode
     # Always the whole team: libgomp ends the threads that a smaller team leaves out.
     cdef Py_ssize_t thread, team = allowed_team()
+    if rehearsed_threads:
+        rehearse_loop(loop)
+        return
     loop.threads = min(loop.threads, team)
     if loop.threads < 2 or not fc_take_team(start, team):
         loop.untaken, loop.offers_help = 1, False

@@ -1,7 +1,14 @@
 """Merging the projection onto a vocabulary with its cross-entropy."""
 
 from fluidc.ir.dead_code import drop_dead_code
-from fluidc.ir.graph import Graph, Node, Value, changed_before_a_gradient, stopped_names
+from fluidc.ir.graph import (
+    Graph,
+    Node,
+    Value,
+    changed_before_a_gradient,
+    gradient_requests,
+    stopped_names,
+)
 from fluidc.ir.patterns import Match, Op, Var
 from fluidc.ir.rewriting import Nodes, Rule, rewrite
 
@@ -45,3 +52,35 @@ def fuse_vocabulary(graph: Graph) -> None:
     rewrite(nodes, [Rule(pattern, fused) for pattern in _PATTERNS])
     nodes.finish()
     drop_dead_code(graph)
+    for node in [node for node in graph.nodes if node.type == "fc_cross_entropy"]:
+        _give_mask(node, graph)
+
+
+def _give_mask(fused: Node, graph: Graph) -> None:
+    """If the loss is only multiplied by a constant, its rows of 0 need not be computed."""
+    readers, uses = graph.readers(), graph.use_counts()
+    chain, shape = [fused], []
+
+    def only_reader() -> Node | None:
+        result = chain[-1].writes[0]
+        return readers[result][0] if uses[result] == 1 == len(readers[result]) else None
+
+    if (node := only_reader()) and len(node.reads) == 1 and (shape := _new_shape(node)):
+        chain.append(node)
+    if (product := only_reader()) is None or product.type != "elementwise_mul":
+        return
+    (mask,) = (value for value in product.reads if value is not chain[-1].writes[0])
+    start, stop = graph.nodes.index(fused), graph.nodes.index(product)
+    is_constant = all(mask.name in node.attrs["stopped"] for node in gradient_requests(graph))
+    if not is_constant or any(node.overwritten for node in graph.nodes[start:stop]):
+        return
+    fused.inputs["Mask"], fused.attrs["masked_shape"] = [mask], shape
+    graph.nodes[start:stop] = [n for n in graph.nodes[start:stop] if n not in chain] + chain
+
+
+def _new_shape(node: Node) -> list[int]:
+    """As `reshape2` takes it; empty for any other operator."""
+    rank = len(node.reads[0].shape)
+    if node.type == "squeeze2" and rank > 1 and list(node.attrs["axes"]) in ([-1], [rank - 1]):
+        return [0] * (rank - 1)
+    return list(node.attrs["shape"]) if node.type == "reshape2" else []

@@ -63,11 +63,12 @@ def divide(
     budget = threads.count_parts(loops * total / 2, threads.MOST_THREADS) // loops
     if budget < 2:
         return 1, 1
-    # A call is split only into pieces that are worth handing over.
-    per_call = total / longest / max(costs.chains_per_step, 1)
+    calls = longest * max(costs.chains_per_step, 1)
     choices, parts = [], min(budget, sequences)
     while parts:
-        sharers = threads.count_parts(4 * per_call / parts, budget // parts)
+        # A call is split only into pieces that are worth handing over.
+        per_call = critical_path(costs, tokens, longest, parts, 1) / calls
+        sharers = threads.count_parts(4 * per_call, budget // parts)
         choices.append((critical_path(costs, tokens, longest, parts, sharers), parts, sharers))
         parts = min(parts - 1, budget // (budget // parts + 1))
     _, parts, sharers = min(choices)

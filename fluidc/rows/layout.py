@@ -30,6 +30,7 @@ from fluidc.ops.algebra.dimensions import frozen
 from fluidc.ops.algebra.steps import Key, Row, Step
 from fluidc.ops.algebra.terms import Region
 from fluidc.rows.calls import Call, calls_of
+from fluidc.rows.dots import with_dots
 from fluidc.rows.phases import IN_LOOP, phases_of
 from fluidc.rows.step_graph import StepGraph
 
@@ -76,8 +77,9 @@ class Layout:
     ) -> None:
         self.region, self._given = region, given or {}
         steps = graph.operations()
-        phases = phases_of(graph, steps) if region.is_loop else dict.fromkeys(steps, IN_LOOP)
         kept = [*kept, *(row for step in steps if step.type == "keep" for row in step.reads)]
+        steps = with_dots(steps, kept)
+        phases = phases_of(steps) if region.is_loop else dict.fromkeys(steps, IN_LOOP)
         # 1. Find the rows that are parts of others, and where in them.
         self._inside = _shared_memory(graph, steps)
         self._read_states_in_place(steps, phases, kept)

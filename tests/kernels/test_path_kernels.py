@@ -120,6 +120,31 @@ def test_ctc(frames, blank, dtype, rng):
     assert nothing is None and np.array_equal(alone, losses)
 
 
+@pytest.mark.parametrize("spread", [1, 30, 300])
+def test_ctc_of_long_and_unlikely_targets(spread):
+    rng, frames = np.random.default_rng(spread), 400
+    log_probs, labels = log_softmax(rng.normal(0, spread, (frames, 5)), 1), rng.integers(1, 5, 90)
+    classes = np.insert(np.zeros(91, int), range(1, 91), labels)
+    skips = np.where(classes[2:] != classes[:-2], 0, -np.inf)
+
+    def paths(emitted, skips):
+        rows = [np.r_[emitted[0, :2], np.full(179, -np.inf)]]
+        for row in emitted[1:]:
+            last = np.r_[-np.inf, -np.inf, rows[-1]]
+            rows.append(row + logsumexp([last[2:], last[1:-1], last[:-2] + np.r_[0, 0, skips]], 0))
+        return np.array(rows)
+
+    emitted = log_probs[:, classes]
+    alpha, beta = paths(emitted, skips), paths(emitted[::-1, ::-1], skips[::-1])[::-1, ::-1]
+    likelihood = logsumexp(alpha[-1, -2:])
+    visits = np.exp(alpha + beta - emitted - likelihood) @ np.eye(5)[classes]
+    loss, gradient = alignment.ctc(
+        log_probs, offsets_of([frames]), labels, offsets_of([90]), 0, True
+    )
+    np.testing.assert_allclose(loss, -likelihood, rtol=1e-12)
+    np.testing.assert_allclose(gradient, np.exp(log_probs) - visits, atol=1e-8)
+
+
 @functools.cache
 def levenshtein(a, b):
     if not a or not b:

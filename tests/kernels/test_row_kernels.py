@@ -157,6 +157,8 @@ ALONG_LINES = {
     "sum_squares": lambda x: along_lines(np.sum, x * x),
     "max_cols": lambda x: along_lines(np.max, x),
     "sum_mids": lambda x, *, s0: x.sum(1, keepdims=True) * s0,
+    "dot_cols": lambda x, y, *, s0: along_lines(np.sum, x * y) * s0,
+    "dot_mids": lambda x, scale, *, s0: (x * scale).sum(1, keepdims=True) * s0,
     "max_mids": lambda x: x.max(1, keepdims=True),
     "min_cols": lambda x: along_lines(np.min, x),
     "min_mids": lambda x: x.min(1, keepdims=True),
@@ -173,6 +175,7 @@ TWINS = {**POINTWISE, **UPDATES, **ALONG_LINES}
 TESTED_ALONE = {"fill", "dropout_mask", "matmul", "prod_cols", "cumsum", "copy_strided", "add_rows"}
 # These have their twins in test_update_kernels.py.
 TESTED_ALONE |= {"adamax", "adadelta", "decayed_adagrad", "rmsprop", "centered_rmsprop", "ftrl"}
+TESTED_ALONE |= {"sparse_matmul"}
 TESTED_ALONE |= {"lars_momentum", "lamb_moments", "lamb_squares", "lamb"}
 
 DTYPES = st.sampled_from(["float32", "float64"])
@@ -319,6 +322,20 @@ def test_matmul_adds_to_its_output(kernel_variant, shape, depth, dtype, orders):
     out = np.ones(shape, dtype)
     rowwise.apply("matmul", (out, a, b), (depth, 0.5, 1))
     np.testing.assert_array_equal(out, 1 + 0.5 * a @ b)
+
+
+@given(shape=SHAPES, depth=WIDTHS, dtype=DTYPES, order=st.sampled_from("CF"))
+def test_a_sparse_product(kernel_variant, thread_count, shape, depth, dtype, order):
+    rng = np.random.default_rng(depth)
+    a = (rng.integers(-4, 5, (shape[0], depth)) * (rng.random(depth) < 0.3)).astype(dtype, order)
+    b = rng.integers(-4, 5, (depth, shape[2])).astype(dtype, order)
+    np.testing.assert_array_equal(dense.sparse_product(a, b), a @ b)
+
+
+@given(mids=st.sampled_from([31, 32, 33, 100]), cols=WIDTHS, dtype=DTYPES)
+def test_sums_of_many_lines(kernel_variant, mids, cols, dtype):
+    for name in ("sum_mids", "dot_mids"):
+        check_applied(name, inputs_for(name, (2, mids, cols), dtype))
 
 
 def test_the_twin_that_a_primitive_declares_agrees_with_its_kernel():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fluidc._kernels import windows
+from fluidc._kernels import dense, windows
 from fluidc.ops import OPERATORS
 from fluidc.ops.nn.sliding import Slide
 
@@ -145,3 +145,18 @@ def test_a_pool_of_float16_stays_float16():
     x = np.float16([[[[1, 2]]]])
     out, _ = OPERATORS["pool2d"](x, pooling_type="max", ksize=(1, 1), paddings=(0, 0, 0, 1))
     assert_array_equal(out, np.float16([[[[1, 2, np.finfo(np.float16).min]]]]), strict=True)
+
+
+@pytest.mark.parametrize("edge", [0.5, np.inf, np.nan])
+def test_a_gradient_of_mostly_zeros_gives_the_same(thread_count, monkeypatch, edge):
+    rng, conv = np.random.default_rng(0), OPERATORS["conv2d"]
+    x, filter = rng.normal(size=(3, 2, 40, 5)), rng.normal(size=(7, 2, 3, 5))
+    x[1, 1, 9, 2] = edge
+    out, saved = conv(x, filter)
+    d_out = rng.normal(size=out.shape) * (rng.random(out.shape) < 0.03)
+    assert dense.is_mostly_zeros(d_out.transpose(0, 2, 3, 1).reshape(-1, 7))
+    arguments, options = (filter, saved, d_out, (True, True)), {"groups": 1, "data_format": "NCHW"}
+    sparse = conv.backward(*arguments, **options)
+    monkeypatch.setattr(dense, "is_mostly_zeros", lambda _: False)
+    for got, expected in zip(sparse, conv.backward(*arguments, **options), strict=True):
+        assert_allclose(got, expected, atol=1e-12)

@@ -41,6 +41,48 @@ def test_blocks_masks_and_ignored_labels(monkeypatch, thread_count, rows, counte
         np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-12)
 
 
+@pytest.mark.parametrize("edge", [0.5, np.nan])
+@pytest.mark.parametrize(
+    ("reshaped", "mask_shape"),
+    [
+        (lambda loss: loss, (4, 6, 1)),
+        (lambda loss: layers.squeeze(loss, [2]), (4, 6)),
+        (lambda loss: layers.reshape(loss, [-1, 12]), (2, 12)),
+        (lambda loss: layers.reshape(loss, [-1, 1]), (1, 24)),
+    ],
+)
+def test_masked_rows_are_never_computed(monkeypatch, reshaped, mask_shape, edge):
+    g, counts, probabilities = Given(), [], vocabulary._probabilities
+    monkeypatch.setattr(
+        vocabulary,
+        "_probabilities",
+        lambda x, *rest: counts.append(len(x)) or probabilities(x, *rest),
+    )
+    x = g.floats(4, 6, 3)
+    g.feed[x.name] = np.array(g.feed[x.name])
+    g.feed[x.name][0, 0, 0] = edge
+    loss = layers.softmax_with_cross_entropy(
+        layers.fc(x, CLASSES, 2), g.ints(4, 6, 1, high=CLASSES)
+    )
+    masked = reshaped(loss) * g.values((np.arange(24) % 3).reshape(mask_shape), "float64")
+    sources = [x, *fluid.default_main_program().all_parameters()]
+    for got, expected in fused_and_plain(g, masked, *fluid.gradients(masked, sources)):
+        np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-12)
+    # The last mask broadcasts, so every row counts.
+    assert counts == [24 if mask_shape == (1, 24) else 16 + np.isnan(edge)]
+
+
+def test_a_mask_that_has_a_gradient_sees_every_loss():
+    g = Given()
+    loss = layers.softmax_with_cross_entropy(
+        layers.fc(g.floats(4, 3), CLASSES), g.ints(4, 1, high=9)
+    )
+    mask = g.floats(4, 1)
+    g.feed[mask.name] = np.array([[0.0], [1], [0], [1]])
+    for got, expected in fused_and_plain(g, *fluid.gradients(loss * mask, mask)):
+        np.testing.assert_allclose(got, expected)
+
+
 def test_a_label_outside_the_classes_is_refused():
     g = Given()
     loss = layers.softmax_with_cross_entropy(layers.fc(g.floats(1, 3), CLASSES), g.values([[515]]))

@@ -51,6 +51,18 @@ def oversubscribed():
     threads.set_oversubscribed(allowed)
 
 
+def test_a_rehearsal_runs_every_part_on_one_thread(oversubscribed):
+    given, rehearsed = Given("float32"), []
+    outputs, _ = layers.rnn(layers.GRUCell(70), given.floats(3, 5, 40))
+    fluid.set_num_threads(8)
+    given.start()
+    threads.take_most_threads_run()
+    # Meetings that take an hour show in the estimate, whatever the clock says.
+    assert threads.rehearse(lambda: rehearsed.extend(given.run(outputs)), 3600e9) > 3600
+    assert threads.take_most_threads_run() == 1
+    np.testing.assert_array_equal(rehearsed, given.run(outputs))
+
+
 def test_threads_beyond_the_cores_start_only_when_tests_ask(oversubscribed):
     count = os.cpu_count() + 1
     fluid.set_num_threads(count)

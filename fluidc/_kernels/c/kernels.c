@@ -29,7 +29,7 @@ static const fc_named_kernel row_kernels[] = {
     K(sum_cols), K(max_cols), K(min_cols), K(prod_cols), K(sum_mids), K(max_mids), K(min_mids),
     K(prod_mids), K(add_rows), K(cumsum), K(copy_strided), K(softmax), K(softmax_grad),
     K(log_softmax), K(cross_entropy), K(cross_entropy_grad), K(normalize), K(normalize_grad),
-    K(matmul),
+    K(matmul), K(sparse_matmul), K(dot_cols), K(dot_mids),
     {NULL, NULL},
 };
 
@@ -39,7 +39,7 @@ static const fc_named_kernel row_kernels[] = {
 const fc_kernels TABLE(ISA, REAL_BITS) = {
     .itemsize = sizeof(real),
     .panel = PANEL,
-    .large_scratch = (A_SCRATCH + B_SCRATCH) * sizeof(real),
+    .large_scratch = large_scratch,
     .multiply_add_time = 0.16 / LANES,
     .weight_time = (VECTOR_BYTES == 64 ? 0.005 : 0.015) * sizeof(real),
     .element_time = 0.64 / LANES,

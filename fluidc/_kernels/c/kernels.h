@@ -60,8 +60,6 @@ typedef struct {
     ptrdiff_t itemsize;
     /* A packed matrix is a run of panels this many columns wide, each k rows deep. */
     ptrdiff_t panel;
-    /* The bytes of scratch that `multiply_large` needs. */
-    ptrdiff_t large_scratch;
     /* Rough nanoseconds on one core: for a multiply-add, for reading a weight from the second-level
        cache, and for each operand's element in a row kernel. */
     double multiply_add_time, weight_time, element_time;
@@ -72,6 +70,8 @@ typedef struct {
     /* Several products with one b, which is not packed and has these strides. */
     void (*multiply_large)(const fc_product *, ptrdiff_t count, ptrdiff_t b_row, ptrdiff_t b_col,
                            char *scratch);
+    /* The bytes of scratch that it needs. */
+    ptrdiff_t (*large_scratch)(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k);
     const fc_named_kernel *row_kernels; /* ends with a NULL name */
 } fc_kernels;
 

@@ -9,7 +9,16 @@ enum { LARGE_DEPTH = VECTOR_BYTES == 64 ? 128 : 1024 / sizeof(real) };
 enum { LARGE_ROWS = 36 * TILE_ROWS, LARGE_COLUMNS = 1024, FRESH_COLUMNS = 128 };
 /* An odd number of cache lines, so that a tile's rows fall into different sets. */
 enum { COPIED_ROW = LARGE_DEPTH + LINE };
-enum { A_SCRATCH = LARGE_ROWS * COPIED_ROW, B_SCRATCH = LARGE_DEPTH * LARGE_COLUMNS };
+
+INLINE ptrdiff_t room_for_b(ptrdiff_t n, ptrdiff_t k) {
+    return MIN(k, LARGE_DEPTH) * ((MIN(n, LARGE_COLUMNS) + PANEL - 1) / PANEL * PANEL);
+}
+
+/* In whole cache lines, so that threads share none. */
+static ptrdiff_t large_scratch(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k) {
+    const ptrdiff_t room = room_for_b(n, k) + (MIN(m, LARGE_ROWS) + TILE_ROWS) * COPIED_ROW;
+    return (room + LINE - 1) / LINE * 64;
+}
 
 /* Rows stay rows. A transposed a becomes strips of TILE_ROWS rows, each column after column. */
 static void copy_block_of_a(real *to, const real *a, ptrdiff_t m, ptrdiff_t depth, ptrdiff_t a_row,
@@ -63,7 +72,7 @@ static void multiply_large(const fc_product *products, ptrdiff_t count, ptrdiff_
                            ptrdiff_t b_col, char *scratch) {
     const ptrdiff_t n = products->n, k = products->k;
     const ptrdiff_t columns = even_share(n, LARGE_COLUMNS, PANEL), slice = even_share(k, LARGE_DEPTH, 1);
-    real *const block_of_a = (real *)scratch, *const block_of_b = block_of_a + A_SCRATCH;
+    real *const block_of_b = (real *)scratch, *const block_of_a = block_of_b + room_for_b(n, k);
     for (ptrdiff_t first = 0; first < n; first += columns)
         for (ptrdiff_t done = 0; done < k || done == 0; done += slice) {
             const ptrdiff_t depth = MIN(slice, k - done), last = MIN(first + columns, n);

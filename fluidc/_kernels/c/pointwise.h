@@ -95,13 +95,16 @@ POINTWISE(gru_update_grad, 7,
           OUT(1, d * SHARE(-s0) * (1 - candidate * candidate)); OUT(2, d * SHARE(s0)))
 
 /* (input, candidate, forget and output gates, new c, new h) from (the four sums, c).
-   s0 is the forget bias. */
-POINTWISE(lstm, 11,
-          vec in = vsigmoid(IN(6)); vec candidate = vtanh(IN(7));
-          vec forget = vsigmoid(IN(8) + s0); vec out = vsigmoid(IN(9));
-          vec c = forget * IN(10) + in * candidate;
-          OUT(0, in); OUT(1, candidate); OUT(2, forget); OUT(3, out);
-          OUT(4, c); OUT(5, out * vtanh(c)))
+   s0 is the forget bias. Short loops overlap their iterations, where one long one would wait.
+   So output k may be input k, but no later one. */
+#define WRITTEN(k) load(line[k] + j, n)
+LINE_KERNEL(lstm, 11,
+            EACH_VECTOR(OUT(0, vsigmoid(IN(6))))
+            EACH_VECTOR(OUT(1, vtanh(IN(7))))
+            EACH_VECTOR(vec forget = vsigmoid(IN(8) + s0); OUT(2, forget);
+                        OUT(4, forget * IN(10) + WRITTEN(0) * WRITTEN(1)))
+            EACH_VECTOR(OUT(3, vsigmoid(IN(9))))
+            EACH_VECTOR(OUT(5, WRITTEN(3) * vtanh(WRITTEN(4)))))
 
 /* The gradients of lstm's inputs from (the four gates, c, d_new_c, d_new_h). */
 POINTWISE(lstm_grad, 12,

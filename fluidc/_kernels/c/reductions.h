@@ -22,6 +22,10 @@ enum { RUN = 32 };
         max_of(best);                                                    \
     })
 
+INLINE real dot(const real *a, const real *b, ptrdiff_t cols) {
+    return LINE_SUM(load(a + j, n) * load(b + j, n));
+}
+
 LINE_KERNEL(sum_cols, 2, *line[0] = LINE_SUM(IN(1)) * s0;)
 LINE_KERNEL(sum_squares, 2, *line[0] = LINE_SUM(IN(1) * IN(1));)
 
@@ -44,46 +48,79 @@ LINE_KERNEL(cumsum, 2, double total = 0; for (ptrdiff_t i = 0; i < cols; i++) {
 LINE_KERNEL(copy_strided, 2, for (ptrdiff_t j = 0; j < cols; j++)
                                  line[0][j * view[0].step] = line[1][j * view[1].step];)
 
-/* Adds `count` lines, `stride` bytes apart, to `totals`. */
-INLINE void add_lines(double *totals, const char *first, ptrdiff_t stride, ptrdiff_t step,
-                      ptrdiff_t count, ptrdiff_t cols) {
-    typedef double wide __attribute__((vector_size(8 * LANES), aligned(8)));
-    for (ptrdiff_t start = 0; start < count; start += RUN) {
-        const ptrdiff_t stop = MIN(start + RUN, count);
-        EACH_VECTOR(
-            vec run = {0};
-            for (ptrdiff_t i = start; i < stop; i++) {
-                const real *terms = (const real *)(first + i * stride);
-                run += step ? load(terms + j, n) : splat(*terms);
-            }
-            if (n == LANES) *(wide *)(totals + j) += __builtin_convertvector(run, wide);
-            else for (int i = 0; i < n; i++) totals[j + i] += run[i])
+/* The lines of a row, each perhaps with a factor. Strides are in bytes. */
+typedef struct {
+    const char *first, *factors;
+    ptrdiff_t stride, step, factor_stride;
+} lines;
+
+/* Several vectors at a time, so that no addition waits for the one before. */
+enum { SUMS = 4 };
+
+/* Adds up the lines [start, stop), from column j: whole vectors, or n lanes of one. */
+INLINE void sum_run(vec *sums, lines in, ptrdiff_t start, ptrdiff_t stop, ptrdiff_t j,
+                    const int vectors, int n) {
+    UNROLL for (int v = 0; v < vectors; v++) sums[v] = ZERO;
+    for (ptrdiff_t i = start; i < stop; i++) {
+        const real *terms = (const real *)(in.first + i * in.stride);
+        const real factor = in.factors ? *(const real *)(in.factors + i * in.factor_stride) : 1;
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[v] += factor * (in.step ? load(terms + j + v * LANES, n) : splat(*terms));
     }
 }
 
+/* Runs the statements on each `sum`, of `n` lanes from column `j`, of the lines [start, stop). */
+#define EACH_SUM(in, start, stop, ...)                                             \
+    {                                                                              \
+        vec sums[SUMS];                                                            \
+        ptrdiff_t done = 0;                                                        \
+        for (; in.step && done + SUMS * LANES <= cols; done += SUMS * LANES) {     \
+            sum_run(sums, in, start, stop, done, SUMS, LANES);                     \
+            UNROLL for (int v = 0; v < SUMS; v++) {                                \
+                const ptrdiff_t j = done + v * LANES, n = LANES;                   \
+                const vec sum = sums[v];                                           \
+                __VA_ARGS__;                                                       \
+            }                                                                      \
+        }                                                                          \
+        EACH_VECTOR_IN(done, cols, sum_run(sums, in, start, stop, j, 1, n);        \
+                       const vec sum = sums[0]; __VA_ARGS__)                       \
+    }
+
+INLINE void add_lines(double *totals, lines in, ptrdiff_t count, ptrdiff_t cols) {
+    typedef double wide __attribute__((vector_size(8 * LANES), aligned(8)));
+    for (ptrdiff_t start = 0; start < count; start += RUN)
+        EACH_SUM(in, start, MIN(start + RUN, count),
+                 if (n == LANES) *(wide *)(totals + j) += __builtin_convertvector(sum, wide);
+                 else for (int i = 0; i < n; i++) totals[j + i] += sum[i])
+}
+
 /* s0 times the sum of each row's lines. The output has one line a row. */
-static void sum_mids_kernel(const fc_call *call) {
+INLINE void sum_lines(const fc_call *call, const int has_factors) {
     enum { COLUMNS = 512 };
-    const fc_operand out = call->operands[0], in = call->operands[1];
+    const fc_operand out = call->operands[0], x = call->operands[1], *y = &call->operands[2];
     double totals[COLUMNS];
     for (ptrdiff_t row = 0; row < call->rows; row++)
         for (ptrdiff_t left = 0; left < call->cols; left += COLUMNS) {
             const ptrdiff_t cols = MIN(COLUMNS, call->cols - left);
-            const char *terms = in.data + row * in.row + left * in.step * (ptrdiff_t)sizeof(real);
-            real *sums = (real *)(out.data + row * out.row) + left;
-            if (call->mids <= RUN && in.step) {
-                EACH_VECTOR(
-                    vec run = {0};
-                    for (ptrdiff_t i = 0; i < call->mids; i++)
-                        run += load((const real *)(terms + i * in.mid) + j, n);
-                    store(sums + j, run * (real)call->scalars[0], n))
+            const lines in = {x.data + row * x.row + left * x.step * (ptrdiff_t)sizeof(real),
+                              has_factors ? y->data + row * y->row : NULL, x.mid, x.step,
+                              has_factors ? y->mid : 0};
+            real *results = (real *)(out.data + row * out.row) + left;
+            if (call->mids <= RUN) {
+                EACH_SUM(in, 0, call->mids, store(results + j, sum * (real)call->scalars[0], n))
                 continue;
             }
             memset(totals, 0, cols * sizeof(double));
-            add_lines(totals, terms, in.mid, in.step, call->mids, cols);
-            for (ptrdiff_t j = 0; j < cols; j++) sums[j] = totals[j] * call->scalars[0];
+            add_lines(totals, in, call->mids, cols);
+            for (ptrdiff_t j = 0; j < cols; j++) results[j] = totals[j] * call->scalars[0];
         }
 }
+
+static void sum_mids_kernel(const fc_call *call) { sum_lines(call, 0); }
+/* As sum_mids, with a factor for each line. */
+static void dot_mids_kernel(const fc_call *call) { sum_lines(call, 1); }
+/* As sum_cols, of the products of two whole lines. */
+LINE_KERNEL(dot_cols, 3, *line[0] = s0 * dot(line[1], line[2], cols);)
 
 /* Adds all rows, of one line each, to the output: one line of doubles. */
 static void add_rows_kernel(const fc_call *call) {
@@ -93,7 +130,7 @@ static void add_rows_kernel(const fc_call *call) {
         const ptrdiff_t cols = call->rows;
         *totals += LINE_SUM(load((const real *)in.data + j, n));
     } else {
-        add_lines(totals, in.data, in.row, in.step, call->rows, call->cols);
+        add_lines(totals, (lines){in.data, NULL, in.row, in.step}, call->rows, call->cols);
     }
 }
 
@@ -162,10 +199,6 @@ INLINE void combine_rows(real *c, const real *a, ptrdiff_t a_step, const real *b
         store(c + v * LANES, sums[v] * alpha + (adds ? load(c + v * LANES, n) : ZERO), n);
 }
 
-INLINE real dot(const real *a, const real *b, ptrdiff_t cols) {
-    return LINE_SUM(load(a + j, n) * load(b + j, n));
-}
-
 /* A small matrix product per row: [mids, cols] from [mids, s0] and [s0, cols], of any strides. */
 LINE_KERNEL(
     matmul, 3, const ptrdiff_t depth = call->scalars[0], a_step = view[1].step;
@@ -185,3 +218,12 @@ LINE_KERNEL(
         else for (ptrdiff_t p = 0; p < depth; p++) sum += a[p * a_step] * b[p * b_row + j * b_step];
         c[j] = sum * s1 + (s2 != 0 ? c[j] : 0);
     })
+
+/* As matmul with an s1 of 1 and dense lines of b. The zeros of a cost nothing, and hide a NaN. */
+LINE_KERNEL(sparse_matmul, 3, const char *b = view[2].data + row * view[2].row;
+            memset(line[0], 0, cols * sizeof(real));
+            for (ptrdiff_t p = 0; p < (ptrdiff_t)call->scalars[0]; p++, b += view[2].mid) {
+                const real factor = line[1][p * view[1].step];
+                if (factor != 0)
+                    EACH_VECTOR(OUT(0, load(line[0] + j, n) + factor * load((const real *)b + j, n)))
+            })

@@ -1,12 +1,12 @@
 """Convolution over two axes: a product of the filters with the patches under a window."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import copies, dense, rowwise, windows
+from fluidc._kernels import copies, dense, rowwise, updates, windows
 from fluidc.ops.algebra.primitives import PRIMITIVES
 from fluidc.ops.nn.sliding import (
     Slides,
@@ -20,6 +20,8 @@ from fluidc.ops.registry import Spec, Wanted, operator
 from fluidc.ops.sizes import check_floats, check_shape
 from fluidc.ops.values import Array, Shape
 
+Product = Callable[[Array, Array], Array]
+
 
 class Patches(NamedTuple):
     """A row for each position of the window: `[bands, height, width, channels of a band]`."""
@@ -27,6 +29,7 @@ class Patches(NamedTuple):
     rows: Array
     bands: int
     slides: Slides
+    image: Array
 
 
 def _check_groups(image: Shape, filters: Shape, groups: int) -> None:
@@ -67,7 +70,7 @@ def _patches(image: Array, filter: Array, slides: Slides, groups: int) -> Patche
     positions = len(image) * down.positions * across.positions
     is_few = positions <= len(filter) and down.window * across.window > 1
     bands = max(image.shape[3], groups) if is_few else groups
-    return Patches(_as_rows(windows.patches(image, down, across, bands)), bands, slides)
+    return Patches(_as_rows(windows.patches(image, down, across, bands)), bands, slides, image)
 
 
 def _filter_rows(filter: Array, patches: Patches, groups: int) -> Array:
@@ -92,10 +95,12 @@ def _convolve(
     return out.reshape(len(image), slides[0].positions, slides[1].positions, len(filter)), patches
 
 
-def _image_grad(filter: Array, patches: Patches, d_out: Array, groups: int) -> Array:
+def _image_grad(
+    filter: Array, patches: Patches, d_out: Array, groups: int, product: Product
+) -> Array:
     d_rows, weights = _as_rows(d_out), _filter_rows(filter, patches, groups)
     if groups == 1:
-        d_patches = dense.product(d_rows, weights)
+        d_patches = product(d_rows, weights)
     else:
         parts = map(dense.product, np.hsplit(d_rows, groups), np.split(weights, groups))
         d_patches = dense.concatenate(list(parts), 1)
@@ -103,10 +108,12 @@ def _image_grad(filter: Array, patches: Patches, d_out: Array, groups: int) -> A
     return windows.patches_grad(d_patches, *patches.slides, patches.bands)
 
 
-def _filter_grad(shape: Shape, patches: Patches, d_out: Array, groups: int) -> Array:
+def _filter_grad(
+    shape: Shape, patches: Patches, d_out: Array, groups: int, product: Product
+) -> Array:
     d_columns = _as_rows(d_out).T
     if groups == 1:
-        d_weights = dense.product(d_columns, patches.rows)
+        d_weights = product(d_columns, patches.rows)
     else:
         parts = map(dense.product, np.split(d_columns, groups), np.hsplit(patches.rows, groups))
         d_weights = np.concatenate(list(parts))
@@ -116,15 +123,22 @@ def _filter_grad(shape: Shape, patches: Patches, d_out: Array, groups: int) -> A
     return copies.contiguous(d_weights.reshape(count, height, width, depth).transpose(0, 3, 1, 2))
 
 
+def _are_finite(*arrays: Array) -> bool:
+    return math.isfinite(updates.norm([array.ravel("K") for array in arrays]))
+
+
 def _convolve_grad(
     filter: Array, patches: Patches, d_out: Array, wanted: Wanted, groups: int, data_format: str
 ) -> tuple[Array | None, Array | None]:
     """`d_out` is `[N, H, W, C]`, and contiguous."""
     d_input = d_filter = None
+    # Behind a maximum over time, one position of each filter has a gradient.
+    is_sparse = dense.is_mostly_zeros(_as_rows(d_out)) and _are_finite(patches.image, filter)
+    product = dense.sparse_product if is_sparse else dense.product
     if wanted[0]:
-        d_input = from_nhwc(_image_grad(filter, patches, d_out, groups), data_format)
+        d_input = from_nhwc(_image_grad(filter, patches, d_out, groups, product), data_format)
     if wanted[1]:
-        d_filter = _filter_grad(filter.shape, patches, d_out, groups)
+        d_filter = _filter_grad(filter.shape, patches, d_out, groups, product)
     return d_input, d_filter
 
 

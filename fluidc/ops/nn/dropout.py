@@ -76,7 +76,7 @@ def dropout_rows(
     if is_test or dropout_prob == 0:
         return x * kept
     x, region = x.per_row(), x.region
-    if 1 < len(region.batch) == x.ndim:
+    if len(region.batch) > 1 and x.row.width == 1:
         raise NoCompiledForm("a key for each element would cost more than the mask")
     region.streams[stream] = seed if fix_seed else 0, x.row.width
     key = steps.Use(region.token_row(("keys", stream), 8 // x.dtype.itemsize), (False,) * 3)

@@ -1,0 +1,44 @@
+"""Summing a product without storing it, as attention does with its scores and its context."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+
+from fluidc.ops.algebra.pointwise import multiply_add
+from fluidc.ops.algebra.steps import ALL, Row, Step, Use
+
+_ONE_A_LINE = (True, True, False)
+
+
+def with_dots(steps: list[Step], kept: Collection[Row]) -> list[Step]:
+    """These have no gradient, so the steps are only listed anew: each row keeps its maker."""
+    uses = Counter([*kept, *(row for step in steps for row in step.reads)])
+    products = {s.writes[0]: s for s in steps if s.type == "mul" and uses[s.writes[0]] == 1}
+    merged: dict[Step, Step | None] = {}
+    for step in steps:
+        product = products.get(step.reads[0]) if step.reads else None
+        if product and (new := _merged(product, step)):
+            merged.update({product: None, step: new})
+    return [new for step in steps if (new := merged.get(step, step))]
+
+
+def _merged(product: Step, reader: Step) -> Step | None:
+    x, y = product.inputs
+    if reader.type == "add_to" and reader.writes[0].is_own:
+        inputs = [x, y, *reader.outputs]
+        return Step("mul_add", product.grid, inputs, reader.outputs, primitive=multiply_add)
+    if reader.type not in ("sum_cols", "sum_mids"):
+        return None
+    grid = reader.grid
+    if product.is_flat and reader.type == "sum_cols":
+        return replace(reader, type="dot_cols", inputs=[Use(x.row), Use(y.row)])
+    if product.grid != grid:
+        return None
+    if reader.type == "sum_cols":
+        return replace(reader, type="dot_cols", inputs=[x, y]) if x.axes[2] and y.axes[2] else None
+    lines, factors = (x, y) if x.axes == ALL else (y, x)
+    if lines.axes != ALL or factors.axes != _ONE_A_LINE:
+        return None
+    return replace(reader, type="dot_mids", inputs=[lines, factors])

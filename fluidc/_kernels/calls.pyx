@@ -36,10 +36,10 @@ cdef object known(object number, Calls tables, list sizes):
     return sizes[(<Later>number).position]
 
 
-cdef ptrdiff_t stride_of(int kind, ptrdiff_t width, bint is_given, ptrdiff_t itemsize) noexcept:
+cdef ptrdiff_t stride_of(int kind, ptrdiff_t width, bint is_dense, ptrdiff_t itemsize) noexcept:
     """In elements. Rows that products read get an odd number of cache lines, to spread them out."""
     cdef ptrdiff_t line = 64 // itemsize, lines = (width + line - 1) // line
-    if is_given or kind == STRIP:
+    if is_dense or kind == STRIP:
         return width
     if lines == 1:
         # Even, so that a 64-bit key is aligned.
@@ -54,9 +54,10 @@ cdef class Calls:
 cdef class CallList:
     """Any number of threads can run it at once. Each size or scalar may be a `Later`.
 
-    buffers    (kind, width, whether a run gives its array)
+    buffers    (kind, width, whether its rows must follow each other without a gap)
     chains     (phase, the elements that it touches in a row, calls)
-    a call     (kernel, whether it is pointwise, grid, scalars, operands, the weight's number)
+    a call     (kernel, whether it is pointwise, whether idle rows skip it, grid,
+               scalars, operands, the weight's number)
     operand    (buffer, offset, and strides along the grid)
     constants  the numbers in the array that the last buffer stands for
     """
@@ -85,9 +86,9 @@ cdef Calls new_tables(CallList source, list sizes):
     tables.buffers = <Buffer *>cnp.PyArray_DATA(tables.storage)
     tables.chains = <Chain *>(tables.buffers + tables.buffer_count)
     tables.calls = <Call *>(tables.chains + tables.chain_count)
-    for i, (kind, given_width, is_given) in enumerate(source.buffers):
+    for i, (kind, given_width, is_dense) in enumerate(source.buffers):
         width = known(given_width, tables, sizes)
-        tables.buffers[i] = Buffer(kind, width, stride_of(kind, width, is_given, itemsize), 0, 0)
+        tables.buffers[i] = Buffer(kind, width, stride_of(kind, width, is_dense, itemsize), 0, 0)
         if kind == CHUNK:
             chunk_width += tables.buffers[i].stride
     tables.chunk_rows = min(max(CHUNK_BYTES // (chunk_width * itemsize + 1), 48), 192)
@@ -105,7 +106,8 @@ cdef Calls new_tables(CallList source, list sizes):
 
 cdef fill_call(Call *call, tuple given, Calls tables, list sizes):
     cdef Py_ssize_t k
-    name, call.is_pointwise, (folds, mids, cols), scalars, operands, call.weight = given
+    name, call.is_pointwise, call.may_rest, grid, scalars, operands, call.weight = given
+    folds, mids, cols = grid
     call.kernel = special_calls[name] if name in special_calls else row_kernel_index(name)
     call.folds, call.mids = known(folds, tables, sizes), known(mids, tables, sizes)
     call.cols, call.operand_count = known(cols, tables, sizes), len(operands)

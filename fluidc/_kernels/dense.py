@@ -33,7 +33,7 @@ def product(a: Array, b: Array, addend: Array | None = None) -> Array:
 def is_mostly_zeros(a: Array) -> bool:
     """Judged by some rows from all over it."""
     sample = a[:: len(a) // _SAMPLED_ROWS | 1]
-    return np.count_nonzero(sample != 0) * _SPARSE_ONE_IN < sample.size
+    return int(np.count_nonzero(sample != 0)) * _SPARSE_ONE_IN < sample.size
 
 
 def sparse_product(a: Array, b: Array) -> Array:

@@ -1,14 +1,16 @@
 """Pointing a region's calls at the arrays of one batch, and running them."""
 
 cimport numpy as cnp
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int64_t
 
 from fluidc._kernels.calls cimport CallList, Calls
 from fluidc._kernels.dispatch cimport kernels_for
 from fluidc._kernels.gemm cimport Prepared, Weights, new_bytes
 from fluidc._kernels.loop cimport (
     CHUNK, OUTER, PARTIAL_SUM, SEQUENCE, SHARED, STEP, STRIP, TOKEN,
-    Buffer, Memory, Run, run_part, run_rows,
+    Buffer, Memory, Repeat, Run, Watch, run_part, run_rows, run_steps,
 )
 from fluidc._kernels.schedule cimport Schedule
 from fluidc._kernels.threads cimport parallel_for_with_help, parts_for
@@ -17,6 +19,9 @@ from fluidc._kernels.copies import contiguous
 from fluidc._kernels.weights import prepared_blocks
 
 cnp.import_array()
+
+cdef enum:
+    MOST_PARTS = 1024
 
 
 cdef inline char *data_of(cnp.ndarray array) noexcept:
@@ -45,15 +50,21 @@ def run_loops(Launch first not None, Launch second=None):
     cdef Py_ssize_t parts = first.run.parts, workers = first.run.parts * first.run.sharers
     if first.kept is None or (second is not None and second.kept is None):
         raise ValueError("a launch comes from a binding, and runs once")
-    runs[0] = &first.run
+    cdef Watch watch = Watch(PyThread_get_thread_ident(), 0, 0)
+    runs[0], first.run.watch = &first.run, &watch
     if second is not None:
-        runs[1] = &second.run
+        runs[1], second.run.watch = &second.run, &watch
         parts, workers = parts + runs[1].parts, workers + runs[1].parts * runs[1].sharers
     with nogil:
         parallel_for_with_help(run_part_of_pair, runs, parts, workers)
     first.kept = None
     if second is not None:
         second.kept = None
+    pass_on_exception(watch.has_stopped)
+
+
+cdef int pass_on_exception(bint is_pending) except -1:
+    return -1 if is_pending else 0
 
 
 cdef class Binding:
@@ -88,13 +99,9 @@ cdef class Binding:
         cdef Calls tables = self.calls.sized(sizes)
         cdef Launch launch = Launch.__new__(Launch)
         cdef Run *run = &launch.run
-        cdef Py_ssize_t i, rows, weight_count = 0
+        cdef Py_ssize_t i, rows
         cdef list weights = prepared_blocks(given, self.blocks)
-        storage = start_run(run, tables, len(weights))
-        for i in range(len(weights)):
-            run.weights[i] = (<Prepared?>weights[i]).weights
-            weight_count += run.weights[i].k * run.weights[i].n
-        run.weights_are_cached = weight_count * run.kernels.itemsize < 512 << 10
+        storage = start_run(run, tables, weights)
         run.backward = self.backward
         run.chunk_rows = max(min(tables.chunk_rows, schedule.tokens), schedule.widest)
         run.first_sequence, run.first_step = schedule.first_sequence, schedule.first_step
@@ -127,7 +134,7 @@ cdef class Binding:
         cdef Calls tables = self.calls.sized(sizes)
         cdef Run run
         cdef Py_ssize_t i
-        storage = start_run(&run, tables, 0)
+        storage = start_run(&run, tables, [])
         if tables.chain_count != 1 or self.blocks:
             raise ValueError("a map is one chain of row kernels")
         run.chunk_rows = count
@@ -141,12 +148,48 @@ cdef class Binding:
             run_rows(&run, count)
         return arrays
 
+    def repeat(
+        self, Py_ssize_t count, tuple division not None, list sizes not None, list given not None,
+        Py_ssize_t most=1, tuple flags=(-1, -1, -1),
+    ):
+        """Take up to `most` steps on `count` rows, whose states change in place; returns how many.
 
-cdef cnp.ndarray start_run(Run *run, Calls tables, Py_ssize_t weight_count):
+        A step's own arrays are `[most, count, ...]`. `flags` has the buffers, or -1, that say which
+        rows are running, have failed, and are idle.
+        """
+        cdef Calls tables = self.calls.sized(sizes)
+        cdef Run run
+        cdef Py_ssize_t i, workers, rows
+        cdef int64_t taken[MOST_PARTS]
+        cdef list kept = prepared_blocks(given, self.blocks)
+        storage = start_run(&run, tables, kept)
+        run.parts, workers = division
+        if not (0 < run.parts <= min(count, workers, MOST_PARTS) and most > 0):
+            raise ValueError(f"cannot take {most} steps on {count} rows in {run.parts} parts")
+        run.sharers, run.chunk_rows = workers // run.parts, (count + run.parts - 1) // run.parts
+        for i in range(tables.buffer_count):
+            if run.buffers[i].kind > CHUNK:
+                rows = most * count if run.buffers[i].kind == TOKEN else count
+                kept.append(attach(&run, i, self.pick(i, tables, given), rows, workers))
+        scratch = attach_scratch(&run, run.chunk_rows, workers)
+        cdef Repeat repeat = Repeat(
+            &run, count, 1, most, &taken[0],
+            flags_in(&run, flags[0]), flags_in(&run, flags[1]), flags_in(&run, flags[2]),
+        )
+        with nogil:
+            run_steps(&repeat)
+        return repeat.least
+
+
+cdef inline Memory *flags_in(Run *run, Py_ssize_t buffer) noexcept:
+    return &run.memory[buffer] if 0 <= buffer < run.buffer_count else NULL
+
+
+cdef cnp.ndarray start_run(Run *run, Calls tables, list weights):
     """Returns the memory that the run's own tables are in."""
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, elements = 0
     cdef cnp.ndarray storage = new_bytes(
-        tables.buffer_count * sizeof(Memory) + weight_count * sizeof(Weights)
+        tables.buffer_count * sizeof(Memory) + len(weights) * sizeof(Weights)
     )
     run.kernels, run.memory = kernels_for(tables.constants), <Memory *>data_of(storage)
     run.weights = <Weights *>(run.memory + tables.buffer_count)
@@ -156,6 +199,10 @@ cdef cnp.ndarray start_run(Run *run, Calls tables, Py_ssize_t weight_count):
         run.memory[i] = Memory(
             NULL, run.buffers[i].kind, run.buffers[i].stride * run.kernels.itemsize, 0
         )
+    for i in range(len(weights)):
+        run.weights[i] = (<Prepared?>weights[i]).weights
+        elements += run.weights[i].k * run.weights[i].n
+    run.weights_are_cached = elements * run.kernels.itemsize < 512 << 10
     return storage
 
 

@@ -33,7 +33,7 @@ cdef struct Operand:
 
 cdef struct Call:
     ptrdiff_t kernel, weight, folds, mids, cols, operand_count
-    bint is_pointwise
+    bint is_pointwise, may_rest
     double scalars[FC_SCALARS]
     Operand operands[FC_OPERANDS]
 
@@ -47,7 +47,14 @@ cdef struct Memory:
     int kind
     ptrdiff_t stride, other
 
+# Lets the calling thread handle signals now and then, and stop all parts if a handler raises.
+cdef struct Watch:
+    unsigned long caller
+    double next_look
+    int has_stopped
+
 cdef struct Run:
+    Watch *watch
     const fc_kernels *kernels
     Buffer *buffers
     Call *calls
@@ -63,6 +70,17 @@ cdef struct Run:
     ptrdiff_t sharers
     bint backward, weights_are_cached
 
+# The steps of a loop that ends when none of its rows is running. Each part takes at least `least`
+# and at most `most`, and counts them in `taken`. Its flags have a number for each row, or are NULL.
+cdef struct Repeat:
+    Run *run
+    ptrdiff_t rows, least, most
+    int64_t *taken
+    Memory *running
+    Memory *failed
+    Memory *idle
+
 
 cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil
+cdef void run_steps(Repeat *repeat) noexcept nogil
 cdef void run_rows(Run *run, ptrdiff_t count) noexcept nogil

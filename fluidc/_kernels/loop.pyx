@@ -5,12 +5,24 @@ split its calls and meet only each other.
 """
 
 from libc.string cimport memcpy
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from fluidc._kernels.dispatch cimport fc_call, fc_operand, fc_product, fc_stream, fc_upcoming
 from fluidc._kernels.gemm cimport multiply
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
+from fluidc._kernels.threads cimport parallel_for, parallel_for_with_help, parts_for, share
+
+cdef extern from "Python.h":
+    int PyErr_CheckSignals()
+    unsigned long PyThread_get_thread_ident() nogil
+
+cdef extern from * nogil:
+    enum: RELAXED "__ATOMIC_RELAXED"
+    int load_flag "__atomic_load_n"(int *flag, int order)
+    void store_flag "__atomic_store_n"(int *flag, int value, int order)
 
 SCRATCH_KINDS = (STRIP, STEP, CHUNK)
+
+cdef double SECONDS_BETWEEN_LOOKS = 0.2
 
 cdef enum:
     KINDS = 8
@@ -27,7 +39,7 @@ cdef struct Rows:
     ptrdiff_t first_worker, count
     ptrdiff_t first[KINDS]
     fc_upcoming upcoming
-    bint is_odd_step
+    bint is_odd_step, are_idle
 
 
 cdef inline char *address(
@@ -50,21 +62,35 @@ cdef inline char *outer_row(Run *run, Memory *outer, ptrdiff_t token) noexcept n
     return outer.data + place[0] * outer.stride + place[1] * outer.other
 
 
+cdef inline bint folds_as_rows(Rows *rows, Call *call) noexcept nogil:
+    """Whether the folds of all rows are evenly spaced, so that one product can take them all."""
+    cdef ptrdiff_t k, size = call.folds * rows.run.kernels.itemsize
+    for k in range(call.operand_count if rows.count > 1 else 0):
+        if rows.run.memory[call.operands[k].buffer].stride != call.operands[k].fold * size:
+            return False
+    return call.folds > 1
+
+
 cdef void run_product(Rows *rows, Call *call) noexcept nogil:
     cdef Run *run = rows.run
     cdef fc_product p
-    cdef ptrdiff_t fold, shift = 2 if run.kernels.itemsize == 4 else 3
+    cdef ptrdiff_t fold, folds = call.folds, shift = 2 if run.kernels.itemsize == 4 else 3
     p.m, p.a_col, p.addend, p.addend_row = rows.count, 1, NULL, 0
     p.upcoming, p.b_is_cached = &rows.upcoming, run.weights_are_cached
     p.last_panel_first = rows.is_odd_step
     p.c_row = run.memory[call.operands[0].buffer].stride >> shift
     p.a_row = run.memory[call.operands[1].buffer].stride >> shift
-    for fold in range(call.folds):
+    if call.operand_count > 2:
+        p.addend_row = run.memory[call.operands[2].buffer].stride >> shift
+    if folds_as_rows(rows, call):
+        p.m, folds = p.m * folds, 1
+        p.c_row, p.a_row = call.operands[0].fold, call.operands[1].fold
+        p.addend_row = call.operands[2].fold
+    for fold in range(folds):
         p.c = address(rows, &call.operands[0], 0, 0, fold)
         p.a = address(rows, &call.operands[1], 0, 0, fold)
         if call.operand_count > 2:
             p.addend = address(rows, &call.operands[2], 0, 0, fold)
-            p.addend_row = run.memory[call.operands[2].buffer].stride >> shift
         multiply(p, &run.weights[call.weight], run.sharers)
 
 
@@ -125,7 +151,8 @@ cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept no
     while done < stop:
         count = min(rows.chain.strip, stop - done)
         for index in range(rows.chain.first, rows.chain.stop):
-            run_call(rows, &rows.run.calls[index], done, count, rows.first_worker + piece)
+            if not (rows.are_idle and rows.run.calls[index].may_rest):
+                run_call(rows, &rows.run.calls[index], done, count, rows.first_worker + piece)
         done += count
 
 
@@ -134,6 +161,7 @@ cdef void run_rows(Run *run, ptrdiff_t count) noexcept nogil:
     cdef Rows rows
     cdef int kind
     rows.run, rows.chain, rows.first_worker, rows.count = run, run.chains, 0, count
+    rows.are_idle = False
     for kind in range(KINDS):
         rows.first[kind] = 0
     parallel_for(run_strips, &rows, run.sharers)
@@ -152,7 +180,8 @@ cdef void run_phase(
         if rows.chain.phase != phase:
             continue
         if run.calls[rows.chain.first].kernel == PRODUCT:
-            run_product(rows, &run.calls[rows.chain.first])
+            if not (rows.are_idle and run.calls[rows.chain.first].may_rest):
+                run_product(rows, &run.calls[rows.chain.first])
         elif run.sharers > 1 and rows.count > 1:
             # Half, since the rows must travel to the other cores and back.
             nanoseconds = rows.count * rows.chain.elements * run.kernels.element_time / 2
@@ -194,6 +223,21 @@ cdef fc_upcoming upcoming_rows(
     return fc_upcoming(streams, streams + count)
 
 
+cdef bint must_stop(Watch *watch) noexcept nogil:
+    """What a signal's handler has raised stays the calling thread's pending exception."""
+    cdef timespec clock
+    cdef double now
+    if not load_flag(&watch.has_stopped, RELAXED) and watch.caller == PyThread_get_thread_ident():
+        clock_gettime(CLOCK_MONOTONIC, &clock)
+        now = clock.tv_sec + 1e-9 * clock.tv_nsec
+        if 0 < watch.next_look <= now:
+            with gil:
+                store_flag(&watch.has_stopped, PyErr_CheckSignals(), RELAXED)
+        if watch.next_look <= now:
+            watch.next_look = now + SECONDS_BETWEEN_LOOKS
+    return load_flag(&watch.has_stopped, RELAXED)
+
+
 cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef Run *run = <Run *>job
     cdef Rows rows
@@ -202,10 +246,10 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef ptrdiff_t begin = run.first_step[part], end = run.first_step[part + 1], low, high, i, step
     cdef fc_stream streams[MOST_STREAMS]
     rows.run, rows.first_worker, rows.upcoming = run, part * run.sharers, fc_upcoming(NULL, NULL)
-    rows.is_odd_step = False
+    rows.is_odd_step = rows.are_idle = False
     rows.first[<int>STEP] = rows.first[<int>SHARED] = 0
     rows.first[<int>SEQUENCE] = run.first_sequence[part]
-    while begin < end:
+    while begin < end and not must_stop(run.watch):
         if run.backward:
             low, high = end - 1, end
             while low > begin and token[high] - token[low - 1] <= run.chunk_rows:
@@ -225,3 +269,54 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
             rows.is_odd_step = not rows.is_odd_step
             run_phase(&rows, IN_LOOP, token[step], token[step + 1], token[low])
         run_phase(&rows, AFTER, token[low], token[high], token[low])
+
+
+cdef inline bint is_set(Run *run, Memory *flags, ptrdiff_t row) noexcept nogil:
+    if flags == NULL:
+        return False
+    cdef char *flag = flags.data + row * flags.stride
+    return (<float *>flag)[0] != 0 if run.kernels.itemsize == 4 else (<double *>flag)[0] != 0
+
+
+cdef inline bint is_any_set(Run *run, Memory *flags, ptrdiff_t row, ptrdiff_t stop) noexcept nogil:
+    while row < stop and not is_set(run, flags, row):
+        row += 1
+    return row < stop
+
+
+cdef void repeat_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+    cdef Repeat *repeat = <Repeat *>job
+    cdef Run *run = repeat.run
+    cdef Rows rows
+    cdef ptrdiff_t first = share(repeat.rows, part, parts), stop = share(repeat.rows, part + 1, parts)
+    cdef ptrdiff_t low, high, token, step = repeat.taken[part]
+    rows.run, rows.first_worker, rows.upcoming = run, part * run.sharers, fc_upcoming(NULL, NULL)
+    rows.first[<int>SHARED] = 0
+    while step < repeat.most and not is_any_set(run, repeat.failed, first, stop):
+        if step >= repeat.least and not is_any_set(run, repeat.running, first, stop):
+            break
+        rows.is_odd_step, token, high = step % 2, step * repeat.rows, first
+        # Neighbours that are all idle, or all not, run together.
+        while high < stop:
+            low, rows.are_idle = high, is_set(run, repeat.idle, high)
+            while high < stop and is_set(run, repeat.idle, high) == rows.are_idle:
+                high += 1
+            rows.first[<int>STEP], rows.first[<int>SEQUENCE] = low - first, low
+            run_phase(&rows, IN_LOOP, token + low, token + high, token + low)
+        step += 1
+    repeat.taken[part] = step
+
+
+cdef void run_steps(Repeat *repeat) noexcept nogil:
+    """Parts never wait for each other: one whose rows finish early catches up afterwards."""
+    cdef Run *run = repeat.run
+    cdef ptrdiff_t part, fewest = -1
+    repeat.least = 1
+    for part in range(run.parts):
+        repeat.taken[part] = 0
+    while fewest < repeat.least and not is_any_set(run, repeat.failed, 0, repeat.rows):
+        parallel_for_with_help(repeat_part, repeat, run.parts, run.parts * run.sharers)
+        fewest = repeat.most
+        for part in range(run.parts):
+            fewest = min(fewest, repeat.taken[part])
+            repeat.least = max(repeat.least, repeat.taken[part])

@@ -67,7 +67,7 @@ def prepared_blocks(list matrices, list blocks):
     """For each (index, part), that part of a matrix as the right side of products.
 
     A parameter, or a view of one, is packed only once. A part is None for the whole, or
-    (top, bottom, left, right, transposed).
+    (top, bottom, left, right, transposed). A convolution's filters count as a row each.
     """
     cdef cnp.ndarray matrix
     cdef Entry entry
@@ -81,6 +81,8 @@ def prepared_blocks(list matrices, list blocks):
             view = <object>matrix
             key = <size_t>cnp.PyArray_DATA(matrix), view.shape, view.strides, part
         if (target := cache.get(key)) is None:
+            if cnp.PyArray_NDIM(matrix) > 2:
+                matrix = matrix.reshape(len(matrix), -1)
             requests.append((target := Prepared.__new__(Prepared), matrix, part))
             places.append((cache, key, target))
         found.append(target)

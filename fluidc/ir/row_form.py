@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from fluidc.errors import NoCompiledForm
 from fluidc.ir.graph import Node, Value
 from fluidc.ops.algebra.terms import Region, Term
-from fluidc.ops.registry import parameter_name, parameters_of
+from fluidc.ops.registry import Reach, parameter_name, parameters_of
 from fluidc.ops.values import Shape
 
 _ANY_SIZE = 13
@@ -21,10 +21,21 @@ def describe_node(node: Node) -> str:
     return node.type + (f" at {node.origin}" if node.origin else "")
 
 
-def obstacle(nodes: Iterable[Node]) -> str | None:
+def without_maps(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, with those of each map in its place."""
+    for node in nodes:
+        if node.type != "map" or node.body is None:
+            yield node
+            continue
+        yield from without_maps(node.body.nodes)
+        for inside, outside in zip(node.body.results, node.outputs["Out"], strict=False):
+            yield node.derived("assign", {"X": [inside]}, {"Out": [outside]})
+
+
+def obstacle(nodes: Iterable[Node], reach: Reach = Reach.ANY) -> str | None:
     """Why these nodes cannot be compiled, whatever their shapes are."""
     for node in nodes:
-        if node.op.rows is None:
+        if node.op.rows is None or node.op.rows.reach > reach:
             return f"{describe_node(node)} has no compiled form"
         named, _ = parameters_of(node.op.rows.function)
         for slot, values in node.inputs.items():
@@ -68,10 +79,11 @@ class RowForm:
             results = self._apply(node)
         except (ValueError, IndexError, ZeroDivisionError, NoCompiledForm) as error:
             raise NoCompiledForm(f"{describe_node(node)}: {error}") from None
-        (slot,) = node.op.outputs
-        terms = results if slot.many else [results]
-        for value, term in zip(node.outputs[slot.name], terms, strict=True):
-            self.define(value, term)
+        slots = node.op.outputs
+        for slot, result in zip(slots, results if slots[1:] else [results], strict=True):
+            terms = result if slot.many else [result]
+            for value, term in zip(node.outputs[slot.name], terms, strict=True):
+                self.define(value, term)
 
     def _apply(self, node: Node) -> Any:
         assert node.op.rows is not None

@@ -36,6 +36,7 @@ They report bad input with a short ValueError; the caller adds names, shapes and
 
 from __future__ import annotations
 
+import enum
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -98,12 +99,23 @@ def _slots(text: str) -> tuple[Slot, ...]:
     return tuple(Slot(word.rstrip("?*"), "?" in word, "*" in word) for word in text.split())
 
 
+class Reach(enum.IntEnum):
+    """The regions that a row rule serves. Each kind also takes the rules of those before it."""
+
+    ANY = enum.auto()
+    # Those without a gradient.
+    FORWARD = enum.auto()
+    # A `While`, whose run can be given up when a check fails.
+    CHECKED = enum.auto()
+
+
 class RowRule(NamedTuple):
     function: Function
     # Whether it takes bools and integers too, and checks dtypes itself.
     any_dtype: bool
     # Whether it can be part of a map: its result has the first axes of its widest input.
     maps: bool
+    reach: Reach
 
 
 @dataclass(eq=False)
@@ -165,7 +177,7 @@ class OpDef:
         return declare
 
     def row_rule(
-        self, any_dtype: bool = False, maps: bool = False
+        self, any_dtype: bool = False, maps: bool = False, reach: Reach = Reach.ANY
     ) -> Callable[[Function], Function]:
         """Declare the function that does the operator's work on Terms, for compiled regions.
 
@@ -173,7 +185,7 @@ class OpDef:
         """
 
         def declare(function: Function) -> Function:
-            self.rows = RowRule(function, any_dtype, maps)
+            self.rows = RowRule(function, any_dtype, maps, reach)
             return function
 
         return declare

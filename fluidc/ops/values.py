@@ -57,19 +57,29 @@ class Item(NamedTuple):
 class TensorArray:
     """A list of tensors that never changes: writing gives a new one, without copying the rest."""
 
-    __slots__ = ("_items", "_length")
+    __slots__ = ("_items", "_length", "block")
 
     def __init__(self, items: Iterable[Item] = ()) -> None:
         self._items: SparseList[Item] = SparseList()
         self._length = 0
+        # If a compiled loop wrote it, all its tensors, stacked.
+        self.block: Array | None = None
         for item in items:
             self._items = self._items.put(self._length, item)
             self._length += 1
+
+    @classmethod
+    def unstacked(cls, block: Array) -> "TensorArray":
+        array = cls()
+        array.block, array._length = block, len(block)
+        return array
 
     def __len__(self) -> int:
         return self._length
 
     def read(self, position: int) -> Item:
+        if self.block is not None and 0 <= position < self._length:
+            return Item(self.block[position], ())
         item = self._items.get(position)
         if item is None:
             raise ValueError(
@@ -84,7 +94,8 @@ class TensorArray:
         if position < 0:
             raise ValueError(f"an array index cannot be negative, but is {position}")
         array = TensorArray()
-        array._items = self._items.put(position, item)
+        earlier = self if self.block is None else TensorArray(self.items())
+        array._items = earlier._items.put(position, item)
         array._length = max(self._length, position + 1)
         return array
 

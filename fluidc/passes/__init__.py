@@ -23,6 +23,7 @@ from fluidc.passes.loops import (
 from fluidc.passes.maps import fuse_maps
 from fluidc.passes.paired_loops import pair_loops
 from fluidc.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
+from fluidc.passes.steps import fuse_steps
 from fluidc.passes.vocabulary import fuse_vocabulary
 
 
@@ -50,6 +51,7 @@ PASSES = (
     Pass(find_unread_padding, optional=False),
     Pass(skip_padding),
     Pass(compile_loops),
+    Pass(fuse_steps),
     Pass(fuse_maps),
     Pass(differentiate, optional=False),
     Pass(drop_dead_code, optional=False),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fluidc.ir.graph import Graph, Node, Value, stopped_names
+from fluidc.ir.graph import NOTHING, Graph, Node, Value, gradient_requests, stopped_names
 
 
 def _scans(graph: Graph) -> Iterator[tuple[Node, Graph]]:
@@ -28,9 +28,32 @@ def _can_move(node: Node) -> bool:
 def hoist_invariants(root: Graph) -> None:
     """Compute once, before a loop, what is the same in each of its steps. It lives as long."""
     _hoist(root, _take_invariants)
+    for graph in root.walk():
+        graph.insert(before={loop: _guarded(loop, body) for loop, body in _whiles(graph)}, after={})
+        for node in graph.nodes:
+            node.update_captures()
 
 
-def _take_invariants(scan: Node, body: Graph) -> list[Node]:
+def _whiles(graph: Graph) -> Iterator[tuple[Node, Graph]]:
+    loops = (node for node in graph.nodes if node.type == "loop" and not node.attrs["once"])
+    return ((node, node.body) for node in loops if node.body)
+
+
+def _guarded(loop: Node, body: Graph) -> list[Node]:
+    """A branch that computes a `While`'s invariants, unless the loop takes no step."""
+    # A gradient within a step must be able to follow them back.
+    if gradient_requests(body) or not (invariant := _take_invariants(loop, body)):
+        return []
+    made = [value for node in invariant for value in node.writes]
+    outside = {value: value.renamed(value.name) for value in made}
+    body.replace_values(outside)
+    inputs = {"Condition": list(loop.inputs["Condition"]), "Carried": [NOTHING] * len(made)}
+    branch = loop.derived("loop", inputs, {"Out": list(outside.values())}, once=True)
+    branch.body = Graph([], invariant, made)
+    return [branch]
+
+
+def _take_invariants(loop: Node, body: Graph) -> list[Node]:
     varying, invariant, remaining = set(body.params), [], []
     for node in body.nodes:
         if _can_move(node) and varying.isdisjoint(node.reads):
@@ -182,5 +205,5 @@ def skip_padding(root: Graph) -> None:
 def compile_loops(root: Graph) -> None:
     """Run each loop as native code, where its body and its shapes allow."""
     for graph in root.walk():
-        for scan, _ in _scans(graph):
-            scan.is_compiled = True
+        for loop, _ in (*_scans(graph), *_whiles(graph)):
+            loop.is_compiled = True

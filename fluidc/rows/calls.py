@@ -30,6 +30,8 @@ class Call(NamedTuple):
     scalars: tuple[float, ...] = ()
     weight: Weight | None = None
     is_pointwise: bool = False
+    # Whether a `While` skips it for idle rows.
+    may_rest: bool = False
 
 
 def _dense(grid: Grid, use: Use) -> Operand:
@@ -83,6 +85,12 @@ def calls_of(step: Step) -> Iterator[Call]:
         case "product":
             operands[1] = Operand(step.reads[0], 0, (step.reads[0].width // grid[0], 0, 1))
             yield Call("product", grid, operands, weight=step.detail)
+        case "take":
+            operands[1] = Operand(step.reads[0], 0, (step.reads[0].width // grid[0], 0, 1))
+            yield Call("take", grid, operands, step.scalars)
+        case "sample":
+            operands[2] = Operand(step.reads[1], 0, (0, step.reads[1].width // grid[1], 0))
+            yield Call("sample", grid, operands)
         case "matmul":
             yield _matmul_call(step)
         case _:

@@ -29,13 +29,11 @@ class Costs(NamedTuple):
     weight_bytes: int
 
 
-def costs_of(
-    itemsize: int, multiply_adds: int, of_them_in_loop: int, elements: int, chains: int
-) -> Costs:
-    """From the work for one token, and the number of chains in the time loop."""
+def costs_of(itemsize: int, multiply_adds: int, weights: int, elements: int, chains: int) -> Costs:
+    """From the work for one token, and the weights and the chains of the time loop."""
     multiply_add, weight, element = dispatch.unit_times(itemsize)
     per_token = multiply_adds * multiply_add + elements * element
-    return Costs(per_token, of_them_in_loop * weight / 2, chains, of_them_in_loop * itemsize)
+    return Costs(per_token, weights * weight / 2, chains, weights * itemsize)
 
 
 def critical_path(costs: Costs, tokens: int, longest: int, parts: int, sharers: int) -> float:
@@ -73,3 +71,23 @@ def divide(
         parts = min(parts - 1, budget // (budget // parts + 1))
     _, parts, sharers = min(choices)
     return parts, parts * sharers
+
+
+class Divider:
+    """Divides the rows of a region whose steps all have every row. It keeps its last answer."""
+
+    def __init__(self, itemsize: int, work: list[int], steps: int) -> None:
+        self._itemsize, self._work, self._steps = itemsize, work, steps
+        self._last: tuple[object, tuple[tuple[int, int], float]] = None, ((1, 1), 0.0)
+
+    def division(self, rows: int, sizes: list[int]) -> tuple[tuple[int, int], float]:
+        """(parts, workers), and the nanoseconds that a step would take on one thread."""
+        key, (known, answer) = (rows, sizes, threads.settings()), self._last
+        if key != known:
+            costs = costs_of(self._itemsize, *[sizes[position] for position in self._work])
+            answer = (
+                divide(costs, rows, rows * self._steps, self._steps),
+                critical_path(costs, rows, 1, 1, 1),
+            )
+            self._last = key, answer
+        return answer

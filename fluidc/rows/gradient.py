@@ -15,7 +15,8 @@ from fluidc.ops.algebra.terms import Region, Term
 from fluidc.rows.gates import FUSED
 
 # These only move rows in or out of the region, or keep a gradient from passing.
-_WITHOUT_GRADIENT = ("stop", "gather", "scatter", "read", "write", "store", "dropout_mask")
+_WITHOUT_GRADIENT: tuple[str, ...] = ("stop", "gather", "scatter", "read", "write", "store")
+_WITHOUT_GRADIENT += ("dropout_mask", "first_best")
 
 
 class _Piece(NamedTuple):

@@ -66,7 +66,10 @@ class _Lifetime:
 
 
 class Layout:
-    """`kept` rows get a row for each token. `given` says where an earlier program left its own."""
+    """`kept` rows get a row for each token. `given` says where an earlier program left its own.
+
+    With `needed_when_idle`, a `While` computes no other rows for a sequence that is idle.
+    """
 
     def __init__(
         self,
@@ -74,8 +77,11 @@ class Layout:
         region: Region,
         kept: Collection[Row] = (),
         given: Mapping[Row, Place] | None = None,
+        needed_when_idle: set[Row] | None = None,
     ) -> None:
-        self.region, self._given = region, given or {}
+        self.region, self._given, self._needed = region, given or {}, needed_when_idle
+        # The roles of the arrays that have other rows in each step of a `While`.
+        self._per_step = ("written", "keys", "draws") if region.failure else ()
         steps = graph.operations()
         kept = [*kept, *(row for step in steps if step.type == "keep" for row in step.reads)]
         steps = with_dots(steps, kept)
@@ -118,7 +124,8 @@ class Layout:
             self._constants.width += 1
             return Place(self._constants, len(self._numbers) - 1)
         shared_kinds = {"captured": loop.SHARED, "d_captured": loop.PARTIAL_SUM}
-        kind = loop.SEQUENCE if row.is_own else shared_kinds.get(row.key[0], loop.OUTER)
+        own_kind = loop.TOKEN if row.key[0] in self._per_step else loop.SEQUENCE
+        kind = own_kind if row.is_own else shared_kinds.get(row.key[0], loop.OUTER)
         return Place(Buffer(kind, row.width, row.key), 0)
 
     def _read_states_in_place(
@@ -144,7 +151,8 @@ class Layout:
                     or last.calls[0].weight
                 ):
                     chains.append(Chain(phases[step], []))
-                chains[-1].calls.append(call)
+                may_rest = self._needed is not None and self._needed.isdisjoint(step.writes)
+                chains[-1].calls.append(call._replace(may_rest=may_rest))
         return chains
 
     def _copies_onto_itself(self, call: Call) -> bool:
@@ -203,27 +211,35 @@ class Layout:
                 operands.append((numbers[buffer], *sizes))
             grid, scalars = ([*map(for_kernels, part)] for part in (call.grid, call.scalars))
             weight = weights[call.weight] if call.weight else -1
-            return call.kernel, call.is_pointwise, grid, scalars, operands, weight
+            return call.kernel, call.is_pointwise, call.may_rest, grid, scalars, operands, weight
 
         def touched(chain: Chain) -> int:
             rows = {operand.row for call in chain.calls for operand in call.operands}
             return sum(row.width for row in rows)
 
+        # Without gaps between its rows, one product can take all their folds.
+        folded = (c for c in self.calls if c.weight and c.grid[0] != 1)
+        dense = {self.place(operand.row).buffer for call in folded for operand in call.operands}
+        dense = {buffer for buffer in dense if buffer.kind in loop.SCRATCH_KINDS}
         return CallList(
-            [(b.kind, for_kernels(b.width), b.key is not None) for b in self.buffers],
+            [(b.kind, for_kernels(b.width), b.key is not None or b in dense) for b in self.buffers],
             [(c.phase, for_kernels(touched(c)), list(map(encoded, c.calls))) for c in self.chains],
             list(map(for_kernels, self._numbers)),
             self.region.dtype,
         )
 
-    def multiply_adds(self, *phases: int) -> int:
-        """Per token, in the products of these phases."""
-        calls = (call for chain in self.chains if chain.phase in phases for call in chain.calls)
-        return sum(call.operands[1].row.width * call.grid[2] for call in calls if call.weight)
-
     def elements(self) -> int:
-        """Per token, in the other kernels."""
+        """Per token, in the kernels other than products."""
         return sum(math.prod(c.grid) * len(c.operands) for c in self.calls if not c.weight)
+
+    def work(self) -> list[int]:
+        """Where a run finds, among its sizes, what `costs_of` needs to know of one token."""
+        products = (call for call in self.calls if call.weight)
+        multiply_adds = sum(call.operands[1].row.width * call.grid[2] for call in products)
+        elements = self.elements()
+        in_loop = [chain.calls[0] for chain in self.chains if chain.phase == IN_LOOP]
+        weights = sum(call.weight.area for call in in_loop if call.weight)
+        return self.region.dimensions.positions((multiply_adds, weights, elements, len(in_loop)))
 
 
 def _shared_memory(graph: StepGraph, steps: list[Step]) -> dict[Row, tuple[Row, int]]:

@@ -23,7 +23,6 @@ from fluidc.rows import variants
 from fluidc.rows.division import can_halve_threads, costs_of, divide
 from fluidc.rows.layout import Layout
 from fluidc.rows.loop_step import LoopStep
-from fluidc.rows.phases import AFTER, BEFORE, IN_LOOP
 from fluidc.rows.variants import numbered
 
 _MOST_REMEMBERED_TOKENS = 1 << 14
@@ -86,9 +85,7 @@ class CompiledLoop:
     def __init__(self, step: LoopStep) -> None:
         self.step, self.dtype = step, step.region.dtype
         signature, forward, dimensions = step.signature, step.forward, step.region.dimensions
-        work = forward.multiply_adds(BEFORE, IN_LOOP, AFTER), forward.multiply_adds(IN_LOOP)
-        chains = sum(chain.phase == IN_LOOP for chain in forward.chains)
-        self.work = dimensions.positions((*work, forward.elements(), chains))
+        self.work = forward.work()
         self.last_schedule: tuple[object, Any] = None, None
         self.outputs = [(dimensions.positions(t.shape[1:]), t.dtype) for t in step.outputs]
         inputs, states, outputs = len(signature.inputs), len(signature.states), len(step.outputs)
@@ -216,10 +213,8 @@ class LoopRun:
         for index in self.presorted:
             states[index] = states[index][np.argsort(Ranking(batch.lod[-1]).order)]
         given: list[Any] = [*operands.captured, *operands.statics, *operands.inputs, *states]
-        for position in compiled.converted:
-            given[position] = variants.as_floats(given[position], dtype)
-            if given[position] is None:
-                raise NoCompiledForm
+        if compiled.converted and not variants.convert(given, compiled.converted, dtype):
+            raise NoCompiledForm
         outputs = [self.allocate(self._shape_of(shape), dtype) for shape, _ in compiled.outputs]
         given += outputs
         if batch.valid is not None:

@@ -51,7 +51,8 @@ class LoopStep:
         count = len(results) - len(signature.states)
         self._old_states = [params["state", index] for index in range(len(signature.states))]
         self._new_states = self._next_states(results[count:])
-        self.outputs = (self._new_states if node.attrs["hold_outputs"] else results)[:count]
+        holds_outputs = node.attrs.get("hold_outputs", False)
+        self.outputs = (self._new_states if holds_outputs else results)[:count]
 
         graph = StepGraph()
         for old, new in zip(self._old_states, self._new_states, strict=True):
@@ -72,7 +73,7 @@ class LoopStep:
         for (position, _), row in region.captured_rows.items():
             if captured[position] in recording.sources:
                 sources[row] = "captured", position
-        self._find_seeded(recording, node.attrs["hold_outputs"])
+        self._find_seeded(recording, holds_outputs)
         seeded = [self.outputs[i].row for i in self.seeded_outputs]
         seeded += [self._new_states[i].row for i in self.seeded_states]
         # A masked state passes its gradient on even if the cell's use of it is stopped.

@@ -15,11 +15,10 @@ import numpy as np
 
 from fluidc._kernels import dense, loop
 from fluidc.errors import NoCompiledForm
-from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.ir.graph import Graph, Node
 from fluidc.ir.row_form import RowForm
 from fluidc.ops.algebra.dimensions import Dimensions
-from fluidc.ops.algebra.steps import Row, Step, sink
+from fluidc.ops.algebra.steps import Row, sink
 from fluidc.ops.algebra.terms import Region
 from fluidc.ops.control.control_flow import Body, Recording
 from fluidc.ops.control.gradients import add_gradients
@@ -31,7 +30,7 @@ from fluidc.rows.gradient import RowSweep
 from fluidc.rows.layout import Buffer, Layout, Place
 from fluidc.rows.step_graph import StepGraph
 from fluidc.rows.sums import fold_sums
-from fluidc.rows.variants import Argument, Variants, numbered
+from fluidc.rows.variants import Argument, Variants, numbered, stored
 
 
 class MapCompiler:
@@ -47,11 +46,7 @@ class MapCompiler:
 
     def _compile(self, dimensions: Dimensions, arguments: list[Argument]) -> CompiledMap:
         body = variants.forward_body(self._node)
-        dtypes = [argument.dtype for argument in arguments]
-        dtypes += [NUMPY_DTYPES[node.writes[0].dtype] for node in body.nodes]
-        dtype = next((dtype for dtype in dtypes if dtype.kind == "f"), dtypes[0])
-        if dtype.char not in "fd" or any(0 in argument.shape for argument in arguments):
-            raise NoCompiledForm(f"it computes in {dtype}, or an input is empty")
+        dtype = variants.real_dtype(arguments, body)
         reason = NoCompiledForm("its inputs have no axes")
         for extent in _possible_rows([argument.shape for argument in arguments]):
             try:
@@ -87,7 +82,7 @@ class CompiledMap:
             form.add(inner)
         results = [form.term_of(value).per_row() for value in body.results]
         self.rows = [term.row for term in results]
-        graph = StepGraph([_stored(row, "output", i) for i, row in enumerate(self.rows)])
+        graph = StepGraph([stored(row, "output", i) for i, row in enumerate(self.rows)])
         wanted = [i for i, value in enumerate(captured) if recording and value in recording.sources]
         sources = {row: i for (i, _), row in region.captured_rows.items() if i in wanted}
         seeded = sorted(recording.seeded) if recording else []
@@ -112,12 +107,7 @@ class CompiledMap:
         self.backward_layout: Layout | None = None
         if recording:
             self._differentiate(graph, sources, recording)
-        read = variants.keys_read(self.forward_layout)
-        self.converted = [
-            position
-            for position, argument in enumerate(arguments)
-            if argument.dtype != self.dtype and ("captured", position) in read
-        ]
+        self.converted = variants.converted(self.forward_layout, arguments)
 
     def _differentiate(
         self, forward: StepGraph, sources: dict[Row, int], recording: Recording
@@ -149,7 +139,7 @@ class CompiledMap:
                 self.passed_on.append((position, self.seeded.index(total.key[1])))
             else:
                 self.own_gradients.append(position)
-                graph.sinks.append(_stored(total, "d_own", position))
+                graph.sinks.append(stored(total, "d_own", position))
         fold_sums(graph, fixed=set(forward_steps))
         self.backward_layout = layout = Layout(graph, region, given=places)
         keys = [*self.keys, *(("d_output", position) for position in self.seeded)]
@@ -163,10 +153,8 @@ class CompiledMap:
         self, captured: list[Array], sizes: list[int], entropy: int
     ) -> tuple[list[Array], _Run | None] | None:
         given: list[Any] = captured[:]
-        for position in self.converted:
-            given[position] = variants.as_floats(given[position], self.dtype)
-            if given[position] is None:
-                return None
+        if self.converted and not variants.convert(given, self.converted, self.dtype):
+            return None
         rows = math.prod([sizes[position] for position in self.extent])
         outputs = [np.empty([sizes[p] for p in shape], self.dtype) for shape, _ in self.outputs]
         given += outputs
@@ -185,10 +173,6 @@ class CompiledMap:
             for a, is_needed in zip(given, self.is_needed_later, strict=True)
         ]
         return outputs, _Run(self, rows, sizes, kept, [array.shape for array in captured])
-
-
-def _stored(row: Row, role: str, position: int) -> Step:
-    return sink("store", row, target=Row(row.width, key=(role, position), is_own=True))
 
 
 class _Run(NamedTuple):

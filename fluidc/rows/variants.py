@@ -6,6 +6,7 @@ compilation. A region gets another form only where its structure changes, as whe
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -15,10 +16,13 @@ import numpy as np
 from fluidc._kernels import launch, loop
 from fluidc._kernels.fit import Fit
 from fluidc.errors import NoCompiledForm
+from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.ir.dead_code import drop_dead_code
 from fluidc.ir.graph import Graph, Node, Value
+from fluidc.ir.row_form import without_maps
+from fluidc.ops.algebra.checked import exact_limit
 from fluidc.ops.algebra.dimensions import Dimensions
-from fluidc.ops.algebra.steps import Key
+from fluidc.ops.algebra.steps import Key, Row, Step, sink
 from fluidc.ops.values import Array, Shape
 from fluidc.rows.layout import Buffer, Layout
 
@@ -72,13 +76,39 @@ class Variants(Generic[Compiled]):
 
 
 def forward_body(node: Node) -> Graph:
-    """The body without what it returns for the general path's gradient."""
+    """The body without what it returns for the general path's gradient, and without inner maps."""
     (full,) = node.bodies
     count = node.recording.results if node.recording else len(full.results)
-    body = Graph(full.params, full.nodes, full.results[:count])
+    body = Graph(full.params, list(without_maps(full.nodes)), full.results[:count])
     if not any(inner.body for inner in body.nodes):
         drop_dead_code(body)
     return body
+
+
+def real_dtype(arguments: Sequence[Argument], body: Graph) -> np.dtype[Any]:
+    """The dtype that a region's rows hold: that of the first floats among its values."""
+    dtypes = [argument.dtype for argument in arguments]
+    dtypes += [NUMPY_DTYPES[node.writes[0].dtype] for node in body.nodes]
+    dtype = next((dtype for dtype in dtypes if dtype.kind == "f"), np.dtype(np.float64))
+    if dtype.char not in "fd" or any(0 in argument.shape for argument in arguments):
+        raise NoCompiledForm(f"it computes in {dtype}, or an input is empty")
+    return dtype
+
+
+def by_rows_or_whole(
+    rows: int, arguments: list[Argument], compile: Callable[[Shape, list[Argument]], Compiled]
+) -> Compiled:
+    """`compile(extent, arguments)` for separate rows, or failing that with the batch as one row."""
+    if rows != 1:
+        with contextlib.suppress(NoCompiledForm):
+            return compile((rows,), arguments)
+    # The gates of a single row are found only if its size is known to be 1.
+    ones = [(tuple(1 if s == 1 else s for s in shape[:1]) + shape[1:], d) for shape, d in arguments]
+    return compile((), [Argument(*argument) for argument in ones])
+
+
+def stored(row: Row, role: str, position: int) -> Step:
+    return sink("store", row, target=Row(row.width, key=(role, position), is_own=True))
 
 
 def numbered(**counts: int) -> list[Key]:
@@ -106,10 +136,27 @@ def keys_read(*layouts: Layout | None) -> set[Key | None]:
 
 def as_floats(array: Array, dtype: np.dtype[Any]) -> Array | None:
     """Bools or integers as rows hold them; None if that would round one."""
-    largest = 2 ** (np.finfo(dtype).nmant + 1)
+    largest = exact_limit(dtype)
     if array.dtype.kind != "b" and not -largest <= int(array.min()) <= int(array.max()) <= largest:
         return None
     return array.astype(dtype)
+
+
+def converted(layout: Layout, captured: Sequence[Argument]) -> list[int]:
+    """The captured values that the rows read, and that are bools or integers."""
+    read, dtype = keys_read(layout), layout.region.dtype
+    return [
+        i for i, value in enumerate(captured) if value.dtype != dtype and ("captured", i) in read
+    ]
+
+
+def convert(arrays: list[Any], positions: Sequence[int], dtype: np.dtype[Any]) -> bool:
+    """Replace these by floats; False if that would round one."""
+    for position in positions:
+        arrays[position] = as_floats(arrays[position], dtype)
+        if arrays[position] is None:
+            return False
+    return True
 
 
 def summed_over_threads(partial_sums: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 
 from fluidc._kernels.weights import forget_packed, unshared
 from fluidc.ir.graph import NOTHING, Graph, Node, Value
+from fluidc.ir.row_form import without_maps
 from fluidc.ops.control.control_flow import Body
 from fluidc.ops.control.scan import finish_pair
 from fluidc.ops.entropy import mix
@@ -21,6 +22,8 @@ from fluidc.ops.registry import SAVED, Slot, parameter_name, parameters_of
 from fluidc.ops.values import Lod, SelectedRows, describe
 from fluidc.rows.loops import LoopCompiler
 from fluidc.rows.maps import MapCompiler
+from fluidc.rows.steps import StepCompiler
+from fluidc.rows.whiles import WhileCompiler
 from fluidc.runtime.flags import Options
 
 _FILENAME = "<fluidc plan>"
@@ -199,10 +202,12 @@ class _Writer:
         return function
 
 
-def compiler_for(node: Node, is_paired: bool = False) -> LoopCompiler | MapCompiler | None:
+def compiler_for(node: Node, is_paired: bool = False) -> object:
     if not node.is_compiled:
         return None
-    return MapCompiler(node) if node.type == "map" else LoopCompiler(node, is_paired)
+    if node.type == "map":
+        return StepCompiler(node) if node.attrs["has_products"] else MapCompiler(node)
+    return WhileCompiler(node) if node.type == "loop" else LoopCompiler(node, is_paired)
 
 
 def _body_function(node: Node, options: Options) -> Body:
@@ -228,10 +233,10 @@ def _lod_lenders(node: Node) -> dict[Value, Value]:
         }
     (body,), lenders = node.bodies, dict.fromkeys(node.writes, NOTHING)
     inner_lenders: dict[Value, Value] = {}
-    for inner in body.nodes:
+    for inner in without_maps(body.nodes):
         for slot, values in inner.outputs.items():
             lender = (inner.inputs.get(inner.op.lod_source(slot) or "") or [NOTHING])[0]
-            inner_lenders[values[0]] = inner_lenders.get(lender, lender)
+            inner_lenders.update(dict.fromkeys(values, inner_lenders.get(lender, lender)))
     outputs = node.outputs["Out"]
     lenders.update(zip(outputs, map(inner_lenders.__getitem__, body.results), strict=False))
     return lenders

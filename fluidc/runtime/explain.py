@@ -1,7 +1,7 @@
 """What the passes and the compiler make of a program, in words."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,17 @@ import numpy as np
 from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.program import Program
+from fluidc.ir.examples import example_shapes
 from fluidc.ir.graph import Graph, Node, Value
 from fluidc.ir.row_form import plausible_shape
 from fluidc.ops.control.walks import Operands
-from fluidc.ops.values import Array, Lod, TensorArray
+from fluidc.ops.values import Array, Lod, Shape, TensorArray
 from fluidc.rows.layout import Layout
 from fluidc.rows.loops import LoopCompiler
 from fluidc.rows.maps import MapCompiler
 from fluidc.rows.phases import AFTER, BEFORE, IN_LOOP
+from fluidc.rows.steps import StepCompiler
+from fluidc.rows.whiles import WhileCompiler
 
 # Sizes for the axes that a program leaves unknown, which are taken to agree with each other.
 _BATCH, _OTHER = 10007, 13
@@ -40,14 +43,17 @@ def default_fetches(program: Program) -> list[str]:
 def explain(graph: Graph, changes: Sequence[tuple[str, Counter[str]]]) -> str:
     lines = ["Passes:"]
     lines += [f"  {name}: {_listed(counts)}" for name, counts in changes] or ["  none"]
+    shapes = example_shapes(graph)
     for inner in graph.walk():
         for node in inner.nodes:
             if node.type == "scan":
                 lines += _loop_lines(node)
+            elif node.type == "map" and node.attrs["has_products"]:
+                lines += _step_lines(node, shapes)
             elif node.type == "map":
                 lines += _map_lines(node)
             elif node.type == "loop" and not node.attrs["once"]:
-                lines.append(f"{_title(node)}: general path, as its length is not known in advance")
+                lines += _while_lines(node, shapes)
     return "\n".join([*lines, "After the passes:", str(graph)])
 
 
@@ -56,7 +62,7 @@ def _listed(counts: Counter[str]) -> str:
 
 
 def _title(node: Node) -> str:
-    kind = "Map" if node.type == "map" else "Loop"
+    kind = "Loop" if node.type != "map" else "Step" if node.attrs["has_products"] else "Map"
     return f"{kind} {node.label}" + (f" at {node.origin}" if node.origin else "")
 
 
@@ -77,6 +83,38 @@ def _loop_lines(node: Node) -> list[str]:
     return lines
 
 
+def _while_lines(node: Node, shapes: Mapping[Value, Shape]) -> list[str]:
+    carried, captured = (
+        [_stand_in(value, shapes[value]) for value in node.inputs[slot]]
+        for slot in ("Carried", "Captured")
+    )
+    compiled, _ = WhileCompiler(node).find(carried, captured)
+    if not node.is_compiled:
+        compiled = "the pass compile_loops is off"
+    elif not isinstance(compiled, str) and any(value.lod_level for value in node.reads):
+        compiled = "it works on sequences (LoD)"
+    if isinstance(compiled, str):
+        return [f"{_title(node)}: general path, because {compiled}"]
+    layout = compiled.layout
+    lines = [f"{_title(node)}: compiled" + ("" if layout.region.batch else ", as one row")]
+    lines.append(f"  in each step: {_calls(layout, IN_LOOP)}")
+    if resting := sum(call.may_rest for call in layout.calls):
+        lines.append(f"  an example whose beams have all finished skips {resting} of these calls")
+    return lines
+
+
+def _step_lines(node: Node, shapes: Mapping[Value, Shape]) -> list[str]:
+    arrays = [_stand_in(value, shapes[value]) for value in node.inputs["Captured"]]
+    compiled, _ = StepCompiler(node).variants.find(arrays)
+    if isinstance(compiled, str):
+        return [f"{_title(node)}: general path, because {compiled}"]
+    lines = [f"{_title(node)}: compiled"]
+    for direction, layout in (("forward", compiled.forward), ("backward", compiled.backward)):
+        if layout:
+            lines.append(f"  {direction}: {_calls(layout, *_PHASES)}")
+    return lines
+
+
 def _map_lines(node: Node) -> list[str]:
     values = node.inputs["Captured"]
     arrays = [_stand_in(value, plausible_shape(value, values)) for value in values]
@@ -93,8 +131,8 @@ def _map_lines(node: Node) -> list[str]:
     return lines
 
 
-def _calls(layout: Layout, phase: int) -> str:
-    chains = [[call.kernel for call in c.calls] for c in layout.chains if c.phase == phase]
+def _calls(layout: Layout, *phases: int) -> str:
+    chains = [[call.kernel for call in c.calls] for c in layout.chains if c.phase in phases]
     return ", ".join(f"fused({', '.join(chain)})" if chain[1:] else chain[0] for chain in chains)
 
 

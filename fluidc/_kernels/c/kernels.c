@@ -10,6 +10,7 @@
 #include "rows.h"
 #include "pointwise.h"
 #include "reductions.h"
+#include "decoding.h"
 #include "updates.h"
 
 #define K(name) {#name, name##_kernel}
@@ -30,6 +31,7 @@ static const fc_named_kernel row_kernels[] = {
     K(prod_mids), K(add_rows), K(cumsum), K(copy_strided), K(softmax), K(softmax_grad),
     K(log_softmax), K(cross_entropy), K(cross_entropy_grad), K(normalize), K(normalize_grad),
     K(matmul), K(sparse_matmul), K(dot_cols), K(dot_mids),
+    K(outside), K(take), K(first_best), K(sample), K(choose_beams),
     {NULL, NULL},
 };
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -28,11 +28,23 @@ from fluidc.ops.values import Shape
 BOOL = np.dtype(bool)
 
 
+class Draws(NamedTuple):
+    """Uniform numbers that each step needs, `per_row` for each row."""
+
+    per_row: int
+    low: float
+    high: float
+    seed: int
+    stream: int
+    # If it is given, the numbers depend on this and on the seed alone.
+    time: Row | None
+
+
 class Region:
     """What the terms of one compilation share. All its rows hold `dtype`, even for bools.
 
     `extent` has the sizes that the batch's dimensions stand for. It is None in a loop whose batch
-    shrinks from step to step.
+    shrinks from step to step. It is empty if the whole batch is one row.
     """
 
     def __init__(
@@ -43,6 +55,9 @@ class Region:
         self.captured_rows: dict[tuple[int, bool], Row] = {}
         # Dropout's streams: the fixed seed of each, and the width of its rows.
         self.streams: dict[int, tuple[int, int]] = {}
+        # Where a run can be given up: 1 in the rows that have failed a check. See `checked.py`.
+        self.failure: Row | None = None
+        self.draws: list[Draws] = []
 
     def captured(self, position: int, width: int, is_own: bool = False) -> Row:
         row = Row(width, key=("captured", position), is_own=is_own)
@@ -205,6 +220,14 @@ class Term(Symbol):
         strides = self._strides()
         strides[axis] *= step
         return self._picked(shape, Window(start * after, tuple(strides)))
+
+    def windows(self, steps_along: Sequence[tuple[int, int, int]]) -> Term:
+        """A result with an axis for each (axis, size, step) after the first. They may overlap."""
+        self.around(1)
+        strides = self._strides()
+        shape = (self.shape[0], *(size for _, size, _ in steps_along))
+        picked = (strides[0], *(strides[axis] * step for axis, _, step in steps_along))
+        return self._picked(shape, Window(0, picked))
 
     def _strides(self) -> list[int]:
         sizes = row_shape(self.shape)

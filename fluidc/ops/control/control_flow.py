@@ -1,7 +1,7 @@
 """`While` and branches. Both are lowered to `loop`, which runs a compiled body."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,6 +26,11 @@ class Recording(NamedTuple):
     sources: frozenset[object]
     # The names of the variables that no gradient passes through.
     stopped: frozenset[str]
+
+
+class WhileRunner(Protocol):
+    def run(self, carried: list[Any], captured: list[Any], entropy: int) -> list[Any] | None:
+        """The last carried values from native code; None if the general path must run."""
 
 
 @operator("while", "X*? Condition", "Out*", spare="StepScopes")
@@ -56,10 +61,19 @@ def loop(
     entropy: int,
     body: Body,
     recording: Recording | None,
+    compiler: WhileRunner | None,
     *,
     once: bool,
+    unread: Sequence[int] = (),
 ) -> tuple[list[Any], list[Lod], list[Residuals]]:
-    """`body` maps the carried values to new ones and the next condition; a branch takes none."""
+    """`body` maps the carried values to new ones and the next condition; a branch takes none.
+
+    Nothing outside reads the results at the positions `unread`.
+    """
+    if compiler and not any(carried_lod + captured_lod) and _holds(condition):
+        finals = compiler.run(carried, captured, entropy)
+        if finals is not None:
+            return finals, carried_lod, []
     count, step, saved = len(carried), 0, []
     while _holds(condition):
         given, lods = (

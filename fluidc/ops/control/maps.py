@@ -8,7 +8,7 @@ import numpy as np
 
 from fluidc.ops.control.control_flow import Body, Recording, Residuals, run_reverse
 from fluidc.ops.registry import operator
-from fluidc.ops.values import Array, Shape
+from fluidc.ops.values import Array, Pieces, Shape
 
 
 class MapRun(Protocol):
@@ -32,12 +32,19 @@ class _PlainRun(NamedTuple):
         for position, (shape, dtype) in self.seeded.items():
             if d_results[position] is None:
                 d_results[position] = np.zeros(shape, dtype)
-        return run_reverse(reverse, d_results, self.residuals, self.entropy)
+        found = run_reverse(reverse, d_results, self.residuals, self.entropy)
+        return [part.to_dense() if isinstance(part, Pieces) else part for part in found]
 
 
 @operator("map", "Captured*", "Out* saved", internal=True)
 def map_rows(
-    captured: list[Any], entropy: int, body: Body, recording: Recording | None, compiler: MapRunner
+    captured: list[Any],
+    entropy: int,
+    body: Body,
+    recording: Recording | None,
+    compiler: MapRunner,
+    *,
+    has_products: bool = False,
 ) -> tuple[list[Array], MapRun | None]:
     if compiled := compiler.run(captured, entropy):
         return compiled

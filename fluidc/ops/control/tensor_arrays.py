@@ -82,6 +82,8 @@ def _joined_specs(x: Spec, *, axis: int, use_stack: bool) -> tuple[Spec, Spec]:
 def tensor_array_to_tensor(
     x: TensorArray, *, axis: int = 0, use_stack: bool = False
 ) -> tuple[Array, Array]:
+    if x.block is not None and use_stack and axis == 0:
+        return x.block, np.full(len(x), x.block.shape[1], np.int32)
     arrays = [item.array for item in x.items()]
     if not arrays:
         raise ValueError("the array is empty")

@@ -10,6 +10,7 @@ from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import VarType
 from fluidc.ops.algebra import pointwise
 from fluidc.ops.algebra.axes import line_total, sum_to_shape
+from fluidc.ops.algebra.checked import arithmetic
 from fluidc.ops.algebra.formulas import formula, of_one_shape
 from fluidc.ops.algebra.primitives import Pointwise, Tensor
 from fluidc.ops.algebra.terms import Term
@@ -98,9 +99,10 @@ def _arithmetic(primitive: Pointwise, of_integers: Binary | None = None) -> None
             raise ValueError("an integer is divided by zero")
         return of_integers(*operands)
 
-    @compute.row_rule(maps=True)
+    @compute.row_rule(any_dtype=True, maps=True)
     def rows(x: Term, y: Term, *, axis: int) -> Term:
-        return primitive(*_aligned_terms(x, y, axis))
+        is_exact = primitive not in (pointwise.divide, pointwise.power)
+        return arithmetic(primitive, *_aligned_terms(x, y, axis), of_integers=is_exact)
 
     def of_shapes(
         x_shape: Shape, y_shape: Shape, d_out: Array, wanted: Wanted, *, axis: int, **known: Array

@@ -75,7 +75,7 @@ def _parts_of(row: Row) -> list[Row]:
     return parts
 
 
-def _times_weight(x: Term, row_axes: int, matrix: Term, transposed: bool = False) -> Term:
+def times_weight(x: Term, row_axes: int, matrix: Term, transposed: bool = False) -> Term:
     if matrix.has_rows or matrix.row.key is None or matrix.ndim != 2:
         raise NoCompiledForm("its weight must be one matrix for all sequences and steps")
     if not 0 < row_axes < x.ndim:
@@ -92,7 +92,7 @@ def _times_weight(x: Term, row_axes: int, matrix: Term, transposed: bool = False
     for part in _parts_of(x.row) if folds == 1 else [x.row]:
         stop = start + int(part.width // folds)
         edges = (0, cols, start, stop) if transposed else (start, stop, 0, cols)
-        if steps.underlying(part).maker is None:
+        if steps.underlying(part).maker is None and (x.region.is_loop or not part.is_own):
             # The weight's gradient needs this factor once for each token.
             part = steps.elementwise(pointwise.copy, part)
         row = steps.product(part, Weight(matrix.row.key[1], *edges, transposed), folds)
@@ -105,7 +105,7 @@ def _times_weight(x: Term, row_axes: int, matrix: Term, transposed: bool = False
 def mul_rows(x: Term, y: Term, *, x_num_col_dims: int, y_num_col_dims: int) -> Term:
     if y_num_col_dims != 1:
         raise NoCompiledForm("its weight is not a matrix")
-    return _times_weight(x, x_num_col_dims, y)
+    return times_weight(x, x_num_col_dims, y)
 
 
 @operator("fc", "X W Bias", lod="X", internal=True)
@@ -136,7 +136,7 @@ def fc_grad(
 
 @fc.row_rule()
 def fc_rows(x: Term, w: Term, bias: Term, *, row_axes: int, activation: str) -> Term:
-    out = _times_weight(x, row_axes, w) + bias.reshape((math.prod(bias.shape),))
+    out = times_weight(x, row_axes, w) + bias.reshape((math.prod(bias.shape),))
     return PRIMITIVES[activation](out) if activation else out
 
 
@@ -231,7 +231,7 @@ def matmul_grad(
 @matmul.row_rule()
 def matmul_rows(x: Term, y: Term, *, transpose_x: bool, transpose_y: bool, alpha: float) -> Term:
     if y.ndim == 2 and not y.has_rows and not transpose_x:
-        return _times_weight(x, x.ndim - 1, y, transpose_y) * alpha
+        return times_weight(x, x.ndim - 1, y, transpose_y) * alpha
     rank = max(x.ndim, y.ndim)
     if min(x.ndim, y.ndim) < 2 or rank < 3:
         raise NoCompiledForm("it multiplies across the rows of the batch")

@@ -10,13 +10,14 @@ from fluidc._kernels import dense, updates
 from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
 from fluidc.ops.algebra import pointwise
+from fluidc.ops.algebra.checked import arithmetic, exact_limit
 from fluidc.ops.algebra.formulas import of_one_shape
 from fluidc.ops.algebra.terms import Term
 from fluidc.ops.control.gradients import sum_of
 from fluidc.ops.math.elementwise import check_same_shape
 from fluidc.ops.math.products import matmul_shape
 from fluidc.ops.operands import check_same_dtype, dense_form, numeric, only_element
-from fluidc.ops.registry import Spec, operator
+from fluidc.ops.registry import Reach, Spec, operator
 from fluidc.ops.values import Array, SelectedRows, Shape
 
 Tensor = Array | SelectedRows
@@ -110,9 +111,15 @@ def scale_grad(scale_tensor: Array | None, d_out: Array, *, scale: float) -> Arr
     return d_out if factor == 1 else _affine(d_out, factor, 0.0)
 
 
-@scale.row_rule(maps=True)
+@scale.row_rule(any_dtype=True, maps=True)
 def scale_rows(x: Term, *, scale: float, bias: float, bias_after_scale: bool) -> Term:
-    return _affine(x, scale, bias, bias_after_scale)
+    if x.dtype == x.region.dtype:
+        return _affine(x, scale, bias, bias_after_scale)
+    if not max(abs(scale), abs(bias)) <= exact_limit(x.region.dtype):
+        raise NoCompiledForm("a float cannot hold its numbers")
+    parts = (lambda x: x * int(scale)), (lambda x: x + int(bias))
+    first, second = parts if bias_after_scale else parts[::-1]
+    return arithmetic(second, arithmetic(first, x))
 
 
 @operator("increment", lod="X")
@@ -122,6 +129,13 @@ def increment(x: Array, *, step: float = 1.0) -> Array:
 
 
 increment.gradient("X")(passed_on)
+
+
+@increment.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def increment_rows(x: Term, *, step: float) -> Term:
+    if math.prod(x.shape) != 1:
+        raise NoCompiledForm("it needs one number")
+    return scale_rows(x, scale=1.0, bias=step, bias_after_scale=True)
 
 
 def _sum_spec(x: list[Spec]) -> Spec:

@@ -5,8 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from fluidc._kernels import selection
+from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
+from fluidc.ops.algebra import steps
 from fluidc.ops.algebra.axes import best_so_far, largest, smallest, total
+from fluidc.ops.algebra.checked import ONE_A_LINE, exact_limit
 from fluidc.ops.algebra.pointwise import equal
 from fluidc.ops.algebra.primitives import Reduction
 from fluidc.ops.algebra.terms import Term
@@ -34,6 +37,13 @@ def _declare_position(type: str, find: Callable[..., Array], extreme: Reduction)
     def rows(x: Term, *, axis: int, keepdims: bool, dtype: int) -> Term:
         spec = _position_spec(Spec(x.shape), axis=axis, keepdims=keepdims, dtype=dtype)
         axis = checked_axis(axis, x.ndim)
+        lines, after = x.around(axis)
+        if x.shape[axis] > exact_limit(x.region.dtype):
+            raise NoCompiledForm("a float cannot hold its positions")
+        if after == 1:
+            grid, sign = (1, lines, x.shape[axis]), 1 if extreme is largest else -1
+            step = steps.make("first_best", grid, [x.row], (sign,), outputs=[ONE_A_LINE])
+            return Term(step.writes[0], spec.shape, x.region, as_numpy_dtype(spec.dtype))
         earlier = total(equal(best_so_far(x, axis, extreme)[1], 0), (axis,))
         return earlier.reshape(spec.shape).seen_as(as_numpy_dtype(spec.dtype))
 

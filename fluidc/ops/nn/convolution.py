@@ -7,7 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fluidc._kernels import copies, dense, rowwise, updates, windows
+from fluidc.errors import NoCompiledForm
 from fluidc.ops.algebra.primitives import PRIMITIVES
+from fluidc.ops.algebra.terms import Term
+from fluidc.ops.math.products import times_weight
 from fluidc.ops.nn.sliding import (
     Slides,
     as_nhwc,
@@ -16,8 +19,9 @@ from fluidc.ops.nn.sliding import (
     result_spec,
     slides_over,
 )
-from fluidc.ops.registry import Spec, Wanted, operator
+from fluidc.ops.registry import Reach, Spec, Wanted, operator
 from fluidc.ops.sizes import check_floats, check_shape
+from fluidc.ops.tensor.rearranging import padded_along
 from fluidc.ops.values import Array, Shape
 
 Product = Callable[[Array, Array], Array]
@@ -170,6 +174,53 @@ def conv2d_grad(
     return _convolve_grad(filter, saved, d_out, wanted, groups, data_format)
 
 
+def _convolved_rows(
+    input: Term,
+    filter: Term,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    padding_algorithm: str,
+    data_format: str,
+) -> Term:
+    """For a window that moves along one axis. The result is `[N, H, W, C]`."""
+    image = channels_first(input.shape, data_format)
+    _check_groups(image, filter.shape, groups)
+    is_stepping = any(s > 1 and type(n) is not int for s, n in zip(strides, image[2:], strict=True))
+    if groups > 1 or is_stepping:
+        raise NoCompiledForm("it has groups, or strides along a size that is not declared")
+    window = list(map(int, filter.shape[2:]))
+    slides = slides_over(image, window, strides, dilations, paddings, padding_algorithm)
+    channels, *axes = (3, 1, 2) if data_format == "NHWC" else (1, 2, 3)
+    positions, taps = [], [(channels, image[1], 1)]
+    for axis, (size, width, stride, dilation, before, count) in zip(axes, slides, strict=True):
+        reach = (count - 1) * stride + (width - 1) * dilation + 1
+        input = padded_along(input, axis, before, max(reach - before - size, 0), 0.0)
+        positions.append((axis, count, stride))
+        taps.append((axis, width, dilation))
+    weights = filter.reshape((filter.shape[0], math.prod(filter.shape[1:])))
+    return times_weight(input.windows(positions + taps), 3, weights, transposed=True)
+
+
+@conv2d.row_rule(reach=Reach.FORWARD)
+def conv2d_rows(
+    input: Term,
+    filter: Term,
+    *,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    padding_algorithm: str,
+    data_format: str,
+) -> Term:
+    out = _convolved_rows(
+        input, filter, strides, paddings, dilations, groups, padding_algorithm, data_format
+    )
+    return from_nhwc(out, data_format)
+
+
 conv2d.also_named("depthwise_conv2d")
 
 
@@ -216,3 +267,27 @@ def biased_conv2d_grad(
         d_out = PRIMITIVES[activation].gradient(0, d=d_out, out=as_nhwc(out, data_format))
     d_bias = dense.sum_middle(_as_rows(d_out)[None])[0] if wanted[2] else None
     return *_convolve_grad(filter, saved, d_out, wanted, groups, data_format), d_bias
+
+
+@biased_conv2d.row_rule(reach=Reach.FORWARD)
+def biased_conv2d_rows(
+    input: Term,
+    filter: Term,
+    bias: Term,
+    *,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    padding_algorithm: str,
+    data_format: str,
+    activation: str,
+) -> Term:
+    check_shape("the bias", bias.shape, filter.shape[:1])
+    out = (
+        _convolved_rows(
+            input, filter, strides, paddings, dilations, groups, padding_algorithm, data_format
+        )
+        + bias
+    )
+    return from_nhwc(PRIMITIVES[activation](out) if activation else out, data_format)

@@ -78,6 +78,8 @@ def dropout_rows(
     x, region = x.per_row(), x.region
     if len(region.batch) > 1 and x.row.width == 1:
         raise NoCompiledForm("a key for each element would cost more than the mask")
+    if not region.batch and x.shape[0] != 1:
+        raise NoCompiledForm("each row of the batch needs a key of its own")
     region.streams[stream] = seed if fix_seed else 0, x.row.width
     key = steps.Use(region.token_row(("keys", stream), 8 // x.dtype.itemsize), (False,) * 3)
     mask = steps.compute("dropout_mask", steps.flat(x.row.width), key, scalars=(dropout_prob, kept))

@@ -3,8 +3,12 @@
 import numpy as np
 
 from fluidc._kernels.tables import gather_rows
+from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
-from fluidc.ops.registry import Spec, operator
+from fluidc.ops.algebra.checked import require, taken
+from fluidc.ops.algebra.pointwise import equal
+from fluidc.ops.algebra.terms import Term
+from fluidc.ops.registry import Reach, Spec, operator
 from fluidc.ops.sizes import check_floats, check_shape, integer_in
 from fluidc.ops.tensor.indexing import checked_indices
 from fluidc.ops.values import Array, Lod, SelectedRows, Shape
@@ -52,6 +56,16 @@ def lookup_table_grad(
     w_shape: Shape, ids: Array, d_out: Array, *, padding_idx: int
 ) -> SelectedRows:
     return table_gradient(w_shape, ids, d_out, padding_idx)
+
+
+@lookup_table_v2.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def lookup_table_v2_rows(w: Term, ids: Term, *, padding_idx: int) -> Term:
+    return taken(w, 0, ids, _lookup_v2_spec(Spec(w.shape), Spec(ids.shape)).shape, padding_idx)
+
+
+@lookup_table.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def lookup_table_rows(w: Term, ids: Term, *, padding_idx: int) -> Term:
+    return taken(w, 0, ids, _lookup_spec(Spec(w.shape), Spec(ids.shape)).shape, padding_idx)
 
 
 def table_gradient(
@@ -105,6 +119,21 @@ def one_hot(
         x, depth_tensor, depth=depth, dtype=dtype, allow_out_of_range=allow_out_of_range
     )
     return out.reshape(*shape, out.shape[-1])
+
+
+@one_hot_v2.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def one_hot_v2_rows(x: Term, *, depth: int, dtype: int, allow_out_of_range: bool) -> Term:
+    if x.dtype.kind != "i" or as_numpy_dtype(dtype) != x.region.dtype or depth < 1:
+        raise NoCompiledForm(f"it does not turn integers into {x.region.dtype}")
+    if not allow_out_of_range:
+        require(x, 0, depth)
+    return equal(x.reshape((*x.shape, 1)), x.region.positions(depth)).seen_as(x.region.dtype)
+
+
+@one_hot.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def one_hot_rows(x: Term, *, depth: int, dtype: int, allow_out_of_range: bool) -> Term:
+    ids = x.reshape(_without_last_one(x.shape, "fluid.one_hot"))
+    return one_hot_v2_rows(ids, depth=depth, dtype=dtype, allow_out_of_range=allow_out_of_range)
 
 
 @operator("add_position_encoding", lod="X")

@@ -1,10 +1,10 @@
 """What convolution and pooling share: the layouts of an image, and how a window moves over it."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from fluidc.ops.algebra.primitives import Tensor
 from fluidc.ops.registry import Spec
 from fluidc.ops.sizes import check_shape
 from fluidc.ops.values import Array, Shape
@@ -38,9 +38,9 @@ def as_nhwc(x: Array, data_format: str) -> Array:
     return x if data_format == "NHWC" else x.transpose(0, 2, 3, 1)
 
 
-def from_nhwc(x: Array, data_format: str) -> Array:
+def from_nhwc(x: Tensor, data_format: str) -> Tensor:
     """A view, so the channels stay last in memory for the next convolution or pool."""
-    return x if data_format == "NHWC" else x.transpose(0, 3, 1, 2)
+    return x if data_format == "NHWC" else x.transpose((0, 3, 1, 2))
 
 
 def result_spec(batch: int, channels: int, slides: Slides, data_format: str) -> Spec:
@@ -71,7 +71,7 @@ def _slide(
     elif rule == "SAME":
         if dilation > 1:
             raise ValueError("SAME padding with a dilation is not supported; give the padding")
-        missing = max((math.ceil(size / stride) - 1) * stride + span - size, 0)
+        missing = max((-(-size // stride) - 1) * stride + span - size, 0)
         before, after = missing // 2, missing - missing // 2
     elif rule != "EXPLICIT":
         raise ValueError(f"padding must be sizes, SAME or VALID, but is {rule!r}")
@@ -99,7 +99,9 @@ def slides_over(
         top, bottom, left, right = paddings
     else:
         top, left = bottom, right = paddings
+    # A compiled region's named sizes cannot be keys of a cache.
+    slide = _slide if type(image[2]) is type(image[3]) is int else _slide.__wrapped__
     return (
-        _slide(image[2], window[0], strides[0], dilations[0], top, bottom, rule, ceil),
-        _slide(image[3], window[1], strides[1], dilations[1], left, right, rule, ceil),
+        slide(image[2], window[0], strides[0], dilations[0], top, bottom, rule, ceil),
+        slide(image[3], window[1], strides[1], dilations[1], left, right, rule, ceil),
     )

@@ -3,9 +3,15 @@
 import numpy as np
 
 from fluidc._kernels import beams
+from fluidc.errors import NoCompiledForm
 from fluidc.ops.algebra import axes
+from fluidc.ops.algebra.checked import INT64, ONE_A_LINE, arithmetic, exact_limit, sampled, taken
+from fluidc.ops.algebra.pointwise import add, either, equal, where
+from fluidc.ops.algebra.primitives import Tensor
+from fluidc.ops.algebra.steps import Use, make
+from fluidc.ops.algebra.terms import Term
 from fluidc.ops.entropy import key_for, mix
-from fluidc.ops.registry import Spec, operator
+from fluidc.ops.registry import Reach, Spec, operator
 from fluidc.ops.sequence.ragged import one_integer_each
 from fluidc.ops.tensor.random_tensors import sampling_id
 from fluidc.ops.values import Array, Shape, describe
@@ -44,6 +50,31 @@ def beam_step_grad(
     return d_steps, d_log_probs
 
 
+@beam_step.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def beam_step_rows(
+    logits: Term, log_probs: Term, finished: Term, lengths: Term, *, end_token: int
+) -> tuple[Term, ...]:
+    region = logits.region
+    folds, shape = logits.around(1)[0], log_probs.shape
+    dtypes = [term.dtype for term in (logits, log_probs, finished, lengths)]
+    if dtypes != [region.dtype, region.dtype, bool, INT64] or logits.ndim != 3:
+        raise NoCompiledForm("its inputs are not those of a beam search")
+    words = logits.shape[2]
+    if not logits.shape[:2] == shape == finished.shape == lengths.shape:
+        raise NoCompiledForm("its inputs differ in shape")
+    if not 0 <= end_token < words <= exact_limit(region.dtype):
+        raise NoCompiledForm("end_token is not in the vocabulary")
+    inputs = [Use(axes.log_softmax(logits).row)]
+    inputs += [Use(log_probs.row, ONE_A_LINE), Use(finished.row, ONE_A_LINE)]
+    grid, scalars = (folds, shape[1], words), (end_token, beams.IMPOSSIBLE)
+    rows = make("choose_beams", grid, inputs, scalars, outputs=[ONE_A_LINE] * 3).writes
+    scores, tokens, parents = log_probs.like(rows[0]), *map(lengths.like, rows[1:])
+    had_finished = gather_beams_rows(finished, parents)
+    grown = equal(had_finished, 0).seen_as(INT64)
+    lengths = arithmetic(add, gather_beams_rows(lengths, parents), grown)
+    return scores, tokens, parents, either(had_finished, equal(tokens, end_token)), lengths
+
+
 @operator("gather_beams", "X Parents")
 def gather_beams(x: Array, parents: Array) -> Array:
     """`out[i, k] = x[i, parents[i, k]]`."""
@@ -57,6 +88,13 @@ def gather_beams_grad(parents: Array, d_out: Array) -> Array:
     d_x = np.zeros(d_out.shape, d_out.dtype)
     np.add.at(d_x, (np.arange(len(d_x))[:, None], parents), d_out)
     return d_x
+
+
+@gather_beams.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def gather_beams_rows(x: Term, parents: Term) -> Term:
+    if parents.shape != x.shape[:2] or parents.ndim != 2:
+        raise NoCompiledForm("it needs a parent for each beam")
+    return taken(x, 1, parents, x.shape)
 
 
 def _tiled_spec(x: Spec, *, beam_size: int) -> Spec:
@@ -86,7 +124,7 @@ def gather_tree(ids: Array, parents: Array) -> Array:
     return beams.trace_back(ids, parents)
 
 
-def _leading(finished: Array, like: Array) -> Array:
+def _leading(finished: Tensor, like: Tensor) -> Tensor:
     """`finished`, shaped to broadcast over the trailing axes of `like`."""
     return finished.reshape(finished.shape + (1,) * (like.ndim - finished.ndim))
 
@@ -104,7 +142,21 @@ def freeze_finished_grad(finished: Array, d_out: Array) -> tuple[Array, Array]:
     return np.where(mask, 0, d_out), np.where(mask, d_out, 0)
 
 
+@freeze_finished.row_rule(any_dtype=True)
+def freeze_finished_rows(new: Term, old: Term, finished: Term) -> Term:
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise NoCompiledForm("a state changes its shape or its dtype")
+    return where(_leading(finished, new), old, new).seen_as(new.dtype)
+
+
 @operator("seeded_sampling_id", "X Time", infer=lambda x: Spec(x.shape[:1], "int64"))
 def seeded_sampling_id(x: Array, time: Array, *, seed: int) -> Array:
     """`sampling_id` with a seed would draw the same numbers at every step; these vary with Time."""
     return sampling_id(x, mix(key_for(0, seed), one_integer_each(time, 1, "Time").item()))
+
+
+@seeded_sampling_id.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def seeded_sampling_id_rows(x: Term, time: Term, *, seed: int) -> Term:
+    if x.dtype != x.region.dtype or time.dtype.kind != "i" or time.shape != (1,):
+        raise NoCompiledForm("it needs probabilities, and one integer as the time")
+    return sampled(x, 0.0, 1.0, seed, 0, time)

@@ -6,8 +6,10 @@ import numpy as np
 
 from fluidc._kernels.tables import gather_rows, sum_rows
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
+from fluidc.ops.algebra.checked import taken
+from fluidc.ops.algebra.terms import Term
 from fluidc.ops.operands import checked_axis
-from fluidc.ops.registry import Spec, Wanted, operator
+from fluidc.ops.registry import Reach, Spec, Wanted, operator
 from fluidc.ops.sizes import check_dtypes, check_shape, lod_if_same_rows, with_size
 from fluidc.ops.values import Array, Lod, Pieces, SelectedRows, Shape, add_rows, describe
 
@@ -50,6 +52,11 @@ def gather(x: Array, index: Array) -> Array:
 @gather.gradient("X", partial="X")
 def gather_grad(x_shape: Shape, index: Array, d_out: Array) -> SelectedRows:
     return SelectedRows(index.ravel().astype(np.int64), d_out, x_shape[0])
+
+
+@gather.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def gather_row_rule(x: Term, index: Term) -> Term:
+    return taken(x, 0, index, _gather_spec(Spec(x.shape), Spec(index.shape)).shape)
 
 
 def _index_select_spec(x: Spec, index: Spec, *, dim: int) -> Spec:

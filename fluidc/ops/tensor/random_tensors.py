@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
-from fluidc.ops.entropy import generator
-from fluidc.ops.registry import Spec, operator
+from fluidc.ops.algebra.checked import sampled
+from fluidc.ops.algebra.terms import Term
+from fluidc.ops.entropy import generator, key_for, uniform
+from fluidc.ops.registry import Reach, Spec, operator
 from fluidc.ops.tensor.constants import (
     FLOAT32,
     SHAPE_SLOTS,
@@ -192,6 +194,11 @@ def sampling_id(
 ) -> Array:
     """For each row, the first class whose cumulative probability passes a uniform draw."""
     _check_probabilities(x.shape)
-    draws = generator(entropy, seed).uniform(min, max, (len(x), 1))
+    draws = uniform(key_for(entropy, seed), len(x), min, max).T
     passed = np.cumsum(x[:, :-1], axis=1, dtype=np.float64) <= draws
     return passed.sum(axis=1, dtype=np.int64)
+
+
+@sampling_id.row_rule(reach=Reach.CHECKED)
+def sampling_id_rows(x: Term, stream: int, *, min: float, max: float, seed: int) -> Term:
+    return sampled(x, min, max, seed, stream)

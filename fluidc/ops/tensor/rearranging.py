@@ -139,16 +139,21 @@ def pad_grad(x_shape: Shape, d_out: Array, *, paddings: Sequence[int]) -> Array:
     return d_out[_interior(x_shape, _margins(paddings, d_out.ndim))]
 
 
+def padded_along(x: Term, axis: int, before: int, after: int, value: float) -> Term:
+    if not (before or after):
+        return x
+    x.around(axis)
+    ends = [
+        [x.region.filled(with_size(x.shape, axis, size), value)] if size else []
+        for size in (before, after)
+    ]
+    return concatenate([*ends[0], x, *ends[1]], axis)
+
+
 @pad.row_rule()
 def pad_rows(x: Term, *, paddings: Sequence[int], pad_value: float) -> Term:
-    for axis, (before, after) in enumerate(_margins(paddings, x.ndim)):
-        if before or after:
-            x.around(axis)
-            ends = [
-                [x.region.filled(with_size(x.shape, axis, size), pad_value)] if size else []
-                for size in (before, after)
-            ]
-            x = concatenate([*ends[0], x, *ends[1]], axis)
+    for axis, margin in enumerate(_margins(paddings, x.ndim)):
+        x = padded_along(x, axis, *margin, pad_value)
     return x
 
 
@@ -220,6 +225,32 @@ def pad2d_grad(x_shape: Shape, saved: Margins, d_out: Array, *, mode: str) -> Ar
     d_x = np.zeros(x_shape, d_out.dtype)
     np.add.at(d_x, np.ix_(*map(_sources, x_shape, saved, [mode] * 4)), d_out)
     return d_x
+
+
+@pad2d.row_rule()
+def pad2d_rows(
+    x: Term, *, paddings: Sequence[int], mode: str, pad_value: float, data_format: str
+) -> Term:
+    for axis, (before, after) in enumerate(_image_margins(x.shape, paddings, data_format)):
+        last = x.shape[axis] - 1
+        if mode == "constant" or not (before or after):
+            x = padded_along(x, axis, before, after, pad_value)
+            continue
+        if mode == "reflect" and max(before, after) > last:
+            raise NoCompiledForm("its input is too small to reflect")
+        starts = (before, last - 1) if mode == "reflect" else (0, last)
+        ends = [
+            [_margin(x, axis, start, size, mode)] if size else []
+            for start, size in zip(starts, (before, after), strict=True)
+        ]
+        x = concatenate([*ends[0], x, *ends[1]], axis)
+    return x
+
+
+def _margin(x: Term, axis: int, start: int, size: int, mode: str) -> Term:
+    if mode == "reflect":
+        return x.part(axis, start, size, -1)
+    return x.part(axis, start, 1).broadcast_to(with_size(x.shape, axis, size))
 
 
 def _mirrored(x: Any, axes: Sequence[int]) -> Any:

@@ -1,4 +1,4 @@
-"""Convolution and pooling over two axes, such as time and features."""
+"""Convolution along time, and convolution and pooling over two axes."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from fluidc.layers.integers import integer, integer_list
 from fluidc.ops.nn.sliding import channels_first
 from fluidc.params.initializer import NormalInitializer
 
-__all__ = ["conv2d", "pool2d"]
+__all__ = ["conv1d", "conv2d", "pool2d"]
 
 Pair = int | Sequence[int]
 
@@ -31,6 +31,107 @@ def _padding_attrs(layer: Layer, padding: Any, data_format: str) -> dict[str, An
         padding = [*by_axis["H"], *by_axis["W"]]
     paddings = _pair(layer, "padding", padding)
     return {"paddings": paddings, "padding_algorithm": rule, "data_format": data_format}
+
+
+def _filters(layer: Layer, attr: Any, shape: list[int], channels: int, input: Variable) -> Variable:
+    initializer = NormalInitializer(0.0, math.sqrt(2 / (channels * math.prod(shape[2:]))))
+    return layer.parameter(attr, shape, input.dtype, default_initializer=initializer)
+
+
+def _convolved(
+    layer: Layer, image: Variable, filters: Variable, attrs: dict[str, Any], bias_attr: Any
+) -> Variable:
+    out = layer.op("conv2d", {"Input": image, "Filter": filters}, attrs)
+    if bias_attr is False:
+        return out
+    bias = layer.parameter(bias_attr, filters.shape[:1], image.dtype, is_bias=True)
+    axis = 3 if attrs["data_format"] == "NHWC" else 1
+    return layer.op("elementwise_add", {"X": out, "Y": bias}, {"axis": axis})
+
+
+def _positive(value: Any, argument: str) -> int:
+    if (size := integer(value, argument, "conv1d")) < 1:
+        raise ValueError(f"conv1d: {argument} must be positive, but is {size}")
+    return size
+
+
+def _margins(padding: Any, length: int, span: int, stride: int) -> list[int] | None:
+    """The zeros before and after the input. None if only a run can tell."""
+    if not isinstance(padding, str):
+        sizes = integer_list(padding, "padding", "conv1d")
+        if len(sizes) in (1, 2) and min(sizes) >= 0:
+            return [sizes[0], sizes[-1]]
+    elif padding.lower() == "valid":
+        return [0, 0]
+    elif padding.lower() == "causal":
+        return [span - 1, 0]
+    elif padding.lower() == "same":
+        if length < 0 and stride > 1:
+            return None
+        missing = max(span - 1 - (length - 1) % stride, 0)
+        return [missing // 2, missing - missing // 2]
+    raise ValueError(
+        "conv1d: padding must be one or two sizes of at least 0, 'same', 'valid' or 'causal', "
+        f"but is {padding!r}"
+    )
+
+
+def conv1d(
+    input: Variable,
+    num_filters: int,
+    filter_size: int,
+    stride: int = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int = 1,
+    groups: int | None = None,
+    param_attr: Any = None,
+    bias_attr: Any = None,
+    act: str | None = None,
+    name: str | None = None,
+    data_format: str = "NCL",
+) -> Variable:
+    """`act(input * W + b)`: `[N, C, L]` gives `[N, num_filters, L']`. "NLC" has channels last.
+
+    The filter is `[num_filters, C / groups, filter_size]`. `padding` is one size, a pair for
+    before and after, "valid" for none, "same" or "causal". The last two give `ceil(L / stride)`
+    outputs, and with "causal" output t reads nothing after input `t * stride`.
+    """
+    layer = Layer("conv1d", name)
+    if data_format not in ("NCL", "NLC"):
+        raise ValueError(f"conv1d: data_format must be NCL or NLC, but is {data_format!r}")
+    shape = check_variable(input, "input", "conv1d").shape
+    time_axis = data_format.index("L")
+    if len(shape) != 3 or (channels := shape[data_format.index("C")]) < 1:
+        raise ValueError(f"conv1d: input must be {data_format} with a known C, but is {input}")
+    count, window = _positive(num_filters, "num_filters"), _positive(filter_size, "filter_size")
+    stride, dilation = _positive(stride, "stride"), _positive(dilation, "dilation")
+    groups = 1 if groups is None else _positive(groups, "groups")
+    if channels % groups or count % groups:
+        raise ValueError(
+            f"conv1d: groups must divide the {channels} channels of '{input.name}' and the "
+            f"{count} filters, but is {groups}"
+        )
+    # A program may feed another length than it declared, so "same" relies on that only if it must.
+    length = shape[time_axis] if dilation > 1 else -1
+    margins = _margins(padding, length, (window - 1) * dilation + 1, stride)
+    if margins is None and dilation > 1:
+        raise ValueError(
+            f"conv1d: 'same' with both a stride and a dilation needs a known length, unlike {input}"
+        )
+    attrs = {
+        "strides": [1, stride],
+        "dilations": [1, dilation],
+        "groups": groups,
+        "paddings": [0, 0, *(margins or (0, 0))],
+        "padding_algorithm": "SAME" if margins is None else "EXPLICIT",
+        "data_format": "NCHW" if data_format == "NCL" else "NHWC",
+    }
+    filters = _filters(layer, param_attr, [count, channels // groups, window], channels, input)
+    # An image of one row. The bias and the activation come before the squeeze, so that they fuse.
+    image = layer.op("unsqueeze2", {"X": input}, {"axes": [time_axis]})
+    filters = layer.op("unsqueeze2", {"X": filters}, {"axes": [2]})
+    out = layer.activation(_convolved(layer, image, filters, attrs, bias_attr), act)
+    return layer.op("squeeze2", {"X": out}, {"axes": [time_axis]})
 
 
 def conv2d(
@@ -62,21 +163,15 @@ def conv2d(
             f"conv2d: the channels of {input}, groups, num_filters and filter_size must be "
             f"positive, but are {channels}, {groups}, {num_filters} and {window}"
         )
-    initializer = NormalInitializer(0.0, math.sqrt(2 / (channels * math.prod(window))))
     shape = [num_filters, channels // groups, *window]
-    filters = layer.parameter(param_attr, shape, input.dtype, default_initializer=initializer)
+    filters = _filters(layer, param_attr, shape, channels, input)
     attrs = {
         "strides": _pair(layer, "stride", stride),
         "dilations": _pair(layer, "dilation", dilation),
         "groups": groups,
         **_padding_attrs(layer, padding, data_format),
     }
-    out = layer.op("conv2d", {"Input": input, "Filter": filters}, attrs)
-    if bias_attr is not False:
-        bias = layer.parameter(bias_attr, [num_filters], input.dtype, is_bias=True)
-        axis = 3 if data_format == "NHWC" else 1
-        out = layer.op("elementwise_add", {"X": out, "Y": bias}, {"axis": axis})
-    return layer.activation(out, act)
+    return layer.activation(_convolved(layer, input, filters, attrs, bias_attr), act)
 
 
 def pool2d(

@@ -33,6 +33,7 @@ from fluidc.runtime.tensor import (
     create_lod_tensor,
     create_random_int_lodtensor,
 )
+from fluidc.streaming import Stream
 from fluidc.training import backward, clip, metrics, optimizer, regularizer
 from fluidc.training.backward import append_backward, gradients
 

@@ -1,0 +1,187 @@
+"""Proving that a graph over whole sequences gives the same results chunk by chunk."""
+
+import math
+from typing import NoReturn
+
+from fluidc.ir.graph import Graph, Node, Value
+from fluidc.streaming.axis_links import RULES, Axis, axes_of, image_of, links_of
+from fluidc.streaming.roles import (
+    RECURRENCES,
+    SIZED_LIKE,
+    Role,
+    Roles,
+    all_nodes,
+    counted_axes,
+    declared_roles,
+    memories_of,
+)
+from fluidc.streaming.windows import SLIDING, causal_window
+
+# Paddle ends an open slice here, and fluidc later still.
+_OPEN_END = 10_000_000
+_HINTS = {
+    "reshape2": "; keep that axis and those before it, with 0 for their sizes",
+    "pad": "; conv1d has padding='causal'",
+}
+
+
+def refuse(node: Node, reason: str) -> NoReturn:
+    place = f"built at {node.origin}" if node.origin else f"it makes '{node.writes[0].name}'"
+    raise ValueError(f"cannot stream {node.label}: {reason}\n  {place}")
+
+
+def check_operators(graph: Graph) -> None:
+    """Refuse what cannot be streamed whatever the roles of its axes."""
+    for node in all_nodes(graph):
+        if node.body is not None and (node.type != "scan" or node not in graph.nodes):
+            refuse(node, "a stream follows no While, no branch and no loop inside a loop")
+        if node.op.is_random and not node.body and not node.attrs.get("is_test"):
+            refuse(node, "it draws other random numbers in each call")
+        if node.attrs.get("is_reverse") or (node.type == "scan" and node.attrs["reverse"]):
+            refuse(node, "it runs backwards, from frames that have not come yet")
+    for block in graph.walk():
+        seen = {value.name for value in block.params}
+        for node in block.nodes:
+            for value in node.writes:
+                if value.name in seen:
+                    refuse(node, f"it overwrites '{value.name}'")
+                seen.add(value.name)
+
+
+class Proof:
+    """Follows time through a graph, and raises at the first operator that would break it."""
+
+    def __init__(self, roles: Roles) -> None:
+        self.roles, self.found = roles, roles.found
+        # For each value that runs along time: how many fed frames make one of its own.
+        self.strides = {v: 1 for v in roles.graph.params if roles.time_axis(v) is not None}
+        # What depends on the latest frame, and is right for a sequence that ends there.
+        self.latest: set[Value] = set()
+        if not self.found:
+            self._refuse_without_states()
+        for node in all_nodes(roles.graph):
+            self._check_axes(node)
+            if node in roles.graph.nodes:
+                self._follow_time(node)
+
+    @property
+    def stride(self) -> int:
+        """A chunk's length must be a multiple of this."""
+        return math.lcm(*self.strides.values())
+
+    def _refuse_without_states(self) -> NoReturn:
+        for node in self.roles.graph.nodes:
+            if node.type in SLIDING:
+                refuse(node, "it is not causal, and the model has no recurrence")
+        raise ValueError(
+            "the fetches depend on no recurrence and no causal convolution. For a program of one "
+            "step, give states={state feed: next state}"
+        )
+
+    def _check_axes(self, node: Node) -> None:
+        for axis, role in declared_roles(node):
+            is_constant_state = role is Role.BATCH and axis.value not in self.roles.fed
+            if self.found.get(axis) is not role and not is_constant_state:
+                refuse(node, f"axis {axis.number} of '{axis.value.name}' must follow {role.value}")
+        if node.type in RECURRENCES:
+            self._check_recurrence(node)
+        elif node.type in SIZED_LIKE:
+            source, target = counted_axes(node)
+            measured = self.found.get(source)
+            expected = Role.BATCH if measured in (None, Role.TOKENS) else measured
+            for axis in axes_of(target.value):
+                if axis in self.found and (axis != target or self.found[axis] is not expected):
+                    refuse(node, f"its size along {self.found[axis].value} is not the chunk's")
+        elif node.type == "sequence_pool":
+            if not self._takes_last_frame(node):
+                refuse(node, "it pools over time; only the last step can be streamed")
+        else:
+            self._check_links(node)
+
+    def _check_links(self, node: Node) -> None:
+        links = links_of(node)
+        linked = {axis for link in links for axis in link}
+        for value in node.reads + node.writes:
+            roles = [self.found[axis] for axis in axes_of(value) if axis in self.found]
+            if len(set(roles)) < len(roles):
+                refuse(node, "it relates every frame, or every stream, to every other")
+        # Time first, since it makes the better explanation.
+        axes = [a for value in node.reads + node.writes for a in axes_of(value) if a in self.found]
+        for axis in sorted(axes, key=lambda axis: self.found[axis] is Role.BATCH):
+            role = self.found[axis]
+            if node.type not in RULES:
+                refuse(node, "it is not known to treat each frame of each stream on its own")
+            if axis not in linked and not (role is Role.TIME and self._takes_last_frame(node)):
+                place = f"axis {axis.number} of '{axis.value.name}'"
+                refuse(node, f"it works across {role.value}, {place}{_HINTS.get(node.type, '')}")
+        for source, target in links:
+            self._check_link(node, source, target)
+
+    def _check_link(self, node: Node, source: Axis, target: Axis) -> None:
+        role = self.found.get(target)
+        if source.value in self.roles.fed:
+            if self.found.get(source) is not role:
+                refuse(node, "its operands have time and the batch on different axes")
+        elif role is not None and source.size != 1:
+            refuse(node, f"'{source.value.name}' is not fed, but differs along {role.value}")
+        if node.type not in SLIDING or role is None or source.number == 0:
+            return
+        if role is not Role.TIME or causal_window(node, source.number) is None:
+            refuse(node, f"its window along {role.value} is not causal")
+
+    def _check_recurrence(self, node: Node) -> None:
+        frames = node.inputs["Inputs" if node.type == "scan" else "Input"]
+        for slot, values in node.inputs.items():
+            for value in values if values is not frames else ():
+                if self.roles.time_axis(value) is not None or value in self.latest:
+                    refuse(node, f"every step needs '{value.name}', and so the whole sequence")
+                if slot == "Lengths":
+                    refuse(node, "its sequence_length must be a feed that nothing else reads")
+        if node.type != "scan":
+            return
+        if node.inputs.get("Carried"):
+            refuse(node, f"its step overwrites '{node.outputs['CarriedOut'][0].name}'")
+        if node.attrs["level"]:
+            refuse(node, "it steps along an inner level of nested sequences")
+        # Such a loop sorts its rows by length, which differs from chunk to chunk.
+        for value in node.inputs["Captured"] if node.attrs["layout"] == "sequences" else ():
+            if self.roles.axis_with(Role.BATCH, value) is not None:
+                refuse(node, f"its step must read '{value.name}' through static_input")
+        for memory in memories_of(node):
+            axes = {self.roles.axis_with(Role.BATCH, value) for value in (memory.old, memory.new)}
+            if None in axes or len(axes) > 1:
+                refuse(node, f"its state '{memory.initial.name}' has no row for each stream")
+
+    def _takes_last_frame(self, node: Node) -> bool:
+        if node.type == "sequence_pool":
+            return bool(node.attrs["pooltype"] == "LAST")
+        if node.type != "slice" or len(node.inputs) > 1:
+            return False
+        x, attrs = node.input("Input"), node.attrs
+        for axis, start, end in zip(attrs["axes"], attrs["starts"], attrs["ends"], strict=True):
+            if self.found.get(Axis(x, axis % len(x.shape))) is Role.TIME:
+                reaches_end = end >= _OPEN_END or axis in attrs["decrease_axis"]
+                return start == -1 and reaches_end and self.roles.time_axis(node.output()) is None
+        return False
+
+    def _follow_time(self, node: Node) -> None:
+        reads = node.reads
+        if node.type in SIZED_LIKE:
+            reads = reads if self.roles.time_axis(node.output()) is not None else []
+        strides = {self.strides[value] for value in reads if value in self.strides}
+        if len(strides) > 1:
+            refuse(node, f"its operands have the different strides {sorted(strides)} in time")
+        stride = max(strides, default=1)
+        if node.type in SLIDING and (axis := self.roles.axis_with(Role.TIME, image_of(node))):
+            window = causal_window(node, axis)
+            assert window is not None
+            stride *= window.stride
+        latest = next((value for value in reads if value in self.latest), None)
+        for value in node.writes:
+            if self.roles.time_axis(value) is None:
+                if strides or latest:
+                    self.latest.add(value)
+            elif latest:
+                refuse(node, f"every frame needs '{latest.name}', and so the whole sequence")
+            else:
+                self.strides[value] = stride

@@ -1,0 +1,48 @@
+"""How a convolution or a pool moves along one axis, and whether chunks of that axis suit it."""
+
+from typing import NamedTuple
+
+from fluidc.ir.graph import Node
+from fluidc.streaming.axis_links import CONVOLUTIONS, image_axes
+
+SLIDING = (*CONVOLUTIONS, "pool2d")
+
+
+class Window(NamedTuple):
+    span: int
+    stride: int
+    before: int
+    after: int
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether `n * stride` more frames complete exactly n more windows."""
+        return self.after == 0 and self.span - self.stride <= self.before < self.span
+
+
+def paddings_of(node: Node) -> list[int]:
+    """`[top, bottom, left, right]`."""
+    sizes = list(node.attrs["paddings"])
+    if node.attrs["padding_algorithm"] != "EXPLICIT":
+        return [0, 0, 0, 0]
+    return sizes if len(sizes) == 4 else [sizes[0], sizes[0], sizes[1], sizes[1]]
+
+
+def causal_window(node: Node, axis: int) -> Window | None:
+    """The window along that axis of the image, unless it looks ahead or depends on the length."""
+    attrs = node.attrs
+    if axis not in image_axes(node):
+        return None
+    side = image_axes(node).index(axis)
+    before, after = paddings_of(node)[2 * side : 2 * side + 2]
+    if node.type == "pool2d":
+        # A pool does not pad with zeros, so no history can stand for its padding.
+        if before or attrs["global_pooling"] or attrs["ceil_mode"] or attrs.get("adaptive"):
+            return None
+        span = attrs["ksize"][side]
+    else:
+        span = (node.input("Filter").shape[2 + side] - 1) * attrs["dilations"][side] + 1
+    if attrs["padding_algorithm"] == "SAME" and span > 1:
+        return None
+    window = Window(span, attrs["strides"][side], before, after)
+    return window if window.is_causal else None

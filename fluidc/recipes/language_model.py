@@ -1,9 +1,11 @@
 """A character-level GRU language model."""
 
 import argparse
+import functools
 import math
 import unicodedata
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -33,6 +35,10 @@ WINDOW, WINDOWS_PER_STEP = 64, 32
 UNKNOWN = 0
 # The state has forgotten what came earlier than this.
 LONGEST_PROMPT = 2000
+# The noise for this many characters is drawn at once.
+CHARACTERS_PER_RUN = 256
+# Logits count for nothing long before this, and the noise still fits in float32.
+HIGHEST_TEMPERATURE = 1e30
 
 
 def read_text(path: str) -> str:
@@ -56,20 +62,45 @@ def encode(text: str, characters: list[str]) -> Array:
     return ids[points]
 
 
+class NoisyHelper(layers.GreedyEmbeddingHelper):
+    """Takes the largest logit after adding row t of `noise`, and never finishes."""
+
+    def __init__(
+        self, embed: Callable[[fluid.Variable], Any], first: fluid.Variable, noise: fluid.Variable
+    ) -> None:
+        super().__init__(embed, first, end_token=-1)
+        self.noise = noise
+
+    def sample(self, time: fluid.Variable, outputs: Any, states: Any) -> fluid.Variable:
+        return layers.argmax(outputs + layers.gather(self.noise, time), axis=-1)
+
+
 class LanguageModel(Model):
     default_settings: ClassVar[Settings] = {"hidden": 256, "seed": 0}
     vocabulary_parts = ("characters",)
     peak_learning_rate = 0.008
 
-    def build(self) -> Network:
-        hidden, classes = self.settings["hidden"], len(self.vocabulary["characters"]) + 1
-        ids = fluid.data("characters", [-1, -1], "int64")
-        state = fluid.data("state", [-1, hidden])
+    @property
+    def _classes(self) -> int:
+        return len(self.vocabulary["characters"]) + 1
+
+    def _embed(self, ids: fluid.Variable) -> fluid.Variable:
         table = weight("embedding", fluid.initializer.Normal(0, 1))
-        embedded = fluid.embedding(ids, [classes, max(hidden // 8, 4)], param_attr=table)
-        cell = layers.GRUCell(hidden, weight("gru"), weight("gru_bias"))
-        outputs, new_state = layers.rnn(cell, embedded, state)
-        logits = dense(dropout(outputs, 0.1), classes, "output")
+        width = max(self.settings["hidden"] // 8, 4)
+        return fluid.embedding(ids, [self._classes, width], param_attr=table)
+
+    def _cell(self) -> layers.GRUCell:
+        return layers.GRUCell(self.settings["hidden"], weight("gru"), weight("gru_bias"))
+
+    def _logits(self, outputs: fluid.Variable) -> fluid.Variable:
+        return dense(outputs, self._classes, "output")
+
+    def build(self) -> Network:
+        ids = fluid.data("characters", [-1, -1], "int64")
+        state = fluid.data("state", [-1, self.settings["hidden"]])
+        embedded = self._embed(ids)
+        outputs, new_state = layers.rnn(self._cell(), embedded, state)
+        logits = self._logits(dropout(outputs, 0.1))
         targets = fluid.data("targets", [-1, -1, 1], "int64")
         return Network([ids.name, state.name], [logits, new_state], cross_entropy(logits, targets))
 
@@ -82,15 +113,35 @@ class LanguageModel(Model):
     ) -> str:
         characters, random = self.vocabulary["characters"], np.random.default_rng(seed)
         ids = encode(("\n" + prompt)[-LONGEST_PROMPT:], characters).tolist()
-        state, chosen = np.zeros((1, self.settings["hidden"]), np.float32), []
-        for _ in range(length):
-            feed = {"characters": np.array([ids], np.int64), "state": state}
-            logits, state = self.infer(feed, self.network.outputs)
+        state = np.zeros((1, self.settings["hidden"]), np.float32)
+        if ids[:-1]:
+            feed = {"characters": np.array([ids[:-1]], np.int64), "state": state}
+            (state,) = self.infer(feed, self.network.outputs[1:])
+        generator = functools.cache(self._generator)
+        last, chosen = np.array(ids[-1:], np.int64), []
+        for start in range(0, length, CHARACTERS_PER_RUN):
+            count = min(length - start, CHARACTERS_PER_RUN)
             # The largest logit after Gumbel noise is a draw from the softmax.
-            scores = logits[0, -1, 1:] + temperature * random.gumbel(size=len(characters))
-            chosen.append(best := int(scores.argmax()))
-            ids = [best + 1]
-        return "".join(characters[index] for index in chosen)
+            draws = random.gumbel(size=(count, len(characters)))
+            noise = np.full((count, self._classes), -np.inf, np.float32)
+            noise[:, UNKNOWN + 1 :] = min(temperature, HIGHEST_TEMPERATURE) * draws
+            program, fetches = generator(count)
+            feed = {"last": last, "state": state, "noise": noise}
+            sampled, state = self._executor.run(program, feed, fetches)
+            chosen += sampled[0].tolist()
+            last = sampled[:, -1]
+        return "".join(characters[index - 1] for index in chosen)
+
+    def _generator(self, count: int) -> tuple[fluid.Program, list[fluid.Variable]]:
+        """A program that gives the ids of `count` more characters, and the state to go on from."""
+        program = fluid.Program()
+        with fluid.program_guard(program, fluid.Program()), fluid.unique_name.guard():
+            noise = fluid.data("noise", [count, self._classes])
+            helper = NoisyHelper(self._embed, fluid.data("last", [1], "int64"), noise)
+            decoder = layers.BasicDecoder(self._cell(), helper, self._logits)
+            state = fluid.data("state", [1, self.settings["hidden"]])
+            outputs, state = layers.dynamic_decode(decoder, state, max_step_num=count - 1)
+        return program, [outputs.sample_ids, state]
 
 
 class Text(Corpus[LanguageModel]):

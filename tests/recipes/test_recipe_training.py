@@ -248,6 +248,22 @@ def test_a_folder_of_version_1_predicts_and_resumes(recipe):
     assert later[-1]["scores"]["train_loss"] < 1.2 * earlier[-1]["scores"]["train_loss"]
 
 
+@pytest.mark.parametrize(("prompt", "temperature"), [("", 0.7), ("Ada saw", 4.0)])
+def test_a_sample_is_what_the_saved_model_gives_one_character_at_a_time(prompt, temperature):
+    run(*training("lm"))
+    characters = record_of(Path("out"))["vocabulary"]["characters"]
+    stream = fluid.Stream.from_model("out")
+    random, length = np.random.default_rng(5), language_model.CHARACTERS_PER_RUN + 9
+    text = unread = "\n" + prompt
+    for _ in range(length):
+        logits, _ = stream.step({"characters": [[characters.index(c) + 1 for c in unread]]})
+        scores = logits[0, -1, 1:] + temperature * random.gumbel(size=len(characters))
+        text += (unread := characters[scores.argmax()])
+    Path("prompt").write_text(prompt)
+    options = ["--length", length, "--temperature", temperature, "--seed", 5]
+    assert run("predict", "out", "prompt", *options).out == text[1:] + "\n"
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -86,7 +86,9 @@ cdef class Binding:
     ):
         if len(picks) != len(calls.buffers):
             raise ValueError(f"expected {len(calls.buffers)} buffers, but got {len(picks)}")
-        self.calls, self.picks, self.updated, self.blocks = calls, picks, updated, blocks
+        self.calls, self.picks, self.updated = calls, picks, updated
+        # A string is hashed only once.
+        self.blocks = [(position, part, repr(part)) for position, part in blocks]
         self.backward = backward
 
     cdef object pick(self, Py_ssize_t buffer, Calls tables, list given):

@@ -64,7 +64,7 @@ cpdef bint is_held(cnp.ndarray array):
 
 
 def prepared_blocks(list matrices, list blocks):
-    """For each (index, part), that part of a matrix as the right side of products.
+    """For each (index, part, a name for the part), that part of a matrix as the right side of products.
 
     A parameter, or a view of one, is packed only once. A part is None for the whole, or
     (top, bottom, left, right, transposed). A convolution's filters count as a row each.
@@ -73,13 +73,13 @@ def prepared_blocks(list matrices, list blocks):
     cdef Entry entry
     cdef dict cache
     cdef list found = [], requests = [], places = []
-    for index, part in blocks:
+    for index, part, key in blocks:
         matrix = <cnp.ndarray?>matrices[index]
         entry = held.get(owner_of(matrix))
-        cache, key = {} if entry is None else entry.packed, part
+        cache = {} if entry is None else entry.packed
         if cnp.PyArray_BASE(matrix):
             view = <object>matrix
-            key = <size_t>cnp.PyArray_DATA(matrix), view.shape, view.strides, part
+            key = <size_t>cnp.PyArray_DATA(matrix), view.shape, view.strides, key
         if (target := cache.get(key)) is None:
             if cnp.PyArray_NDIM(matrix) > 2:
                 matrix = matrix.reshape(len(matrix), -1)
@@ -96,7 +96,7 @@ def prepared_blocks(list matrices, list blocks):
 
 
 def prepared(matrix):
-    return prepared_blocks([matrix], [(0, None)])[0]
+    return prepared_blocks([matrix], [(0, None, None)])[0]
 
 
 def unshared(value):
@@ -104,7 +104,7 @@ def unshared(value):
     return value.copy() if isinstance(value, cnp.ndarray) and is_held(value) else value
 
 
-def by_owner(list values):
+cdef dict by_owner(list values):
     """The arrays among `values`, keyed by the owner of their memory."""
     return {owner_of(value): value for value in values if isinstance(value, cnp.ndarray)}
 
@@ -121,9 +121,20 @@ cdef bint is_private(cnp.ndarray array):
     )
 
 
-def detached(value, dict taken):
+cdef detached(value, dict taken):
     """`value` as an array that shares no memory with a scope or with `taken`, which it joins."""
     if type(value) is not ndarray or owner_of(value) in taken or not is_private(value):
         return np.array(value, order="C", ndmin=1)
     taken[owner_of(value)] = value
     return value
+
+
+def all_detached(list values not None, list fed not None, copy_other):
+    """`values`, none of which shares memory with a scope, with `fed` or with another of them."""
+    cdef dict taken = by_owner(fed)
+    return [
+        detached(value, taken)
+        if type(value) is ndarray or isinstance(value, (ndarray, np.generic))
+        else copy_other(value)
+        for value in values
+    ]

@@ -101,6 +101,9 @@ class CompiledLoop:
             for position, argument in enumerate(arguments + signature.inputs)
             if argument.dtype != self.dtype and keys[position] in read
         ]
+        has_only_floats = not self.converted and all(t.dtype == self.dtype for t in step.outputs)
+        is_fixed = not (step.backward or step.region.streams or None in self.finals)
+        self.is_plain = has_only_floats and is_fixed
         if step.backward is None:
             return
         buffers, forward_numbers = (
@@ -233,6 +236,20 @@ class LoopRun:
             self.state_shapes = [array.shape for array in states]
             self.kept = [launch.arrays[buffer] for buffer in compiled.kept]
         return self._run(launch, lambda: self._results(launch.arrays, outputs, states))
+
+    @property
+    def can_be_repeated(self) -> bool:
+        """Whether another run on the same shapes needs nothing but its arrays."""
+        compiled, batch = self.compiled, self.batch
+        is_padded = batch.lengths is None and batch.valid is None
+        return compiled.is_plain and is_padded and self.schedule.tokens <= _MOST_REMEMBERED_TOKENS
+
+    def repeated(self, arrays: list[Array], outputs: list[Array]) -> tuple[Any, ...]:
+        """The fields of Results, from the captured arrays, statics, inputs and states."""
+        launch = self.compiled.forward.prepare_loop(self.schedule, self.sizes, arrays + outputs)
+        run_loops(launch)
+        finals = list(map(launch.arrays.__getitem__, self.compiled.finals))  # type: ignore[arg-type]
+        return outputs, [()] * len(outputs), finals, [], None
 
     def _results(self, arrays: list[Array], outputs: list[Array], states: list[Array]) -> Results:
         compiled, batch, dtype = self.compiled, self.batch, self.compiled.dtype

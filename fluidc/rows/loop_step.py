@@ -115,7 +115,7 @@ class LoopStep:
             raise NoCompiledForm("a state changes its shape or its dtype")
         if not self.signature.is_masked:
             return computed
-        running = steps.Use(steps.gathered(("mask", 0), 1), (False, False, False))
+        running = steps.Use(steps.gathered(("mask", 0), 1), steps.ONE_A_ROW)
         return [
             new.like(steps.compute(pointwise.where, steps.flat(old.width), running, new.row, old))
             for old, new in zip(self._old_states, computed, strict=True)

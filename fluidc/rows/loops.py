@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Any
 
+from fluidc._kernels.shortcuts import SameShapes
 from fluidc.errors import NoCompiledForm
 from fluidc.ir.graph import Graph, Node
 from fluidc.ir.row_form import obstacle
@@ -32,6 +34,8 @@ class LoopCompiler:
         self._settings = Settings(*(node.attrs[field] for field in Settings._fields))
         values = [value for slot in _SLOTS for value in node.inputs.get(slot, ())]
         self.variants = Variants(values, self._compile)
+        # A stream has the same shapes in every call.
+        self._latest: tuple[SameShapes, Any] = SameShapes([], []), None
 
     @cached_property
     def _body(self) -> Graph:
@@ -47,9 +51,18 @@ class LoopCompiler:
         try:
             compiled, batch, sizes = self.prepare(operands)
             run = LoopRun(compiled, batch, sizes, self._settings, self._is_paired)
-            return run.forward(operands, entropy)
+            results = run.forward(operands, entropy)
         except NoCompiledForm:
             return None
+        if isinstance(results, Results) and run.can_be_repeated:
+            arrays = [*operands.captured, *operands.statics, *operands.inputs, *operands.states]
+            self._latest = SameShapes(arrays, results.outputs), run
+        return results
+
+    def run_again(self, arrays: list[Any]) -> tuple[Any, ...] | None:
+        same, run = self._latest
+        outputs = same.new_outputs(arrays)
+        return None if outputs is None else run.repeated(arrays, outputs)
 
     def prepare(self, operands: Operands) -> tuple[CompiledLoop, Batch, list[int]]:
         """Raises NoCompiledForm, with the reason, if this run must take the general path."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fluidc._kernels.shortcuts import SameShapes
 from fluidc.errors import NoCompiledForm
 from fluidc.ir.graph import Graph, Node
 from fluidc.ir.row_form import RowForm
@@ -39,10 +42,21 @@ class StepCompiler:
         self._node, captured = node, node.inputs["Captured"]
         self._leader = captured.index(min(captured, key=lambda v: (v.shape[0] >= 0, v.in_scope)))
         self.variants = Variants(captured, self._compile)
+        # A stream has the same shapes in every step.
+        self._latest: tuple[SameShapes, Any] = SameShapes([], []), None
 
     def run(self, captured: list[Any], entropy: int) -> tuple[list[Array], MapRun | None] | None:
+        same, repeat = self._latest
+        if (outputs := same.new_outputs(captured)) is not None:
+            repeat(captured + outputs)
+            return outputs, None
         compiled, sizes = self.variants.find(captured)
-        return None if isinstance(compiled, str) else compiled.run(captured, sizes)
+        if isinstance(compiled, str):
+            return None
+        results = compiled.run(captured, sizes)
+        if results and isinstance(compiled, ForwardStep) and compiled.has_only_floats:
+            self._latest = SameShapes(captured, results[0]), compiled.launcher(sizes)
+        return results
 
     def _compile(
         self, dimensions: Dimensions, arguments: list[Argument]
@@ -88,19 +102,21 @@ class ForwardStep:
         self._shapes = [dimensions.positions(tuple(map(region.actual, t.shape))) for t in results]
         self._to_floats = variants.converted(self.forward, arguments)
         self._from_floats = [(i, t.dtype) for i, t in enumerate(results) if t.dtype != region.dtype]
-        self._last: tuple[list[int], list[Shape]] = [], []
+        self.has_only_floats = not (self._to_floats or self._from_floats)
+
+    def launcher(self, sizes: list[int]) -> Callable[[list[Array]], object]:
+        """Takes the captured arrays, followed by those for the results."""
+        rows = sizes[self._rows]
+        division, _ = self._divider.division(rows, sizes)
+        return functools.partial(self._binding.repeat, rows, division, sizes)
 
     def run(self, captured: list[Any], sizes: list[int]) -> tuple[list[Array], None] | None:
-        known, shapes = self._last
-        if sizes != known:
-            shapes = [tuple(sizes[position] for position in shape) for shape in self._shapes]
-            self._last = sizes, shapes
-        dtype, rows = self._dtype, sizes[self._rows]
-        outputs = [np.empty(shape, dtype) for shape in shapes]
+        dtype = self._dtype
+        outputs = [np.empty([sizes[p] for p in shape], dtype) for shape in self._shapes]
         given = captured + outputs
         if self._to_floats and not variants.convert(given, self._to_floats, dtype):
             return None
-        self._binding.repeat(rows, self._divider.division(rows, sizes)[0], sizes, given)
+        self.launcher(sizes)(given)
         for position, own_dtype in self._from_floats:
             outputs[position] = outputs[position].astype(own_dtype)
         return outputs, None

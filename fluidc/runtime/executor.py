@@ -1,6 +1,7 @@
 """The executor: feeds in, fetches out."""
 
 import abc
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from fluidc.runtime.scope import Scope, global_scope
 from fluidc.runtime.tensor import LoDTensor, LoDTensorArray
 
 PLANS: ProgramCache[Plan] = ProgramCache(capacity=64)
+_VARIABLES, _NAME = frozenset([Variable]), operator.attrgetter("name")
 
 
 class WrappedProgram(abc.ABC):
@@ -137,8 +139,8 @@ def single_feed(feed: Any) -> Mapping[str, Any]:
 
 def split_fetches(fetch_list: Any) -> tuple[tuple[str, ...], tuple[Operator, ...]]:
     """The names to fetch, and the optimizer operators that `fetch_list` also holds."""
-    if type(fetch_list) is list and len(fetch_list) == 1 and type(fetch_list[0]) is Variable:
-        return (fetch_list[0].name,), ()
+    if type(fetch_list) is list and _VARIABLES.issuperset(map(type, fetch_list)):
+        return tuple(map(_NAME, fetch_list)), ()
     names: list[str] = []
     updates: list[Operator] = []
     for item in fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]:

@@ -1,7 +1,7 @@
 """What the passes and the compiler make of a program, in words."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,18 +43,23 @@ def default_fetches(program: Program) -> list[str]:
 def explain(graph: Graph, changes: Sequence[tuple[str, Counter[str]]]) -> str:
     lines = ["Passes:"]
     lines += [f"  {name}: {_listed(counts)}" for name, counts in changes] or ["  none"]
-    shapes = example_shapes(graph)
-    for inner in graph.walk():
-        for node in inner.nodes:
-            if node.type == "scan":
-                lines += _loop_lines(node)
-            elif node.type == "map" and node.attrs["has_products"]:
-                lines += _step_lines(node, shapes)
-            elif node.type == "map":
-                lines += _map_lines(node)
-            elif node.type == "loop" and not node.attrs["once"]:
-                lines += _while_lines(node, shapes)
+    lines += _region_lines(graph, example_shapes(graph))
     return "\n".join([*lines, "After the passes:", str(graph)])
+
+
+def _region_lines(graph: Graph, shapes: Mapping[Value, Shape]) -> Iterator[str]:
+    for node in graph.nodes:
+        lines = []
+        if node.type == "scan":
+            lines = _loop_lines(node)
+        elif node.type == "map":
+            lines = _step_lines(node, shapes) if node.attrs["has_products"] else _map_lines(node)
+        elif node.type == "loop" and not node.attrs["once"]:
+            lines = _while_lines(node, shapes)
+        yield from lines
+        # The regions inside a compiled one serve only its general path.
+        if node.body and not lines[1:]:
+            yield from _region_lines(node.body, shapes)
 
 
 def _listed(counts: Counter[str]) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fluidc._kernels.shortcuts import Pattern
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.variable import Variable
 from fluidc.ops.values import Item, Lod, TensorArray, describe, lod_problem
@@ -20,6 +21,8 @@ class Feed:
         self.dtype = NUMPY_DTYPES[variable.dtype]
         self.is_checked = variable.need_check_feed
         self.is_array = variable.type == VarType.LOD_TENSOR_ARRAY
+        # What needs neither converting nor refusing.
+        self.pattern = None if self.is_array else Pattern(self.dtype, self.shape)
         self.known_sizes = [(axis, size) for axis, size in enumerate(self.shape) if size >= 0]
 
     def convert(self, value: Any) -> tuple[Any, Lod]:

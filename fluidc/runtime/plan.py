@@ -6,10 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
 from fluidc._kernels.runtime import run_isolated
-from fluidc._kernels.weights import by_owner, detached
+from fluidc._kernels.shortcuts import collect
+from fluidc._kernels.weights import all_detached
 from fluidc.errors import EnforceNotMet, EOFException
 from fluidc.graph.program import Program
 from fluidc.ir.graph import Value
@@ -46,6 +45,7 @@ class Plan:
         stored = [v for v in self.graph.params if v.name not in given and v in used]
         self.graph.params = fed + stored
         self.feeds = [Feed(block.var(value.name)) for value in fed]
+        self._entries = [(feed.name, feed.pattern, feed.convert) for feed in self.feeds]
         self.scope_names = [value.name for value in stored]
         self.persistable = {name for name in self.scope_names if block.var(name).persistable}
         nodes = [node for graph in self.graph.walk() for node in graph.nodes]
@@ -76,25 +76,25 @@ class Plan:
 
     def run(self, feed: Mapping[str, Any], scope: Scope, seed: int) -> tuple[list[Any], list[Lod]]:
         """The fetches, which are the caller's own, and their LoDs."""
-        values, lods = [], []
-        for entry in self.feeds:
-            value, lod = entry.convert(feed[entry.name])
-            values.append(value)
-            lods.append(lod)
-        taken, own = by_owner(values), scope.tensors
-        for name in self.scope_names:
-            tensor = own.get(name) or scope.find_tensor(name)
-            if tensor is None or tensor.array is None:
-                raise self._missing(name, feed)
-            values.append(tensor.array)
-            lods.append(tensor.offsets)
+        given = collect(self._entries, feed, self.scope_names, scope.tensors)
+        if given is None:
+            given = collect(self._entries, feed, self.scope_names, self._stored(scope, feed))
+        assert given is not None
         if self.is_startup:
             scope.random_step = 0
         entropy = self._entropy(scope, seed) if self.is_random else 0
-        return run_isolated(self._compute, values, lods, entropy, taken, scope)
+        return run_isolated(self._compute, *given, entropy, scope)
+
+    def _stored(self, scope: Scope, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The tensors that it reads, from the scope or its parents."""
+        tensors = {name: scope.find_tensor(name) for name in self.scope_names}
+        for name, tensor in tensors.items():
+            if tensor is None or tensor.array is None:
+                raise self._missing(name, feed)
+        return tensors
 
     def _compute(
-        self, values: list[Any], lods: list[Lod], entropy: int, taken: dict[int, Any], scope: Scope
+        self, values: list[Any], lods: list[Lod], entropy: int, scope: Scope
     ) -> tuple[list[Any], list[Lod]]:
         try:
             results, lods = self.function(values, lods, entropy)
@@ -102,19 +102,18 @@ class Plan:
             raise error.with_traceback(None) from None
         except Exception as error:
             self._raise_explained(error)
-        count = len(self.fetches)
-        fetched = [_owned(value, taken) for value in results[:count]]
-        if self.stores:
-            # Copy everything first: if memory runs out, the scope is still as it was.
-            updates = []
-            for name, value, lod in zip(self.stores, results[count:], lods[count:], strict=True):
-                tensor = scope.tensor_to_write(name)
-                updates.append(
-                    (tensor, value if value is tensor.array else _owned(value, taken), lod)
-                )
-            for tensor, value, lod in updates:
-                tensor.adopt(value, lod)
-        return fetched, lods[:count]
+        fed = values[: len(self.feeds)]
+        if not self.stores:
+            return all_detached(results, fed, _copy_of), lods
+        # Copy everything first: if memory runs out, the scope is still as it was.
+        count, tensors = len(self.fetches), list(map(scope.tensor_to_write, self.stores))
+        new = [i for i, tensor in enumerate(tensors, count) if results[i] is not tensor.array]
+        owned = all_detached(results[:count] + [results[i] for i in new], fed, _copy_of)
+        for position, value in zip(new, owned[count:], strict=True):
+            results[position] = value
+        for tensor, value, lod in zip(tensors, results[count:], lods[count:], strict=True):
+            tensor.adopt(value, lod)
+        return owned[:count], lods[:count]
 
     def _entropy(self, scope: Scope, seed: int) -> int:
         if self.joins_ranks:
@@ -174,10 +173,8 @@ class Plan:
         return [v.name for v in self.graph.params[: len(self.feeds)] if v in seen]
 
 
-def _owned(value: Any, taken: dict[int, Any]) -> Any:
-    """`value`, or a copy if it shares memory with the scope or with anything in `taken`."""
-    if type(value) is np.ndarray or isinstance(value, np.ndarray | np.generic):
-        return detached(value, taken)
+def _copy_of(value: Any) -> Any:
+    """Of a result that is not an array."""
     if isinstance(value, SelectedRows):
         return value.to_dense()
     if isinstance(value, TensorArray):

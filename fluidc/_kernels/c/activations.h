@@ -30,6 +30,12 @@ INLINE vec vexp(vec x) {
 #endif
 }
 
+/* For x in [-87, 0], where nothing overflows or underflows. */
+INLINE vec vexp_of_negative(vec x) {
+    vec n, p = reduced_expm1(x, &n) + 1;
+    return p * power_of_two(n);
+}
+
 INLINE vec vsigmoid(vec x) {
     vec n, p = reduced_expm1(clamp(-x, -87, 88), &n), scale = power_of_two(n);
     return 1 / (p * scale + (scale + 1));
@@ -105,6 +111,7 @@ INLINE vec verf(vec x) { return LANEWISE(erf(x[i])); }
 INLINE vec vsin(vec x) { return LANEWISE(sin(x[i])); }
 INLINE vec vcos(vec x) { return LANEWISE(cos(x[i])); }
 INLINE vec vexp(vec x) { return LANEWISE(exp(x[i])); }
+INLINE vec vexp_of_negative(vec x) { return vexp(x); }
 INLINE vec vsigmoid(vec x) { return 1 / (1 + vexp(-x)); }
 INLINE vec vtanh(vec x) { return LANEWISE(tanh(x[i])); }
 

@@ -144,7 +144,7 @@ ACROSS_MIDS(prod_mids, x * y)
 
 /* As in Fluid, no class counts as further behind the best one than this. No probability is then 0,
    so its logarithm and that one's gradient are finite. */
-#define WEIGHT(logit) vexp(at_least((logit) - top, splat(-64)))
+#define WEIGHT(logit) vexp_of_negative(at_least((logit) - top, splat(-64)))
 /* Logarithms are exact, but for those of masked classes, which stay finite. */
 #define LOWEST_LOG ((real)-1e20)
 
@@ -157,7 +157,7 @@ LINE_KERNEL(softmax_grad, 3, real mean = LINE_SUM(IN(1) * IN(2));
             EACH_VECTOR(OUT(0, IN(1) * (IN(2) - mean))))
 
 LINE_KERNEL(log_softmax, 2, real top = LINE_MAX(IN(1));
-            real log_sum = LIBM(log)(LINE_SUM(vexp(IN(1) - top)));
+            real log_sum = LIBM(log)(LINE_SUM(WEIGHT(IN(1))));
             EACH_VECTOR(OUT(0, at_least(IN(1) - top - log_sum, splat(LOWEST_LOG)))))
 
 /* An int64 label outside the line marks it as ignored. */

@@ -13,13 +13,11 @@ import numpy as np
 
 from fluidc.errors import NoCompiledForm
 from fluidc.ops.algebra import steps
-from fluidc.ops.algebra.steps import Presence, Use
+from fluidc.ops.algebra.steps import ONE_A_LINE, ONE_A_ROW, Use
 from fluidc.ops.algebra.terms import Draws, Term, row_shape
 from fluidc.ops.values import Shape
 
 INT64 = np.dtype(np.int64)
-ONE_A_ROW: Presence = (False, False, False)
-ONE_A_LINE: Presence = (True, True, False)
 
 
 def exact_limit(dtype: np.dtype[Any]) -> int:

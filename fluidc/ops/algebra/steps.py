@@ -13,6 +13,8 @@ from fluidc.ops.algebra.primitives import Primitive
 Grid = tuple[int, int, int]
 Presence = tuple[bool, bool, bool]
 ALL: Presence = (True, True, True)
+ONE_A_LINE: Presence = (True, True, False)
+ONE_A_ROW: Presence = (False, False, False)
 # Names an array that a run supplies, such as ("input", 0) or ("d_state", 1).
 Key = tuple[str, int]
 

@@ -21,7 +21,7 @@ from fluidc.ops.algebra import pointwise, steps
 from fluidc.ops.algebra.axes import cumsum
 from fluidc.ops.algebra.dimensions import Dimensions, has_batch, substitute_batch
 from fluidc.ops.algebra.primitives import AlongLines, Pointwise, Predicate, Primitive, Reduction
-from fluidc.ops.algebra.steps import ALL, Grid, Key, Presence, Row, Use, Window
+from fluidc.ops.algebra.steps import ALL, ONE_A_LINE, Grid, Key, Presence, Row, Use, Window
 from fluidc.ops.algebra.symbols import Symbol
 from fluidc.ops.values import Shape
 
@@ -161,9 +161,8 @@ class Term(Symbol):
             return self._reduced(primitive, scalars[0])
         assert isinstance(primitive, AlongLines)
         grid = 1, self.around(self.ndim - 1)[0], self.shape[-1]
-        one_a_line: Presence = (True, True, False)
-        uses = [Use(t.row, ALL if t.shape[-1] == grid[2] else one_a_line) for t in operands]
-        outputs = (ALL, one_a_line) if primitive.has_extra else (ALL,)
+        uses = [Use(t.row, ALL if t.shape[-1] == grid[2] else ONE_A_LINE) for t in operands]
+        outputs = (ALL, ONE_A_LINE) if primitive.has_extra else (ALL,)
         return self.like(steps.make(primitive, grid, uses, scalars, outputs=outputs).writes[0])
 
     def _as_term(self, operand: Any) -> Term:

@@ -29,6 +29,9 @@ class LoopRunner(Protocol):
     def run(self, operands: Operands, entropy: int) -> Results | Pending | None:
         """The loop's results from native code; None if it must run step by step."""
 
+    def run_again(self, arrays: list[Any]) -> tuple[Any, ...] | None:
+        """The same, at less cost, if these have the shapes of its last run; otherwise None."""
+
 
 def finish_pair(*loops: Any) -> list[Any]:
     """The results of two paired nodes, of which those that are pending now run side by side."""
@@ -132,8 +135,12 @@ def scan(
     level: int = 0,
     unread_padding: bool = False,
     skip_padding: bool = False,
-) -> Results | Pending:
+) -> tuple[Any, ...]:
     """See `walks.Settings` for the attributes."""
+    if compiler and (
+        again := compiler.run_again(captured + static_inputs + inputs + initial_states)
+    ):
+        return again
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {LAYOUTS}, but is '{layout}'")
     operands = Operands(

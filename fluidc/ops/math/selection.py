@@ -9,9 +9,10 @@ from fluidc.errors import NoCompiledForm
 from fluidc.graph.dtypes import VarType, as_numpy_dtype
 from fluidc.ops.algebra import steps
 from fluidc.ops.algebra.axes import best_so_far, largest, smallest, total
-from fluidc.ops.algebra.checked import ONE_A_LINE, exact_limit
+from fluidc.ops.algebra.checked import exact_limit
 from fluidc.ops.algebra.pointwise import equal
 from fluidc.ops.algebra.primitives import Reduction
+from fluidc.ops.algebra.steps import ONE_A_LINE
 from fluidc.ops.algebra.terms import Term
 from fluidc.ops.operands import checked_axis, dense_form, numeric, only_element
 from fluidc.ops.registry import Spec, operator

@@ -81,6 +81,6 @@ def dropout_rows(
     if not region.batch and x.shape[0] != 1:
         raise NoCompiledForm("each row of the batch needs a key of its own")
     region.streams[stream] = seed if fix_seed else 0, x.row.width
-    key = steps.Use(region.token_row(("keys", stream), 8 // x.dtype.itemsize), (False,) * 3)
+    key = steps.Use(region.token_row(("keys", stream), 8 // x.dtype.itemsize), steps.ONE_A_ROW)
     mask = steps.compute("dropout_mask", steps.flat(x.row.width), key, scalars=(dropout_prob, kept))
     return x * x.like(mask)

@@ -5,10 +5,10 @@ import numpy as np
 from fluidc._kernels import beams
 from fluidc.errors import NoCompiledForm
 from fluidc.ops.algebra import axes
-from fluidc.ops.algebra.checked import INT64, ONE_A_LINE, arithmetic, exact_limit, sampled, taken
+from fluidc.ops.algebra.checked import INT64, arithmetic, exact_limit, sampled, taken
 from fluidc.ops.algebra.pointwise import add, either, equal, where
 from fluidc.ops.algebra.primitives import Tensor
-from fluidc.ops.algebra.steps import Use, make
+from fluidc.ops.algebra.steps import ONE_A_LINE, Use, make
 from fluidc.ops.algebra.terms import Term
 from fluidc.ops.entropy import key_for, mix
 from fluidc.ops.registry import Reach, Spec, operator

@@ -104,7 +104,7 @@ class RandomStep:
     def do_activation(self):
         return getattr(layers, self.choose(UNARY))(self.pick())
 
-    do_another_activation = do_a_third_activation = do_activation
+    do_another_activation = do_a_third_activation = do_a_fourth_activation = do_activation
 
     def do_activation_with_settings(self):
         x = self.pick()
@@ -242,6 +242,19 @@ class RandomStep:
                     ),
                 ]
             )()
+        )
+
+    def do_pad_image(self):
+        x = layers.reshape(self.pick(24), [-1, 2, 3, 4])
+        margins = [self.choose([0, 1]) for _ in range(2)] + [self.choose([0, 2]) for _ in range(2)]
+        mode, layout = self.choose(["constant", "reflect", "edge"]), self.choose(["NCHW", "NHWC"])
+        return self.flat(layers.pad2d(x, margins, mode, 0.5, layout))
+
+    def do_freeze(self):
+        new, old = self.pair()
+        finished = layers.squeeze(self.condition(1), [1])
+        return self.operator(
+            "freeze_finished", {"New": new, "Old": old, "Finished": finished}, new.shape
         )
 
     def do_batched_products(self):

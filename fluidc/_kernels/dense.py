@@ -116,7 +116,7 @@ def sum_middle(x: Array) -> Array:
 
 def mix(key: Any, number: Any) -> Any:
     """A new 64-bit key: one round of SplitMix64, on ints or on arrays of uint64."""
-    z = (key + (number + 1) * 0x9E3779B97F4A7C15) & _ALL_BITS
+    z = (key + ((number + 1) * 0x9E3779B97F4A7C15 & _ALL_BITS)) & _ALL_BITS
     z = ((z ^ (z >> 30)) * 0xBF58476D1CE4E5B9) & _ALL_BITS
     z = ((z ^ (z >> 27)) * 0x94D049BB133111EB) & _ALL_BITS
     return z ^ (z >> 31)

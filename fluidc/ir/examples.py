@@ -40,7 +40,9 @@ def _follow(graph: Graph, shapes: _Shapes) -> None:
 
 
 def _infer(node: Node, shapes: _Shapes) -> None:
-    if node.is_gradient or not node.reads:
+    if node.is_gradient or node.op.in_place or not node.reads:
+        return
+    if node.op.infer is None and any(slot.many for slot in node.op.outputs):
         return
     inputs = {s: [replace(v, shape=shapes[v]) for v in vs] for s, vs in node.inputs.items()}
     for slot, specs in node.op.infer_outputs(inputs, node.attrs).items():

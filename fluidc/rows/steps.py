@@ -32,6 +32,8 @@ from fluidc.rows.variants import Argument, Variants, numbered, stored
 # Beyond this many elements in its row kernels, the separate operators lose little to Python, and
 # they split each call over the threads.
 _MOST_ELEMENTS = 1 << 22
+# Rows copy windows and transposes an element at a time, which the operators do not.
+_STRIDED_COST = 48
 _ONE_STEP = Settings("batch_major", False, False, (), 0, False, False)
 
 
@@ -74,7 +76,9 @@ class StepCompiler:
 
 def _refuse_if_large(layout: Layout) -> None:
     assert layout.region.extent is not None
-    if math.prod(layout.region.extent) * layout.elements() > _MOST_ELEMENTS:
+    strided = sum(math.prod(call.grid) for call in layout.calls if call.kernel == "copy_strided")
+    elements = layout.elements() + _STRIDED_COST * strided
+    if math.prod(layout.region.extent) * elements > _MOST_ELEMENTS:
         raise NoCompiledForm("it is large enough to run well without")
 
 

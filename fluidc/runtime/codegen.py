@@ -198,7 +198,8 @@ class _Writer:
         if self.options.check_nan_inf:
             function = _checked(function)
         if self.options.tracer:
-            function = self.options.tracer(function, node.type, node.origin)
+            name = "step" if node.attrs.get("has_products") else node.type
+            function = self.options.tracer(function, name, node.origin)
         return function
 
 

@@ -53,7 +53,7 @@ def _region_lines(graph: Graph, shapes: Mapping[Value, Shape]) -> Iterator[str]:
         if node.type == "scan":
             lines = _loop_lines(node)
         elif node.type == "map":
-            lines = _step_lines(node, shapes) if node.attrs["has_products"] else _map_lines(node)
+            lines = (_step_lines if node.attrs["has_products"] else _map_lines)(node, shapes)
         elif node.type == "loop" and not node.attrs["once"]:
             lines = _while_lines(node, shapes)
         yield from lines
@@ -120,10 +120,12 @@ def _step_lines(node: Node, shapes: Mapping[Value, Shape]) -> list[str]:
     return lines
 
 
-def _map_lines(node: Node) -> list[str]:
-    values = node.inputs["Captured"]
-    arrays = [_stand_in(value, plausible_shape(value, values)) for value in values]
-    compiled, _ = MapCompiler(node).variants.find(arrays)
+def _map_lines(node: Node, shapes: Mapping[Value, Shape]) -> list[str]:
+    values, find = node.inputs["Captured"], MapCompiler(node).variants.find
+    compiled, _ = find([_stand_in(value, shapes[value]) for value in values])
+    if isinstance(compiled, str):
+        # The example's unknown sizes may not be those that these operands need.
+        compiled, _ = find([_stand_in(value, plausible_shape(value, values)) for value in values])
     if isinstance(compiled, str):
         return [f"{_title(node)}: general path, because {compiled}"]
     lines = [f"{_title(node)}: fused, on {list(compiled.region.extent or ())} rows"]

@@ -176,6 +176,8 @@ TESTED_ALONE = {"fill", "dropout_mask", "matmul", "prod_cols", "cumsum", "copy_s
 # These have their twins in test_update_kernels.py.
 TESTED_ALONE |= {"adamax", "adadelta", "decayed_adagrad", "rmsprop", "centered_rmsprop", "ftrl"}
 TESTED_ALONE |= {"sparse_matmul"}
+# These are in test_decoding_kernels.py.
+TESTED_ALONE |= {"outside", "take", "first_best", "sample", "choose_beams"}
 TESTED_ALONE |= {"lars_momentum", "lamb_moments", "lamb_squares", "lamb"}
 
 DTYPES = st.sampled_from(["float32", "float64"])

@@ -15,19 +15,18 @@ from fluidc.ops.algebra.pointwise import exp, softplus
 OTHER_FAMILIES = ("control", "optim", "sequence")
 WITHOUT_A_RULE = {
     "the result spans the batch": """mean isfinite isinf isnan is_empty allclose clip_by_norm
-        increment batch_norm accuracy auc unique unique_with_counts where_index""",
+        batch_norm accuracy auc unique unique_with_counts where_index""",
     "it has no rows to work on, and runs once before a loop": """fill_constant assign_value range
         linspace eye diag shape size uniform_random gaussian_random truncated_gaussian_random
         randint randperm""",
-    "its random numbers come from one generator for the whole batch": """sampling_id sample_logits
+    "its random numbers come from one generator for the whole batch": """sample_logits
         nce uniform_random_batch_size_like gaussian_random_batch_size_like""",
-    "it reads by indices, which must be checked before native code runs": """gather gather_nd
-        index_select scatter scatter_nd_add multiplex lookup_table lookup_table_v2 one_hot
-        one_hot_v2 cross_entropy cross_entropy2 softmax_with_cross_entropy bpr_loss
+    "it reads by indices, which must be checked before native code runs": """gather_nd
+        index_select scatter scatter_nd_add multiplex cross_entropy cross_entropy2 softmax_with_cross_entropy bpr_loss
         hierarchical_sigmoid fc_cross_entropy""",
     "it sorts": "argsort top_k",
-    "it is a layer with kernels of its own": """conv2d depthwise_conv2d pool2d pad2d
-        biased_conv2d pad_constant_like bilinear_tensor_product add_position_encoding""",
+    "it is a layer with kernels of its own": """pool2d pad_constant_like
+        bilinear_tensor_product add_position_encoding""",
 }
 
 

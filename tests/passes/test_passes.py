@@ -59,6 +59,10 @@ def vocabulary(g):
     return layers.softmax_with_cross_entropy(logits, g.ints(6, 1, high=600))
 
 
+def direct_cell(g):
+    return layers.GRUCell(3, dtype="float64")(g.floats(4, 2), g.floats(4, 3))[0]
+
+
 def two_directions(g):
     x = g.floats(6, 2, lod=[[4, 2]])
     return layers.concat([layers.dynamic_gru(layers.fc(x, 9), 3, is_reverse=r) for r in (0, 1)], 1)
@@ -73,7 +77,8 @@ CASES = [
     ("hoist_lookups", lookups, "-1 lookup_table in a body"),
     ("sink_projections", projection, "+1 fc in a body"),
     ("skip_padding", unpadded, "skip_padding=True"),
-    ("compile_loops", projection, ": compiled"),
+    ("compile_loops", projection, "in each step: "),
+    ("fuse_steps", direct_cell, "gru_update_grad"),
     ("fuse_vocabulary", vocabulary, "+1 fc_cross_entropy"),
     ("pair_loops", two_directions, "side by side"),
     ("fuse_maps", lambda g: layers.elu(g.floats(4, 5) * g.floats(4, 1)), ": fused, on "),

@@ -20,6 +20,7 @@ import fluidc as fluid
 from fluidc import layers, passes
 from fluidc._kernels import threads
 from fluidc.ops import OPERATORS
+from fluidc.ops.registry import Reach
 
 # Of processor time, which a busy machine does not use up.
 SECONDS_FOR_A_DRAW = 20
@@ -187,7 +188,9 @@ def test_the_draws_have_every_operator_that_compiles():
             )
     # Passes make the first two, and the others are older names of operators that are drawn.
     others = {"fc", "without_lod", "reshape", "squeeze", "unsqueeze", "flatten", "transpose"}
-    assert {name for name, op in OPERATORS.items() if op.rows} - drawn == others
+    # Rules of a narrower reach are drawn in test_random_decoders.py and test_steps.py.
+    ruled = {name for name, op in OPERATORS.items() if op.rows and op.rows.reach is Reach.ANY}
+    assert ruled - drawn == others
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ from fluidc.ops.algebra.symbols import Symbol
 from fluidc.ops.values import Shape
 
 BOOL = np.dtype(bool)
+_MOST_PICKS = 32
 
 
 class Draws(NamedTuple):
@@ -241,11 +242,14 @@ class Term(Symbol):
                 merged.append((size, stride))
         if window.offset == 0 and (merged or [(1, 1)]) == [(self.row.width, 1)]:
             return self.like(self.row, shape)
-        if len(merged) > 3:
+        # A call has three axes. A short fourth, such as the beams, takes a call for each entry.
+        *more, (count, apart) = [(1, 0), *merged[:-3]]
+        if more[1:] or type(count) is not int or count > _MOST_PICKS:
             raise NoCompiledForm("it moves more than three separate axes of a row")
-        grid, strides = zip(*[(1, 0)] * (3 - len(merged)), *merged, strict=True)
-        window = Window(window.offset, strides)
-        return self.like(steps.compute("pick", grid, self.row, detail=window), shape)
+        grid, strides = zip(*[(1, 0)] * (3 - len(merged)), *merged[-3:], strict=True)
+        windows = (Window(window.offset + index * apart, strides) for index in range(count))
+        picks = [steps.compute("pick", grid, self.row, detail=each) for each in windows]
+        return self.like(steps.joined(picks), shape)
 
 
 def together(terms: Sequence[Term]) -> list[Term]:

@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from whole_sizes import CYCLE, lengths, mask, reals, words
+from whole_sizes import CYCLE, lengths, mask, reals, voice_layers, words
 
 import fluidc as fluid
 from fluidc import layers
@@ -228,3 +228,19 @@ def stream_step(s):
         states.append(state)
     feed = {"x": reals(0, 1, s.features), "a": reals(1, 1, s.width), "b": reals(2, 1, s.width)}
     return [layers.fc(h, s.features, act="sigmoid"), *states], lambda i: feed
+
+
+@model
+def voice_step(s):
+    x = layers.unsqueeze(fluid.data("x", [-1, s.features]), [1, 2])
+    x = layers.squeeze(layers.pad2d(x, [0, 0, 0, s.width // 2], "reflect"), [2])
+    bins = s.width + 1
+    x = layers.conv1d(x, 2 * bins, 2 * s.width, s.width, bias_attr=False)
+    x = layers.sqrt(layers.square(x[:, :bins]) + layers.square(x[:, bins:]))
+    for _, filters, stride in voice_layers(s):
+        x = layers.conv1d(x, filters, 3, stride, 1, act="relu")
+    states = [fluid.data(name, [-1, s.width]) for name in "hc"]
+    h, states = layers.LSTMCell(s.width)(x[:, :, 0], states)
+    speech = layers.conv1d(layers.unsqueeze(layers.relu(h), [2]), 1, 1, act="sigmoid")
+    feed = {"x": reals(0, 1, s.features), "h": reals(1, 1, s.width), "c": reals(2, 1, s.width)}
+    return [speech, *states], lambda i: feed

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import peers
 from onnx import helper, numpy_helper
-from whole_sizes import reals, words
+from whole_sizes import reals, voice_layers, words
 
 
 def declared(samples):
@@ -58,7 +58,41 @@ def generate(s, constant):
     return [loop], {"all": np.zeros((s.steps, 1, 1), "int64")}, {"first": ids, "state": state}
 
 
-MODELS = {"stream_step": stream_step, "generate": generate}
+def voice_step(s, constant):
+    nodes, bins = [], s.width + 1
+
+    def apply(kind, *inputs, **attributes):
+        nodes.append(helper.make_node(kind, inputs, [f"v{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def weights(*shape):
+        return constant(reals(0, *shape) / 20)
+
+    def part(x, start, stop, axis):
+        return apply("Slice", x, *(constant([number]) for number in (start, stop, axis)))
+
+    x = apply("Pad", "x", constant([0, 0, 0, 0, 0, s.width // 2]), mode="reflect")
+    x = apply("Conv", x, weights(2 * bins, 1, 2 * s.width), strides=[s.width])
+    halves = part(x, 0, bins, 1), part(x, bins, 2 * bins, 1)
+    x = apply("Sqrt", apply("Add", *(apply("Mul", half, half) for half in halves)))
+    for inputs, filters, stride in voice_layers(s):
+        factors = weights(filters, inputs, 3), weights(filters)
+        x = apply("Relu", apply("Conv", x, *factors, strides=[stride], pads=[1, 1]))
+    x, gates = apply("Transpose", part(x, 0, 1, 2), perm=[2, 0, 1]), 4 * s.width
+    factors = weights(1, gates, s.width), weights(1, gates, s.width), weights(1, 2 * gates)
+    inputs = [x, *factors, "", "h", "c"]
+    nodes.append(helper.make_node("LSTM", inputs, ["", "h2", "cell"], hidden_size=s.width))
+    x = apply("Transpose", apply("Relu", "h2"), perm=[1, 2, 0])
+    speech = apply("Sigmoid", apply("Conv", x, weights(1, s.width, 1), weights(1)))
+    feed = {
+        "x": reals(0, 1, 1, s.features),
+        "h": reals(1, 1, 1, s.width),
+        "c": reals(2, 1, 1, s.width),
+    }
+    return nodes, {speech: reals(0, 1, 1, 1), "h2": feed["h"], "cell": feed["c"]}, feed
+
+
+MODELS = {"stream_step": stream_step, "voice_step": voice_step, "generate": generate}
 
 
 def onnx_model(s):

@@ -36,8 +36,16 @@ WHOLE_MODELS = {
         Sizes("attention_train", vocabulary=8000, width=128, batch=32, steps=48, heads=4),
         # One frame through two GRU layers and a dense layer, the state fed back by the caller.
         Sizes("stream_step", features=40, width=96),
+        # One frame of a voice-activity detector: a spectrum, four convolutions and an LSTM step.
+        Sizes("voice_step", features=576, width=128),
     ]
 }
+
+
+def voice_layers(s):
+    """The (inputs, filters, stride) of the detector's convolutions after the spectrum."""
+    whole, half = s.width, s.width // 2
+    return [(whole + 1, whole, 1), (whole, half, 2), (half, half, 2), (half, whole, 1)]
 
 
 def lengths(s, seed):

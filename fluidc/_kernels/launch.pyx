@@ -9,8 +9,8 @@ from fluidc._kernels.calls cimport CallList, Calls
 from fluidc._kernels.dispatch cimport kernels_for
 from fluidc._kernels.gemm cimport Prepared, Weights, new_bytes
 from fluidc._kernels.loop cimport (
-    CHUNK, OUTER, PARTIAL_SUM, SEQUENCE, SHARED, STEP, STRIP, TOKEN,
-    Buffer, Memory, Repeat, Run, Watch, run_part, run_rows, run_steps,
+    CHUNK, OUTER, PARTIAL_SUM, PRODUCT, SEQUENCE, SHARED, STEP, STRIP, TOKEN,
+    Buffer, Call, Memory, Repeat, Run, Watch, run_part, run_rows, run_steps,
 )
 from fluidc._kernels.schedule cimport Schedule
 from fluidc._kernels.threads cimport parallel_for_with_help, parts_for
@@ -32,8 +32,24 @@ cdef class Launch:
     """A loop that is ready to run. `arrays` has one for each buffer, or None for scratch."""
 
     cdef Run run
+    cdef Py_ssize_t tokens
     cdef object kept
     cdef readonly list arrays
+
+
+cdef bint is_brief(Run *run, Py_ssize_t tokens) noexcept:
+    """Whether it is over before another Python thread could make use of the GIL."""
+    cdef double nanoseconds = 0
+    cdef Py_ssize_t i
+    cdef Call *call
+    for i in range(run.chain_count):
+        call = &run.calls[run.chains[i].first]
+        if call.kernel == PRODUCT:
+            nanoseconds += run.kernels.weight_time * call.folds * call.cols * run.weights[call.weight].k
+        else:
+            nanoseconds += run.kernels.element_time * run.chains[i].elements
+        nanoseconds += 20
+    return run.parts * run.sharers == 1 and tokens * nanoseconds < 10e3
 
 
 cdef void run_part_of_pair(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
@@ -55,8 +71,11 @@ def run_loops(Launch first not None, Launch second=None):
     if second is not None:
         runs[1], second.run.watch = &second.run, &watch
         parts, workers = parts + runs[1].parts, workers + runs[1].parts * runs[1].sharers
-    with nogil:
-        parallel_for_with_help(run_part_of_pair, runs, parts, workers)
+    if second is None and is_brief(runs[0], first.tokens):
+        run_part(runs[0], 0, 1)
+    else:
+        with nogil:
+            parallel_for_with_help(run_part_of_pair, runs, parts, workers)
     first.kept = None
     if second is not None:
         second.kept = None
@@ -125,6 +144,7 @@ cdef class Binding:
             rows = schedule.tokens if run.buffers[i].kind == TOKEN else schedule.batch
             arrays[i] = attach(run, i, array, rows, schedule.workers)
         scratch = attach_scratch(run, schedule.widest, schedule.workers)
+        launch.tokens = schedule.tokens
         launch.arrays, launch.kept = arrays, (tables, weights, storage, scratch, schedule)
         return launch
 
@@ -178,8 +198,11 @@ cdef class Binding:
             &run, count, 1, most, &taken[0],
             flags_in(&run, flags[0]), flags_in(&run, flags[1]), flags_in(&run, flags[2]),
         )
-        with nogil:
+        if is_brief(&run, most * count):
             run_steps(&repeat)
+        else:
+            with nogil:
+                run_steps(&repeat)
         return repeat.least
 
 

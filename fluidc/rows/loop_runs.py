@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -154,6 +155,13 @@ class CompiledLoop:
         ]
 
 
+@functools.lru_cache(maxsize=4096)
+def _divided(
+    work: tuple[int, ...], size: int, tokens: int, longest: int, loops: int, settings: object
+) -> tuple[int, int]:
+    return divide(costs_of(*work), size, tokens, longest, loops)
+
+
 class LoopRun:
     """One forward run. If it was recorded, `backward` can follow."""
 
@@ -176,8 +184,8 @@ class LoopRun:
         # A served model often sees one shape again and again, and a schedule never changes.
         key, (known, schedule) = (size, steps, sizes, threads.settings()), compiled.last_schedule
         if lengths is not None or key != known:
-            costs = costs_of(compiled.dtype.itemsize, *[sizes[p] for p in compiled.work])
-            division = divide(costs, size, tokens, longest, 2 if self.is_side_by_side else 1)
+            work = compiled.dtype.itemsize, *[sizes[p] for p in compiled.work]
+            division = _divided(work, size, tokens, longest, 1 + self.is_side_by_side, key[-1])
             starts = lod[-1] if lod else None
             schedule = Schedule(size, steps, lengths, starts, axis, settings.reverse, *division)
             if lengths is None and tokens <= _MOST_REMEMBERED_TOKENS:

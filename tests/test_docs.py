@@ -27,6 +27,8 @@ API_ROWS = re.findall(
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_runs(name, tmp_path):
+    if "import torch" in EXAMPLES[name]:
+        pytest.importorskip("torch")
     (tmp_path / "example.py").write_text(EXAMPLES[name])
     done = subprocess.run(
         [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True

@@ -7,6 +7,10 @@ from pathlib import Path
 SOURCE = Path(__file__).parent.parent / "fluidc"
 # Members of named tuples, `sys` and `os`, and our two packages with such names.
 EXEMPT = {"_asdict", "_fields", "_make", "_replace", "_getframe", "_exit", "_kernels", "_version"}
+# PyTorch's own, which `fluidc.torch` has no public way around.
+EXEMPT |= {"_C", "_are_functorch_transforms_active", "_current_level", "_functorch", "_pytree"}
+EXEMPT |= {"_len_torch_dispatch_stack", "_flat_weights", "_update_flat_weights", "_schema"}
+EXEMPT |= {"_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
 
 
 def defined_by(node):

@@ -28,7 +28,8 @@ cdef class Schedule:
     """Which token is computed where and when.
 
     A padded batch has `steps` tokens a row, of which `lengths` are used. With `starts`, sequence
-    i is instead `lengths[i]` of `steps` rows from row `starts[i]`.
+    i is instead `lengths[i]` of `steps` rows from row `starts[i]`. With a `batch_axis` of -1 the
+    rows are packed step by step: token t of sequence i is row `starts[t] + i`.
     """
 
     def __init__(
@@ -36,24 +37,28 @@ cdef class Schedule:
         const int64_t[::1] starts, int batch_axis, bint reverse, Py_ssize_t parts,
         Py_ssize_t workers,
     ):
-        cdef Py_ssize_t i, part, rows, step, time, length, sequence, position, longest = steps
+        cdef Py_ssize_t i, part, rows, step, time, length, sequence, position, row, longest = steps
         cdef Py_ssize_t token = 0, steps_so_far = 0
         cdef bint is_ragged = lengths is not None
+        cdef bint is_packed = starts is not None and batch_axis < 0
+        cdef bint is_by_sequence = starts is not None and not is_packed
         cdef cnp.ndarray order = None
         self.batch, self.steps, self.batch_axis = batch, steps, batch_axis
         self.is_padded, self.tokens = starts is None, batch * steps
         self.parts = parts = max(1, min(parts, batch))
         self.workers = parts * max(workers // parts, 1)
         if is_ragged:
-            if len(lengths) != batch or (not self.is_padded and len(starts) < batch):
+            if len(lengths) != batch or (is_by_sequence and len(starts) < batch):
                 raise ValueError(f"expected {batch} sequence lengths, but got {len(lengths)}")
             self.tokens = longest = 0
             for i in range(batch):
-                position = 0 if self.is_padded else starts[i]
+                position = starts[i] if is_by_sequence else 0
                 if position < 0 or position > steps or not 0 <= lengths[i] <= steps - position:
                     raise ValueError(f"sequence {i} does not lie within {steps} rows")
                 self.tokens += lengths[i]
                 longest = max(longest, lengths[i])
+        if is_packed and (not is_ragged or len(starts) < longest):
+            raise ValueError(f"expected a start for each of {longest} steps")
         self.table = new_bytes(
             8 * (2 * (parts + 1) + 1 + min(parts * longest, self.tokens) + 2 * self.tokens)
         )
@@ -78,7 +83,12 @@ cdef class Schedule:
                     if step >= length:
                         break
                     time = length - 1 - step if reverse else step
-                    self.places[2 * token] = sequence if self.is_padded else starts[sequence] + time
+                    row = starts[sequence] + time if is_by_sequence else sequence
+                    if is_packed:
+                        row += starts[time]
+                        if not 0 <= row < steps:
+                            raise ValueError(f"step {time} does not lie within {steps} rows")
+                    self.places[2 * token] = row
                     self.places[2 * token + 1] = time if self.is_padded else 0
                     token += 1
                 if token == position:

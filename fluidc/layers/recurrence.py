@@ -131,7 +131,7 @@ class Recurrence:
             raise ValueError(f"{self.kind}: update_memory was never called for {stale}")
         new_states = [self.updates[state] for state in self.states]
         outputs = list(map(self._stacked, self.step_outputs))
-        finals = [self._like(s, s.shape, 0) for s in new_states if self.time_axis is not None]
+        finals = [self._like(s, s.shape, 0) for s in new_states if self.layout != "sequences"]
         reads, writes = block.outer_names()
         reads += [v.name for v in self.step_outputs + new_states if v.block is not block]
         names = {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fluidc.ir.graph import NOTHING, Graph, Node, Value, gradient_requests, stopped_names
+from fluidc.ops.control.walks import PADDED_LAYOUTS
 
 
 def _scans(graph: Graph) -> Iterator[tuple[Node, Graph]]:
@@ -90,7 +91,7 @@ def hoist_lookups(root: Graph) -> None:
 def _take_lookups(scan: Node, body: Graph) -> list[Node]:
     inputs, captured = scan.inputs["Inputs"], set(scan.inputs["Captured"])
     whole = dict(zip(body.params[: len(inputs)], inputs, strict=True))
-    is_padded = scan.attrs["layout"] != "sequences"
+    is_padded = scan.attrs["layout"] in PADDED_LAYOUTS
     moved, taken = [], set()
     for node in body.nodes:
         steps = [value for value in node.reads if value in whole]
@@ -178,7 +179,7 @@ def find_unread_padding(root: Graph) -> None:
         readers, results = graph.readers(), set(graph.results)
         for scan, _ in _scans(graph):
             if scan.inputs.get("Lengths") and not scan.inputs.get("Carried"):
-                scan.attrs["unread_padding"] = not scan.has_effects and all(
+                scan.attrs["unread_padding"] |= not scan.has_effects and all(
                     output not in results
                     and all(_stops_at_lengths(reader, output, scan) for reader in readers[output])
                     for output in scan.outputs["Outputs"]

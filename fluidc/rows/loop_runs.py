@@ -45,6 +45,8 @@ class Batch(NamedTuple):
     lod: Lod = ()
     # With a mask, the lengths that it is made from.
     valid: Array | None = None
+    # The first row of each sequence, or if they are packed, of each step.
+    starts: Array | None = None
 
 
 def _buffer_numbers(layout: Layout, role: str, count: int) -> list[int | None]:
@@ -176,17 +178,17 @@ class LoopRun:
         self.is_side_by_side = is_paired and can_halve_threads()
         self.compiled, self.batch, self.sizes = compiled, batch, sizes
         self.presorted = settings.presorted
-        size, steps, _, axis, lengths, lod, _ = batch
+        size, steps, _, axis, lengths, _, _, starts = batch
         tokens, longest = size * steps, steps
         if lengths is not None:
             counts = lengths.tolist()
             tokens, longest = sum(counts), max(counts)
         # A served model often sees one shape again and again, and a schedule never changes.
         key, (known, schedule) = (size, steps, sizes, threads.settings()), compiled.last_schedule
-        if lengths is not None or key != known:
+        self.is_like_the_last = lengths is None and key == known
+        if not self.is_like_the_last:
             work = compiled.dtype.itemsize, *[sizes[p] for p in compiled.work]
             division = _divided(work, size, tokens, longest, 1 + self.is_side_by_side, key[-1])
-            starts = lod[-1] if lod else None
             schedule = Schedule(size, steps, lengths, starts, axis, settings.reverse, *division)
             if lengths is None and tokens <= _MOST_REMEMBERED_TOKENS:
                 compiled.last_schedule = key, schedule
@@ -247,10 +249,8 @@ class LoopRun:
 
     @property
     def can_be_repeated(self) -> bool:
-        """Whether another run on the same shapes needs nothing but its arrays."""
-        compiled, batch = self.compiled, self.batch
-        is_padded = batch.lengths is None and batch.valid is None
-        return compiled.is_plain and is_padded and self.schedule.tokens <= _MOST_REMEMBERED_TOKENS
+        """Whether its shapes recur, and another run on them needs nothing but its arrays."""
+        return self.is_like_the_last and self.compiled.is_plain and self.batch.valid is None
 
     def repeated(self, arrays: list[Array], outputs: list[Array]) -> tuple[Any, ...]:
         """The fields of Results, from the captured arrays, statics, inputs and states."""

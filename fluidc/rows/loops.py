@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from fluidc._kernels.shortcuts import SameShapes
 from fluidc.errors import NoCompiledForm
 from fluidc.ir.graph import Graph, Node
@@ -12,6 +14,8 @@ from fluidc.ir.row_form import obstacle
 from fluidc.ops.algebra.dimensions import Dimensions
 from fluidc.ops.algebra.terms import Region
 from fluidc.ops.control.walks import (
+    PACKED,
+    PADDED_LAYOUTS,
     Operands,
     Pending,
     Results,
@@ -19,6 +23,7 @@ from fluidc.ops.control.walks import (
     checked_lengths,
     stepped_level,
 )
+from fluidc.ops.values import offsets_of
 from fluidc.rows.loop_runs import Batch, CompiledLoop, LoopRun
 from fluidc.rows.loop_step import LoopStep, Signature
 from fluidc.rows.variants import Argument, Variants, forward_body
@@ -53,6 +58,8 @@ class LoopCompiler:
             run = LoopRun(compiled, batch, sizes, self._settings, self._is_paired)
             results = run.forward(operands, entropy)
         except NoCompiledForm:
+            if self._node.attrs["native_only"]:
+                raise
             return None
         if isinstance(results, Results) and run.can_be_repeated:
             arrays = [*operands.captured, *operands.statics, *operands.inputs, *operands.states]
@@ -80,7 +87,7 @@ class LoopCompiler:
         inputs, states, statics, captured = (
             [next(remaining) for _ in node.inputs.get(slot, ())] for slot in _SLOTS
         )
-        is_padded, count = self._settings.layout != "sequences", dimensions.sequence_count
+        is_padded, count = self._settings.layout in PADDED_LAYOUTS, dimensions.sequence_count
         dtypes = [argument.dtype for argument in states + inputs + statics]
         dtype = next((dtype for dtype in dtypes if dtype.kind == "f"), dtypes[0])
         if dtype.char not in "fd":
@@ -113,8 +120,13 @@ def _batch_of(operands: Operands, settings: Settings) -> Batch:
         if nested or (level == settings.level and any(operands.state_lods + operands.static_lods)):
             raise NoCompiledForm("its steps, states or static inputs are sequences themselves")
         offsets = lod[level]
+        lengths = offsets[1:] - offsets[:-1]
+        return Batch(len(lengths), len(first), first.shape[:1], 0, lengths, lod, starts=offsets)
+    if settings.layout == PACKED:
+        assert lengths is not None
+        running = np.cumsum(np.bincount(lengths)[:0:-1])[::-1]
         return Batch(
-            len(offsets) - 1, len(first), first.shape[:1], 0, offsets[1:] - offsets[:-1], lod
+            len(lengths), len(first), first.shape[:1], -1, lengths, starts=offsets_of(running)
         )
     if first.ndim < 2:
         raise NoCompiledForm("an input has no batch axis")

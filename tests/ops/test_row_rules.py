@@ -22,8 +22,8 @@ WITHOUT_A_RULE = {
     "its random numbers come from one generator for the whole batch": """sample_logits
         nce uniform_random_batch_size_like gaussian_random_batch_size_like""",
     "it reads by indices, which must be checked before native code runs": """gather_nd
-        index_select scatter scatter_nd_add multiplex cross_entropy cross_entropy2 softmax_with_cross_entropy bpr_loss
-        hierarchical_sigmoid fc_cross_entropy""",
+        index_select scatter scatter_nd_add multiplex cross_entropy cross_entropy2
+        softmax_with_cross_entropy bpr_loss hierarchical_sigmoid fc_cross_entropy""",
     "it sorts": "argsort top_k",
     "it is a layer with kernels of its own": """pool2d pad_constant_like
         bilinear_tensor_product add_position_encoding""",

@@ -8,7 +8,6 @@ import random
 import sys
 import warnings
 
-import numpy as np
 import pytest
 from random_steps import MOVES, RandomStep
 from support import Given, flags, fresh_state
@@ -38,9 +37,9 @@ def decoded(seed, dtype):
             outputs, new_states = step([word], states)
             return layers.concat([layers.tanh(x) for x in (*outputs, word)], 1), new_states
 
-    def embed(
-        ids, is_one_hot=choose([False, False, dtype == "float32"]), padding=choose([None, 1])
-    ):  # noqa: B008
+    is_one_hot, padding = choose([False, False, dtype == "float32"]), choose([None, 1])
+
+    def embed(ids):
         if is_one_hot:
             return fluid.one_hot(ids, words)
         return fluid.embedding(

@@ -135,13 +135,14 @@ def scan(
     level: int = 0,
     unread_padding: bool = False,
     skip_padding: bool = False,
+    native_only: bool = False,
 ) -> tuple[Any, ...]:
-    """See `walks.Settings` for the attributes."""
+    """See `walks.Settings` for the attributes. `native_only` raises NoCompiledForm if need be."""
     if compiler and (
         again := compiler.run_again(captured + static_inputs + inputs + initial_states)
     ):
         return again
-    if layout not in LAYOUTS:
+    if layout not in LAYOUTS and not native_only:
         raise ValueError(f"layout must be one of {LAYOUTS}, but is '{layout}'")
     operands = Operands(
         inputs,

@@ -13,6 +13,8 @@ from fluidc.ops.values import Array, Item, Lod, describe, innermost_offsets, lod
 
 PADDED_LAYOUTS = ("batch_major", "time_major")
 LAYOUTS = (*PADDED_LAYOUTS, "sequences")
+# PyTorch's: the first step of each sequence, longest first, then the second... It is native only.
+PACKED = "packed"
 
 
 class Operands(NamedTuple):

@@ -1,0 +1,207 @@
+"""ATen's operations, as a trace of a cell lists them, in fluidc's layers.
+
+Each function takes ATen's arguments, with a variable for each tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fluidc import layers
+from fluidc.errors import NoCompiledForm
+from fluidc.graph.dtypes import VarType
+from fluidc.graph.variable import Variable
+from fluidc.layers.builder import emit
+from fluidc.torch import equations
+
+
+def _number(value: Any, like: Variable) -> Any:
+    """An operator's attribute would round it to float32."""
+    if (
+        isinstance(value, Variable)
+        or like.dtype != VarType.FP64
+        or float(np.float32(value)) == value
+    ):
+        return value
+    return layers.fill_constant([1], like.dtype, value)
+
+
+def _times(x: Any, factor: float) -> Any:
+    if factor == 1:
+        return x
+    return x * _number(factor, x) if isinstance(x, Variable) else x * factor
+
+
+def _divide(x: Variable, y: Any, rounding_mode: str | None = None) -> Variable:
+    if rounding_mode is not None:
+        raise NoCompiledForm("it rounds")
+    return x / y if isinstance(y, Variable) else x / layers.fill_constant([1], x.dtype, y)
+
+
+def _power(x: Any, y: Any) -> Variable:
+    return layers.pow(x, y) if isinstance(_number(y, x), int | float) else x ** _number(y, x)
+
+
+def _clamp(x: Variable, low: Any = None, high: Any = None) -> Variable:
+    for bound, choose in ((low, layers.elementwise_max), (high, layers.elementwise_min)):
+        if bound is not None:
+            limit = (
+                bound if isinstance(bound, Variable) else layers.fill_constant([1], x.dtype, bound)
+            )
+            # A tie gives the gradient to the second operand.
+            x = choose(limit, x)
+    return x
+
+
+def _elu(x: Variable, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Variable:
+    if input_scale != 1:
+        raise NoCompiledForm("it scales its input")
+    return _times(layers.elu(x, alpha), scale)
+
+
+def _softplus(x: Variable, beta: float = 1, threshold: float = 20) -> Variable:
+    if threshold < 20:
+        raise NoCompiledForm("its threshold is below 20")
+    return _times(layers.softplus(_times(x, beta)), 1 / beta)
+
+
+def _split(x: Variable, sizes: int | Sequence[int], dim: int = 0) -> list[Variable]:
+    if isinstance(sizes, int):
+        whole, rest = divmod(x.shape[dim], sizes)
+        sizes = [sizes] * whole + [rest] * bool(rest)
+    return layers.split(x, list(sizes), dim) if sizes[1:] else [x]
+
+
+def _slice(
+    x: Variable, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Variable:
+    part = slice(start, end, step).indices(x.shape[dim])
+    if part == (0, x.shape[dim], 1):
+        return x
+    return layers.strided_slice(x, [dim % len(x.shape)], *([bound] for bound in part))
+
+
+def _select(x: Variable, dim: int, index: int) -> Variable:
+    return layers.squeeze(_slice(x, dim, index, index + 1 or None), [dim % len(x.shape)])
+
+
+def _transpose(x: Variable, first: int = 0, second: int = -1) -> Variable:
+    order = list(range(len(x.shape)))
+    order[first], order[second] = order[second], order[first]
+    return layers.transpose(x, order)
+
+
+def _affine(x: Variable, weight: Variable | None, bias: Variable | None = None) -> Variable:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _layer_norm(
+    x: Variable,
+    shape: Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
+) -> Variable:
+    return _affine(layers.layer_norm(x, False, False, len(x.shape) - len(shape), eps), weight, bias)
+
+
+def _rms_norm(x: Variable, shape: Sequence[int], weight: Any = None, eps: Any = None) -> Variable:
+    if eps is None:
+        eps = float(np.finfo(np.float64 if x.dtype == VarType.FP64 else np.float32).eps)
+    mean = layers.reduce_mean(x * x, list(range(-len(shape), 0)), keep_dim=True)
+    return _affine(x * layers.rsqrt(mean + _number(eps, x)), weight)
+
+
+def _reduced(layer: Any, x: Variable, dim: Any = None, keepdim: bool = False) -> Variable:
+    return layer(x, dim or None, keepdim)
+
+
+def _dropout(x: Variable, probability: float, train: bool) -> Variable:
+    if train and probability:
+        raise NoCompiledForm("its masks must come from PyTorch's generator")
+    return x
+
+
+def _detached(x: Variable) -> Variable:
+    copy = emit("assign", {"X": x})
+    copy.stop_gradient = True
+    return copy
+
+
+def _cell(mode: str, x: Variable, states: Any, *weights: Any) -> Any:
+    new = equations.step(mode, x, layers.utils.flatten(states), equations.Weights(*weights))
+    return new if new[1:] else new[0]
+
+
+_OF_ONE_NAME = """abs acos asin atan cos erf exp log log1p mish reciprocal relu rsqrt sigmoid sin
+    sqrt square tanh"""
+# Their result is that of `reshape`, to the shape that the trace has.
+RESHAPES = {
+    "view",
+    "reshape",
+    "_unsafe_view",
+    "squeeze",
+    "unsqueeze",
+    "flatten",
+    "unflatten",
+    "view_as",
+}
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(layers, name) for name in _OF_ONE_NAME.split()},
+    "add": lambda x, y, alpha=1: x + _number(_times(y, alpha), x),
+    "sub": lambda x, y, alpha=1: x - _number(_times(y, alpha), x),
+    "rsub": lambda x, y, alpha=1: _number(y, x) - _times(x, alpha),
+    "mul": lambda x, y: x * _number(y, x),
+    "div": _divide,
+    "neg": lambda x: -x,
+    "pow": _power,
+    "lerp": lambda start, end, weight: start + (end - start) * _number(weight, start),
+    "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
+    "maximum": layers.elementwise_max,
+    "minimum": layers.elementwise_min,
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "hardtanh": lambda x, low=-1, high=1: layers.clip(x, low, high),
+    "relu6": layers.relu6,
+    "hardsigmoid": lambda x: _divide(layers.relu6(x + 3), 6),
+    "leaky_relu": lambda x, slope=0.01: layers.relu(x) + _times(x - layers.relu(x), slope),
+    "elu": _elu,
+    "gelu": lambda x, approximate="none": layers.gelu(x, approximate == "tanh"),
+    "silu": layers.swish,
+    "softplus": _softplus,
+    "log_sigmoid": layers.logsigmoid,
+    "softmax": lambda x, dim: layers.softmax(x, axis=dim),
+    "log_softmax": layers.log_softmax,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "sum": partial(_reduced, layers.reduce_sum),
+    "mean": partial(_reduced, layers.reduce_mean),
+    "linear": equations.linear,
+    **dict.fromkeys(("matmul", "mm", "bmm"), layers.matmul),
+    "addmm": lambda bias, x, y: layers.matmul(x, y) + bias,
+    **dict.fromkeys(("cat", "concat"), lambda parts, dim=0: layers.concat(list(parts), dim)),
+    "stack": lambda parts, dim=0: layers.stack(list(parts), dim),
+    "chunk": lambda x, count, dim=0: _split(x, math.ceil(x.shape[dim] / count), dim),
+    "split": _split,
+    "split_with_sizes": _split,
+    "unbind": lambda x, dim=0: layers.unstack(x, dim),
+    "slice": _slice,
+    "select": _select,
+    **dict.fromkeys(("t", "numpy_T", "transpose"), _transpose),
+    "permute": lambda x, order: layers.transpose(x, [axis % len(order) for axis in order]),
+    **dict.fromkeys(("alias", "clone", "contiguous"), lambda x, memory_format=None: x),
+    "detach": _detached,
+    "dropout": _dropout,
+    "gru_cell": partial(_cell, "GRU"),
+    "lstm_cell": partial(_cell, "LSTM"),
+    "rnn_tanh_cell": partial(_cell, "RNN_TANH"),
+    "rnn_relu_cell": partial(_cell, "RNN_RELU"),
+}

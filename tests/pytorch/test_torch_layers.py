@@ -1,0 +1,359 @@
+"""Accelerated layers against PyTorch's own."""
+
+import copy
+import io
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fluidc as fluid
+import fluidc.torch
+from fluidc._kernels import threads
+from fluidc.runtime.functions import Function
+from fluidc.torch import accelerate, report, restore
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(oneDNN|deprecated|dropout option)")
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    calls, forward = [], Function.forward
+    monkeypatch.setattr(Function, "forward", lambda *given: calls.append(1) or forward(*given))
+    return calls
+
+
+def leaves(value):
+    if isinstance(value, PackedSequence):
+        return [value.data]
+    return [value] if torch.is_tensor(value) else [leaf for item in value for leaf in leaves(item)]
+
+
+def loss_of(result):
+    return sum((leaf + 0.5).sin().sum() for leaf in leaves(result))
+
+
+def pair(kind=nn.GRU, *sizes, **options):
+    torch.manual_seed(0)
+    plain = kind(*(sizes or (3, 4)), **options)
+    return plain, accelerate(copy.deepcopy(plain))
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_random_layers(seed, native_calls):
+    choose = random.Random(seed).choice
+    kind, dtype = [nn.GRU, nn.LSTM, nn.RNN][seed % 3], choose([torch.float32, torch.float64])
+    options = {key: choose([False, True]) for key in ("bias", "batch_first", "bidirectional")}
+    options |= {"proj_size": choose([0, 1, 3])} if kind is nn.LSTM else {}
+    options |= {"nonlinearity": choose(["tanh", "relu"])} if kind is nn.RNN else {}
+    depth, width = choose([1, 2]), choose([4, 17])
+    models = pair(kind, 5, width, depth, dropout=choose([0, 0.3]), dtype=dtype, **options)
+    form, batch, steps = choose(["padded", "sorted", "unsorted", "unbatched"]), choose([1, 6]), 4
+    leading = (batch, steps) if options["batch_first"] else (steps, batch)
+    x = torch.randn(*(leading if form != "unbatched" else [steps]), 10, dtype=dtype)[..., ::2]
+    lengths = torch.randint(1, steps + 1, [batch])
+    lengths = lengths.sort(descending=True)[0] if form == "sorted" else lengths
+    first = [torch.randn_like(state) for state in leaves(models[0](x)[1])] * choose([0, 1])
+    frozen, results = choose([None, "weight_hh_l0"]), []
+    for model in models:
+        sources = [tensor.detach().requires_grad_() for tensor in (x, *first)]
+        inputs, *states = sources
+        if form.endswith("sorted"):
+            inputs = pack_padded_sequence(inputs, lengths, options["batch_first"], form == "sorted")
+        for name, parameter in model.named_parameters():
+            sources += [parameter] if parameter.requires_grad_(name != frozen).requires_grad else []
+        torch.manual_seed(1)
+        result = model(inputs, tuple(states) if states[1:] else next(iter(states), None))
+        results.append([*leaves(result), *torch.autograd.grad(loss_of(result), sources)])
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-11
+    assert_close(results[1], results[0], rtol=tolerance, atol=tolerance)
+    assert len(native_calls) == depth
+
+
+def test_conversion_keeps_the_objects_and_can_be_undone():
+    model = nn.ModuleDict({"a": nn.GRU(3, 4), "b": nn.Sequential(nn.LSTM(3, 4), nn.RNN(4, 2))})
+    before = model.state_dict(keep_vars=True)
+    assert accelerate(model) is model and type(model.b[0]) is fluidc.torch.LSTM
+    assert all(before[key] is value for key, value in model.state_dict(keep_vars=True).items())
+    assert report(accelerate(model)) == "a: accelerated\nb.0: accelerated\nb.1: accelerated"
+    assert [type(m) for m in (restore(model).a, *model.b)] == [nn.GRU, nn.LSTM, nn.RNN]
+    with pytest.raises(TypeError, match="must be a torch"):
+        accelerate([model])
+
+
+class Wider(nn.LSTM):
+    def __init__(self, size):
+        super().__init__(size, 2 * size)
+
+
+class Doubling(nn.GRU):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+@pytest.mark.parametrize("build", [lambda: nn.GRU(3, 4), lambda: Wider(3)])
+def test_copies_and_pickles(build, native_calls):
+    model, x, file = build(), torch.randn(5, 2, 3), io.BytesIO()
+    expected, kind = model(x), type(model)
+    torch.save(accelerate(model), file)
+    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert_close(twin(x), expected)
+        assert type(restore(twin)) is kind
+    assert len(native_calls) == 2 and b"fluidc.torch.modules" not in file.getvalue()
+
+
+def drop_weight(model):
+    raw = model._parameters.pop("weight_hh_l0", None)
+    model.raw = model.raw if raw is None else raw
+    model.weight_hh_l0 = nn.functional.dropout(model.raw, 0.5)
+
+
+CHANGES = [
+    lambda model: model.weight_hh_l0.data.mul_(0.5),
+    lambda model: model.load_state_dict(nn.GRU(3, 4).state_dict()),
+    lambda model: torch.optim.SGD(model.parameters(), 0.1).step(),
+    lambda model: parametrizations.weight_norm(model, "weight_ih_l0"),
+    lambda model: model.parametrizations.weight_ih_l0.original0.data.add_(1),
+    lambda model: parametrize.remove_parametrizations(model, "weight_ih_l0"),
+    drop_weight,
+    drop_weight,
+]
+
+
+def test_no_weight_is_ever_stale(native_calls):
+    models, x = pair(), torch.randn(5, 2, 3)
+    for seed, change in enumerate(CHANGES):
+        results = []
+        for model in models:
+            torch.manual_seed(seed)
+            change(model)
+            model.zero_grad()
+            loss_of(result := model(x)).backward()
+            results.append([result, [p.grad for p in model.parameters()]])
+        assert_close(*results)
+    assert len(native_calls) == len(CHANGES)
+
+
+def test_a_parametrized_layer_is_converted(native_calls):
+    model, x = parametrizations.weight_norm(nn.GRU(3, 4), "weight_hh_l0"), torch.randn(5, 2, 3)
+    expected = model(x)
+    assert_close(accelerate(model)(x), expected)
+    assert_close(restore(model)(x), expected)
+    assert len(native_calls) == 1
+
+
+def twice_then_retained(model, x):
+    total = loss_of(model(x)) + loss_of(model(x[:2] * 2))
+    total.backward(retain_graph=True)
+    total.backward()
+    # Gradients that shared their memory would be scaled twice.
+    return [p.grad.mul_(0.5) for p in model.parameters()]
+
+
+def second_derivative(model, x):
+    (d_x,) = torch.autograd.grad(loss_of(model(x.requires_grad_())), x, create_graph=True)
+    return torch.autograd.grad(d_x.square().sum(), list(model.parameters()))
+
+
+def packed_second_derivative(model, x):
+    return second_derivative(_Packing(model), x)
+
+
+class _Packing(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(pack_padded_sequence(x, [2, 5], enforce_sorted=False))
+
+
+def inference(model, x):
+    with torch.inference_mode():
+        return model(x * 1)
+
+
+def checkpointed(model, x):
+    loss = checkpoint(lambda x: loss_of(model(x)), x, use_reentrant=False)
+    return torch.autograd.grad(loss, list(model.parameters()))
+
+
+def jacobian(model, x):
+    return torch.autograd.functional.jacobian(lambda x: model(x)[0][-1], x, vectorize=True)
+
+
+def changed_in_place(model, x):
+    output = model(x)[0]
+    output = output.mul_(2) if isinstance(model, fluidc.torch.LSTM) else output * 2
+    return torch.autograd.grad(loss_of(output), list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        twice_then_retained,
+        second_derivative,
+        packed_second_derivative,
+        inference,
+        checkpointed,
+        jacobian,
+        changed_in_place,
+    ],
+)
+def test_ways_to_use_autograd(use, native_calls):
+    plain, fast = pair(nn.LSTM, 3, 4, 2, bidirectional=True, dtype=torch.float64)
+    x = torch.randn(5, 2, 3, dtype=torch.float64)
+    assert_close(use(fast, x.clone()), use(plain, x.clone()))
+    assert native_calls
+
+
+class _Caller(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+def under_autocast(model, x):
+    with torch.autocast("cpu"):
+        return model(x)
+
+
+@pytest.mark.parametrize(
+    ("use", "reason"),
+    [
+        (under_autocast, "autocast"),
+        (lambda model, x: model.bfloat16()(x.bfloat16()), "bfloat16"),
+        (lambda model, x: model.to("meta")(x.to("meta"))[0].shape, "meta"),
+        (lambda model, x: model(x[:, :0]), "empty"),
+        (lambda model, x: torch.jit.trace(model, x, check_trace=False)(x + 1), "traced"),
+        (lambda model, x: torch.func.grad(lambda x: loss_of(model(x)))(x), "transform"),
+        (lambda model, x: torch.jit.script(_Caller(model))(x), ""),
+        (lambda model, x: torch.export.export(model, (x,)).module()(x + 1), ""),
+    ],
+)
+def test_what_it_cannot_serve_runs_on_pytorch(use, reason, native_calls):
+    (plain, fast), x = pair(), torch.randn(5, 2, 3)
+    assert_close(use(fast, x), use(plain, x))
+    assert not native_calls and reason in report(fast)
+
+
+def test_a_forward_of_ones_own_is_left_alone():
+    model = accelerate(Doubling(3, 4))
+    assert type(model) is Doubling and "a forward of its own" in report(model)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [(torch.ones(5, 2, 9),), (torch.ones(5, 2, 3), torch.ones(1, 3, 4)), (torch.ones(3),)],
+)
+def test_bad_input_gets_pytorchs_error(arguments):
+    errors = []
+    for model in pair():
+        with pytest.raises((RuntimeError, ValueError)) as caught:
+            model(*arguments)
+        errors.append(str(caught.value))
+    assert errors[0] == errors[1]
+
+
+def test_torch_compile_leaves_the_layer_native(native_calls):
+    (plain, fast), x = pair(), torch.randn(5, 2, 3)
+    found = torch.compile(lambda x: fast(x.sin())[0].cos(), backend="eager")(x)
+    assert_close(found, plain(x.sin())[0].cos())
+    assert len(native_calls) == 1
+
+
+def test_it_follows_pytorchs_thread_count():
+    model, x, before = pair(nn.GRU, 64, 64)[1], torch.randn(20, 32, 64), torch.get_num_threads()
+    fluid.set_num_threads(2)
+    torch.set_num_threads(1)
+    try:
+        threads.take_most_threads_run()
+        loss_of(model(x)).backward()
+        assert threads.take_most_threads_run() == 1 and fluid.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+        fluid.set_num_threads(None)
+
+
+RANKS = """
+import sys, fluidc
+assert "torch" not in sys.modules
+import copy, torch, fluidc.torch
+from torch import distributed, nn
+
+torch.manual_seed(0)
+plain, x = nn.GRU(3, 4), torch.randn(5, 4, 3)
+fast = fluidc.torch.accelerate(copy.deepcopy(plain))
+fast(x)
+batches = torch.utils.data.DataLoader(x, None, num_workers=1, collate_fn=lambda x: fast(x)[1].data)
+torch.testing.assert_close(next(iter(batches)), plain(x[0])[1])
+(plain(x)[0].sum() / 2).backward()
+
+
+def train(rank):
+    distributed.init_process_group("gloo", "file://" + sys.argv[1], world_size=2, rank=rank)
+    wrapped = nn.parallel.DistributedDataParallel(fast)
+    wrapped(x[:, rank::2])[0].sum().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (fast, plain)))
+
+
+torch.set_num_threads(1)
+torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and names Linux's loopback")
+def test_loader_workers_and_data_parallel_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [sys.executable, "-c", RANKS, str(tmp_path / "meeting")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.GRU(3, 4),
+        lambda: nn.LSTM(3, 4, bias=False, proj_size=2),
+        lambda: nn.RNN(3, 4, 1, "relu"),
+    ],
+)
+def test_a_layer_as_a_cell_of_a_fluid_program(build):
+    layer, x = build(), torch.randn(5, 2, 3)
+    outputs, _ = fluid.layers.rnn(
+        fluidc.torch.as_cell(layer), fluid.data("x", [-1, -1, 3]), time_major=True
+    )
+    exe = fluid.Executor()
+    exe.run(fluid.default_startup_program())
+    np.testing.assert_allclose(
+        exe.run(None, {"x": x.numpy()}, [outputs])[0], layer(x)[0].detach(), atol=1e-6
+    )
+
+
+def test_as_cell_picks_a_layer_and_a_direction():
+    layer, x = nn.GRU(3, 4, 2, bidirectional=True, batch_first=True), torch.randn(2, 5, 3)
+    h = fluid.data("x", [-1, -1, 3])
+    for number in range(2):
+        cells = [fluidc.torch.as_cell(layer, number, reverse) for reverse in (False, True)]
+        h = fluid.layers.concat(
+            [fluid.layers.rnn(c, h, is_reverse=c is cells[1])[0] for c in cells], 2
+        )
+    exe = fluid.Executor()
+    exe.run(fluid.default_startup_program())
+    np.testing.assert_allclose(
+        exe.run(None, {"x": x.numpy()}, [h])[0], layer(x)[0].detach(), atol=1e-6
+    )
+    with pytest.raises(ValueError, match=r"layer must be one of \[0, 1\]"):
+        fluidc.torch.as_cell(layer)

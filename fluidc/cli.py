@@ -15,7 +15,7 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import bench
-from fluidc._kernels import backend
+from fluidc._kernels import backend, int8
 from fluidc.compat import commands
 from fluidc.errors import UnsupportedError
 from fluidc.io.checkpoints import Checkpoint
@@ -109,6 +109,23 @@ def _parser() -> argparse.ArgumentParser:
     )
     sampling.add_argument("--seed", type=_number(int, 0), help="for the sample (default: 0)")
 
+    quantize = subparsers.add_parser("quantize", help="copy an inference model with 8-bit weights")
+    quantize.set_defaults(handler=_quantize)
+    quantize.add_argument("source", metavar="SOURCE", help="what `save_inference_model` wrote")
+    quantize.add_argument("target", metavar="TARGET", help="the folder to write")
+    quantize.add_argument(
+        "--exclude",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="layers to leave as they are",
+    )
+    for name in ("model", "params"):
+        quantize.add_argument(
+            f"--{name}-filename", metavar="FILE", help="as in `load_inference_model`"
+        )
+
     info = subparsers.add_parser("info", help="show the version, instruction set, BLAS and threads")
     info.set_defaults(handler=_info)
 
@@ -167,6 +184,12 @@ def _predict(args: argparse.Namespace) -> None:
     model.predict(args.file, **{name: v for name, v in options.items() if v is not None})
 
 
+def _quantize(args: argparse.Namespace) -> None:
+    files = args.model_filename, args.params_filename
+    names = fluid.io.quantize_model(args.source, args.target, args.exclude, *files)
+    print(f"wrote '{args.target}' with {len(names)} weights in 8 bits: {', '.join(names)}")
+
+
 def _info(args: argparse.Namespace) -> None:
     # threadpoolctl sees only the libraries that have been loaded.
     import scipy.linalg
@@ -182,5 +205,6 @@ def _info(args: argparse.Namespace) -> None:
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, SciPy {scipy.__version__}")
     print(f"instruction set: {isa}")
     print(f"matrix product: {product}")
+    print(f"8-bit product: {int8.selected()}")
     print(f"BLAS: {', '.join(sorted(libraries)) or 'not identified'}")
     print(f"threads: {fluid.get_num_threads()}")

@@ -15,6 +15,9 @@ run_on_aarch64() {
     aarch64-linux-gnu-gcc -O1 -Wall -Werror -static -I "$c" "$root/tools/check_kernels.c" \
         "$c/variants.c" "$work"/neon{32,64}.o -lm -o "$work/check_kernels"
     qemu-aarch64 "$work/check_kernels"
+    "$@" -O2 -Wall -Werror -Wno-psabi -I "$c" -c "$root/tools/check_int8.c" -o "$work/int8.o"
+    aarch64-linux-gnu-gcc -static "$work/int8.o" -lm -o "$work/check_int8"
+    qemu-aarch64 -cpu max "$work/check_int8"
 }
 
 check_aarch64() {

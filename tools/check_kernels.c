@@ -79,8 +79,8 @@ typedef struct {
     S(min, -3, Y(0) = X(1) < X(2) || isnan(X(1)) ? X(1) : X(2))                                 \
     S(relu_grad, -3, Y(0) = X(1) > 0 ? X(2) : 0)                                                \
     S(gru_reset, -3, Y(0) = SIGMOID(X(2)); Y(1) = Y(0) * X(3))                                  \
-    S(gru_update, -3, Y(0) = SIGMOID(X(3) * S0); Y(1) = tanh(X(4));                             \
-      Y(2) = Y(0) * X(5) + (1 - Y(0)) * Y(1))                                                   \
+    S(gru_update, -3, Y(0) = SIGMOID(X(3)); Y(1) = tanh(X(4));                                  \
+      Y(2) = X(5) + ((1 + S0) / 2 - S0 * Y(0)) * (Y(1) - X(5)))                                 \
     S(lstm, -3, Y(0) = SIGMOID(X(6)); Y(1) = tanh(X(7)); Y(2) = SIGMOID(X(8) + S0);             \
       Y(3) = SIGMOID(X(9)); Y(4) = Y(2) * X(10) + Y(0) * Y(1); Y(5) = Y(3) * tanh(Y(4)))        \
     S(adam, 0, Y(1) = X(1) * S1 + X(3) * (1 - S1); Y(2) = X(2) * S2 + X(3) * X(3) * (1 - S2);   \

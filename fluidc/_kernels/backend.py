@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fluidc._kernels import dispatch, gemm, weights
+from fluidc._kernels import dispatch, gemm, int8, weights
 
 
 def _thread_setter(library: Any) -> Callable[[int], Any]:
@@ -88,4 +88,5 @@ def selected() -> tuple[str, str]:
     return dispatch.get_isa(), "blas" if blas_limit else "packed"
 
 
+int8.select(os.environ.get("FLUIDC_INT8") or None)
 select(os.environ.get("FLUIDC_ISA"), os.environ.get("FLUIDC_GEMM"))

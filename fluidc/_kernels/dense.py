@@ -26,7 +26,7 @@ def is_compiled_dtype(x: Array) -> bool:
 
 def product(a: Array, b: Array, addend: Array | None = None) -> Array:
     """`a @ b + addend` for matrices. If `b` is a parameter, it is packed once for all calls."""
-    is_worth_keeping = len(a) < _MANY_ROWS and weights.is_held(b)
+    is_worth_keeping = weights.is_held(b) and (len(a) < _MANY_ROWS or weights.is_int8(b))
     return gemm.product(a, weights.prepared(b) if is_worth_keeping else b, addend)
 
 

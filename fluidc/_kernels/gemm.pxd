@@ -15,6 +15,10 @@ cdef struct Weights:
     BlasProduct blas
     const char *data
     ptrdiff_t k, n, row, col
+    # Once it is packed, it can be split between any two panels of this many columns.
+    ptrdiff_t panel, column_bytes
+    # The product, if it is packed in 8 bits.
+    void (*int8)(const fc_product *) noexcept nogil
 
 
 cdef class Prepared:
@@ -28,5 +32,6 @@ cdef inline cnp.ndarray new_bytes(cnp.npy_intp count):
 
 # Prepares each (target, matrix, part); a part is None or (top, bottom, left, right, transposed).
 cdef fill(list requests)
+cdef Weights part_in_place(cnp.ndarray matrix, tuple part) except *
 cdef void use_blas(BlasProduct product) noexcept
 cdef void multiply(fc_product product, const Weights *weights, Py_ssize_t workers) noexcept nogil

@@ -56,6 +56,7 @@ cdef Weights in_place(cnp.ndarray b) except *:
     return Weights(
         kernels_for(b), blas, <char *>cnp.PyArray_DATA(b),
         cnp.PyArray_DIM(b, 0), cnp.PyArray_DIM(b, 1), stride_of(b, 0), stride_of(b, 1),
+        kernels_for(b).panel, 0, NULL,
     )
 
 
@@ -107,6 +108,10 @@ cdef Weights part_of(Weights b, tuple part) except *:
     return b
 
 
+cdef Weights part_in_place(cnp.ndarray matrix, tuple part) except *:
+    return in_place(matrix) if part is None else part_of(in_place(matrix), part)
+
+
 cdef fill(list requests):
     cdef Prepared target
     cdef Packings job
@@ -122,11 +127,12 @@ cdef fill(list requests):
             target.storage = (matrix.T if part and part[4] else matrix).copy()
             target.weights = in_place(target.storage)
             continue
-        b = in_place(matrix) if part is None else part_of(in_place(matrix), part)
+        b = part_in_place(matrix, part)
         panels = count_of(b.n, b.kernels.panel)
         target.storage = new_bytes(panels * b.kernels.panel * b.k * b.kernels.itemsize)
         job.matrices[job.count] = Packing(b, <char *>cnp.PyArray_DATA(target.storage))
         target.weights = b
+        target.weights.column_bytes = b.k * b.kernels.itemsize
         target.weights.data = job.matrices[job.count].packed
         job.count, all_panels, elements = job.count + 1, all_panels + panels, elements + b.k * b.n
     with nogil:
@@ -146,7 +152,8 @@ cdef struct Job:
 
 cdef inline double time_for(ptrdiff_t m, const Weights *b) noexcept nogil:
     """Rough nanoseconds on one core."""
-    return b.n * b.k * (m * b.kernels.multiply_add_time + b.kernels.weight_time)
+    cdef double each = m * b.kernels.multiply_add_time + b.kernels.weight_time
+    return b.n * b.k * (each / 2 if b.int8 else each)
 
 
 cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most, bint packs) noexcept nogil:
@@ -154,7 +161,7 @@ cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most, bint packs) noexce
 
     If each cell `packs` its own operands, that is a cost of its rows and of its columns.
     """
-    cdef ptrdiff_t i, n = job.weights.n, panel = job.weights.kernels.panel, parts = 1
+    cdef ptrdiff_t i, n = job.weights.n, panel = job.weights.panel, parts = 1
     cdef ptrdiff_t panels = count_of(n, panel), tiles = max(count_of(m, ROW_TILE), 1), across, down
     cdef double cost, best = -1, nanoseconds = time_for(m, &job.weights)
     job.column_parts = 1
@@ -182,7 +189,7 @@ cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most, bint packs) noexce
 
 cdef fc_product cell_of(Job *job, fc_product p, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     cdef Weights *b = &job.weights
-    cdef ptrdiff_t size = b.kernels.itemsize, panel = b.kernels.panel
+    cdef ptrdiff_t size = b.kernels.itemsize, panel = b.panel
     cdef ptrdiff_t across = job.column_parts, down = parts // across
     cdef ptrdiff_t tiles = count_of(p.m, ROW_TILE), panels = count_of(p.n, panel)
     cdef ptrdiff_t top = share(tiles, part // across, down) * ROW_TILE
@@ -193,7 +200,7 @@ cdef fc_product cell_of(Job *job, fc_product p, Py_ssize_t part, Py_ssize_t part
     p.c += (top * p.c_row + left) * size
     if p.addend:
         p.addend += (top * p.addend_row + left) * size
-    p.b = b.data + left * (b.col if b.blas or job.scratch else b.k) * size
+    p.b = b.data + left * (b.col * size if b.blas or job.scratch else b.column_bytes)
     p.upcoming = NULL
     return p
 
@@ -201,7 +208,9 @@ cdef fc_product cell_of(Job *job, fc_product p, Py_ssize_t part, Py_ssize_t part
 cdef inline void multiply_whole(fc_product *p, const Weights *b) noexcept nogil:
     if p.m <= 0:
         return
-    if b.blas:
+    if b.int8:
+        b.int8(p)
+    elif b.blas:
         b.blas(p, b.row, b.col, b.kernels.itemsize)
     else:
         b.kernels.multiply(p)
@@ -234,7 +243,7 @@ cdef void multiply(fc_product product, const Weights *weights, Py_ssize_t worker
     elif product.m > 3 and not weights.blas:
         # From four rows on, a panel's sums are the same bits whichever panels come with it.
         job.column_parts = parts = parts_for(
-            2 * nanoseconds, min(helper_count() + 1, count_of(weights.n, weights.kernels.panel))
+            2 * nanoseconds, min(helper_count() + 1, count_of(weights.n, weights.panel))
         )
     if parts > 1:
         parallel_for(multiply_part, &job, parts)

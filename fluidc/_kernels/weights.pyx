@@ -6,8 +6,10 @@ A held array changes only through an operator that declares `in_place`, after wh
 
 cimport numpy as cnp
 from cpython.ref cimport PyObject
+from libc.string cimport memcmp
 
-from fluidc._kernels.gemm cimport Prepared, fill
+from fluidc._kernels.gemm cimport Prepared, fill, part_in_place
+from fluidc._kernels.int8 cimport pack_int8
 
 import weakref
 
@@ -25,6 +27,7 @@ cdef object ndarray = np.ndarray
 cdef class Entry:
     cdef object key, watch
     cdef dict packed
+    cdef bint is_int8
 
     def __call__(self, watch):
         held.pop(self.key, None)
@@ -36,12 +39,16 @@ cdef inline size_t owner_of(cnp.ndarray array) noexcept:
     return <size_t>(base if base else <PyObject *>array)
 
 
-def hold(cnp.ndarray array not None):
-    """Register an array that only a scope refers to; returns the array that it should keep."""
+def hold(cnp.ndarray array not None, bint as_int8=False):
+    """Register an array that only a scope refers to; returns the array that it should keep.
+
+    With `as_int8`, products with it or with its views are in 8 bits, if it is finite float32.
+    """
     cdef Entry entry = Entry()
     if cnp.PyArray_BASE(array) or not cnp.PyArray_IS_C_CONTIGUOUS(array):
         array = array.copy()
     entry.key, entry.packed, entry.watch = owner_of(array), {}, weakref.ref(array, entry)
+    entry.is_int8 = as_int8 and array.dtype == np.float32 and np.isfinite(array).all()
     held[entry.key] = entry
     return array
 
@@ -61,6 +68,27 @@ def forget_all_packed():
 
 cpdef bint is_held(cnp.ndarray array):
     return owner_of(array) in held
+
+
+def is_int8(cnp.ndarray array not None):
+    cdef Entry entry = held.get(owner_of(array))
+    return entry is not None and entry.is_int8
+
+
+def derived(cnp.ndarray source not None, other, build):
+    """`build()`, which is kept while the held `source` is unchanged and `other` is the same."""
+    cdef Entry entry = held.get(<size_t><PyObject *>source)
+    cdef dict cache = {} if entry is None else entry.packed
+    known = cache.get("derived")
+    if known is None or known[0] is not other:
+        cache["derived"] = known = other, build()
+    return known[1]
+
+
+cdef bint fill_int8(Prepared target, cnp.ndarray matrix, tuple part) except -1:
+    target.weights = part_in_place(matrix, part)
+    target.storage = pack_int8(&target.weights)
+    return target.storage is not None
 
 
 def prepared_blocks(list matrices, list blocks):
@@ -83,7 +111,9 @@ def prepared_blocks(list matrices, list blocks):
         if (target := cache.get(key)) is None:
             if cnp.PyArray_NDIM(matrix) > 2:
                 matrix = matrix.reshape(len(matrix), -1)
-            requests.append((target := Prepared.__new__(Prepared), matrix, part))
+            target = Prepared.__new__(Prepared)
+            if entry is None or not entry.is_int8 or not fill_int8(target, matrix, part):
+                requests.append((target, matrix, part))
             places.append((cache, key, target))
         found.append(target)
     if requests:
@@ -138,3 +168,11 @@ def all_detached(list values not None, list fed not None, copy_other):
         else copy_other(value)
         for value in values
     ]
+
+
+def are_same(cnp.ndarray array not None, cnp.ndarray other not None):
+    """Whether two arrays have one dtype, one shape and the same bytes."""
+    if array.dtype != other.dtype or not cnp.PyArray_SAMESHAPE(array, other):
+        return False
+    array, other = cnp.PyArray_GETCONTIGUOUS(array), cnp.PyArray_GETCONTIGUOUS(other)
+    return not memcmp(cnp.PyArray_DATA(array), cnp.PyArray_DATA(other), cnp.PyArray_NBYTES(array))

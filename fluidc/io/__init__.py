@@ -5,6 +5,7 @@ from fluidc.data.readers import *
 from fluidc.io.checkpoints import *
 from fluidc.io.inference import *
 from fluidc.io.onnx_files import export_onnx
+from fluidc.io.quantization import quantize_model
 from fluidc.io.variables import (
     get_program_parameter,
     get_program_persistable_vars,

@@ -8,6 +8,7 @@ from fluidc.graph.program import Operator, Program
 from fluidc.graph.serialization import OperatorRules, set_operator_rules
 from fluidc.io.attributes import accepted_attributes, attribute_kind
 from fluidc.ops import OPERATORS
+from fluidc.ops.nn.quantized import check_version
 from fluidc.ops.registry import OpDef, Slot
 
 _RUNS_PYTHON = frozenset({"py_func"})
@@ -29,6 +30,8 @@ def check_program(program: Program) -> None:
                 continue
             op.attrs = accepted_attributes(OPERATORS[op.type], op.attrs)
             _check_slots(op, OPERATORS[op.type], read)
+            if op.type == "dequantize_weight":
+                check_version(op.attrs["version"])
             if "sub_block" in op.attrs:
                 _claim_block(op, claimed)
         except (ValueError, UnsupportedError) as error:

@@ -198,6 +198,10 @@ def gradient_requests(root: Graph) -> list[Node]:
     return [node for graph in root.walk() for node in graph.nodes if node.type == "backward"]
 
 
+def is_quantized(root: Graph) -> bool:
+    return any(node.type == "dequantize_weight" for node in root.nodes)
+
+
 def stopped_names(root: Graph) -> set[str]:
     """The variables that some gradient must not pass through, which no fusion may hide."""
     return {name for node in gradient_requests(root) for name in node.attrs["stopped"]}

@@ -32,6 +32,7 @@ from fluidc.ops.nn import (
     losses,
     normalization,
     pooling,
+    quantized,
     sampled_losses,
     vocabulary,
 )

@@ -14,7 +14,7 @@ from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Role
 from fluidc.graph.variable import GRAD_SUFFIX
 from fluidc.ir.dead_code import drop_dead_code
-from fluidc.ir.graph import NOTHING, Graph, Node, Value, gradient_requests
+from fluidc.ir.graph import NOTHING, Graph, Node, Value, gradient_requests, is_quantized
 from fluidc.ops.algebra.sweep import Sweep
 from fluidc.ops.control.control_flow import Recording
 from fluidc.ops.registry import SAVED, OpDef, Slot, parameter_name, parameters_of
@@ -30,6 +30,11 @@ _Reruns = defaultdict[Node, list[Node]]
 
 def differentiate(graph: Graph) -> None:
     """Replace each `backward` node with the gradient operators of the nodes before it."""
+    if (requests := gradient_requests(graph)) and is_quantized(graph):
+        raise UnsupportedError(
+            f"a quantized model has no gradients (asked for at {requests[0].origin}): "
+            "train the float32 model, and quantize it again"
+        )
     _expand_requests(graph, [], defaultdict(list))
 
 

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from fluidc.ir.graph import Graph, Node, Value, changed_before_a_gradient, gradient_requests
+from fluidc.ir.graph import (
+    Graph,
+    Node,
+    Value,
+    changed_before_a_gradient,
+    gradient_requests,
+    is_quantized,
+)
 from fluidc.ir.row_form import obstacle
 from fluidc.ops.registry import Reach, parameters_of
 from fluidc.passes.chains import (
@@ -30,6 +37,9 @@ def fuse_steps(root: Graph) -> None:
     is_worth_it = _has_a_gate if trains else _has_a_product
     fixed, known = _fixed_values(root), dict[object, bool]()
 
+    # The two paths round an input to 8 bits differently, so the batch must not choose between them.
+    attrs = {"has_products": True, "at_any_size": is_quantized(root)}
+
     def is_member(node: Node) -> bool:
         leaders = [value for value in node.reads if value not in fixed]
         if not leaders or not unsteady.isdisjoint(node.reads) or not _is_plain(node, reach):
@@ -50,7 +60,7 @@ def fuse_steps(root: Graph) -> None:
             # A slice of a long input must cost only what it reads.
             slices = {node for node in members if node.op.partial}
             chains = find_chains(graph, members, continues, slices)
-            replace_by_maps(graph, list(filter(is_worth_it, chains)), has_products=True)
+            replace_by_maps(graph, list(filter(is_worth_it, chains)), **attrs)
 
 
 def _fixed_values(root: Graph) -> set[Value]:

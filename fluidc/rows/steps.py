@@ -97,7 +97,8 @@ class ForwardStep:
         fuse_gates(graph, ())
         fold_sums(graph)
         self.forward, self.backward = Layout(graph, region), None
-        _refuse_if_large(self.forward)
+        if not node.attrs["at_any_size"]:
+            _refuse_if_large(self.forward)
         self._binding = variants.binding(
             self.forward, numbered(captured=len(arguments), output=len(results))
         )

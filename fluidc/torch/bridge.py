@@ -113,8 +113,9 @@ def _pytorchs_threads() -> Iterator[None]:
         threads.set_count(own)
 
 
-def _arrays(tensors: Sequence[Tensor]) -> list[Any]:
-    return [t.numpy(force=True) if t.dim() else t.numpy(force=True)[None] for t in tensors]
+def _arrays(tensors: Sequence[Any]) -> list[Any]:
+    arrays = (t.numpy(force=True) if isinstance(t, Tensor) else t for t in tensors)
+    return [array if array.ndim else array[None] for array in arrays]
 
 
 def _forward(native: Native, tensors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], list[Any]]:

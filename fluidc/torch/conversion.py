@@ -6,24 +6,37 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from fluidc.torch import bridge
 from fluidc.torch.modules import GRU, LSTM, RNN, Accelerated, last_obstacles
+from fluidc.torch.precision import PRECISIONS
 
 Model = TypeVar("Model", bound=nn.Module)
 _OURS: dict[type, type] = {nn.GRU: GRU, nn.LSTM: LSTM, nn.RNN: RNN}
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, precision: str = "float32") -> Model:
     """Make each `nn.GRU`, `nn.LSTM` and `nn.RNN` in `model` run on fluidc, and return `model`.
 
     The modules and their parameters stay the same objects, so an existing optimizer still works.
+    With the precision "int8", their float32 weights multiply in 8 bits, for inference only.
     """
-    for _, module in _recurrent_layers(model):
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, but is {precision!r}")
+    found = list(_recurrent_layers(model))
+    for name, module in found if precision == "int8" else ():
+        if any(parameter.dtype != torch.float32 for parameter in module.parameters()):
+            raise ValueError(
+                f"int8 needs float32 weights, which '{name or 'the layer'}' does not have"
+            )
+    for _, module in found:
         if not isinstance(module, Accelerated) and not _has_own_forward(module):
             _change_class(module, _accelerated)
+        if isinstance(module, Accelerated):
+            module.precision = precision
     return model
 
 
@@ -32,6 +45,7 @@ def restore(model: Model) -> Model:
     for _, module in _recurrent_layers(model):
         if Accelerated in parametrize.type_before_parametrizations(module).__bases__:
             _change_class(module, lambda accelerated: accelerated.__bases__[-1])
+            vars(module).pop("precision", None)
     return model
 
 
@@ -67,7 +81,7 @@ def _verdict(module: nn.Module) -> str:
         return f"on PyTorch, because {reason}"
     if reason := last_obstacles.get(module):
         return f"accelerated, but its last call ran on PyTorch, because {reason}"
-    return "accelerated"
+    return "accelerated, in int8" if module.precision == "int8" else "accelerated"
 
 
 def _change_class(module: nn.Module, change: Callable[[type], type]) -> None:

@@ -20,13 +20,16 @@ _MISFIT = "its input or its state does not fit"
 class Accelerated(nn.RNNBase):
     """Comes before one of PyTorch's three classes among a module's bases."""
 
+    # That of the weights' products. `accelerate` sets it.
+    precision = "float32"
+
     def forward(self, input: Any, hx: Any = None) -> Any:
         result = None if torch.compiler.is_exporting() else _on_fluidc(self, input, hx)
         return super().forward(input, hx) if result is None else result
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript gets PyTorch's own class, on the same parameters."""
-        plain = object.__new__(type(self).__bases__[-1])
+        plain: Any = object.__new__(type(self).__bases__[-1])
         plain.__dict__.update(self.__dict__)
         return plain
 
@@ -95,7 +98,7 @@ def _run_padded(module: nn.RNNBase, x: Tensor, states: list[Tensor]) -> tuple[Te
         x, states = x.unsqueeze(1), [state.unsqueeze(1) for state in states]
     x = x.transpose(0, 1) if swaps else x
     states = states or [x.new_zeros(shape) for shape in _state_shapes(module, x.shape[1])]
-    output, finals = run_layers(module, x, states, module._flat_weights, None)
+    output, finals = run_layers(module, x, states, None)
     if not is_batched:
         return output.squeeze(1), [final.squeeze(1) for final in finals]
     return output.transpose(0, 1) if swaps else output, finals
@@ -110,7 +113,7 @@ def _run_packed(
     if order is not None:
         states = [state.index_select(1, order) for state in states]
     states = states or [x.new_zeros(shape) for shape in _state_shapes(module, count)]
-    output, finals = run_layers(module, x, states, module._flat_weights, lengths)
+    output, finals = run_layers(module, x, states, lengths)
     if way_back is not None:
         finals = [final.index_select(1, way_back) for final in finals]
     return PackedSequence(output, batch_sizes, order, way_back), finals

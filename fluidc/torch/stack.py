@@ -14,6 +14,7 @@ from fluidc.graph.variable import Variable
 from fluidc.layers.recurrence import Recurrence, unroll
 from fluidc.ops.control.walks import PACKED
 from fluidc.torch import bridge, equations
+from fluidc.torch.precision import WithoutGradient, in_8_bits
 
 
 class Layer(NamedTuple):
@@ -82,13 +83,28 @@ def _native(layer: Layer, inputs: tuple[bridge.Input, ...]) -> bridge.Native:
 
 
 def run_layers(
+    module: torch.nn.RNNBase, x: Tensor, states: list[Tensor], lengths: Tensor | None
+) -> tuple[Tensor, list[Tensor]]:
+    """`x` is time-major, or packed with these lengths. A state is `[layers * directions, ...]`."""
+    weights = module._flat_weights
+    if module.precision != "int8":
+        return _run(module, x, states, weights, lengths)
+    with torch.no_grad():
+        output, finals = _run(module, x, states, in_8_bits(module, weights), lengths)
+    if torch.is_grad_enabled():
+        output, *finals = (
+            WithoutGradient.apply(y, x, *states, *weights) for y in (output, *finals)
+        )
+    return output, finals
+
+
+def _run(
     module: torch.nn.RNNBase,
     x: Tensor,
     states: list[Tensor],
-    weights: list[Any],
+    factors: list[Any],
     lengths: Tensor | None,
 ) -> tuple[Tensor, list[Tensor]]:
-    """`x` is time-major, or packed with these lengths. A state is `[layers * directions, ...]`."""
     layer = Layer(module.mode, 1 + module.bidirectional, lengths is not None)
     by_direction = [
         state for group in zip(*(s.unbind() for s in states), strict=True) for state in group
@@ -98,8 +114,8 @@ def run_layers(
         if number and module.training and module.dropout:
             x = torch.dropout(x, module.dropout, True)
         own_states = _share(by_direction, number, module.num_layers)
-        own_weights = _share(weights, number, module.num_layers)
-        tensors = [x, *own_states, *own_weights]
+        own_weights = _share(module._flat_weights, number, module.num_layers)
+        tensors = [x, *own_states, *_share(factors, number, module.num_layers)]
         inputs = [bridge.declared(x, x.dim() - 1), *(bridge.declared(s, 1) for s in own_states)]
         inputs += map(bridge.declared, own_weights)
         if lengths is not None:

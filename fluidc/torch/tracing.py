@@ -59,7 +59,7 @@ def _apply(node: fx.Node, arguments: Any, options: Any) -> Any:
         name = name[:-1]
     if name == "lift_fresh_copy":
         return arguments[0]
-    if name in RESHAPES and node.meta["val"].dtype == node.args[0].meta["val"].dtype:  # type: ignore[union-attr]
+    if name in RESHAPES and node.meta["val"].dtype == node.args[0].meta["val"].dtype:
         return layers.reshape(arguments[0], list(node.meta["val"].shape) or [1])
     if name not in OPERATIONS:
         raise NoCompiledForm(f"{name} is not supported")

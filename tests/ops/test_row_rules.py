@@ -24,6 +24,7 @@ WITHOUT_A_RULE = {
     "it reads by indices, which must be checked before native code runs": """gather_nd
         index_select scatter scatter_nd_add multiplex cross_entropy cross_entropy2
         softmax_with_cross_entropy bpr_loss hierarchical_sigmoid fc_cross_entropy""",
+    "it gives a weight, once": "dequantize_weight",
     "it sorts": "argsort top_k",
     "it is a layer with kernels of its own": """pool2d pad_constant_like
         bilinear_tensor_product add_position_encoding""",

@@ -357,3 +357,19 @@ def test_as_cell_picks_a_layer_and_a_direction():
     )
     with pytest.raises(ValueError, match=r"layer must be one of \[0, 1\]"):
         fluidc.torch.as_cell(layer)
+
+
+def test_int8_is_for_inference_and_is_never_stale():
+    (plain, fast), x = pair(nn.LSTM, 40, 48, 2, bidirectional=True), torch.randn(5, 3, 40)
+    assert report(accelerate(fast, precision="int8")) == "LSTM: accelerated, in int8"
+    for _ in range(2):
+        with torch.no_grad():
+            exact, found = plain(x)[0], fast(x)[0]
+        assert 1e-3 < (found - exact).norm() / exact.norm() < 0.03
+        for model in (plain, fast):
+            model.weight_ih_l1.data.mul_(-2)
+    with pytest.raises(RuntimeError, match="has no gradients"):
+        fast(x)[0].sum().backward()
+    assert_close(accelerate(fast)(x), plain(x))
+    with pytest.raises(ValueError, match="int8 needs float32"):
+        accelerate(fast.double(), "int8")

@@ -45,6 +45,7 @@ def map_rows(
     compiler: MapRunner,
     *,
     has_products: bool = False,
+    at_any_size: bool = False,
 ) -> tuple[list[Array], MapRun | None]:
     if compiled := compiler.run(captured, entropy):
         return compiled

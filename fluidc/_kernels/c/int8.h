@@ -1,0 +1,195 @@
+/* Products in 8-bit integers. Each column of b has a scale, and codes from -64 to 64, which are
+   stored plus 64. Each row of a gets a scale of its own when it is read, so its result depends on
+   no other row.
+
+   AVX2 adds two products in 16 bits, which such codes always fit. It is faster if it can add four.
+   So where that costs little precision, a row's scale keeps the positive codes of each four, and the
+   negative ones, from adding up to more than 255. Every kernel gets the same, exact sums. */
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "kernels.h"
+
+enum { FC_INT8_PANEL = 16, FC_INT8_DEEPEST = 16384, FC_INT8_ROWS = 48 };
+enum { FC_LARGEST_WEIGHT = 64, FC_WEIGHT_OFFSET = 64 };
+
+/* Sixteen columns of b. */
+typedef struct {
+    float scales[FC_INT8_PANEL];
+    uint8_t codes[][FC_INT8_PANEL][4];
+} fc_int8_panel;
+
+static inline ptrdiff_t fc_padded_depth(ptrdiff_t k) { return (k + 7) / 8 * 8; }
+static inline ptrdiff_t fc_int8_column_bytes(ptrdiff_t k) { return 4 + fc_padded_depth(k); }
+
+static int fc_is_on_grid(const float *column, ptrdiff_t k, double step) {
+    for (ptrdiff_t p = 0; p < k; p++)
+        if (fabs(column[p] / step - rint(column[p] / step)) > 1e-3) return 0;
+    return 1;
+}
+
+/* Part of a column that was stored as codes keeps them, and is not rounded a second time. */
+static double fc_column_step(const float *column, ptrdiff_t k) {
+    double largest = 0;
+    for (ptrdiff_t p = 0; p < k; p++) largest = fabs(column[p]) > largest ? fabs(column[p]) : largest;
+    if (largest == 0) return 1;
+    for (int code = FC_LARGEST_WEIGHT; code; code--)
+        if (fc_is_on_grid(column, k, largest / code)) return largest / code;
+    return largest / (FC_LARGEST_WEIGHT + 0.49);
+}
+
+/* One panel, from `n` finite columns. */
+static inline void fc_pack_int8(char *packed, const float *b, ptrdiff_t k, ptrdiff_t n,
+                                ptrdiff_t b_row, ptrdiff_t b_col) {
+    fc_int8_panel *panel = (fc_int8_panel *)packed;
+    float column[FC_INT8_DEEPEST];
+    memset(panel, 0, FC_INT8_PANEL * fc_int8_column_bytes(k));
+    for (ptrdiff_t j = 0; j < n; j++) {
+        for (ptrdiff_t p = 0; p < k; p++) column[p] = b[p * b_row + j * b_col];
+        const double step = fc_column_step(column, k);
+        panel->scales[j] = step;
+        for (ptrdiff_t p = 0; p < k; p++)
+            panel->codes[p / 4][j][p % 4] = rint(column[p] / step) + FC_WEIGHT_OFFSET;
+    }
+}
+
+/* A row that has no codes, since it is not finite or its range is too near a float's limits. */
+static void fc_multiply_in_floats(const fc_product *p, ptrdiff_t row) {
+    const float *a = (const float *)p->a + row * p->a_row, *addend = (const float *)p->addend;
+    for (ptrdiff_t j = 0; j < p->n; j++) {
+        const ptrdiff_t lane = j % FC_INT8_PANEL;
+        const fc_int8_panel *panel = (const void *)(p->b + (j - lane) * fc_int8_column_bytes(p->k));
+        double sum = 0;
+        for (ptrdiff_t i = 0; i < p->k; i++)
+            sum += (double)a[i * p->a_col] * (panel->codes[i / 4][lane][i % 4] - FC_WEIGHT_OFFSET);
+        ((float *)p->c)[row * p->c_row + j] =
+            sum * panel->scales[lane] + (addend ? addend[row * p->addend_row + j] : 0);
+    }
+}
+
+/* A row of a is its codes times `scale`. */
+typedef struct {
+    ptrdiff_t row;
+    float scale;
+    int32_t sum, fits_in_fours;
+} fc_coded_row;
+
+/* Each kernel is int8_kernel.h, given the lanes of its vectors, the vectors of its tile, and
+   DOT(sums, b, a), which adds the products of each lane's four bytes. A twin has a kernel's shape,
+   with DOT in plain C. */
+#define FC_PLAIN_DOT(sums, b, a)                                                       \
+    ({                                                                                 \
+        typedef uint32_t words __attribute__((vector_size(sizeof(ints))));             \
+        ints total = sums;                                                             \
+        _Pragma("GCC unroll 4") for (int shift = 0; shift < 32; shift += 8)            \
+            total += ((b >> shift) & 255) * ((ints)((words)a << (24 - shift)) >> 24);  \
+        total;                                                                         \
+    })
+
+#define NAME plain
+#define TARGET
+#define LANES 4
+#define VECTORS 4
+#define DOT FC_PLAIN_DOT
+#define IS_PLAIN
+#include "int8_kernel.h"
+
+#if defined __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define NAME avx2
+#define TARGET __attribute__((target("avx2,fma")))
+#define LANES 8
+#define VECTORS 2
+/* The empty assembly keeps the compiler from regrouping the sums, for which it has no registers. */
+#define WIDENED(sums, halves)                                                      \
+    ({                                                                             \
+        ints total = sums + (ints)_mm256_madd_epi16(halves, _mm256_set1_epi16(1)); \
+        __asm__("" : "+x"(total));                                                 \
+        total;                                                                     \
+    })
+#define PAIRS(b, a) _mm256_maddubs_epi16((__m256i)b, (__m256i)a)
+#define DOT(sums, b, a) WIDENED(sums, PAIRS(b, a))
+#define DOT_IN_FOURS(sums, b, a, next_b, next_a) \
+    WIDENED(sums, _mm256_add_epi16(PAIRS(b, a), PAIRS(next_b, next_a)))
+#include "int8_kernel.h"
+
+/* Older compilers do not know it. */
+#if __GNUC__ >= 11 || __clang_major__ >= 13
+#define FC_HAS_AVX_VNNI
+#define NAME avx_vnni
+#define TARGET __attribute__((target("avx2,fma,avxvnni")))
+#define LANES 8
+#define VECTORS 2
+#define DOT(sums, b, a) (ints) _mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)b, (__m256i)a)
+#include "int8_kernel.h"
+#endif
+
+#define NAME avx512_vnni
+#define TARGET __attribute__((target("avx2,fma,avx512f,avx512bw,avx512vnni")))
+#define LANES 16
+#define VECTORS 4
+#define DOT(sums, b, a) (ints) _mm512_dpbusd_epi32((__m512i)sums, (__m512i)b, (__m512i)a)
+#include "int8_kernel.h"
+
+#elif defined __aarch64__ && defined __linux__
+#include <sys/auxv.h>
+
+#define NAME neon_dot
+#ifdef __clang__
+#define TARGET __attribute__((target("dotprod")))
+#else
+#define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
+#endif
+#define LANES 4
+#define VECTORS 4
+/* It takes signed bytes on both sides, so it takes the offset off at once. */
+#define OFFSET_LEFT 0
+#define DOT(sums, b, a)                                                          \
+    ({                                                                           \
+        typedef uint8_t bytes __attribute__((vector_size(16)));                  \
+        const bytes centred = (bytes)b - (uint8_t)FC_WEIGHT_OFFSET;              \
+        ints total = sums;                                                       \
+        __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(a), "w"(centred)); \
+        total;                                                                   \
+    })
+#include "int8_kernel.h"
+#endif
+
+#define NAME avx512_twin
+#define TARGET
+#define LANES 16
+#define VECTORS 4
+#define DOT FC_PLAIN_DOT
+#define IS_PLAIN
+#include "int8_kernel.h"
+
+typedef struct {
+    const char *name;
+    void (*multiply)(const fc_product *);
+} fc_int8_kernel;
+
+/* Those that this CPU can run, best first; returns their count. */
+static inline int fc_int8_kernels(fc_int8_kernel kernels[6]) {
+    int count = 0;
+#if defined __x86_64__
+    unsigned features = 0, unused;
+    __builtin_cpu_init();
+    const int has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))
+        kernels[count++] = (fc_int8_kernel){"avx512_vnni", fc_multiply_avx512_vnni};
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+#ifdef FC_HAS_AVX_VNNI
+    if (has_avx2 && features & 1 << 4)
+        kernels[count++] = (fc_int8_kernel){"avx_vnni", fc_multiply_avx_vnni};
+#endif
+    if (has_avx2) kernels[count++] = (fc_int8_kernel){"avx2", fc_multiply_avx2};
+#elif defined __aarch64__ && defined __linux__
+    if (getauxval(AT_HWCAP) & 1 << 20) kernels[count++] = (fc_int8_kernel){"neon_dot", fc_multiply_neon_dot};
+#endif
+    kernels[count++] = (fc_int8_kernel){"plain", fc_multiply_plain};
+    kernels[count++] = (fc_int8_kernel){"avx512_twin", fc_multiply_avx512_twin};
+    return count;
+}

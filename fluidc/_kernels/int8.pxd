@@ -1,0 +1,4 @@
+from fluidc._kernels.gemm cimport Weights
+
+
+cdef object pack_int8(Weights *weights)

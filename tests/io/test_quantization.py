@@ -1,0 +1,151 @@
+"""Models with 8-bit weights: written, opened and run like any other."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import Given, tensor_named
+
+import fluidc as fluid
+from fluidc import layers
+from fluidc.cli import main
+from fluidc.errors import UnsupportedError
+
+FIXTURE = Path(__file__).parent.parent / "fixtures" / "int8-v1"
+
+
+def tagger(given):
+    h = fluid.embedding(given.ints(9, 7, high=500), [500, 64])
+    h, _ = layers.rnn(layers.LSTMCell(65), h)
+    return layers.fc(layers.rnn(layers.GRUCell(48), h)[0], 40, 2, name="head")
+
+
+def ragged(given):
+    h = layers.embedding(given.ints(12, 1, high=500, lod=[[5, 7]]), [500, 64])
+    h = layers.dynamic_gru(layers.fc(layers.sequence_conv(h, 64), 192), 64)
+    return layers.sequence_pool(layers.dynamic_lstm(layers.fc(h, 256), 256)[0], "sum")
+
+
+def tied(given):
+    h = fluid.embedding(given.ints(9, 7, high=500), [500, 64], param_attr="table")
+    h = layers.conv1d(h, 64, 3, padding="causal", data_format="NLC")
+    return layers.matmul(h, fluid.default_main_program().global_block().var("table"), False, True)
+
+
+def decoder(given):
+    def embed(ids):
+        return fluid.embedding(ids, [500, 64], param_attr="table")
+
+    helper = layers.GreedyEmbeddingHelper(embed, given.ints(9, high=500), 0)
+    basic = layers.BasicDecoder(layers.GRUCell(64), helper, lambda h: layers.fc(h, 500))
+    return layers.dynamic_decode(basic, given.floats(9, 64), 0)[0].cell_outputs
+
+
+def saved(build, folder, **files):
+    given, exe = Given("float32"), fluid.Executor()
+    out = build(given)
+    exe.run(fluid.default_startup_program())
+    fluid.io.save_inference_model(folder, list(given.feed), [out], exe, **files)
+    return given.feed
+
+
+def opened(folder, **files):
+    scope, exe = fluid.Scope(), fluid.Executor()
+    with fluid.scope_guard(scope):
+        program, _, targets = fluid.io.load_inference_model(folder, exe, **files)
+    return lambda feed: exe.run(program, feed, targets, scope=scope)[0]
+
+
+def size_of(folder):
+    return sum(f.stat().st_size for f in folder.rglob("*") if f.is_file() and f.name != "__model__")
+
+
+@pytest.mark.parametrize("build", [tagger, ragged, tied, decoder])
+@pytest.mark.parametrize("files", [{}, {"params_filename": "params"}], ids=["separate", "combined"])
+def test_a_quarter_of_the_size_and_nearly_the_same(tmp_path, thread_count, build, files):
+    feed = saved(build, tmp_path / "a", **files)
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b", **files)
+    exact, found = (opened(tmp_path / name, **files)(feed) for name in "ab")
+    assert 1e-3 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < 0.03
+    assert size_of(tmp_path / "b") < 0.29 * size_of(tmp_path / "a")
+
+
+def cell_and_head(given):
+    h, _ = layers.GRUCell(64)(given.floats(9000, 64), given.floats(9000, 64))
+    return layers.fc(h, 40)
+
+
+@pytest.mark.parametrize("build", [tagger, cell_and_head])
+def test_a_row_does_not_depend_on_its_batch(tmp_path, kernel_variant, build):
+    feed = {name: np.array(value) for name, value in saved(build, tmp_path / "a").items()}
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    run = opened(tmp_path / "b")
+    whole = run(feed)
+    for rows in (slice(4, 5), slice(1, 4)):
+        assert_array_equal(run({name: x[rows] for name, x in feed.items()}), whole[rows])
+
+
+def test_the_predictor_and_a_stream_open_it(tmp_path):
+    (ids,) = map(np.array, saved(tagger, tmp_path / "a").values())
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    whole = opened(tmp_path / "b")({"input0": ids})
+    predictor = fluid.core.create_paddle_predictor(fluid.core.AnalysisConfig(str(tmp_path / "b")))
+    assert_array_equal(predictor.run([fluid.core.PaddleTensor(ids)])[0].as_ndarray(), whole)
+    stream = fluid.Stream.from_model(tmp_path / "b")
+    frames = [stream.step({"input0": ids[:, t : t + 1]})[0] for t in range(7)]
+    assert_array_equal(np.concatenate(frames, 1), whole)
+
+
+def test_the_command_leaves_layers_out_by_name(tmp_path, capsys):
+    saved(tagger, source := tmp_path / "a")
+    assert (
+        main(["quantize", str(source), str(tmp_path / "b"), "--exclude", "head", "LSTMCell"]) == 0
+    )
+    listed = capsys.readouterr().out
+    assert "GRUCell/" in listed and "embedding_0" in listed and "LSTM" not in listed
+    assert (tmp_path / "b/head.w_0").read_bytes() == (source / "head.w_0").read_bytes()
+    assert main(["quantize", str(source), str(tmp_path / "c"), "--exclude", "hea"]) == 1
+    assert (
+        "no layer or parameter 'hea'" in capsys.readouterr().err and not (tmp_path / "c").exists()
+    )
+
+
+@pytest.mark.parametrize("edge", [np.nan, np.inf, 3e38])
+def test_a_weight_that_codes_cannot_hold_stays_as_it_is(tmp_path, edge):
+    given = Given("float32")
+    out = layers.fc(layers.fc(given.floats(3, 40), 40), 40, param_attr="w")
+    given.start()
+    tensor_named("w").set(np.where(np.eye(40), edge, 0).astype("float32"))
+    fluid.io.save_inference_model(tmp_path / "a", list(given.feed), [out], fluid.Executor())
+    assert fluid.io.quantize_model(tmp_path / "a", tmp_path / "b") == ["fc_0.w_0"]
+
+
+def test_what_is_refused(tmp_path):
+    feed = saved(tagger, tmp_path / "a")
+    with pytest.raises(ValueError, match="another folder"):
+        fluid.io.quantize_model(tmp_path / "a", tmp_path / "a")
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(ValueError, match="quantized already"):
+        fluid.io.quantize_model(tmp_path / "b", tmp_path / "c")
+    program, _, (out,) = fluid.io.load_inference_model(tmp_path / "b", fluid.Executor())
+    with fluid.program_guard(program):
+        bias = program.global_block().var("head.b_0")
+        bias.stop_gradient = False
+        gradients = fluid.gradients(layers.mean(out), bias)
+    with pytest.raises(UnsupportedError, match="a quantized model has no gradients"):
+        fluid.Executor().run(program, feed, gradients)
+
+
+def test_version_1_opens_and_a_later_one_is_refused(tmp_path):
+    x = np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)
+    assert_allclose(
+        opened(FIXTURE)({"x": x}), x @ np.sin(np.arange(1024)).reshape(32, 32), atol=0.04
+    )
+    later = Path(shutil.copytree(FIXTURE, tmp_path / "later"))
+    program = fluid.Program.parse_from_string((later / "__model__").read_bytes())
+    program.global_block().ops[1].attrs["version"] = 2
+    (later / "__model__").write_bytes(program.serialize_to_string())
+    with pytest.raises(ValueError, match="version 2, but this fluidc reads 1"):
+        opened(later)

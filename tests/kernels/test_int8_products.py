@@ -1,0 +1,88 @@
+"""The 8-bit products against a plain NumPy twin, on each kernel that runs here."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fluidc._kernels import dense, int8, weights
+
+SIZES = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 63, 64, 65, 130])
+
+
+@pytest.fixture(params=int8.USABLE)
+def kernel(request, thread_count):
+    int8.select(request.param)
+    yield
+    int8.select(None)
+
+
+def in_8_bits(b):
+    return weights.hold(np.array(b, np.float32), True)
+
+
+def on_a_grid(rng, k, n):
+    return rng.integers(-64, 65, (k, n)) * rng.uniform(0.01, 3, n).astype(np.float32)
+
+
+def rounded_rows(a):
+    """What each row of `a` stands for once it has codes, and the step between two codes."""
+    fours = np.pad(a, [(0, 0), (0, -a.shape[1] % 8)]).reshape(len(a), -1, 2, 2, 2)
+    sums = np.maximum(fours.clip(0).sum((2, 4)), (-fours).clip(0).sum((2, 4))).max((1, 2))
+    size, for_fours = np.abs(a).max(1), sums * 127 / 253
+    step = np.where(for_fours <= 1.25 * size, np.maximum(for_fours, size), size)[:, None] / 127
+    return np.rint(a / step) * step, step
+
+
+@settings(max_examples=15)
+@given(st.sampled_from([1, 2, 3, 4, 7, 50]), SIZES, SIZES, st.text("CF", min_size=2, max_size=2))
+def test_against_the_twin(kernel, m, k, n, orders):
+    rng = np.random.default_rng([m, k, n])
+    draw = rng.choice([rng.standard_normal, rng.random, lambda size: rng.uniform(-1, 1, size)])
+    a, b = draw((m, k)).astype(np.float32, orders[0]), on_a_grid(rng, k, n)
+    addend = rng.normal(size=(rng.choice([1, m]), n)).astype(np.float32)
+    held = in_8_bits(b) if orders[1] == "C" else in_8_bits(b.T.copy()).T
+    rounded, step = rounded_rows(a.astype(np.float64))
+    # An element within rounding of a tie may take either code.
+    ties = np.abs(a / step % 1 - 0.5) < 1e-4
+    slack = (ties * step + 1e-6 * np.abs(a)) @ np.abs(b) + 1e-6
+    assert (np.abs(dense.product(a, held, addend) - (rounded @ b + addend)) <= slack).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    "row", [[1] * 8, [1, 1, 0, 0, 0, 0, 0, 0], [1, 0.5, 0, 0, 0.5, 0.49, 0, 0]]
+)
+def test_the_largest_codes_do_not_saturate(kernel, row, sign):
+    a = sign * np.tile(np.float32(row), (5, int8.DEEPEST // 8))
+    b = np.tile([1, -1], (int8.DEEPEST, 9))
+    assert_allclose(dense.product(a, in_8_bits(b)), a @ b, rtol=0.01)
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1e-10, 1e30, np.inf, -np.inf, np.nan])
+def test_extreme_rows_come_out_and_leave_the_others_alone(kernel, size):
+    rng = np.random.default_rng(0)
+    a, b = rng.uniform(0.5, 1, (6, 21)).astype(np.float32), on_a_grid(rng, 21, 40)
+    held = in_8_bits(b)
+    alone = [dense.product(row[None], held)[0] for row in a]
+    a[2, slice(None) if np.isfinite(size) else 20] *= size
+    found = dense.product(a, held)
+    with np.errstate(invalid="ignore"):
+        expected = (a[2, :, None].astype(np.float64) * b).sum(0)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    assert_allclose(found[2], expected, atol=0.02 * scale)
+    assert_array_equal(np.delete(found, 2, 0), np.delete(alone, 2, 0))
+
+
+def test_weights_that_have_no_codes_stay_float():
+    a = np.random.default_rng(0).normal(size=(2, int8.DEEPEST + 1)).astype(np.float32)
+    b = np.ones((a.shape[1], 3))
+    assert_allclose(dense.product(a, in_8_bits(b)), a @ b, rtol=1e-4)
+    assert np.isnan(dense.product(a[:, :1], in_8_bits([[1, np.nan]]))).tolist() == [[0, 1]] * 2
+
+
+def test_the_default_is_the_best_that_agrees_with_the_plain_kernel():
+    assert int8.selected() == int8.USABLE[0]
+    with pytest.raises(ValueError, match="FLUIDC_INT8 is 'amx'"):
+        int8.select("amx")

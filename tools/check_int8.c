@@ -1,0 +1,40 @@
+/* Compares each 8-bit product with plain loops. It needs no Python, so it runs on an emulated CPU. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "int8.h"
+
+enum { MOST = 130 };
+
+/* Whole numbers, of which the first is the largest code, so that nothing is rounded. */
+static long wrong_in(fc_int8_kernel kernel, int m, int n, int k) {
+    static float a[MOST * MOST], b[MOST * MOST], c[MOST * MOST + 1], packed[MOST * MOST];
+    for (int i = 0; i < m * k; i++) a[i] = i % k == 0 ? 127 : i % k < 8 ? 0 : rand() % 127 - 63;
+    for (int i = 0; i < k * n; i++) b[i] = i < n ? 64 : rand() % 129 - 64;
+    for (int j = 0; j < n; j += FC_INT8_PANEL)
+        fc_pack_int8((char *)packed + j * fc_int8_column_bytes(k), b + j, k,
+                     n - j < FC_INT8_PANEL ? n - j : FC_INT8_PANEL, n, 1);
+    c[m * n] = -1;
+    kernel.multiply(&(fc_product){.m = m, .n = n, .k = k, .a = (char *)a, .a_row = k, .a_col = 1,
+                                  .b = (char *)packed, .c = (char *)c, .c_row = n});
+    long wrong = c[m * n] != -1;
+    for (int i = 0; i < m; i++)
+        for (int j = 0; j < n; j++) {
+            float sum = 0;
+            for (int p = 0; p < k; p++) sum += a[i * k + p] * b[p * n + j];
+            wrong += c[i * n + j] != sum;
+        }
+    return wrong;
+}
+
+int main(void) {
+    static const int sizes[] = {1, 2, 3, 7, 16, 17, 65, MOST};
+    fc_int8_kernel kernels[6];
+    long failures = 0;
+    for (int i = 0, count = fc_int8_kernels(kernels); i < count; i++) {
+        for (int size = 0; size < 8 * 8 * 8; size++)
+            failures += wrong_in(kernels[i], sizes[size / 64], sizes[size / 8 % 8], sizes[size % 8]);
+        printf("int8 %s: %ld wrong so far\n", kernels[i].name, failures);
+    }
+    return failures > 0;
+}

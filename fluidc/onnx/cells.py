@@ -1,16 +1,21 @@
-"""ONNX's GRU and LSTM, and `dynamic_gru` and `dynamic_lstm` in terms of them."""
+"""ONNX's GRU and LSTM, and `dynamic_gru` and `dynamic_lstm` in terms of them.
+
+What is refused here is exported as a `Loop` instead.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc.graph.dtypes import VarType, as_var_type
+from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.onnx.graph import Call, Graph, Tensor, converts, require
 from fluidc.onnx.sequences import sequences_in
 from fluidc.ops.values import Array
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign")
+# A sum of this size makes a sigmoid exactly 0 or 1.
+_SATURATING = 1e6
 
 
 class Cell(NamedTuple):
@@ -21,44 +26,77 @@ class Cell(NamedTuple):
     state_weight: Array
     bias: Array
     activations: Sequence[str]
-    peepholes: Array | None = None
+    # PyTorch's GRU resets the state's product, which therefore has a bias of its own.
+    state_bias: Array | None = None
 
     def run(
         self, g: Graph, x: str, lengths: str, initial: Sequence[str], reverse: bool
     ) -> tuple[str, list[str]]:
-        """The hidden states of `[batch, time, width]`, zero past each length, and the final states.
+        """The hidden states of `[batch, time, width]` up to each length, and the final states.
 
         `lengths` is empty if every row is full, and `initial` if the states start at zero.
         """
         for name in self.activations:
             require(name in ACTIVATIONS, f"it uses the activation {name}")
-        dtype, count = as_var_type(self.bias.dtype), 1 + (self.kind == "LSTM")
-        biases = np.concatenate([self.bias, np.zeros_like(self.bias)])
+        require(self.input_weight.dtype == np.float32, "onnxruntime's cells are float32")
+        # OpenVINO ignores the lengths, so here they only save work, and no result relies on them.
+        is_mirrored = reverse and bool(lengths)
+        x = g.reversed_within(x, 3, lengths) if is_mirrored else x
+        cell = self
+        if self.kind == "LSTM" and lengths and initial:
+            cell, x = self._closed_in_padding(g, x, lengths)
+        steps, finals = cell._run_nonempty(g, x, lengths, initial, reverse and not is_mirrored)
+        if initial:
+            counts = g.unsqueeze(lengths, [1]) if lengths else g.sizes(x, 1, 2)
+            is_empty = g("Equal", counts, g.constant(0))
+            finals = [g("Where", is_empty, *pair) for pair in zip(initial, finals, strict=True)]
+        return g.reversed_within(steps, 3, lengths) if is_mirrored else steps, finals
+
+    def _closed_in_padding(self, g: Graph, x: str, lengths: str) -> tuple["Cell", str]:
+        """With one more input, which in the padding makes the gates keep the cell state."""
+        require(self.activations[0] == "sigmoid", "its gates cannot be closed")
+        is_valid = g.unsqueeze(g.below(g.sizes(x, 1, 2), lengths), [2])
+        tokens = g("Where", is_valid, x, g.constant(0, VarType.FP32))
+        closing = np.repeat(np.array([-_SATURATING, 0, _SATURATING, 0]), len(self.state_weight))
+        cell = self._replace(input_weight=np.vstack([self.input_weight, closing]))
+        return cell, g("Concat", tokens, g.cast(g("Not", is_valid), VarType.FP32), axis=2)
+
+    def _run_nonempty(
+        self, g: Graph, x: str, lengths: str, initial: Sequence[str], reverse: bool
+    ) -> tuple[str, list[str]]:
+        """With at least one row of one step, since onnxruntime ends the process on fewer."""
+        sizes, one = g.sizes(x, 0, 2), g.constant(1)
+        missing = g("Sub", g("Max", sizes, one), sizes)
+        missing_rows = g.slice(missing, 0, 0, 1)
+        if lengths:
+            lengths = g("Max", g("Pad", lengths, g.join([0], missing_rows)), one)
+        starts = [g("Pad", state, g.join([0, 0], missing_rows, [0])) for state in initial]
+        count = 2 if self.kind == "LSTM" else 1
+        state_bias = np.zeros_like(self.bias) if self.state_bias is None else self.state_bias
+        weights = self.input_weight.T, self.state_weight.T, np.hstack([self.bias, state_bias])
         inputs = [
-            g.swap(x, 3),
-            *(
-                g.constant(a[None], dtype)
-                for a in (self.input_weight.T, self.state_weight.T, biases)
-            ),
+            g.swap(g("Pad", x, g.join([0, 0, 0], missing, [0])), 3),
+            *(g.constant(array[None], VarType.FP32) for array in weights),
             lengths and g.cast(lengths, VarType.INT32),
-            *([g.unsqueeze(state, [0]) for state in initial] or [""] * count),
-            *([] if self.peepholes is None else [g.constant(self.peepholes[None], dtype)]),
+            *(g.unsqueeze(state, [0]) for state in starts),
         ]
         attrs: dict[str, Any] = {
             "hidden_size": len(self.state_weight),
             "direction": "reverse" if reverse else "forward",
             "activations": [name.title() for name in self.activations],
         }
+        if self.state_bias is not None:
+            attrs["linear_before_reset"] = 1
         steps, *finals = g.several(1 + count, self.kind, *inputs, **attrs)
-        finals = [g.squeeze(state, [0]) for state in finals]
-        if lengths and initial:
-            # onnxruntime gives an empty sequence zeros, not its initial state.
-            is_empty = g.unsqueeze(g("Equal", lengths, g.constant(0)), [1])
-            finals = [g("Where", is_empty, *pair) for pair in zip(initial, finals, strict=True)]
-        return g.swap(g.squeeze(steps, [1]), 3), finals
+        steps, finals = g.swap(g.squeeze(steps, [1]), 3), [g.squeeze(end, [0]) for end in finals]
+        if lengths:
+            last = g.unsqueeze(g("Sub", lengths, one), [1])
+            finals[0] = g.squeeze(g.from_each_row(steps, 3, last), [1])
+        finals = [g("Slice", state, g.constant([0]), g.sizes(x, 0, 1)) for state in finals]
+        return g("Slice", steps, g.constant([0, 0]), sizes), finals
 
 
-def reordered(columns: Array, order: Sequence[int]) -> Array:
+def _reordered(columns: Array, order: Sequence[int]) -> Array:
     """The gates of `columns`, picked in this order."""
     gates = np.split(columns, len(order), -1)
     return np.concatenate([gates[position] for position in order], -1)
@@ -66,14 +104,14 @@ def reordered(columns: Array, order: Sequence[int]) -> Array:
 
 def _projection(x: Tensor) -> tuple[Tensor, Array, Array]:
     """`x` as `source @ weight + bias`, so that the fc before a recurrence moves inside it."""
-    width, product, bias = x.shape[1], x, np.zeros(x.shape[1], np.float32)
+    width, product, bias = x.shape[1], x, np.zeros(x.shape[1], NUMPY_DTYPES[x.dtype])
     add = x.made_by("elementwise_add")
     if add and add("Y").shape == (width,) and add("Y").constant is not None:
         product, bias = add(), add("Y").known
     mul = product.made_by("mul")
     if mul and len(mul().shape) == 2 and mul("Y").constant is not None:
         return mul(), mul("Y").known, bias
-    return product, np.eye(width, dtype=np.float32), bias
+    return product, np.eye(width, dtype=bias.dtype), bias
 
 
 def _run_projected(g: Graph, call: Call, cell: Cell, source: Tensor) -> Tensor:
@@ -104,14 +142,13 @@ def gru(g: Graph, call: Call) -> Tensor:
 @converts("lstm", "Input* H0 C0 Weight Bias")
 def lstm(g: Graph, call: Call) -> tuple[Tensor, Tensor]:
     source, weight, bias = _projection(sequences_in(call, "Input"))
-    own_bias, peepholes = np.split(call("Bias").known.ravel(), [len(bias)])
-    # Fluid has candidate, input, forget, output; its peepholes are input, forget, output.
+    require(not call.attrs["use_peepholes"], "OpenVINO ignores peepholes")
+    bias = bias + call("Bias").known.ravel()
+    # Fluid has candidate, input, forget, output.
     weight, state_weight, bias = (
-        reordered(array, [1, 3, 2, 0]) for array in (weight, call("Weight").known, bias + own_bias)
+        _reordered(array, [1, 3, 2, 0]) for array in (weight, call("Weight").known, bias)
     )
     activations = [call.attrs[f"{role}_activation"] for role in ("gate", "candidate", "cell")]
     cell = Cell("LSTM", weight, state_weight, bias, activations)
-    if call.attrs["use_peepholes"]:
-        cell = cell._replace(peepholes=reordered(peepholes, [0, 2, 1]))
     hidden = _run_projected(g, call, cell, source)
     return hidden, Tensor("", hidden.shape, hidden.dtype, hidden.lengths)

@@ -1,76 +1,43 @@
-"""Recognising GRUCell and LSTMCell in a loop's body, whether fluidc or Paddle built it."""
+"""Recognising GRUs and LSTMs in a loop's body, in Fluid's form or PyTorch's, by their algebra."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fluidc.ir.graph import Node, Value
-from fluidc.ir.patterns import Match, Op, Pattern, Values, Var
-from fluidc.onnx.cells import ACTIVATIONS, Cell, reordered
+from fluidc.ir.patterns import Match, Op, Values, Var
+from fluidc.onnx.affine import Affine, Columns, Constants, width_of
+from fluidc.onnx.cells import ACTIVATIONS, Cell
 from fluidc.ops.values import Array
 
-# The array of a value that is the same in every run; None for any other.
-Constants = Callable[[Value], Array | None]
+# The new value of each state.
+Updates = Mapping[Value, Value]
 
 
 class Found(NamedTuple):
-    """A cell that takes `x` and the states `old` to the states `new`."""
+    """A cell that takes `inputs`, side by side, and the states `old` to the states `new`."""
 
     cell: Cell
-    x: Value
+    inputs: list[Value]
     old: list[Value]
     new: list[Value]
 
 
-class _Either(Pattern):
-    def __init__(self, *choices: Pattern) -> None:
-        self.choices = choices
-
-    def matches(self, graph: Values, value: Any, found: Match) -> Iterator[Match]:
-        for choice in self.choices:
-            yield from choice.matches(graph, value, found)
+class _Gate(NamedTuple):
+    activation: str
+    sum: Affine
 
 
 def _having(**attrs: Any) -> Callable[[Node], bool]:
     return lambda node: all(node.attrs[key] == value for key, value in attrs.items())
 
 
-def _along_rows(node: Node) -> bool:
-    return node.attrs["axis"] in (1, -1)
-
-
-def _activated(name: str, argument: Pattern) -> Pattern:
-    return Op(" ".join(ACTIVATIONS), argument).named(name)
-
-
-def _affine(name: str, state: Pattern) -> Pattern:
-    """`[x, state] @ weight`, with or without a bias."""
-    joined = Op("concat", Var("x"), state, where=_along_rows)
-    is_plain = _having(transpose_x=False, transpose_y=False, alpha=1)
-    product = Op("matmul", joined, Var(f"{name}_weight"), where=is_plain)
-    return _Either(product, Op("elementwise_add", product, Var(f"{name}_bias"), where=_along_rows))
-
-
-def _part(name: str, whole: Pattern) -> Pattern:
-    return Op("split", whole, where=lambda n: n.attrs["num"] > 0 and _along_rows(n)).named(name)
-
-
-_H = Var("h")
-_GATES = _activated("gates", _affine("gates", _H))
-_RESET, _UPDATE = _part("r", _GATES), _part("u", _GATES)
-_CANDIDATE = _activated("candidate", _affine("candidate", _RESET * _H))
-_GRU = (_UPDATE * _H + (1 - _UPDATE) * _CANDIDATE).named("new_h")
-
-_I, _J, _F, _O = (_part(name, _affine("gates", _H)) for name in "ijfo")
-_SHIFTED_F = _Either(
-    _F,
-    Op("scale", _F, where=_having(scale=1)).named("shifted"),
-    Op("elementwise_add", _F, Var("shift")),
-)
-_KEPT = Var("c") * _activated("forget", _SHIFTED_F)
-_NEW_C = (_KEPT + _activated("write", _I) * _activated("candidate", _J)).named("new_c")
-_LSTM = (_activated("squashed", _NEW_C) * _activated("read", _O)).named("new_h")
+_UPDATE = Var("update")
+_BLEND = _UPDATE * Var("first") + (1 - _UPDATE) * Var("second")
+_RESET = Var("reset") * Var("state")
+_NEW_C = Var("c") * Var("forget") + Var("write") * Var("candidate")
+_LSTM = Op(" ".join(ACTIVATIONS), _NEW_C.named("new_c")).named("squashed") * Var("read")
 
 # Paddle freezes a state as `new * mask - old * (mask - 1)`, with one number of the mask for a row.
 _MASK_LESS_ONE = Op("scale", Var("mask"), where=_having(scale=1, bias=-1))
@@ -81,50 +48,86 @@ MASKED = Op(
 )
 
 
-def _weights(match: Match, name: str, constant: Constants) -> Array | None:
-    """The weight of an `_affine`, with its bias as one more row."""
-    weight = constant(match[f"{name}_weight"])
-    if weight is None or weight.ndim != 2:
+def _gate(columns: Columns, value: Value, size: int) -> _Gate | None:
+    whole, start = columns.source(value)
+    node = columns.step.maker(whole)
+    if size < 1 or width_of(value) != size or not node or node.type not in ACTIVATIONS:
         return None
-    given = match.named.get(f"{name}_bias")
-    bias = constant(given) if given else np.zeros_like(weight[0])
-    return None if bias is None or bias.shape != weight.shape[1:] else np.vstack([weight, bias])
+    return _Gate(node.type, columns.affine(node.input(), start, size))
 
 
-def _gru(step: Values, match: Match, constant: Constants) -> Found | None:
-    gates, candidate = (_weights(match, name, constant) for name in ("gates", "candidate"))
-    if gates is None or candidate is None:
+def _found(
+    kind: str, sums: Sequence[Affine], activations: list[str], old: list[Value], updates: Updates
+) -> Found | None:
+    """`sums` are in ONNX's order of gates."""
+    inputs = list(dict.fromkeys(x for gate in sums for x in gate.weights if x is not old[0]))
+    if not inputs:
         return None
-    if step.maker(match["r"]).writes != [match["r"], match["u"]]:
+
+    def weight_of(x: Value) -> Array:
+        unused = np.zeros((width_of(x), width_of(old[0])), np.float32)
+        return np.hstack([gate.weights.get(x, unused) for gate in sums])
+
+    weight, bias = np.vstack([*map(weight_of, inputs)]), np.hstack([gate.bias for gate in sums])
+    cell = Cell(kind, weight, weight_of(old[0]), bias, activations)
+    return Found(cell, inputs, old, [updates[state] for state in old])
+
+
+def _gru(columns: Columns, match: Match, h: Value, updates: Updates) -> Found | None:
+    size, keeps_first = width_of(h), match["first"] is h
+    update = _gate(columns, match["update"], size)
+    candidate = _gate(columns, match["second" if keeps_first else "first"], size)
+    if not update or not candidate or h in candidate.sum.weights:
         return None
-    rows, size = np.hstack([reordered(gates, [1, 0]), candidate]), candidate.shape[1]
-    activations = [step.maker(match[name]).type for name in ("gates", "candidate")]
-    cell = Cell("GRU", rows[: -size - 1], rows[-size - 1 : -1], rows[-1], activations)
-    return Found(cell, match["x"], [match["h"]], [match["new_h"]])
-
-
-def _lstm(step: Values, match: Match, constant: Constants) -> Found | None:
-    gates = _weights(match, "gates", constant)
-    shift = constant(match["shift"]) if "shift" in match.named else np.zeros(1)
-    if "shifted" in match.named:
-        shift = np.array(step.maker(match["shifted"]).attrs["bias"])
-    if gates is None or shift is None or shift.size != 1:
+    # ONNX's gate weighs the old state, and 1 - sigmoid(a) = sigmoid(-a).
+    if not keeps_first and (match["second"] is not h or update.activation != "sigmoid"):
         return None
-    is_in_order = step.maker(match["i"]).writes == [match[name] for name in "ijfo"]
-    gate_kinds = {step.maker(match[name]).type for name in ("write", "forget", "read")}
-    if not is_in_order or len(gate_kinds) > 1:
-        return None
-    rows, size = reordered(gates, [0, 3, 2, 1]), gates.shape[1] // 4
-    rows[-1, 2 * size : 3 * size] += shift.item()
-    activations = [step.maker(match[name]).type for name in ("write", "candidate", "squashed")]
-    cell = Cell("LSTM", rows[: -size - 1], rows[-size - 1 : -1], rows[-1], activations)
-    return Found(cell, match["x"], [match["h"], match["c"]], [match["new_h"], match["new_c"]])
-
-
-def find_cell(step: Values, new: Value, constant: Constants) -> Found | None:
-    """The cell whose new hidden state is `new`, if there is one."""
-    for pattern, build in ((_GRU, _gru), (_LSTM, _lstm)):
-        for match in pattern.matches(step, new, Match()):
-            if found := build(step, match, constant):
-                return found
+    kept = update.sum if keeps_first else update.sum.times(-1)
+    for term, weight in candidate.sum.weights.items():
+        others = {x: w for x, w in candidate.sum.weights.items() if x is not term}
+        for product in _RESET.matches(columns.step, term, Match()):
+            reset, state = _gate(columns, product["reset"], size), product["state"]
+            if not reset or reset.activation != update.activation or width_of(state) != size:
+                continue
+            recurrent, state_bias = weight, None
+            if state is not h:
+                inner = columns.affine(state, 0, size)
+                if list(inner.weights) != [h] or not np.array_equal(weight, np.eye(size)):
+                    continue
+                recurrent, state_bias = inner.weights[h], np.pad(inner.bias, (2 * size, 0))
+            sums = kept, reset.sum, Affine({**others, h: recurrent}, candidate.sum.bias)
+            found = _found("GRU", sums, [update.activation, candidate.activation], [h], updates)
+            return found and found._replace(cell=found.cell._replace(state_bias=state_bias))
     return None
+
+
+def _lstm(columns: Columns, match: Match, h: Value, updates: Updates) -> Found | None:
+    if updates.get(match["c"]) is not match["new_c"] or width_of(match["c"]) != width_of(h):
+        return None
+    roles = ("write", "read", "forget", "candidate")
+    gates = [gate for role in roles if (gate := _gate(columns, match[role], width_of(h)))]
+    if len(gates) < len(roles) or len({gate.activation for gate in gates[:3]}) > 1:
+        return None
+    squashing = columns.step.maker(match["squashed"]).type
+    activations = [gates[0].activation, gates[3].activation, squashing]
+    return _found("LSTM", [gate.sum for gate in gates], activations, [h, match["c"]], updates)
+
+
+def find_cell(step: Values, new: Value, updates: Updates, constant: Constants) -> Found | None:
+    """The cell whose new hidden state is `new`, if there is one."""
+    for h in (old for old, value in updates.items() if value is new):
+        for pattern, build in ((_BLEND, _gru), (_LSTM, _lstm)):
+            for match in pattern.matches(step, new, Match()):
+                if found := build(Columns(step, constant), match, h, updates):
+                    # ONNX's cells take their inputs for all steps beforehand.
+                    return None if _depends_on(step, found.inputs, found.old) else found
+    return None
+
+
+def _depends_on(step: Values, values: Sequence[Value], sources: Sequence[Value]) -> bool:
+    seen, pending = set(), list(values)
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            pending += maker.reads if (maker := step.maker(value)) else ()
+    return not seen.isdisjoint(sources)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fluidc.graph.dtypes import VarType
+from fluidc.graph.dtypes import FLOATS, VarType
 from fluidc.onnx.graph import Call, Graph, Tensor, converts, require
 
 
@@ -14,8 +14,9 @@ def sequences_in(call: Call, slot: str = "X") -> Tensor:
 
 
 @converts("sequence_pool")
-def sequence_pool(g: Graph, call: Call) -> str:
+def sequence_pool(g: Graph, call: Call) -> Tensor:
     x, kind, time = sequences_in(call), call.attrs["pooltype"], g.constant([1])
+    require(x.dtype in FLOATS or kind in ("FIRST", "LAST"), "it pools integers")
     lengths = g.unsqueeze(x.lengths, range(1, x.rank - 1))
     if kind == "MAX":
         pooled = g("ReduceMax", g.filled(x, -np.inf), axes=[1], keepdims=0)
@@ -23,14 +24,15 @@ def sequence_pool(g: Graph, call: Call) -> str:
         pooled = g("Gather", x.name, g.constant(0), axis=1)
     elif kind == "LAST":
         last = g("Max", g("Sub", x.lengths, g.constant(1)), g.constant(0))
-        pooled = g("GatherND", x.name, g.unsqueeze(last, [1]), batch_dims=1)
+        pooled = g.squeeze(g.from_each_row(x.name, x.rank, g.unsqueeze(last, [1])), [1])
     else:
         require(kind in ("SUM", "AVERAGE", "SQRT"), f"its pool type is {kind}")
         pooled, count = g("ReduceSum", g.filled(x, 0), time, keepdims=0), g.cast(lengths, x.dtype)
         if kind != "SUM":
             pooled = g("Div", pooled, g("Sqrt", count) if kind == "SQRT" else count)
-    is_empty = g("Equal", lengths, g.constant(0))
-    return g("Where", is_empty, g.constant(call.attrs["pad_value"], x.dtype), pooled)
+    is_empty, padding = g("Equal", lengths, g.constant(0)), call.attrs["pad_value"]
+    pooled = g.where(is_empty, g.constant(padding, x.dtype), pooled, x.dtype)
+    return Tensor(pooled, (-1, *x.shape[1:]), x.dtype)
 
 
 @converts("sequence_softmax")
@@ -41,20 +43,36 @@ def sequence_softmax(g: Graph, call: Call) -> str:
 @converts("sequence_reverse")
 def sequence_reverse(g: Graph, call: Call) -> str:
     x = sequences_in(call)
-    return g("ReverseSequence", x.name, x.lengths, batch_axis=0, time_axis=1)
+    return g.reversed_within(x.name, x.rank, x.lengths)
 
 
 @converts("sequence_conv", "X* Filter")
 def sequence_conv(g: Graph, call: Call) -> str:
     x, start, width = sequences_in(call), call.attrs["contextstart"], call.attrs["contextlength"]
     require(len(x.shape) == 2 and call.attrs["contextstride"] == 1, "its rows are not vectors")
-    weight = call("Filter").known.reshape(width, x.shape[1], -1).transpose(2, 1, 0)
     before, after = max(-start, 0), max(start + width - 1, 0)
-    channels_first = g.swap(g.filled(x, 0), 3, 1)
-    out = g("Conv", channels_first, g.constant(weight, x.dtype), pads=[before, after])
-    first = g.constant([start + before])
-    out = g("Slice", out, first, g("Add", first, g.sizes(x.name, 1, 2)), g.constant([2]))
-    return g.swap(out, 3, 1)
+    padded = g("Pad", g.filled(x, 0), g.constant([0, before, 0, 0, after, 0]))
+    # A product, since onnxruntime's Conv has no float64.
+    firsts = [g.constant([before + start + offset]) for offset in range(width)]
+    steps, time = g.sizes(x.name, 1, 2), g.constant([1])
+    shifted = (g("Slice", padded, first, g("Add", first, steps), time) for first in firsts)
+    return g("MatMul", g("Concat", *shifted, axis=2), call("Filter").name)
+
+
+@converts("sequence_expand sequence_expand_as", "X Y*")
+def sequence_expand(g: Graph, call: Call) -> Tensor:
+    x, y = call(), sequences_in(call, "Y")
+    shape = g.join(g.sizes(y.name, 0, 2), [1] * (x.rank - 1))
+    spread = g("Expand", g.unsqueeze(x.name, [1]), shape)
+    is_bare = call.type == "sequence_expand"
+    return Tensor(spread, (-1, *x.shape[1:]), x.dtype, y.lengths, has_lost_lod=is_bare)
+
+
+@converts("sequence_state")
+def sequence_state(g: Graph, call: Call) -> Tensor:
+    shape = g.join(g.sizes(sequences_in(call).name, 0, 1), call.attrs["shape"])
+    (spec,) = call.specs
+    return Tensor(g.full(shape, call.attrs["value"], spec.dtype), spec.shape, spec.dtype)
 
 
 @converts("sequence_mask", "X MaxLenTensor")
@@ -82,4 +100,4 @@ def lod_reset(g: Graph, call: Call) -> Tensor:
     source = call.optional("Y")
     is_same = source and call().lengths and source.lengths == call().lengths
     require(is_same and not call.attrs["append"], "it regroups rows into other sequences")
-    return replace(call())
+    return replace(call(), has_lost_lod=False)

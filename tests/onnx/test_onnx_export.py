@@ -3,43 +3,12 @@
 import numpy as np
 import pytest
 import saved_models
-from saved_models import PADDLE_MODELS, export, run_saved
+from onnx_support import LENGTHS, compare, onnx
+from saved_models import PADDLE_MODELS, export
 
 import fluidc as fluid
 from fluidc import layers
 from fluidc.errors import UnsupportedError
-
-onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-LENGTHS = [3, 0, 4, 1]
-
-
-def padded(tensor, padding):
-    (lengths,), rows = tensor.recursive_sequence_lengths(), np.array(tensor)
-    batch = np.full((len(lengths), max(lengths) + 1, *rows.shape[1:]), padding, rows.dtype)
-    batch[np.arange(batch.shape[1]) < np.array(lengths)[:, None]] = rows
-    return batch
-
-
-def compare(folder, feed, path, **filenames):
-    """Check all outputs, and return the exported graph's operators."""
-    fluid.io.export_onnx(folder, path, **filenames)
-    onnx.checker.check_model(path, full_check=True)
-    inputs = {}
-    for name, x in feed.items():
-        inputs[name] = np.array(x)
-        if isinstance(x, fluid.LoDTensor) and x.lod():
-            inputs[name] = padded(x, np.nan if inputs[name].dtype.kind == "f" else 999)
-            inputs[name + "_lengths"] = np.array(x.recursive_sequence_lengths()[0])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    results = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(
-        None, inputs
-    )
-    for found, wanted in zip(results, run_saved(folder, feed, **filenames), strict=True):
-        wanted = padded(wanted, 0) if wanted.lod() else np.array(wanted)
-        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-        np.testing.assert_allclose(found, wanted, atol=1e-5)
-    return [node.op_type for node in onnx.load(path).graph.node]
 
 
 @pytest.fixture
@@ -113,7 +82,9 @@ def test_lod_recurrences(check, reverse, variant):
         return [gru, lstm]
 
     kinds = check(build)
-    assert kinds.count("GRU") == kinds.count("LSTM") == 1
+    assert kinds.count("GRU") == 1
+    # Peepholes make it a Loop.
+    assert kinds.count("LSTM" if variant else "Loop") == 1
 
 
 @pytest.mark.parametrize("cell", [layers.GRUCell, layers.LSTMCell])
@@ -211,27 +182,25 @@ def test_models_that_paddle_saved(tmp_path, name, filenames):
     )
 
 
-def plain_rnn(given):
-    class Plain(layers.RNNCell):
-        state_shape = (2,)
-
-        def call(self, x, state):
-            return [layers.fc([x, state], 2, act="tanh")] * 2
-
-    return [layers.rnn(Plain(), given.floats(2, 3, 2))[0]]
+@pytest.mark.parametrize(
+    "mix", [lambda z, h, n, r: n + z * (h + n), lambda z, h, n, r: n + r * (h - n) * z]
+)
+def test_what_only_resembles_a_gru_is_a_loop(check, mix):
+    kinds = check(own_gru(mix))
+    assert "Loop" in kinds and "GRU" not in kinds
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (saved_models.branching, "conditional_block, .*less_than"),
-        (saved_models.dynamic, "sequence_state"),
-        (plain_rnn, "recurrence.*GRUCell"),
-        (own_gru(lambda z, h, n, r: n + z * (h + n)), "recurrence.*GRUCell"),
-        (own_gru(lambda z, h, n, r: n + r * (h - n)), "recurrence.*GRUCell"),
         (lambda given: [layers.reduce_sum(words(given), 0)], "reduce_sum.*rows"),
-        (lambda given: [layers.dynamic_lstm(layers.fc(words(given), 8), 8)[1]], "cell state"),
         (lambda given: [given.floats(3, 1, lod=[[2], [1, 2]]) * 2], "input0.*nested"),
+        (lambda given: [layers.squeeze(given.floats(1, 1, 2), [])], "squeeze.*name the axes"),
+        (lambda given: [layers.sampling_id(given.floats(2, 2))], "sampling_id_0.*counterpart"),
+        (
+            lambda given: [layers.conv2d(layers.cast(given.floats(1, 1, 2, 2), "float64"), 1, 1)],
+            "conv2d.*float64",
+        ),
     ],
 )
 def test_what_cannot_be_exported_is_named(tmp_path, build, message):
@@ -239,3 +208,27 @@ def test_what_cannot_be_exported_is_named(tmp_path, build, message):
     with pytest.raises(UnsupportedError, match=message):
         fluid.io.export_onnx(tmp_path, tmp_path / "out.onnx")
     assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.parametrize("names", [None, ["scores", "pooled"]])
+def test_output_names(tmp_path, names):
+    export(saved_models.tagger, tmp_path)
+    fluid.io.export_onnx(tmp_path, tmp_path / "out.onnx", output_names=names)
+    own = [target.name for target in fluid.io.load_inference_model(tmp_path, None)[2]]
+    assert [x.name for x in onnx.load(tmp_path / "out.onnx").graph.output] == (names or own)
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        ("ab", TypeError, "list of strings"),
+        (["a"], ValueError, "a name for each"),
+        (["a", "a"], ValueError, "'a'.*another output"),
+        (["a", "input0_lengths"], ValueError, "input0_lengths.*an input"),
+        (["a", ""], ValueError, "must be text"),
+    ],
+)
+def test_bad_output_names(tmp_path, names, error, message):
+    export(saved_models.tagger, tmp_path)
+    with pytest.raises(error, match=message):
+        fluid.io.export_onnx(tmp_path, tmp_path / "out.onnx", output_names=names)

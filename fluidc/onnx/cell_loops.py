@@ -7,6 +7,7 @@ at once. Inside, a value of the step is a Tensor of sequences, `[batch, time, ..
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from fluidc.graph.dtypes import VarType
 from fluidc.ir.graph import Node, Value
 from fluidc.ir.patterns import Match
 from fluidc.ir.rewriting import Nodes
@@ -16,16 +17,18 @@ from fluidc.ops.values import Array
 
 # Converts one node, given the tensor of each value that it reads.
 Convert = Callable[[Node, Callable[[Value], Tensor]], dict[Value, Tensor]]
-_NOT_A_CELL = "its step is not made of GRUCell and LSTMCell"
+_NOT_A_CELL = "its step is not made of GRUs and LSTMs"
 
 
-class Loop:
-    """Converts a `scan`; `results` has its outputs."""
+class CellLoop:
+    """Converts a `scan`, or refuses it; `results` has its outputs."""
 
     def __init__(
         self, g: Graph, scan: Node, outer: Mapping[Value, Tensor], convert: Convert
     ) -> None:
-        require(scan.attrs["layout"] != "sequences", "DynamicRNN has no counterpart there")
+        require(scan.attrs["layout"] != "sequences", "its batch is not padded")
+        require(not any(outer[x].lengths for x in scan.reads), "it reads sequences")
+        require("StaticInputs" not in scan.inputs, "it has static inputs")
         (body,), outputs = scan.bodies, scan.outputs["Outputs"]
         self.g, self.outer, self.convert, self.step = g, outer, convert, Nodes(body)
         params, results = iter(body.params), iter(body.results)
@@ -44,7 +47,9 @@ class Loop:
         self.is_flipped = False
         lengths = outer[scan.input("Lengths")] if "Lengths" in scan.inputs else self._unmask()
         first = self._batch_major(next(iter(self.sources.values())))
+        self.leading_sizes = next(iter(self.sources.values())).shape[:2]
         self.batch_and_time = g.sizes(first, 0, 2)
+        self.full_lengths = g("Expand", g.sizes(first, 1, 2), g.sizes(first, 0, 1))
         self.lengths = g.clamped_lengths(lengths, first) if lengths else ""
         self.finals: dict[Value, Tensor] = {}
         for value in self.next.values():
@@ -87,8 +92,6 @@ class Loop:
         return self.g.swap(name, x.rank) if self.is_time_major else name
 
     def _constant(self, value: Value) -> Array | None:
-        if maker := self.step.maker(value):
-            return self._value(value).constant if maker.type == "fill_constant" else None
         return self.outer[value].constant if value in self.outer else None
 
     def _value(self, value: Value) -> Tensor:
@@ -109,27 +112,26 @@ class Loop:
 
     def _steps(self, name: str, like: Tensor) -> Tensor:
         # The lengths only mark it as sequences: the steps past them are computed too.
-        return Tensor(name, like.shape, like.dtype, lengths="of a loop")
+        return Tensor(name, like.shape, like.dtype, self.full_lengths)
 
     def _run_cell_of(self, new: Value) -> None:
-        found = find_cell(self.step, self._unfrozen(new), self._constant)
+        updates = {old: self._unfrozen(value) for old, value in self.next.items()}
+        found = find_cell(self.step, self._unfrozen(new), updates, self._constant)
         if found is None or found.old[0] in self.finals:
             return
-        updates = [
-            self._unfrozen(self.next[old]) if old in self.next else None for old in found.old
-        ]
-        require(updates == found.new, _NOT_A_CELL)
-        g, x, initial = self.g, self._value(found.x), [self.initial[old] for old in found.old]
-        require(x.lengths, "a cell's input is the same at every step")
+        g, initial = self.g, [self.initial[old] for old in found.old]
+        parts = [self._value(part) for part in found.inputs]
+        require(all(part.lengths for part in parts), "a cell's input is the same at every step")
+        x = g("Concat", *(part.name for part in parts), axis=2) if parts[1:] else parts[0].name
         starts = [state.name for state in initial]
-        steps, ends = found.cell.run(g, x.name, self.lengths, starts, self.reverse)
+        steps, ends = found.cell.run(g, x, self.lengths, starts, self.reverse)
         held = steps
         if self.lengths:
             # Backwards, the padding comes first, and the states wait at their initial values.
             frozen = starts if self.reverse else ends
-            held = g.within(steps, 3, self.lengths, g.unsqueeze(frozen[0], [1]))
-            past = self._step_from(found, x.name, frozen)
-            steps = held if self.holds else g.within(steps, 3, self.lengths, past)
+            held = g.within(steps, 3, self.lengths, g.unsqueeze(frozen[0], [1]), VarType.FP32)
+            past = self._step_from(found, x, frozen)
+            steps = held if self.holds else g.within(steps, 3, self.lengths, past, VarType.FP32)
         for position, (old, state, end) in enumerate(zip(found.old, initial, ends, strict=True)):
             self.finals[old] = Tensor(end, state.shape, state.dtype)
             self.values[self.next[old]] = self._steps("" if position else held, state)
@@ -141,13 +143,13 @@ class Loop:
         shape = g.join(self.batch_and_time, [size])
         spread = [g("Flatten", g("Expand", g.unsqueeze(s, [1]), shape), axis=2) for s in states]
         steps, _ = found.cell.run(g, g.unsqueeze(g("Flatten", x, axis=2), [1]), "", spread, False)
-        return g("Reshape", steps, shape)
+        return g.reshape(steps, shape)
 
     def _stacked(self, value: Value) -> Tensor:
         steps = self._value(value)
         require(steps.lengths, "an output is the same at every step")
-        stacked = Tensor("", (-1, -1, *steps.shape[1:]), steps.dtype)
-        if steps._name:
+        stacked = Tensor("", (*self.leading_sizes, *steps.shape[1:]), steps.dtype)
+        if steps.has_name:
             name = self.g.swap(steps.name, steps.rank) if self.is_time_major else steps.name
             stacked._name = self._flipped(name)
         if self.is_time_major and self.reverse == self.is_flipped:

@@ -1,0 +1,71 @@
+"""Tensors that are filled, and those that are computed while exporting."""
+
+from typing import Any
+
+import numpy as np
+
+from fluidc.onnx.graph import Call, Graph, Tensor, converts, require
+from fluidc.onnx.shaping import integers_of
+from fluidc.ops import OPERATORS
+from fluidc.ops.registry import SAVED, parameter_name, parameters_of
+
+
+def folded(g: Graph, call: Call) -> list[Tensor] | None:
+    """The outputs, if every input is a constant and the operator depends on nothing else."""
+    op = OPERATORS[call.type]
+    is_varying = any(x.constant is None for given in call.inputs.values() for x in given)
+    if is_varying or op.effects or op.in_place or op.composite or op.is_random:
+        return None
+    known: dict[str, Any] = {"training": False}
+    for slot in op.inputs:
+        name, arrays = parameter_name(slot.name), [x.known for x in call.inputs.get(slot.name, [])]
+        known[name] = arrays if slot.many else next(iter(arrays), None)
+        known[name + "_lod"] = [()] * len(arrays) if slot.many else ()
+    names = parameters_of(op.compute)[0]
+    if not known.keys() >= set(names):
+        return None
+    with np.errstate(all="ignore"):
+        returned = op(*(known[name] for name in names), **call.attrs)
+    results: list[Any] = []
+    for slot, result in zip(op.returns, returned if op.returns[1:] else [returned], strict=True):
+        parts = result if slot.many else [result]
+        if slot.name.endswith(".lod"):
+            if any(parts):
+                return None
+        elif slot.name != SAVED:
+            results += parts
+    return list(map(g.known, results)) if all(type(x) is np.ndarray for x in results) else None
+
+
+def _filling(call: Call) -> Any:
+    """The operator's own reading of its value, which a file may hold as text."""
+    attrs = {key: call.attrs[key] for key in ("dtype", "value", "str_value")}
+    return OPERATORS["fill_constant"](None, [], None, **attrs)[0]
+
+
+@converts("fill_constant", "ShapeTensor ShapeTensorList")
+def fill_constant(g: Graph, call: Call) -> str:
+    shape = integers_of(g, call, "shape", "ShapeTensor", "ShapeTensorList")
+    return g.full(shape, _filling(call), call.attrs["dtype"])
+
+
+@converts("fill_constant_batch_size_like", "Input*")
+def batch_constant(g: Graph, call: Call) -> Tensor:
+    like, shape, (spec,) = call("Input"), list(call.attrs["shape"]), call.specs
+    source = call.attrs["input_dim_idx"] % len(like.shape)
+    target = call.attrs["output_dim_idx"] % len(shape)
+    require(not like.has_lost_lod, "it counts the rows of sequences")
+    # The batch size of sequences is their number.
+    axis = like.axis(source) if source else 0
+    sizes = g.join(shape[:target], g.sizes(like.name, axis, axis + 1), shape[target + 1 :])
+    return Tensor(g.full(sizes, _filling(call), spec.dtype), spec.shape, spec.dtype)
+
+
+@converts("fill_zeros_like fill_any_like")
+def fill_like(g: Graph, call: Call) -> str:
+    return g.full(g("Shape", call().name), call.attrs.get("value", 0), call.specs[0].dtype)
+
+
+@converts("range", "Start End Step")
+def arange(g: Graph, call: Call) -> str:
+    return g("Range", *(g.squeeze(call(slot).name, [0]) for slot in ("Start", "End", "Step")))

@@ -1,0 +1,88 @@
+"""Padding, dtypes and shapes on which an exported graph could fail to load, or go wrong."""
+
+import pytest
+from onnx_support import LENGTHS, compare
+from saved_models import export
+
+from fluidc import layers
+
+
+@pytest.fixture
+def check(tmp_path):
+    def run(build, dtype="float32"):
+        return compare(tmp_path, export(build, tmp_path, dtype), tmp_path / "out.onnx")
+
+    return run
+
+
+def test_what_the_padding_becomes_does_no_harm(check):
+    def build(given):
+        ids = given.values([[100 + n % 3] for n in range(8)], lod=[LENGTHS])
+        x = layers.embedding(ids - 100, [3, 2])
+        infinite = layers.log(given.floats(8, 2, low=0.5, lod=[LENGTHS]))
+        return [
+            layers.dynamic_gru(layers.fc([x, infinite], 6), 2, is_reverse=True),
+            layers.sequence_conv(infinite, 2),
+            layers.elementwise_mod(ids, ids - 10**9),
+            layers.elementwise_floordiv(ids, ids - 10**9),
+        ]
+
+    check(build)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "int32", "float16", "float64"])
+def test_sequences_of_any_dtype(check, dtype):
+    def build(given):
+        x = given.values([[n % 2, 1] for n in range(8)], dtype, [LENGTHS])
+        return [layers.sequence_reverse(x), layers.cast(x, "float32"), layers.argmax(x, 1)]
+
+    check(build)
+
+
+def test_float64(check):
+    def build(given):
+        x = given.floats(8, 3, lod=[LENGTHS])
+        return [
+            layers.sequence_conv(x, 2),
+            layers.dynamic_gru(layers.fc(x, 6), 2),
+            layers.sequence_pool(layers.softplus(layers.erf(layers.elu(x))), "sqrt"),
+            layers.rnn(layers.LSTMCell(2, dtype="float64"), given.floats(2, 3, 2))[0],
+        ]
+
+    check(build, "float64")
+
+
+def test_a_result_without_lod_is_plain_rows(check):
+    def build(given):
+        x = given.floats(8, 3, lod=[LENGTHS])
+        best = layers.argmax(x, 1)
+        return [best, best * 2, layers.lod_reset(best, x), layers.reverse(x, [1]), layers.dot(x, x)]
+
+    check(build)
+
+
+def test_shapes_of_sequences(check):
+    def build(given):
+        x = given.floats(8, 2, 3, lod=[LENGTHS])
+        return [
+            layers.layer_norm(x),
+            layers.flatten(x, 1),
+            layers.reshape(x, [0, -1]),
+            layers.unsqueeze(x, [1, -1]),
+            layers.expand(x[:, 1], [1, 2]),
+            layers.pad(x, [0, 0, 1, 0, 0, 2]),
+            layers.cumsum(x, 1),
+            *layers.topk(x, 2),
+        ]
+
+    check(build)
+
+
+@pytest.mark.parametrize("size", [(8, 7), (5, 10)])
+def test_same_padding_with_a_stride_beyond_the_window(check, size):
+    def build(given):
+        x = given.floats(1, 2, *size)
+        pools = [layers.pool2d(x, 2, kind, 4, "SAME") for kind in ("max", "avg")]
+        return [layers.conv2d(x, 2, 1, 4, "SAME"), layers.conv2d(x, 2, [2, 3], 4, "SAME"), *pools]
+
+    check(build)

@@ -1,0 +1,63 @@
+"""Running an exported model in other runtimes, against fluidc."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+from saved_models import run_saved
+
+import fluidc as fluid
+
+# Without the package, plain "onnx" would find the folder tests/onnx.
+pytest.importorskip("onnx.checker")
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+HAS_OPENVINO = importlib.util.find_spec("openvino") is not None
+LENGTHS = [3, 0, 4, 1]
+
+
+def padded(tensor, padding):
+    (lengths,), rows = tensor.recursive_sequence_lengths(), np.array(tensor)
+    shape = (len(lengths), max(lengths, default=0) + 1, *rows.shape[1:])
+    batch = np.full(shape, padding).astype(rows.dtype)
+    batch[np.arange(batch.shape[1]) < np.array(lengths)[:, None]] = rows
+    return batch
+
+
+def onnx_feed(feed):
+    """With padding that would do harm if it were read."""
+    inputs = {}
+    for name, x in feed.items():
+        inputs[name] = np.array(x)
+        if isinstance(x, fluid.LoDTensor) and x.lod():
+            inputs[name] = padded(x, np.nan if inputs[name].dtype.kind == "f" else 10**9)
+            inputs[name + "_lengths"] = np.array(x.recursive_sequence_lengths()[0], np.int64)
+    return inputs
+
+
+def in_onnxruntime(path, inputs):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(None, inputs)
+
+
+def in_openvino(path, inputs):
+    import openvino
+
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    return list(openvino.Core().compile_model(path, "CPU", options)(inputs).to_tuple())
+
+
+def expected(folder, feed, **filenames):
+    results = run_saved(folder, feed, **filenames)
+    return [padded(x, 0) if x.lod() else np.array(x) for x in results]
+
+
+def compare(folder, feed, path, runtime=in_onnxruntime, **filenames):
+    """Check all outputs, and return the exported graph's operators."""
+    fluid.io.export_onnx(folder, path, **filenames)
+    onnx.checker.check_model(path, full_check=True)
+    results = runtime(path, onnx_feed(feed))
+    for found, wanted in zip(results, expected(folder, feed, **filenames), strict=True):
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        np.testing.assert_allclose(found, wanted, rtol=1e-6, atol=1e-5)
+    return [node.op_type for node in onnx.load(path).graph.node]

@@ -11,6 +11,7 @@ from fluidc.ir import graph as ir
 from fluidc.ir.dead_code import drop_dead_code
 from fluidc.onnx.conversion import convert_graph
 from fluidc.onnx.graph import Body, Declaration, Graph, Node, Tensor, require
+from fluidc.onnx.rank_tables import restore_dynamic_rnns
 from fluidc.onnx.serialization import serialized
 from fluidc.ops.values import Item
 from fluidc.passes.composites import expand_composites
@@ -67,19 +68,15 @@ def _optimized(program: Program, feeds: Sequence[str], targets: Sequence[str]) -
     for value in graph.params:
         # Nothing updates a weight here, so its copies can go too.
         value.in_scope = False
+    drop_identities(graph)
+    restore_dynamic_rnns(graph)
     for part in graph.walk():
         if part is not graph:
             # So that a step made of `gru_unit` or `lstm_unit` is recognised.
             expand_composites(part)
             copies = [node for node in part.nodes if node.type == "without_lod"]
             part.replace_values({n.output(): n.input() for n in copies if n.input() in part.params})
-    for rewrite in (
-        drop_dead_code,
-        drop_identities,
-        _hoist_unguarded,
-        hoist_lookups,
-        drop_dead_code,
-    ):
+    for rewrite in (drop_dead_code, _hoist_unguarded, hoist_lookups, drop_dead_code):
         rewrite(graph)
         graph.update_captures()
     for node in (node for part in graph.walk() for node in part.nodes):

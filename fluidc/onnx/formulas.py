@@ -24,7 +24,8 @@ _SAME = (
     *("sigmoid", "tanh", "relu", "softplus", "clip", "greater", "equal"),
 )
 _KINDS = {name: name.title() for name in _SAME} | {"greater_equal": "GreaterOrEqual"}
-_FLOAT32_ONLY = ("asin", "acos", "atan", "erf")
+# onnxruntime has no float64 for these. They are well conditioned, so float32 comes close.
+_FLOAT32_ONLY = ("atan", "erf")
 
 
 class Size(int):
@@ -90,6 +91,7 @@ class Traced(Symbol):
                 sizes.append([0])
             else:
                 sizes.append(size.name if isinstance(size, Size) else [size])
+        require(sizes.count([-1]) < 2, "it needs sizes that the model leaves unknown")
         return self._result(self.g("Reshape", self.tensor.name, self.g.join(*sizes)), shape)
 
     def transpose(self, order: Sequence[int]) -> Traced:
@@ -158,8 +160,8 @@ def _pointwise(
     values = operands[1:] if kind == "select" else operands
     typed = [x.dtype for x in values if isinstance(x, Traced | np.generic)]
     dtype = as_var_type(np.result_type(*typed))
-    if kind == "softplus" and dtype == VarType.FP64:
-        return pointwise.relu(values[0]) + pointwise.log1p(pointwise.exp(-abs(values[0])))
+    if dtype == VarType.FP64 and kind in _IN_FLOAT64:
+        return _IN_FLOAT64[kind](*values)
     if kind == "relu" and dtype not in FLOATS:
         return pointwise.maximum(values[0], 0)
     working = VarType.INT32 if dtype in NARROW else dtype
@@ -218,6 +220,12 @@ _DERIVED: dict[str, Any] = {
     "floordiv": _floor_divide,
     "expm1": lambda x: pointwise.exp(x) - 1,
     "log1p": lambda x: pointwise.log(x + 1),
+}
+# onnxruntime has no float64 for these, so they are made of others.
+_IN_FLOAT64: dict[str, Any] = {
+    "softplus": lambda x: pointwise.relu(x) + pointwise.log1p(pointwise.exp(-abs(x))),
+    "asin": lambda x: pointwise.atan(x / pointwise.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: 2 * pointwise.atan(pointwise.sqrt((1 - x) / (1 + x))),
 }
 
 

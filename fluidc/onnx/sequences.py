@@ -87,6 +87,18 @@ def sequence_mask(g: Graph, call: Call) -> str:
     return g.cast(g.below(count, lengths), call.attrs["out_dtype"])
 
 
+@converts("sequence_pad", "X* PadValue")
+def sequence_pad(g: Graph, call: Call) -> list[Tensor]:
+    x, given = sequences_in(call), call.attrs["padded_length"]
+    longest = g("ReduceMax", g.join(x.lengths, [0]), keepdims=0)
+    times = g.positions(longest if given < 0 else g.constant(given))
+    last = g("Sub", g.size(x.name, 1), g.constant(1))
+    steps = g("Gather", x.name, g("Min", times, last), axis=1)
+    padded = g.within(steps, x.rank, x.lengths, call("PadValue").name, x.dtype)
+    lengths = Tensor(x.lengths, (-1,), VarType.INT64)
+    return [Tensor(padded, (-1, given, *x.shape[1:]), x.dtype), lengths]
+
+
 @converts("sequence_unpad", "X Length")
 def sequence_unpad(g: Graph, call: Call) -> Tensor:
     x = call()

@@ -72,6 +72,8 @@ def test_shapes_of_sequences(check):
             layers.expand(x[:, 1], [1, 2]),
             layers.pad(x, [0, 0, 1, 0, 0, 2]),
             layers.cumsum(x, 1),
+            *layers.sequence_pad(x, layers.fill_constant([1], "float32", 2)),
+            layers.sequence_pad(x, layers.fill_constant([2, 3], "float32", 2), maxlen=7)[0],
             *layers.topk(x, 2),
         ]
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import saved_models
 from onnx_support import HAS_OPENVINO, LENGTHS, compare, in_onnxruntime, in_openvino
+from recipe_support import run, write_corpus
 from saved_models import PADDLE_MODELS, export
 
 import fluidc as fluid
@@ -174,7 +175,7 @@ def test_branches(check, limit):
     check(build)
 
 
-def test_while_with_an_array_that_it_reads(tmp_path):
+def test_while_with_an_array_that_it_reads(check):
     def build(given):
         x, count = given.floats(2, 3), given.values([3])
         step = layers.fill_constant([1], "int64", 0)
@@ -185,11 +186,18 @@ def test_while_with_an_array_that_it_reads(tmp_path):
             layers.less_than(step, count, cond=running)
         return [*layers.tensor_array_to_tensor(items, 1), layers.array_length(items)]
 
-    compare(tmp_path, export(build, tmp_path), tmp_path / "out.onnx")
+    check(build)
 
 
-def test_paddles_crf_tagger(tmp_path, runtime):
-    folder = PADDLE_MODELS / "crf_tagger"
+def test_paddles_beam_search(tmp_path, runtime):
+    feed = {"context": np.linspace(-1, 1, 12, dtype="float32").reshape(4, 3)}
+    folder = PADDLE_MODELS / "beam_search_decoder"
+    compare(folder, feed, tmp_path / "out.onnx", runtime, params_filename="params")
+
+
+@pytest.mark.parametrize("model", ["crf_tagger", "dynamic_rnn"])
+def test_paddles_models_of_sequences(tmp_path, runtime, model):
+    folder = PADDLE_MODELS / model
     (name,) = fluid.io.load_inference_model(folder, None)[1]
     words = fluid.create_lod_tensor(np.arange(8)[:, None], [LENGTHS], fluid.CPUPlace())
     compare(folder, {name: words}, tmp_path / "out.onnx", runtime)
@@ -219,3 +227,13 @@ def test_no_steps(tmp_path):
         return list(layers.rnn(layers.GRUCell(2), given.floats(2, 0, 3), given.floats(2, 2)))
 
     compare(tmp_path, export(build, tmp_path), tmp_path / "out.onnx")
+
+
+def test_the_tagger_with_a_crf(tmp_path, runtime):
+    corpus, folder = write_corpus("tagger", tmp_path, 20), tmp_path / "tagger"
+    options = ["--crf", "--epochs", 1, "--hidden", 8, "--out", folder]
+    assert run("train", "tagger", corpus, *options).status == 0
+    program, (name,), _ = fluid.io.load_inference_model(folder, None)
+    ids = np.random.default_rng(0).integers(0, 20, (8, program.global_block().var(name).shape[1]))
+    feed = {name: fluid.create_lod_tensor(ids, [LENGTHS], fluid.CPUPlace())}
+    compare(folder, feed, tmp_path / "out.onnx", runtime)

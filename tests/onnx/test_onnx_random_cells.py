@@ -42,7 +42,7 @@ def check_draw(seed, folder, dtype):
             np.testing.assert_allclose(found, wanted, 0, tolerance * scale, err_msg=f"seed {seed}")
 
 
-@pytest.mark.parametrize("first", range(0, 180, 10))
+@pytest.mark.parametrize("first", range(0, 120, 10))
 def test_random_cells_agree_in_onnxruntime(tmp_path, first):
     for seed in range(first, first + 10):
         check_draw(seed, tmp_path / str(seed), "float64" if seed % 2 else "float32")

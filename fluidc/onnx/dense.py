@@ -163,7 +163,12 @@ def _comparable(g: Graph, x: Tensor) -> str:
 def position_of_extreme(g: Graph, call: Call) -> str:
     x, (spec,) = call(), call.specs
     kind, keeps_axis = call.type.title().replace("_", ""), len(spec.shape) == len(x.shape)
-    found = g(kind, _comparable(g, x), axis=x.axis(call.attrs["axis"]), keepdims=int(keeps_axis))
+    values = _comparable(g, x)
+    if x.dtype in FLOATS:
+        # In fluidc a NaN wins, and ONNX leaves that open.
+        extreme = g.constant(np.inf if call.type == "arg_max" else -np.inf, x.dtype)
+        values = g("Where", g("IsNaN", values), extreme, values)
+    found = g(kind, values, axis=x.axis(call.attrs["axis"]), keepdims=int(keeps_axis))
     return g.cast(found, spec.dtype)
 
 

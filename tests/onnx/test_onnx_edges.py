@@ -61,6 +61,14 @@ def test_a_result_without_lod_is_plain_rows(check):
     check(build)
 
 
+def test_a_nan_wins_argmax_and_argmin(check):
+    def build(given):
+        x = given.values([[1, float("nan"), 2, 0], [3, 1, 2, float("nan")]], "float32")
+        return [layers.argmax(x, 1), layers.argmin(x, 1)]
+
+    check(build)
+
+
 def test_shapes_of_sequences(check):
     def build(given):
         x = given.floats(8, 2, 3, lod=[LENGTHS])

@@ -33,6 +33,7 @@ def add_commands(subparsers: Any) -> None:
         command.add_argument("--params-filename", help="the file of combined parameters, if any")
         command.set_defaults(handler=handler)
     export.add_argument("output", metavar="OUT.onnx")
+    export.add_argument("--output-names", nargs="+", metavar="NAME", help="one for each output")
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -53,7 +54,8 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    export_onnx(args.model_dir, args.output, args.model_filename, args.params_filename)
+    filenames = args.model_filename, args.params_filename
+    export_onnx(args.model_dir, args.output, *filenames, output_names=args.output_names)
 
 
 def _inspect(args: argparse.Namespace) -> None:

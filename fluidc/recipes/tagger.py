@@ -101,7 +101,8 @@ class Tagger(Model):
             best = layers.crf_decoding(scores, weight("transitions"))
         else:
             costs = cross_entropy(scores, targets)
-            best = layers.argmax(scores, 1)
+            # With its LoD, an export has the tags as [batch, time].
+            best = layers.lod_reset(layers.argmax(scores, 1), scores)
         return Network([ids.name], [best], costs)
 
     def predict(self, path: str, **options: Any) -> None:

@@ -58,4 +58,6 @@ def test_export_writes_a_file(tmp_path):
 
     files = ["--model-filename", "model", "--params-filename", "params"]
     command("export", PADDLE_MODELS / "lstm_combined", tmp_path / "out.onnx", *files)
+    command("export", PADDLE_MODELS / "crf_tagger", tmp_path / "b.onnx", "--output-names", "a", "b")
+    assert [x.name for x in onnx.load(tmp_path / "b.onnx").graph.output] == ["a", "b"]
     assert [x.name for x in onnx.load(tmp_path / "out.onnx").graph.input] == ["ids", "lengths"]

@@ -132,7 +132,7 @@ def importing():
     yield "seconds to import", np.median(seconds), 0.5
 
 
-def take_turns(order):
+def take_turns(order, count):
     """The first losses, and the time of a step of each library in turn over that of each alone."""
     for name in order:
         importlib.import_module(name)
@@ -145,7 +145,7 @@ def take_turns(order):
         model.train,
         lambda: gru(torch.from_numpy(inputs))[0].sum().backward(),
         lambda: KMeans(8, n_init=1, max_iter=5, random_state=0).fit(inputs.reshape(-1, 256)),
-    ]
+    ][:count]
 
     def each_in_turn():
         return [step() for step in steps]
@@ -160,7 +160,9 @@ def neighbours():
     model = Model()
     expected = [model.train() for _ in range(3)]
     for order in (("fluidc", "torch", "sklearn"), ("torch", "sklearn", "fluidc")):
-        ((losses, ratio),) = in_new_processes(1, take_turns, order)
+        ((_, ratio),) = in_new_processes(1, take_turns, order, 2)
+        yield f"in turn / apart, PyTorch alone, {order}", ratio, 1.2
+        ((losses, ratio),) = in_new_processes(1, take_turns, order, 3)
         yield f"change in the loss, {order}", np.abs(np.subtract(losses, expected)).max(), 0
         yield f"in turn / apart, {order}", ratio, 2.5
 

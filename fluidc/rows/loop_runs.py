@@ -89,7 +89,7 @@ class CompiledLoop:
         self.step, self.dtype = step, step.region.dtype
         signature, forward, dimensions = step.signature, step.forward, step.region.dimensions
         self.work = forward.work()
-        self.last_schedule: tuple[object, Any] = None, None
+        self.last_schedule: tuple[object, object, Any] = None, None, None
         self.outputs = [(dimensions.positions(t.shape[1:]), t.dtype) for t in step.outputs]
         inputs, states, outputs = len(signature.inputs), len(signature.states), len(step.outputs)
         outer = numbered(captured=len(signature.captured), static=len(signature.statics))
@@ -183,15 +183,18 @@ class LoopRun:
         if lengths is not None:
             counts = lengths.tolist()
             tokens, longest = sum(counts), max(counts)
-        # A served model often sees one shape again and again, and a schedule never changes.
-        key, (known, schedule) = (size, steps, sizes, threads.settings()), compiled.last_schedule
-        self.is_like_the_last = lengths is None and key == known
-        if not self.is_like_the_last:
+        settings_of_threads, division = threads.settings(), (1, 1)
+        if settings_of_threads[0] > 1:
             work = compiled.dtype.itemsize, *[sizes[p] for p in compiled.work]
-            division = _divided(work, size, tokens, longest, 1 + self.is_side_by_side, key[-1])
+            loops = 1 + self.is_side_by_side
+            division = _divided(work, size, tokens, longest, loops, settings_of_threads)
+        # A served model often sees one shape again and again, and a schedule never changes.
+        key, (known, known_sizes, schedule) = (size, steps, division), compiled.last_schedule
+        self.is_like_the_last = lengths is None and (key, sizes) == (known, known_sizes)
+        if lengths is not None or key != known:
             schedule = Schedule(size, steps, lengths, starts, axis, settings.reverse, *division)
-            if lengths is None and tokens <= _MOST_REMEMBERED_TOKENS:
-                compiled.last_schedule = key, schedule
+        if lengths is None and tokens <= _MOST_REMEMBERED_TOKENS:
+            compiled.last_schedule = key, sizes, schedule
         self.schedule, self.order = schedule, schedule.order
         self.allocate: Any = np.empty if tokens == math.prod(batch.leading) else np.zeros
 

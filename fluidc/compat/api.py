@@ -1,6 +1,6 @@
 """The names that this package adds to the top level of fluidc."""
 
-from fluidc.compat import core, framework
+from fluidc.compat import core, framework, graph_members, helpers, tensor_members
 from fluidc.compat.compiler import (
     BuildStrategy,
     CompiledProgram,
@@ -19,6 +19,7 @@ from fluidc.compat.framework import (
     require_version,
 )
 from fluidc.compat.import_paths import install_as_paddle, register_legacy_paths
+from fluidc.data.datasets import DatasetFactory
 from fluidc.io.checkpoints import load, load_program_state, save, set_program_state
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "CUDAPinnedPlace",
     "CUDAPlace",
     "CompiledProgram",
+    "DatasetFactory",
     "ExecutionStrategy",
     "ParallelExecutor",
     "core",
@@ -45,4 +47,6 @@ __all__ = [
     "set_program_state",
 ]
 
+# Importing these has given the core's classes and modules Fluid's further names.
+del graph_members, helpers, tensor_members
 register_legacy_paths()

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 from fluidc.compat.import_paths import install_as_paddle
+from fluidc.compat.remedies import remedy_for
 from fluidc.io.inference import read_model
 from fluidc.io.onnx_files import export_onnx
 from fluidc.ops.values import describe
@@ -44,12 +45,17 @@ def _run(args: argparse.Namespace) -> None:
     install_as_paddle()
     # The script sees the arguments and the import path that `python` would give it.
     sys.argv = command
-    if args.module is None:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(command[0])))
-        runpy.run_path(command[0], run_name="__main__")
-    else:
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+    try:
+        if args.module is None:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(command[0])))
+            runpy.run_path(command[0], run_name="__main__")
+        else:
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+    except Exception as error:
+        if remedy := remedy_for(error):
+            error.add_note(remedy)
+        raise
 
 
 def _export(args: argparse.Namespace) -> None:

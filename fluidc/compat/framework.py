@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from fluidc.compat.unsupported import GPU, stand_in
 from fluidc.errors import UnsupportedError
@@ -12,12 +13,15 @@ from fluidc.graph.defaults import (
     default_startup_program,
     name_scope,
     program_guard,
+    switch_main_program,
+    switch_startup_program,
 )
+from fluidc.graph.dtypes import FLOATS, VarType
 from fluidc.graph.dtypes import as_var_type as convert_np_dtype_to_dtype_
 from fluidc.graph.program import Block, Operator, Program
 from fluidc.graph.variable import GRAD_SUFFIX, Parameter, Variable
 from fluidc.runtime.flags import get_flags, set_flags
-from fluidc.runtime.places import cpu_places
+from fluidc.runtime.places import CPUPlace, cpu_places
 
 __all__ = [
     "Block",
@@ -32,6 +36,7 @@ __all__ = [
     "default_main_program",
     "default_startup_program",
     "device_guard",
+    "dtype_is_floating",
     "get_flags",
     "grad_var_name",
     "in_dygraph_mode",
@@ -40,6 +45,8 @@ __all__ = [
     "program_guard",
     "require_version",
     "set_flags",
+    "switch_main_program",
+    "switch_startup_program",
 ]
 
 PADDLE_VERSION = "1.8.5"
@@ -61,6 +68,23 @@ def in_dygraph_mode() -> bool:
 def grad_var_name(var_name: str) -> str:
     """The name of a variable's gradient."""
     return var_name + GRAD_SUFFIX
+
+
+def dtype_is_floating(dtype: Any) -> bool:
+    """Whether `dtype` is one of the floating-point types."""
+    return convert_np_dtype_to_dtype_(dtype) in (*FLOATS, VarType.FP16)
+
+
+def _get_var(name: str, program: Program | None = None) -> Variable:
+    return (program or default_main_program()).global_block().var(name)
+
+
+def _current_expected_place() -> CPUPlace:
+    return CPUPlace()
+
+
+def _cpu_num() -> int:
+    return len(cpu_places())
 
 
 def require_version(min_version: str, max_version: str | None = None) -> None:

@@ -1,17 +1,28 @@
 """Fluid's module paths, such as `fluid.layers.nn`, and `paddle` itself."""
 
 import builtins
+import importlib.abc
+import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from fluidc import layers
-from fluidc.compat import compiler, core, framework, layer_helper
+from fluidc.compat import compiler, core, executor, framework, layer_helper, plot, text
 from fluidc.compat.framework import PADDLE_VERSION
-from fluidc.compat.unsupported import DOWNLOADS, DYGRAPH, GPU, IMAGES, SERVERS, stand_in
-from fluidc.data import feeder, loaders, py_readers, readers
+from fluidc.compat.unsupported import (
+    DOWNLOADS,
+    DYGRAPH,
+    GPU,
+    IMAGES,
+    PADDLE_2,
+    SERVERS,
+    TOOLS,
+    stand_in,
+)
+from fluidc.data import datasets, feeder, generators, loaders, pipes, py_readers, readers, samplers
 from fluidc.graph import unique_name
 from fluidc.io import onnx_files
 from fluidc.layers import schedules
@@ -28,6 +39,11 @@ ALIASES = {
     "compiler": compiler,
     "core": core,
     "data_feeder": feeder,
+    "dataloader": samplers,
+    "dataloader.batch_sampler": samplers,
+    "dataloader.dataset": samplers,
+    "dataset": datasets,
+    "executor": executor,
     "framework": framework,
     "initializer": initializer,
     "layer_helper": layer_helper,
@@ -70,13 +86,29 @@ UNSUPPORTED_MODULES = {
     "incubate.fleet.base incubate.fleet.base.role_maker incubate.fleet.collective "
     "incubate.fleet.parameter_server incubate.fleet.parameter_server.distribute_transpiler",
     "use fluid.metrics": "evaluator",
+    TOOLS: "communicator contrib.decoder contrib.mixed_precision contrib.quantize contrib.reader "
+    "contrib.slim contrib.utils debugger graphviz install_check net_drawer",
 }
 UNSUPPORTED_NAMES = {
     DYGRAPH: "Layer enable_dygraph load_dygraph save_dygraph",
-    SERVERS: "DatasetFactory DistributeTranspiler DistributeTranspilerConfig",
+    SERVERS: "DataFeedDesc DistributeTranspiler DistributeTranspilerConfig",
     GPU: "layers.lstm",
     IMAGES: "layers.im2sequence",
 }
+# Below `paddle`, the same for Paddle 1.8's other packages.
+UNSUPPORTED_PACKAGES = {
+    "complex": DYGRAPH,
+    "dataset": DOWNLOADS,
+    "distributed": SERVERS,
+    "incubate": DYGRAPH,
+    "sysconfig": TOOLS,
+}
+# These cannot even be imported, so that a program which tries Paddle 2 first falls back to Fluid.
+_PADDLE_2_NAMES = (
+    "amp autograd callbacks framework hub inference io jit linalg metric nn onnx optimizer static "
+    "tensor text to_tensor vision Model Tensor"
+)
+_ALIAS_FOLDER = os.path.join(os.path.dirname(__file__), "alias")
 _DATASETS = "cifar common conll05 imdb imikolov mnist movielens sentiment uci_housing wmt14 wmt16"
 
 
@@ -96,6 +128,7 @@ def register_legacy_paths() -> None:
     for reason, paths in UNSUPPORTED_MODULES.items():
         for path in paths.split():
             _attach_unsupported(f"fluidc.{path}", reason)
+    _attach("fluidc.incubate.data_generator", generators)
     for reason, paths in UNSUPPORTED_NAMES.items():
         for path in paths.split():
             parent, _, name = f"fluidc.{path}".rpartition(".")
@@ -103,7 +136,10 @@ def register_legacy_paths() -> None:
 
 
 def install_as_paddle() -> None:
-    """Make `import paddle` and `import paddle.fluid` give fluidc, in this process."""
+    """Make `import paddle` and `import paddle.fluid` give fluidc.
+
+    That holds in this process, in its `multiprocessing` children and in datasets' pipe commands.
+    """
     fluid = sys.modules["fluidc"]
     if (present := sys.modules.get("paddle")) is not None:
         if getattr(present, "fluid", None) is fluid:
@@ -116,6 +152,7 @@ def install_as_paddle() -> None:
     sys.modules["paddle"] = _new_module(
         "paddle",
         __version__=PADDLE_VERSION,
+        __getattr__=_refuse_attribute,
         batch=readers.batch,
         enable_static=lambda: None,
         disable_static=stand_in("paddle.disable_static", DYGRAPH),
@@ -129,9 +166,51 @@ def install_as_paddle() -> None:
     _attach("paddle.reader", _new_module("paddle.reader", __getattr__=_forwarding(readers)))
     _attach("paddle.reader.decorator", readers)
     _attach("paddle.version", _version_module(fluid.__version__))
-    for path in ["dataset", *(f"dataset.{name}" for name in _DATASETS.split())]:
-        _attach_unsupported(f"paddle.{path}", DOWNLOADS)
+    _attach("paddle.batch", _new_module("paddle.batch", batch=readers.batch))
+    _attach("paddle.compat", text)
+    _attach("paddle.utils", _new_module("paddle.utils", Ploter=plot.Ploter))
+    _attach("paddle.utils.plot", plot)
+    for name, reason in UNSUPPORTED_PACKAGES.items():
+        _attach_unsupported(f"paddle.{name}", reason)
+    for name in _DATASETS.split():
+        _attach_unsupported(f"paddle.dataset.{name}", DOWNLOADS)
     _attach_unsupported("paddle.dataset.image", IMAGES)
+    if _OTHER_MODULES not in sys.meta_path:
+        sys.meta_path.insert(0, _OTHER_MODULES)
+    # Children that spawn or forkserver starts are given this path, but none of the modules.
+    if _ALIAS_FOLDER not in sys.path:
+        sys.path.insert(1, _ALIAS_FOLDER)
+    pipes.IMPORT_FOLDERS.add(_ALIAS_FOLDER)
+
+
+def _why_missing(path: str) -> str:
+    reason = PADDLE_2 if path.split(".")[1] in _PADDLE_2_NAMES.split() else TOOLS
+    return f"{path} is unsupported: {reason}"
+
+
+def _refuse_attribute(name: str) -> NoReturn:
+    raise AttributeError(_why_missing(f"paddle.{name}"))
+
+
+class _OtherModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Answers for each module below `paddle` that the tables do not name."""
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        fluid = getattr(sys.modules.get("paddle"), "fluid", None)
+        if not fullname.startswith("paddle.") or fluid is not sys.modules["fluidc"]:
+            return None
+        parent = sys.modules.get(fullname.rpartition(".")[0])
+        reason = getattr(parent, "__unsupported__", None)
+        if reason is None:
+            raise ModuleNotFoundError(_why_missing(fullname))
+        return ModuleSpec(fullname, self, loader_state=reason, is_package=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        _make_unsupported(module, module.__spec__.loader_state)
+
+
+_OTHER_MODULES = _OtherModules()
 
 
 def _version_module(own_version: str) -> ModuleType:
@@ -174,9 +253,13 @@ def _forwarding(source: ModuleType) -> Callable[[str], Any]:
 
 
 def _attach_unsupported(path: str, reason: str) -> None:
+    _make_unsupported(_attach(path, _new_module(path)), reason)
+
+
+def _make_unsupported(module: ModuleType, reason: str) -> None:
     def lookup(name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return vars(module).setdefault(name, stand_in(f"{path}.{name}", reason))
+        return vars(module).setdefault(name, stand_in(f"{module.__name__}.{name}", reason))
 
-    module = _attach(path, _new_module(path, __getattr__=lookup))
+    vars(module).update(__getattr__=lookup, __unsupported__=reason)

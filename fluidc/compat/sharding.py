@@ -41,7 +41,10 @@ def _split_feed(program: Program, feed: Mapping[str, Any], places: int) -> Feeds
     block, shared, parts = program.global_block(), {}, {}
     for name in filter(block.has_var, feed):
         variable = block.var(name)
-        pieces = _split(*Feed(variable).convert(feed[name]), places)
+        whole = Feed(variable)
+        # The declared shape is that of one place's part, which its run checks.
+        whole.is_checked = False
+        pieces = _split(*whole.convert(feed[name]), places)
         if variable.persistable and len(pieces) == 1:
             shared[name] = pieces[0]
         else:

@@ -11,6 +11,8 @@ GPU = "fluidc runs on CPUs only"
 SERVERS = "there are no parameter servers; fluidc.distributed trains over MPI"
 DYGRAPH = "there is no dygraph mode, only static graphs"
 IMAGES = "fluidc has no image models"
+PADDLE_2 = "it belongs to Paddle 2, and fluidc follows Fluid 1.8"
+TOOLS = "fluidc lacks this part of Paddle"
 DOWNLOADS = "fluidc downloads nothing; read your own copy of the data"
 
 

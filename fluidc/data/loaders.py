@@ -4,14 +4,18 @@ They read in the caller's thread, since a run already uses every core; `capacity
 `use_double_buffer` and `use_multiprocess` change nothing. Wrap a slow reader in `buffered`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fluidc.data.datasets import DatasetBase
 from fluidc.data.feeder import DataFeeder, Feed
 from fluidc.data.readers import Reader, batch, chunks, map_all
-from fluidc.errors import EOFException, UnsupportedError
+from fluidc.data.samplers import BatchSampler, Dataset, stacked
+from fluidc.data.workers import read_in_processes
+from fluidc.errors import EOFException
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.graph.variable import Variable
@@ -19,13 +23,79 @@ from fluidc.runtime.attached import LOADERS
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.tensor import LoDTensor
 
-__all__ = ["DataLoader", "PyReader"]
+__all__ = ["BatchSampler", "DataLoader", "Dataset", "PyReader"]
 
 Places = CPUPlace | Sequence[CPUPlace] | None
 
 
+def _count_places(places: Places, are_needed: bool = True) -> int:
+    listed = places if isinstance(places, list | tuple) else [places]
+    if are_needed and (places is None or not listed):
+        raise ValueError("an iterable loader needs places, such as fluid.cpu_places(1)")
+    for place in listed:
+        check_place(place)
+    return len(listed)
+
+
+def _checked_variables(feed_list: Sequence[Variable] | None) -> Sequence[Variable]:
+    if not feed_list or not all(isinstance(variable, Variable) for variable in feed_list):
+        raise TypeError(f"feed_list must be a list of Variables, but is {feed_list!r}")
+    return feed_list
+
+
+def _tensor(value: Any, name: object, dtype: Any) -> LoDTensor:
+    # Copied, since a reader may fill the same arrays again for the next place.
+    tensor = LoDTensor()
+    try:
+        tensor.set(value if hasattr(value, "__array__") else np.array(value, dtype))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"the batch of '{name}' is not a tensor: {error}") from None
+    tensor.offsets = value.offsets if isinstance(value, LoDTensor) else ()
+    return tensor
+
+
+def _feed_of(values: Sequence[Any], names: Sequence[str], dtypes: Sequence[Any]) -> Feed:
+    if len(values) != len(names):
+        raise ValueError(f"a batch needs {len(names)} values, for {names}, not {len(values)}")
+    return dict(zip(names, map(_tensor, values, names, dtypes), strict=True))
+
+
+class Steps:
+    """One pass of a loader. Each item is a list with one feed for each place."""
+
+    def __init__(self, feeds: Iterable[Any], place_count: int, drop_last: bool) -> None:
+        self._steps = chunks(feeds, place_count, drop_last)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[Any]:
+        return next(self._steps)
+
+    def close(self) -> None:
+        """Give up the rest of the pass, and with it the reader's threads and processes."""
+        self._steps = iter(())
+
+    # Python 2's spelling, which Fluid's loaders kept.
+    next = __next__
+
+
+class LoaderQueue(NamedTuple):
+    """Fluid's view of the batches that wait. None do: each is read when it is needed."""
+
+    limit: int | None
+
+    def size(self) -> int:
+        return 0
+
+    def capacity(self) -> int | None:
+        return self.limit
+
+
 class GeneratorLoader:
     """What `DataLoader.from_generator` returns."""
+
+    _capacity: int | None = None
 
     def __init__(
         self,
@@ -33,12 +103,12 @@ class GeneratorLoader:
         iterable: bool = True,
         return_list: bool = False,
         drop_last: bool = True,
+        capacity: int | None = None,
     ) -> None:
-        if not feed_list or not all(isinstance(variable, Variable) for variable in feed_list):
-            raise TypeError(f"feed_list must be a list of Variables, but is {feed_list!r}")
+        feed_list = _checked_variables(feed_list)
         if return_list and not iterable:
             raise ValueError("return_list needs iterable=True")
-        self.iterable = iterable
+        self.iterable, self._capacity = iterable, capacity
         self._return_list, self._drop_last = return_list, drop_last
         self._feeder = DataFeeder(feed_list, None)
         self._dtypes = [NUMPY_DTYPES[variable.dtype] for variable in feed_list]
@@ -52,6 +122,10 @@ class GeneratorLoader:
     def __getstate__(self) -> dict[str, Any]:
         """Generators cannot be pickled, so a copy has no data until it is given some."""
         return {**self.__dict__, "_source": None, "_pass": None}
+
+    @property
+    def queue(self) -> LoaderQueue:
+        return LoaderQueue(self._capacity)
 
     @property
     def drops_last(self) -> bool:
@@ -72,28 +146,11 @@ class GeneratorLoader:
         return self._set_source(lambda: map_all(self._named, reader()), places)
 
     def _set_source(self, source: Reader, places: Places) -> Self:
-        listed = places if isinstance(places, list | tuple) else [places]
-        if self.iterable and (places is None or not listed):
-            raise ValueError("an iterable loader needs places, such as fluid.cpu_places(1)")
-        for place in listed:
-            check_place(place)
-        self._source, self._place_count = source, len(listed)
+        self._source, self._place_count = source, _count_places(places, self.iterable)
         return self
 
     def _named(self, values: Sequence[Any]) -> Feed:
-        names = self._feeder.feed_names
-        if len(values) != len(names):
-            raise ValueError(f"a batch needs {len(names)} values, for {names}, not {len(values)}")
-        feed = {}
-        for name, dtype, value in zip(names, self._dtypes, values, strict=True):
-            # Copied, since a reader may fill the same arrays again for the next place.
-            feed[name] = tensor = LoDTensor()
-            try:
-                tensor.set(value if hasattr(value, "__array__") else np.array(value, dtype))
-            except (ValueError, TypeError) as error:
-                raise ValueError(f"the batch of '{name}' is not a tensor: {error}") from None
-            tensor.offsets = value.offsets if isinstance(value, LoDTensor) else ()
-        return feed
+        return _feed_of(values, self._feeder.feed_names, self._dtypes)
 
     def _feeds(self) -> Iterator[Feed]:
         if self._source is None:
@@ -109,7 +166,7 @@ class GeneratorLoader:
         self._expect_iterable(True, "iteration")
         feeds = self._feeds()
         items = (list(feed.values()) for feed in feeds) if self._return_list else feeds
-        return chunks(items, self._place_count, self._drop_last)
+        return Steps(items, self._place_count, self._drop_last)
 
     __call__ = __iter__
 
@@ -135,11 +192,90 @@ class GeneratorLoader:
         return feed
 
 
-class DataLoader:
-    """Makes loaders with `from_generator`."""
+class DatasetLoader:
+    """What `DataLoader.from_dataset` returns."""
 
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        raise UnsupportedError("loaders of datasets are not supported; use from_generator")
+    def __init__(self, dataset: DatasetBase, places: Places, drop_last: bool) -> None:
+        if not isinstance(dataset, DatasetBase):
+            raise TypeError(f"dataset must come from DatasetFactory, but is {dataset!r}")
+        self._dataset, self._drop_last = dataset, drop_last
+        self._place_count = _count_places(places)
+
+    def __iter__(self) -> Steps:
+        feeds = self._dataset.feeds(drop_last=self._drop_last)
+        return Steps(feeds, self._place_count, self._drop_last)
+
+    __call__ = __iter__
+
+
+class DataLoader:
+    """Yields a Dataset's batches, as a list with one for each place: feeds, or with `return_list`
+    lists of tensors. `from_generator` and `from_dataset` make the other kinds of loader.
+
+    `collate_fn` turns a list of samples into one value for each variable; the default stacks them.
+    With `num_workers`, that many forked processes prepare the batches, which keep their order.
+    Each first calls `worker_init_fn` with its number, and has `timeout` seconds for a batch.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        feed_list: Sequence[Variable] | None = None,
+        places: Places = None,
+        return_list: bool = False,
+        batch_sampler: BatchSampler | None = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Sequence[Any]] | None = None,
+        num_workers: int = 0,
+        use_buffer_reader: bool = True,
+        use_shared_memory: bool = True,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+    ) -> None:
+        if not hasattr(dataset, "__getitem__"):
+            raise TypeError(f"dataset must be a Dataset, but is a {type(dataset).__name__}")
+        if num_workers < 0 or timeout < 0:
+            raise ValueError(
+                f"num_workers and timeout cannot be negative, but are {num_workers} and {timeout}"
+            )
+        if batch_sampler is None:
+            batch_sampler = BatchSampler(dataset, None, shuffle, batch_size, drop_last)
+        elif batch_size != 1 or shuffle or drop_last:
+            raise ValueError("with a batch_sampler, leave out batch_size, shuffle and drop_last")
+        self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
+        self.feed_list = () if return_list and not feed_list else _checked_variables(feed_list)
+        self.places, self._place_count = places, _count_places(places)
+        self.return_list, self.num_workers = return_list, num_workers
+        self.timeout, self.worker_init_fn = timeout, worker_init_fn
+
+    def __len__(self) -> int:
+        """The number of batches, for all places together."""
+        return len(self.batch_sampler)
+
+    def __iter__(self) -> Steps:
+        if self.num_workers:
+            indices = list(self.batch_sampler)
+            workers = [functools.partial(self._work, n, indices) for n in range(self.num_workers)]
+            batches = read_in_processes(workers, "DataLoader: worker", True, self.timeout)
+            return Steps(batches, self._place_count, drop_last=True)
+        return Steps(map_all(self._batch, self.batch_sampler), self._place_count, drop_last=True)
+
+    __call__ = __iter__
+
+    def _work(self, worker: int, indices: Sequence[Sequence[int]]) -> Iterator[Any]:
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+        return map_all(self._batch, indices[worker :: self.num_workers])
+
+    def _batch(self, indices: Sequence[int]) -> Feed | list[LoDTensor]:
+        values = (self.collate_fn or stacked)([self.dataset[index] for index in indices])
+        if not self.feed_list:
+            return [_tensor(value, f"field {n}", None) for n, value in enumerate(values)]
+        names = [variable.name for variable in self.feed_list]
+        feed = _feed_of(values, names, [NUMPY_DTYPES[v.dtype] for v in self.feed_list])
+        return list(feed.values()) if self.return_list else feed
 
     @staticmethod
     def from_generator(
@@ -157,7 +293,15 @@ class DataLoader:
         `return_list`. `drop_last` drops last batches that are too few for the places. Any other
         loader feeds the default main program between `start()` and `reset()`.
         """
-        return GeneratorLoader(feed_list, iterable, return_list, drop_last)
+        return GeneratorLoader(feed_list, iterable, return_list, drop_last, capacity)
+
+    @staticmethod
+    def from_dataset(dataset: DatasetBase, places: Places, drop_last: bool = True) -> DatasetLoader:
+        """A loader of a dataset's batches, which go to the places in turn.
+
+        `drop_last` drops a last batch that is too small, and those that are too few for the places.
+        """
+        return DatasetLoader(dataset, places, drop_last)
 
 
 class PyReader(GeneratorLoader):
@@ -171,7 +315,7 @@ class PyReader(GeneratorLoader):
         iterable: bool = True,
         return_list: bool = False,
     ) -> None:
-        super().__init__(feed_list, iterable, return_list)
+        super().__init__(feed_list, iterable, return_list, capacity=capacity)
         self._variables = list(feed_list or ())
 
     def decorate_sample_generator(

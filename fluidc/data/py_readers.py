@@ -36,7 +36,7 @@ def py_reader(
         )
         for shape, dtype, level in zip(shapes, dtypes, levels, strict=True)
     ]
-    return PyReader(inputs, iterable=False)
+    return PyReader(inputs, capacity, iterable=False)
 
 
 def create_py_reader_by_data(
@@ -46,7 +46,7 @@ def create_py_reader_by_data(
     use_double_buffer: bool = True,
 ) -> PyReader:
     """A non-iterable PyReader for existing inputs."""
-    return PyReader(feed_list, iterable=False)
+    return PyReader(feed_list, capacity, iterable=False)
 
 
 def read_file(reader: PyReader) -> Variable | list[Variable]:

@@ -31,7 +31,7 @@ class ComposeNotAligned(ValueError):
     """The readers given to `compose` differ in length."""
 
 
-def _check_count(value: int, argument: str) -> int:
+def check_count(value: int, argument: str) -> int:
     if int(value) < 1:
         raise ValueError(f"{argument} must be at least 1, but is {value}")
     return int(value)
@@ -62,7 +62,7 @@ def chunks(items: Iterable[Any], size: int, drop_last: bool = False) -> Iterator
 
 def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
     """Lists of `batch_size` samples. The last may be shorter, unless `drop_last` is set."""
-    size = _check_count(batch_size, "batch_size")
+    size = check_count(batch_size, "batch_size")
     return lambda: chunks(reader(), size, drop_last)
 
 
@@ -160,7 +160,7 @@ def xmap_readers(
 
     Results always keep the reader's order, which is one that `order=False` allows too.
     """
-    workers = _check_count(process_num, "process_num")
+    workers = check_count(process_num, "process_num")
 
     def mapped() -> Iterator[Any]:
         from concurrent.futures import Future, ThreadPoolExecutor

@@ -3,7 +3,7 @@
 import multiprocessing
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -23,12 +23,20 @@ def _serve(reader: Callable[[], Iterable[Any]], pipe: Connection, unused: list[C
         pipe.send((_FAILURE, traceback.format_exc()))
 
 
-def _failure(position: int, reason: str) -> ValueError:
-    return ValueError(f"multiprocess_reader: reader {position} failed: {reason}")
+def read_in_processes(
+    readers: Sequence[Callable[[], Iterable[Any]]],
+    title: str = "multiprocess_reader: reader",
+    in_turn: bool = False,
+    timeout: float = 0,
+) -> Generator[Any, None, None]:
+    """Yield the readers' samples as they arrive, or one from each `in_turn`.
 
+    The processes end when the iteration does. A `timeout` limits the seconds of each wait.
+    """
 
-def read_in_processes(readers: Sequence[Callable[[], Iterable[Any]]]) -> Iterator[Any]:
-    """Yield the readers' samples as they arrive. The processes end when the iteration does."""
+    def failure(position: int, reason: str) -> ValueError:
+        return ValueError(f"{title} {position} failed: {reason}")
+
     context = multiprocessing.get_context("fork")
     receivers: list[Any] = []
     processes = []
@@ -42,26 +50,33 @@ def read_in_processes(readers: Sequence[Callable[[], Iterable[Any]]]) -> Iterato
             sender.close()
         active = list(receivers)
         next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        waiting_since = time.monotonic()
         while active:
             if time.monotonic() >= next_check:
                 # A dead reader's pipe stays open while any process that it forked lives.
                 for position, receiver in enumerate(receivers):
                     is_dead = receiver in active and not processes[position].is_alive()
                     if is_dead and not receiver.poll():
-                        raise _failure(position, "its process died")
+                        raise failure(position, "its process died")
                 next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
-            for ready in wait(active, _SECONDS_BETWEEN_CHECKS):
+            arrived = wait(active[:1] if in_turn else active, _SECONDS_BETWEEN_CHECKS)
+            if not arrived and 0 < timeout < time.monotonic() - waiting_since:
+                raise failure(receivers.index(active[0]), f"it gave nothing for {timeout} seconds")
+            for ready in arrived:
                 position = receivers.index(ready)
                 try:
                     kind, payload = receivers[position].recv()
                 except (EOFError, OSError):
                     kind, payload = _FAILURE, "its process died"
                 if kind == _FAILURE:
-                    raise _failure(position, payload)
+                    raise failure(position, payload)
                 if kind == _END:
                     active.remove(ready)
                 else:
+                    if in_turn:
+                        active.append(active.pop(0))
                     yield payload
+                waiting_since = time.monotonic()
     finally:
         for process in processes:
             process.kill()

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from fluidc.graph.name_scopes import name_scope as name_scope
 from fluidc.graph.program import Program
 
 _main = Program()
@@ -19,23 +20,37 @@ def default_startup_program() -> Program:
     return _startup
 
 
+def switch_main_program(program: Program) -> Program:
+    """Make `program` the default main program, and return the one that was."""
+    global _main
+    previous, _main = _main, _checked(program, "program")
+    return previous
+
+
+def switch_startup_program(program: Program) -> Program:
+    """Make `program` the default startup program, and return the one that was."""
+    global _startup
+    previous, _startup = _startup, _checked(program, "program")
+    return previous
+
+
+def _checked(program: Program, argument: str) -> Program:
+    if not isinstance(program, Program):
+        raise TypeError(f"{argument} must be a Program, but is a {type(program).__name__}")
+    return program
+
+
 @contextlib.contextmanager
 def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
     """Make these the default programs inside the `with` block."""
     global _main, _startup
     startup_program = _startup if startup_program is None else startup_program
-    for argument, program in (("main_program", main_program), ("startup_program", startup_program)):
-        if not isinstance(program, Program):
-            raise TypeError(f"{argument} must be a Program, but is a {type(program).__name__}")
     previous = _main, _startup
-    _main, _startup = main_program, startup_program
+    _main, _startup = (
+        _checked(main_program, "main_program"),
+        _checked(startup_program, "startup_program"),
+    )
     try:
         yield
     finally:
         _main, _startup = previous
-
-
-@contextlib.contextmanager
-def name_scope(prefix: str | None = None) -> Iterator[None]:
-    """Group lines of a model for its reader. As in Fluid, no name or result depends on it."""
-    yield

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 from fluidc.errors import user_line
-from fluidc.graph import serialization, unique_name
+from fluidc.graph import name_scopes, serialization, unique_name
 from fluidc.graph.dependencies import needed_operators
 from fluidc.graph.dtypes import as_var_type
 from fluidc.graph.pickling import State, Versioned
@@ -16,6 +16,7 @@ from fluidc.graph.roles import Role as Role
 from fluidc.graph.variable import Parameter, Variable, normal_shape
 
 Arguments = Mapping[str, "Variable | str | Sequence[Variable | str] | None"]
+Initializer = Callable[[Variable, "Block"], object]
 
 # The step count that a program's learning-rate schedules share.
 SCHEDULE_COUNTER = "@LR_DECAY_COUNTER@"
@@ -60,6 +61,7 @@ class Operator(Versioned):
 
     # Whether its layer has already warned of what differs from Paddle. A loaded one has no layer.
     is_checked = False
+    name_scope = name_scopes.ROOT
 
     def __init__(
         self,
@@ -80,6 +82,8 @@ class Operator(Versioned):
         }
         self.role = block.program._role
         self.origin = user_line()
+        if (path := name_scopes.current_path()) != name_scopes.ROOT:
+            self.name_scope = path
 
     def input(self, name: str) -> list[str]:
         return list(self.inputs.get(name, ()))
@@ -116,14 +120,10 @@ class Operator(Versioned):
         return name in self.attrs
 
     def attr(self, name: str) -> Any:
-        return self.attrs[name]
+        return self.name_scope if name == "op_namescope" else self.attrs[name]
 
     def all_attrs(self) -> dict[str, Any]:
         return dict(self.attrs)
-
-    def _set_attr(self, name: str, value: Any) -> None:
-        self.attrs[name] = value
-        self.block.program.mark_changed()
 
     def __repr__(self) -> str:
         return format_call(self.type, self.inputs, self.output_arg_names, self.attrs)
@@ -184,25 +184,44 @@ class Block(Versioned):
     def all_parameters(self) -> list[Parameter]:
         return [v for v in self.vars.values() if isinstance(v, Parameter)]
 
-    def create_var(self, name: str | None = None, **declaration: Any) -> Variable:
-        """Declare a variable; declaring it again in the same way gives the same variable."""
+    def create_var(
+        self, name: str | None = None, initializer: Initializer | None = None, **declaration: Any
+    ) -> Variable:
+        """Declare a variable; declaring it again in the same way gives the same variable.
+
+        `initializer` appends to this block the operator that fills it.
+        """
         name = name or unique_name.generate("_generated_var")
         if name in self.vars:
-            return self._redeclared(name, declaration.get("shape"), declaration.get("dtype"))
-        self.vars[name] = Variable(self, name, **declaration)
-        self.program.mark_changed()
+            self._redeclared(name, declaration.get("shape"), declaration.get("dtype"))
+        else:
+            self.vars[name] = Variable(self, name, **declaration)
+            self.program.mark_changed()
+        if initializer is not None:
+            initializer(self.vars[name], self)
         return self.vars[name]
 
     def create_parameter(
-        self, name: str, shape: Sequence[int], dtype: Any, **options: Any
+        self,
+        name: str | None = None,
+        shape: Sequence[int] = (),
+        dtype: Any = None,
+        initializer: Initializer | None = None,
+        **options: Any,
     ) -> Parameter:
-        """Declare a parameter in the global block, or return the one that has this name."""
+        """Declare a parameter in the global block, or return the one that has this name.
+
+        For a new one, `initializer` appends to this block the operator that fills it.
+        """
+        name = name or unique_name.generate("_generated_var")
         block = self.program.global_block()
         known = block._redeclared(name, shape, dtype) if name in block.vars else None
         if isinstance(known, Parameter):
             return known
         block.vars[name] = parameter = Parameter(block, name, shape, dtype, **options)
         self.program.mark_changed()
+        if initializer is not None:
+            initializer(parameter, self)
         return parameter
 
     def _redeclared(self, name: str, shape: Any, dtype: Any) -> Variable:
@@ -230,13 +249,6 @@ class Block(Versioned):
         self.program.mark_changed()
         return op
 
-    # Fluid's names, which its users call.
-    _find_var_recursive, _var_recursive, _insert_op = find_visible, visible_var, insert_op
-
-    def _remove_op(self, index: int) -> None:
-        del self.ops[index]
-        self.program.mark_changed()
-
     def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
         head = f"block {self.idx}" + (f" (in {self.parent_idx})" if self.idx else "")
         lines = [f"var {v.to_string(with_details=with_details)}" for v in self.vars.values()]
@@ -255,13 +267,15 @@ class Program(Versioned):
     # Whether it is the startup program of a model, so that running it starts the random stream
     # afresh. A program from a file or an older pickle does not say.
     is_startup: bool | None = None
+    # The `random_seed` that a new program has.
+    first_seed: ClassVar[int] = 0
     # This and `_attached` belong to attachments.py.
     _caches: dict[object, Any] | None = None
 
     def __init__(self) -> None:
         self.blocks = [Block(self, 0, -1)]
         self.current_block_idx = 0
-        self._seed = 0
+        self._seed = self.first_seed
         self.is_startup = False
         self._role = Role.FORWARD
         self._attached: Mapping[str, Any] = {}

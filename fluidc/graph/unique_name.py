@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 __all__ = ["generate", "guard", "switch"]
 
@@ -25,6 +26,17 @@ class UniqueNameGenerator:
         return name
 
 
+class Numbering(NamedTuple):
+    """What `switch` returns: Fluid's pair, which also serves as the generator alone."""
+
+    generator: UniqueNameGenerator
+    # Only dygraph mode has one.
+    name_checker: None = None
+
+    def __call__(self, key: str) -> str:
+        return self.generator(key)
+
+
 _generator = UniqueNameGenerator()
 
 
@@ -37,15 +49,23 @@ def generate(key: str) -> str:
     return _generator(key)
 
 
-def switch(new_generator: UniqueNameGenerator | None = None) -> UniqueNameGenerator:
-    """Number names afresh, or with `new_generator`; return the generator that was in use."""
+def switch(
+    new_generator: UniqueNameGenerator | Numbering | None = None, new_para_name_checker: None = None
+) -> Numbering:
+    """Number names afresh, or with `new_generator`. The result, or its two halves, switch back."""
     global _generator
+    if new_para_name_checker is not None:
+        raise TypeError(f"new_para_name_checker must be None, but is {new_para_name_checker!r}")
+    if isinstance(new_generator, Numbering):
+        new_generator = new_generator.generator
     previous, _generator = _generator, new_generator or UniqueNameGenerator()
-    return previous
+    return Numbering(previous)
 
 
 @contextlib.contextmanager
-def guard(new_generator: UniqueNameGenerator | str | bytes | None = None) -> Iterator[None]:
+def guard(
+    new_generator: UniqueNameGenerator | Numbering | str | bytes | None = None,
+) -> Iterator[None]:
     """Number names afresh inside the `with` block; a string becomes their prefix."""
     if isinstance(new_generator, bytes):
         new_generator = new_generator.decode()

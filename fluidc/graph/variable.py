@@ -54,6 +54,8 @@ class Variable(Versioned):
     __array_ufunc__ = None
     # Whether this is the result of an `==` that a search, such as `x in list`, made.
     _is_from_search = False
+    # What limits the gradient that passes through it.
+    error_clip: Any = None
 
     def __init__(
         self,
@@ -67,6 +69,7 @@ class Variable(Versioned):
         stop_gradient: bool = False,
         is_data: bool = False,
         need_check_feed: bool = False,
+        error_clip: Any = None,
     ) -> None:
         self.block = block
         self.name = name
@@ -78,6 +81,8 @@ class Variable(Versioned):
         self.stop_gradient = stop_gradient
         self.is_data = is_data
         self.need_check_feed = need_check_feed
+        if error_clip is not None:
+            self.error_clip = error_clip
 
     @property
     def persistable(self) -> bool:
@@ -174,11 +179,18 @@ class Parameter(Variable):
         optimize_attr: dict[str, Any] | None = None,
         regularizer: Any = None,
         do_model_average: bool | None = None,
+        gradient_clip_attr: Any = None,
+        stop_gradient: bool = False,
+        persistable: bool = True,
+        **declaration: Any,
     ) -> None:
-        super().__init__(block, name, shape, dtype, persistable=True)
+        if not persistable:
+            raise ValueError(f"parameter '{name}' must be persistable")
+        super().__init__(block, name, shape, dtype, persistable=True, **declaration)
         if not self.shape or min(self.shape) < 0:
             raise ValueError(f"parameter '{name}' needs a fully known shape, but has {list(shape)}")
         self.set_training(trainable, optimize_attr, regularizer, do_model_average)
+        vars(self).update(gradient_clip_attr=gradient_clip_attr, stop_gradient=stop_gradient)
 
     def set_training(
         self,

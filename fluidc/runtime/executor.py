@@ -12,10 +12,11 @@ from fluidc.graph.variable import Variable
 from fluidc.ops.values import Lod, TensorArray
 from fluidc.runtime import explain, flags
 from fluidc.runtime.attached import LOADERS
+from fluidc.runtime.dataset_runs import FeedSource, FetchHandler, Reports, run_pass
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.plan import Plan
 from fluidc.runtime.pruning import pruned
-from fluidc.runtime.scalars import NumberArray
+from fluidc.runtime.scalars import with_number_rows
 from fluidc.runtime.scope import Scope, global_scope
 from fluidc.runtime.tensor import LoDTensor, LoDTensorArray
 
@@ -92,6 +93,34 @@ class Executor:
         if as_they_are and TensorArray not in map(type, values):
             return values
         return list(map(as_numpy if return_numpy else as_tensor, values, lods, plan.fetches))
+
+    def train_from_dataset(
+        self,
+        program: Program | WrappedProgram | None = None,
+        dataset: FeedSource | None = None,
+        scope: Scope | None = None,
+        thread: int = 0,
+        debug: bool = False,
+        fetch_list: Sequence[Variable | str] | None = None,
+        fetch_info: Sequence[str] | None = None,
+        print_period: int = 100,
+        fetch_handler: FetchHandler | None = None,
+    ) -> None:
+        """Run `program` on each batch of `dataset`, in order.
+
+        After every `print_period` batches, `fetch_list` is printed under the labels in
+        `fetch_info`. `thread` overrides how many files the dataset reads at a time. `debug` prints
+        how long the pass ran, and how long it waited for data.
+        """
+
+        def run(part: Program, feed: Any, names: list[str]) -> list[Any]:
+            return self.run(part, feed, names, scope=scope, return_numpy=False)
+
+        reports = Reports(fetch_list, fetch_info, print_period, fetch_handler)
+        run_pass(run, plain_program(program), dataset, thread, reports, debug)
+
+    # On one machine Fluid's two do the same: a program that has an optimizer trains in both.
+    infer_from_dataset = train_from_dataset
 
     def explain(
         self,
@@ -196,4 +225,4 @@ def as_numpy(value: Any, lod: Lod, name: str) -> Any:
             f"fetch '{name}' holds sequences (LoD), which a NumPy array cannot describe. Pass "
             "return_numpy=False, then use numpy.array(t) and t.recursive_sequence_lengths()"
         )
-    return value.view(NumberArray) if flags.options.number_arrays and value.size == 1 else value
+    return with_number_rows(value) if flags.options.number_arrays else value

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fluidc._kernels.weights import hold
-from fluidc.graph.dtypes import VarType, as_numpy_dtype, as_var_type
+from fluidc.graph.dtypes import as_numpy_dtype
 from fluidc.graph.pickling import PICKLE_VERSION, State, check_version
 from fluidc.ops.values import Array, Lod, lod_problem, offsets_of
 from fluidc.runtime.places import CPUPlace, check_place
@@ -74,15 +74,6 @@ class LoDTensor:
 
     def shape(self) -> list[int]:
         return [0] if self.array is None else list(self.array.shape)
-
-    def _dtype(self) -> VarType:
-        return as_var_type(self.array.dtype)
-
-    def _is_initialized(self) -> bool:
-        return self.array is not None
-
-    def _place(self) -> CPUPlace:
-        return CPUPlace()
 
     def lod(self) -> list[list[int]]:
         """The offsets at which sequences start, per level: `[[0, 2, 5]]`."""

@@ -8,7 +8,6 @@ import random
 import sys
 import warnings
 
-import numpy as np
 import pytest
 from random_steps import MOVES, RandomStep
 from support import Given, flags, fresh_state
@@ -40,7 +39,7 @@ def decoded(seed, dtype):
 
     def embed(
         ids, is_one_hot=choose([False, False, dtype == "float32"]), padding=choose([None, 1])
-    ):  # noqa: B008
+    ):
         if is_one_hot:
             return fluid.one_hot(ids, words)
         return fluid.embedding(

@@ -1,0 +1,104 @@
+"""The members of LoDTensor and Scope that Fluid hides and its users call."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fluidc.compat.members import members_of
+from fluidc.graph.dtypes import VarType, as_var_type
+from fluidc.ops.values import Array
+from fluidc.runtime.places import CPUPlace, check_place
+from fluidc.runtime.scope import Scope
+from fluidc.runtime.tensor import LoDTensor
+
+
+def _values(tensor: LoDTensor) -> Array:
+    if tensor.array is None:
+        raise ValueError("the tensor has no value yet: call set(), or run the startup program")
+    return tensor.array
+
+
+def _check_element(array: Array, offset: int, dtype: str) -> None:
+    if array.dtype != dtype:
+        raise TypeError(f"the element must be {dtype}, but the tensor is {array.dtype}")
+    if not 0 <= offset < array.size:
+        raise IndexError(f"the tensor has {array.size} elements, and none at {offset}")
+
+
+def _element(tensor: LoDTensor, offset: int, dtype: str) -> float:
+    _check_element(_values(tensor), offset, dtype)
+    return tensor.array.item(offset)
+
+
+def _set_element(tensor: LoDTensor, offset: int, value: float, dtype: str) -> None:
+    _check_element(_values(tensor), offset, dtype)
+    # A write in place would leave a parameter's packed copy stale.
+    array = np.array(tensor.array)
+    array.flat[offset] = value
+    tensor.adopt(array, tensor.offsets)
+
+
+def _allocate(tensor: LoDTensor, place: CPUPlace, dtype: str) -> None:
+    check_place(place)
+    if tensor.array is None or tensor.array.dtype != dtype:
+        tensor.adopt(np.zeros(tensor.shape(), dtype), tensor.offsets)
+
+
+@members_of(Scope)
+class ScopeMembers:
+    def drop_kids(self) -> None:
+        """Nothing is left to drop: a scope does not keep its children alive."""
+
+
+@members_of(LoDTensor)
+class TensorMembers:
+    _get_dims = LoDTensor.shape
+
+    def _dtype(self: Any) -> VarType:
+        return as_var_type(_values(self).dtype)
+
+    def _is_initialized(self: Any) -> bool:
+        return self.array is not None
+
+    def _place(self) -> CPUPlace:
+        return CPUPlace()
+
+    def _set_dims(self: Any, dims: Sequence[int]) -> None:
+        """Reshape the values. If their number differs, they become zeros."""
+        if min(dims, default=-1) < 0:
+            raise ValueError(f"dims must be known sizes, but are {list(dims)}")
+        if self.array is not None and self.array.size == math.prod(dims):
+            array = np.array(self.array).reshape(dims)
+        else:
+            array = np.zeros(dims, np.float32 if self.array is None else self.array.dtype)
+        self.adopt(array, self.offsets)
+
+    def _alloc_float(self: Any, place: CPUPlace) -> None:
+        _allocate(self, place, "float32")
+
+    def _alloc_double(self: Any, place: CPUPlace) -> None:
+        _allocate(self, place, "float64")
+
+    def _alloc_int(self: Any, place: CPUPlace) -> None:
+        _allocate(self, place, "int32")
+
+    def _get_float_element(self: Any, offset: int) -> float:
+        return _element(self, offset, "float32")
+
+    def _get_double_element(self: Any, offset: int) -> float:
+        return _element(self, offset, "float64")
+
+    def _set_float_element(self: Any, offset: int, value: float) -> None:
+        _set_element(self, offset, value, "float32")
+
+    def _set_double_element(self: Any, offset: int, value: float) -> None:
+        _set_element(self, offset, value, "float64")
+
+    def _clear(self: Any) -> None:
+        self.adopt(None, ())
+
+    def _copy(self: Any, place: CPUPlace) -> LoDTensor:
+        check_place(place)
+        return LoDTensor.wrapping(np.array(_values(self)), self.offsets)

@@ -12,7 +12,7 @@ from fluidc.layers.builder import check_variable, current_block, emit
 from fluidc.params.state import state_variable
 from fluidc.training.backward import append_backward
 from fluidc.training.clip import GradientClipBase, Pairs, check_clip, clip_gradients
-from fluidc.training.regularizer import WeightDecayRegularizer
+from fluidc.training.regularizer import WeightDecayRegularizer, regularized
 
 Names = Sequence[Variable | str]
 
@@ -120,12 +120,7 @@ class Optimizer:
         return self._rates.get(program or default_main_program())
 
     def _regularized(self, parameter: Variable, gradient: Variable) -> Variable:
-        regularizer = getattr(parameter, "regularizer", None) or self.regularization
-        if regularizer is None:
-            return gradient
-        if not isinstance(regularizer, WeightDecayRegularizer):
-            raise TypeError(f"a regularizer must be an L1Decay or L2Decay, not {regularizer!r}")
-        return regularizer._added_to(gradient, parameter)
+        return regularized(parameter, gradient, self.regularization)
 
     def _rate_for(self, parameter: Variable) -> Variable:
         if isinstance(self._learning_rate, Variable):

@@ -33,5 +33,15 @@ class L2DecayRegularizer(WeightDecayRegularizer):
     """Adds `regularization_coeff * parameter` to the gradient."""
 
 
+def regularized(parameter: Variable, gradient: Variable, default: object) -> Variable:
+    """`gradient` with the pull of the parameter's own regularizer, or else of `default`."""
+    regularizer = getattr(parameter, "regularizer", None) or default
+    if regularizer is None:
+        return gradient
+    if not isinstance(regularizer, WeightDecayRegularizer):
+        raise TypeError(f"a regularizer must be an L1Decay or L2Decay, not {regularizer!r}")
+    return regularizer._added_to(gradient, parameter)
+
+
 L1Decay = L1DecayRegularizer
 L2Decay = L2DecayRegularizer

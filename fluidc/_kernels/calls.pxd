@@ -4,7 +4,7 @@ from fluidc._kernels.loop cimport Buffer, Call, Chain
 
 
 cdef class Calls:
-    cdef object storage
+    cdef cnp.ndarray storage
     cdef Buffer *buffers
     cdef Call *calls
     cdef Chain *chains
@@ -14,8 +14,9 @@ cdef class Calls:
 
 
 cdef class CallList:
-    cdef list buffers, chains, constants
+    cdef list constants, patches
+    cdef cnp.ndarray patch_table
     cdef cnp.dtype dtype
-    cdef Calls latest
+    cdef Calls first, latest
 
     cdef Calls sized(self, list sizes)

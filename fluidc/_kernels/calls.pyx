@@ -3,7 +3,7 @@
 from libc.stddef cimport ptrdiff_t
 
 from fluidc._kernels.dispatch cimport row_kernel_index
-from fluidc._kernels.loop cimport CHUNK, GATHER, PRODUCT, SCATTER, STRIP, Operand
+from fluidc._kernels.loop cimport CHUNK, GATHER, PRODUCT, SCATTER, STRIP
 
 import numpy as np
 
@@ -29,11 +29,20 @@ cdef class Later:
         self.position = position
 
 
-cdef object known(object number, Calls tables, list sizes):
-    if type(number) is not Later:
-        return number
-    tables.sizes = sizes
-    return sizes[(<Later>number).position]
+# Where a size goes: a byte of the tables, and its position among the sizes.
+cdef struct Patch:
+    ptrdiff_t offset, position, is_real
+
+
+cdef put(CallList source, void *field, object number, bint is_real=False):
+    """Write a number into the first tables, or note where later ones get it."""
+    if type(number) is Later:
+        offset = <char *>field - <char *>cnp.PyArray_DATA(source.first.storage)
+        source.patches += [offset, (<Later>number).position, is_real]
+    elif is_real:
+        (<double *>field)[0] = number
+    else:
+        (<ptrdiff_t *>field)[0] = number
 
 
 cdef ptrdiff_t stride_of(int kind, ptrdiff_t width, bint is_dense, ptrdiff_t itemsize) noexcept:
@@ -63,7 +72,29 @@ cdef class CallList:
     """
 
     def __init__(self, list buffers, list chains, list constants, cnp.dtype dtype not None):
-        self.buffers, self.chains, self.constants, self.dtype = buffers, chains, constants, dtype
+        cdef Py_ssize_t i, count = 0
+        for _, _, calls in chains:
+            count += len(calls)
+        cdef Py_ssize_t size = (
+            len(buffers) * sizeof(Buffer) + len(chains) * sizeof(Chain) + count * sizeof(Call)
+        )
+        cdef Calls tables = laid_out(np.zeros(size, np.uint8), len(buffers), len(chains))
+        self.first, self.patches, self.constants, self.dtype = tables, [], constants, dtype
+        # Until the sizes are known, a stride says whether the rows are dense, and a strip has the
+        # elements that its chain touches.
+        for i, (kind, width, is_dense) in enumerate(buffers):
+            tables.buffers[i].kind, tables.buffers[i].stride = kind, is_dense
+            put(self, &tables.buffers[i].width, width)
+        count = 0
+        for i, (phase, touched, calls) in enumerate(chains):
+            tables.chains[i] = Chain(phase, 0, count, count + len(calls), 0)
+            put(self, &tables.chains[i].strip, touched)
+            for call in calls:
+                fill_call(self, &tables.calls[count], call)
+                count += 1
+        self.patch_table = np.array(self.patches, np.intp)
+        if Later not in map(type, constants):
+            tables.constants = constants_for(self, [])
 
     cdef Calls sized(self, list sizes):
         cdef Calls tables = self.latest
@@ -72,52 +103,62 @@ cdef class CallList:
         return tables
 
 
-cdef Calls new_tables(CallList source, list sizes):
+cdef Calls laid_out(cnp.ndarray storage, Py_ssize_t buffer_count, Py_ssize_t chain_count):
     cdef Calls tables = Calls.__new__(Calls)
-    cdef Py_ssize_t i, width, chunk_width = 0, count = 0, itemsize = source.dtype.itemsize
-    for _, _, calls in source.chains:
-        count += len(calls)
-    tables.buffer_count, tables.chain_count = len(source.buffers), len(source.chains)
-    cdef cnp.npy_intp size = (
-        tables.buffer_count * sizeof(Buffer) + tables.chain_count * sizeof(Chain)
-        + count * sizeof(Call)
-    )
-    tables.storage = cnp.PyArray_ZEROS(1, &size, cnp.NPY_UINT8, 0)
-    tables.buffers = <Buffer *>cnp.PyArray_DATA(tables.storage)
-    tables.chains = <Chain *>(tables.buffers + tables.buffer_count)
-    tables.calls = <Call *>(tables.chains + tables.chain_count)
-    for i, (kind, given_width, is_dense) in enumerate(source.buffers):
-        width = known(given_width, tables, sizes)
-        tables.buffers[i] = Buffer(kind, width, stride_of(kind, width, is_dense, itemsize), 0, 0)
-        if kind == CHUNK:
-            chunk_width += tables.buffers[i].stride
-    tables.chunk_rows = min(max(CHUNK_BYTES // (chunk_width * itemsize + 1), 48), 192)
-    count = 0
-    for i, (phase, touched, calls) in enumerate(source.chains):
-        tables.chains[i] = Chain(phase, 0, count, count + len(calls), 0)
-        for call in calls:
-            fill_call(&tables.calls[count], call, tables, sizes)
-            count += 1
-        choose_strip(tables, &tables.chains[i], known(touched, tables, sizes) * itemsize)
-    constants = [known(number, tables, sizes) for number in source.constants]
-    tables.constants = np.array(constants, np.float64).astype(source.dtype)
+    tables.storage, tables.buffer_count, tables.chain_count = storage, buffer_count, chain_count
+    tables.buffers = <Buffer *>cnp.PyArray_DATA(storage)
+    tables.chains = <Chain *>(tables.buffers + buffer_count)
+    tables.calls = <Call *>(tables.chains + chain_count)
     return tables
 
 
-cdef fill_call(Call *call, tuple given, Calls tables, list sizes):
+cdef fill_call(CallList source, Call *call, tuple given):
     cdef Py_ssize_t k
     name, call.is_pointwise, call.may_rest, grid, scalars, operands, call.weight = given
-    folds, mids, cols = grid
     call.kernel = special_calls[name] if name in special_calls else row_kernel_index(name)
-    call.folds, call.mids = known(folds, tables, sizes), known(mids, tables, sizes)
-    call.cols, call.operand_count = known(cols, tables, sizes), len(operands)
+    call.operand_count = len(operands)
+    put(source, &call.folds, grid[0])
+    put(source, &call.mids, grid[1])
+    put(source, &call.cols, grid[2])
     for k, scalar in enumerate(scalars):
-        call.scalars[k] = known(scalar, tables, sizes)
+        put(source, &call.scalars[k], scalar, True)
     for k, (buffer, offset, fold, mid, step) in enumerate(operands):
-        call.operands[k] = Operand(
-            buffer, known(offset, tables, sizes), known(fold, tables, sizes),
-            known(mid, tables, sizes), known(step, tables, sizes),
-        )
+        call.operands[k].buffer = buffer
+        put(source, &call.operands[k].offset, offset)
+        put(source, &call.operands[k].fold, fold)
+        put(source, &call.operands[k].mid, mid)
+        put(source, &call.operands[k].step, step)
+
+
+cdef cnp.ndarray constants_for(CallList source, list sizes):
+    numbers = [sizes[(<Later>n).position] if type(n) is Later else n for n in source.constants]
+    return np.array(numbers, np.float64).astype(source.dtype)
+
+
+cdef Calls new_tables(CallList source, list sizes):
+    cdef Calls first = source.first, tables = laid_out(
+        cnp.PyArray_NewCopy(first.storage, cnp.NPY_CORDER), first.buffer_count, first.chain_count
+    )
+    cdef Py_ssize_t i, chunk_width = 0, itemsize = source.dtype.itemsize
+    cdef Patch *patches = <Patch *>cnp.PyArray_DATA(source.patch_table)
+    cdef Buffer *buffer
+    cdef char *field
+    for i in range(len(source.patches) // 3):
+        field = <char *>tables.buffers + patches[i].offset
+        if patches[i].is_real:
+            (<double *>field)[0] = sizes[patches[i].position]
+        else:
+            (<ptrdiff_t *>field)[0] = sizes[patches[i].position]
+    for i in range(tables.buffer_count):
+        buffer = &tables.buffers[i]
+        buffer.stride = stride_of(buffer.kind, buffer.width, buffer.stride, itemsize)
+        chunk_width += buffer.stride if buffer.kind == CHUNK else 0
+    tables.chunk_rows = min(max(CHUNK_BYTES // (chunk_width * itemsize + 1), 48), 192)
+    for i in range(tables.chain_count):
+        choose_strip(tables, &tables.chains[i], tables.chains[i].strip * itemsize)
+    tables.constants = constants_for(source, sizes) if first.constants is None else first.constants
+    tables.sizes = sizes if source.patches or first.constants is None else None
+    return tables
 
 
 cdef void choose_strip(Calls tables, Chain *chain, ptrdiff_t row_bytes) noexcept:

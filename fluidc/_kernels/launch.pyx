@@ -103,8 +103,8 @@ cdef class Binding:
         self, CallList calls not None, list picks not None, set updated not None,
         list blocks not None, bint backward,
     ):
-        if len(picks) != len(calls.buffers):
-            raise ValueError(f"expected {len(calls.buffers)} buffers, but got {len(picks)}")
+        if len(picks) != calls.first.buffer_count:
+            raise ValueError(f"expected {calls.first.buffer_count} buffers, but got {len(picks)}")
         self.calls, self.picks, self.updated = calls, picks, updated
         # A string is hashed only once.
         self.blocks = [(position, part, repr(part)) for position, part in blocks]

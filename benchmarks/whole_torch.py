@@ -24,6 +24,8 @@ def model(build):
 
 
 def torch_step(s, threads, fuse=lambda function: function):
+    if s.model not in MODELS:
+        return None
     torch.set_num_threads(threads)
     modules, forward, batch, optimizer, norm = MODELS[s.model](s, fuse)
     batches = itertools.cycle([list(map(torch.as_tensor, batch(i))) for i in range(CYCLE)])

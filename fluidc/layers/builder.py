@@ -5,14 +5,14 @@ from typing import Any
 
 from fluidc.errors import user_line
 from fluidc.graph import unique_name
-from fluidc.graph.defaults import default_main_program, default_startup_program
+from fluidc.graph.defaults import default_main_program, default_startup_program, program_guard
 from fluidc.graph.dtypes import FLOATS, as_var_type
 from fluidc.graph.program import Block
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.ops import OPERATORS
 from fluidc.ops.registry import Spec, parameter_name
 from fluidc.params.initializer import ConstantInitializer, Initializer, XavierInitializer
-from fluidc.params.param_attr import ParamAttr
+from fluidc.params.param_attr import ParamAttr, WeightNormParamAttr
 
 Inputs = Mapping[str, Variable | Sequence[Variable] | None]
 
@@ -49,6 +49,38 @@ def temporary(key: str, **declaration: Any) -> Variable:
     return block.create_var(name, **declaration)
 
 
+def _declared(
+    name: str,
+    attr: ParamAttr,
+    shape: Sequence[int],
+    dtype: Any,
+    initializer: Initializer,
+    is_repeat: bool,
+) -> Parameter:
+    """A parameter of the main program, whose twin in the startup program is initialized once."""
+    options: dict[str, Any] = {
+        "trainable": attr.trainable,
+        "optimize_attr": {"learning_rate": attr.learning_rate},
+        "regularizer": attr.regularizer,
+        "do_model_average": attr.do_model_average,
+    }
+    parameter = current_block().create_parameter(name, shape, dtype, **options)
+    if not is_repeat:
+        parameter.set_training(**options)
+    startup = default_startup_program().global_block()
+    startup.program.is_startup = True
+    is_new = not startup.has_var(name)
+    twin = startup.create_parameter(name, shape, dtype, trainable=attr.trainable)
+    if is_new:
+        initializer(twin, startup)
+    return parameter
+
+
+def shared_name(weight: Variable) -> str:
+    """The name that a ParamAttr needs to get this result of `Layer.parameter` again."""
+    return weight.name if isinstance(weight, Parameter) else weight.name.rpartition(".tmp_")[0]
+
+
 class Layer:
     """One call of a layer. Its name, such as `fc_0`, prefixes its parameters and results."""
 
@@ -80,7 +112,7 @@ class Layer:
         is_bias: bool = False,
         default_initializer: Initializer | None = None,
         is_repeat: bool = False,
-    ) -> Parameter:
+    ) -> Variable:
         """The parameter that `attr` describes; a name used before gives the same parameter.
 
         As in Fluid, the first `attr` initializes it and the last decides how it trains. A cell's
@@ -91,24 +123,43 @@ class Layer:
             argument = "bias_attr" if is_bias else "param_attr"
             raise ValueError(f"{self.kind}: {argument} must describe one parameter, but is {attr}")
         name = attr.name or unique_name.generate(f"{self.name}.{'b' if is_bias else 'w'}")
-        options: dict[str, Any] = {
-            "trainable": attr.trainable,
-            "optimize_attr": {"learning_rate": attr.learning_rate},
-            "regularizer": attr.regularizer,
-            "do_model_average": attr.do_model_average,
-        }
-        parameter = current_block().create_parameter(name, shape, dtype, **options)
-        if not is_repeat:
-            parameter.set_training(**options)
-        startup = default_startup_program().global_block()
-        startup.program.is_startup = True
-        is_new = not startup.has_var(name)
-        twin = startup.create_parameter(name, shape, dtype, trainable=attr.trainable)
+        is_weight = not is_bias and as_var_type(dtype) in FLOATS
+        usual = XavierInitializer() if is_weight else ConstantInitializer()
+        initializer = attr.initializer or default_initializer or usual
+        if not isinstance(attr, WeightNormParamAttr):
+            return _declared(name, attr, shape, dtype, initializer, is_repeat)
+        return self._normalized_weight(name, attr, shape, dtype, initializer, is_repeat)
+
+    def _normalized_weight(
+        self,
+        name: str,
+        attr: WeightNormParamAttr,
+        shape: Sequence[int],
+        dtype: Any,
+        initializer: Initializer,
+        is_repeat: bool,
+    ) -> Variable:
+        if attr.dim is not None and not -len(shape) <= attr.dim < len(shape):
+            raise ValueError(f"{self.kind}: '{name}' is {list(shape)}, and has no dim {attr.dim}")
+        kept = None if attr.dim is None else attr.dim % len(shape)
+        axes = [axis for axis in range(len(shape)) if axis != kept]
+        sizes = [size if axis == kept else 1 for axis, size in enumerate(shape)]
+        layer, startup = Layer("weight_norm", name), default_startup_program()
+        is_new = not startup.global_block().has_var(f"{name}_g")
+        length = _declared(f"{name}_g", attr, sizes, dtype, ConstantInitializer(), is_repeat)
+        direction = _declared(f"{name}_v", attr, shape, dtype, initializer, is_repeat)
         if is_new:
-            is_weight = not is_bias and as_var_type(dtype) in FLOATS
-            usual = XavierInitializer() if is_weight else ConstantInitializer()
-            (attr.initializer or default_initializer or usual)(twin, startup)
-        return parameter
+            with program_guard(startup):
+                first_length, first = map(startup.global_block().var, (length.name, direction.name))
+                layer.op("assign", {"X": layer._norm(first, axes)}, outputs={"Out": first_length})
+        factor = layer.op("elementwise_div", {"X": length, "Y": layer._norm(direction, axes)})
+        return layer.op("elementwise_mul", {"X": direction, "Y": factor})
+
+    def _norm(self, x: Variable, axes: list[int]) -> Variable:
+        squares = self.op("square", {"X": x})
+        if axes:
+            squares = self.op("reduce_sum", {"X": squares}, {"dim": axes, "keep_dim": True})
+        return self.op("sqrt", {"X": squares})
 
     def op(
         self,

@@ -11,7 +11,7 @@ from fluidc.graph.dtypes import VarType, as_var_type
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.layers import utils
 from fluidc.layers.activations import sigmoid, tanh
-from fluidc.layers.builder import Layer, check_variable
+from fluidc.layers.builder import Layer, check_variable, shared_name
 from fluidc.layers.creation import fill_constant_batch_size_like
 from fluidc.layers.dense import matmul
 from fluidc.layers.shaping import concat, split
@@ -162,7 +162,7 @@ class _Unit:
         self._hidden_size, self._dtype = int(hidden_size), dtype
         self._param_attr, self._bias_attr = param_attr, bias_attr
         self._gate, self._activation = gate_activation or sigmoid, activation or tanh
-        self._parameters: dict[str, Parameter] = {}
+        self._parameters: dict[str, Variable] = {}
 
     def full_name(self) -> str:
         return self._name
@@ -191,7 +191,7 @@ class _Unit:
                 known = self._parameters.get(role + suffix)
                 if known is not None:
                     # Declaring it again checks its shape, and brings it into a later program.
-                    own.name = known.name
+                    own.name = shared_name(known)
                 self._parameters[role + suffix] = layer.parameter(
                     own, shape, self._dtype, is_bias=role == "bias", is_repeat=known is not None
                 )

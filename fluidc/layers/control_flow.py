@@ -86,7 +86,8 @@ def while_loop(
     old = [check_variable(v, "loop_vars", "while_loop") for v in utils.flatten(loop_vars)]
     running = assign(_check_condition(cond(*loop_vars), "the result of cond", "while_loop"))
     with While(running, is_test, name).block():
-        result = body(*loop_vars)
+        # The body may assign into the lists and dicts that it gets, so it gets copies of them.
+        result = body(*utils.map_structure(lambda variable: variable, loop_vars))
         result = result if isinstance(result, list | tuple) else [result]
         if utils.outline(result) != utils.outline(loop_vars):
             raise ValueError(

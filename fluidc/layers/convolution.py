@@ -10,7 +10,7 @@ from fluidc.layers.integers import integer, integer_list
 from fluidc.ops.nn.sliding import channels_first
 from fluidc.params.initializer import NormalInitializer
 
-__all__ = ["conv1d", "conv2d", "pool2d"]
+__all__ = ["adaptive_pool2d", "conv1d", "conv2d", "conv2d_transpose", "im2sequence", "pool2d"]
 
 Pair = int | Sequence[int]
 
@@ -42,10 +42,14 @@ def _convolved(
     layer: Layer, image: Variable, filters: Variable, attrs: dict[str, Any], bias_attr: Any
 ) -> Variable:
     out = layer.op("conv2d", {"Input": image, "Filter": filters}, attrs)
-    if bias_attr is False:
+    return _with_bias(layer, out, filters.shape[0], attrs["data_format"], bias_attr)
+
+
+def _with_bias(layer: Layer, out: Variable, channels: int, data_format: str, attr: Any) -> Variable:
+    if attr is False:
         return out
-    bias = layer.parameter(bias_attr, filters.shape[:1], image.dtype, is_bias=True)
-    axis = 3 if attrs["data_format"] == "NHWC" else 1
+    bias = layer.parameter(attr, [channels], out.dtype, is_bias=True)
+    axis = 3 if data_format == "NHWC" else 1
     return layer.op("elementwise_add", {"X": out, "Y": bias}, {"axis": axis})
 
 
@@ -205,3 +209,114 @@ def pool2d(
         **_padding_attrs(layer, pool_padding, data_format),
     }
     return layer.op("pool2d", {"X": input}, attrs)
+
+
+def adaptive_pool2d(
+    input: Variable,
+    pool_size: Pair,
+    pool_type: str = "max",
+    require_index: bool = False,
+    name: str | None = None,
+) -> Variable | tuple[Variable, Variable]:
+    """The `max` or `avg` of `[N, C, H, W]` in bins, which gives `[N, C, *pool_size]`.
+
+    Bin i of n spans `floor(i * H / n)` to `ceil((i + 1) * H / n)`. `require_index` adds where each
+    maximum was, as `row * W + column`.
+    """
+    if pool_type not in ("max", "avg") or (require_index and pool_type == "avg"):
+        raise ValueError(
+            "adaptive_pool2d: pool_type must be max, or avg without require_index, "
+            f"but is {pool_type!r}"
+        )
+    layer = Layer("pool2d" if pool_type == "avg" else "max_pool2d_with_index", name)
+    sizes = _pair(layer, "pool_size", pool_size)
+    attrs = {"pooling_type": pool_type, "ksize": sizes, "adaptive": True}
+    results = layer.op(layer.kind, {"X": input}, attrs)
+    return results if pool_type == "avg" or require_index else results[0]
+
+
+def _filling_window(image: Sequence[int], attrs: dict[str, Any]) -> list[int]:
+    """The filter size with which `conv2d_transpose` gives its `output_size`."""
+    if len(attrs["output_size"]) != 2 or -1 in image or min(attrs["dilations"]) < 1:
+        raise ValueError("conv2d_transpose: give filter_size, or output_size and a known H and W")
+    paddings = attrs["paddings"]
+    margins = [sum(paddings[:2]), sum(paddings[2:])] if paddings[2:] else [2 * p for p in paddings]
+    return [
+        (size - (length - 1) * stride + margin - 1) // dilation + 1
+        for size, length, stride, margin, dilation in zip(
+            attrs["output_size"], image, attrs["strides"], margins, attrs["dilations"], strict=True
+        )
+    ]
+
+
+def conv2d_transpose(
+    input: Variable,
+    num_filters: int,
+    output_size: Pair | None = None,
+    filter_size: Pair | None = None,
+    padding: Any = 0,
+    stride: Pair = 1,
+    dilation: Pair = 1,
+    groups: int | None = None,
+    param_attr: Any = None,
+    bias_attr: Any = None,
+    use_cudnn: bool = True,
+    act: str | None = None,
+    name: str | None = None,
+    data_format: str = "NCHW",
+) -> Variable:
+    """The transpose of `conv2d` by a filter `[C, num_filters / groups, h, w]`; a bias; `act`.
+
+    H becomes `(H - 1) * stride - padding + dilation * (filter_size - 1) + 1`, or an `output_size`
+    up to `stride - 1` larger. Without `filter_size`, that follows from `output_size`.
+    """
+    kind = "conv2d_transpose"
+    _, channels, *image = channels_first(check_variable(input, "input", kind).shape, data_format)
+    count = integer(num_filters, "num_filters", kind)
+    groups = 1 if groups is None else integer(groups, "groups", kind)
+    # Fluid names the parameters of this case differently.
+    is_depthwise = channels == groups == count and not use_cudnn
+    layer = Layer(f"depthwise_{kind}" if is_depthwise else kind, name)
+    attrs = {
+        "output_size": [] if output_size is None else _pair(layer, "output_size", output_size),
+        "strides": _pair(layer, "stride", stride),
+        "dilations": _pair(layer, "dilation", dilation),
+        "groups": groups,
+        **_padding_attrs(layer, padding, data_format),
+    }
+    if filter_size is None:
+        filter_size = _filling_window(image, attrs)
+    window = _pair(layer, "filter_size", filter_size)
+    if min(channels, groups, count, *window) < 1 or count % groups:
+        raise ValueError(
+            f"{kind}: the channels of {input} and filter_size must be positive and num_filters a "
+            f"multiple of groups, but they are {channels}, {window}, {count} and {groups}"
+        )
+    filters = layer.parameter(param_attr, [channels, count // groups, *window], input.dtype)
+    out = layer.op(kind, {"Input": input, "Filter": filters}, attrs)
+    return layer.activation(_with_bias(layer, out, count, data_format, bias_attr), act)
+
+
+def im2sequence(
+    input: Variable,
+    filter_size: Pair = 1,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    input_image_size: Variable | None = None,
+    out_stride: Pair = 1,
+    name: str | None = None,
+) -> Variable:
+    """Each image of `[N, C, H, W]` as a sequence of windows, row by row: `[windows, C * h * w]`.
+
+    `padding` is one size, one per axis, or `[top, left, bottom, right]`. In a batch of two or more,
+    `ceil(input_image_size / out_stride)`, `[N, 2]`, is how much of each image is read.
+    """
+    layer = Layer("im2sequence", name)
+    margins = _pair(layer, "padding", padding)
+    attrs = {
+        "kernels": _pair(layer, "filter_size", filter_size),
+        "strides": _pair(layer, "stride", stride),
+        "paddings": margins * 2 if len(margins) == 2 else margins,
+        "out_stride": _pair(layer, "out_stride", out_stride),
+    }
+    return layer.op("im2sequence", {"X": input, "Y": input_image_size}, attrs)

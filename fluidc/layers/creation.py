@@ -8,7 +8,7 @@ import numpy as np
 from fluidc.errors import UnsupportedError
 from fluidc.graph.defaults import default_main_program, default_startup_program
 from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
-from fluidc.graph.variable import Parameter, Variable, normal_shape
+from fluidc.graph.variable import Variable, normal_shape
 from fluidc.layers.builder import Inputs, Layer, check_variable, current_block, emit
 from fluidc.layers.integers import Integers, attribute_and_inputs
 from fluidc.params.initializer import ConstantInitializer, Initializer
@@ -96,7 +96,7 @@ def create_parameter(
     attr: Any = None,
     is_bias: bool = False,
     default_initializer: Initializer | None = None,
-) -> Parameter:
+) -> Variable:
     """A trainable tensor. Without `attr` it is called `name`."""
     attr = ParamAttr(name=name) if attr is None else attr
     layer = Layer("create_parameter", name)

@@ -13,6 +13,28 @@ from fluidc.ops.nn.lookups import NO_PADDING
 __all__ = ["add_position_encoding", "embedding", "one_hot"]
 
 
+def table_and_attributes(
+    layer: Layer,
+    size: Sequence[int],
+    is_sparse: bool,
+    padding_idx: int | None,
+    param_attr: Any,
+    dtype: Any,
+) -> tuple[Variable, dict[str, Any]]:
+    """An embedding's parameter, and the attributes of the operator that reads it."""
+    size = integer_list(size, "size", layer.kind)
+    if len(size) != 2 or min(size) < 1:
+        raise ValueError(f"{layer.kind}: size must be [rows, width], but is {size}")
+    padding = NO_PADDING
+    if padding_idx is not None:
+        padding = integer(padding_idx, "padding_idx", layer.kind)
+        if padding < -size[0]:
+            raise ValueError(f"{layer.kind}: padding_idx {padding} is outside {size[0]} rows")
+        padding += size[0] if padding < 0 else 0
+    table = layer.parameter(param_attr, size, dtype)
+    return table, {"is_sparse": bool(is_sparse), "padding_idx": padding}
+
+
 def _look_up(
     type: str,
     ids: Variable,
@@ -23,20 +45,11 @@ def _look_up(
     param_attr: Any,
     dtype: Any,
 ) -> Variable:
-    layer, size = Layer("embedding"), integer_list(size, "size", "embedding")
+    layer = Layer("embedding")
     check_variable(ids, "input", "embedding")
     if is_distributed:
         raise UnsupportedError("embedding: is_distributed=True needs a parameter server")
-    if len(size) != 2 or min(size) < 1:
-        raise ValueError(f"embedding: size must be [rows, width], but is {size}")
-    padding = NO_PADDING
-    if padding_idx is not None:
-        padding = integer(padding_idx, "padding_idx", "embedding")
-        if padding < -size[0]:
-            raise ValueError(f"embedding: padding_idx {padding} is outside {size[0]} rows")
-        padding += size[0] if padding < 0 else 0
-    table = layer.parameter(param_attr, size, dtype)
-    attrs = {"is_sparse": bool(is_sparse), "padding_idx": padding}
+    table, attrs = table_and_attributes(layer, size, is_sparse, padding_idx, param_attr, dtype)
     return layer.op(type, {"Ids": ids, "W": table}, attrs)
 
 

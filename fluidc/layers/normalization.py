@@ -7,10 +7,18 @@ from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable
 from fluidc.layers.integers import integer
 from fluidc.ops.nn.normalization import channel_axis
-from fluidc.params.initializer import ConstantInitializer
+from fluidc.params.initializer import ConstantInitializer, NormalInitializer
 from fluidc.params.param_attr import ParamAttr
 
-__all__ = ["batch_norm", "dropout", "group_norm", "l2_normalize", "layer_norm"]
+__all__ = [
+    "batch_norm",
+    "dropout",
+    "group_norm",
+    "instance_norm",
+    "l2_normalize",
+    "layer_norm",
+    "spectral_norm",
+]
 
 
 def dropout(
@@ -169,3 +177,41 @@ def l2_normalize(
     return Layer("l2_normalize", name).op(
         "norm", {"X": x}, {"axis": axis, "epsilon": float(epsilon)}
     )
+
+
+def instance_norm(
+    input: Variable,
+    epsilon: float = 1e-5,
+    param_attr: Any = None,
+    bias_attr: Any = None,
+    name: str | None = None,
+) -> Variable:
+    """`g * (x - mean) / sqrt(variance + epsilon) + b` for each channel of each sample."""
+    layer = Layer("instance_norm", name)
+    factors = _scale_and_bias(layer, input, _channels(layer, input, "NCHW"), param_attr, bias_attr)
+    return layer.op("instance_norm", {"X": input, **factors}, {"epsilon": float(epsilon)})
+
+
+def spectral_norm(
+    weight: Variable,
+    dim: int = 0,
+    power_iters: int = 1,
+    eps: float = 1e-12,
+    name: str | None = None,
+) -> Variable:
+    """`weight` over its largest singular value, as a matrix with a row for each entry of `dim`.
+
+    That value comes from `power_iters` steps of the power method. As in Fluid, each run starts
+    them from the same two random vectors.
+    """
+    layer = Layer("spectral_norm", name)
+    shape = check_variable(weight, "weight", "spectral_norm").shape
+    axis = integer(dim, "dim", "spectral_norm")
+    if not 0 <= axis < len(shape) or min(shape) < 1:
+        raise ValueError(f"spectral_norm: weight needs known sizes and an axis {dim}, not {weight}")
+    inputs = {"Weight": weight}
+    for slot, size in ("U", shape[axis]), ("V", math.prod(shape) // shape[axis]):
+        inputs[slot] = layer.parameter(None, [size], weight.dtype, False, NormalInitializer())
+        inputs[slot].stop_gradient = True
+    steps = integer(power_iters, "power_iters", "spectral_norm")
+    return layer.op("spectral_norm", inputs, {"dim": axis, "power_iters": steps, "eps": float(eps)})

@@ -17,6 +17,7 @@ from fluidc.ops.math import (
     activations,
     along_axes,
     elementwise,
+    matrices,
     products,
     reductions,
     scaling,
@@ -24,6 +25,8 @@ from fluidc.ops.math import (
     similarity,
 )
 from fluidc.ops.nn import (
+    adaptive_pooling,
+    clicks,
     convolution,
     cross_entropy,
     dropout,
@@ -32,18 +35,24 @@ from fluidc.ops.nn import (
     losses,
     normalization,
     pooling,
+    rescaling,
     sampled_losses,
+    task_losses,
+    unfolding,
     vocabulary,
 )
 from fluidc.ops.optim import averages, collectives, gradient_edits, schedules, updates
 from fluidc.ops.registry import OPERATORS
 from fluidc.ops.sequence import (
+    cudnn_lstm,
     decoding,
     lod_beam_search,
     lod_recurrent,
+    matching,
     nesting,
     ragged,
     rank_tables,
+    routing,
     sequence_filters,
     sequence_ids,
     sequence_layout,
@@ -52,10 +61,12 @@ from fluidc.ops.sequence import (
 )
 from fluidc.ops.tensor import (
     constants,
+    hashing,
     indexing,
     joining,
     random_tensors,
     rearranging,
+    regions,
     shaping,
     slicing,
 )

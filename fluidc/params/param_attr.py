@@ -4,7 +4,7 @@ from typing import Any
 
 from fluidc.params.initializer import Initializer
 
-__all__ = ["ParamAttr"]
+__all__ = ["ParamAttr", "WeightNormParamAttr"]
 
 
 class Regularizer:
@@ -58,3 +58,26 @@ class ParamAttr:
 
     # Fluid's name, which users' own layers call.
     _to_attr = to_attr
+
+
+class WeightNormParamAttr(ParamAttr):
+    """Makes a weight `g * v / |v|` from the parameters `<name>_g` and `<name>_v`.
+
+    Each slice along `dim` has a length of its own; without `dim`, the whole weight has one. The
+    initializer sets v, and g begins as `|v|`.
+    """
+
+    def __init__(
+        self,
+        dim: int | None = None,
+        name: str | None = None,
+        initializer: Initializer | None = None,
+        learning_rate: float = 1.0,
+        regularizer: Regularizer | None = None,
+        trainable: bool = True,
+        do_model_average: bool = False,
+    ) -> None:
+        super().__init__(name, initializer, learning_rate, regularizer, trainable, do_model_average)
+        if dim is not None and not hasattr(dim, "__index__"):
+            raise TypeError(f"dim must be an integer or None, but is {dim!r}")
+        self.dim = dim

@@ -10,6 +10,8 @@ from fluidc.ir.graph import Graph, Node, Value
 from fluidc.ops import OPERATORS
 from fluidc.ops.registry import parameter_name, parameters_of
 
+Step = Callable[..., list[Value]]
+
 
 class Builder:
     """The `build` that a composite operator's function is given."""
@@ -31,20 +33,46 @@ class Builder:
             slot: [Value(name, s.shape, s.dtype, s.lod_level or 0, s.type) for s in specs]
             for slot, specs in definition.infer_outputs(inputs, attrs).items()
         }
-        self.nodes.append(self.origin.derived(type, inputs, outputs, **attrs))
+        node = self.origin.derived(type, inputs, outputs, **attrs)
+        if definition.is_random:
+            # Each draws its own numbers, in a range that lowering leaves free.
+            node.stream = (self.origin.stream + 1 << 34) + len(self.nodes)
+        self.nodes.append(node)
         results = [outputs[s.name] if s.many else outputs[s.name][0] for s in definition.outputs]
         return results[0] if len(results) == 1 else tuple(results)
 
     def scan(
         self,
-        step: Callable[..., list[Value]],
+        step: Step,
         sequences: Value,
         states: Sequence[Value],
         reverse: bool,
     ) -> list[Value]:
         """Each state after each `step(build, x, *states)` along the innermost LoD level."""
+        node = self._loop(step, sequences, sequences, states, "sequences", reverse)
+        return node.outputs["Outputs"]
+
+    def time_major_scan(
+        self, step: Step, steps: Value, states: Sequence[Value], reverse: bool
+    ) -> tuple[list[Value], list[Value]]:
+        """As `scan` along the first axis; and the last states."""
+        one_step = Value(steps.name, steps.shape[1:], steps.dtype)
+        node = self._loop(step, steps, one_step, states, "time_major", reverse)
+        for stacked in node.outputs["Outputs"]:
+            stacked.shape = (steps.shape[0], *stacked.shape)
+        return node.outputs["Outputs"], node.outputs["FinalStates"]
+
+    def _loop(
+        self,
+        step: Step,
+        sequences: Value,
+        one_step: Value,
+        states: Sequence[Value],
+        layout: str,
+        reverse: bool,
+    ) -> Node:
         inner = Builder(self.origin)
-        params = [value.renamed(f"{self.origin.type}.step") for value in (sequences, *states)]
+        params = [value.renamed(f"{self.origin.type}.step") for value in (one_step, *states)]
         new_states = step(inner, *params)
         body = Graph(params, inner.nodes, new_states * 2)
         inputs = {"Inputs": [sequences], "InitialStates": list(states)}
@@ -53,11 +81,11 @@ class Builder:
             "FinalStates": [value.renamed(value.name) for value in new_states],
         }
         node = self.origin.derived(
-            "scan", inputs, outputs, layout="sequences", level=-1, reverse=reverse
+            "scan", inputs, outputs, layout=layout, level=-1, reverse=reverse
         )
         node.body = body
         self.nodes.append(node)
-        return outputs["Outputs"]
+        return node
 
 
 def expand_composites(root: Graph) -> None:
@@ -71,7 +99,11 @@ def _expanded(node: Node) -> list[Node]:
     if not node.op.composite:
         return [node]
     build = Builder(node)
-    given = {parameter_name(slot): values[0] for slot, values in node.inputs.items()}
+    lists = {slot.name for slot in node.op.inputs if slot.many}
+    given = {
+        parameter_name(slot): values if slot in lists else values[0]
+        for slot, values in node.inputs.items()
+    }
     names = parameters_of(node.op.compute)[0][1:]
     try:
         node.op.infer_outputs(node.inputs, node.attrs)

@@ -50,6 +50,24 @@ def _value_for(variable: Variable) -> Value:
     return Value(variable.name, variable.shape, variable.dtype, variable.lod_level, variable.type)
 
 
+def _is_adaptive_average(op: Operator) -> bool:
+    """Fluid spells it as a `pool2d`, though it has no window that slides."""
+    if op.type != "pool2d" or not op.attrs.get("adaptive") or op.attrs.get("global_pooling"):
+        return False
+    return op.attrs.get("pooling_type") == "avg" and op.attrs.get("data_format") != "NHWC"
+
+
+def _error_clips(program: Program) -> dict[str, tuple[float, float]]:
+    """The bounds that requests for gradients set on those of intermediate results."""
+    requests = [op.attrs for block in program.blocks for op in block.ops if op.type == "backward"]
+    return {
+        name: (low, high)
+        for attrs in requests
+        if "clipped" in attrs
+        for name, low, high in zip(attrs["clipped"], attrs["lows"], attrs["highs"], strict=True)
+    }
+
+
 class _BlockLowering:
     """Turns one block's operators into nodes, tracking the latest value of each name."""
 
@@ -61,6 +79,8 @@ class _BlockLowering:
         self.written: list[str] = []
         self.streams: itertools.count[int] = parent.streams if parent else itertools.count()
         self.drawn_shapes: Counter[tuple[int, ...]] = parent.drawn_shapes if parent else Counter()
+        self.error_clips: dict[str, tuple[float, float]]
+        self.error_clips = parent.error_clips if parent else _error_clips(block.program)
 
     def read(self, name: str, may_be_unset: bool = False) -> Value:
         if name in self.latest:
@@ -115,13 +135,23 @@ class _BlockLowering:
         node.label, node.origin, node.role = op.attrs.get("layer", op.type), op.origin, op.role
         node.update_captures()
         self.graph.nodes.append(node)
+        if self.error_clips:
+            self._clip_errors(node)
+
+    def _clip_errors(self, writer: Node) -> None:
+        for value in writer.writes:
+            if value.name in self.error_clips:
+                low, high = self.error_clips[value.name]
+                slots = {"X": [value]}, {"Out": [self.bind(value.name)]}
+                self.graph.nodes.append(writer.derived("error_clip", *slots, min=low, max=high))
 
     def _plain(self, op: Operator) -> Node:
-        definition = OPERATORS[op.type]
+        definition = OPERATORS["adaptive_average" if _is_adaptive_average(op) else op.type]
         inputs = {
             slot: self.read_all(names, may_be_unset=op.type == "select_input")
             for slot, names in op.inputs.items()
-            if names
+            # cuDNN's handles never have a value here.
+            if names and (op.type, slot) != ("cudnn_lstm", "Cache")
         }
         if extra := set(inputs) - {slot.name for slot in definition.inputs}:
             raise ValueError(f"the input {', '.join(sorted(extra))} is not supported")
@@ -223,10 +253,15 @@ class _BlockLowering:
         return self._loop(body, condition, carried, once=False)
 
     def _conditional_block(self, op: Operator) -> Node:
-        if not op.attrs.get("is_scalar_condition"):
-            raise ValueError("only a scalar condition is supported")
         carried = self._written_by(op)
-        return self._loop(self._body(op, [], carried), op.inputs["Cond"], carried, once=True)
+        node = self._loop(self._body(op, [], carried), op.inputs["Cond"], carried, once=True)
+        if not op.attrs.get("is_scalar_condition"):
+            # A side of Paddle's IfElse: its condition is a mask, and it runs whatever that holds.
+            always = Value("always", (1,), VarType.BOOL)
+            attrs = {"shape": [1], "dtype": int(VarType.BOOL), "value": 1.0}
+            self.graph.nodes.append(node.derived("fill_constant", {}, {"Out": [always]}, **attrs))
+            node.inputs["Condition"] = [always]
+        return node
 
     def _recurrent(self, op: Operator) -> Node:
         """Paddle's time-major loop, whose block declares the outer names again."""

@@ -9,6 +9,7 @@ from fluidc.graph.dtypes import FLOATS, VarType
 from fluidc.graph.program import Block, Operator, Program, Role, name_of
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.ops import OPERATORS
+from fluidc.training.clip import ErrorClipByValue, error_clip_callback
 
 __all__ = ["append_backward", "gradients"]
 
@@ -17,7 +18,7 @@ def append_backward(
     loss: Variable,
     parameter_list: Sequence[Variable | str] | None = None,
     no_grad_set: Iterable[Variable | str] | None = None,
-    callbacks: None = None,
+    callbacks: Sequence[Any] | None = None,
     checkpoints: Sequence[Variable] | None = None,
 ) -> list[tuple[Variable, Variable]]:
     """Add the gradient of `loss`; return `(parameter, gradient)` for each one that it depends on.
@@ -27,8 +28,8 @@ def append_backward(
     """
     if not isinstance(loss, Variable):
         raise TypeError(f"loss must be a Variable, but is a {type(loss).__name__}")
-    if callbacks:
-        raise UnsupportedError("append_backward does not take callbacks")
+    if any(callback is not error_clip_callback for callback in callbacks or ()):
+        raise UnsupportedError("append_backward does not take callbacks, but error_clip_callback")
     program = loss.block.program
     if parameter_list is None:
         parameters: list[Variable] = [p for p in program.all_parameters() if p.trainable]
@@ -36,7 +37,7 @@ def append_backward(
         parameters = [loss.block.visible_var(name_of(p)) for p in parameter_list]
     else:
         raise TypeError(f"parameter_list must be a list, but is a {type(parameter_list).__name__}")
-    found = _request([loss], [None], no_grad_set, overwrite=True)
+    found = _request([loss], [None], no_grad_set, overwrite=True, clips_errors=bool(callbacks))
     return [(p, found[p.name]) for p in parameters if p.name in found]
 
 
@@ -71,6 +72,7 @@ def _request(
     seeds: Sequence[Variable | None],
     no_grad_set: Iterable[Variable | str] | None,
     overwrite: bool,
+    clips_errors: bool = False,
 ) -> dict[str, Variable]:
     program = targets[0].block.program
     block = program.current_block()
@@ -88,7 +90,7 @@ def _request(
         is_sparse = isinstance(source, Parameter) and source.name in sparse
         gradient.type = VarType.SELECTED_ROWS if is_sparse else VarType.LOD_TENSOR
     with program.in_role(Role.BACKWARD):
-        block.append_op(
+        request = block.append_op(
             "backward",
             {"Targets": targets, "Seeds": [s for s in seeds if s is not None], "Sources": reached},
             {"Gradients": list(found.values())},
@@ -97,7 +99,30 @@ def _request(
                 "seeded": [i for i, s in enumerate(seeds) if s is not None],
             },
         )
+        if clips_errors:
+            _clip_errors(request, found)
     return found
+
+
+def _clip_errors(request: Operator, gradients: dict[str, Variable]) -> None:
+    """Apply each variable's `error_clip`: after the request, unless the gradient goes further."""
+    on_the_way: dict[str, ErrorClipByValue] = {}
+    for variable in request.block.program.list_vars():
+        if (clip := getattr(variable, "error_clip", None)) is None:
+            continue
+        if not isinstance(clip, ErrorClipByValue):
+            raise TypeError(
+                f"the error_clip of '{variable.name}' must be an ErrorClipByValue, but is {clip!r}"
+            )
+        if not (variable.persistable or variable.is_data):
+            on_the_way[variable.name] = clip
+        elif (gradient := gradients.get(variable.name)) is not None:
+            bounds = {"min": clip.min, "max": clip.max}
+            request.block.append_op("clip", {"X": gradient}, {"Out": gradient}, bounds)
+    if on_the_way:
+        request.attrs["clipped"] = list(on_the_way)
+        request.attrs["lows"] = [clip.min for clip in on_the_way.values()]
+        request.attrs["highs"] = [clip.max for clip in on_the_way.values()]
 
 
 def _reached(block: Block, targets: list[Variable], stopped: set[str]) -> list[Variable]:

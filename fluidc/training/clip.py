@@ -4,9 +4,8 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from fluidc.errors import UnsupportedError
 from fluidc.graph.defaults import default_main_program
-from fluidc.graph.program import Program, name_of
+from fluidc.graph.program import Block, Program, name_of
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.layers.builder import emit
 
@@ -93,10 +92,20 @@ class GradientClipByGlobalNorm(_ClipByNorm):
 
 
 class ErrorClipByValue:
-    """Fluid's clip on the gradients of intermediate results, which fluidc refuses."""
+    """As a variable's `error_clip`, keeps its gradient between `min`, by default `-max`, and `max`.
+
+    `minimize` applies it, so what lies before that variable sees the clipped gradient.
+    """
 
     def __init__(self, max: float, min: float | None = None) -> None:
-        raise UnsupportedError("ErrorClipByValue is not supported; use GradientClipByValue")
+        self.max, self.min = float(max), float(-max if min is None else min)
+        if not self.min < self.max:
+            raise ValueError(f"min must be less than max, but they are {self.min} and {self.max}")
+
+
+def error_clip_callback(block: Block, context: Any) -> None:
+    """Among the `callbacks` of `append_backward`, it asks for each variable's `error_clip`."""
+    raise TypeError("error_clip_callback is for the callbacks of append_backward, not for calling")
 
 
 def check_clip(clip: Any, argument: str) -> None:

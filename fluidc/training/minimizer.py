@@ -11,7 +11,13 @@ from fluidc.graph.variable import Variable
 from fluidc.layers.builder import check_variable, current_block, emit
 from fluidc.params.state import state_variable
 from fluidc.training.backward import append_backward
-from fluidc.training.clip import GradientClipBase, Pairs, check_clip, clip_gradients
+from fluidc.training.clip import (
+    GradientClipBase,
+    Pairs,
+    check_clip,
+    clip_gradients,
+    error_clip_callback,
+)
 from fluidc.training.regularizer import WeightDecayRegularizer
 
 Names = Sequence[Variable | str]
@@ -77,7 +83,7 @@ class Optimizer:
         startup_program: Program | None = None,
         parameter_list: Names | None = None,
         no_grad_set: Iterable[Variable | str] | None = None,
-        callbacks: None = None,
+        callbacks: Sequence[Any] | None = None,
     ) -> Pairs:
         """The first half of `minimize`: `(parameter, gradient)` pairs."""
         check_variable(loss, "loss", "minimize")
@@ -89,6 +95,7 @@ class Optimizer:
         # As in Fluid, an empty list here counts as none.
         chosen = parameter_list or self._parameter_list
         frozen = [p for p in loss.block.program.all_parameters() if not p.trainable]
+        callbacks = [error_clip_callback, *(callbacks or ())]
         return append_backward(loss, chosen, [*(no_grad_set or ()), *frozen], callbacks)
 
     def apply_optimize(

@@ -7,6 +7,8 @@ from fluidc.graph.variable import Variable
 from fluidc.training.arguments import with_shared_arguments
 from fluidc.training.averaging import ExponentialMovingAverage, ModelAverage
 from fluidc.training.minimizer import Accumulator, Optimizer
+from fluidc.training.weight_decay import DecoupledWeightDecay
+from fluidc.training.wrappers import LookaheadOptimizer, RecomputeOptimizer
 
 __all__ = [
     "SGD",
@@ -16,6 +18,7 @@ __all__ = [
     "AdagradOptimizer",
     "Adam",
     "AdamOptimizer",
+    "AdamW",
     "Adamax",
     "AdamaxOptimizer",
     "DecayedAdagrad",
@@ -27,12 +30,14 @@ __all__ = [
     "LambOptimizer",
     "LarsMomentum",
     "LarsMomentumOptimizer",
+    "LookaheadOptimizer",
     "ModelAverage",
     "Momentum",
     "MomentumOptimizer",
     "Optimizer",
     "RMSProp",
     "RMSPropOptimizer",
+    "RecomputeOptimizer",
     "SGDOptimizer",
 ]
 
@@ -149,6 +154,14 @@ class AdamOptimizer(Optimizer):
             **_floats(epsilon=epsilon),
             "lazy_mode": bool(lazy_mode),
         }
+
+
+class AdamW(DecoupledWeightDecay, AdamOptimizer):
+    """Adam, with `p -= weight_decay * p` before each step. The rate r does not scale that.
+
+    It takes Adam's arguments, and by name `weight_decay` and `apply_decay_param_fun`, which picks
+    the parameters to decay by their names.
+    """
 
 
 class AdamaxOptimizer(Optimizer):

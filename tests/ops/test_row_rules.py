@@ -22,8 +22,12 @@ WITHOUT_A_RULE = {
     "its random numbers come from one generator for the whole batch": """sample_logits
         nce uniform_random_batch_size_like gaussian_random_batch_size_like""",
     "it reads by indices, which must be checked before native code runs": """gather_nd
-        index_select scatter scatter_nd_add multiplex cross_entropy cross_entropy2 softmax_with_cross_entropy bpr_loss
-        hierarchical_sigmoid fc_cross_entropy""",
+        index_select scatter scatter_nd_add multiplex cross_entropy cross_entropy2
+        softmax_with_cross_entropy bpr_loss hierarchical_sigmoid fc_cross_entropy""",
+    "it belongs before or after a recurrence": """trace diag_embed kron cross dist
+        meshgrid crop crop_tensor index_sample hash shard_index cvm data_norm filter_by_instag
+        shuffle_batch center_loss sigmoid_focal_loss teacher_student_sigmoid_loss im2sequence
+        conv2d_transpose depthwise_conv2d_transpose adaptive_average max_pool2d_with_index""",
     "it sorts": "argsort top_k",
     "it is a layer with kernels of its own": """pool2d pad_constant_like
         bilinear_tensor_product add_position_encoding""",

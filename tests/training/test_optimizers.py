@@ -9,7 +9,7 @@ from trained_table import parameters, start, step, table_loss, trained
 
 import fluidc as fluid
 from fluidc import clip, layers, optimizer
-from fluidc.errors import EnforceNotMet, UnsupportedError
+from fluidc.errors import EnforceNotMet
 from fluidc.runtime.executor import PLANS
 
 
@@ -159,7 +159,7 @@ def test_two_schedules_of_one_kind_stay_apart():
         (lambda: optimizer.SGD(0.1).minimize(fluid.data("x", [-1, 1])), ValueError, "layers.mean"),
         (lambda: optimizer.SGD(1, regularization=1).minimize(table_loss()), TypeError, "L2Decay"),
         (lambda: clip.GradientClipByValue(-1), ValueError, "less than max"),
-        (lambda: clip.ErrorClipByValue(1), UnsupportedError, "GradientClipByValue"),
+        (lambda: clip.ErrorClipByValue(1, 2), ValueError, "less than max"),
         (lambda: layers.exponential_decay(0.1, 0, 0.5), ValueError, "decay_steps"),
     ],
 )

@@ -100,3 +100,9 @@ def show_grad(d_out: Array, x_lod: Lod, *, backward_func: Printer | None) -> Arr
     if backward_func:
         backward_func(d_out, x_lod)
     return d_out
+
+
+@operator("print", "In", lod="In", composite=True)
+def saved_print(build: Any, in_: Any) -> Any:
+    """Paddle's form of `show`. In a loaded model, neither prints."""
+    return build("assign", in_)

@@ -4,7 +4,7 @@ The gradient of a slice, a gather or a lookup holds only what was read, as Piece
 It stays so until all reads of its source are added up, so that each costs its own size.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,18 @@ from fluidc.ops.values import Array, ArrayGradient, Pieces, SelectedRows, Shape,
 
 
 @operator("backward", "Targets* Seeds*? Sources*", "Gradients*")
-def backward(*, stopped: list[str], seeded: list[int]) -> None:
+def backward(
+    *,
+    stopped: list[str],
+    seeded: list[int],
+    clipped: Sequence[str] = (),
+    lows: Sequence[float] = (),
+    highs: Sequence[float] = (),
+) -> None:
     """The gradients of Targets' sum in Sources; a pass replaces it once fusion is done.
 
     Seeds weight the targets whose positions `seeded` lists. No gradient passes through the
-    variables that `stopped` names.
+    variables that `stopped` names. Those of the `clipped` ones stay between `lows` and `highs`.
     """
     raise AssertionError("the pass `differentiate` removes this operator")
 

@@ -31,6 +31,9 @@ def loss_shape(scores: Shape, label: Shape, axis: int, soft_label: bool) -> Shap
         check_shape("the label", label, scores[:-1])
         return scores[:-1]
     shape = with_size(scores, axis, 1)
+    # Fluid reads class numbers in order, so more axes of 1 make no difference to it.
+    if not soft_label and axis == len(scores) - 1 and set(label[len(shape) :]) == {1}:
+        label = label[: len(shape)]
     check_shape("the label", label, scores if soft_label else shape)
     return shape
 

@@ -83,8 +83,15 @@ def _pair_spec(label: Spec) -> Spec:
     return Spec(label.shape)
 
 
+def _is_column_of(x: Tensor, other: Tensor) -> bool:
+    """Whether one of the two is the other with a last axis of 1."""
+    return x.shape == (*other.shape, 1) or other.shape == (*x.shape, 1)
+
+
 @formula("rank_loss", "Left Right Label", differentiable="Left Right", infer=_pair_spec, lod="")
 def rank_loss(left: Tensor, right: Tensor, label: Tensor) -> Tensor:
+    # Fluid takes `[N]` and `[N, 1]` side by side, and the result is like the label.
+    left, right = (x.reshape(label.shape) if _is_column_of(x, label) else x for x in (left, right))
     left, right, label = of_one_shape(left, right, label)
     lead = left - right
     return softplus(lead) - label * lead

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fluidc._kernels import windows
+from fluidc.ops.nn.adaptive_pooling import pooled_shape
 from fluidc.ops.nn.sliding import (
     Slides,
     as_nhwc,
@@ -34,12 +35,15 @@ def _pool2d_spec(
     *,
     ksize: Sequence[int],
     global_pooling: bool,
+    adaptive: bool,
     strides: Sequence[int],
     paddings: Sequence[int],
     ceil_mode: bool,
     padding_algorithm: str,
     data_format: str,
 ) -> Spec:
+    if adaptive and not global_pooling:
+        return Spec(pooled_shape(x.shape, ksize))
     image = channels_first(x.shape, data_format)
     if global_pooling:
         slides = _whole((*image[:2], 1, 1))

@@ -11,6 +11,7 @@ from fluidc.ops.algebra.pointwise import sigmoid, softplus
 from fluidc.ops.entropy import generator
 from fluidc.ops.nn.lookups import table_gradient
 from fluidc.ops.registry import Spec, Wanted, operator
+from fluidc.ops.sequence.ragged import as_rows
 from fluidc.ops.sizes import check_floats, check_shape
 from fluidc.ops.tensor.indexing import checked_indices
 from fluidc.ops.values import Array, Shape
@@ -161,7 +162,7 @@ def nce(
     rng, classes, shape = generator(entropy, seed), num_total_classes, (len(label), num_neg_samples)
     check_shape("the weight", weight.shape, (classes, -1))
     check_floats(input, sample_weight)
-    true = checked_indices(label[:, None] if label.ndim == 1 else label, classes, "label")
+    true = checked_indices(as_rows(label), classes, "label")
     if SAMPLERS[sampler] == "uniform":
         ids = np.concatenate([true, rng.integers(classes, size=shape)], 1)
         probability = np.full(ids.shape, 1 / classes)
@@ -204,7 +205,7 @@ def nce_grad(
 
 def _complete_tree_paths(label: Array, classes: int) -> tuple[Array, Array]:
     """The inner nodes above each class, then -1s, and the turns taken. The tree is a heap."""
-    leaves = checked_indices(label, classes, "label").reshape(len(label), 1) + classes
+    leaves = checked_indices(label, classes, "label").reshape(-1, 1) + classes
     ancestors = leaves >> np.arange((classes - 1).bit_length())
     return (ancestors >> 1) - 1, ancestors & 1
 
@@ -229,6 +230,8 @@ def hierarchical_sigmoid(
     is_sparse: bool = False,
 ) -> tuple[Array, Slopes]:
     if path_table is None or path_code is None:
+        if label.size != len(x):
+            raise ValueError(f"expected {len(x)} labels, one a row, but got {label.size}")
         path_table, path_code = _complete_tree_paths(label, num_classes)
     check_shape("the path table", path_table.shape, (-1, -1))
     check_shape("the path code", path_code.shape, path_table.shape)

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from fluidc._kernels import rowwise, updates
+from fluidc._kernels.tables import sum_rows
 from fluidc.ops.operands import dense_form
 from fluidc.ops.registry import Spec, operator
 from fluidc.ops.values import Array, SelectedRows
@@ -50,3 +53,27 @@ def clip_by_global_norm(x: list[Gradient], *, max_norm: float) -> list[Gradient]
 def weight_decay(x: Array, grad: Gradient, *, coeff: float, l1: bool = False) -> Array:
     pull = rowwise.elementwise("sign", (x,)) if l1 else x
     return rowwise.elementwise("add_scaled", (dense_gradient.compute(grad), pull), (coeff,))
+
+
+@operator("merge_selected_rows", infer=lambda x: like_each([x])[0])
+def merge_selected_rows(x: Gradient) -> Gradient:
+    if not isinstance(x, SelectedRows):
+        return x
+    rows, slots = np.unique(x.rows, return_inverse=True)
+    return SelectedRows(rows, sum_rows(slots, x.values, len(rows)), x.height)
+
+
+@operator("get_tensor_from_selected_rows", infer=lambda x: Spec((-1, *x.shape[1:])))
+def get_tensor_from_selected_rows(x: Gradient) -> Array:
+    return x.values if isinstance(x, SelectedRows) else x
+
+
+@operator("error_clip", lod="X", internal=True)
+def error_clip(x: Array, *, min: float, max: float) -> Array:
+    """Passes a value on, and clips the gradient that comes back."""
+    return x
+
+
+@error_clip.gradient("X")
+def error_clip_grad(d_out: Array, *, min: float, max: float) -> Array:
+    return np.clip(d_out, min, max)

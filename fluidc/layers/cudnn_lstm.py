@@ -1,0 +1,54 @@
+"""The stacked LSTM that Fluid runs on GPUs alone."""
+
+from fluidc.graph.variable import Variable
+from fluidc.layers.builder import Layer, check_variable
+from fluidc.layers.integers import integer
+from fluidc.ops.sequence.cudnn_lstm import weight_sections
+from fluidc.params.initializer import Initializer
+
+__all__ = ["lstm"]
+
+
+def lstm(
+    input: Variable,
+    init_h: Variable,
+    init_c: Variable,
+    max_len: int,
+    hidden_size: int,
+    num_layers: int,
+    dropout_prob: float = 0.0,
+    is_bidirec: bool = False,
+    is_test: bool = False,
+    name: str | None = None,
+    default_initializer: Initializer | None = None,
+    seed: int = -1,
+) -> tuple[Variable, Variable, Variable]:
+    """Layers of LSTMs over `[time, batch, D]`, with dropout between them.
+
+    Returns the outputs, `[time, batch, directions * hidden_size]`, and the last h and c, which are
+    `[num_layers * directions, batch, hidden_size]` like `init_h` and `init_c`. All weights are one
+    vector in cuDNN's order, so a checkpoint from a GPU loads. `max_len` only sized cuDNN's buffers.
+    """
+    layer, shape = Layer("cudnn_lstm", name), check_variable(input, "input", "lstm").shape
+    hidden = integer(hidden_size, "hidden_size", "lstm")
+    depth = integer(num_layers, "num_layers", "lstm")
+    if len(shape) != 3 or min(shape[2], hidden, depth) < 1:
+        raise ValueError(
+            "lstm: input must be [time, batch, D], and hidden_size and num_layers positive, "
+            f"but they are {input}, {hidden} and {depth}"
+        )
+    if not 0 <= dropout_prob <= 1:
+        raise ValueError(f"lstm: dropout_prob must be in [0, 1], but is {dropout_prob}")
+    size = sum(weight_sections(shape[2], hidden, depth, 2 if is_bidirec else 1))
+    weight = layer.parameter(None, [size], input.dtype, default_initializer=default_initializer)
+    attrs = {
+        "input_size": shape[2],
+        "hidden_size": hidden,
+        "num_layers": depth,
+        "is_bidirec": bool(is_bidirec),
+        "dropout_prob": float(dropout_prob),
+        "is_test": bool(is_test),
+        "seed": integer(seed, "seed", "lstm"),
+    }
+    inputs = {"Input": input, "InitH": init_h, "InitC": init_c, "W": weight}
+    return layer.op("cudnn_lstm", inputs, attrs)

@@ -1,0 +1,57 @@
+"""Cutting boxes out of tensors, and finding and reading single elements."""
+
+from typing import Any
+
+from fluidc.graph.variable import Variable
+from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.layers.indexing import where
+from fluidc.layers.integers import Integers, attribute_and_inputs, integer_list
+
+__all__ = ["crop", "crop_tensor", "index_sample", "nonzero"]
+
+
+def crop(
+    x: Variable, shape: Any = None, offsets: Integers | None = None, name: str | None = None
+) -> Variable:
+    """The box of `x` that starts at `offsets`, with the sizes `shape` or those of that variable."""
+    inputs, attrs = {"X": x}, {}
+    for slot, argument, given in ("Y", "shape", shape), ("Offsets", "offsets", offsets):
+        if isinstance(given, Variable):
+            inputs[slot] = given
+        elif given is not None:
+            attrs[argument] = integer_list(given, argument, "crop")
+    return Layer("crop", name).op("crop", inputs, attrs)
+
+
+def crop_tensor(
+    x: Variable,
+    shape: Integers | None = None,
+    offsets: Integers | None = None,
+    name: str | None = None,
+) -> Variable:
+    """The box of `x` that starts at `offsets`, with the sizes `shape`; -1 reaches to the end.
+
+    Each of the two is a vector of integers, or a list whose entries may be variables.
+    """
+    layer, rank = Layer("crop_tensor", name), len(check_variable(x, "x", "crop_tensor").shape)
+    offsets = [0] * rank if offsets is None else offsets
+    starts, inputs = attribute_and_inputs(layer, "offsets", offsets, "Offsets", "OffsetsTensor")
+    sizes, more = attribute_and_inputs(layer, "shape", shape, "Shape", "ShapeTensor")
+    if isinstance(shape, list | tuple):
+        # This operator marks a size that is a tensor with 0.
+        sizes = [0 if isinstance(s, Variable) else n for s, n in zip(shape, sizes, strict=True)]
+    attrs = {"shape": sizes or None, "offsets": starts or [-1] * rank}
+    return layer.op("crop_tensor", {"X": x, **inputs, **more}, attrs)
+
+
+def index_sample(x: Variable, index: Variable) -> Variable:
+    """`out[i, j] = x[i, index[i, j]]`, for `[N, D]` and `[N, K]`."""
+    return emit("index_sample", {"X": x, "Index": index})
+
+
+def nonzero(input: Variable, as_tuple: bool = False) -> Variable | tuple[Variable, ...]:
+    """The coordinates of what is not 0: int64 `[count, rank]`, or a `[count, 1]` for each axis."""
+    coordinates, rank = where(input), len(input.shape)
+    if not as_tuple:
+        return coordinates
+    return tuple(coordinates[:, axis : axis + 1] for axis in range(rank))

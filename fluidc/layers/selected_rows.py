@@ -1,0 +1,23 @@
+"""Reading a sparse gradient, which is a set of rows."""
+
+from fluidc.graph.dtypes import VarType
+from fluidc.graph.variable import Variable
+from fluidc.layers.builder import Layer, check_variable
+
+__all__ = ["get_tensor_from_selected_rows", "merge_selected_rows"]
+
+
+def _of_rows(kind: str, x: Variable, name: str | None) -> Variable:
+    if check_variable(x, "x", kind).type != VarType.SELECTED_ROWS:
+        raise TypeError(f"{kind}: x must be SELECTED_ROWS, such as a sparse gradient, but is {x}")
+    return Layer(kind, name).op(kind, {"X": x})
+
+
+def merge_selected_rows(x: Variable, name: str | None = None) -> Variable:
+    """The same sparse tensor with its rows in ascending order, and repeated ones added up."""
+    return _of_rows("merge_selected_rows", x, name)
+
+
+def get_tensor_from_selected_rows(x: Variable, name: str | None = None) -> Variable:
+    """The rows that a sparse tensor holds, as `[rows, width]` without their numbers."""
+    return _of_rows("get_tensor_from_selected_rows", x, name)

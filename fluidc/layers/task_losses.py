@@ -1,0 +1,116 @@
+"""Losses for metric learning, segmentation, rare classes and distillation."""
+
+from typing import Any
+
+from fluidc.graph import unique_name
+from fluidc.graph.variable import Variable
+from fluidc.layers.activations import square
+from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.layers.creation import cast
+from fluidc.layers.dense import matmul
+from fluidc.layers.elementwise import equal
+from fluidc.layers.integers import integer
+from fluidc.layers.lookups import one_hot
+from fluidc.layers.losses import softmax_with_cross_entropy
+from fluidc.layers.reductions import reduce_mean, reduce_sum
+from fluidc.layers.shaping import reshape
+from fluidc.params.state import state_variable
+
+__all__ = [
+    "center_loss",
+    "dice_loss",
+    "npair_loss",
+    "sigmoid_focal_loss",
+    "teacher_student_sigmoid_loss",
+]
+
+
+def center_loss(
+    input: Variable,
+    label: Variable,
+    num_classes: int,
+    alpha: float | Variable,
+    param_attr: Any,
+    update_center: bool = True,
+) -> Variable:
+    """`|x - center[label]| ** 2 / 2` for each row of `[N, D]`: `[N, 1]`.
+
+    The centers, `[num_classes, D]`, get no gradient. With `update_center`, each run moves one by
+    `alpha * sum(x - center) / (1 + count)` over the rows of its class.
+    """
+    layer, classes = Layer("center_loss"), integer(num_classes, "num_classes", "center_loss")
+    width = check_variable(input, "input", "center_loss").shape[-1]
+    centers = layer.parameter(param_attr, [classes, width], input.dtype)
+    centers.stop_gradient = True
+    if not isinstance(alpha, Variable):
+        # Fluid's checkpoints have one such rate, without a number.
+        name = unique_name.generate("centerloss_alpha").removesuffix("_0")
+        alpha = state_variable(name, [1], "float32", float(alpha))
+    inputs = {"X": input, "Label": label, "Centers": centers, "CenterUpdateRate": alpha}
+    attrs = {"cluster_num": classes, "need_update": bool(update_center)}
+    return layer.op("center_loss", inputs, attrs, {"CentersOut": centers})[0]
+
+
+def npair_loss(
+    anchor: Variable, positive: Variable, labels: Variable, l2_reg: float = 0.002
+) -> Variable:
+    """How badly each anchor picks the positives of its class by dot product, as `[1]`.
+
+    Both are `[N, D]`, with N labels. The mean cross-entropy gains `l2_reg / 4` times the mean
+    squared length of the anchors, and of the positives.
+    """
+    for argument, value in ("anchor", anchor), ("positive", positive), ("labels", labels):
+        check_variable(value, argument, "npair_loss")
+    is_same = cast(equal(reshape(labels, [-1, 1]), reshape(labels, [1, -1])), anchor.dtype)
+    is_same.stop_gradient = True
+    targets = is_same / reduce_sum(is_same, 1, keep_dim=True)
+    scores = matmul(anchor, positive, transpose_y=True)
+    costs: Any = softmax_with_cross_entropy(scores, targets, soft_label=True)
+    first, second = (reduce_mean(reduce_sum(square(x), 1)) for x in (anchor, positive))
+    return (first + second) * (0.25 * l2_reg) + reduce_mean(costs)
+
+
+def dice_loss(
+    input: Variable, label: Variable, epsilon: float = 1e-5, name: str | None = None
+) -> Variable:
+    """The batch's mean of `1 - 2 * sum(p * y) / (sum(p) + sum(y) + epsilon)`, as `[1]`.
+
+    p is `input`, `[N, ..., C]`, and y the one-hot code of the classes `label`, `[N, ..., 1]`.
+    """
+    shape = check_variable(input, "input", "dice_loss").shape
+    truth, axes = one_hot(label, shape[-1]), list(range(1, len(shape)))
+    truth = truth if truth.dtype == input.dtype else cast(truth, input.dtype)
+    overlap = reduce_sum(input * truth, axes)
+    total = reduce_sum(input, axes) + reduce_sum(truth, axes)
+    return reduce_mean(1 - overlap * 2 / (total + epsilon), name=name)
+
+
+def sigmoid_focal_loss(
+    x: Variable, label: Variable, fg_num: Variable, gamma: float = 2.0, alpha: float = 0.25
+) -> Variable:
+    """`-w * (1 - p) ** gamma * log(p) / max(fg_num, 1)` for each score of `[N, C]`.
+
+    In the column `label - 1`, `p = sigmoid(x)` and `w = alpha`; elsewhere each is 1 minus that.
+    The label 0 is the background, and -1 costs nothing.
+    """
+    inputs = {"X": x, "Label": label, "FgNum": fg_num}
+    return emit("sigmoid_focal_loss", inputs, gamma=float(gamma), alpha=float(alpha))
+
+
+def teacher_student_sigmoid_loss(
+    input: Variable,
+    label: Variable,
+    soft_max_up_bound: float = 15.0,
+    soft_max_lower_bound: float = -15.0,
+) -> Variable:
+    """The sigmoid cross-entropy of logits `[N, 1]` with a click, plus that with a teacher's score.
+
+    The label is `click + score` with a score in [0, 1), or `click - 2` without a teacher. A logit
+    outside the bounds gets no gradient.
+    """
+    return emit(
+        "teacher_student_sigmoid_loss",
+        {"X": input, "Label": label},
+        soft_max_up_bound=float(soft_max_up_bound),
+        soft_max_lower_bound=float(soft_max_lower_bound),
+    )

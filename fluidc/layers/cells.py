@@ -8,7 +8,7 @@ from typing import Any
 
 from fluidc.graph import unique_name
 from fluidc.graph.dtypes import VarType, as_var_type
-from fluidc.graph.variable import Parameter, Variable
+from fluidc.graph.variable import Variable
 from fluidc.layers import utils
 from fluidc.layers.activations import sigmoid, tanh
 from fluidc.layers.builder import Layer, check_variable, shared_name
@@ -167,7 +167,7 @@ class _Unit:
     def full_name(self) -> str:
         return self._name
 
-    def parameters(self) -> list[Parameter]:
+    def parameters(self) -> list[Variable]:
         return list(self._parameters.values())
 
     def _declare(self, x: Variable, *states: Variable) -> None:

@@ -57,6 +57,12 @@ def _is_adaptive_average(op: Operator) -> bool:
     return op.attrs.get("pooling_type") == "avg" and op.attrs.get("data_format") != "NHWC"
 
 
+def _lowered_type(op: Operator) -> str:
+    if op.type == "clip" and (op.inputs.get("Min") or op.inputs.get("Max")):
+        return "clip_by_tensors"
+    return "adaptive_average" if _is_adaptive_average(op) else op.type
+
+
 def _error_clips(program: Program) -> dict[str, tuple[float, float]]:
     """The bounds that requests for gradients set on those of intermediate results."""
     requests = [op.attrs for block in program.blocks for op in block.ops if op.type == "backward"]
@@ -146,7 +152,7 @@ class _BlockLowering:
                 self.graph.nodes.append(writer.derived("error_clip", *slots, min=low, max=high))
 
     def _plain(self, op: Operator) -> Node:
-        definition = OPERATORS["adaptive_average" if _is_adaptive_average(op) else op.type]
+        definition = OPERATORS[_lowered_type(op)]
         inputs = {
             slot: self.read_all(names, may_be_unset=op.type == "select_input")
             for slot, names in op.inputs.items()

@@ -109,6 +109,7 @@ SAMPLES = {
         emit("bmm", {"X": g.floats(2, 3, 4), "Y": g.floats(2, 4, 2)}),
         emit("squared_l2_norm", {"X": g.floats(2, 3)}),
         emit("l1_norm", {"X": g.floats(2, 3)}),
+        emit("clip_by_tensors", {"X": g.floats(2, 3), "Min": g.floats(1)}, min=0.0, max=0.9),
         emit("print", {"In": g.floats(2, 3)}),
         emit(
             "depthwise_conv2d_transpose",

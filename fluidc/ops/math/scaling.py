@@ -181,7 +181,7 @@ def _clip_spec(x: Spec, *, min: float, max: float) -> Spec:
     return _same_kind_spec(x)
 
 
-@operator("clip", infer=_clip_spec, lod="X")
+@operator("clip", "X Min? Max?", infer=_clip_spec, lod="X")
 def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     if isinstance(x, SelectedRows):
         x = _merged(x)
@@ -193,6 +193,16 @@ def clip(x: Tensor, *, min: float, max: float) -> Tensor:
         if beyond.any():
             out[beyond] = bound
     return out
+
+
+@operator("clip_by_tensors", "X Min? Max?", lod="X", composite=True, internal=True)
+def clip_by_tensors(build: Any, x: Any, min_: Any, max_: Any, *, min: float, max: float) -> Any:
+    """What lowering makes of a `clip` in which Paddle gives a bound as a tensor."""
+    if min_ is not None:
+        x, min = build("elementwise_max", x, min_), -np.inf
+    if max_ is not None:
+        x, max = build("elementwise_min", x, max_), np.inf
+    return build("clip", x, min=min, max=max)
 
 
 @clip.gradient("X")

@@ -21,7 +21,7 @@ from fluidc.layers.inputs import checked_data as data
 from fluidc.layers.lookups import embedding_v2 as embedding
 from fluidc.layers.lookups import one_hot_v2 as one_hot
 from fluidc.params import initializer
-from fluidc.params.param_attr import ParamAttr
+from fluidc.params.param_attr import ParamAttr, WeightNormParamAttr
 from fluidc.runtime import profiler
 from fluidc.runtime.executor import Executor
 from fluidc.runtime.flags import get_flags, set_flags
@@ -34,7 +34,7 @@ from fluidc.runtime.tensor import (
     create_random_int_lodtensor,
 )
 from fluidc.streaming import Stream
-from fluidc.training import backward, clip, metrics, optimizer, regularizer
+from fluidc.training import average, backward, clip, evaluator, metrics, optimizer, regularizer
 from fluidc.training.backward import append_backward, gradients
 
 Tensor = LoDTensor

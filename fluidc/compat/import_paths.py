@@ -9,13 +9,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from fluidc import layers
+from fluidc import contrib, layers
 from fluidc.compat import compiler, core, executor, framework, layer_helper, plot, text
 from fluidc.compat.framework import PADDLE_VERSION
 from fluidc.compat.unsupported import (
     DOWNLOADS,
     DYGRAPH,
-    GPU,
     IMAGES,
     PADDLE_2,
     SERVERS,
@@ -24,25 +23,38 @@ from fluidc.compat.unsupported import (
 )
 from fluidc.data import datasets, feeder, generators, loaders, pipes, py_readers, readers, samplers
 from fluidc.graph import unique_name
-from fluidc.io import onnx_files
+from fluidc.io import load_layer, onnx_files
 from fluidc.layers import schedules
 from fluidc.ops.control import callbacks
 from fluidc.ops.sequence import nesting
 from fluidc.params import initializer, param_attr
 from fluidc.runtime import flags, profiler, tensor
-from fluidc.training import backward, clip, metrics, optimizer, regularizer
+from fluidc.training import (
+    average,
+    backward,
+    clip,
+    evaluator,
+    metrics,
+    optimizer,
+    regularizer,
+    weight_decay,
+)
 
 # Paths below `fluidc` that are other names for one of its modules.
 ALIASES = {
+    "average": average,
     "backward": backward,
     "clip": clip,
     "compiler": compiler,
+    "contrib.extend_optimizer": weight_decay,
+    "contrib.extend_optimizer.extend_optimizer_with_weight_decay": weight_decay,
     "core": core,
     "data_feeder": feeder,
     "dataloader": samplers,
     "dataloader.batch_sampler": samplers,
     "dataloader.dataset": samplers,
     "dataset": datasets,
+    "evaluator": evaluator,
     "executor": executor,
     "framework": framework,
     "initializer": initializer,
@@ -76,7 +88,7 @@ VIEWS = {
     "": "data executor input",
     "layers": "layers.control_flow layers.io layers.loss layers.metric_op layers.nn layers.ops "
     "layers.rnn layers.sequence_lod layers.tensor",
-    "contrib.layers": "contrib.layers.rnn_impl",
+    "contrib.layers": "contrib.layers.metric_op contrib.layers.nn contrib.layers.rnn_impl",
 }
 # Modules in which every name is a stand-in, and single names that are.
 UNSUPPORTED_MODULES = {
@@ -85,15 +97,12 @@ UNSUPPORTED_MODULES = {
     SERVERS: "transpiler transpiler.distribute_transpiler incubate incubate.fleet "
     "incubate.fleet.base incubate.fleet.base.role_maker incubate.fleet.collective "
     "incubate.fleet.parameter_server incubate.fleet.parameter_server.distribute_transpiler",
-    "use fluid.metrics": "evaluator",
     TOOLS: "communicator contrib.decoder contrib.mixed_precision contrib.quantize contrib.reader "
     "contrib.slim contrib.utils debugger graphviz install_check net_drawer",
 }
 UNSUPPORTED_NAMES = {
     DYGRAPH: "Layer enable_dygraph load_dygraph save_dygraph",
     SERVERS: "DataFeedDesc DistributeTranspiler DistributeTranspilerConfig",
-    GPU: "layers.lstm",
-    IMAGES: "layers.im2sequence",
 }
 # Below `paddle`, the same for Paddle 1.8's other packages.
 UNSUPPORTED_PACKAGES = {
@@ -118,6 +127,10 @@ def register_legacy_paths() -> None:
         sys.modules[f"fluidc.{path}"] = module
     # Fluid counts these loaders among the layers, which themselves know nothing of data.
     vars(layers).update({name: getattr(py_readers, name) for name in py_readers.__all__})
+    # So it is with the layer that reads a file, and with the optimizers that contrib extends.
+    vars(layers)["load"] = load_layer.load
+    extend = weight_decay.extend_with_decoupled_weight_decay
+    vars(contrib)[extend.__name__] = extend
     for path, module in ALIASES.items():
         _attach(f"fluidc.{path}", module)
     for target, paths in VIEWS.items():

@@ -6,7 +6,7 @@ from typing import Any
 from fluidc.errors import UnsupportedError
 from fluidc.graph.defaults import default_main_program, default_startup_program
 from fluidc.graph.program import Operator, Program
-from fluidc.graph.variable import Parameter, Variable
+from fluidc.graph.variable import Variable
 from fluidc.io.attributes import check_undeclared
 from fluidc.layers.builder import Inputs, Layer, current_block
 from fluidc.ops import OPERATORS
@@ -52,7 +52,7 @@ class LayerHelper:
         dtype: Any = None,
         is_bias: bool = False,
         default_initializer: Any = None,
-    ) -> Parameter | None:
+    ) -> Variable | None:
         if attr is False:
             return None
         dtype = "float32" if dtype is None else dtype

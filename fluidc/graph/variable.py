@@ -54,7 +54,7 @@ class Variable(Versioned):
     __array_ufunc__ = None
     # Whether this is the result of an `==` that a search, such as `x in list`, made.
     _is_from_search = False
-    # What limits the gradient that passes through it.
+    # An `ErrorClipByValue` that `minimize` applies to this variable's gradient.
     error_clip: Any = None
 
     def __init__(
@@ -114,6 +114,9 @@ class Variable(Versioned):
     @property
     def grad_name(self) -> str:
         return self.name + GRAD_SUFFIX
+
+    def _set_error_clip(self, error_clip: Any) -> None:
+        self.error_clip = error_clip
 
     def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
         """The declaration on one line; `with_details` adds `stop_gradient`."""

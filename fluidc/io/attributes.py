@@ -24,7 +24,10 @@ _HINTS = _words(
     fuse_brelu_threshold skip_eager_deletion_vars is_sparse is_distributed remote_prefetch
     grad_inplace trainer_id height_sections epmap table_names infer_flags numeric_stable_mode
     diag_step diag_val min_row_size_to_use_multithread @all_kernels_must_compute_runtime_shape@
-    cast.in_dtype gather.overwrite"""
+    cast.in_dtype gather.overwrite cudnn_lstm.max_len data_norm.data_layout data_norm.sync_stats
+    data_norm.summary_decay_rate shuffle_batch.startup_seed print.first_n print.message
+    print.summarize print.print_tensor_name print.print_tensor_type print.print_tensor_shape
+    print.print_tensor_lod print.print_phase print.is_forward"""
 )
 # Features that our operators lack, with the value that leaves each of them off.
 _SWITCHED_OFF: dict[str, Any] = {

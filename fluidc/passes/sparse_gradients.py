@@ -37,6 +37,8 @@ def _adapted(node: Node) -> list[Node]:
         for given, result in zip(node.inputs.get("X", ()), node.writes, strict=False):
             result.type = given.type
         return [node]
+    if node.type in ("merge_selected_rows", "get_tensor_from_selected_rows"):
+        return [node]
     if _preserves_rows(node, [value for value in node.reads if _is_sparse(value)]):
         return _applied_to_rows(node)
     dense = {value: _dense_twin(value) for value in node.reads if _is_sparse(value)}

@@ -77,9 +77,9 @@ IN_USE = {
     "paddle.fluid.parallel_executor": "ExecutionStrategy",
 }
 REFUSED = {
-    "paddle.fluid": """CUDAPlace cuda_places core.get_cuda_device_count core.CUDAPlace layers.lstm
+    "paddle.fluid": """CUDAPlace cuda_places core.get_cuda_device_count core.CUDAPlace
         core.AnalysisConfig.enable_use_gpu DistributeTranspiler DistributeTranspilerConfig
-        layers.im2sequence evaluator.EditDistance dygraph.guard Layer save_dygraph load_dygraph""",
+        dygraph.guard Layer save_dygraph load_dygraph""",
     "paddle.fluid.dygraph.base": "to_variable",
     "paddle.fluid.dygraph.nn": "Embedding",
     "paddle.dataset.conll05": "get_dict get_embedding test",

@@ -1,6 +1,6 @@
 """Native decoders against the plain path, on random cells. For any range of seeds:
 
-PYTHONPATH=tests:tests/rows python tests/rows/test_random_decoders.py 0 2000
+PYTHONPATH=tests python tests/rows/test_random_decoders.py 0 2000
 """
 
 import contextlib

@@ -115,9 +115,6 @@ class Variable(Versioned):
     def grad_name(self) -> str:
         return self.name + GRAD_SUFFIX
 
-    def _set_error_clip(self, error_clip: Any) -> None:
-        self.error_clip = error_clip
-
     def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
         """The declaration on one line; `with_details` adds `stop_gradient`."""
         notes = [f"lod_level={self.lod_level}"] if self.lod_level else []

@@ -3,10 +3,12 @@
 import warnings
 from typing import Any
 
+import numpy as np
+
 from fluidc.graph.dtypes import as_var_type
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit
-from fluidc.layers.creation import write
+from fluidc.layers.creation import assign, write
 from fluidc.ops.math.activations import slope_shape
 from fluidc.params.initializer import ConstantInitializer
 
@@ -140,9 +142,9 @@ def round(x: Variable, name: str | None = None) -> Variable:
     return _apply("round", x, name)
 
 
-def sign(x: Variable) -> Variable:
-    """-1, 0 or 1."""
-    return _apply("sign", x)
+def sign(x: Variable | np.ndarray[Any, Any]) -> Variable:
+    """-1, 0 or 1. An array becomes a constant."""
+    return _apply("sign", assign(x) if isinstance(x, np.ndarray) else x)
 
 
 def erf(x: Variable) -> Variable:

@@ -7,11 +7,11 @@ from fluidc.graph.dtypes import VarType
 from fluidc.onnx.graph import Call, Graph, Tensor, converts, require
 
 _NO_FLOAT64 = "it is float64, and onnxruntime has it in float32 only"
+_CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
 def _windows(call: Call) -> dict[str, Any]:
     attrs = call.attrs
-    require(attrs["data_format"] == "NCHW", "its layout is not NCHW")
     if attrs["padding_algorithm"] != "EXPLICIT":
         mode = "VALID" if attrs["padding_algorithm"] == "VALID" else "SAME_UPPER"
         return {"auto_pad": mode, "strides": list(attrs["strides"])}
@@ -20,9 +20,14 @@ def _windows(call: Call) -> dict[str, Any]:
     return {"pads": pads, "strides": list(attrs["strides"])}
 
 
+def _reordered(g: Graph, call: Call, name: str, axes: list[int]) -> str:
+    """ONNX has channels first, so an operator with channels last is put between transposes."""
+    return g("Transpose", name, perm=axes) if call.attrs["data_format"] == "NHWC" else name
+
+
 def _image(g: Graph, call: Call, x: Tensor, window: Sequence[int]) -> str:
     """Without the end that no window reaches, for which ONNX's SAME would pad by less than 0."""
-    name = x.name
+    name = _reordered(g, call, x.name, _CHANNELS_FIRST)
     if call.attrs["padding_algorithm"] != "SAME":
         return name
     for axis, size, stride in zip((2, 3), window, call.attrs["strides"], strict=True):
@@ -40,7 +45,8 @@ def conv2d(g: Graph, call: Call) -> str:
     if windows.get("auto_pad") != "SAME_UPPER":
         windows["dilations"] = list(call.attrs["dilations"])
     image = _image(g, call, call("Input"), call("Filter").shape[2:])
-    return g("Conv", image, call("Filter").name, group=call.attrs["groups"], **windows)
+    result = g("Conv", image, call("Filter").name, group=call.attrs["groups"], **windows)
+    return _reordered(g, call, result, _CHANNELS_LAST)
 
 
 @converts("pool2d", "X")
@@ -50,9 +56,11 @@ def pool2d(g: Graph, call: Call) -> str:
     is_plain_max = kind == "MaxPool" and not attrs["global_pooling"]
     require(call().dtype != VarType.FP64 or is_plain_max, _NO_FLOAT64)
     if attrs["global_pooling"]:
-        return g("Global" + kind, call().name)
+        image = _reordered(g, call, call().name, _CHANNELS_FIRST)
+        return _reordered(g, call, g("Global" + kind, image), _CHANNELS_LAST)
     require(not attrs["adaptive"] and not attrs["ceil_mode"], "it is adaptive, or has ceil_mode")
     if kind == "AveragePool":
         windows["count_include_pad"] = int(not attrs["exclusive"])
     image = _image(g, call, call(), attrs["ksize"])
-    return g(kind, image, kernel_shape=list(attrs["ksize"]), **windows)
+    result = g(kind, image, kernel_shape=list(attrs["ksize"]), **windows)
+    return _reordered(g, call, result, _CHANNELS_LAST)

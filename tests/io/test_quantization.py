@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from onnx_support import in_onnxruntime, onnx_feed
 from support import Given, tensor_named
 
 import fluidc as fluid
@@ -70,6 +71,16 @@ def test_a_quarter_of_the_size_and_nearly_the_same(tmp_path, thread_count, build
     exact, found = (opened(tmp_path / name, **files)(feed) for name in "ab")
     assert 1e-3 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < 0.03
     assert size_of(tmp_path / "b") < 0.29 * size_of(tmp_path / "a")
+
+
+@pytest.mark.parametrize("build", [tagger, tied, decoder])
+def test_export_computes_with_the_rounded_weights(tmp_path, build):
+    feed = saved(build, tmp_path / "a")
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    fluid.io.export_onnx(tmp_path / "b", tmp_path / "b.onnx")
+    exact = opened(tmp_path / "a")(feed)
+    found = in_onnxruntime(tmp_path / "b.onnx", onnx_feed(feed))[0]
+    assert 1e-3 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < 0.03
 
 
 def cell_and_head(given):

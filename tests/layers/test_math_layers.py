@@ -183,3 +183,8 @@ def test_sampling_id_follows_the_probabilities():
     given, probabilities = Given(), [0, 0.2, 0, 0.8, 0]
     (ids,) = given.run(layers.sampling_id(given.values([probabilities] * 4000, "float32"), seed=1))
     assert_allclose(np.bincount(ids, minlength=5) / 4000, probabilities, rtol=0.15)
+
+
+def test_sign_of_an_array():
+    signs = layers.sign(np.array([0.5, 0, -7], "float32"))
+    assert fluid.Executor().run(fetch_list=[signs])[0].tolist() == [1, 0, -1]

@@ -96,3 +96,22 @@ def test_same_padding_with_a_stride_beyond_the_window(check, size):
         return [layers.conv2d(x, 2, 1, 4, "SAME"), layers.conv2d(x, 2, [2, 3], 4, "SAME"), *pools]
 
     check(build)
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID", [1, 0, 0, 1]])
+def test_channels_last(check, padding):
+    def build(given):
+        image, signal, last = (
+            given.floats(2, 7, 9, 4),
+            given.floats(2, 9, 4),
+            {"data_format": "NHWC"},
+        )
+        return [
+            layers.conv2d(image, 6, [3, 2], [2, 3], padding, groups=2, **last),
+            layers.pool2d(image, 2, "avg", [2, 3], padding, **last),
+            layers.pool2d(image, global_pooling=True, **last),
+            layers.conv1d(signal, 3, 2, padding="causal", dilation=2, data_format="NLC"),
+            layers.conv1d(signal, 3, 2, 2, "same"),
+        ]
+
+    check(build)

@@ -165,3 +165,24 @@ def test_an_interrupted_update_leaves_no_stale_packed_weight(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         given.run()
     np.testing.assert_allclose(fluid.Executor().run(test, given.feed, [out])[0], before - 1)
+
+
+@BOTH_PATHS
+def test_a_floored_quotient_of_zero_has_the_quotients_sign(disabled):
+    given = Given()
+    x = given.values([[[-1, 1, 0, -0.0]]], "float64")
+    start = given.values([[-3, 3, -3, -3]], "float64")
+    with flags(disable_passes=disabled):
+        (found,) = given.run(last_state(layers.elementwise_floordiv, x, start))
+    assert np.signbit(found).tolist() == [[False, False, True, False]]
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("reduce", [layers.reduce_max, layers.reduce_min])
+def test_a_single_nan_is_no_extreme_and_gets_no_gradient(disabled, reduce):
+    given = Given()
+    x, start = given.floats(2, 1, 1), given.floats(2, 1)
+    given.feed[x.name].set(np.array([[[np.nan]], [[2.0]]]))
+    out = last_state(lambda x, h: reduce(x + h, 1, keep_dim=True), x, start)
+    with flags(disable_passes=disabled):
+        assert given.run(*fluid.gradients(out, x))[0].ravel().tolist() == [0, 1]

@@ -38,7 +38,8 @@ INLINE real modulo(real x, real y) {
 INLINE real floored_quotient(real x, real y) {
     if (y == 0) return x / y;
     real rest = LIBM(fmod)(x, y);
-    return LIBM(rint)((x - rest) / y) - (rest != 0 && (rest < 0) != (y < 0));
+    real whole = LIBM(rint)((x - rest) / y) - (rest != 0 && (rest < 0) != (y < 0));
+    return whole == 0 ? LIBM(copysign)(0, x / y) : whole;
 }
 
 BINARY(add, x + y)

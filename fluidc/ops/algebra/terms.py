@@ -179,7 +179,8 @@ class Term(Symbol):
                 first -= 1
             before, after = term.around(first)[0], term.around(last)[1]
             size = math.prod(term.shape[first : last + 1])
-            if size == 1:
+            # The gradient of an extreme or a product looks at the value, even at a single NaN.
+            if size == 1 and "x" not in primitive.needs:
                 continue
             if after == 1:
                 name, grid, kept = "cols", (1, before, size), (True, True, False)

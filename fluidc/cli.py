@@ -18,16 +18,13 @@ from fluidc import bench
 from fluidc._kernels import backend, int8
 from fluidc.compat import commands
 from fluidc.errors import UnsupportedError
-from fluidc.io.checkpoints import Checkpoint
-from fluidc.io.snapshots import Snapshot
-from fluidc.recipes.folder import Record, check_fit, read_recipe_folder
-from fluidc.recipes.language_model import Text
-from fluidc.recipes.recipe import Corpus, Model
-from fluidc.recipes.tagger import Treebank
+from fluidc.recipes import tagger_commands
+from fluidc.recipes.language_model import LanguageModel
+from fluidc.recipes.loading import RECIPES, load_model
+from fluidc.recipes.splitting import SPLITS
+from fluidc.recipes.tagger import Tagger
 from fluidc.recipes.text import STANDARD_INPUT
 from fluidc.recipes.trainer import train
-
-RECIPES: dict[str, type[Corpus[Any]]] = {"lm": Text, "tagger": Treebank}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -87,14 +84,12 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     tagger = _add_recipe(recipes, "tagger", "a bidirectional GRU tagger")
-    tagger.add_argument(
-        "train", metavar="TRAIN", help="CoNLL-U, or columns with the word first and the tag last"
-    )
+    tagger.add_argument("train", metavar="TRAIN", help="CoNLL-U, columns, or word/TAG lines")
     tagger.add_argument("--dev", help="the file to score on (default: a tenth of TRAIN)")
     tagger.add_argument("--crf", action="store_true", default=None, help="add a CRF layer")
-    tagger.add_argument(
-        "--column", type=str.lower, help="the tags' column: its number, or a name such as xpos"
-    )
+    _add_columns(tagger)
+    tagger.add_argument("--vectors", metavar="FILE", help="word2vec, GloVe or fastText text")
+    tagger.add_argument("--missing", metavar="TAG", help="what stands for no tag (default: _)")
 
     predict = subparsers.add_parser("predict", help="continue a text, or tag sentences")
     predict.set_defaults(handler=_predict)
@@ -108,6 +103,19 @@ def _parser() -> argparse.ArgumentParser:
         "--temperature", type=_number(float, 0), help="0 takes the likeliest (default: 0.7)"
     )
     sampling.add_argument("--seed", type=_number(int, 0), help="for the sample (default: 0)")
+
+    tagging = predict.add_argument_group("for a tagger")
+    tagging.add_argument("--format", choices=tagger_commands.FORMATS, help="default: by content")
+    tagging.add_argument(
+        "--split", choices=SPLITS, help="how to cut text into words (default: as in training)"
+    )
+    _add_columns(tagging)
+
+    evaluate = subparsers.add_parser("evaluate", help="score a tagger on a tagged file")
+    evaluate.set_defaults(handler=_evaluate)
+    evaluate.add_argument("folder", type=Path, metavar="DIR", help="what `fluidc train` wrote")
+    evaluate.add_argument("file", metavar="FILE", help="CoNLL-U, columns, or word/TAG lines")
+    _add_columns(evaluate)
 
     quantize = subparsers.add_parser("quantize", help="copy an inference model with 8-bit weights")
     quantize.set_defaults(handler=_quantize)
@@ -157,6 +165,9 @@ def _add_recipe(recipes: Any, name: str, summary: str) -> argparse.ArgumentParse
         metavar="N",
         help=f"passes over the data (default: {corpus.usual_epochs}, or more for a small file)",
     )
+    parser.add_argument(
+        "--keep-best", action="store_true", help="end with the epoch that scored best"
+    )
     parser.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")
     parser.add_argument(
         "--hidden",
@@ -168,20 +179,43 @@ def _add_recipe(recipes: Any, name: str, summary: str) -> argparse.ArgumentParse
     return parser
 
 
-def _read_model(files: Snapshot, record: Record) -> tuple[Model, Checkpoint]:
-    if record.recipe not in RECIPES:
-        raise ValueError(f"'{files.folder}' holds the unknown recipe '{record.recipe}'")
-    model_type = RECIPES[record.recipe].model_type
-    check_fit(files.folder, record, model_type)
-    model = model_type(record.settings, record.vocabulary)
-    return model, model.read(files, record.state)
+def _add_columns(parser: Any) -> None:
+    for option, content, example in (
+        ("--column", "tags", "xpos"),
+        ("--word-column", "words", "form"),
+    ):
+        parser.add_argument(
+            option,
+            type=str.lower,
+            metavar="C",
+            help=f"the {content}' column: its number, or a name such as {example}",
+        )
 
 
 def _predict(args: argparse.Namespace) -> None:
-    model, checkpoint = read_recipe_folder(args.folder, _read_model)
-    checkpoint.restore()
-    options = {name: getattr(args, name) for name in ("length", "temperature", "seed")}
-    model.predict(args.file, **{name: v for name, v in options.items() if v is not None})
+    def given(*names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+    model = load_model(args.folder)
+    sampling = given("length", "temperature", "seed")
+    tagging = given("format", "split", "column", "word_column")
+    if isinstance(model, Tagger):
+        _refuse(sampling, "a language model, not a tagger")
+        tagger_commands.predict(model, args.file, **tagging)
+    elif isinstance(model, LanguageModel):
+        _refuse(tagging, "a tagger, not a language model")
+        model.predict(args.file, **sampling)
+
+
+def _refuse(options: dict[str, Any], purpose: str) -> None:
+    if options:
+        raise ValueError(f"--{next(iter(options)).replace('_', '-')} is for {purpose}")
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    if not isinstance(model := load_model(args.folder), Tagger):
+        raise ValueError(f"'{args.folder}' holds a language model, but evaluate needs a tagger")
+    tagger_commands.evaluate(model, args.file, args.column, args.word_column)
 
 
 def _quantize(args: argparse.Namespace) -> None:

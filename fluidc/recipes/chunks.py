@@ -1,48 +1,85 @@
-"""Scores the chunks that tags such as `B-PER` mark, with `layers.chunk_eval`."""
+"""The chunks that tags such as `B-PER` mark, in BIO, IOE, BIOES, BILOU, BMES and their like."""
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
+# A chunk's first word, its end (exclusive) and its type.
+Chunk = tuple[int, int, str]
 
-import fluidc as fluid
-from fluidc import layers
+_ROLE_FIRST = re.compile(r"([BIMESLUW])(?:[-_](.+))?")
+_ROLE_LAST = re.compile(r"(.+)[-_]([BIMESLUW])")
+_SYNONYMS = {"M": "I", "L": "E", "U": "S", "W": "S"}
 
-_CHUNK_TAG = re.compile(r"O|[BIESLU](-.+)?")
-# BIO, BIOES and BILOU are all read as the scheme "IOBES", which numbers a chunk's words so.
-_POSITIONS = {"B": 0, "I": 1, "E": 2, "L": 2, "S": 3, "U": 3}
-_TAGS_PER_TYPE = 4
+
+def _parsed(tag: str) -> tuple[str, str] | None:
+    """The role, one of BIOES, and the type."""
+    if tag == "O":
+        return "O", ""
+    if match := _ROLE_FIRST.fullmatch(tag):
+        role, kind = match[1], match[2] or ""
+    elif match := _ROLE_LAST.fullmatch(tag):
+        role, kind = match[2], match[1]
+    else:
+        return None
+    return _SYNONYMS.get(role, role), kind
+
+
+def _role_and_type(tag: str) -> tuple[str, str]:
+    # Held-out data may have a tag of no scheme, which counts as a chunk of one word.
+    return _parsed(tag) or ("S", tag)
 
 
 def marks_chunks(tags: Sequence[str]) -> bool:
-    """Whether these are BIO tags, or those of a variant with ends and singles (BIOES, BILOU)."""
-    return all(map(_CHUNK_TAG.fullmatch, tags)) and any(tag[0] in "BI" for tag in tags)
+    return all(map(_parsed, tags)) and any(_role_and_type(tag)[0] in "BI" for tag in tags)
+
+
+def chunks_of(tags: Sequence[str]) -> list[Chunk]:
+    """As in the CoNLL evaluation, any tag but O may begin a chunk."""
+    chunks: list[Chunk] = []
+    open_type = None
+    for place, (role, kind) in enumerate(map(_role_and_type, tags)):
+        if role in "IE" and kind == open_type:
+            chunks[-1] = (chunks[-1][0], place + 1, kind)
+        elif role != "O":
+            chunks.append((place, place + 1, kind))
+        open_type = kind if role in "BI" else None
+    return chunks
+
+
+def all_chunks(sentences: Sequence[list[str]]) -> set[tuple[int, Chunk]]:
+    return {(number, chunk) for number, tags in enumerate(sentences) for chunk in chunks_of(tags)}
 
 
 def count_chunks(guesses: Sequence[list[str]], labels: Sequence[list[str]]) -> list[int]:
-    """The guessed, true and matching chunks of these sentences. An I tag may begin a chunk."""
-    if not labels:
-        return [0, 0, 0]
-    tags = {tag for sentence in (*guesses, *labels) for tag in sentence}
-    types = sorted({tag.partition("-")[2] for tag in tags})
-    ids = {tag: _tag_id(tag, types) for tag in tags}
-    feed = {"guesses": _encoded(guesses, ids), "labels": _encoded(labels, ids)}
-    program = fluid.Program()
-    with fluid.program_guard(program, fluid.Program()), fluid.unique_name.guard():
-        guessed, true = (fluid.data(name, [-1, 1], "int64", lod_level=1) for name in feed)
-        _, _, _, *counts = layers.chunk_eval(guessed, true, "IOBES", len(types))
-    results = fluid.Executor().run(program, feed, counts, scope=fluid.Scope())
-    return [count.item() for count in results]
+    """The guessed, true and matching chunks of these sentences."""
+    guessed, true = all_chunks(guesses), all_chunks(labels)
+    return [len(guessed), len(true), len(guessed & true)]
 
 
-def _tag_id(tag: str, types: list[str]) -> int:
-    role, _, chunk_type = tag.partition("-")
-    if role == "O":
-        return len(types) * _TAGS_PER_TYPE
-    # Held-out data may have a tag of no scheme, which counts as a chunk of one word.
-    return types.index(chunk_type) * _TAGS_PER_TYPE + _POSITIONS.get(role, _POSITIONS["S"])
+def illegal_transitions(tags: Sequence[str], sentences: Sequence[list[str]]) -> list[str]:
+    """`before<TAB>after` for the pairs that the sentences' scheme forbids. An edge is empty."""
+    firsts: Counter[str] = Counter()
+    lasts: Counter[str] = Counter()
+    for sentence in sentences:
+        for start, end, _ in chunks_of(sentence):
+            firsts[_role_and_type(sentence[start])[0]] += 1
+            lasts[_role_and_type(sentence[end - 1])[0]] += 1
+    # The majority decides, so that a few slips in the data do not change the scheme.
+    marks_starts = 2 * (firsts["B"] + firsts["S"]) > firsts.total()
+    marks_ends = 2 * (lasts["E"] + lasts["S"]) > lasts.total()
 
+    def is_legal(before: str, after: str) -> bool:
+        role, kind = _role_and_type(before or "O")
+        next_role, next_kind = _role_and_type(after or "O")
+        if role in "BI" and next_role in "IE" and kind == next_kind:
+            return True
+        if (marks_starts and next_role in "IE") or (marks_ends and role in "BI"):
+            return False
+        # IOB1 and IOE1 mark only the border between two chunks of one type.
+        is_border = "O" not in (role, next_role) and kind == next_kind
+        return is_border or ((marks_starts or next_role != "B") and (marks_ends or role != "E"))
 
-def _encoded(sentences: Sequence[list[str]], ids: dict[str, int]) -> fluid.LoDTensor:
-    rows = np.array([[ids[tag]] for sentence in sentences for tag in sentence], np.int64)
-    return fluid.create_lod_tensor(rows, [list(map(len, sentences))], fluid.CPUPlace())
+    pairs = itertools.product(["", *tags], repeat=2)
+    return [f"{before}\t{after}" for before, after in pairs if not is_legal(before, after)]

@@ -19,7 +19,7 @@ from fluidc.io.folders import write_files
 from fluidc.io.snapshots import Snapshot, read_folder
 from fluidc.recipes.recipe import WEIGHTS_FOLDER, Model, Settings, Vocabulary
 
-FORMAT, VERSION = "fluidc recipe", 1
+FORMAT, VERSION = "fluidc recipe", 2
 RECORD, METRICS, PLOT = "recipe.json", "metrics.json", "loss.png"
 
 _STATE = re.compile(r"training-state-([0-9]+)")
@@ -75,9 +75,12 @@ def _parse_record(files: Snapshot) -> Record:
         raise ValueError(f"'{path}' is damaged: {error}") from None
     if not isinstance(entries, dict) or entries.get("format") != FORMAT:
         raise ValueError(f"'{path}' is not a file that `fluidc train` wrote")
-    if (version := entries.get("version")) != VERSION:
+    version = entries.get("version")
+    # Only the tagger has changed since version 1.
+    newest = VERSION if entries.get("recipe") == "tagger" else 1
+    if version not in range(1, newest + 1):
         raise ValueError(
-            f"'{path}' has format version {version}, but this fluidc reads only up to {VERSION}; "
+            f"'{path}' has format version {version}, but this fluidc reads only up to {newest}; "
             "upgrade fluidc"
         )
     for entry in fields(Record):
@@ -86,6 +89,14 @@ def _parse_record(files: Snapshot) -> Record:
             raise ValueError(f"'{path}' is damaged: '{entry.name}' is not a {kind.__name__}")
     if not _STATE.fullmatch(entries["state"]):
         raise ValueError(f"'{path}' is damaged: 'state' is {entries['state']!r}")
+    if version != newest:
+        entries["settings"] |= {"word_column": "", "missing": "", "vectors": ""}
+        entries["vocabulary"] |= {
+            "column": [],
+            "illegal": [],
+            "vector_words": [],
+            "vector_width": [],
+        }
     return Record(**{entry.name: entries[entry.name] for entry in fields(Record)})
 
 
@@ -98,7 +109,8 @@ def check_fit(folder: Path, record: Record, model_type: type[Model]) -> None:
     if (
         types(record.settings) != types(model_type.default_settings)
         or types(record.vocabulary) != dict.fromkeys(model_type.vocabulary_parts, list)
-        or any(set(map(type, part)) != {str} for part in record.vocabulary.values())
+        or not all(record.vocabulary[name] for name in model_type.vocabulary_parts[:2])
+        or any(set(map(type, part)) - {str} for part in record.vocabulary.values())
     ):
         raise ValueError(f"'{folder / RECORD}' is damaged: its settings or vocabulary do not fit")
 
@@ -153,7 +165,8 @@ def save_checkpoint(folder: Path, record: Record, model: Model) -> None:
         weights = filter(Path.is_file, (folder / WEIGHTS_FOLDER).glob("*"))
         files = dict.fromkeys([METRICS, PLOT, *(f"{WEIGHTS_FOLDER}/{p.name}" for p in weights)])
     files |= model.files(state)
-    entries = {"format": FORMAT, "version": VERSION, **vars(record), "state": state}
+    version = VERSION if record.recipe == "tagger" else 1
+    entries = {"format": FORMAT, "version": version, **vars(record), "state": state}
     files[RECORD] = lambda file: file.write(_json_bytes(entries))
     write_files(folder, files)
     record.state = state

@@ -1,7 +1,6 @@
 """A character-level GRU language model."""
 
 import argparse
-import functools
 import math
 import unicodedata
 from collections import Counter
@@ -21,6 +20,7 @@ from fluidc.recipes.recipe import (
     Model,
     Network,
     Settings,
+    Vocabulary,
     cross_entropy,
     dense,
     digest_of,
@@ -80,6 +80,11 @@ class LanguageModel(Model):
     vocabulary_parts = ("characters",)
     peak_learning_rate = 0.008
 
+    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+        super().__init__(settings, vocabulary)
+        # Built now, since threads that share the model cannot build programs.
+        self._generators = {count: self._generator(count) for count in (16, CHARACTERS_PER_RUN)}
+
     @property
     def _classes(self) -> int:
         return len(self.vocabulary["characters"]) + 1
@@ -112,25 +117,27 @@ class LanguageModel(Model):
         self, prompt: str, length: int = 400, temperature: float = 0.7, seed: int = 0
     ) -> str:
         characters, random = self.vocabulary["characters"], np.random.default_rng(seed)
-        ids = encode(("\n" + prompt)[-LONGEST_PROMPT:], characters).tolist()
+        ids = encode(
+            unicodedata.normalize("NFC", "\n" + prompt)[-LONGEST_PROMPT:], characters
+        ).tolist()
         state = np.zeros((1, self.settings["hidden"]), np.float32)
         if ids[:-1]:
             feed = {"characters": np.array([ids[:-1]], np.int64), "state": state}
             (state,) = self.infer(feed, self.network.outputs[1:])
-        generator = functools.cache(self._generator)
         last, chosen = np.array(ids[-1:], np.int64), []
         for start in range(0, length, CHARACTERS_PER_RUN):
-            count = min(length - start, CHARACTERS_PER_RUN)
+            left = min(length - start, CHARACTERS_PER_RUN)
+            count = min(count for count in self._generators if count >= left)
             # The largest logit after Gumbel noise is a draw from the softmax.
             draws = random.gumbel(size=(count, len(characters)))
             noise = np.full((count, self._classes), -np.inf, np.float32)
             noise[:, UNKNOWN + 1 :] = min(temperature, HIGHEST_TEMPERATURE) * draws
-            program, fetches = generator(count)
+            program, fetches = self._generators[count]
             feed = {"last": last, "state": state, "noise": noise}
-            sampled, state = self._executor.run(program, feed, fetches)
+            sampled, state = self._executor.run(program, feed, fetches, scope=self.scope)
             chosen += sampled[0].tolist()
             last = sampled[:, -1]
-        return "".join(characters[index - 1] for index in chosen)
+        return "".join(characters[index - 1] for index in chosen[:length])
 
     def _generator(self, count: int) -> tuple[fluid.Program, list[fluid.Variable]]:
         """A program that gives the ids of `count` more characters, and the state to go on from."""
@@ -203,6 +210,9 @@ class Text(Corpus[LanguageModel]):
         unknown = int(np.sum(self._held_out[1:] == UNKNOWN))
         nats = distributed.all_sum(nats) + unknown * math.log(max(self._unknown_kinds, 1))
         return {"valid_bits_per_char": nats / count / math.log(2)}
+
+    def quality(self, scores: dict[str, float]) -> float:
+        return -scores["valid_bits_per_char"]
 
     def showcase(self, model: LanguageModel) -> str:
         return "Sample:\n" + model.continuation("")

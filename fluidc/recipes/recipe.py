@@ -59,11 +59,12 @@ class Network(NamedTuple):
 
 
 class Model(ABC):
-    """A network with its optimizer. Its variables live in the global scope."""
+    """A network with its optimizer. Its variables live in `scope`, or in the global one."""
 
     default_settings: ClassVar[Settings]
     vocabulary_parts: ClassVar[tuple[str, ...]]
     peak_learning_rate: ClassVar[float]
+    scope: fluid.Scope | None = None
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         self.settings, self.vocabulary = settings, vocabulary
@@ -89,10 +90,6 @@ class Model(ABC):
     def build(self) -> Network:
         """Add the layers to the default program."""
 
-    @abstractmethod
-    def predict(self, path: str, **options: Any) -> None:
-        """Print what `fluidc predict` gives for this file."""
-
     def initialize(self) -> None:
         self._executor.run(self._startup)
 
@@ -103,7 +100,9 @@ class Model(ABC):
         return self._executor.run(self._training, feed, [self._loss])[0].item()
 
     def infer(self, feed: Feed, fetches: Sequence[fluid.Variable]) -> list[Array]:
-        results = self._executor.run(self._inference, feed, fetches, return_numpy=False)
+        results = self._executor.run(
+            self._inference, feed, fetches, scope=self.scope, return_numpy=False
+        )
         return [np.array(result) for result in results]
 
     def files(self, state: str) -> dict[str, Writer | None]:
@@ -155,6 +154,10 @@ class Corpus(ABC, Generic[ModelType]):
     @abstractmethod
     def evaluate(self, model: ModelType) -> dict[str, float]:
         """Scores on the held-out data. Every rank must call this."""
+
+    @abstractmethod
+    def quality(self, scores: dict[str, float]) -> float:
+        """What decides between epochs. Higher is better."""
 
     def showcase(self, model: ModelType) -> str:
         """What to print when training has ended."""

@@ -34,17 +34,17 @@ def line_error(path: str, number: int, problem: str) -> ValueError:
     return ValueError(f"{source_name(path)}:{number}: {problem}")
 
 
-def read_lines(path: str) -> list[str]:
+def read_lines(path: str, longest: int | None = None) -> list[str]:
     """Every line, without its ending."""
     with _opened(path) as file:
-        return list(_lines(file, path))
+        return list(_lines(file, path, longest))
 
 
-def arriving_lines(path: str) -> Iterator[list[str]]:
+def arriving_lines(path: str, longest: int | None = None) -> Iterator[list[str]]:
     """The lines, without endings, in groups. A group ends when no more input is waiting."""
     with _opened(path) as file:
         group = []
-        for line in _lines(file, path):
+        for line in _lines(file, path, longest):
             group.append(line)
             if len(group) == _LARGEST_GROUP or not _has_input(file):
                 yield group
@@ -67,11 +67,15 @@ def _has_input(file: io.BufferedReader) -> bool:
     return bool(ready)
 
 
-def _lines(file: io.BufferedReader, path: str) -> Iterator[str]:
+def _lines(file: io.BufferedReader, path: str, longest: int | None) -> Iterator[str]:
     number = 0
     try:
         text = _as_text(file)
-        for number, line in enumerate(text, 1):
+        size = -1 if longest is None else longest + 1
+        for number, line in enumerate(iter(lambda: text.readline(size), ""), 1):
+            if len(line.removesuffix("\n")) == size:
+                problem = f"a line may have {longest:,} characters, but this one has more"
+                raise line_error(path, number, problem)
             if "\0" in line:
                 problem = "this is binary data, or UTF-16 without a byte-order mark (byte 0x00)"
                 raise line_error(path, number, f"{problem}; UTF-8 text is needed")

@@ -13,7 +13,7 @@ from recipe_support import ENVIRONMENT, tagged_sentences, write_corpus
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "docs/recipes.md", *sorted((ROOT / "docs").glob("*.md"))]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-COMMAND = re.compile(r"(?:\.venv/bin/)?fluidc (?=train|predict|export|inspect|info)")
+COMMAND = re.compile(r"(?:\.venv/bin/)?fluidc (?=train|predict|evaluate|export|inspect|info)")
 
 
 def documented_commands():

@@ -122,6 +122,16 @@ def test_sentences_are_the_same_in_every_form(saved, content, form):
         COLUMNS.replace("Zoë\tPER", '"Zoë"\t"PER"'),
         COLUMNS.replace("\t", " _ _ "),
         CONLLU.replace("\n\n", "\n"),
+        "My corpus\n\n" + COLUMNS,
+        "My corpus, 2nd edition\ntoken\tner_tag\n" + COLUMNS,
+        COLUMNS.replace('"', '""""').replace("\t", ";").replace("\n\n", "\n;\n"),
+        'Zoë/PER #/SYM "/PUNCT\n#/SYM 北京/LOC\n',
+        'Zoë_PER\n#_SYM\n"_PUNCT\n\n#_SYM\n北京_LOC\n',
+        '0 Zoë PER\n1 # SYM\n2 " PUNCT\n0 # SYM\n1 北京 LOC\n',
+        '7 Zoë PER\n8 # SYM\n9 " PUNCT\n\n10 # SYM\n11 北京 LOC\n',
+        '4 Zoë PER\n4 # SYM\n4 " PUNCT\n5 # SYM\n5 北京 LOC\n',
+        'Sentence #,Tag,Word\nS 1,PER,Zoë\n,SYM,#\n,PUNCT,""""\nS 2,SYM,#\n,LOC,北京\n',
+        '# global.columns = UPOS FORM\nPER Zoë\nSYM #\nPUNCT "\n\nSYM #\nLOC 北京\n',
     ],
 )
 def test_spreadsheets_extra_columns_and_lost_breaks(saved, content):
@@ -131,6 +141,11 @@ def test_spreadsheets_extra_columns_and_lost_breaks(saved, content):
 @pytest.mark.parametrize("content", [COLUMNS, CONLLU], ids=["columns", "conllu"])
 def test_a_word_between_tabs_may_have_a_space(saved, content):
     assert read_tagged(saved(content.replace("北京", "New York")))[1].words == ["#", "New York"]
+
+
+@pytest.mark.parametrize("row", [" \tO", "\tO", "  O"])
+def test_a_word_may_be_blank(saved, row):
+    assert read_tagged(saved(f"a\tO\n{row}\nb\tB\n")) == [(["a", " ", "b"], ["O", "O", "B"])]
 
 
 def test_the_column_can_be_chosen(saved):
@@ -149,7 +164,9 @@ def test_the_column_can_be_chosen(saved):
         (CONLLU.replace("\tPUNCT\tz", "\tPUNCT"), ":7: expected 10 columns"),
         (CONLLU.replace("\tPUNCT\t", "\t\t"), ":7: the word or its tag is empty"),
         (CONLLU.replace("\n3\t", "\nx\t"), ":7: expected a word's number"),
-        ("1 The DET\n2 dog NOUN\n", ":1: expected 10 columns"),
+        ("a/X b/Y c/X\nd/X e/Y f\n", ":2: expected word/TAG"),
+        ("O we\nB-X Ada\n", ": column 2 looks more like words.*--word-column"),
+        pytest.param("a" * 1_000_001, ":1: a line may have 1,000,000", id="long"),
         ("\n\n", ": there are no tagged words"),
     ],
 )

@@ -1,0 +1,177 @@
+"""Trained models in use: `predict`, `evaluate` and `fluidc.trained`."""
+
+import itertools
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from recipe_support import error_of, record_of, run, write_corpus
+
+from fluidc import trained
+from fluidc.recipes.chunks import chunks_of, illegal_transitions
+from fluidc.recipes.evaluation import score_table
+from fluidc.recipes.splitting import split_words
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TAGGER = FIXTURES / "recipes-v2" / "tagger"
+TAGGED = "Zoë\tB-PER\nleft\tO\nParis\tB-LOC\n\n"
+
+
+def saved(folder, content):
+    (path := folder / "data").write_text(content, encoding="utf-8")
+    return path
+
+
+def conllu(*rows):
+    lines = (
+        f"{n}\t{word}\t_\t{u}\t{x}" + "\t_" * 5 + "\n" for n, (word, u, x) in enumerate(rows, 1)
+    )
+    return "# sent_id = 1\n" + "".join(lines) + "\n"
+
+
+def train(folder, content, *options):
+    command = ["train", "tagger", saved(folder, content), "--hidden", 8, "--epochs", 20]
+    status, out, err = run(*command, "--output", folder / "out", *options)
+    assert status == 0, err
+    return out
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("Zoë O\nleft O\nParis O\n", []),
+        ("word,tag\nZoë,O\nleft,O\nParis,O\n", []),
+        ("Zoë/O left/O Paris/O\n", []),
+        ("Zoë\nleft\nParis\n", ["--format", "table"]),
+        ("O Zoë\nO left\nO Paris\n", ["--word-column", 2]),
+    ],
+)
+def test_predict_takes_the_training_formats(tmp_path, content, options):
+    assert run("predict", TAGGER, saved(tmp_path, content), *options).out == TAGGED
+
+
+def test_conllu_in_conllu_out_and_missing_tags(tmp_path):
+    tagged = conllu(("Hà Nội", "x", "N"), ("đi", "x", "V"))
+    untagged = conllu(("Hà Nội", "x", "_"), ("đi", "x", "_"))
+    out = train(tmp_path, (tagged + untagged + untagged) * 16, "--column", 5)
+    assert "CoNLL-U, words in column 2 (form), tags in column 5 (xpos)" in out
+    assert run("predict", tmp_path / "out", saved(tmp_path, untagged)).out == tagged
+    result = trained.Tagger(tmp_path / "out").tag("Hà Nội\tđi")
+    assert (result.words, result.tags, result.entities) == (["Hà Nội", "đi"], ["N", "V"], [])
+    assert all(0.5 < confidence < 1 for confidence in result.confidences)
+
+
+def test_splitting():
+    words = split_words('("London," Mr. Lee didn\'t pay $3.50...', "punctuation", {"mr.", "n't"})
+    assert " ".join(words) == '( " London , " Mr. Lee did n\'t pay $ 3.50 ...'
+    assert split_words("我去 南京", "characters", {"我"}) == list("我去南京")
+    assert split_words("我去 南京", "characters", {" "}) == list("我去 南京")
+
+
+def test_entities_from_several_threads():
+    tagger = trained.Tagger(TAGGER)
+    sentences = ["Mary Ann saw New York", "", ["Ada", "left", "Paris"]]
+    results = tagger.tag_all(sentences)
+    assert [e[:4] for e in results[0].entities] == [
+        ("PER", 0, 2, ["Mary", "Ann"]),
+        ("LOC", 3, 5, ["New", "York"]),
+    ]
+    assert [len(result.tags) for result in results] == [5, 0, 3]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(tagger.tag_all, [sentences] * 16)) == [results] * 16
+    with pytest.raises(ValueError, match="may have 100,000 words"):
+        tagger.tag(["a"] * 100_001)
+
+
+def test_a_crf_s_confidence_is_the_share_of_all_paths():
+    model, words = trained.Tagger(TAGGER)._model, ["York", "Ann", "zzz"]
+    ((_, (scores, moves)),) = model._runs([words], [model._scores, model._transitions])
+    paths = np.array(list(itertools.product(range(scores.shape[1]), repeat=3)))
+    totals = scores[range(3), paths].sum(1) + moves[2 + paths[:, :-1], paths[:, 1:]].sum(1)
+    weights = np.exp(totals + moves[0, paths[:, 0]] + moves[1, paths[:, -1]])
+    expected = weights @ (paths == paths[weights.argmax()]) / weights.sum()
+    assert trained.Tagger(TAGGER).tag(words).confidences == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_crf_predicts_no_illegal_transition():
+    sentences = itertools.product(["York", "Ann", "saw", "New", "Mary"], repeat=3)
+    for result in trained.Tagger(TAGGER).tag_all(sentences):
+        for before, tag in itertools.pairwise(["O", *result.tags]):
+            assert not tag.startswith("I") or before[2:] == tag[2:]
+
+
+@pytest.mark.parametrize(
+    ("sentence", "expected"),
+    [("BIOB", ">I O>I"), ("IOIB", ">B O>B"), ("IEOE", "I> I>O")],
+)
+def test_the_scheme_decides_what_is_illegal(sentence, expected):
+    illegal = illegal_transitions(sorted(set(sentence)), [list(sentence)])
+    assert {pair.replace("\t", ">") for pair in illegal} == set(expected.split())
+
+
+@pytest.mark.parametrize("tags", ["B-X M-X E-X S-X", "X-B X-I X-I X-B", "B_X I_X L_X U_X"])
+def test_chunk_schemes(tags):
+    assert chunks_of(tags.split()) == [(0, 3, "X"), (3, 4, "X")]
+
+
+def test_evaluate(tmp_path):
+    out = run("evaluate", TAGGER, saved(tmp_path, TAGGED + TAGGED.replace("LOC", "PER"))).out
+    assert "accuracy 0.8333 on 6 words" in out
+    assert [line.split() for line in out.splitlines()[3:]] == [
+        ["LOC", "0.5000", "1.0000", "0.6667", "1"],
+        ["PER", "1.0000", "0.6667", "0.8000", "3"],
+        ["all", "0.7500", "0.7500", "0.7500", "4"],
+    ]
+    assert "needs a tagger" in error_of("evaluate", FIXTURES / "recipes-v1/lm", "data")
+
+
+@pytest.mark.parametrize("roles", ["BI", "IE", "BIES"])
+def test_scores_equal_seqeval_s(roles):
+    metrics = pytest.importorskip("seqeval.metrics", exc_type=ImportError)
+    chance, tags = random.Random(0), ["O", *(f"{role}-{kind}" for role in roles for kind in "XY")]
+    guesses, labels = ([chance.choices(tags, k=9) for _ in range(200)] for _ in range(2))
+    report = metrics.classification_report(labels, guesses, output_dict=True)
+    for line in score_table(guesses, labels, True).splitlines()[1:]:
+        name, *figures = line.split()
+        expected = report["micro avg" if name == "all" else name].values()
+        assert list(map(float, figures)) == pytest.approx(list(expected), abs=1e-4)
+
+
+def test_a_language_model_from_python(tmp_path):
+    folder = FIXTURES / "recipes-v1/lm"
+    model, printed = trained.LanguageModel(folder), run("predict", folder, saved(tmp_path, "Ada"))
+    with ThreadPoolExecutor(4) as pool:
+        assert {f"Ada{text}\n" for text in pool.map(model.generate, ["Ada"] * 8)} == {printed.out}
+    with pytest.raises(ValueError, match="not a tagger"):
+        trained.Tagger(folder)
+
+
+def test_a_folder_of_version_2_resumes_and_exports(tmp_path):
+    out, corpus = shutil.copytree(TAGGER, tmp_path / "out"), write_corpus("tagger", tmp_path)
+    assert run("train", "tagger", corpus, "--output", out, "--resume", "--epochs", 11).status == 0
+    assert len(record_of(out)["history"]) == 11
+    pytest.importorskip("onnx.checker")
+    assert run("export", out, tmp_path / "out.onnx").status == 0
+
+
+@pytest.mark.parametrize("first_line", ["", "22 2\n"], ids=["GloVe", "word2vec"])
+def test_vectors_tag_words_that_training_never_saw(tmp_path, first_line):
+    tags = dict(zip("abcdefghijklmnopqrstuv", "XY" * 11, strict=True))
+    vectors, out = tmp_path / "vectors", tmp_path / "out"
+    rows = (
+        f"{word}{word} {'1.0 0.0' if tag == 'X' else '0.0 1.0'} \n" for word, tag in tags.items()
+    )
+    vectors.write_text(first_line + "".join(rows))
+    corpus = "".join(f"{word}{word}\t{tags[word]}\n\n" for word in list(tags)[:18] * 4)
+    assert "22 vectors of 2 numbers" in train(tmp_path, corpus, "--vectors", vectors)
+    results = trained.Tagger(out).tag_all(["ss", "tt", "uu", "vv"])
+    assert [result.tags for result in results] == [["X"], ["Y"], ["X"], ["Y"]]
+    resume = ["train", "tagger", tmp_path / "data", "--output", out, "--resume", "--epochs", 21]
+    assert run(*resume).status == 0
+    vectors.write_text("aa 1.0 2.0\nbb 1.0\n")
+    assert "vectors:2: expected a word and 2 numbers, but got 1" in error_of(*resume)
+    pytest.importorskip("onnx.checker")
+    assert run("export", out, tmp_path / "out.onnx").status == 0

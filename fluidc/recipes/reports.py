@@ -1,24 +1,16 @@
 """What training shows: a progress bar, a line for each epoch, `metrics.json` and a plot."""
 
 import io
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from fluidc import distributed
+from fluidc.fitting.display import epoch_line, progress_bar
+from fluidc.fitting.display import say as say
 from fluidc.recipes.folder import METRICS, PLOT, Record, write_json, write_whole
 
 _CURVE_POINTS = 20
-
-
-def say(message: str) -> None:
-    """Print above the progress bar, on the first rank only."""
-    if distributed.is_primary():
-        tqdm.write(message)
-        sys.stdout.flush()
 
 
 class Progress:
@@ -27,16 +19,11 @@ class Progress:
     def __init__(self, record: Record, steps_per_epoch: int, unit: str) -> None:
         self._record, self._unit = record, unit
         self._earlier_tokens, self._earlier_seconds = record.tokens, record.seconds
-        self._bar = tqdm(
+        self._bar = progress_bar(
             total=record.epochs * steps_per_epoch,
             initial=len(record.history) * steps_per_epoch + len(record.losses),
             bar_format="{percentage:3.0f}%|{bar}| {desc}, {remaining} left",
             desc="starting",
-            # A log gets every redrawing, so it gets fewer.
-            mininterval=0.1 if sys.stderr.isatty() else 2,
-            miniters=1,
-            smoothing=0.05,
-            disable=not distributed.is_primary(),
         )
 
     def advance(self) -> None:
@@ -64,17 +51,26 @@ def epoch_entry(losses: list[float], scores: dict[str, float]) -> dict[str, Any]
 
 
 def last_epoch_line(record: Record) -> str:
-    scores = (f"{name} {value:.4f}" for name, value in record.history[-1]["scores"].items())
-    return f"epoch {len(record.history)}/{record.epochs}: {', '.join(scores)}"
+    return epoch_line(len(record.history), record.epochs, record.history[-1]["scores"])
+
+
+def best_epoch(record: Record) -> int:
+    """The first epoch of the highest quality, from 1; 0 if the run does not keep its best."""
+    entries = enumerate(record.history, 1)
+    qualities = {epoch: entry["quality"] for epoch, entry in entries if "quality" in entry}
+    return max(qualities, key=qualities.__getitem__, default=0)
 
 
 def write_metrics(folder: Path, record: Record, unit: str) -> None:
     epochs = [entry["scores"] for entry in record.history]
+    best = best_epoch(record)
+    # The scores on top are those of the model that the folder predicts with.
+    kept = {"best_epoch": best, **epochs[best - 1]} if best else epochs[-1] if epochs else {}
     metrics = {
         "recipe": record.recipe,
         "finished": record.is_finished,
         "epochs": len(epochs),
-        **(epochs[-1] if epochs else {}),
+        **kept,
         "train_seconds": round(record.seconds, 3),
         f"{unit}_per_second": round(record.tokens / record.seconds) if record.seconds else 0,
         "history": [{"epoch": number, **scores} for number, scores in enumerate(epochs, 1)],

@@ -1,31 +1,45 @@
-"""The training loop of every recipe, on one rank or several."""
+"""`fluidc train`: a recipe in the training loop, on one rank or several."""
 
 import argparse
 import contextlib
+import math
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+import fluidc as fluid
 from fluidc import distributed
+from fluidc.fitting.display import say
+from fluidc.fitting.loop import (
+    SECONDS_BETWEEN_CHECKPOINTS,
+    Loop,
+    claimed,
+    deferred_signals,
+    on_primary,
+)
+from fluidc.fitting.state import copy_of_scope, scope_with
+from fluidc.io.checkpoints import RANDOM_STEP, Checkpoint
+from fluidc.io.disk import Writer
+from fluidc.io.snapshots import Snapshot
 from fluidc.recipes import reports
 from fluidc.recipes.folder import (
     Record,
     check_fit,
     check_replaceable,
-    claimed,
     load_variables,
+    read_recipe_folder,
     read_record,
     save_checkpoint,
 )
 from fluidc.recipes.recipe import Corpus, Model
 
-SECONDS_BETWEEN_CHECKPOINTS = 60
-
-Result = TypeVar("Result")
+# A run that keeps its best epoch has that in its state's folder, where `predict` looks, and the
+# variables to resume from in this subfolder.
+_LAST = "last"
 
 
 def train(corpus_type: type[Corpus[Any]], args: argparse.Namespace) -> int:
@@ -34,33 +48,23 @@ def train(corpus_type: type[Corpus[Any]], args: argparse.Namespace) -> int:
     corpus, record = on_primary(lambda: _prepare(corpus_type, args, folder))
     model = corpus.model_type(record.settings, record.vocabulary)
     with contextlib.ExitStack() as stack:
-        signals = stack.enter_context(_deferred_signals())
+        signals = stack.enter_context(deferred_signals())
         on_primary(lambda: stack.enter_context(claimed(folder)))
-        run = _Run(folder, record, model, corpus)
+        run = _Run(folder, record, model, corpus, getattr(args, "keep_best", False))
         run.start()
         run.train_until(lambda: bool(signals))
         if record.history:
             on_primary(lambda: reports.write_plot(folder, record))
     if not record.is_finished:
-        reports.say(f"Stopped, and saved in '{folder}'. Add --resume to continue.")
+        say(f"Stopped, and saved in '{folder}'. Add --resume to continue.")
         return 128 + (signals[0] if signals else signal.SIGINT)
-    reports.say(f"Saved in '{folder}'.")
+    if run.best is not None:
+        run.best.restore()
+        say(f"Kept epoch {reports.best_epoch(record)}, which scored best.")
+    say(f"Saved in '{folder}'.")
     if showcase := corpus.showcase(model):
-        reports.say(showcase)
+        say(showcase)
     return 0
-
-
-def on_primary(action: Callable[[], Result]) -> Result:
-    """Do this on the first rank, and give all ranks the result. If it fails, they all stop."""
-    outcome: list[Result] = []
-    try:
-        if distributed.is_primary():
-            outcome.append(action())
-    finally:
-        outcome = distributed.broadcast(outcome)
-    if not outcome:
-        raise SystemExit(1)
-    return outcome[0]
 
 
 def _prepare(
@@ -95,72 +99,72 @@ def _prepare(
     return corpus, record
 
 
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and requests to terminate, so that the step under way can finish."""
-    received: list[int] = []
-    previous = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
 def schedule(progress: float) -> float:
     """The share of the peak learning rate: a short rise, a plateau, and a long fall to zero."""
     return min(progress / 0.02, 1, (1 - progress) / 0.7)
 
 
-class _Run:
-    def __init__(self, folder: Path, record: Record, model: Model, corpus: Corpus[Any]) -> None:
+class _Run(Loop):
+    def __init__(
+        self, folder: Path, record: Record, model: Model, corpus: Corpus[Any], keeps_best: bool
+    ) -> None:
         self._folder, self._record, self._model, self._corpus = folder, record, model, corpus
-        self._saved_at = time.monotonic()
+        self._keeps_best = keeps_best
+        self.best: Checkpoint | None = None
 
     def start(self) -> None:
         record = self._record
-        reports.say(self._corpus.summary)
+        say(self._corpus.summary)
         if record.state:
             # The first rank goes ahead, so that a damaged file is reported once.
-            on_primary(lambda: load_variables(self._folder, self._model))
+            on_primary(self._load)
             if not distributed.is_primary():
-                load_variables(self._folder, self._model)
+                self._load()
             # The next save replaces these files.
             distributed.barrier()
-            reports.say(
+            say(
                 f"Nothing is left to train after {reports.last_epoch_line(record)}"
                 if record.is_finished
                 else f"Resuming epoch {len(record.history) + 1} after {len(record.losses)} steps."
             )
         else:
             self._model.initialize()
-        self._save()
+        self.save()
+
+    def _load(self) -> None:
+        def read(files: Snapshot, record: Record) -> tuple[Checkpoint, Checkpoint] | None:
+            subfolder = f"{record.state}/{_LAST}"
+            if not files.has(f"{subfolder}/variables") and not reports.best_epoch(record):
+                return None
+            return self._model.read(files, record.state), self._model.read(files, subfolder)
+
+        if best_and_last := read_recipe_folder(self._folder, read):
+            best, last = best_and_last
+            last.restore()
+            self._keeps_best = True
+            self.best = best if reports.best_epoch(self._record) else None
+            return
+        load_variables(self._folder, self._model)
+        # Of the epochs before the option was given, only one that has just ended can compete.
+        if self._keeps_best and self._record.history and not self._record.losses:
+            self._judge_epoch()
 
     def train_until(self, is_stopped: Callable[[], bool]) -> None:
         record, corpus = self._record, self._corpus
         if record.is_finished:
             return
-        progress = reports.Progress(record, corpus.steps_per_epoch, corpus.unit)
-        with contextlib.closing(progress):
-            while not record.is_finished:
-                plan = corpus.plan(self._random(0))
-                for samples in plan[len(record.losses) :]:
-                    is_due = time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
-                    if distributed.any_rank(is_due or is_stopped()):
-                        must_stop = distributed.any_rank(is_stopped())
-                        self._save()
-                        if must_stop:
-                            return
-                    self._step(samples)
-                    progress.advance()
-                scores = corpus.evaluate(self._model)
-                record.history.append(reports.epoch_entry(record.losses, scores))
-                record.losses = []
-                self._save()
-                reports.say(reports.last_epoch_line(record))
+        self._progress = reports.Progress(record, corpus.steps_per_epoch, corpus.unit)
+        with contextlib.closing(self._progress):
+            self.run(is_stopped, SECONDS_BETWEEN_CHECKPOINTS)
+
+    def is_finished(self) -> bool:
+        return self._record.is_finished
+
+    def steps_taken(self) -> int:
+        return len(self._record.losses)
+
+    def plan_epoch(self) -> list[Any]:
+        return self._corpus.plan(self._random(0))
 
     def _random(self, *key: int) -> np.random.Generator:
         """Numbers for one purpose in this epoch, which a resumed run draws alike."""
@@ -168,20 +172,51 @@ class _Run:
             [self._record.settings["seed"], len(self._record.history), *key]
         )
 
-    def _step(self, samples: Any) -> None:
+    def step(self, data: Any) -> None:
         record, started = self._record, time.perf_counter()
         step = len(record.losses)
-        batch = self._corpus.batch(samples, self._random(1 + step, distributed.rank()))
+        batch = self._corpus.batch(data, self._random(1 + step, distributed.rank()))
         epochs_done = len(record.history) + (step + 0.5) / self._corpus.steps_per_epoch
         rate = self._model.peak_learning_rate * schedule(epochs_done / record.epochs)
         record.losses.append(round(self._model.step(batch.feed, batch.own_tokens, rate), 5))
         record.tokens += batch.tokens
         record.seconds += time.perf_counter() - started
+        self._progress.advance()
 
-    def _save(self) -> None:
+    def end_epoch(self) -> None:
+        record = self._record
+        scores = self._corpus.evaluate(self._model)
+        record.history.append(reports.epoch_entry(record.losses, scores))
+        record.losses = []
+        if self._keeps_best:
+            self._judge_epoch()
+
+    def _judge_epoch(self) -> None:
+        history = self._record.history
+        quality = float(self._corpus.quality(history[-1]["scores"]))
+        if math.isfinite(quality):
+            history[-1]["quality"] = quality
+        if reports.best_epoch(self._record) == len(history):
+            self.best = copy_of_scope()
+
+    def report_epoch(self) -> None:
+        say(reports.last_epoch_line(self._record))
+
+    def save(self) -> None:
         def write() -> None:
-            save_checkpoint(self._folder, self._record, self._model)
+            save_checkpoint(self._folder, self._record, self._model_files)
             reports.write_metrics(self._folder, self._record, self._corpus.unit)
 
         on_primary(write)
-        self._saved_at = time.monotonic()
+
+    def _model_files(self, state: str) -> dict[str, Writer | None]:
+        subfolder = f"{state}/{_LAST}"
+        if not self._keeps_best:
+            # An earlier run in this folder may have left these.
+            stale = [f"{subfolder}/variables", f"{subfolder}/variables{RANDOM_STEP}"]
+            return dict.fromkeys(stale) | self._model.files(state)
+        last = self._model.files(subfolder)
+        with fluid.scope_guard(
+            fluid.global_scope() if self.best is None else scope_with(self.best)
+        ):
+            return last | self._model.files(state)

@@ -1,5 +1,6 @@
 import errno
 import importlib.util
+import itertools
 import json
 import math
 import os
@@ -14,9 +15,11 @@ import pytest
 from recipe_support import error_of, metrics_of, record_of, run, variables_of, write_corpus
 
 import fluidc as fluid
-from fluidc.recipes import folder as recipe_folder
+from fluidc import cli
+from fluidc.fitting.loop import claimed
 from fluidc.recipes import language_model
 from fluidc.recipes.recipe import Model
+from fluidc.recipes.trainer import train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "recipes-v1"
 TAGGED = "Mary\tB-PER\nAnn\tI-PER\nsaw\tO\n北京\tB-LOC\n\nZoë\tB-PER\nleft\tO\nParis\tB-LOC\n\n"
@@ -132,6 +135,85 @@ def test_resuming_after_ctrl_c_equals_unbroken_training(recipe, monkeypatch):
     assert "Nothing is left" in run(*training(recipe), "--resume").out
 
 
+def keep_best(monkeypatch, is_given=True):
+    """Ask for the best epoch, by a measure that the first one wins."""
+
+    def train_with_option(corpus_type, args):
+        monkeypatch.setattr(
+            corpus_type, "quality", lambda self, scores: scores["train_loss"], raising=False
+        )
+        args.keep_best = is_given
+        return train(corpus_type, args)
+
+    monkeypatch.setattr(cli, "train", train_with_option)
+
+
+def weights_of(folder):
+    return {path.name: path.read_bytes() for path in Path(folder, "weights").iterdir()}
+
+
+def interrupt_after_an_epoch(monkeypatch, folder, steps):
+    step, count = Model.step, itertools.count(1)
+
+    def interrupted_step(*arguments):
+        if record_of(Path(folder))["history"] and next(count) == steps:
+            signal.raise_signal(signal.SIGINT)
+        return step(*arguments)
+
+    monkeypatch.setattr(Model, "step", interrupted_step)
+
+
+@pytest.mark.parametrize("recipe", ["lm", "tagger"])
+def test_the_best_epoch_predicts_and_the_last_resumes(recipe, monkeypatch):
+    keep_best(monkeypatch, is_given=False)
+    run(*training(recipe, "plain"))
+    keep_best(monkeypatch)
+    after_first, evaluated = {}, fluid.Executor.run
+
+    def note_first_epoch(*arguments, **options):
+        is_saved = Path("out/recipe.json").exists() and record_of(Path("out"))["history"]
+        if is_saved and not after_first:
+            after_first.update(weights=weights_of("out"), state=variables_of(Path("out")))
+        return evaluated(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fluid.Executor, "run", note_first_epoch)
+        interrupt_after_an_epoch(patch, "out", 2)
+        assert run(*training(recipe)).status == 130
+    # Like any option, it keeps its value when it is left out.
+    keep_best(monkeypatch, is_given=False)
+    assert "Kept epoch 1" in run(*training(recipe), "--resume").out
+    out = Path("out")
+    last = out / record_of(out)["state"] / "last" / "variables"
+    assert last.read_bytes() == variables_of(Path("plain"))
+    assert weights_of(out) == after_first["weights"] != weights_of("plain")
+    assert variables_of(out) == after_first["state"]
+    metrics = metrics_of(out)
+    assert metrics["best_epoch"] == 1 and metrics["history"] == metrics_of(Path("plain"))["history"]
+    assert metrics["train_loss"] == metrics["history"][0]["train_loss"]
+    assert run("predict", "out", "words").status == 0
+    run(*training(recipe, epochs=1))
+    assert not last.exists()
+
+
+def test_the_best_epoch_can_be_asked_for_on_resuming(monkeypatch):
+    keep_best(monkeypatch, is_given=False)
+    run(*training("lm", epochs=1))
+    first = weights_of("out")
+    keep_best(monkeypatch)
+    assert "Kept epoch 1" in run(*training("lm"), "--resume").out
+    assert weights_of("out") == first and metrics_of(Path("out"))["epochs"] == 2
+
+
+def test_a_stored_folder_with_a_best_epoch_resumes(monkeypatch):
+    shutil.copytree(FIXTURES / "lm-best", "out")
+    best = variables_of(Path("out"))
+    keep_best(monkeypatch, is_given=False)
+    command = ["train", "lm", FIXTURES / "lm.txt", "--output", "out", "--resume", "--epochs", 3]
+    assert "Kept epoch 1" in run(*command).out
+    assert variables_of(Path("out")) == best and metrics_of(Path("out"))["epochs"] == 3
+
+
 class Killed(BaseException):
     pass
 
@@ -206,7 +288,7 @@ def test_resuming_something_else_is_refused():
 
 
 def test_a_folder_in_other_use_is_left_alone():
-    with recipe_folder.claimed(Path("out")):
+    with claimed(Path("out")):
         assert "another run" in error_of(*training("lm"))
     Path("out/metrics.json").write_text("mine")
     assert "did not write" in error_of(*training("lm"))

@@ -1,0 +1,1 @@
+"""The training loop, and the helpers that a training script needs."""

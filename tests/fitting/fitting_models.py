@@ -1,0 +1,67 @@
+"""A small model for the Trainer. As a script, it trains on each rank of an MPI job."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import fluidc as fluid
+from fluidc import distributed, layers
+
+ROWS = np.random.default_rng(0).normal(size=(23, 3)).astype("float32")
+SAMPLES = [(row, [row.sum()]) for row in ROWS]
+SEQUENCES = [(rows, rows.sum(1, keepdims=True)) for rows in np.split(ROWS, [1, 3, 9, 10, 14, 21])]
+
+
+def make_trainer(dropout=0.0, seed=1, tokens=False, optimizer=None, **options):
+    """It is in new programs, with the parameters `w` and `b`."""
+    main, startup = fluid.Program(), fluid.Program()
+    main.random_seed, startup.random_seed = seed, 1
+    with fluid.program_guard(main, startup), fluid.unique_name.guard():
+        x = fluid.data("x", [-1, 3], lod_level=int(tokens))
+        y = fluid.data("y", [-1, 1], lod_level=int(tokens))
+        kept = layers.dropout(x, dropout) if dropout else x
+        errors = layers.fc(kept, 1, param_attr="w", bias_attr="b") - y
+        if tokens:
+            options["weight"] = layers.shape(x)[0]
+        optimizer = optimizer or fluid.optimizer.Momentum(
+            layers.exponential_decay(0.1, 1, 0.95),
+            0.5,
+            grad_clip=fluid.clip.GradientClipByGlobalNorm(2.0),
+        )
+        metrics = {"error": layers.abs(errors).mean()}
+        return fluid.Trainer(
+            (errors * errors).mean(), optimizer, [x, y], metrics=metrics, **options
+        )
+
+
+def batches(size, samples=SAMPLES):
+    return fluid.io.batch(lambda: samples, size)
+
+
+def shuffled(size):
+    return fluid.io.batch(fluid.io.shuffle(lambda: SAMPLES, 100), size)
+
+
+def weights():
+    scope = fluid.global_scope()
+    return np.concatenate([np.array(scope.find_var(n).get_tensor()).ravel() for n in "wb"])
+
+
+def job(folder):
+    results = []
+    for number, (tokens, accumulate) in enumerate([(False, 1), (False, 2), (True, 1), (True, 2)]):
+        train = batches(3, SEQUENCES) if tokens else shuffled(11)
+        valid = batches(2, SEQUENCES) if tokens else batches(5)
+        for epochs in (1, 2):
+            history = make_trainer(tokens=tokens, accumulate=accumulate).fit(
+                train, epochs, valid=valid, folder=folder / str(number), resume=True
+            )
+        results.append([*weights(), *history[-1].values()])
+    return results
+
+
+if __name__ == "__main__":
+    place = Path(sys.argv[1])
+    (place / f"{distributed.rank()}.pickle").write_bytes(pickle.dumps(job(place)))

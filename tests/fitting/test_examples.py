@@ -1,0 +1,79 @@
+"""The examples, on their real data."""
+
+import csv
+import importlib
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+import fluidc as fluid
+
+
+@pytest.fixture(autouse=True)
+def importable_examples(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.setattr(fluid.Program, "first_seed", 0)
+
+
+def example(name, *packages):
+    for package in packages:
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+    return importlib.import_module(name)
+
+
+def test_the_classifier_and_its_baseline_learn(capsys):
+    example("classify", "sklearn", "movie_reviews").main(["--epochs", "2"])
+    out = capsys.readouterr().out
+    scores = [float(score) for score in re.findall(r": ([\d.]+)%", out)]
+    assert "on 853 held-out" in out and len(scores) == 2 and min(scores) > 68
+
+
+def test_the_forecaster_beats_the_seasonal_baseline(capsys):
+    example("forecast", "vega_datasets").main(["--epochs", "4"])
+    errors = re.findall(r"temp_max ([\d.]+)", capsys.readouterr().out)
+    streamed, seasonal, previous = map(float, errors)
+    assert streamed < 1.1 * previous < seasonal
+
+
+def test_the_naive_forecasts_of_a_users_file(tmp_path, capsys):
+    rows = "".join(f"day {day};{day % 4};{day}\r\n" for day in range(240))
+    (path := tmp_path / "series.csv").write_text("when;cycle;trend\r\n" + rows, "utf-8-sig")
+    forecast = example("forecast")
+    forecast.main([str(path), "--season", "4", "--epochs", "1"])
+    out = capsys.readouterr().out
+    assert "naive: cycle 0.00, trend 4.00" in out and "row: cycle 1.50, trend 1.00" in out
+    path.write_text("when;cycle;trend\n" + rows.replace(";7\r", ";\r"))
+    with pytest.raises(SystemExit, match="row 8 of 'trend'"):
+        forecast.main([str(path)])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "delimiter"), [("utf-8", ","), ("utf-8-sig", ";"), ("utf-16", "\t")]
+)
+@pytest.mark.parametrize("text", ['Zoë said "no",\nthen; left', "two\nlines", '"Up" is good'])
+def test_a_table_reads_alike_however_it_was_saved(tmp_path, encoding, delimiter, text):
+    with (path := tmp_path / "table").open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([["text", "label"], [text, "a"], ["", ""]])
+    assert example("tables").read_table(path) == [{"text": text, "label": "a"}]
+
+
+def test_quotes_between_tabs_may_be_plain_text(tmp_path):
+    (path := tmp_path / "table").write_text('text\tlabel\n"Up" is good\ta\n"open\tb\n')
+    assert [row["text"] for row in example("tables").read_table(path)] == ['"Up" is good', '"open']
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"text,label\ncaf\xe9,a\n", "UTF-8"),
+        (b"words,label\n", "expected a column 'text'"),
+        (b"text,label\na,b,c\n", ":2: expected 2 cells"),
+    ],
+)
+def test_a_bad_table_gets_its_cause_named(tmp_path, content, message):
+    (path := tmp_path / "table").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        example("tables").read_table(path, ["text"])

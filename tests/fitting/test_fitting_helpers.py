@@ -1,0 +1,101 @@
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import fresh_state
+
+import fluidc as fluid
+from fluidc import layers
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "training-v1" / "vocabulary.json"
+TEXTS = [["the", "dog", "北京"], ["the", "cat", "北京", "the"]]
+
+
+def test_a_vocabulary_numbers_the_commonest_first():
+    vocabulary = fluid.Vocabulary.build(iter(TEXTS), reserved=["<pad>"])
+    assert vocabulary.tokens == ("<pad>", "<unk>", "the", "北京", "cat", "dog")
+    ids = vocabulary.encode(["dog", "emu"])
+    assert ids.dtype == np.int64 and ids.tolist() == [5, 1]
+    assert vocabulary.decode(ids) == ["dog", "<unk>"]
+    assert len(vocabulary) == 6 and "cat" in vocabulary and "emu" not in vocabulary
+    assert fluid.Vocabulary.build(TEXTS, min_count=2, unknown=None).tokens == ("the", "北京")
+    assert fluid.Vocabulary.build(TEXTS, max_size=2).tokens == ("<unk>", "the")
+
+
+def test_a_vocabulary_is_saved_and_version_1_loads(tmp_path):
+    fluid.Vocabulary.build(TEXTS).save(path := tmp_path / "new" / "words.json")
+    (edited := tmp_path / "edited.json").write_text(path.read_text(), encoding="utf-8-sig")
+    for each in (path, edited, FIXTURE):
+        assert fluid.Vocabulary.load(each).encode(["北京", "emu", "dog"]).tolist() == [2, 0, 4]
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(ValueError, match=r"words\.json.*upgrade"):
+        fluid.Vocabulary.load(path)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fluid.Vocabulary(["a", "a"]), "'a' comes twice"),
+        (lambda: fluid.Vocabulary(["a"], "b"), "unknown must be one of"),
+        (lambda: fluid.Vocabulary(["a"]).encode(["b"]), "'b' is not in"),
+        (lambda: fluid.Vocabulary(["a"], "a").encode([3]), "must be strings"),
+        (lambda: fluid.Vocabulary(["a"]).decode([-1]), "from 0 to 0"),
+        (lambda: fluid.Vocabulary.build([], reserved=["a"], max_size=1), "leave room"),
+        (lambda: fluid.batch_by_length(iter([]), 2), "a list or a reader"),
+        (lambda: fluid.batch_by_length([], 0), "batch_size"),
+        (lambda: fluid.seed_everything(-1), "seed must be"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
+
+
+def test_buckets_give_each_sample_once_with_little_padding():
+    samples = [("x" * (1 + number * 7 % 50), number) for number in range(1003)]
+    reader = fluid.batch_by_length(lambda: iter(samples), 8)
+    np.random.seed(0)
+    first, second = list(reader()), list(reader())
+    assert sorted(sample for batch in first for sample in batch) == sorted(samples)
+    padded = sum(len(batch) * max(len(text) for text, _ in batch) for batch in first)
+    assert padded < 1.05 * sum(len(text) for text, _ in samples)
+    assert sorted(first) != sorted(second)
+    np.random.seed(0)
+    assert list(reader()) == first
+    in_order = fluid.batch_by_length(["ccc", "a", "bb"], 2, length=len, shuffle=False)
+    assert list(in_order()) == [["a", "bb"], ["ccc"]]
+
+
+def test_summary():
+    hidden = layers.fc(fluid.data("x", [-1, 300]), 4, param_attr="w", bias_attr=False)
+    layers.fc(hidden, 2, param_attr=fluid.ParamAttr("fixed", trainable=False), bias_attr=False)
+    assert fluid.summary().splitlines() == [
+        "Parameter  Shape     Count",
+        "w          [300, 4]  1,200",
+        "fixed      [4, 2]        8  frozen",
+        "1,208 parameters, 1,200 trainable, 4,832 bytes",
+    ]
+
+
+@pytest.mark.parametrize("in_new_programs", [False, True])
+def test_one_seed_decides_everything(monkeypatch, in_new_programs):
+    monkeypatch.setattr(fluid.Program, "first_seed", 0)
+
+    def draws():
+        weight = layers.create_parameter([4], "float32")
+        mask = layers.dropout(layers.ones([64], "float32"), 0.5)
+        fluid.Executor().run(fluid.default_startup_program())
+        arrays = fluid.Executor().run(fetch_list=[weight, mask])
+        return [random.random(), np.random.rand(), *(array.tolist() for array in arrays)]
+
+    def seeded(seed):
+        with fresh_state():
+            fluid.seed_everything(seed)
+            if not in_new_programs:
+                return draws()
+            with fresh_state():
+                return draws()
+
+    assert seeded(0) == seeded(0)
+    assert all(a != b for a, b in zip(seeded(0), seeded(1), strict=True))

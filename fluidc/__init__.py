@@ -8,6 +8,11 @@ from fluidc._kernels.cores import get_num_threads, set_num_threads
 from fluidc._version import __version__
 from fluidc.compat.api import *
 from fluidc.data.feeder import *
+from fluidc.fitting.buckets import batch_by_length
+from fluidc.fitting.seeding import seed_everything
+from fluidc.fitting.summary import summary
+from fluidc.fitting.trainer import Trainer
+from fluidc.fitting.vocabulary import Vocabulary
 from fluidc.graph import unique_name
 from fluidc.graph.defaults import (
     default_main_program,

@@ -143,6 +143,8 @@ class RandomStep:
             mask = combine(mask, layers.logical_not(self.condition(x.shape[1])))
         if self.chance(0.3):
             mask = self.choose([layers.reduce_all, layers.reduce_any])(mask, 1, keep_dim=True)
+        if self.chance(0.4):
+            return layers.where(mask, x, self.choose([self.pick(x.shape[1]), 0.5]))
         return x * self.real(mask)
 
     def do_integers(self):

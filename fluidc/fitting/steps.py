@@ -13,7 +13,7 @@ from fluidc.graph.variable import Variable
 from fluidc.layers.inputs import checked_data
 from fluidc.runtime.executor import Executor
 
-Batch = Sequence[Any]
+Batch = list[Any] | np.ndarray[Any, Any]
 
 
 class Steps:

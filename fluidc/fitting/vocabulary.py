@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -100,7 +100,7 @@ class Vocabulary:
     def load(cls, path: PathLike) -> Self:
         """Read what `save` wrote."""
 
-        def read(files: Snapshot) -> Self:
+        def read(files: Snapshot) -> Any:
             with files.open(Path(path).name) as file:
                 entries = parse_json(file.read(), FORMAT, VERSION)
                 try:

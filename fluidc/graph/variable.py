@@ -29,6 +29,9 @@ class Variable(Versioned):
     # These append operators, so layers/operators.py supplies them.
     astype: ClassVar[Callable[..., Variable]]
     build_equal: ClassVar[Callable[..., Variable]]
+    mean: ClassVar[Callable[..., Variable]]
+    sum: ClassVar[Callable[..., Variable]]
+    __matmul__: ClassVar[Callable[..., Variable]]
     __getitem__: ClassVar[Callable[..., Variable]]
     __neg__: ClassVar[Callable[..., Variable]]
     __add__: ClassVar[Callable[..., Variable]]

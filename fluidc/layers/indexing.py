@@ -10,6 +10,7 @@ from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import VarType, as_var_type
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit, temporary
+from fluidc.layers.choice import choose
 from fluidc.layers.integers import Integers, attribute_and_inputs, integer, integer_list
 from fluidc.layers.shaping import squeeze, unsqueeze
 
@@ -200,8 +201,15 @@ def multiplex(inputs: Sequence[Variable], index: Variable) -> Variable:
     return emit("multiplex", {"X": inputs, "Ids": index})
 
 
-def where(condition: Variable) -> Variable:
-    """The coordinates of the true elements, as int64 `[count, rank]`."""
+def where(
+    condition: Variable, x: Variable | float | None = None, y: Variable | float | None = None
+) -> Variable:
+    """`x` where the bool `condition` holds, and `y` elsewhere. All three broadcast as in `+`.
+
+    With `condition` alone: the coordinates of its true elements, as int64 `[count, rank]`.
+    """
+    if x is not None or y is not None:
+        return choose(condition, x, y)
     return emit("where_index", {"Condition": condition})
 
 

@@ -16,6 +16,7 @@ from fluidc.ops.control import (
 from fluidc.ops.math import (
     activations,
     along_axes,
+    choice,
     elementwise,
     matrices,
     products,

@@ -4,17 +4,15 @@
 in one save of `fluidc.io.folders`, so they always belong together.
 """
 
-import contextlib
-import fcntl
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
 
-from fluidc.io.disk import Writer, make_folders
+from fluidc.io.disk import Writer
 from fluidc.io.folders import write_files
 from fluidc.io.snapshots import Snapshot, read_folder
 from fluidc.recipes.recipe import WEIGHTS_FOLDER, Model, Settings, Vocabulary
@@ -141,22 +139,9 @@ def _check_contents(files: Snapshot) -> None:
             )
 
 
-@contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Create the folder, and keep other training runs out of it."""
-    make_folders(folder, [])
-    # The folder itself is not locked, since the job may run under `flock DIR`.
-    with (folder / ".lock").open("ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another run is training in '{folder}'") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        yield
-
-
-def save_checkpoint(folder: Path, record: Record, model: Model) -> None:
+def save_checkpoint(
+    folder: Path, record: Record, model_files: Callable[[str], dict[str, Writer | None]]
+) -> None:
     """Replace the record, the variables and the inference model, all at once."""
     state = record.state or "training-state-1"
     files: dict[str, Writer | None] = {}
@@ -164,7 +149,7 @@ def save_checkpoint(folder: Path, record: Record, model: Model) -> None:
         # Nothing of an earlier run in this folder stays.
         weights = filter(Path.is_file, (folder / WEIGHTS_FOLDER).glob("*"))
         files = dict.fromkeys([METRICS, PLOT, *(f"{WEIGHTS_FOLDER}/{p.name}" for p in weights)])
-    files |= model.files(state)
+    files |= model_files(state)
     version = VERSION if record.recipe == "tagger" else 1
     entries = {"format": FORMAT, "version": version, **vars(record), "state": state}
     files[RECORD] = lambda file: file.write(_json_bytes(entries))

@@ -108,6 +108,12 @@ def _element_wise(node: Node) -> Links:
     return _all_but(node, [])
 
 
+@_rule("choose")
+def _choose(node: Node) -> Links:
+    for slot in node.inputs:
+        yield from _all_but(node, [], slot)
+
+
 @_rule(_BROADCASTING)
 def _broadcasting(node: Node) -> Links:
     targets, axis = axes_of(node.output()), node.attrs["axis"]

@@ -54,10 +54,32 @@ def py_func(
     backward_func: Callable[..., Any] | None = None,
     skip_vars_in_backward_input: Variables = None,
 ) -> Variables:
-    """`out = func(*x)` in every run, on LoDTensors. The caller declares `out`.
+    """`out = func(*x)`: call Python in every run.
 
-    `backward_func(*x, *out, *d_out)` returns the gradient of each `x`; the variables in
-    `skip_vars_in_backward_input` are left out of its arguments.
+    The call is made even if nothing uses its results. A program that has one cannot be saved as a
+    model.
+
+    Args:
+        func: Takes a copy of each input as a `LoDTensor`, which `np.array` converts. It returns an
+            array or a `LoDTensor` for each of `out`, in a list or tuple if there are several.
+        x: The inputs, as a variable, a list of them, or None.
+        out: The results, in the same forms. The caller declares them with their shapes and dtypes,
+            for instance by `Block.create_var`.
+        backward_func: `backward_func(*x, *out, *d_out)` returns the gradient of each `x`, or None
+            for one that has none. An entry of `d_out` is None if that result has no gradient.
+            Without this function, no gradient passes.
+        skip_vars_in_backward_input: Variables of `x` and `out` to leave out of the arguments of
+            `backward_func`.
+
+    Returns:
+        `out`, as it was given.
+
+    Example:
+        >>> x = fluid.data("x", [3])
+        >>> out = x.block.create_var(name="sorted", shape=[3], dtype="float32")
+        >>> y = layers.py_func(lambda tensor: np.sort(np.array(tensor)), x, out)
+        >>> run(y, x=[3, 1, 2]).tolist()
+        [1.0, 2.0, 3.0]
     """
     inputs, outputs = _variables(x, "x"), _variables(out, "out")
     names = [variable.name for variable in inputs + outputs]
@@ -83,10 +105,21 @@ def Print(
     print_tensor_lod: bool = True,
     print_phase: str = "both",
 ) -> Variable:
-    """`input`, printed to standard output the first `first_n` times that it is computed.
+    """`input`, printed to standard output each time that it is computed.
 
-    `summarize` limits the elements shown (-1 for all). `print_phase` is `forward` for the value,
-    `backward` for its gradient, or `both`.
+    Args:
+        input: A tensor of any shape and dtype.
+        first_n: If positive, print only that many times. The value and the gradient count
+            separately.
+        message: A line to print first.
+        summarize: How many elements to show; -1 for all.
+        print_tensor_name, print_tensor_type, print_tensor_shape, print_tensor_lod: Whether to show
+            the name, the dtype, the shape and the LoD.
+        print_phase: `"forward"` for the value, `"backward"` for its gradient, or `"both"`.
+
+    Returns:
+        A variable equal to `input`, with its LoD. Only a gradient that passes through this result
+        is printed.
     """
     check_variable(input, "input", "Print")
     phase = str(print_phase).lower()

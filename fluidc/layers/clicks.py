@@ -40,12 +40,33 @@ def data_norm(
     summary_decay_rate: float = _USUAL_DECAY,
     enable_scale_and_shift: bool = False,
 ) -> Variable:
-    """`act((x - sum / size) * sqrt(size / square_sum))` for each column of `[N, C]`.
+    """`act((x - sum / size) * sqrt(size / square_sum))` for each column, from stored statistics.
 
-    The three are the parameters `<name>.batch_size` and so on, where `name` defaults to `dn`. As in
-    Fluid, their "gradients" are the batch's own count, sum and squared deviations. `param_attr` is
-    a dict of first values: `batch_size`, `batch_sum`, `batch_square`, `scale_w` and `bias`.
-    With `slot_dim`, a slot of that many columns gives zeros if its first column is 0.
+    The three are the `[C]` parameters `<name>.batch_size`, `<name>.batch_sum` and
+    `<name>.batch_square_sum`. As in Fluid, their "gradients" are the batch's own count, sum and
+    squared deviations, which the optimizer applies like any others.
+
+    Args:
+        input: `[N, C]` floats.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+        epsilon: Added to each squared deviation in the "gradient"; it is not in the equation.
+        param_attr: A dict of first values, with the keys `batch_size` (by default 1e4), `batch_sum`
+            (0), `batch_square` (1e4), `scale_w` (1) and `bias` (0). Anything else has no effect,
+            and warns.
+        data_layout: `"NCHW"` or `"NHWC"`, which are the same for two axes.
+        in_place: Whether `input` is overwritten with the values before `act`.
+        name: The prefix of the parameters. It defaults to `dn`, so unnamed layers share them.
+        moving_mean_name, moving_variance_name, summary_decay_rate: Without effect, as in Fluid on a
+            CPU. Setting one warns.
+        do_model_average_for_mean_and_var: Whether `ModelAverage` includes the three statistics.
+        slot_dim: If positive, the columns form slots of this many, and a slot gives zeros if its
+            first column is 0. It must divide `C`.
+        sync_stats: True is refused, since it needs GPUs.
+        enable_scale_and_shift: Before `act`, multiply by the learnt `<name>.scale_w` and add
+            `<name>.bias`, both `[C]`.
+
+    Returns:
+        `[N, C]`, with the input's LoD.
     """
     layer, shape = Layer("data_norm", name), check_variable(input, "input", "data_norm").shape
     if sync_stats:
@@ -80,10 +101,18 @@ def data_norm(
 
 
 def continuous_value_model(input: Variable, cvm: Variable, use_cvm: bool = True) -> Variable:
-    """Rewrite the first two columns of `[N, D]`, shows s and clicks c, or else drop them.
+    """Rewrite the first two columns, the shows `s` and the clicks `c`, or else drop them.
 
-    They become `log(s + 1)` and `log(c + 1) - log(s + 1)`. As in Fluid, their "gradient" is `cvm`,
-    `[N, 2]` or a row for each sequence.
+    They become `log(s + 1)` and `log(c + 1) - log(s + 1)`. The other columns pass unchanged.
+
+    Args:
+        input: `[N, D]` floats, with `D >= 2`.
+        cvm: `[N, 2]` of the same dtype, or a row for each sequence if `input` has a LoD. It does
+            not enter the result; as in Fluid, it is the "gradient" of the first two columns.
+        use_cvm: True rewrites the two columns, and false drops them.
+
+    Returns:
+        `[N, D]` or `[N, D - 2]`, with the input's LoD.
     """
     return emit("cvm", {"X": input, "CVM": cvm}, use_cvm=bool(use_cvm))
 
@@ -91,10 +120,20 @@ def continuous_value_model(input: Variable, cvm: Variable, use_cvm: bool = True)
 def filter_by_instag(
     ins: Variable, ins_tag: Variable, filter_tag: Variable, is_lod: bool, out_val_if_empty: int = 0
 ) -> list[Variable]:
-    """The rows of `ins`, or with `is_lod` its sequences, that have a tag in `filter_tag`.
+    """The instances of `ins` that have a tag in `filter_tag`.
 
-    `ins_tag` has a sequence of tags for each. The second result is a weight of 1 for each one
-    kept, `[kept, 1]`. If none is, they are one row of `out_val_if_empty` and a weight of 0.
+    Args:
+        ins: `[N, D]`.
+        ins_tag: Integers `[T, 1]`, with a sequence of tags for each instance. Without a LoD, each
+            instance has one tag.
+        filter_tag: A vector of the tags to keep.
+        is_lod: Whether an instance is a sequence of `ins`, and not a row.
+        out_val_if_empty: The integer that fills the result if nothing is kept.
+
+    Returns:
+        A list of the kept rows, `[M, D]` with a sequence for each instance, and a float32 weight of
+        1 for each instance, `[kept, 1]`. If none is kept, they are one row of `out_val_if_empty`
+        and a weight of 0.
     """
     kind, inputs = "filter_by_instag", {"Ins": ins, "Ins_tag": ins_tag, "Filter_tag": filter_tag}
     filler = integer(out_val_if_empty, "out_val_if_empty", kind)
@@ -102,7 +141,16 @@ def filter_by_instag(
 
 
 def hash(input: Variable, hash_size: int, num_hash: int = 1, name: str | None = None) -> Variable:
-    """`out[i, j, 0] = XXH64(input[i], seed=j) % hash_size`, for rows of integers `[N, D]`."""
+    """`out[i, j, 0] = XXH64(input[i], seed=j) % hash_size`: ids for whole rows of integers.
+
+    Args:
+        input: `[N, D]` int32 or int64. A row's bytes are hashed, so the dtype changes the result.
+        hash_size: The number of buckets.
+        num_hash: The number of hashes of each row.
+
+    Returns:
+        `[N, num_hash, 1]`, with the input's dtype and LoD.
+    """
     attrs = {
         "num_hash": integer(num_hash, "num_hash", "hash"),
         "mod_by": integer(hash_size, "hash_size", "hash"),
@@ -113,9 +161,20 @@ def hash(input: Variable, hash_size: int, num_hash: int = 1, name: str | None = 
 def shard_index(
     input: Variable, index_num: int, nshards: int, shard_id: int, ignore_value: int = -1
 ) -> Variable:
-    """Each id's place in the shard `shard_id`, or `ignore_value` if it lies in another.
+    """`input % size` where `input // size == shard_id`, and `ignore_value` elsewhere.
 
-    A shard holds `ceil(index_num / nshards)` consecutive ids.
+    That is each id's place in its shard, which holds `size = ceil(index_num / nshards)` consecutive
+    ids.
+
+    Args:
+        input: Integers of any shape. An id outside `[0, index_num)` is an error.
+        index_num: The number of ids in all shards together.
+        nshards: The number of shards.
+        shard_id: The shard to keep, in `[0, nshards)`.
+        ignore_value: What the ids of the other shards become.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of `input`.
     """
     given = {
         "index_num": index_num,

@@ -84,7 +84,15 @@ def _as_tensor(number: float | Variable, dtype: Any) -> Variable:
 
 
 def create_tensor(dtype: Any, name: str | None = None, persistable: bool = False) -> Variable:
-    """A variable without a value, for `assign` to write to."""
+    """A variable without a value, for `assign` to write to.
+
+    Args:
+        dtype: The dtype that it is declared with.
+        persistable: Whether the scope keeps its value from run to run.
+
+    Returns:
+        A variable of the current block, which takes its shape from what is written to it.
+    """
     name = Layer("create_tensor", name).name
     return current_block().create_var(name, dtype=dtype, persistable=persistable)
 
@@ -97,7 +105,26 @@ def create_parameter(
     is_bias: bool = False,
     default_initializer: Initializer | None = None,
 ) -> Variable:
-    """A trainable tensor. Without `attr` it is called `name`."""
+    """A trainable tensor, like `nn.Parameter`, which the startup program initializes.
+
+    Args:
+        shape: A list of known sizes.
+        dtype: Its dtype, such as `"float32"`.
+        name: The parameter's name if there is no `attr`. Otherwise it is only the prefix of a
+            generated name, for an `attr` that has none.
+        attr: A `ParamAttr`, a name or an initializer. A name that was used before gives the same
+            parameter.
+        is_bias: Whether it starts as zeros by default, and not by `Xavier`. Integers always do.
+        default_initializer: The initializer to use instead, unless `attr` has one.
+
+    Returns:
+        The parameter.
+
+    Example:
+        >>> start = fluid.initializer.Constant(0.5)
+        >>> run(layers.create_parameter([2], "float32", default_initializer=start)).tolist()
+        [0.5, 0.5]
+    """
     attr = ParamAttr(name=name) if attr is None else attr
     layer = Layer("create_parameter", name)
     return layer.parameter(attr, shape, dtype, is_bias, default_initializer)
@@ -111,7 +138,19 @@ def create_global_var(
     force_cpu: bool = False,
     name: str | None = None,
 ) -> Variable:
-    """A variable of the global block, which the startup program fills with `value`."""
+    """A variable of the global block, which the startup program fills with `value`.
+
+    Args:
+        shape: A list of known sizes.
+        value: The number that every element starts as.
+        dtype: Its dtype, such as `"float32"`.
+        persistable: Whether it is state, like a PyTorch buffer: what one run writes the next one
+            reads, and it is saved with the other persistable variables.
+        force_cpu: A hint, without effect.
+
+    Returns:
+        The variable. It has `stop_gradient` set.
+    """
     declaration = {"shape": shape, "dtype": dtype, "stop_gradient": True}
     block, startup = default_main_program().global_block(), default_startup_program().global_block()
     variable = block.create_var(name, persistable=persistable, **declaration)
@@ -123,7 +162,17 @@ def create_global_var(
 def autoincreased_step_counter(
     counter_name: str | None = None, begin: int = 1, step: int = 1
 ) -> Variable:
-    """An int64 `[1]` that starts at `begin - 1`, and grows by `step` before each run."""
+    """A counter of runs, which starts at `begin - 1` and grows by `step` before each run.
+
+    Args:
+        counter_name: By default `@STEP_COUNTER@`. If the program already has a variable of this
+            name, it is returned, and `begin` and `step` have no effect.
+        begin: The value in the first run, if `step` is 1.
+        step: What each run adds.
+
+    Returns:
+        A persistable int64 `[1]`.
+    """
     name, block = counter_name or "@STEP_COUNTER@", default_main_program().global_block()
     if not block.has_var(name):
         counter = create_global_var([1], begin - 1, "int64", persistable=True, name=name)
@@ -134,7 +183,18 @@ def autoincreased_step_counter(
 def assign(input: Variable | np.ndarray[Any, Any], output: Variable | None = None) -> Variable:
     """Copy a variable or a NumPy array to `output`, or else to a new variable.
 
-    `output` keeps its `stop_gradient`, which constants such as `fill_constant` have set.
+    Args:
+        input: A variable, or an array, which becomes a constant of its own dtype. Lists and numbers
+            are refused.
+        output: The variable to overwrite. It keeps its `stop_gradient`, which constants such as
+            `fill_constant` have set.
+
+    Returns:
+        `output` or the new variable, with the shape, dtype and LoD of `input`.
+
+    Example:
+        >>> run(layers.assign(np.array([[1, 2]])) * 2).tolist()
+        [[2, 4]]
     """
     layer = Layer("assign")
     if isinstance(input, Variable):
@@ -152,7 +212,22 @@ def assign(input: Variable | np.ndarray[Any, Any], output: Variable | None = Non
 
 
 def cast(x: Variable, dtype: Any) -> Variable:
-    """`x` in another dtype. Fractions are cut off toward zero."""
+    """`x` in another dtype, as from `x.astype(dtype)`.
+
+    Floats become integers by cutting off toward zero, and any number but 0 becomes true.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        dtype: The dtype of the result, such as `"float32"` or `np.int64`.
+
+    Returns:
+        A tensor with the shape and LoD of `x`.
+
+    Example:
+        >>> x = fluid.data("x", [3])
+        >>> run(layers.cast(x, "int64"), x=[-1.7, 0.2, 2.9]).tolist()
+        [-1, 0, 2]
+    """
     in_dtype = int(check_variable(x, "x", "cast").dtype)
     return emit("cast", {"X": x}, in_dtype=in_dtype, out_dtype=int(as_var_type(dtype)))
 
@@ -175,7 +250,23 @@ def fill_constant(
     force_cpu: bool = False,
     out: Variable | None = None,
 ) -> Variable:
-    """A tensor in which every element is `value`. The shape may be, or hold, variables."""
+    """A tensor in which every element is `value`.
+
+    Args:
+        shape: A list of sizes, each an integer or an integer `[1]` variable; or one integer vector.
+            An empty list means `[1]`.
+        dtype: The dtype of the result, such as `"float32"` or `np.int64`.
+        value: A number, or a variable of one element, which gets no gradient.
+        force_cpu: A hint, without effect.
+        out: A variable to write the result to, instead of a new one.
+
+    Returns:
+        A tensor of `shape` and `dtype`. It has `stop_gradient` set, even if it is `out`.
+
+    Example:
+        >>> run(layers.fill_constant([2, 3], "int64", 7)).tolist()
+        [[7, 7, 7], [7, 7, 7]]
+    """
     return _fill(Layer("fill_constant"), shape, dtype, value, out)
 
 
@@ -188,9 +279,26 @@ def fill_constant_batch_size_like(
     output_dim_idx: int = 0,
     force_cpu: bool = False,
 ) -> Variable:
-    """A constant whose size `output_dim_idx` is `input`'s size `input_dim_idx`.
+    """A tensor full of `value`, which takes one size, usually the batch's, from `input`.
 
-    The first size of a LoD tensor counts as its number of sequences.
+    Args:
+        input: The tensor whose size is read. The first size of a LoD tensor counts as its number of
+            sequences.
+        shape: A list of integers, whose entry `output_dim_idx` is replaced.
+        dtype: The dtype of the result, such as `"float32"` or `np.int64`.
+        value: A number.
+        input_dim_idx, output_dim_idx: The size `output_dim_idx` of the result is the size
+            `input_dim_idx` of `input`.
+        force_cpu: A hint, without effect.
+
+    Returns:
+        A tensor of that shape, without LoD. It has `stop_gradient` set.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 5])
+        >>> state = layers.fill_constant_batch_size_like(x, [-1, 8], "float32", 0)
+        >>> run(state, x=np.ones((3, 5), "float32")).shape
+        (3, 8)
     """
     kind = "fill_constant_batch_size_like"
     attrs = {"shape": list(normal_shape(shape)), **value_attributes(value, dtype)}
@@ -199,22 +307,56 @@ def fill_constant_batch_size_like(
 
 
 def zeros(shape: Integers, dtype: Any, force_cpu: bool = False) -> Variable:
-    """A tensor of zeros."""
+    """A tensor of zeros.
+
+    Args:
+        shape: A list of sizes, each an integer or an integer `[1]` variable; or one integer vector.
+        dtype: The dtype of the result, such as `"float32"` or `np.int64`.
+        force_cpu: A hint, without effect.
+
+    Returns:
+        A tensor of `shape` and `dtype`. It has `stop_gradient` set.
+    """
     return fill_constant(shape, dtype, 0)
 
 
 def ones(shape: Integers, dtype: Any, force_cpu: bool = False) -> Variable:
-    """A tensor of ones."""
+    """A tensor of ones.
+
+    Args:
+        shape: A list of sizes, each an integer or an integer `[1]` variable; or one integer vector.
+        dtype: The dtype of the result, such as `"float32"` or `np.int64`.
+        force_cpu: A hint, without effect.
+
+    Returns:
+        A tensor of `shape` and `dtype`. It has `stop_gradient` set.
+    """
     return fill_constant(shape, dtype, 1)
 
 
 def zeros_like(x: Variable, out: Variable | None = None) -> Variable:
-    """Zeros with the shape, dtype and LoD of `x`."""
+    """Zeros in the shape that `x` has in each run.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        out: A variable to write the result to, instead of a new one.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of `x`. It has `stop_gradient` set.
+    """
     return constant(Layer("zeros_like"), "fill_zeros_like", {"X": x}, {}, out)
 
 
 def ones_like(x: Variable, out: Variable | None = None) -> Variable:
-    """Ones with the shape, dtype and LoD of `x`."""
+    """Ones in the shape that `x` has in each run.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        out: A variable to write the result to, instead of a new one.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of `x`.
+    """
     return Layer("ones_like").op("fill_any_like", {"X": x}, {"value": 1.0}, {"Out": out})
 
 
@@ -227,7 +369,19 @@ def full(
     stop_gradient: bool = True,
     name: str | None = None,
 ) -> Variable:
-    """A tensor in which every element is `fill_value`; float32 by default."""
+    """A tensor in which every element is `fill_value`.
+
+    Args:
+        shape: A list of sizes, each an integer or an integer `[1]` variable; or one integer vector.
+        fill_value: A number, or a variable of one element, which gets no gradient.
+        out: A variable to write the result to, instead of a new one.
+        dtype: By default float32, whatever `fill_value` is.
+        device: None or `"cpu"`; any other is refused.
+        stop_gradient: Whether the result stops gradients.
+
+    Returns:
+        A tensor of `shape` and `dtype`.
+    """
     check_device(device)
     layer = Layer("full", name)
     out = layer.variable() if out is None else out
@@ -245,7 +399,19 @@ def full_like(
     stop_gradient: bool = True,
     name: str | None = None,
 ) -> Variable:
-    """`fill_value` with the shape and LoD of `input`, and by default its dtype."""
+    """`fill_value` in the shape that `input` has in each run.
+
+    Args:
+        input: A tensor of any shape and dtype.
+        fill_value: A number.
+        out: A variable to write the result to, instead of a new one.
+        dtype: By default that of `input`.
+        device: None or `"cpu"`; any other is refused.
+        stop_gradient: Whether the result stops gradients.
+
+    Returns:
+        A tensor with the shape and LoD of `input`.
+    """
     check_device(device)
     attrs = {"value": float(fill_value), "dtype": -1 if dtype is None else int(as_var_type(dtype))}
     result = Layer("full_like", name).op("fill_any_like", {"X": input}, attrs, {"Out": out})
@@ -256,7 +422,17 @@ def full_like(
 def range(
     start: float | Variable, end: float | Variable, step: float | Variable, dtype: Any
 ) -> Variable:
-    """The vector `start, start + step, ...`, which stops before `end`."""
+    """The vector `start, start + step, ...`, which stops before `end`.
+
+    Args:
+        start, end, step: Numbers, or variables of one element. Each is first cast to `dtype`. The
+            step may be negative, but not 0.
+        dtype: The dtype of the result, such as `"float32"` or `np.int64`.
+
+    Returns:
+        `ceil((end - start) / step)` elements, or none if that is negative. The declared shape is
+        `[-1]`. It has `stop_gradient` set.
+    """
     return arange(start, end, step, dtype)
 
 
@@ -267,7 +443,17 @@ def arange(
     dtype: Any = None,
     name: str | None = None,
 ) -> Variable:
-    """As `range`, in steps of 1 and in float32 by default."""
+    """The vector `start, start + step, ...`, which stops before `end`: `range` with defaults.
+
+    Args:
+        start, end, step: Numbers, or variables of one element. Each is first cast to `dtype`. The
+            step may be negative, but not 0.
+        dtype: By default float32, even for integer bounds.
+
+    Returns:
+        `ceil((end - start) / step)` elements, or none if that is negative. The declared shape is
+        `[-1]`. It has `stop_gradient` set.
+    """
     dtype = "float32" if dtype is None else dtype
     numbers = {"Start": start, "End": end, "Step": step}
     inputs = {slot: _as_tensor(number, dtype) for slot, number in numbers.items()}
@@ -277,7 +463,16 @@ def arange(
 def linspace(
     start: float | Variable, stop: float | Variable, num: int | Variable, dtype: Any
 ) -> Variable:
-    """`num` evenly spaced values from `start` to `stop`, both included."""
+    """`num` evenly spaced values from `start` to `stop`, both included.
+
+    Args:
+        start, stop: Numbers, or variables of one element. Each is first cast to `dtype`.
+        num: A positive integer, or a variable of one.
+        dtype: The dtype of the result, such as `"float32"` or `np.int64`.
+
+    Returns:
+        `[num]`, though the declared shape is `[-1]`.
+    """
     inputs = {"Start": _as_tensor(start, dtype), "Stop": _as_tensor(stop, dtype)}
     return emit("linspace", {**inputs, "Num": _as_tensor(num, "int32")})
 
@@ -288,7 +483,17 @@ def eye(
     batch_shape: Sequence[int] | None = None,
     dtype: Any = "float32",
 ) -> Variable:
-    """Identity matrices: `[*batch_shape, num_rows, num_columns]`."""
+    """Identity matrices: `out[..., i, j]` is 1 where `i == j`, and 0 elsewhere.
+
+    Args:
+        num_rows: The number of rows.
+        num_columns: By default `num_rows`.
+        batch_shape: Positive sizes of leading axes, along which the matrix is repeated.
+        dtype: The dtype of the result, such as `"float32"` or `np.int64`.
+
+    Returns:
+        `[*batch_shape, num_rows, num_columns]`. It has `stop_gradient` set.
+    """
     layer, columns = Layer("eye"), num_rows if num_columns is None else num_columns
     attrs = {"num_rows": num_rows, "num_columns": columns, "dtype": int(as_var_type(dtype))}
     identity = constant(layer, "eye", {}, attrs)
@@ -301,6 +506,13 @@ def eye(
 
 
 def diag(diagonal: Variable | np.ndarray[Any, Any]) -> Variable:
-    """The `[N, N]` matrix that has the vector `diagonal` on its diagonal."""
+    """The matrix with `out[i, i] = diagonal[i]`, and zeros elsewhere.
+
+    Args:
+        diagonal: An `[N]` variable or NumPy array. Unlike in PyTorch, a matrix is refused.
+
+    Returns:
+        `[N, N]` of the same dtype. No gradient passes through it.
+    """
     vector = diagonal if isinstance(diagonal, Variable) else assign(diagonal)
     return constant(Layer("diag"), "diag", {"Diagonal": vector}, {})

@@ -85,63 +85,167 @@ def _arithmetic(
 def elementwise_add(
     x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
 ) -> Variable:
-    """`x + y`."""
+    """`act(x + y)`, with broadcasting.
+
+    Args:
+        x, y: Floats or integers of one dtype. Both must be variables.
+        axis: The axis of the operand of higher rank at which the other starts. With -1 they end
+            together. Then sizes of 1 stretch, as in NumPy.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+
+    Example:
+        >>> x, y = fluid.data("x", [2, 2]), fluid.data("y", [2])
+        >>> feed = {"x": [[0, 0], [10, 10]], "y": [1, 2]}
+        >>> run(layers.elementwise_add(x, y), **feed).tolist()
+        [[1.0, 2.0], [11.0, 12.0]]
+        >>> run(layers.elementwise_add(x, y, axis=0), **feed).tolist()
+        [[1.0, 1.0], [12.0, 12.0]]
+    """
     return _arithmetic("elementwise_add", x, y, axis, act, name)
 
 
 def elementwise_sub(
     x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
 ) -> Variable:
-    """`x - y`."""
+    """`act(x - y)`, with broadcasting.
+
+    Args:
+        x, y: Floats or integers of one dtype. Both must be variables.
+        axis: The axis of the operand of higher rank at which the other starts. With -1 they end
+            together. Then sizes of 1 stretch, as in NumPy.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+    """
     return _arithmetic("elementwise_sub", x, y, axis, act, name)
 
 
 def elementwise_mul(
     x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
 ) -> Variable:
-    """`x * y`."""
+    """`act(x * y)`, element by element, with broadcasting.
+
+    Args:
+        x, y: Floats or integers of one dtype. Both must be variables.
+        axis: The axis of the operand of higher rank at which the other starts. With -1 they end
+            together. Then sizes of 1 stretch, as in NumPy.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+    """
     return _arithmetic("elementwise_mul", x, y, axis, act, name)
 
 
 def elementwise_div(
     x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
 ) -> Variable:
-    """`x / y`; a quotient of integers is cut off toward zero."""
+    """`act(x / y)`, with broadcasting.
+
+    A quotient of integers is an integer, cut off toward zero. Dividing one by zero is an error.
+
+    Args:
+        x, y: Floats or integers of one dtype. Both must be variables.
+        axis: The axis of the operand of higher rank at which the other starts. With -1 they end
+            together. Then sizes of 1 stretch, as in NumPy.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+    """
     return _arithmetic("elementwise_div", x, y, axis, act, name)
 
 
 def elementwise_max(
     x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
 ) -> Variable:
-    """`max(x, y)`."""
+    """`act(max(x, y))`, element by element, with broadcasting.
+
+    Args:
+        x, y: Floats or integers of one dtype. Both must be variables.
+        axis: The axis of the operand of higher rank at which the other starts. With -1 they end
+            together. Then sizes of 1 stretch, as in NumPy.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+    """
     return _arithmetic("elementwise_max", x, y, axis, act, name)
 
 
 def elementwise_min(
     x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
 ) -> Variable:
-    """`min(x, y)`."""
+    """`act(min(x, y))`, element by element, with broadcasting.
+
+    Args:
+        x, y: Floats or integers of one dtype. Both must be variables.
+        axis: The axis of the operand of higher rank at which the other starts. With -1 they end
+            together. Then sizes of 1 stretch, as in NumPy.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+    """
     return _arithmetic("elementwise_min", x, y, axis, act, name)
 
 
 def elementwise_pow(
     x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
 ) -> Variable:
-    """`x ** y`."""
+    """`act(x ** y)`, with broadcasting.
+
+    Args:
+        x, y: Floats or integers of one dtype. Both must be variables.
+        axis: The axis of the operand of higher rank at which the other starts. With -1 they end
+            together. Then sizes of 1 stretch, as in NumPy.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+    """
     return _arithmetic("elementwise_pow", x, y, axis, act, name)
 
 
 def elementwise_mod(
     x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
 ) -> Variable:
-    """`x % y`, which has the sign of `y`."""
+    """`act(x % y)`, with broadcasting.
+
+    The remainder has the sign of `y`. Dividing an integer by zero is an error.
+
+    Args:
+        x, y: Floats or integers of one dtype. Both must be variables.
+        axis: The axis of the operand of higher rank at which the other starts. With -1 they end
+            together. Then sizes of 1 stretch, as in NumPy.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+    """
     return _arithmetic("elementwise_mod", x, y, axis, act, name)
 
 
 def elementwise_floordiv(
     x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None
 ) -> Variable:
-    """`x // y`, which rounds down."""
+    """`act(x // y)`, with broadcasting.
+
+    The quotient is rounded down. Dividing an integer by zero is an error.
+
+    Args:
+        x, y: Floats or integers of one dtype. Both must be variables.
+        axis: The axis of the operand of higher rank at which the other starts. With -1 they end
+            together. Then sizes of 1 stretch, as in NumPy.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+    """
     return _arithmetic("elementwise_floordiv", x, y, axis, act, name)
 
 
@@ -154,37 +258,93 @@ def _compare(type: str, x: Variable, y: Variable, cond: Variable | None) -> Vari
 def less_than(
     x: Variable, y: Variable, force_cpu: bool | None = None, cond: Variable | None = None
 ) -> Variable:
-    """`x < y`, written to `cond` if that is given."""
+    """`x < y`, element by element.
+
+    Args:
+        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        force_cpu: A hint, without effect.
+        cond: A variable to write the result to, such as the condition of a `While`.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     return _compare("less_than", x, y, cond)
 
 
 def less_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
-    """`x <= y`, written to `cond` if that is given."""
+    """`x <= y`, element by element.
+
+    Args:
+        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        cond: A variable to write the result to, such as the condition of a `While`.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     return _compare("less_equal", x, y, cond)
 
 
 def greater_than(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
-    """`x > y`, written to `cond` if that is given."""
+    """`x > y`, element by element.
+
+    Args:
+        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        cond: A variable to write the result to, such as the condition of a `While`.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     return _compare("greater_than", x, y, cond)
 
 
 def greater_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
-    """`x >= y`, written to `cond` if that is given."""
+    """`x >= y`, element by element.
+
+    Args:
+        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        cond: A variable to write the result to, such as the condition of a `While`.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     return _compare("greater_equal", x, y, cond)
 
 
 def equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
-    """`x == y`, written to `cond` if that is given."""
+    """`x == y`, element by element; floats are compared exactly.
+
+    Args:
+        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        cond: A variable to write the result to, such as the condition of a `While`.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     return _compare("equal", x, y, cond)
 
 
 def not_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
-    """`x != y`, written to `cond` if that is given."""
+    """`x != y`, element by element; floats are compared exactly.
+
+    Args:
+        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        cond: A variable to write the result to, such as the condition of a `While`.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     return _compare("not_equal", x, y, cond)
 
 
 def elementwise_equal(x: Variable, y: Variable, name: str | None = None) -> Variable:
-    """`x == y`."""
+    """`x == y`, element by element; floats are compared exactly.
+
+    Args:
+        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     result = constant(Layer("elementwise_equal", name), "equal", {"X": x, "Y": y}, {})
     _check_rows("elementwise_equal", x, y)
     return result
@@ -197,26 +357,58 @@ def _logical(type: str, out: Variable | None, name: str | None, **inputs: Variab
 def logical_and(
     x: Variable, y: Variable, out: Variable | None = None, name: str | None = None
 ) -> Variable:
-    """Whether both are true."""
+    """`x & y`: whether both are true.
+
+    Args:
+        x, y: Bools, or numbers of one dtype, which are true unless 0. They broadcast as in NumPy.
+        out: A variable to write the result to, instead of a new one.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     return _logical("logical_and", out, name, X=x, Y=y)
 
 
 def logical_or(
     x: Variable, y: Variable, out: Variable | None = None, name: str | None = None
 ) -> Variable:
-    """Whether either is true."""
+    """`x | y`: whether either is true.
+
+    Args:
+        x, y: Bools, or numbers of one dtype, which are true unless 0. They broadcast as in NumPy.
+        out: A variable to write the result to, instead of a new one.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     return _logical("logical_or", out, name, X=x, Y=y)
 
 
 def logical_xor(
     x: Variable, y: Variable, out: Variable | None = None, name: str | None = None
 ) -> Variable:
-    """Whether exactly one is true."""
+    """`x ^ y`: whether exactly one is true.
+
+    Args:
+        x, y: Bools, or numbers of one dtype, which are true unless 0. They broadcast as in NumPy.
+        out: A variable to write the result to, instead of a new one.
+
+    Returns:
+        Bools of the broadcast shape, with the LoD of `x`.
+    """
     return _logical("logical_xor", out, name, X=x, Y=y)
 
 
 def logical_not(x: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
-    """Whether `x` is false."""
+    """`~x`: whether `x` is false.
+
+    Args:
+        x: Bools of any shape, or numbers, which are true unless 0.
+        out: A variable to write the result to, instead of a new one.
+
+    Returns:
+        Bools with the shape and LoD of `x`.
+    """
     return _logical("logical_not", out, name, X=x)
 
 
@@ -228,7 +420,21 @@ def scale(
     act: str | None = None,
     name: str | None = None,
 ) -> Variable:
-    """`scale * x + bias`, or else `scale * (x + bias)`. A variable `scale` gets no gradient."""
+    """`act(scale * x + bias)`, or else `act(scale * (x + bias))`.
+
+    As in Fluid, for an integer `x` both `scale` and `bias` are first cut off to integers, so a
+    `scale` of 0.5 multiplies by 0.
+
+    Args:
+        x: Floats or integers of any shape.
+        scale: A number, or a variable of one element, which gets no gradient.
+        bias: A number.
+        bias_after_scale: True for the first equation, and false for the second.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of `x`.
+    """
     layer = Layer("scale", name)
     tensor, factor = (scale, 1.0) if isinstance(scale, Variable) else (None, float(scale))
     attrs = {"scale": factor, "bias": float(bias), "bias_after_scale": bool(bias_after_scale)}
@@ -236,23 +442,55 @@ def scale(
 
 
 def increment(x: Variable, value: float = 1.0, in_place: bool = True) -> Variable:
-    """`x + value` for a tensor of one element; by default it overwrites `x`."""
+    """`x + value` for a counter; by default it overwrites `x`.
+
+    Args:
+        x: One float or integer, such as `[1]`. A larger tensor is refused.
+        value: The step. For an integer `x` it is cut off to an integer.
+        in_place: Whether to write the sum to `x`.
+
+    Returns:
+        `x` itself, or without `in_place` a new variable like it.
+    """
     outputs = {"Out": x if in_place else None}
     return Layer("increment").op("increment", {"X": x}, {"step": float(value)}, outputs)
 
 
 def sums(input: Variable | Sequence[Variable], out: Variable | None = None) -> Variable:
-    """The sum of several tensors of one shape."""
+    """`input[0] + input[1] + ...`, without broadcasting.
+
+    Args:
+        input: A list of tensors of one shape and dtype, or a single tensor.
+        out: A variable to write the result to, instead of a new one.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of the first.
+    """
     return write(Layer("sum"), "sum", {"X": input}, {}, out)
 
 
 def sum(x: Variable | Sequence[Variable]) -> Variable:
-    """The sum of several tensors of one shape. For a sum along axes, see `reduce_sum`."""
+    """`x[0] + x[1] + ...`, without broadcasting. For a sum along axes, see `reduce_sum`.
+
+    Args:
+        x: A list of tensors of one shape and dtype. A single tensor keeps its values.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of the first.
+    """
     return sums(x)
 
 
 def clip(x: Variable, min: float, max: float, name: str | None = None) -> Variable:
-    """`x`, limited to `[min, max]`."""
+    """`minimum(maximum(x, min), max)`: `x`, limited to `[min, max]`.
+
+    Args:
+        x: Floats or integers of any shape.
+        min, max: Numbers, with `min <= max`. For variables, or only one bound, see `clamp`.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of `x`.
+    """
     return emit_named("clip", {"X": x}, name, min=float(min), max=float(max))
 
 
@@ -263,9 +501,16 @@ def clamp(
     output: Variable | None = None,
     name: str | None = None,
 ) -> Variable:
-    """As `clip`; a bound may be left out, or be a variable of shape `[1]`.
+    """`minimum(maximum(input, min), max)`, where either bound may be left out.
 
-    As in Fluid, such a variable has its `stop_gradient` set.
+    Args:
+        input: Floats or integers of any shape.
+        min, max: Each is a number, None, or a `[1]` variable of the input's dtype; at least one
+            must be given. As in Fluid, such a variable has its `stop_gradient` set.
+        output: A variable to write the result to, instead of a new one.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of `input`.
     """
     if min is None and max is None:
         raise ValueError("clamp: at least one of min and max must be given")
@@ -282,7 +527,15 @@ def clamp(
 
 
 def clip_by_norm(x: Variable, max_norm: float, name: str | None = None) -> Variable:
-    """`x * min(1, max_norm / norm)`, with the Euclidean norm of all of `x`."""
+    """`x * min(1, max_norm / norm)`, with the Euclidean norm of all of `x`.
+
+    Args:
+        x: Floats of any shape, or a sparse gradient.
+        max_norm: The largest norm of the result. It must be positive.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of `x`.
+    """
     return emit_named("clip_by_norm", {"X": x}, name, max_norm=float(max_norm))
 
 
@@ -294,7 +547,16 @@ def addcmul(
     out: Variable | None = None,
     name: str | None = None,
 ) -> Variable:
-    """`input + value * tensor1 * tensor2`."""
+    """`input + value * tensor1 * tensor2`, element by element.
+
+    Args:
+        input, tensor1, tensor2: Floats or integers of one dtype, which broadcast as in NumPy.
+        value: A number; a whole one for integers.
+        out: A variable to write the result to, instead of a new one.
+
+    Returns:
+        A tensor of the broadcast shape, with the dtype and LoD of `input`.
+    """
     inputs = {"X": input, "Y": elementwise_mul(tensor1, tensor2) * value}
     return write(Layer("elementwise_add", name), "elementwise_add", inputs, {}, out)
 
@@ -307,6 +569,16 @@ def addmm(
     beta: float = 1.0,
     name: str | None = None,
 ) -> Variable:
-    """`beta * input + alpha * x @ y`, for `x` of `[M, K]` and `y` of `[K, N]`."""
+    """`beta * input + alpha * x @ y`.
+
+    Args:
+        input: Floats that broadcast to `[M, N]`.
+        x: `[M, K]`, of the same dtype.
+        y: `[K, N]`, of the same dtype.
+        alpha, beta: The factors of the product and of `input`.
+
+    Returns:
+        `[M, N]`, with the LoD of `input`.
+    """
     inputs = {"Input": input, "X": x, "Y": y}
     return emit("addmm", inputs, name, Alpha=float(alpha), Beta=float(beta))

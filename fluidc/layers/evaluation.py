@@ -18,9 +18,23 @@ def accuracy(
     correct: Variable | None = None,
     total: Variable | None = None,
 ) -> Variable:
-    """The share of rows of `[N, C]` whose label, `[N, 1]`, is among their `k` highest scores.
+    """The share of the batch's rows whose label is among their `k` highest scores.
 
-    `correct` and `total`, if given, receive the two counts as int32.
+    Args:
+        input: `[N, C]` probabilities or logits. A tie goes to the lower class.
+        label: `[N, 1]` integers, none of them negative; `[N]` is refused.
+        k: How many of the best classes count, from 1 to `C`.
+        correct, total: Variables that, if given, receive the number of right rows and `N`, each as
+            int32 `[1]`.
+
+    Returns:
+        A float32 `[1]`.
+
+    Example:
+        >>> scores, label = fluid.data("scores", [-1, 2]), fluid.data("label", [-1, 1], "int64")
+        >>> share = layers.accuracy(scores, label)
+        >>> run(share, scores=[[0.1, 0.9], [0.8, 0.2]], label=[[1], [1]]).tolist()
+        [0.5]
     """
     layer = Layer("accuracy")
     scores, classes = top_classes(input, k)
@@ -36,10 +50,24 @@ def auc(
     topk: int = 1,
     slide_steps: int = 1,
 ) -> tuple[Variable, Variable, list[Variable]]:
-    """The area under the ROC curve, for probabilities of the class 1 in the last column of `input`.
+    """The area under the ROC curve of a binary classifier, from histograms that runs add to.
 
-    Gives the area over all runs so far, the area over the last `slide_steps` runs, and the
-    histograms behind them: recent positives and negatives, then all positives and negatives.
+    The histograms are persistable int64 variables; set them to zero to start again. An area is 0
+    until both classes have been seen.
+
+    Args:
+        input: `[N, 1]` or `[N, 2]` floats, whose last column is the probability of the class 1. One
+            outside `[0, 1]` is an error.
+        label: `[N, 1]` or `[N]`, each 0 or 1.
+        curve: Any but `"ROC"` is refused.
+        num_thresholds: A probability `p` is counted in the bin `int(p * num_thresholds)`.
+        topk: Any but 1 is refused.
+        slide_steps: How many of the latest runs the second area covers; 0 for all.
+
+    Returns:
+        The area over all runs so far and the area over the last `slide_steps` runs, each a float64
+        `[1]`; and a list of the histograms, which are the recent positives and negatives, then all
+        positives and negatives.
     """
     if curve != "ROC" or topk != 1:
         raise UnsupportedError("auc: only curve='ROC' and topk=1 are supported")

@@ -64,14 +64,42 @@ def _window(
 
 
 def slice(input: Variable, axes: Sequence[int], starts: Integers, ends: Integers) -> Variable:
-    """`input[start:end]` along each of `axes`. The LoD is kept unless axis 0 is among them."""
+    """`input[start:end]` along each of `axes`. Subscripts such as `x[:, 1:3]` work too.
+
+    Args:
+        input: A tensor of any dtype. A tensor array is refused; use `array_read`.
+        axes: The axes to cut, each named once.
+        starts, ends: A bound for each of `axes`, as a list of integers and integer `[1]` variables,
+            or as one integer vector. As in Python, a negative bound counts from the end, and one
+            out of range is clipped.
+
+    Returns:
+        A tensor of the same rank. The LoD is kept unless axis 0 is among `axes`.
+
+    Example:
+        >>> x = layers.assign(np.array([[1, 2, 3], [4, 5, 6]]))
+        >>> run(layers.slice(x, axes=[1], starts=[-2], ends=[100])).tolist()
+        [[2, 3], [5, 6]]
+    """
     return _window(input, axes, starts=starts, ends=ends)
 
 
 def strided_slice(
     input: Variable, axes: Sequence[int], starts: Integers, ends: Integers, strides: Integers
 ) -> Variable:
-    """`input[start:end:stride]` along each of `axes`. Backwards, an end of -1 includes index 0."""
+    """`input[start:end:stride]` along each of `axes`.
+
+    Unlike in Python, with a negative stride an end of -1 runs through index 0.
+
+    Args:
+        input: A tensor of any dtype. A tensor array is refused; use `array_read`.
+        axes: The axes to cut, each named once.
+        starts, ends, strides: An entry for each of `axes`, as a list of integers and integer `[1]`
+            variables, or as one integer vector. A stride may be negative, but not 0.
+
+    Returns:
+        A tensor of the same rank. The LoD is kept unless axis 0 is among `axes`.
+    """
     return _window(input, axes, starts=starts, ends=ends, strides=strides)
 
 
@@ -146,21 +174,59 @@ def subscript(x: Variable, item: Any) -> Variable:
 
 
 def gather(input: Variable, index: Variable, overwrite: bool = True) -> Variable:
-    """The rows `input[index]`, for an index `[N]` or `[N, 1]`.
+    """`out[i] = input[index[i]]`: whole rows, as from `torch.index_select` along axis 0.
 
-    The gradients of a repeated row add up, whatever `overwrite` says.
+    For `torch.gather` along the rows of a matrix, see `index_sample`.
+
+    Args:
+        input: `[M, ...]`, of any dtype.
+        index: `[N]` or `[N, 1]` integers. One outside `[0, M)` is an error.
+        overwrite: A hint, without effect. The gradients of a repeated row always add up.
+
+    Returns:
+        `[N, ...]`, without LoD.
+
+    Example:
+        >>> x = layers.assign(np.array([[1, 2], [3, 4], [5, 6]]))
+        >>> index = fluid.data("index", [-1], "int64")
+        >>> run(layers.gather(x, index), index=[2, 0, 2]).tolist()
+        [[5, 6], [1, 2], [5, 6]]
     """
     return emit("gather", {"X": input, "Index": index}, overwrite=bool(overwrite))
 
 
 def index_select(input: Variable, index: Variable, dim: int = 0) -> Variable:
-    """The slices along `dim` that the vector `index` names."""
+    """`numpy.take(input, index, dim)`: the slices along `dim` that `index` names.
+
+    Args:
+        input: A tensor of any shape and dtype.
+        index: `[N]` or `[N, 1]` integers. One that is negative or too large is an error.
+        dim: The axis to select along.
+
+    Returns:
+        A tensor like `input` with the size `N` along `dim`. The LoD is kept if the number of rows
+        is.
+    """
     dim = integer(dim, "dim", "index_select")
     return emit("index_select", {"X": input, "Index": index}, dim=dim)
 
 
 def gather_nd(input: Variable, index: Variable, name: str | None = None) -> Variable:
-    """`out[i...] = input[tuple(index[i...])]`: the last axis of `index` holds coordinates."""
+    """`out[i...] = input[tuple(index[i...])]`: the last axis of `index` holds coordinates.
+
+    Args:
+        input: A tensor of any dtype, with at least `K` axes.
+        index: `[..., K]` integers. One that is negative or too large is an error.
+
+    Returns:
+        A tensor with the axes of `index` but its last, then those of `input` after the first `K`;
+        `[1]` if there are none. The LoD of `input` is kept if the number of rows is.
+
+    Example:
+        >>> x = layers.assign(np.array([[1, 2], [3, 4]]))
+        >>> run(layers.gather_nd(x, layers.assign(np.array([[0, 1], [1, 0]])))).tolist()
+        [2, 3]
+    """
     return emit("gather_nd", {"X": input, "Index": index}, name)
 
 
@@ -171,9 +237,18 @@ def scatter(
     name: str | None = None,
     overwrite: bool = True,
 ) -> Variable:
-    """`input` with the rows `index` replaced by `updates`.
+    """A copy of `input` with `out[index[i]] = updates[i]`: whole rows are replaced.
 
-    A row that is named several times takes its last update, or their sum without `overwrite`.
+    Args:
+        input: `[M, ...]`.
+        index: `[N]` or `[N, 1]` integers. One outside `[0, M)` is an error.
+        updates: `[N, ...]`, in the dtype of `input`.
+        overwrite: A row that is named several times takes its last update if this is true, and
+            their sum otherwise. Its old value is dropped either way; to add to that, use
+            `scatter_nd_add`.
+
+    Returns:
+        A tensor with the shape and dtype of `input`, without LoD.
     """
     inputs = {"X": input, "Ids": index, "Updates": updates}
     return emit("scatter", inputs, name, overwrite=bool(overwrite))
@@ -182,14 +257,32 @@ def scatter(
 def scatter_nd_add(
     ref: Variable, index: Variable, updates: Variable, name: str | None = None
 ) -> Variable:
-    """`ref` with `updates` added at the places that `gather_nd(ref, index)` reads."""
+    """A copy of `ref` with `updates` added at the places that `gather_nd(ref, index)` reads.
+
+    Args:
+        ref: Numbers, with at least `K` axes.
+        index: `[..., K]` integer coordinates. The updates of a repeated place add up.
+        updates: A tensor of the shape `index.shape[:-1] + ref.shape[K:]`, in the dtype of `ref`.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of `ref`.
+    """
     return emit("scatter_nd_add", {"X": ref, "Index": index, "Updates": updates}, name)
 
 
 def scatter_nd(
     index: Variable, updates: Variable, shape: Sequence[int], name: str | None = None
 ) -> Variable:
-    """`scatter_nd_add` into zeros of `shape`."""
+    """`scatter_nd_add(zeros(shape), index, updates)`.
+
+    Args:
+        index: `[..., K]` integer coordinates. The updates of a repeated place add up.
+        updates: Numbers of the shape `index.shape[:-1] + shape[K:]`.
+        shape: A list of at least `K` known sizes.
+
+    Returns:
+        A tensor of `shape`, in the dtype of `updates`.
+    """
     dtype = check_variable(updates, "updates", "scatter_nd").dtype
     sizes = integer_list(shape, "shape", "scatter_nd")
     zeros = emit("fill_constant", {}, shape=sizes, dtype=int(dtype), value=0.0)
@@ -197,16 +290,39 @@ def scatter_nd(
 
 
 def multiplex(inputs: Sequence[Variable], index: Variable) -> Variable:
-    """`out[i] = inputs[index[i]][i]`, for inputs of one shape and an index `[N, 1]`."""
+    """`out[i] = inputs[index[i]][i]`: each row from the tensor that `index` picks for it.
+
+    Args:
+        inputs: A list of `[N, ...]` tensors of one shape and dtype.
+        index: `[N, 1]` or `[N]` integers in `[0, len(inputs))`.
+
+    Returns:
+        `[N, ...]`, without LoD.
+    """
     return emit("multiplex", {"X": inputs, "Ids": index})
 
 
 def where(
     condition: Variable, x: Variable | float | None = None, y: Variable | float | None = None
 ) -> Variable:
-    """`x` where the bool `condition` holds, and `y` elsewhere. All three broadcast as in `+`.
+    """`x` where `condition` holds, and `y` elsewhere; or the places where it holds.
 
-    With `condition` alone: the coordinates of its true elements, as int64 `[count, rank]`.
+    Args:
+        condition: A bool tensor. On its own it may also hold numbers, which are true unless 0.
+        x, y: Both or neither. Each is a number or a variable of numbers, and two variables must
+            have one dtype. They and `condition` broadcast as in `+`.
+
+    Returns:
+        With `x` and `y`, a tensor of the broadcast shape in their dtype; two Python integers give
+        int64, and two other numbers float32. With `condition` alone, the coordinates of its true
+        elements, as int64 `[count, rank]`.
+
+    Example:
+        >>> x = layers.assign(np.array([3, -1, 2]))
+        >>> run(layers.where(x > 0, x, 0)).tolist()
+        [3, 0, 2]
+        >>> run(layers.where(x > 0)).tolist()
+        [[0], [2]]
     """
     if x is not None or y is not None:
         return choose(condition, x, y)
@@ -214,10 +330,27 @@ def where(
 
 
 def unique(x: Variable, dtype: Any = "int32") -> tuple[Variable, Variable]:
-    """A vector's distinct values as they first appear, and an index: `values[index] == x`."""
+    """A vector's distinct values, in the order in which they first appear, and not sorted.
+
+    Args:
+        x: `[N]`.
+        dtype: The dtype of the index, such as `"int64"`.
+
+    Returns:
+        `values`, `[U]` in the dtype of `x`, and `index`, `[N]`, such that `values[index] == x`.
+    """
     return emit("unique", {"X": x}, dtype=int(as_var_type(dtype)))
 
 
 def unique_with_counts(x: Variable, dtype: Any = "int32") -> tuple[Variable, Variable, Variable]:
-    """As `unique`, and how often each value appears."""
+    """A vector's distinct values as they first appear, and how often each does.
+
+    Args:
+        x: `[N]`.
+        dtype: The dtype of the index and of the counts, such as `"int64"`.
+
+    Returns:
+        `values`, `[U]` in the dtype of `x`; `index`, `[N]`, such that `values[index] == x`; and the
+        counts, `[U]`.
+    """
     return emit("unique_with_counts", {"X": x}, dtype=int(as_var_type(dtype)))

@@ -23,8 +23,27 @@ def data(
 ) -> Variable:
     """An input in the global block, which computes in whatever shape and dtype it is fed.
 
-    Its shape is `[-1, *shape]`, or just `shape` if that has an unknown size (-1 or None) or
-    `append_batch_size` is false. With `stop_gradient=False`, `<name>@GRAD` can be fetched.
+    `fluid.data` is the stricter form: it adds no batch axis, and checks each feed.
+
+    Args:
+        name: The key under which it is fed.
+        shape: A list or tuple of sizes, where -1 or None is unknown.
+        append_batch_size: Whether to put -1 in front of a `shape` that has no unknown size.
+        dtype: The declared dtype. A fed list takes it, but a fed array keeps its own.
+        lod_level: 0 for a plain tensor, 1 for a batch of sequences whose steps are the rows, and 2
+            for sequences of sequences.
+        type: `LOD_TENSOR`, `SELECTED_ROWS` or `NCCL_ID` of `core.VarDesc.VarType`; any other is
+            refused.
+        stop_gradient: If false, `<name>@GRAD` can be fetched.
+
+    Returns:
+        A variable of the shape `[-1, *shape]`, or just `shape`.
+
+    Example:
+        >>> layers.data("x", [4]).shape
+        (-1, 4)
+        >>> layers.data("y", [4, -1]).shape
+        (4, -1)
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"data: name must be a non-empty string, but is {name!r}")
@@ -50,7 +69,25 @@ def data(
 def checked_data(
     name: str, shape: Sequence[int | None], dtype: Any = "float32", lod_level: int = 0
 ) -> Variable:
-    """An input of exactly this shape and dtype; -1 or None is a size that may vary."""
+    """An input of exactly this shape and dtype. A run refuses an array that does not fit.
+
+    Args:
+        name: The key under which it is fed.
+        shape: A list or tuple of all its sizes, the batch's included; -1 or None may vary.
+        dtype: The dtype that a fed array must have. A fed list is converted to it.
+        lod_level: 0 for a plain tensor, 1 for a batch of sequences whose steps are the rows, and 2
+            for sequences of sequences.
+
+    Returns:
+        A variable of the global block. It has `stop_gradient` set.
+
+    Example:
+        >>> x = fluid.data("x", [None, 2])
+        >>> x.shape
+        (-1, 2)
+        >>> run(x + 1, x=np.zeros((1, 2), "float32")).tolist()
+        [[1.0, 1.0]]
+    """
     variable = data(name, shape, False, dtype, lod_level)
     variable.need_check_feed = True
     variable.block.program.mark_changed()

@@ -62,10 +62,30 @@ def embedding(
     param_attr: Any = None,
     dtype: Any = "float32",
 ) -> Variable:
-    """Rows of a table of `size = [rows, width]`: ids `[..., 1]` give `[..., width]`.
+    """`W[input[..., 0]]`: rows of a learnt table, for ids with a last axis of 1.
 
-    The id `padding_idx` reads zeros and gets no gradient. With `is_sparse`, the table's gradient
-    holds only the rows that were read.
+    `fluid.embedding` takes ids without that axis, as `nn.Embedding` does.
+
+    Args:
+        input: `[..., 1]` int64 or int32 ids. One outside `[0, rows)` is an error.
+        size: `[rows, width]`, the shape of the table `W`.
+        is_sparse: Whether the table's gradient holds only the rows that were read.
+        is_distributed: True is refused, since it needs a parameter server.
+        padding_idx: An id that reads zeros and gets no gradient. A negative one counts from the end
+            of the table.
+        param_attr: A `ParamAttr`, a name or an initializer for `W`, which starts by `Xavier` by
+            default. Layers that give one name share the table.
+        dtype: The dtype of the table.
+
+    Returns:
+        `[..., width]`, with the input's LoD.
+
+    Example:
+        >>> ids = fluid.data("ids", [-1, 1], "int64")
+        >>> ones = fluid.initializer.Constant(1.0)
+        >>> vectors = layers.embedding(ids, [10, 2], padding_idx=0, param_attr=ones)
+        >>> run(vectors, ids=[[7], [0]]).tolist()
+        [[1.0, 1.0], [0.0, 0.0]]
     """
     options = is_sparse, is_distributed, padding_idx, param_attr, dtype
     return _look_up("lookup_table", input, size, *options)
@@ -80,7 +100,29 @@ def embedding_v2(
     param_attr: Any = None,
     dtype: Any = "float32",
 ) -> Variable:
-    """`fluid.embedding`: as `layers.embedding`, but ids `[...]` give `[..., width]`."""
+    """`W[input]`: rows of a learnt table, as from `nn.Embedding`.
+
+    Unlike `layers.embedding`, `fluid.embedding` keeps every axis of the ids, even a last one of 1.
+
+    Args:
+        input: int64 or int32 ids of any shape. One outside `[0, rows)` is an error.
+        size: `[rows, width]`, the shape of the table `W`.
+        is_sparse: Whether the table's gradient holds only the rows that were read.
+        is_distributed: True is refused, since it needs a parameter server.
+        padding_idx: An id that reads zeros and gets no gradient. A negative one counts from the end
+            of the table.
+        param_attr: A `ParamAttr`, a name or an initializer for `W`, which starts by `Xavier` by
+            default. Layers that give one name share the table.
+        dtype: The dtype of the table.
+
+    Returns:
+        `[*input.shape, width]`, with the input's LoD.
+
+    Example:
+        >>> ids = fluid.data("ids", [-1, 20], "int64")
+        >>> fluid.embedding(ids, [1000, 64]).shape
+        (-1, 20, 64)
+    """
     options = is_sparse, is_distributed, padding_idx, param_attr, dtype
     return _look_up("lookup_table_v2", input, size, *options)
 
@@ -99,22 +141,58 @@ def _encode(type: str, ids: Variable, depth: int | Variable, allow_out_of_range:
 
 
 def one_hot(input: Variable, depth: int | Variable, allow_out_of_range: bool = False) -> Variable:
-    """Ids `[..., 1]` as float32 `[..., depth]`. An id out of range, if allowed, gives zeros."""
+    """`out[..., c] = (input[..., 0] == c)`, for ids with a last axis of 1.
+
+    `fluid.one_hot` takes ids without that axis.
+
+    Args:
+        input: `[..., 1]` integer ids.
+        depth: The number of classes; an integer, or a variable of one integer.
+        allow_out_of_range: Whether an id outside `[0, depth)` gives zeros, and not an error.
+
+    Returns:
+        float32 `[..., depth]`, with the input's LoD.
+
+    Example:
+        >>> ids = fluid.data("ids", [-1, 1], "int64")
+        >>> run(layers.one_hot(ids, 3), ids=[[2], [0]]).tolist()
+        [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    """
     return _encode("one_hot", input, depth, allow_out_of_range)
 
 
 def one_hot_v2(
     input: Variable, depth: int | Variable, allow_out_of_range: bool = False
 ) -> Variable:
-    """`fluid.one_hot`: as `layers.one_hot`, but ids `[...]` give `[..., depth]`."""
+    """`out[..., c] = (input[...] == c)`.
+
+    Unlike `layers.one_hot`, `fluid.one_hot` keeps every axis of the ids, even a last one of 1.
+
+    Args:
+        input: Integer ids of any shape.
+        depth: The number of classes; an integer, or a variable of one integer.
+        allow_out_of_range: Whether an id outside `[0, depth)` gives zeros, and not an error.
+
+    Returns:
+        float32 `[*input.shape, depth]`, with the input's LoD.
+    """
     return _encode("one_hot_v2", input, depth, allow_out_of_range)
 
 
 def add_position_encoding(
     input: Variable, alpha: float, beta: float, name: str | None = None
 ) -> Variable:
-    """`alpha * input + beta * [sin(a), cos(a)]`, for `[N, T, 2H]` or for sequences of `[2H]`.
+    """`alpha * input + beta * concat([sin(a), cos(a)])`, with angles `a` that grow by the step.
 
-    At step `t`, `a[k] = t / 10000 ** (k / (H - 1))`.
+    At step `t`, `a[k] = t / 10000 ** (k / (H - 1))` for each `k < H`. The sines fill the first half
+    of the width, and the cosines the second.
+
+    Args:
+        input: `[N, T, 2H]` floats; or `[steps, 2H]` with a LoD, where `t` starts at 0 in each
+            sequence.
+        alpha, beta: The factors of the input and of the encoding.
+
+    Returns:
+        A tensor with the shape, dtype and LoD of `input`.
     """
     return emit("add_position_encoding", {"X": input}, name, alpha=float(alpha), beta=float(beta))

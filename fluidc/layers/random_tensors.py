@@ -48,7 +48,17 @@ def _draw(
 def uniform_random(
     shape: Integers, dtype: Any = "float32", min: float = -1.0, max: float = 1.0, seed: int = 0
 ) -> Variable:
-    """Uniform between `min` and `max`."""
+    """Floats drawn evenly between `min` and `max`.
+
+    Args:
+        shape: A list of sizes, each an integer or an integer `[1]` variable; or one integer vector.
+        dtype: A floating-point dtype.
+        min, max: The bounds, with `min <= max`. Unlike in `torch.rand`, `min` defaults to -1.
+        seed: With 0, each run draws new numbers; with any other, the same ones.
+
+    Returns:
+        A tensor of `shape` and `dtype`.
+    """
     code = _float_code(dtype)
     return _draw("uniform_random", shape, dtype=code, min=float(min), max=float(max), seed=seed)
 
@@ -56,7 +66,17 @@ def uniform_random(
 def gaussian_random(
     shape: Integers, mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: Any = "float32"
 ) -> Variable:
-    """Normal, with this mean and standard deviation."""
+    """`mean + std * z`, for standard normal draws `z`.
+
+    Args:
+        shape: A list of sizes, each an integer or an integer `[1]` variable; or one integer vector.
+        mean, std: The mean and the standard deviation, as numbers.
+        seed: With 0, each run draws new numbers; with any other, the same ones.
+        dtype: A floating-point dtype.
+
+    Returns:
+        A tensor of `shape` and `dtype`.
+    """
     code = _float_code(dtype)
     return _draw("gaussian_random", shape, dtype=code, mean=float(mean), std=float(std), seed=seed)
 
@@ -83,7 +103,21 @@ def uniform_random_batch_size_like(
     max: float = 1.0,
     seed: int = 0,
 ) -> Variable:
-    """As `uniform_random`; the size `output_dim_idx` is `input`'s size `input_dim_idx`."""
+    """As `uniform_random`, with one size, usually the batch's, taken from `input`.
+
+    Args:
+        input: The tensor whose size is read. The first size of a LoD tensor is its number of rows,
+            and not of sequences.
+        shape: A list of integers, whose entry `output_dim_idx` is replaced.
+        dtype: A floating-point dtype.
+        input_dim_idx, output_dim_idx: The size `output_dim_idx` of the result is the size
+            `input_dim_idx` of `input`.
+        min, max: The bounds, with `min <= max`.
+        seed: With 0, each run draws new numbers; with any other, the same ones.
+
+    Returns:
+        A tensor of that shape, without LoD.
+    """
     kind, axes = "uniform_random_batch_size_like", (input_dim_idx, output_dim_idx)
     return _draw_for_batch(
         kind, input, shape, dtype, axes, min=float(min), max=float(max), seed=seed
@@ -100,7 +134,21 @@ def gaussian_random_batch_size_like(
     seed: int = 0,
     dtype: Any = "float32",
 ) -> Variable:
-    """As `gaussian_random`; the size `output_dim_idx` is `input`'s size `input_dim_idx`."""
+    """As `gaussian_random`, with one size, usually the batch's, taken from `input`.
+
+    Args:
+        input: The tensor whose size is read. The first size of a LoD tensor is its number of rows,
+            and not of sequences.
+        shape: A list of integers, whose entry `output_dim_idx` is replaced.
+        input_dim_idx, output_dim_idx: The size `output_dim_idx` of the result is the size
+            `input_dim_idx` of `input`.
+        mean, std: The mean and the standard deviation, as numbers.
+        seed: With 0, each run draws new numbers; with any other, the same ones.
+        dtype: A floating-point dtype.
+
+    Returns:
+        A tensor of that shape, without LoD.
+    """
     kind, axes = "gaussian_random_batch_size_like", (input_dim_idx, output_dim_idx)
     return _draw_for_batch(
         kind, input, shape, dtype, axes, mean=float(mean), std=float(std), seed=seed
@@ -115,7 +163,18 @@ def randn(
     stop_gradient: bool = True,
     name: str | None = None,
 ) -> Variable:
-    """Standard normal; float32 by default."""
+    """Standard normal draws, new in each run.
+
+    Args:
+        shape: A list of sizes, each an integer or an integer `[1]` variable; or one integer vector.
+        out: A variable to write the result to, instead of a new one.
+        dtype: A floating-point dtype; by default float32.
+        device: None or `"cpu"`; any other is refused.
+        stop_gradient: Whether the result stops gradients.
+
+    Returns:
+        A tensor of `shape` and `dtype`.
+    """
     check_device(device)
     code = _float_code("float32" if dtype is None else dtype)
     result = _draw("gaussian_random", shape, out, Layer("randn", name), dtype=code)
@@ -134,7 +193,21 @@ def randint(
     seed: int = 0,
     name: str | None = None,
 ) -> Variable:
-    """Integers in `[low, high)`, or in `[0, low)` without `high`; one int64 by default."""
+    """Integers drawn evenly from `[low, high)`.
+
+    Args:
+        low, high: The bounds, with `low < high`. Without `high`, the range is `[0, low)`.
+        shape: A list of sizes, each an integer or an integer `[1]` variable; or one integer vector.
+            By default `[1]`.
+        out: A variable to write the result to, instead of a new one.
+        dtype: int32, or by default int64.
+        device: None or `"cpu"`; any other is refused.
+        stop_gradient: Whether the result stops gradients.
+        seed: With 0, each run draws new numbers; with any other, the same ones.
+
+    Returns:
+        A tensor of `shape` and `dtype`.
+    """
     check_device(device)
     low, high = (0, int(low)) if high is None else (int(low), int(high))
     if low >= high:
@@ -156,7 +229,19 @@ def randperm(
     stop_gradient: bool = True,
     seed: int = 0,
 ) -> Variable:
-    """The integers `0, ..., n - 1` in a random order."""
+    """The integers `0, ..., n - 1` in a random order.
+
+    Args:
+        n: A positive integer.
+        out: A variable to write the result to, instead of a new one.
+        dtype: int64 or int32.
+        device: None or `"cpu"`; any other is refused.
+        stop_gradient: Whether the result stops gradients.
+        seed: With 0, each run draws a new order; with any other, the same one.
+
+    Returns:
+        `[n]`.
+    """
     check_device(device)
     attrs = {"n": n, "dtype": _integer_code(dtype), "seed": seed}
     result = Layer("randperm").op("randperm", {}, attrs, {"Out": out})
@@ -167,10 +252,19 @@ def randperm(
 def sampling_id(
     x: Variable, min: float = 0.0, max: float = 1.0, seed: int = 0, dtype: Any = "float32"
 ) -> Variable:
-    """One class for each row of the probabilities `[N, C]`: `[N]`.
+    """One class drawn for each row of probabilities.
 
-    It is the first whose cumulative probability passes a number drawn between `min` and `max`.
-    As in Fluid, the classes are int64 whatever `dtype` is.
+    It is the first whose cumulative probability passes a number drawn between `min` and `max`, or
+    else the last. Unlike in `torch.multinomial`, rows are not normalized.
+
+    Args:
+        x: `[N, C]` probabilities.
+        min, max: The bounds of that number.
+        seed: With 0, each run draws new numbers; with any other, the same ones.
+        dtype: Without effect. As in Fluid, the classes are int64 whatever it is.
+
+    Returns:
+        int64 `[N]`, with the LoD of `x`.
     """
     as_var_type(dtype)
     return emit("sampling_id", {"X": x}, min=float(min), max=float(max), seed=seed)

@@ -9,7 +9,17 @@ __all__ = ["bilinear_tensor_product", "cos_sim"]
 
 
 def cos_sim(X: Variable, Y: Variable) -> Variable:
-    """`x . y / (|x| |y|)` for each row, as `[N, 1]`. `Y` may be one row, for all of `X`'s."""
+    """`sum(x * y) / (norm(x) * norm(y))` for each pair of rows: their cosine.
+
+    A norm counts as at least 1e-4, so a row of zeros gives 0.
+
+    Args:
+        X: `[N, ...]` floats. The axes after the first are flattened.
+        Y: A tensor of the same shape and dtype; or one row, `[1, ...]`, for all of those of `X`.
+
+    Returns:
+        `[N, 1]`, with the LoD of `X`.
+    """
     return emit("cos_sim", {"X": X, "Y": Y})
 
 
@@ -22,7 +32,21 @@ def bilinear_tensor_product(
     param_attr: Any = None,
     bias_attr: Any = None,
 ) -> Variable:
-    """`act(x @ W[k] @ y + b[k])` for each `k < size`: `[N, A]` and `[N, B]` give `[N, size]`."""
+    """`out[n, k] = act(x[n] @ W[k] @ y[n] + b[k])`, like `nn.Bilinear`.
+
+    Args:
+        x: `[N, A]` floats.
+        y: `[N, B]`, of the same dtype.
+        size: The width of the result.
+        act: The name of an activation to apply to the result, such as `"relu"`.
+        param_attr: A `ParamAttr`, a name or an initializer for `W`, which is `[size, A, B]` and
+            starts by `Xavier` by default.
+        bias_attr: The same for `b`, which is stored as `[1, size]` and starts as zeros; False for
+            no bias.
+
+    Returns:
+        `[N, size]`, with the LoD of `x`.
+    """
     layer = Layer("bilinear_tensor_product", name)
     widths = [check_variable(v, "each input", layer.kind).shape[-1] for v in (x, y)]
     inputs = {"X": x, "Y": y, "Weight": layer.parameter(param_attr, [size, *widths], x.dtype)}

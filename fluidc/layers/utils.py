@@ -13,7 +13,12 @@ __all__ = [
 
 
 def is_sequence(seq: Any) -> bool:
-    """Whether `seq` is a container, and not a leaf."""
+    """Whether `seq` is a container, and not a leaf.
+
+    Args:
+        seq: Any object. Lists, tuples and dicts are containers; variables, arrays and strings are
+            leaves.
+    """
     return isinstance(seq, list | tuple | dict)
 
 
@@ -22,7 +27,18 @@ def _children(nest: Any) -> list[Any]:
 
 
 def flatten(nest: Any) -> list[Any]:
-    """The leaves of `nest`; a dict's come in the order of its sorted keys."""
+    """The leaves of `nest`, depth first; a dict's come in the order of its sorted keys.
+
+    Args:
+        nest: Nested lists, tuples and dicts, or a single leaf.
+
+    Returns:
+        A list.
+
+    Example:
+        >>> layers.utils.flatten([1, {"b": 2, "a": (3, 4)}])
+        [1, 3, 4, 2]
+    """
     if not is_sequence(nest):
         return [nest]
     return [leaf for child in _children(nest) for leaf in flatten(child)]
@@ -40,7 +56,16 @@ def _rebuilt(structure: Any, leaves: Iterator[Any]) -> Any:
 
 
 def pack_sequence_as(structure: Any, flat_sequence: Sequence[Any]) -> Any:
-    """The inverse of `flatten`: `flat_sequence`, nested like `structure`."""
+    """The inverse of `flatten`: `flat_sequence`, nested like `structure`.
+
+    Args:
+        structure: Nested lists, tuples and dicts, or a single leaf. Only its nesting is read.
+        flat_sequence: A value for each leaf, in the order of `flatten`. Any other number of them is
+            refused.
+
+    Returns:
+        New containers of the same types, named tuples included.
+    """
     if len(flatten(structure)) != len(flat_sequence):
         raise ValueError(
             f"the structure has {len(flatten(structure))} leaves, not {len(flat_sequence)}"
@@ -49,7 +74,20 @@ def pack_sequence_as(structure: Any, flat_sequence: Sequence[Any]) -> Any:
 
 
 def map_structure(func: Callable[..., Any], *structure: Any) -> Any:
-    """`func` of the corresponding leaves of each structure, nested like the first."""
+    """`func` of the corresponding leaves of each structure.
+
+    Args:
+        func: Takes one leaf of each structure.
+        *structure: One or more nests with the same number of leaves, which are paired in the order
+            of `flatten`.
+
+    Returns:
+        The results, nested like the first structure.
+
+    Example:
+        >>> layers.utils.map_structure(max, [1, (5, 3)], [4, (2, 6)])
+        [4, (5, 6)]
+    """
     leaves = zip(*map(flatten, structure), strict=True)
     return pack_sequence_as(structure[0], [func(*arguments) for arguments in leaves])
 
@@ -65,7 +103,16 @@ def outline(nest: Any, check_types: bool = False) -> str:
 
 
 def assert_same_structure(nest1: Any, nest2: Any, check_types: bool = True) -> None:
-    """Raise unless both are nested alike; with `check_types`, a list is unlike a tuple."""
+    """Raise unless both are nested alike. The leaves themselves are not compared.
+
+    Args:
+        nest1, nest2: Nested lists, tuples and dicts, or single leaves.
+        check_types: Whether a list is unlike a tuple.
+
+    Raises:
+        ValueError: The nesting, a length or a dict's keys differ.
+        TypeError: With `check_types`, only the types of the sequences differ.
+    """
     for strict, error in ((False, ValueError), (check_types, TypeError)):
         first, second = outline(nest1, strict), outline(nest2, strict)
         if first != second:

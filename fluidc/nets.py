@@ -11,7 +11,15 @@ __all__ = ["glu", "scaled_dot_product_attention", "sequence_conv_pool", "simple_
 
 
 def glu(input: Variable, dim: int = -1) -> Variable:
-    """`a * sigmoid(b)`, where `a` and `b` are the halves of `input` along `dim`."""
+    """The gated linear unit `a * sigmoid(b)`, where `a` and `b` are the halves of `input`.
+
+    Args:
+        input: Floats with an even size along `dim`.
+        dim: The axis to halve.
+
+    Returns:
+        The shape of `input`, with half its size along `dim`.
+    """
     values, gates = layers.split(input, 2, dim)
     return layers.elementwise_mul(values, layers.sigmoid(gates))
 
@@ -30,9 +38,20 @@ def scaled_dot_product_attention(
     num_heads: int = 1,
     dropout_rate: float = 0.0,
 ) -> Variable:
-    """`softmax(Q @ K.T / sqrt(d)) @ V`: `[N, S, D]`, `[N, T, D]` and `[N, T, E]` give `[N, S, E]`.
+    """`softmax(Q @ K.T / sqrt(d)) @ V` for each head, with `d = D / num_heads`.
 
-    With several heads, each input first goes through an `fc` of its own, and `d = D / num_heads`.
+    There is no mask and no projection of the result.
+
+    Args:
+        queries: `[N, S, D]` floats.
+        keys: `[N, T, D]`.
+        values: `[N, T, E]`.
+        num_heads: It divides D and E. With several heads, each input first goes through an `fc` of
+            its own, of the same width. With one, there are no parameters.
+        dropout_rate: For `dropout` of the attention weights, which scales down in testing.
+
+    Returns:
+        `[N, S, E]`, with the heads side by side.
     """
     kind = "scaled_dot_product_attention"
     shapes = [check_variable(x, "each input", kind).shape for x in (queries, keys, values)]
@@ -64,7 +83,20 @@ def sequence_conv_pool(
     pool_type: str = "max",
     bias_attr: Any = None,
 ) -> Variable:
-    """`sequence_conv` and then `sequence_pool`: a row of `num_filters` for each sequence."""
+    """`sequence_conv` and then `sequence_pool`, as in a convolutional text classifier.
+
+    Args:
+        input: `[N, D]` floats, the rows of B sequences (LoD).
+        num_filters: The width of the result.
+        filter_size: The number of rows in a window.
+        param_attr: For the filter, `[filter_size * D, num_filters]`.
+        act: The name of the activation before pooling, or None.
+        pool_type: As for `sequence_pool`.
+        bias_attr: For the bias, `[num_filters]`. False leaves it out.
+
+    Returns:
+        `[B, num_filters]`.
+    """
     features = layers.sequence_conv(
         input, num_filters, filter_size, param_attr=param_attr, bias_attr=bias_attr, act=act
     )
@@ -89,7 +121,19 @@ def simple_img_conv_pool(
     act: str | None = None,
     use_cudnn: bool = True,
 ) -> Variable:
-    """`conv2d` and then `pool2d`."""
+    """`conv2d`, its activation, and then `pool2d`.
+
+    Args:
+        input: `[N, C, H, W]` floats.
+        num_filters, filter_size, param_attr, bias_attr, act: As for `conv2d`.
+        pool_size, pool_stride, pool_padding, pool_type, global_pooling: As for `pool2d`.
+        conv_stride, conv_padding, conv_dilation, conv_groups: The `stride`, `padding`, `dilation`
+            and `groups` of `conv2d`.
+        use_cudnn: A hint without effect.
+
+    Returns:
+        `[N, num_filters, H', W']`.
+    """
     geometry = conv_stride, conv_padding, conv_dilation, conv_groups
     features = layers.conv2d(
         input, num_filters, filter_size, *geometry, param_attr, bias_attr, act=act

@@ -7,9 +7,17 @@ from fluidc.graph.program import Program
 
 
 def memory_usage(program: Program, batch_size: int) -> tuple[float, float, str]:
-    """`(lower, upper, unit)`: the size of all results in block 0, plus 5% and plus 10%.
+    """Estimate a program's memory from the declared sizes of all results in block 0.
 
-    An unknown size counts as `batch_size`. A run needs less, since it frees values early.
+    A run needs less, since it frees values early.
+
+    Args:
+        program: A `Program`.
+        batch_size: The positive number that stands for each unknown size.
+
+    Returns:
+        `(lower, upper, unit)`, which are the total plus 5% and plus 10%, in `"B"`, `"KB"` or
+        `"MB"`.
     """
     if not isinstance(program, Program):
         raise TypeError(f"program must be a Program, but is a {type(program).__name__}")

@@ -40,9 +40,16 @@ class _Reading(NamedTuple):
 def load(
     out: Variable, file_path: str | os.PathLike[str], load_as_fp16: bool | None = None
 ) -> None:
-    """In each run, read `out` from a file that `save_vars` wrote, as float16 if asked.
+    """In each run, read a tensor file into a variable.
 
     A program with this layer cannot be saved as a model, since a model may not name files.
+
+    Args:
+        out: The variable to overwrite, LoD included. The file must have its dtype, and its shape if
+            it declares one.
+        file_path: A file of one tensor, as `save_vars` writes.
+        load_as_fp16: Convert the values, and make `out` float16. That is refused for a persistable
+            `out` that declares a shape and another dtype.
     """
     check_variable(out, "out", "load")
     if load_as_fp16 and out.dtype != VarType.FP16:

@@ -21,11 +21,34 @@ __all__ = ["BeamSearchDecoder", "beam_search", "beam_search_decode", "gather_tre
 
 
 class BeamSearchDecoder(Decoder):
-    """Keeps the `beam_size` likeliest sequences of each example; they come out best first.
+    """A decoder that keeps the `beam_size` likeliest sequences of each example.
 
-    `embedding_fn` turns `[batch, beam_size]` ids into inputs, and `output_fn` turns the outputs,
-    `[batch, beam_size, ...]`, into logits. The cell itself sees `[batch * beam_size, ...]`, so
-    anything else that it reads goes through `tile_beam_merge_with_batch`.
+    A sequence scores the sum of its `log_softmax(logits)`, with no length penalty. `dynamic_decode`
+    returns int64 ids, `[batch, time, beam_size]`, best beam first, and the named tuple
+    `(cell_states, log_probs, finished, lengths)`, each `[batch, beam_size, ...]`.
+
+    The cell itself sees `[batch * beam_size, ...]`, so anything else that it reads goes through
+    `tile_beam_merge_with_batch`.
+
+    Args:
+        cell: An `RNNCell`.
+        start_token: The id that the first step reads.
+        end_token: The id with which a beam finishes. It then repeats that id, at no cost.
+        beam_size: The number of beams of each example.
+        embedding_fn: Turns int64 `[batch, beam_size]` ids into inputs; by default the cell gets the
+            ids. It is called both before and in the loop, so name its parameters.
+        output_fn: Turns the cell's outputs, `[batch, beam_size, ...]`, into logits,
+            `[batch, beam_size, vocabulary]`. By default they are the logits.
+
+    Example:
+        >>> decoder = layers.BeamSearchDecoder(
+        ...     layers.GRUCell(16), start_token=0, end_token=1, beam_size=4,
+        ...     embedding_fn=lambda ids: fluid.embedding(ids, [50, 8], param_attr="words"),
+        ...     output_fn=lambda h: layers.fc(h, 50, num_flatten_dims=2),
+        ... )
+        >>> ids, _ = layers.dynamic_decode(decoder, fluid.data("h", [-1, 16]), max_step_num=9)
+        >>> run(ids, h=np.ones((2, 16), "float32"))[:, 0].shape
+        (2, 4)
     """
 
     class OutputWrapper(NamedTuple):
@@ -57,7 +80,15 @@ class BeamSearchDecoder(Decoder):
 
     @staticmethod
     def tile_beam_merge_with_batch(x: Variable, beam_size: int) -> Variable:
-        """Each row `beam_size` times in a row: `[batch, ...]` to `[batch * beam_size, ...]`."""
+        """Repeat each row for each beam, as PyTorch's `x.repeat_interleave(beam_size, 0)` does.
+
+        Args:
+            x: `[batch, ...]`, such as the memory that a cell attends to.
+            beam_size: The number of copies.
+
+        Returns:
+            `[batch * beam_size, ...]`.
+        """
         copies = at_least(1, beam_size, "beam_size", "tile_beam_merge_with_batch")
         return emit("tile_beams", {"X": x}, beam_size=copies)
 
@@ -87,6 +118,14 @@ class BeamSearchDecoder(Decoder):
         return apply_function(self.embedding_fn, ids)
 
     def initialize(self, initial_cell_states: Any) -> tuple[Any, Any, Variable]:
+        """Build what the first step takes, with a copy of each state for each beam.
+
+        Args:
+            initial_cell_states: The cell's first states, each `[batch, ...]` and not yet tiled.
+
+        Returns:
+            `(inputs, states, finished)`, whose variables are all `[batch, beam_size, ...]`.
+        """
         first = check_variable(flatten(initial_cell_states)[0], "inits", "BeamSearchDecoder")
 
         def for_each_beam(dtype: Any, value: int) -> Variable:
@@ -106,6 +145,10 @@ class BeamSearchDecoder(Decoder):
     def step(
         self, time: Variable, inputs: Any, states: StateWrapper, **kwargs: Any
     ) -> tuple[Any, Any, Any, Variable]:
+        """`Decoder.step`: extend every beam by every token, and keep the likeliest.
+
+        Its outputs are `(scores, predicted_ids, parent_ids)`, each `[batch, beam_size]`.
+        """
         merged = map_structure(self._merge_batch_beams, (inputs, states.cell_states))
         outputs, cell_states = map_structure(self._split_batch_beams, self.cell(*merged, **kwargs))
         logits = apply_function(self.output_fn, outputs)
@@ -132,7 +175,15 @@ def _follow(nest: Any, parents: Variable) -> Any:
 
 
 def gather_tree(ids: Variable, parents: Variable) -> Variable:
-    """Whole sequences, by following `parents` back from the last step; `[time, batch, beams]`."""
+    """The whole sequences of a beam search, found by following `parents` back from the end.
+
+    Args:
+        ids: `[time, batch, beam_size]` integers, the token that each beam took at each step.
+        parents: Like `ids`, the beam of the step before that each one continued.
+
+    Returns:
+        The shape of `ids`, where each beam has the whole sequence that ends in it.
+    """
     return emit("gather_tree", {"Ids": ids, "Parents": parents})
 
 
@@ -148,13 +199,26 @@ def beam_search(
     name: str | None = None,
     return_parent_idx: bool = False,
 ) -> tuple[Variable, ...]:
-    """One step: the `beam_size` best continuations of each source's prefixes.
+    """One step of a beam search on LoD tensors: the best continuations for each source.
 
-    `scores` is `[prefixes, K]`, and its LoD at `level` groups the prefixes by source. They are
-    totals, or without `is_accumulated` probabilities whose logarithms add to `pre_scores`. `ids`
-    names the candidates; without it they are the columns. A prefix that ends in `end_id` keeps
-    its score. Returns ids and scores, `[N, 1]` with a LoD of sources and then prefixes, and on
-    request the int32 prefix of each row.
+    It is for a loop written by hand; `BeamSearchDecoder` does the whole search. A prefix that ends
+    in `end_id` keeps its score, and a source is dropped once all of its best prefixes had ended.
+
+    Args:
+        pre_ids: The last id of each prefix, int64 `[prefixes, 1]`.
+        pre_scores: The total score of each prefix, `[prefixes, 1]` floats.
+        ids: The candidates' ids, `[prefixes, K]`. With None, they are the column numbers.
+        scores: The candidates' scores, `[prefixes, K]`, with a LoD.
+        beam_size: How many continuations to keep for each source.
+        end_id: The id that ends a hypothesis.
+        level: The LoD level of `scores` that groups the prefixes by source.
+        is_accumulated: `scores` are totals. Otherwise they are probabilities, and the totals are
+            `pre_scores + log(scores)`.
+        return_parent_idx: Return the prefixes' numbers too.
+
+    Returns:
+        The chosen int64 ids and their totals, each `[N, 1]` with a LoD of sources and then
+        prefixes. `return_parent_idx` adds the prefix of each row, int32 `[N]`.
     """
     selected = emit(
         "beam_search",
@@ -171,9 +235,15 @@ def beam_search(
 def beam_search_decode(
     ids: Variable, scores: Variable, beam_size: int, end_id: int, name: str | None = None
 ) -> tuple[Variable, Variable]:
-    """Whole hypotheses, best first, from tensor arrays of what `beam_search` gave at each step.
+    """Whole hypotheses, best first, from what `beam_search` gave at each step.
 
-    The ids and their running scores are `[N]`, with a LoD of sources and then hypotheses.
+    Args:
+        ids, scores: Tensor arrays with an entry for each step, LoD included.
+        beam_size: That of the search. A source with more hypotheses is refused.
+        end_id: The id that ends a hypothesis. Its repeats are dropped.
+
+    Returns:
+        The ids and their running scores, each `[N]` with a LoD of sources and then hypotheses.
     """
     for argument, array in (("ids", ids), ("scores", scores)):
         if check_variable(array, argument, "beam_search_decode").type != VarType.LOD_TENSOR_ARRAY:

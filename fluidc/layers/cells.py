@@ -33,7 +33,21 @@ def _watched(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class RNNCell:
-    """Subclass this, with `call` and `state_shape`, to run a cell of your own in `rnn`."""
+    """One step of a recurrence. Subclass it, with `call` and `state_shape`, to run in `rnn`.
+
+    `call` is written with ordinary layers, and runs once to build the step, not once for each time
+    step. Name its parameters if the cell is used twice, or the second use makes new ones, with a
+    warning. `cell(inputs, states)` is `cell.call(inputs, states)`.
+
+    Example:
+        >>> class Total(layers.RNNCell):
+        ...     state_shape = [1]
+        ...     def call(self, inputs, states):
+        ...         return states + inputs, states + inputs
+        >>> outputs, _ = layers.rnn(Total(), fluid.data("x", [-1, 3, 1]))
+        >>> run(outputs, x=np.float32([[[1], [2], [3]]])).ravel().tolist()
+        [1.0, 3.0, 6.0]
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -44,7 +58,16 @@ class RNNCell:
                 setattr(cls, name, _watched(method))
 
     def call(self, inputs: Any, states: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """One step: `(outputs, new_states)`, with `new_states` nested like `states`."""
+        """Build one step.
+
+        Args:
+            inputs: The step's `[batch, ...]` variable, or a nested list, tuple or dict of them.
+            states: The states before the step, each `[batch, ...]`.
+            **kwargs: The further arguments of `rnn` or `dynamic_decode`.
+
+        Returns:
+            `(outputs, new_states)`, with `new_states` nested like `states`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define call(inputs, states)")
 
     def __call__(self, inputs: Any, states: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -70,10 +93,18 @@ class RNNCell:
         init_value: float = 0,
         batch_dim_idx: int = 0,
     ) -> Any:
-        """States filled with `init_value`, for as many rows as that axis of `batch_ref` has.
+        """Constant states for a batch.
 
-        `shape` defaults to `state_shape`. `dtype` defaults to `state_dtype`, or without one to
-        float64 if `batch_ref` is float64, and else to float32.
+        Args:
+            batch_ref: A variable that has the batch's size. Of a nest, the first one counts.
+            shape: Each state's shape without the batch axis. By default `state_shape`.
+            dtype: One dtype, or one for each state. By default `state_dtype`; without that, float64
+                if `batch_ref` is float64, and else float32.
+            init_value: The value of every element.
+            batch_dim_idx: The batch axis of `batch_ref`.
+
+        Returns:
+            A `[batch, *shape]` variable for each state, nested like `shape`.
         """
         reference = check_variable(utils.flatten(batch_ref)[0], "batch_ref", "get_initial_states")
         shapes = _as_leaves(self.state_shape if shape is None else shape)
@@ -165,9 +196,11 @@ class _Unit:
         self._parameters: dict[str, Variable] = {}
 
     def full_name(self) -> str:
+        """The unit's unique name, with which the names of its unnamed parameters begin."""
         return self._name
 
     def parameters(self) -> list[Variable]:
+        """The weights and then the biases. There are none before the first call."""
         return list(self._parameters.values())
 
     def _declare(self, x: Variable, *states: Variable) -> None:
@@ -203,11 +236,29 @@ class _Unit:
 
 
 class BasicGRUUnit(_Unit):
-    """One GRU step: `unit(input, pre_hidden) -> hidden`. See GRUCell for the equations."""
+    """One GRU step, called as `hidden = unit(input, pre_hidden)`.
+
+    `GRUCell` has the equations and the parameters. The first call makes them, and later calls share
+    them.
+
+    Args:
+        name_scope: The start of the unnamed parameters' names.
+        hidden_size: The width of the state.
+        param_attr, bias_attr, gate_activation, activation, dtype: As for `GRUCell`.
+    """
 
     _maps, _kind = (("_gate", 2), ("_candidate", 1)), "BasicGRUUnit"
 
     def forward(self, input: Variable, pre_hidden: Variable) -> Variable:
+        """Build one step, as calling the unit does.
+
+        Args:
+            input: `[batch, D]`, with a known D.
+            pre_hidden: `[batch, hidden_size]`.
+
+        Returns:
+            The new state, `[batch, hidden_size]`.
+        """
         self._declare(input, pre_hidden)
         reset, update = split(self._gate(self._affine("_gate", input, pre_hidden)), 2, 1)
         candidate = self._activation(self._affine("_candidate", input, reset * pre_hidden))
@@ -218,7 +269,16 @@ class BasicGRUUnit(_Unit):
 
 
 class BasicLSTMUnit(_Unit):
-    """One LSTM step: `unit(input, pre_hidden, pre_cell) -> (hidden, cell)`. See LSTMCell."""
+    """One LSTM step, called as `hidden, cell = unit(input, pre_hidden, pre_cell)`.
+
+    `LSTMCell` has the equations and the parameters. The first call makes them, and later calls
+    share them.
+
+    Args:
+        name_scope: The start of the unnamed parameters' names.
+        hidden_size: The width of each state.
+        param_attr, bias_attr, gate_activation, activation, forget_bias, dtype: As for `LSTMCell`.
+    """
 
     _maps, _kind = (("", 4),), "BasicLSTMUnit"
 
@@ -241,6 +301,15 @@ class BasicLSTMUnit(_Unit):
     def forward(
         self, input: Variable, pre_hidden: Variable, pre_cell: Variable
     ) -> tuple[Variable, Variable]:
+        """Build one step, as calling the unit does.
+
+        Args:
+            input: `[batch, D]`, with a known D.
+            pre_hidden, pre_cell: h and c, each `[batch, hidden_size]`.
+
+        Returns:
+            The new `(h, c)`.
+        """
         self._declare(input, pre_hidden, pre_cell)
         write, candidate, forget, read = split(self._affine("", input, pre_hidden), 4, 1)
         kept = pre_cell * self._gate(forget + self._forget_bias)
@@ -254,11 +323,31 @@ class BasicLSTMUnit(_Unit):
 
 
 class GRUCell(RNNCell):
-    """A GRU. `x` is `[batch, D]`; the state and the output `h` are `[batch, hidden_size]`.
+    """A GRU step, for `rnn` and the decoders.
 
-    r, u = gate_activation([x, h] @ W_gate + b_gate)
-    c = activation([x, r * h] @ W_candidate + b_candidate)
-    h = u * h + (1 - u) * c
+    The input `x` is `[batch, D]`. The state `h` is `[batch, H]`, and is the output too::
+
+        r, u = gate_activation([x, h] @ W_gate + b_gate)
+        c = activation([x, r * h] @ W_candidate + b_candidate)
+        h = u * h + (1 - u) * c
+
+    `r` scales `h` before the product, where PyTorch's GRU scales the product. The first call makes
+    the parameters, and later calls share them.
+
+    Args:
+        hidden_size: H.
+        param_attr: For `W_gate`, `[D + H, 2 * H]`, and `W_candidate`, `[D + H, H]`. A name gains
+            the suffixes `_gate` and `_candidate`.
+        bias_attr: Likewise for the biases, `[2 * H]` and `[H]`. False leaves them out.
+        gate_activation: A function of a variable, not a name. By default `layers.sigmoid`.
+        activation: Likewise; by default `layers.tanh`.
+        dtype: float32 or float64. The input must have it.
+
+    Example:
+        >>> cell = layers.GRUCell(16)
+        >>> outputs, h = layers.rnn(cell, fluid.data("x", [-1, 5, 8]))
+        >>> outputs.shape, h.shape
+        ((-1, 5, 16), (-1, 16))
     """
 
     def __init__(
@@ -277,24 +366,56 @@ class GRUCell(RNNCell):
         )
 
     def call(self, inputs: Variable, states: Variable) -> tuple[Variable, Variable]:  # type: ignore[override]
+        """Build one step.
+
+        Args:
+            inputs: `[batch, D]`, with a known D.
+            states: h, `[batch, hidden_size]`.
+
+        Returns:
+            `(h, h)`, the new state as both output and state.
+        """
         hidden = self.gru_unit(inputs, states)
         return hidden, hidden
 
     @property
     def state_shape(self) -> list[int]:
+        """`[hidden_size]`."""
         return [self.hidden_size]
 
     @property
     def state_dtype(self) -> Any:
+        """The cell's `dtype`."""
         return self.dtype
 
 
 class LSTMCell(RNNCell):
-    """An LSTM. `x` is `[batch, D]`; the states `[h, c]` are `[batch, hidden_size]`; it outputs h.
+    """An LSTM step, for `rnn` and the decoders.
 
-    i, j, f, o = [x, h] @ W + b
-    c = c * gate_activation(f + forget_bias) + gate_activation(i) * activation(j)
-    h = activation(c) * gate_activation(o)
+    The input `x` is `[batch, D]`. The states `[h, c]` are each `[batch, H]`, and the output is
+    `h`::
+
+        i, j, f, o = [x, h] @ W + b
+        c = c * gate_activation(f + forget_bias) + gate_activation(i) * activation(j)
+        h = activation(c) * gate_activation(o)
+
+    PyTorch orders these columns `i, f, j, o`. The first call makes the parameters, and later calls
+    share them.
+
+    Args:
+        hidden_size: H.
+        param_attr: For `W`, `[D + H, 4 * H]`.
+        bias_attr: For `b`, `[4 * H]`. False leaves it out.
+        gate_activation: A function of a variable, not a name. By default `layers.sigmoid`.
+        activation: Likewise; by default `layers.tanh`.
+        forget_bias: A constant added in every step. It is not part of `b`.
+        dtype: float32 or float64. The input must have it.
+
+    Example:
+        >>> cell = layers.LSTMCell(16)
+        >>> outputs, (h, c) = layers.rnn(cell, fluid.data("x", [-1, 5, 8]))
+        >>> outputs.shape, h.shape, c.shape
+        ((-1, 5, 16), (-1, 16), (-1, 16))
     """
 
     def __init__(
@@ -321,6 +442,15 @@ class LSTMCell(RNNCell):
         )
 
     def call(self, inputs: Variable, states: Any) -> tuple[Variable, list[Variable]]:  # type: ignore[override]
+        """Build one step.
+
+        Args:
+            inputs: `[batch, D]`, with a known D.
+            states: `[h, c]`, each `[batch, hidden_size]`.
+
+        Returns:
+            `(h, [h, c])`, with the new states.
+        """
         if not isinstance(states, list | tuple) or len(states) != 2:
             raise TypeError(f"LSTMCell: states must be a pair [h, c], but is {states!r}")
         hidden, cell = self.lstm_unit(inputs, *states)
@@ -328,8 +458,10 @@ class LSTMCell(RNNCell):
 
     @property
     def state_shape(self) -> list[list[int]]:
+        """`[[hidden_size], [hidden_size]]`, for h and c."""
         return [[self.hidden_size], [self.hidden_size]]
 
     @property
     def state_dtype(self) -> Any:
+        """The cell's `dtype`."""
         return self.dtype

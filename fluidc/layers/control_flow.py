@@ -50,7 +50,24 @@ def _only_if(condition: Variable) -> Iterator[Block]:
 
 
 class While:
-    """`with While(cond).block():` repeats the block, which must update `cond`, while it holds."""
+    """A loop: `with While(cond).block():` repeats the block for as long as `cond` holds.
+
+    The block acts by overwriting variables made before it, `cond` among them, as `assign(new, old)`
+    does. To train through such a variable, clear its `stop_gradient`.
+
+    Args:
+        cond: A variable of one bool.
+        is_test: A hint without effect.
+
+    Example:
+        >>> i = layers.fill_constant([1], "int64", 0)
+        >>> running = i < 3
+        >>> with layers.While(running).block():
+        ...     _ = layers.increment(i)
+        ...     _ = layers.assign(i < 3, running)
+        >>> run(i).tolist()
+        [3]
+    """
 
     def __init__(self, cond: Variable, is_test: bool = False, name: str | None = None) -> None:
         self.cond_var = _check_condition(cond, "cond", "While")
@@ -58,6 +75,7 @@ class While:
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
+        """The `with` block that holds the loop's body."""
         with default_main_program().in_block() as block:
             yield
         reads, writes = block.outer_names()
@@ -76,7 +94,27 @@ def while_loop(
     is_test: bool = False,
     name: str | None = None,
 ) -> Sequence[Any]:
-    """`while cond(*loop_vars): loop_vars = body(*loop_vars)`. It overwrites `loop_vars`."""
+    """`while cond(*loop_vars): loop_vars = body(*loop_vars)`, while the program runs.
+
+    It overwrites `loop_vars`, so copy with `assign` any whose first value is needed later.
+
+    Args:
+        cond: A function of the loop variables that returns a variable of one bool. It is called
+            twice, to build the first test and the later ones.
+        body: A function of the loop variables that returns their next values, nested alike. It is
+            called once, to build the body.
+        loop_vars: A non-empty list or tuple of variables or tensor arrays, which may nest.
+        is_test: A hint without effect.
+
+    Returns:
+        `loop_vars`, which hold the final values.
+
+    Example:
+        >>> i, x = layers.fill_constant([1], "int64", 0), layers.ones([1], "float32")
+        >>> i, x = layers.while_loop(lambda i, x: i < 5, lambda i, x: [i + 1, x * 2], [i, x])
+        >>> run(x).tolist()
+        [32.0]
+    """
     _check_callable(cond, "cond", "while_loop")
     _check_callable(body, "body", "while_loop")
     if not isinstance(loop_vars, list | tuple):
@@ -112,7 +150,25 @@ def cond(
     false_fn: Branch | None = None,
     name: str | None = None,
 ) -> Any:
-    """`true_fn() if pred else false_fn()`. Only the branch that is taken runs."""
+    """`true_fn() if pred else false_fn()`, decided while the program runs.
+
+    Both functions are called now, to build their branches, but only the branch that is taken runs.
+    Layers made outside the functions run either way.
+
+    Args:
+        pred: A variable of one bool.
+        true_fn, false_fn: Functions without arguments that return variables nested alike, or both
+            nothing. None is a branch that does nothing.
+
+    Returns:
+        The taken branch's results, or None. A size in which the branches differ is declared -1.
+
+    Example:
+        >>> x = fluid.data("x", [1])
+        >>> y = layers.cond(x > 0, lambda: x * 10, lambda: x - 1)
+        >>> run(y, x=np.float32([2])).tolist(), run(y, x=np.float32([-2])).tolist()
+        ([20.0], [-3.0])
+    """
     _check_condition(pred, "pred", "cond")
     for argument, function in (("true_fn", true_fn), ("false_fn", false_fn)):
         if function is not None:
@@ -207,7 +263,16 @@ def case(
     default: Branch | None = None,
     name: str | None = None,
 ) -> Any:
-    """The first branch whose predicate holds; else `default`, or without one the last branch."""
+    """`if`, `elif` and `else`: only the first branch whose predicate holds runs.
+
+    Args:
+        pred_fn_pairs: A list of `(predicate, function)` tuples. Each predicate is a variable of one
+            bool, and each function a branch as for `cond`.
+        default: The branch to run if none holds. By default the last pair's.
+
+    Returns:
+        The taken branch's results, which all branches nest alike.
+    """
     is_list = isinstance(pred_fn_pairs, list | tuple) and len(pred_fn_pairs) > 0
     if not is_list or not all(isinstance(p, tuple) and len(p) == 2 for p in pred_fn_pairs):
         raise TypeError("case: pred_fn_pairs must be a list of (predicate, function) tuples")
@@ -223,9 +288,19 @@ def case(
 def switch_case(
     branch_index: Variable, branch_fns: Any, default: Branch | None = None, name: str | None = None
 ) -> Any:
-    """The branch numbered `branch_index`; else `default`, or without one the highest numbered.
+    """Run only the branch with the number `branch_index`.
 
-    `branch_fns` is a dict, a list of (number, function) pairs, or a list of functions.
+    Name the parameters of the branches: Paddle numbers unnamed ones in another order, and without a
+    `default` the highest branch is built twice. Both get a warning.
+
+    Args:
+        branch_index: A variable of one uint8, int32 or int64.
+        branch_fns: Branches as for `cond`, in a dict by number, a list of `(number, function)`
+            tuples, or a list that is numbered from 0.
+        default: The branch for any other number. By default the highest numbered.
+
+    Returns:
+        The taken branch's results, which all branches nest alike.
     """
     dtype = check_variable(branch_index, "branch_index", "switch_case").dtype
     if dtype not in (VarType.UINT8, VarType.INT32, VarType.INT64):
@@ -272,9 +347,19 @@ def _warn_if_numbered_otherwise(built: dict[int | None, Numbering], has_default:
 
 
 class Switch:
-    """`with Switch() as s:`, then `with s.case(condition):` blocks and `with s.default():`.
+    """`if`, `elif` and `else` as `with` blocks, of which the first whose condition holds runs.
 
-    The first block whose condition holds runs; it acts by assigning to outer variables.
+    A block has no results; it acts by assigning to variables made before it.
+
+    Example:
+        >>> x, y = fluid.data("x", [1]), layers.zeros([1], "float32")
+        >>> with layers.Switch() as switch:
+        ...     with switch.case(x < 0):
+        ...         _ = layers.assign(x * x, y)
+        ...     with switch.default():
+        ...         _ = layers.assign(x, y)
+        >>> run(y, x=np.float32([-3])).tolist()
+        [9.0]
     """
 
     def __init__(self, name: str | None = None) -> None:
@@ -289,6 +374,11 @@ class Switch:
         self._is_open = False
 
     def case(self, condition: Variable) -> contextlib.AbstractContextManager[Block]:
+        """A `with` block that runs if `condition` holds and no earlier one did.
+
+        Args:
+            condition: A variable of one bool.
+        """
         if not self._is_open:
             raise ValueError("Switch: case must be used inside `with Switch() as switch:`")
         taken = _check_condition(condition, "condition", "Switch.case")
@@ -300,6 +390,7 @@ class Switch:
         return _only_if(taken)
 
     def default(self) -> contextlib.AbstractContextManager[Block]:
+        """A `with` block that runs if no condition held. It must follow at least one `case`."""
         if not self._is_open or self._none_so_far is None:
             raise ValueError("Switch: default must follow at least one case")
         return _only_if(self._none_so_far)

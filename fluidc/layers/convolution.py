@@ -94,11 +94,35 @@ def conv1d(
     name: str | None = None,
     data_format: str = "NCL",
 ) -> Variable:
-    """`act(input * W + b)`: `[N, C, L]` gives `[N, num_filters, L']`. "NLC" has channels last.
+    """Convolution along one axis, as PyTorch's `nn.Conv1d`, and then `act`.
 
-    The filter is `[num_filters, C / groups, filter_size]`. `padding` is one size, a pair for
-    before and after, "valid" for none, "same" or "causal". The last two give `ceil(L / stride)`
-    outputs, and with "causal" output t reads nothing after input `t * stride`.
+    With `span = dilation * (filter_size - 1) + 1`, the result's length is
+    `M = (L + before + after - span) // stride + 1`.
+
+    Args:
+        input: `[N, C, L]` floats, with a known C.
+        num_filters: The number of output channels.
+        filter_size: The number of taps.
+        stride: The distance between windows.
+        padding: The zeros `before` and `after`: one size, a pair, `"valid"` for none, `"same"` or
+            `"causal"`. The last two give `ceil(L / stride)` outputs, and with `"causal"` output t
+            reads nothing after input `t * stride`. `"same"` with both a stride and a dilation needs
+            a known L.
+        dilation: The distance between taps.
+        groups: The number of separate groups of channels, which divides C and `num_filters`.
+        param_attr: For the filter, `[num_filters, C / groups, filter_size]`. By default it is
+            normal, with variance `2 / (C * filter_size)`.
+        bias_attr: For the bias, `[num_filters]`. False leaves it out.
+        act: The name of an activation to apply last, such as `"relu"`.
+        data_format: `"NCL"`, or `"NLC"` for channels last in the input and the result.
+
+    Returns:
+        `[N, num_filters, M]`.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 20, 8])
+        >>> layers.conv1d(x, 16, 3, padding="causal", data_format="NLC").shape
+        (-1, 20, 16)
     """
     layer = Layer("conv1d", name)
     if data_format not in ("NCL", "NLC"):
@@ -153,10 +177,29 @@ def conv2d(
     name: str | None = None,
     data_format: str = "NCHW",
 ) -> Variable:
-    """`act(input * W + b)`: `[N, C, H, W]` gives `[N, num_filters, H', W']`.
+    """Convolution over two axes, as PyTorch's `nn.Conv2d`, and then `act`.
 
-    The filter is `[num_filters, C / groups, *filter_size]`. `padding` is one size, one per axis,
-    `[top, bottom, left, right]`, a pair for each of the four axes, "SAME" or "VALID".
+    With `span = dilation * (filter_size - 1) + 1`, H becomes
+    `(H + top + bottom - span) // stride + 1`, and W likewise.
+
+    Args:
+        input: `[N, C, H, W]` floats, with a known C.
+        num_filters: The number of output channels.
+        filter_size: `(h, w)`, or one size for both.
+        stride, dilation: The distances between windows and between taps, each one size or a pair.
+        padding: Zeros, as one size, one for each axis, `[top, bottom, left, right]`, a pair for
+            each of the four axes, `"VALID"` for none, or `"SAME"` for `ceil(H / stride)` rows.
+            `"SAME"` with a dilation is refused.
+        groups: The number of separate groups of channels, which divides C and `num_filters`.
+        param_attr: For the filter, `[num_filters, C / groups, h, w]`. By default it is normal, with
+            variance `2 / (C * h * w)`.
+        bias_attr: For the bias, `[num_filters]`. False leaves it out.
+        use_cudnn: A hint without effect.
+        act: The name of an activation to apply last, such as `"relu"`.
+        data_format: `"NCHW"`, or `"NHWC"` for channels last in the input and the result.
+
+    Returns:
+        `[N, num_filters, H', W']`.
     """
     layer = Layer("conv2d", name)
     channels = channels_first(check_variable(input, "input", "conv2d").shape, data_format)[1]
@@ -191,10 +234,25 @@ def pool2d(
     exclusive: bool = True,
     data_format: str = "NCHW",
 ) -> Variable:
-    """The `max` or `avg` of each window of `[N, C, H, W]`, or of all of it with `global_pooling`.
+    """The maximum or the average of each window of each channel.
 
-    `ceil_mode` keeps a last window that overhangs; `exclusive` leaves padding out of averages.
-    `pool_padding` is as in `conv2d`.
+    H becomes `(H + top + bottom - pool_size) // pool_stride + 1`, and W likewise.
+
+    Args:
+        input: `[N, C, H, W]` floats.
+        pool_size: The window, one size or a pair. It is needed unless `global_pooling`.
+        pool_type: `"max"` or `"avg"`.
+        pool_stride: One size or a pair. The default is 1, where PyTorch's is the window.
+        pool_padding: As the `padding` of `conv2d`.
+        global_pooling: Pool the whole image to `[N, C, 1, 1]`, whatever the window, stride and
+            padding.
+        use_cudnn: A hint without effect.
+        ceil_mode: Round the division up, which keeps a last window that overhangs.
+        exclusive: Leave padding out of an average's count.
+        data_format: `"NCHW"`, or `"NHWC"` for channels last in the input and the result.
+
+    Returns:
+        `[N, C, H', W']`.
     """
     layer = Layer("pool2d", name)
     if pool_type not in ("max", "avg"):
@@ -218,10 +276,18 @@ def adaptive_pool2d(
     require_index: bool = False,
     name: str | None = None,
 ) -> Variable | tuple[Variable, Variable]:
-    """The `max` or `avg` of `[N, C, H, W]` in bins, which gives `[N, C, *pool_size]`.
+    """The maximum or the average of each channel in a given number of bins.
 
-    Bin i of n spans `floor(i * H / n)` to `ceil((i + 1) * H / n)`. `require_index` adds where each
-    maximum was, as `row * W + column`.
+    Bin i of n spans `floor(i * H / n)` to `ceil((i + 1) * H / n)`.
+
+    Args:
+        input: `[N, C, H, W]` floats.
+        pool_size: The result's `(h, w)`, or one size for both.
+        pool_type: `"max"` or `"avg"`.
+        require_index: Also return where each maximum was. It is refused with `"avg"`.
+
+    Returns:
+        `[N, C, h, w]`. `require_index` adds int32 of that shape, holding `row * W + column`.
     """
     if pool_type not in ("max", "avg") or (require_index and pool_type == "avg"):
         raise ValueError(
@@ -265,10 +331,29 @@ def conv2d_transpose(
     name: str | None = None,
     data_format: str = "NCHW",
 ) -> Variable:
-    """The transpose of `conv2d` by a filter `[C, num_filters / groups, h, w]`; a bias; `act`.
+    """The transpose of `conv2d`, as PyTorch's `nn.ConvTranspose2d`, and then `act`.
 
-    H becomes `(H - 1) * stride - padding + dilation * (filter_size - 1) + 1`, or an `output_size`
-    up to `stride - 1` larger. Without `filter_size`, that follows from `output_size`.
+    H becomes `(H - 1) * stride - top - bottom + dilation * (filter_size - 1) + 1`, and W likewise.
+
+    Args:
+        input: `[N, C, H, W]` floats, with a known C.
+        num_filters: The number of output channels.
+        output_size: The result's `(H', W')` or one size for both, up to `stride - 1` larger than
+            the formula gives.
+        filter_size: `(h, w)`, or one size for both. Without it, it follows from `output_size`, for
+            which H and W must be known.
+        padding: What is cut off the result, in the forms that `conv2d` takes.
+        stride, dilation: Those of the convolution, each one size or a pair.
+        groups: The number of separate groups of channels, which divides C and `num_filters`.
+        param_attr: For the filter, `[C, num_filters / groups, h, w]`.
+        bias_attr: For the bias, `[num_filters]`. False leaves it out.
+        use_cudnn: A hint that changes no result. As in Fluid, False gives unnamed parameters other
+            names if `C == groups == num_filters`.
+        act: The name of an activation to apply last, such as `"relu"`.
+        data_format: `"NCHW"`, or `"NHWC"` for channels last in the input and the result.
+
+    Returns:
+        `[N, num_filters, H', W']`.
     """
     kind = "conv2d_transpose"
     _, channels, *image = channels_first(check_variable(input, "input", kind).shape, data_format)
@@ -306,10 +391,19 @@ def im2sequence(
     out_stride: Pair = 1,
     name: str | None = None,
 ) -> Variable:
-    """Each image of `[N, C, H, W]` as a sequence of windows, row by row: `[windows, C * h * w]`.
+    """Each image as a sequence of its flattened windows, row by row.
 
-    `padding` is one size, one per axis, or `[top, left, bottom, right]`. In a batch of two or more,
-    `ceil(input_image_size / out_stride)`, `[N, 2]`, is how much of each image is read.
+    Args:
+        input: `[N, C, H, W]` floats.
+        filter_size: The window's `(h, w)`, or one size for both.
+        stride: The distance between windows, one size or a pair.
+        padding: Zeros, as one size, one for each axis, or `[top, left, bottom, right]`.
+        input_image_size: `[N, 2]`. Only `ceil(input_image_size / out_stride)` rows and columns of
+            each image count. It has no effect on a batch of one.
+        out_stride: One size or a pair, used only with `input_image_size`.
+
+    Returns:
+        `[windows, C * h * w]`, with a LoD of one sequence for each image.
     """
     layer = Layer("im2sequence", name)
     margins = _pair(layer, "padding", padding)

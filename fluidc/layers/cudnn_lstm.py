@@ -23,11 +23,27 @@ def lstm(
     default_initializer: Initializer | None = None,
     seed: int = -1,
 ) -> tuple[Variable, Variable, Variable]:
-    """Layers of LSTMs over `[time, batch, D]`, with dropout between them.
+    """Stacked LSTMs over a time-major batch, with the equations of PyTorch's `nn.LSTM`.
 
-    Returns the outputs, `[time, batch, directions * hidden_size]`, and the last h and c, which are
-    `[num_layers * directions, batch, hidden_size]` like `init_h` and `init_c`. All weights are one
-    vector in cuDNN's order, so a checkpoint from a GPU loads. `max_len` only sized cuDNN's buffers.
+    It takes no lengths, so padding counts as input. All weights are one vector in cuDNN's order, so
+    a checkpoint from a GPU loads: for each layer and direction, the input's matrix,
+    `[4 * H, width]`, and the state's, `[4 * H, H]`; after all of those, two biases `[4 * H]` for
+    each. The gates are input, forget, candidate and output.
+
+    Args:
+        input: `[time, batch, D]` floats.
+        init_h, init_c: The first states, each `[num_layers * directions, batch, H]`.
+        max_len: A hint without effect, which only sized cuDNN's buffers.
+        hidden_size: H.
+        num_layers: The height of the stack.
+        dropout_prob: For dropout between layers, which scales up in training.
+        is_bidirec: Two directions, whose outputs are joined after each layer.
+        is_test: Leave dropout out.
+        default_initializer: For the whole vector of weights and biases. By default `Xavier`.
+        seed: Any from 0 up gives dropout the same masks in every run.
+
+    Returns:
+        The outputs, `[time, batch, directions * H]`, and the last h and c, shaped like `init_h`.
     """
     layer, shape = Layer("cudnn_lstm", name), check_variable(input, "input", "lstm").shape
     hidden = integer(hidden_size, "hidden_size", "lstm")

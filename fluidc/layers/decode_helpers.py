@@ -31,27 +31,51 @@ def apply_function(function: Callable[[Any], Any] | None, x: Any) -> Any:
 
 
 class DecodeHelper:
-    """Subclass this, with all three methods, to choose a BasicDecoder's inputs your own way."""
+    """Chooses a `BasicDecoder`'s ids and inputs. A subclass defines all three methods."""
 
     def initialize(self) -> tuple[Any, Variable]:
-        """The first `(inputs, finished)`; `finished` is bool `[batch]`."""
+        """Build what the first step takes.
+
+        Returns:
+            `(inputs, finished)`, which are `[batch, ...]` and bool `[batch]`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define initialize")
 
     def sample(self, time: Variable, outputs: Any, states: Any) -> Variable:
-        """The int64 `[batch]` ids that this step's outputs stand for."""
+        """Pick the ids that a step's outputs stand for.
+
+        Args:
+            time: The step's number from 0, int64 `[1]`.
+            outputs: The cell's outputs after `output_fn`, usually logits `[batch, vocabulary]`.
+            states: The cell's new states.
+
+        Returns:
+            int64 `[batch]`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define sample")
 
     def next_inputs(
         self, time: Variable, outputs: Any, states: Any, sample_ids: Variable
     ) -> tuple[Variable, Any, Any]:
-        """`(finished, next_inputs, next_states)`."""
+        """Build what the next step takes.
+
+        Args:
+            time, outputs, states: As for `sample`.
+            sample_ids: What `sample` returned.
+
+        Returns:
+            `(finished, next_inputs, next_states)`, where `finished` is bool `[batch]`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define next_inputs")
 
 
 class TrainingHelper(DecodeHelper):
-    """Teacher forcing: step t reads step t of `inputs`, until the row's `sequence_length`.
+    """Teacher forcing: step t reads step t of `inputs`, whatever the decoder predicted.
 
-    `inputs` are `[batch, time, ...]`, or `[time, batch, ...]` with `time_major`, and may nest.
+    Args:
+        inputs: `[batch, time, ...]`, already embedded, or a nest of such variables.
+        sequence_length: `[batch]` integers, at most `time`. A row finishes after that many steps.
+        time_major: `inputs` are `[time, batch, ...]` instead.
     """
 
     def __init__(self, inputs: Any, sequence_length: Variable, time_major: bool = False) -> None:
@@ -68,6 +92,7 @@ class TrainingHelper(DecodeHelper):
         return map_structure(lambda x: squeeze(gather(x, time), [0]), self._steps)
 
     def initialize(self) -> tuple[Any, Variable]:
+        """`(inputs at step 0, sequence_length <= 0)`."""
         # The last step asks for the inputs of one more.
         self._steps = map_structure(
             lambda x: pad(x, [0, 1] + [0, 0] * (len(x.shape) - 1)), self._time_major_inputs()
@@ -75,20 +100,26 @@ class TrainingHelper(DecodeHelper):
         return self._inputs_at(fill_constant([1], "int64", 0)), self.sequence_length <= 0
 
     def sample(self, time: Variable, outputs: Any, states: Any) -> Variable:
+        """`argmax(outputs, -1)`, which is reported but not fed back."""
         return argmax(outputs, axis=-1)
 
     def next_inputs(
         self, time: Variable, outputs: Any, states: Any, sample_ids: Variable
     ) -> tuple[Variable, Any, Any]:
+        """`(sequence_length <= time + 1, inputs at step time + 1, states)`."""
         following = time + 1
         finished = self.sequence_length <= cast(following, self.sequence_length.dtype)
         return finished, self._inputs_at(following), states
 
 
 class GreedyEmbeddingHelper(DecodeHelper):
-    """Feeds back `embedding_fn(argmax(outputs))`, from int64 `[batch]` `start_tokens`.
+    """Greedy decoding: the next input is `embedding_fn(argmax(outputs))`.
 
-    A row finishes when it gives `end_token`.
+    Args:
+        embedding_fn: Turns int64 `[batch]` ids into the cell's inputs. It is called both before and
+            in the loop, so name its parameters.
+        start_tokens: The ids for the first step, an int64 `[batch]` variable.
+        end_token: The id with which a row finishes.
     """
 
     def __init__(
@@ -100,22 +131,28 @@ class GreedyEmbeddingHelper(DecodeHelper):
         self.end_token = fill_constant([1], "int64", integer(end_token, "end_token", kind))
 
     def initialize(self) -> tuple[Any, Variable]:
+        """`(embedding_fn(start_tokens), finished)`, with no row finished."""
         finished = fill_constant_batch_size_like(self.start_tokens, [-1], "bool", False)
         return apply_function(self.embedding_fn, self.start_tokens), finished
 
     def sample(self, time: Variable, outputs: Any, states: Any) -> Variable:
+        """`argmax(outputs, -1)`."""
         return argmax(outputs, axis=-1)
 
     def next_inputs(
         self, time: Variable, outputs: Any, states: Any, sample_ids: Variable
     ) -> tuple[Variable, Any, Any]:
+        """`(sample_ids == end_token, embedding_fn(sample_ids), states)`."""
         return sample_ids == self.end_token, apply_function(self.embedding_fn, sample_ids), states
 
 
 class SampleEmbeddingHelper(GreedyEmbeddingHelper):
-    """As GreedyEmbeddingHelper, but ids are drawn from `softmax(outputs / softmax_temperature)`.
+    """Sampling: each id is drawn from `softmax(outputs / softmax_temperature)`, and fed back.
 
-    With a `seed` other than 0, every run draws the same numbers.
+    Args:
+        embedding_fn, start_tokens, end_token: As for `GreedyEmbeddingHelper`.
+        softmax_temperature: A positive number, by default 1. A lower one is greedier.
+        seed: With any but 0 or None, every run draws the same numbers.
     """
 
     def __init__(
@@ -133,6 +170,7 @@ class SampleEmbeddingHelper(GreedyEmbeddingHelper):
         self.seed = None if seed is None else integer(seed, "seed", "SampleEmbeddingHelper")
 
     def sample(self, time: Variable, outputs: Any, states: Any) -> Variable:
+        """An int64 id for each row, drawn from `softmax(outputs / softmax_temperature)`."""
         if self.softmax_temperature is not None:
             outputs = outputs / self.softmax_temperature
         if not self.seed:

@@ -37,9 +37,14 @@ __all__ = ["BasicDecoder", "Decoder", "dynamic_decode"]
 
 
 class Decoder:
-    """Subclass this, with `initialize` and `step`, to run your own decoder in `dynamic_decode`.
+    """What `dynamic_decode` runs. Subclass it, with `initialize` and `step`, for your own.
 
     Inputs, states and outputs may be nested lists, tuples or dicts of `[batch, ...]` variables.
+    Each method is called once, to build its part of the loop.
+
+    A decoder that reorders its rows sets `tracks_own_finished = True`. The flags that its `step`
+    returns then replace the earlier ones, and the `lengths` of its states, if they have any, are
+    the lengths.
     """
 
     # A decoder that reorders its rows sets this. The flags that its `step` returns then replace
@@ -47,19 +52,44 @@ class Decoder:
     tracks_own_finished = False
 
     def initialize(self, inits: Any) -> tuple[Any, Any, Variable]:
-        """The first `(inputs, states, finished)`; `finished` has a bool for each row."""
+        """Build what the first step takes.
+
+        Args:
+            inits: The `inits` of `dynamic_decode`.
+
+        Returns:
+            `(inputs, states, finished)`, where `finished` has a bool for each row.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define initialize(inits)")
 
     def step(
         self, time: Variable, inputs: Any, states: Any, **kwargs: Any
     ) -> tuple[Any, Any, Any, Variable]:
-        """`(outputs, next_states, next_inputs, finished)` at the int64 `[1]` step `time`."""
+        """Build one step.
+
+        Args:
+            time: The step's number from 0, int64 `[1]`.
+            inputs, states: What `initialize` or the step before gave.
+            **kwargs: The further arguments of `dynamic_decode`.
+
+        Returns:
+            `(outputs, next_states, next_inputs, finished)`. States and inputs keep their nesting.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define step(time, inputs, states)")
 
     def finalize(
         self, outputs: Any, final_states: Any, sequence_lengths: Variable
     ) -> tuple[Any, Any]:
-        """The `(outputs, final_states)` to return, given outputs that are `[time, batch, ...]`."""
+        """Build what follows the loop. By default that is nothing.
+
+        Args:
+            outputs: The steps' outputs, stacked as `[time, batch, ...]`.
+            final_states: The states after the last step.
+            sequence_lengths: The int64 number of steps that each row took.
+
+        Returns:
+            The `(outputs, final_states)` for `dynamic_decode` to return, still time-major.
+        """
         return outputs, final_states
 
     def _impute(self, outputs: Any, new_states: Any, old_states: Any, finished: Variable) -> Any:
@@ -74,7 +104,18 @@ class Decoder:
 
 
 class BasicDecoder(Decoder):
-    """Runs `cell` and then `output_fn`; `helper` picks ids from the result, and the next inputs."""
+    """A decoder that runs a cell, and lets a helper pick ids and the next inputs.
+
+    Its outputs are the named tuple `(cell_outputs, sample_ids)`. From `dynamic_decode` these are
+    `[batch, time, ...]`, after `output_fn`, and int64 `[batch, time]`.
+
+    Args:
+        cell: An `RNNCell`.
+        helper: A `TrainingHelper`, `GreedyEmbeddingHelper`, `SampleEmbeddingHelper` or other
+            `DecodeHelper`.
+        output_fn: Turns the cell's outputs into logits, `[batch, vocabulary]`. By default they are
+            the logits.
+    """
 
     class OutputWrapper(NamedTuple):
         cell_outputs: Any
@@ -86,12 +127,21 @@ class BasicDecoder(Decoder):
         self.cell, self.helper, self.output_fn = cell, helper, output_fn
 
     def initialize(self, initial_cell_states: Any) -> tuple[Any, Any, Variable]:
+        """Build what the first step takes.
+
+        Args:
+            initial_cell_states: The cell's first states, each `[batch, ...]`.
+
+        Returns:
+            `(inputs, initial_cell_states, finished)`, of which the helper gives the first and last.
+        """
         inputs, finished = self.helper.initialize()
         return inputs, initial_cell_states, finished
 
     def step(
         self, time: Variable, inputs: Any, states: Any, **kwargs: Any
     ) -> tuple[Any, Any, Any, Variable]:
+        """`Decoder.step`: the cell, `output_fn`, and the helper's `sample` and `next_inputs`."""
         outputs, states = self._run_cell(inputs, states, **kwargs)
         ids = self.helper.sample(time=time, outputs=outputs, states=states)
         ids.stop_gradient = True
@@ -116,11 +166,35 @@ def dynamic_decode(
     return_length: bool = False,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """Repeat `decoder.step(..., **kwargs)` until all rows finish, or for `max_step_num + 1` steps.
+    """Repeat `decoder.step`, feeding each step from the last, until every row has finished.
 
-    Returns `(outputs, final_states)`, and the int64 lengths too with `return_length`. Outputs are
-    `[batch, time, ...]`, or `[time, batch, ...]` with `output_time_major`. A finished row goes on
-    computing; `impute_finished` freezes its states, but not its outputs. `is_test` changes nothing.
+    A finished row goes on computing while others run, so cut its outputs at its length.
+
+    Args:
+        decoder: A `BasicDecoder`, `BeamSearchDecoder` or other `Decoder`.
+        inits: For `decoder.initialize`. The built-in decoders need the cell's first states.
+        max_step_num: The number of the last step allowed, so there are up to `max_step_num + 1`. By
+            default there is no limit.
+        output_time_major: Outputs are `[time, batch, ...]` instead.
+        impute_finished: Freeze the states of a finished row, though not its outputs.
+        is_test: A hint without effect.
+        return_length: Return the lengths too.
+        **kwargs: Passed to `decoder.step`, and by the built-in decoders to the cell.
+
+    Returns:
+        `(outputs, final_states)`, with outputs of `[batch, time, ...]`. `return_length` adds the
+        int64 lengths, `[batch]` or `[batch, beam_size]`, which count the end token.
+
+    Example:
+        >>> def embed(ids):
+        ...     return fluid.embedding(ids, [50, 8], param_attr="words")
+        >>> first, state = fluid.data("first", [-1], "int64"), fluid.data("state", [-1, 16])
+        >>> helper = layers.GreedyEmbeddingHelper(embed, first, end_token=1)
+        >>> decoder = layers.BasicDecoder(layers.GRUCell(16), helper, lambda h: layers.fc(h, 50))
+        >>> outputs, _ = layers.dynamic_decode(decoder, state, max_step_num=9)
+        >>> ids = run(outputs.sample_ids, first=np.array([0, 7]), state=np.ones((2, 16), "float32"))
+        >>> len(ids), ids.shape[1] <= 10
+        (2, True)
     """
     if not callable(getattr(decoder, "step", None)):
         raise TypeError(f"dynamic_decode: decoder must be a Decoder, but is {decoder!r}")

@@ -46,13 +46,35 @@ def dynamic_gru(
     h_0: Variable | None = None,
     origin_mode: bool = False,
 ) -> Variable:
-    """A GRU over sequences `[tokens, 3 * size]`; returns `[tokens, size]`.
+    """A GRU over sequences (LoD) whose rows an `fc` has already projected to `3 * size`.
 
-        u, r = gate_activation(x[:2 * size] + h @ W_gates + b[:2 * size])
-        c = candidate_activation(x[2 * size:] + (r * h) @ W_candidate + b[2 * size:])
-        h = (1 - u) * h + u * c, or with origin_mode, u * h + (1 - u) * c
+    With `x` a row of the input, and H for `size`::
 
-    The weight's memory holds W_gates and then W_candidate. `h_0` is `[sequences, size]`.
+        u, r = gate_activation(x[:2 * H] + h @ W_gates + b[:2 * H])
+        c = candidate_activation(x[2 * H:] + (r * h) @ W_candidate + b[2 * H:])
+        h = (1 - u) * h + u * c
+
+    Args:
+        input: `[N, 3 * H]` floats with a LoD.
+        size: H, the width of the state.
+        param_attr: For the weight, `[H, 3 * H]`. Its memory holds all of `W_gates`, `[H, 2 * H]`,
+            and then `W_candidate`, `[H, H]`: they are not ranges of its columns.
+        bias_attr: For `b`, `[1, 3 * H]`. False leaves it out.
+        is_reverse: Go from each sequence's last row to its first. The result keeps the input's
+            order.
+        gate_activation, candidate_activation: `"sigmoid"`, `"tanh"`, `"relu"` or `"identity"`.
+        h_0: The first state, `[sequences, H]`. By default zeros.
+        origin_mode: Use `h = u * h + (1 - u) * c`, as `GRUCell` does.
+
+    Returns:
+        `h` after each row, `[N, H]`, with the input's LoD.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 8], lod_level=1)
+        >>> h = layers.dynamic_gru(layers.fc(x, 3 * 16), 16)
+        >>> batch = fluid.create_lod_tensor(np.ones((5, 8), "float32"), [[2, 3]], fluid.CPUPlace())
+        >>> run(h, x=batch).shape
+        (5, 16)
     """
     layer = Layer("gru")
     attrs = _check_activations(
@@ -75,9 +97,20 @@ def gru_unit(
     gate_activation: str = "sigmoid",
     origin_mode: bool = False,
 ) -> tuple[Variable, Variable, Variable]:
-    """One step of `dynamic_gru`, where `size` is three times the width of `hidden`.
+    """One step of `dynamic_gru`, with the same equations and parameters.
 
-    Returns the new state, `r * hidden`, and `[u, r, c]`.
+    Args:
+        input: `[batch, 3 * H]` floats, already projected.
+        hidden: The state, `[batch, H]`.
+        size: `3 * H`, where `dynamic_gru` takes H.
+        param_attr: For the weight, `[H, 3 * H]`.
+        bias_attr: For the bias, `[1, 3 * H]`. False leaves it out.
+        activation, gate_activation: For the candidate and for the gates: `"sigmoid"`, `"tanh"`,
+            `"relu"` or `"identity"`.
+        origin_mode: Use `h = u * h + (1 - u) * c` in place of `h = (1 - u) * h + u * c`.
+
+    Returns:
+        The new state and `r * hidden`, each `[batch, H]`, and `[u, r, c]`, `[batch, 3 * H]`.
     """
     layer = Layer("gru_unit")
     names = _check_activations("gru_unit", gate_activation=gate_activation, activation=activation)
@@ -102,13 +135,39 @@ def dynamic_lstm(
     dtype: Any = "float32",
     name: str | None = None,
 ) -> tuple[Variable, Variable]:
-    """An LSTM over sequences `[tokens, size]`; returns h and c, each `[tokens, size / 4]`.
+    """An LSTM over sequences (LoD) whose rows an `fc` has already projected to `size`.
+
+    With `x` a row of the input, and `H = size / 4`::
 
         j, i, f, o = x + h @ W + b
-        c = gate(f + c * p_f) * c + gate(i + c * p_i) * candidate_activation(j)
-        h = gate(o + c * p_o) * cell_activation(c)
+        i, f = gate_activation(i + c * p_i), gate_activation(f + c * p_f)
+        c = f * c + i * candidate_activation(j)
+        h = gate_activation(o + c * p_o) * cell_activation(c)
 
-    The peepholes p_i, p_f and p_o are the end of the bias.
+    Args:
+        input: `[N, 4 * H]` floats with a LoD.
+        size: `4 * H`, four times the width of the states.
+        h_0, c_0: The first states, each `[sequences, H]`. Give both, or neither for zeros.
+        param_attr: For `W`, `[H, 4 * H]`.
+        bias_attr: For `[b, p_i, p_f, p_o]`, `[1, 7 * H]`, or without peepholes for `b`,
+            `[1, 4 * H]`. False is refused.
+        use_peepholes: Whether there are the terms with `p_i`, `p_f` and `p_o`, which PyTorch's LSTM
+            lacks.
+        is_reverse: Go from each sequence's last row to its first. The results keep the input's
+            order.
+        gate_activation, cell_activation, candidate_activation: `"sigmoid"`, `"tanh"`, `"relu"` or
+            `"identity"`.
+        dtype: That of the parameters, which must be the input's.
+
+    Returns:
+        `(h, c)` after each row, each `[N, H]` with the input's LoD.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 8], lod_level=1)
+        >>> h, c = layers.dynamic_lstm(layers.fc(x, 4 * 16), 4 * 16)
+        >>> batch = fluid.create_lod_tensor(np.ones((5, 8), "float32"), [[2, 3]], fluid.CPUPlace())
+        >>> run(layers.sequence_last_step(h), x=batch).shape
+        (2, 16)
     """
     layer, hidden = Layer("lstm", name), _hidden_size("dynamic_lstm", size, 4)
     attrs = _check_activations(
@@ -143,11 +202,27 @@ def dynamic_lstmp(
     cell_clip: float | None = None,
     proj_clip: float | None = None,
 ) -> tuple[Variable, Variable]:
-    """`dynamic_lstm` whose state is `proj_activation(h @ W_proj)`, `[tokens, proj_size]`.
+    """`dynamic_lstm` that feeds back `proj_activation(h @ W_proj)` in place of `h`.
 
-    Returns that projection and c, each clipped to its limit if one is given. If `param_attr` has
-    a name, W_proj takes it with the suffix `_proj`. Paddle applies `cell_activation` in place of
-    any `proj_activation` but identity, so it warns if the two differ.
+    Paddle applies `cell_activation` in place of any `proj_activation` but identity, so this warns
+    if the two differ.
+
+    Args:
+        input: `[N, 4 * H]` floats with a LoD, already projected.
+        size: `4 * H`, four times the width of `c`.
+        proj_size: P, the width of the projection.
+        param_attr: For `W`, `[P, 4 * H]`, and `W_proj`, `[H, P]`, which takes a name with the
+            suffix `_proj`.
+        bias_attr, use_peepholes, is_reverse, dtype: As for `dynamic_lstm`.
+        gate_activation, cell_activation, candidate_activation, proj_activation: `"sigmoid"`,
+            `"tanh"`, `"relu"` or `"identity"`.
+        h_0, c_0: The first states, `[sequences, P]` and `[sequences, H]`. Give both, or neither for
+            zeros.
+        cell_clip, proj_clip: Limits on the magnitude of `c` and of the projection, applied in each
+            step. None or 0 sets no limit.
+
+    Returns:
+        The projection, `[N, P]`, and `c`, `[N, H]`, both with the input's LoD.
     """
     layer, hidden = Layer("lstmp", name), _hidden_size("dynamic_lstmp", size, 4)
     attrs: dict[str, Any] = _check_activations(
@@ -186,7 +261,24 @@ def lstm_unit(
     bias_attr: Any = None,
     name: str | None = None,
 ) -> tuple[Variable, Variable]:
-    """One LSTM step on matrices, with `i, f, o, j = fc([x, h])`; returns h and c."""
+    """One LSTM step, which includes the projection of its input.
+
+    Each call makes new parameters, unless they are named::
+
+        i, f, o, j = [x, h] @ W + b
+        c = sigmoid(f + forget_bias) * c + sigmoid(i) * tanh(j)
+        h = sigmoid(o) * tanh(c)
+
+    Args:
+        x_t: `[batch, D]` floats.
+        hidden_t_prev, cell_t_prev: `h` and `c`, each `[batch, H]`.
+        forget_bias: A constant added to `f`.
+        param_attr: For `W`, `[D + H, 4 * H]`.
+        bias_attr: For `b`, `[4 * H]`. False leaves it out.
+
+    Returns:
+        The new `(h, c)`, each `[batch, H]`.
+    """
     given = {"x_t": x_t, "hidden_t_prev": hidden_t_prev, "cell_t_prev": cell_t_prev}
     for argument, value in given.items():
         if len(check_variable(value, argument, "lstm_unit").shape) != 2:

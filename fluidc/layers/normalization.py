@@ -29,10 +29,28 @@ def dropout(
     name: str | None = None,
     dropout_implementation: str = "downgrade_in_infer",
 ) -> Variable:
-    """In training, each element becomes 0 with probability `p`.
+    """In training, set each element to 0 with probability `p`.
 
-    `downgrade_in_infer` multiplies by `1 - p` in testing; `upscale_in_train` divides by it in
-    training instead. A `seed` other than 0 gives the same mask in every run.
+    By default the scaling is not PyTorch's: see `dropout_implementation`.
+
+    Args:
+        x: Floats of any shape.
+        dropout_prob: `p`, a number from 0 to 1.
+        is_test: Drop nothing. `Program.clone(for_test=True)` sets it.
+        seed: Any but 0 or None gives the same mask in every run.
+        dropout_implementation: `"downgrade_in_infer"` multiplies by `1 - p` in testing.
+            `"upscale_in_train"` divides by it in training instead, as PyTorch does.
+
+    Returns:
+        The shape, dtype and LoD of `x`.
+
+    Example:
+        >>> x = layers.ones([1000], "float32")
+        >>> y = layers.dropout(x, 0.5, dropout_implementation="upscale_in_train")
+        >>> np.unique(run(y)).tolist()
+        [0.0, 2.0]
+        >>> np.unique(run(layers.dropout(x, 0.25, is_test=True))).tolist()
+        [0.75]
     """
     attrs = {
         "dropout_prob": float(dropout_prob),
@@ -71,7 +89,25 @@ def layer_norm(
 ) -> Variable:
     """`act(g * (x - mean) / sqrt(variance + epsilon) + b)` over the axes from `begin_norm_axis`.
 
-    `g` and `b` are flat; `scale=False` and `shift=False` leave them out.
+    For `[batch, time, D]`, pass `begin_norm_axis=2`: the default takes in the time axis too.
+
+    Args:
+        input: Floats with at least two axes.
+        scale, shift: Whether there is a `g`, and a `b`. They need known sizes on those axes.
+        begin_norm_axis: The first axis to normalize over, which cannot be axis 0. A negative one
+            counts from the end.
+        epsilon: Added to the variance.
+        param_attr, bias_attr: For `g` and `b`, which are flat, with an element for each normalized
+            one. They start as ones and zeros, and False leaves one out.
+        act: The name of an activation to apply last, such as `"relu"`.
+
+    Returns:
+        The shape, dtype and LoD of `input`.
+
+    Example:
+        >>> y = layers.layer_norm(fluid.data("x", [-1, 2]))
+        >>> run(y, x=np.float32([[1, 3], [50, 10]])).round(3).tolist()
+        [[-1.0, 1.0], [1.0, -1.0]]
     """
     layer, shape = Layer("layer_norm", name), check_variable(input, "input", "layer_norm").shape
     axis = integer(begin_norm_axis, "begin_norm_axis", "layer_norm")
@@ -108,10 +144,28 @@ def batch_norm(
 ) -> Variable:
     """`act(g * (x - mean) / sqrt(variance + epsilon) + b)` for each channel.
 
-    Training takes the batch's statistics, and updates `moving = momentum * moving +
-    (1 - momentum) * batch`. Testing and `use_global_stats` take the moving ones. As in Fluid,
-    training passes a batch with one value for each channel through unchanged. With `in_place`,
-    the result before `act` overwrites `input`.
+    Training takes the batch's mean and biased variance, and updates
+    `moving = momentum * moving + (1 - momentum) * batch` for both. Testing takes the moving ones.
+    As in Fluid, training passes a batch with one value for each channel through unchanged.
+
+    Args:
+        input: `[N, C, ...]` floats.
+        act: The name of an activation to apply last, such as `"relu"`.
+        is_test: Use the moving statistics. `Program.clone(for_test=True)` sets it.
+        momentum: The share of the old value, so 1 minus PyTorch's. A number or a `[1]` variable.
+        epsilon: Added to the variance.
+        param_attr, bias_attr: For `g` and `b`, `[C]`, which start as ones and zeros. False is
+            refused.
+        data_layout: `"NCHW"`, or `"NHWC"` for channels last, at any rank.
+        in_place: The result before `act` overwrites `input`.
+        moving_mean_name, moving_variance_name: Names for the moving statistics, `[C]`, which start
+            as zeros and ones.
+        do_model_average_for_mean_and_var: Whether `ModelAverage` and `ExponentialMovingAverage`
+            cover those statistics.
+        use_global_stats: Use the moving statistics in training too, and leave them as they are.
+
+    Returns:
+        The shape, dtype and LoD of `input`.
     """
     layer = Layer("batch_norm", name)
     if param_attr is False or bias_attr is False:
@@ -156,9 +210,20 @@ def group_norm(
     data_layout: str = "NCHW",
     name: str | None = None,
 ) -> Variable:
-    """Standardize each of a sample's `groups` groups of channels, then scale and shift channels.
+    """`act(g * (x - mean) / sqrt(variance + epsilon) + b)` over each sample's groups of channels.
 
-    As in Fluid 1.8, there is a scale only with a `param_attr`, and a bias only with a `bias_attr`.
+    As in Fluid 1.8, there is a `g` only with a `param_attr`, and a `b` only with a `bias_attr`.
+
+    Args:
+        input: `[N, C, ...]` floats.
+        groups: The number of groups of adjacent channels, which divides C.
+        epsilon: Added to the variance.
+        param_attr, bias_attr: For `g` and `b`, `[C]`, which start as ones and zeros.
+        act: The name of an activation to apply last, such as `"relu"`.
+        data_layout: `"NCHW"`, or `"NHWC"` for channels last, at any rank.
+
+    Returns:
+        The shape and dtype of `input`.
     """
     layer = Layer("group_norm", name)
     channels = _channels(layer, input, data_layout)
@@ -171,7 +236,16 @@ def group_norm(
 def l2_normalize(
     x: Variable, axis: int | None, epsilon: float = 1e-12, name: str | None = None
 ) -> Variable:
-    """`x / sqrt(sum(x ** 2, axis) + epsilon)`. A vector has one axis; otherwise None means 1."""
+    """`x / sqrt(sum(x ** 2, axis) + epsilon)`.
+
+    Args:
+        x: Floats of any shape.
+        axis: The axis to sum over, where None means 1. For a vector it is always 0.
+        epsilon: Added to the sum of squares.
+
+    Returns:
+        The shape and dtype of `x`.
+    """
     is_vector = len(check_variable(x, "x", "l2_normalize").shape) == 1
     axis = 0 if is_vector else 1 if axis is None else integer(axis, "axis", "l2_normalize")
     return Layer("l2_normalize", name).op(
@@ -186,7 +260,19 @@ def instance_norm(
     bias_attr: Any = None,
     name: str | None = None,
 ) -> Variable:
-    """`g * (x - mean) / sqrt(variance + epsilon) + b` for each channel of each sample."""
+    """`g * (x - mean) / sqrt(variance + epsilon) + b` for each channel of each sample.
+
+    There are no moving statistics, so training and testing are alike.
+
+    Args:
+        input: `[N, C, ...]` floats, with a known C.
+        epsilon: Added to the variance.
+        param_attr, bias_attr: For `g` and `b`, `[C]`, which start as ones and zeros. False leaves
+            one out.
+
+    Returns:
+        The shape, dtype and LoD of `input`.
+    """
     layer = Layer("instance_norm", name)
     factors = _scale_and_bias(layer, input, _channels(layer, input, "NCHW"), param_attr, bias_attr)
     return layer.op("instance_norm", {"X": input, **factors}, {"epsilon": float(epsilon)})
@@ -199,10 +285,19 @@ def spectral_norm(
     eps: float = 1e-12,
     name: str | None = None,
 ) -> Variable:
-    """`weight` over its largest singular value, as a matrix with a row for each entry of `dim`.
+    """`weight / sigma`, where `sigma` estimates its largest singular value by the power method.
 
-    That value comes from `power_iters` steps of the power method. As in Fluid, each run starts
-    them from the same two random vectors.
+    As in Fluid, each run starts from the same two random vectors, so the estimate does not improve
+    over training as PyTorch's does.
+
+    Args:
+        weight: Floats whose sizes are all known.
+        dim: The axis, from 0, that gives the matrix its rows. The others are its columns.
+        power_iters: The number of steps of the power method, from 0 to 1000.
+        eps: Added to each vector's length before dividing by it.
+
+    Returns:
+        The shape and dtype of `weight`.
     """
     layer = Layer("spectral_norm", name)
     shape = check_variable(weight, "weight", "spectral_norm").shape

@@ -171,12 +171,33 @@ def rnn(
     is_reverse: bool = False,
     **kwargs: Any,
 ) -> tuple[Any, Any]:
-    """Run `output_t, states = cell.call(input_t, states, **kwargs)` over every step.
+    """Run `output_t, states = cell.call(input_t, states, **kwargs)` over a padded batch.
 
-    Inputs and outputs are `[batch, time, ...]`, or `[time, batch, ...]` with `time_major`; states
-    are `[batch, ...]`. All three may be nested lists, tuples or dicts. Past its `sequence_length`
-    a row keeps its states, and its outputs are one step from those states on the padding.
-    Returns `(outputs, final_states)`.
+    Inputs, states and outputs may each be a nested list, tuple or dict of variables. Past its
+    length a row keeps its states. Its outputs there are not zeros, but one step from those states
+    on the padding, so mask them in a loss.
+
+    Args:
+        cell: An `RNNCell`.
+        inputs: `[batch, time, ...]`.
+        initial_states: `[batch, ...]`. By default the zeros of `cell.get_initial_states`. Their
+            `stop_gradient` is cleared.
+        sequence_length: `[batch]` integers. By default every row has all the steps.
+        time_major: Inputs and outputs are `[time, batch, ...]` instead.
+        is_reverse: Go from each row's last step to its first. Output t still belongs to input t.
+        **kwargs: Passed to the cell, the same in every step.
+
+    Returns:
+        `(outputs, final_states)`, which are `[batch, time, ...]` and `[batch, ...]`.
+
+    Example:
+        >>> x, n = fluid.data("x", [-1, 5, 8]), fluid.data("n", [-1], "int64")
+        >>> outputs, state = layers.rnn(layers.GRUCell(16), x, sequence_length=n)
+        >>> out, h = run(outputs, state, x=np.ones((2, 5, 8), "float32"), n=np.array([5, 3]))
+        >>> out.shape, h.shape
+        ((2, 5, 16), (2, 16))
+        >>> np.allclose(h[1], out[1, 2])
+        True
     """
     if not callable(getattr(cell, "call", None)):
         raise TypeError(f"rnn: cell must be an RNNCell, but is a {type(cell).__name__}")
@@ -220,19 +241,37 @@ def unroll(loop: Recurrence, call: Any, inputs: Any, initial: Any, kwargs: Any) 
 
 
 class StaticRNN:
-    """A step, written inside `with rnn.step():`, that runs along axis 0 of its inputs.
+    """A loop along axis 0 of its inputs, whose step is written inside `with rnn.step():`.
 
-    Calling the object afterwards gives the outputs, `[time, ...]`.
+    Calling the object afterwards gives the outputs, each `[time, ...]`: a list, unless there is
+    only one. Despite the name, the number of steps may vary from run to run.
+
+    Example:
+        >>> x = fluid.data("x", [3, -1, 1])
+        >>> rnn = layers.StaticRNN()
+        >>> with rnn.step():
+        ...     x_t = rnn.step_input(x)
+        ...     total = rnn.memory(shape=[-1, 1], batch_ref=x_t)
+        ...     new = total + x_t
+        ...     rnn.update_memory(total, new)
+        ...     rnn.output(new)
+        >>> run(rnn(), x=np.float32([[[1]], [[2]], [[3]]])).ravel().tolist()
+        [1.0, 3.0, 6.0]
     """
 
     def __init__(self, name: str | None = None) -> None:
         self._loop = Recurrence("StaticRNN", "time_major", name)
 
     def step(self) -> contextlib.AbstractContextManager[None]:
+        """The `with` block that defines the step, once. The other methods are called inside it."""
         return self._loop.step()
 
     def step_input(self, x: Variable) -> Variable:
-        """`x[t]`."""
+        """`x[t]`. A step needs at least one input.
+
+        Args:
+            x: `[time, ...]`, made before the step. All inputs have the same number of steps.
+        """
         return self._loop.add_input(x)
 
     def memory(
@@ -244,9 +283,16 @@ class StaticRNN:
         init_batch_dim_idx: int = 0,
         ref_batch_dim_idx: int = 1,
     ) -> Variable:
-        """A state that starts as `init`, or as `init_value` in `shape` with `batch_ref`'s batch.
+        """A state, as it is before the step. Each needs an `update_memory`.
 
-        If `batch_ref` is a step input, `ref_batch_dim_idx` counts the axes of the whole input.
+        Args:
+            init: Its first value, made before the step. With it, the other arguments are unused.
+            shape: Without `init`, the state's shape, batch axis included.
+            batch_ref: Without `init`, the variable that gives the batch size and the dtype.
+            init_value: The first value of every element.
+            init_batch_dim_idx: The batch axis of `shape`.
+            ref_batch_dim_idx: The batch axis of `batch_ref`. If that is a step input, this counts
+                the axes of the whole input, time included.
         """
         if init is None:
             with self._loop.outside("memory"):
@@ -259,13 +305,28 @@ class StaticRNN:
         return self._loop.add_state(init)
 
     def update_memory(self, mem: Variable, var: Variable) -> None:
-        """`var` is `mem` in the next step. All memories change at once."""
+        """Set a state for the next step. All memories change at once.
+
+        Args:
+            mem: A result of `memory`.
+            var: Its next value.
+        """
         self._loop.update(mem, var)
 
     def step_output(self, o: Variable) -> None:
+        """Add one output.
+
+        Args:
+            o: A variable of the step, to be stacked along a new axis 0.
+        """
         self._loop.add_outputs([o])
 
     def output(self, *outputs: Variable) -> None:
+        """Add outputs.
+
+        Args:
+            *outputs: Variables of the step, each to be stacked along a new axis 0.
+        """
         self._loop.add_outputs(outputs)
 
     def __call__(self) -> Variable | list[Variable]:
@@ -273,10 +334,25 @@ class StaticRNN:
 
 
 class DynamicRNN:
-    """A step, written inside `with rnn.block():`, that runs along sequences (LoD).
+    """A loop along sequences (LoD), whose step is written inside `with rnn.block():`.
 
-    Each step sees one row per running sequence, longest sequence first. Calling the object
-    afterwards gives the outputs, as sequences in their original order.
+    Each step sees one row for each running sequence, longest first, so the batch shrinks as
+    sequences end. Calling the object afterwards gives the outputs, as sequences in their original
+    order: a list, unless there is only one.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 1], lod_level=1)
+        >>> rnn = layers.DynamicRNN()
+        >>> with rnn.block():
+        ...     x_t = rnn.step_input(x)
+        ...     total = rnn.memory(shape=[1])
+        ...     new = total + x_t
+        ...     rnn.update_memory(total, new)
+        ...     rnn.output(new)
+        >>> rows = np.float32([[1], [2], [3], [4], [5]])
+        >>> batch = fluid.create_lod_tensor(rows, [[2, 3]], fluid.CPUPlace())
+        >>> run(rnn(), x=batch).ravel().tolist()
+        [1.0, 3.0, 3.0, 7.0, 12.0]
     """
 
     def __init__(self, name: str | None = None) -> None:
@@ -284,10 +360,19 @@ class DynamicRNN:
         self._loop.attrs["presorted"] = []
 
     def block(self) -> contextlib.AbstractContextManager[None]:
+        """The `with` block that defines the step, once. The other methods are called inside it."""
         return self._loop.step()
 
     def step_input(self, x: Variable, level: int = 0) -> Variable:
-        """The next item, at this LoD level, of each running sequence of `x`."""
+        """The next item of each running sequence. A step needs at least one input.
+
+        Args:
+            x: `[N, ...]` with a LoD, made before the step. All inputs have the same lengths.
+            level: The LoD level to step along, the same for all inputs. 0 is the outermost.
+
+        Returns:
+            `[running, ...]`, or if `x` has levels inside `level`, sequences with those levels.
+        """
         if self._loop.attrs.setdefault("level", level) != level or level < 0:
             raise ValueError(f"DynamicRNN.step_input: all inputs need one level, but got {level}")
         return self._loop.add_input(x)
@@ -299,7 +384,11 @@ class DynamicRNN:
         return next(iter(self._loop.inputs.values()))
 
     def static_input(self, x: Variable) -> Variable:
-        """The row, or the whole sequence, of `x` that belongs to each running sequence."""
+        """The part of `x` that belongs to each running sequence. Call `step_input` first.
+
+        Args:
+            x: A row for each sequence or, with a LoD, a whole sequence for each.
+        """
         self._first_input("static_input")
         return self._loop.add_static(x)
 
@@ -311,9 +400,15 @@ class DynamicRNN:
         need_reorder: bool = False,
         dtype: Any = "float32",
     ) -> Variable:
-        """A state that starts as `init`, or as `value` in `[sequences, *shape]`.
+        """A state, with a row for each running sequence. Each needs an `update_memory`.
 
-        Row i of `init` belongs to sequence i with `need_reorder`, else to the i-th longest.
+        Args:
+            init: Its first value, `[sequences, ...]`, made before the step.
+            shape: Without `init`, the shape of one row. Call `step_input` first.
+            value: Without `init`, the first value of every element.
+            need_reorder: True if row i of `init` belongs to sequence i, as it usually does.
+                Otherwise it goes to the i-th longest.
+            dtype: Without `init`, the state's dtype.
         """
         if init is None:
             first = self._first_input("memory")
@@ -328,10 +423,20 @@ class DynamicRNN:
         return self._loop.add_state(init)
 
     def update_memory(self, ex_mem: Variable, new_mem: Variable) -> None:
-        """`new_mem` is `ex_mem` in the next step."""
+        """Set a state for the next step.
+
+        Args:
+            ex_mem: A result of `memory`.
+            new_mem: Its next value.
+        """
         self._loop.update(ex_mem, new_mem)
 
     def output(self, *outputs: Variable) -> None:
+        """Add outputs.
+
+        Args:
+            *outputs: Variables of the step, with a row or a sequence for each running sequence.
+        """
         self._loop.add_outputs(outputs)
 
     def __call__(self) -> Variable | list[Variable]:

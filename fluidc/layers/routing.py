@@ -11,7 +11,16 @@ __all__ = ["IfElse", "merge_lod_tensor", "split_lod_tensor"]
 
 
 def split_lod_tensor(input: Variable, mask: Variable, level: int = 0) -> tuple[Variable, Variable]:
-    """The rows, or the sequences at `level`, for which `mask`, `[N, 1]`, is true; and the rest."""
+    """`input[mask], input[~mask]`, by rows or by whole sequences.
+
+    Args:
+        input: `[N, ...]`, with or without a LoD.
+        mask: Bools in a column, one for each row or, with a LoD, for each sequence at `level`.
+        level: The LoD level to divide. 0 is the outermost.
+
+    Returns:
+        The part where `mask` is true, and the rest. Both keep the LoD from `level` inwards.
+    """
     level = integer(level, "level", "split_lod_tensor")
     return emit("split_lod_tensor", {"X": input, "Mask": mask}, level=level)
 
@@ -19,17 +28,31 @@ def split_lod_tensor(input: Variable, mask: Variable, level: int = 0) -> tuple[V
 def merge_lod_tensor(
     in_true: Variable, in_false: Variable, x: Variable, mask: Variable, level: int = 0
 ) -> Variable:
-    """The inverse of `split_lod_tensor`. The levels of LoD above `level` come from `x`."""
+    """The inverse of `split_lod_tensor`: interleave two parts as `mask` says.
+
+    Args:
+        in_true, in_false: A row or a sequence for each true entry of `mask`, and for each false
+            one. They agree in dtype and in the shape of a row.
+        x: Read only for its LoD, which gives the result its levels above `level`.
+        mask: `[N, 1]` bools.
+        level: The LoD level that was divided.
+
+    Returns:
+        The rows or sequences of both parts, in the order of `mask`.
+    """
     inputs = {"X": x, "Mask": mask, "InTrue": in_true, "InFalse": in_false}
     return emit("merge_lod_tensor", inputs, level=integer(level, "level", "merge_lod_tensor"))
 
 
 class IfElse:
-    """Computes one thing for the rows where `cond`, `[N, 1]`, is true, and another for the rest.
+    """Computes one thing for the rows where `cond` is true, and another for the rest.
 
     In `true_block()` and `false_block()`, `input(x)` gives that side's rows of `x`, and `output`
-    takes its results. Calling the object gives the results in the batch's order. Both sides always
-    run, even on no rows.
+    takes its results. Calling the object gives a list of the results, in the batch's order. Both
+    sides always run, even on no rows; `layers.cond` is the branch for a whole batch.
+
+    Args:
+        cond: `[N, 1]` bools, one for each row or sequence.
     """
 
     def __init__(self, cond: Variable, name: str | None = None) -> None:
@@ -40,9 +63,11 @@ class IfElse:
         self._outputs: dict[bool, list[Variable]] = {True: [], False: []}
 
     def true_block(self) -> contextlib.AbstractContextManager[None]:
+        """The `with` block for the rows where `cond` is true. It must call `output`."""
         return self._block(True)
 
     def false_block(self) -> contextlib.AbstractContextManager[None]:
+        """The `with` block for the rows where `cond` is false. It must call `output`."""
         return self._block(False)
 
     @contextlib.contextmanager
@@ -63,7 +88,11 @@ class IfElse:
         return self._side
 
     def input(self, x: Variable) -> Variable:
-        """This side's rows of `x`, or its sequences."""
+        """This side's rows of `x`, or its sequences.
+
+        Args:
+            x: A row, or with a LoD an outermost sequence, for each entry of `cond`.
+        """
         side = self._open_side("input")
         if check_variable(x, "x", "IfElse.input").name not in self._inputs:
             chosen, rest = self._layer.op("split_lod_tensor", {"X": x, "Mask": self.cond})
@@ -71,7 +100,11 @@ class IfElse:
         return self._inputs[x.name][side]
 
     def output(self, *outs: Variable) -> None:
-        """Add to this side's results."""
+        """Add to this side's results, which pair with the other side's by position.
+
+        Args:
+            *outs: Variables with a row, or a sequence, for each of this side's.
+        """
         results = self._outputs[self._open_side("output")]
         results += [self._layer.op("assign", {"X": out}) for out in outs]
 

@@ -28,10 +28,24 @@ def sampled_softmax_with_cross_entropy(
     customized_probabilities: Variable | None = None,
     seed: int = 0,
 ) -> Variable:
-    """Softmax cross-entropy over the true class and `num_samples` others: `[N, C]` gives `[N, 1]`.
+    """Softmax cross-entropy over the true class and `num_samples` drawn ones.
 
-    The others are distinct and log-uniform, so frequent classes should come first. Customized
-    samples and probabilities are `[N, 1 + num_samples]`, with the true class in the first column.
+    The drawn classes are distinct, shared by the batch, and log-uniform, so frequent classes should
+    come first. Each logit loses the logarithm of its class's chance to be drawn.
+
+    Args:
+        logits: `[N, C]` floats.
+        label: `[N, 1]` integer classes.
+        num_samples: How many classes to draw, from 1 to C.
+        num_true: Any but 1 is refused.
+        remove_accidental_hits: Leave a drawn class out of the rows whose true class it is.
+        use_customized_samples: Take the next two in place of drawing. The three go together.
+        customized_samples, customized_probabilities: Integer classes and their chances, each
+            `[N, 1 + num_samples]`, with the true class in the first column.
+        seed: Any but 0 draws the same classes in every run.
+
+    Returns:
+        `[N, 1]`.
     """
     layer = Layer("sample_logits")
     if num_true != 1:
@@ -103,10 +117,27 @@ def nce(
     seed: int = 0,
     is_sparse: bool = False,
 ) -> Variable:
-    """Noise-contrastive estimation: `[N, D]` and true classes `[N, T]` give `[N, 1]`.
+    """Noise-contrastive estimation: an output layer and its loss, on a few drawn classes.
 
-    With `o = sigmoid(x . W[c] + b[c])` and `q = k * P(c)`, a true class costs `-log(o / (o + q))`
-    and each of `k = num_neg_samples` drawn ones `-log(q / (o + q))`; the sum is divided by `k + 1`.
+    With `o = sigmoid(x @ W[c] + b[c])` and `q = k * P(c)`, a true class costs `-log(o / (o + q))`
+    and each of `k` drawn ones `-log(q / (o + q))`. The sum is divided by `k + 1`.
+
+    Args:
+        input: `[N, D]` floats.
+        label: `[N, T]` integers, the true classes of each row.
+        num_total_classes: C.
+        sample_weight: `[N, 1]` floats that multiply the rows' costs.
+        param_attr: For `W`, `[C, D]`.
+        bias_attr: For `b`, `[C, 1]`. False leaves it out.
+        num_neg_samples: `k`, the number of draws for each row. By default 10.
+        sampler: `P`, which is `"uniform"`, `"log_uniform"` for classes by falling frequency, or
+            `"custom_dist"`.
+        custom_dist: For that sampler and no other, C weights, which are scaled to sum to 1.
+        seed: Any but 0 draws the same classes in every run.
+        is_sparse: Give `W` and `b` sparse gradients, of the rows that were read.
+
+    Returns:
+        `[N, 1]`.
     """
     layer, classes = Layer("nce", name), integer(num_total_classes, "num_total_classes", "nce")
     drawn = 10 if num_neg_samples is None else integer(num_neg_samples, "num_neg_samples", "nce")
@@ -144,10 +175,26 @@ def hsigmoid(
     is_custom: bool = False,
     is_sparse: bool = False,
 ) -> Variable:
-    """The logistic losses of the turns that lead to each label in a binary tree, as `[N, 1]`.
+    """Hierarchical sigmoid: the logistic losses of the turns that lead to a label in a tree.
 
-    The tree is complete unless `is_custom`. Then `num_classes` counts its inner nodes, `path_table`
-    names those on each example's path, padded with -1, and `path_code` has the turns, 0 or 1.
+    Each inner node `n` on the path scores `s = x @ W[n] + b[n]`, clipped to 40 either way, and
+    costs `log(1 + exp(s)) - turn * s`. As in Fluid, each step by which a path is shorter than the
+    longest possible adds a constant `log(2)`.
+
+    Args:
+        input: `[N, D]` floats.
+        label: `[N, 1]` integer classes. A custom tree does not read them.
+        num_classes: The number of leaves of a complete binary tree, which has one inner node fewer.
+            With `is_custom`, the number of inner nodes.
+        param_attr: For `W`, `[inner nodes, D]`.
+        bias_attr: For `b`, `[inner nodes, 1]`. False leaves it out.
+        path_table: `[N, L]` integers, the inner nodes on each row's path, padded with -1.
+        path_code: `[N, L]` integers, the turn at each of those nodes, 0 or 1.
+        is_custom: Use `path_table` and `path_code`. The three go together.
+        is_sparse: Give `W` and `b` sparse gradients. On the complete tree it has no effect.
+
+    Returns:
+        `[N, 1]`.
     """
     layer, classes = (
         Layer("hierarchical_sigmoid", name),

@@ -46,10 +46,23 @@ def at_least(least: int, value: Any, argument: str, layer: str) -> int:
 def sequence_pool(
     input: Variable, pool_type: str, is_test: bool = False, pad_value: float = 0.0
 ) -> Variable:
-    """One row for each sequence: `[N, ...]` to `[B, ...]`, without the innermost LoD level.
+    """Reduce each sequence to one row.
 
-    `pool_type` is "sum", "average", "sqrt" (the sum over the root of the length), "max", "first"
-    or "last". An empty sequence gives `pad_value`. `is_test` changes no result.
+    Args:
+        input: `[N, ...]` floats, the rows of B sequences (LoD).
+        pool_type: `"sum"`, `"average"`, `"sqrt"` for `sum / sqrt(length)`, `"max"`, `"first"` or
+            `"last"`.
+        is_test: A hint without effect.
+        pad_value: What an empty sequence gives.
+
+    Returns:
+        `[B, ...]`, without the innermost LoD level.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 1], lod_level=1)
+        >>> batch = fluid.create_lod_tensor(np.float32([[1], [3], [7]]), [[2, 1]], fluid.CPUPlace())
+        >>> run(layers.sequence_pool(x, "average"), x=batch).tolist()
+        [[2.0], [7.0]]
     """
     attrs = {"pooltype": str(pool_type).upper(), "pad_value": float(pad_value)}
     return Layer("sequence_pool").op(
@@ -58,17 +71,45 @@ def sequence_pool(
 
 
 def sequence_first_step(input: Variable) -> Variable:
-    """The first row of each sequence: `[N, ...]` to `[B, ...]`."""
+    """The first row of each sequence, or zeros for an empty one.
+
+    Args:
+        input: `[N, ...]`, the rows of B sequences (LoD).
+
+    Returns:
+        `[B, ...]`, without the innermost LoD level.
+    """
     return sequence_pool(input, "first")
 
 
 def sequence_last_step(input: Variable) -> Variable:
-    """The last row of each sequence: `[N, ...]` to `[B, ...]`."""
+    """The last row of each sequence, or zeros for an empty one.
+
+    Args:
+        input: `[N, ...]`, the rows of B sequences (LoD).
+
+    Returns:
+        `[B, ...]`, without the innermost LoD level.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 1], lod_level=1)
+        >>> batch = fluid.create_lod_tensor(np.float32([[1], [3], [7]]), [[2, 1]], fluid.CPUPlace())
+        >>> run(layers.sequence_last_step(x), x=batch).tolist()
+        [[3.0], [7.0]]
+    """
     return sequence_pool(input, "last")
 
 
 def sequence_softmax(input: Variable, use_cudnn: bool = False, name: str | None = None) -> Variable:
-    """`exp(x) / sum(exp(x))` within each sequence of `[N]` or `[N, 1]`."""
+    """`exp(x) / sum(exp(x))` within each sequence.
+
+    Args:
+        input: `[N]` or `[N, 1]` floats with a LoD.
+        use_cudnn: A hint without effect.
+
+    Returns:
+        The shape and LoD of `input`.
+    """
     return emit("sequence_softmax", {"X": input}, name)
 
 
@@ -86,8 +127,21 @@ def sequence_conv(
 ) -> Variable:
     """`act(concat(x[t + start], ..., x[t + start + filter_size - 1]) @ W + b)` for each row t.
 
-    `[N, D]` gives `[N, num_filters]`. `start` is `padding_start`, or `-(filter_size // 2)`.
-    Rows outside the sequence are zeros: as in Fluid, `padding` cannot switch that off.
+    Rows outside the sequence are zeros, so no window reads another sequence.
+
+    Args:
+        input: `[N, D]` floats with a LoD and a known D.
+        num_filters: The width of the result.
+        filter_size: The number of rows in a window.
+        filter_stride: Any but 1 is refused.
+        padding: As in Fluid, it cannot switch the zeros off. False only warns.
+        padding_start: `start`. By default `-(filter_size // 2)`; `1 - filter_size` is causal.
+        bias_attr: For `b`, `[num_filters]`. False leaves it out.
+        param_attr: For `W`, `[filter_size * D, num_filters]`.
+        act: The name of an activation to apply last, such as `"relu"`.
+
+    Returns:
+        `[N, num_filters]`, with the input's LoD.
     """
     layer = Layer("sequence_conv", name)
     row = check_variable(input, "input", layer.kind).shape[1:]
@@ -114,9 +168,18 @@ def sequence_conv(
 def row_conv(
     input: Variable, future_context_size: int, param_attr: Any = None, act: str | None = None
 ) -> Variable:
-    """The lookahead `act(sum(x[t + k] * W[k]))` for k up to `future_context_size`.
+    """The lookahead `act(sum(x[t + k] * W[k]))` over k from 0 to `future_context_size`.
 
-    `input` is `[N, D]` with a LoD, or `[B, T, D]` without one; the result has its shape.
+    Columns do not mix, and rows past the end of a sequence are zeros.
+
+    Args:
+        input: Floats, `[N, D]` with a LoD or `[B, T, D]` without one.
+        future_context_size: How many later rows each result reads.
+        param_attr: For `W`, `[future_context_size + 1, D]`.
+        act: The name of an activation to apply last, such as `"relu"`.
+
+    Returns:
+        The shape and LoD of `input`.
     """
     layer = Layer("row_conv")
     width = check_variable(input, "input", layer.kind).shape[-1]
@@ -126,39 +189,83 @@ def row_conv(
 
 
 def sequence_concat(input: Sequence[Variable], name: str | None = None) -> Variable:
-    """Sequence i of the result is sequence i of each input in turn, at the outermost level."""
+    """Join in time: sequence i of the result is sequence i of each input in turn.
+
+    Args:
+        input: A list of `[N, ...]` variables that agree in dtype, the shape of a row, the number of
+            LoD levels and the number of outermost sequences, which are the ones joined.
+
+    Returns:
+        All their rows, with a LoD of as many outermost sequences.
+    """
     return emit("sequence_concat", {"X": input}, name)
 
 
 def sequence_slice(
     input: Variable, offset: Variable, length: Variable, name: str | None = None
 ) -> Variable:
-    """`length[i]` rows of sequence i, from its row `offset[i]`; both are `[B, 1]` or `[B]`."""
+    """`sequence[offset[i] : offset[i] + length[i]]` for each sequence i.
+
+    Args:
+        input: `[N, ...]`, the rows of B sequences (LoD).
+        offset, length: `[B, 1]` or `[B]` integers. A slice that leaves its sequence is refused.
+
+    Returns:
+        `[sum(length), ...]`, with `length` as its innermost LoD level.
+    """
     return emit("sequence_slice", {"X": input, "Offset": offset, "Length": length}, name)
 
 
 def sequence_expand(
     x: Variable, y: Variable, ref_level: int = -1, name: str | None = None
 ) -> Variable:
-    """Sequence i of `x`, as many times as sequence i is long at level `ref_level` of `y`.
+    """Repeat sequence i of `x` as many times as sequence i of `y` is long.
 
-    If `x` has no LoD, its rows are repeated instead, and the result has none either.
+    Args:
+        x: B sequences with one LoD level, or B rows without a LoD.
+        y: Read only for its LoD, which has B sequences at `ref_level`.
+        ref_level: A level of `y`, where 0 is the outermost and -1 the innermost.
+
+    Returns:
+        `[M, ...]`, in which each copy is a sequence. If `x` has no LoD, the result has none either.
     """
     level = at_least(-1, ref_level, "ref_level", "sequence_expand")
     return emit("sequence_expand", {"X": x, "Y": y}, name, ref_level=level)
 
 
 def sequence_expand_as(x: Variable, y: Variable, name: str | None = None) -> Variable:
-    """Row i of `x` for each row of sequence i of `y`: `[B, ...]` to `[N, ...]`, with y's LoD."""
+    """Repeat row i of `x` for each row of sequence i of `y`.
+
+    Args:
+        x: `[B, ...]`.
+        y: Read only for its LoD, which has N rows in B innermost sequences.
+
+    Returns:
+        `[N, ...]`, with the LoD of `y`.
+    """
     return emit("sequence_expand_as", {"X": x, "Y": y}, name)
 
 
 def sequence_pad(
     x: Variable, pad_value: Variable, maxlen: int | None = None, name: str | None = None
 ) -> tuple[Variable, Variable]:
-    """`[N, ...]` as `[B, maxlen, ...]`, and the int64 lengths `[B]`.
+    """Turn sequences (LoD) into a batch that is padded at the end, and their lengths.
 
-    `pad_value` is one number or one row. `maxlen` defaults to the longest length.
+    Args:
+        x: `[N, ...]`, the rows of B sequences.
+        pad_value: A variable with the dtype of `x`, holding one number or one row. Its
+            `stop_gradient` is set.
+        maxlen: T, by default the longest length. A longer sequence is refused, not cut.
+
+    Returns:
+        `[B, T, ...]` without the innermost LoD level, and the int64 lengths, `[B]`.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 1], lod_level=1)
+        >>> padded, lengths = layers.sequence_pad(x, layers.zeros([1], "float32"))
+        >>> batch = fluid.create_lod_tensor(np.float32([[1], [3], [7]]), [[2, 1]], fluid.CPUPlace())
+        >>> [result.tolist() for result in run(padded, lengths, x=batch)]
+        [[[[1.0], [3.0]], [[7.0], [0.0]]], [2, 1]]
     """
     steps = -1 if maxlen is None else at_least(-1, maxlen, "maxlen", "sequence_pad")
     out, length = emit("sequence_pad", {"X": x, "PadValue": pad_value}, name, padded_length=steps)
@@ -167,35 +274,73 @@ def sequence_pad(
 
 
 def sequence_unpad(x: Variable, length: Variable, name: str | None = None) -> Variable:
-    """The first `length[i]` steps of each `x[i]`: `[B, T, ...]` to `[N, ...]` with a LoD.
+    """Turn a padded batch into sequences (LoD), of which the i-th is `x[i, :length[i]]`.
 
-    `[B, T]` gives `[N, 1]`.
+    Args:
+        x: `[B, T, ...]`.
+        length: `[B]` or `[B, 1]` integers, from 0 to T.
+
+    Returns:
+        `[sum(length), ...]` with one LoD level. `[B, T]` gives `[sum(length), 1]`.
     """
     return emit("sequence_unpad", {"X": x, "Length": length}, name)
 
 
 def sequence_reshape(input: Variable, new_dim: int) -> Variable:
-    """Each sequence cut into rows of `new_dim`: `[N, D]` to `[N * D / new_dim, new_dim]`."""
+    """Cut each sequence's elements into rows of another width.
+
+    Args:
+        input: `[N, D]` with a LoD.
+        new_dim: The new width, which divides `length * D` for every sequence.
+
+    Returns:
+        `[N * D / new_dim, new_dim]`, with each length scaled by `D / new_dim`.
+    """
     width = at_least(1, new_dim, "new_dim", "sequence_reshape")
     return emit("sequence_reshape", {"X": input}, new_dim=width)
 
 
 def sequence_reverse(x: Variable, name: str | None = None) -> Variable:
-    """Each sequence's rows in reverse order."""
+    """Each sequence's rows in reverse order.
+
+    Args:
+        x: `[N, ...]` with a LoD. The innermost sequences are reversed.
+
+    Returns:
+        The shape and LoD of `x`.
+    """
     return emit("sequence_reverse", {"X": x}, name)
 
 
 def sequence_scatter(
     input: Variable, index: Variable, updates: Variable, name: str | None = None
 ) -> Variable:
-    """The `[B, D]` input, with `updates[t]` added at `[i, index[t]]` for t in sequence i."""
+    """A copy of `input`, with `updates[t]` added at `[i, index[t]]` for each t of sequence i.
+
+    Args:
+        input: `[B, D]` floats.
+        index: `[N, 1]` column numbers, with a LoD of B sequences. Repeats add up.
+        updates: `[N, 1]`, with the input's dtype.
+
+    Returns:
+        `[B, D]`.
+    """
     return emit("sequence_scatter", {"X": input, "Ids": index, "Updates": updates}, name)
 
 
 def sequence_enumerate(
     input: Variable, win_size: int, pad_value: int = 0, name: str | None = None
 ) -> Variable:
-    """The n-gram that starts at each id: `[N, 1]` to `[N, win_size]`; `pad_value` past the end."""
+    """The n-gram that starts at each id.
+
+    Args:
+        input: `[N, 1]` integers with a LoD.
+        win_size: n.
+        pad_value: The id for places past the end of a sequence.
+
+    Returns:
+        `[N, win_size]`, with the input's dtype and LoD.
+    """
     layer = Layer("sequence_enumerate", name)
     attrs = {
         "win_size": at_least(1, win_size, "win_size", layer.kind),
@@ -209,7 +354,22 @@ def sequence_enumerate(
 def sequence_mask(
     x: Variable, maxlen: int | Variable | None = None, dtype: Any = "int64", name: str | None = None
 ) -> Variable:
-    """`out[..., t] = t < x[...]` for `t < maxlen`, which defaults to the largest length in `x`."""
+    """`out[..., t] = t < x[...]`: from lengths, a mask of the steps that are not padding.
+
+    Args:
+        x: Lengths of any shape, usually `[B]` integers.
+        maxlen: The number of steps, as an int or an integer `[1]` variable. By default the largest
+            length in `x`.
+        dtype: That of the result.
+
+    Returns:
+        Ones and zeros, `[*x.shape, maxlen]`, without a gradient.
+
+    Example:
+        >>> n = fluid.data("n", [-1], "int64")
+        >>> run(layers.sequence_mask(n, maxlen=4), n=np.array([3, 1])).tolist()
+        [[1, 1, 1, 0], [1, 0, 0, 0]]
+    """
     inputs, attrs = {"X": x}, {"out_dtype": int(as_var_type(dtype))}
     if isinstance(maxlen, Variable):
         inputs["MaxLenTensor"] = maxlen
@@ -233,12 +393,30 @@ def _with_level(kind: str, x: Variable, level: Any, argument: str) -> Variable:
 def lod_reset(
     x: Variable, y: Variable | None = None, target_lod: Iterable[int] | None = None
 ) -> Variable:
-    """`x` with the LoD of `y`. If `y` has none, its values are offsets, as `target_lod`'s are."""
+    """The rows of `x`, divided into other sequences.
+
+    Args:
+        x: `[N, ...]`, with or without a LoD.
+        y: A variable whose LoD to take. If it has none, its values are integer offsets.
+        target_lod: Without `y`, a list of offsets, not lengths, that rise from 0 to N.
+
+    Returns:
+        The values of `x`, with only the new LoD.
+    """
     if y is None and target_lod is None:
         raise ValueError("lod_reset: give either y or target_lod")
     return _with_level("lod_reset", x, target_lod if y is None else y, "target_lod")
 
 
 def lod_append(x: Variable, level: Variable | Iterable[int]) -> Variable:
-    """`x` with one more LoD level inside the others; `level` holds its offsets into the rows."""
+    """The rows of `x`, with one more LoD level inside the others.
+
+    Args:
+        x: `[N, ...]`, with or without a LoD.
+        level: Offsets into the rows, from 0 to N, as a list or an integer variable. A variable that
+            has a LoD gives the result that whole LoD instead.
+
+    Returns:
+        The values of `x`, with the longer LoD.
+    """
     return _with_level("lod_append", x, level, "level")

@@ -27,11 +27,28 @@ def warpctc(
     input_length: Variable | None = None,
     label_length: Variable | None = None,
 ) -> Variable:
-    """The CTC loss `-log P(label | softmax(input))` of each sequence, `[B, 1]`.
+    """The CTC loss of each sequence, `-log P(label | softmax(input))`.
 
-    Logits `[N, classes]` and labels `[M, 1]` have a LoD; with lengths, they are padded to
-    `[T, B, classes]` and `[B, L]`. A label too long for its frames costs nothing.
-    `norm_by_times` divides the gradient, but not the loss, by the number of frames.
+    It takes logits, where PyTorch's `ctc_loss` takes log-probabilities. A label too long for its
+    frames costs nothing.
+
+    Args:
+        input: Logits with the blank among their C classes: `[N, C]` with a LoD, or with lengths,
+            time-major `[T, B, C]`.
+        label: Integer classes: `[M, 1]` with a LoD, or with lengths, `[B, L]`.
+        blank: The class of the blank.
+        norm_by_times: Divide the gradient, but not the loss, by the sequence's number of frames.
+        input_length, label_length: `[B]` integers for a padded batch. Give both or neither.
+
+    Returns:
+        `[B, 1]`.
+
+    Example:
+        >>> logits = layers.zeros([2, 1, 2], "float32")  # two frames, each a blank or a 1
+        >>> label, one = layers.ones([1, 1], "int32"), layers.ones([1], "int64")
+        >>> cost = layers.warpctc(logits, label, input_length=one * 2, label_length=one)
+        >>> np.exp(-run(cost)).round(2).tolist()  # three of the four paths spell the label
+        [[0.75]]
     """
     _check_both_or_neither("warpctc", input_length, label_length)
     lengths = {"LogitsLength": input_length, "LabelLength": label_length}
@@ -52,8 +69,16 @@ def ctc_greedy_decoder(
 ) -> Variable | tuple[Variable, Variable]:
     """The best class of each frame, with repeats merged and then blanks dropped.
 
-    `[N, classes]` gives `[M, 1]` with a LoD, or `[[-1]]` if nothing is left. With `input_length`,
-    `[B, T, classes]` gives `[B, T]`, filled up with `padding_value`, and the lengths `[B, 1]`.
+    Args:
+        input: Logits or probabilities: `[N, C]` with a LoD, or with `input_length`, `[B, T, C]`.
+            Unlike in `warpctc`, the batch comes first.
+        blank: The class of the blank.
+        input_length: `[B]` or `[B, 1]` integers, for a padded batch.
+        padding_value: What fills up a padded result.
+
+    Returns:
+        int64 `[M, 1]` with a LoD, or `[[-1]]` if nothing is left in the whole batch. With
+        `input_length`, int64 `[B, T]` and the lengths, `[B, 1]`.
     """
     layer = Layer("ctc_greedy_decoder", name)
     attrs = {
@@ -76,10 +101,17 @@ def edit_distance(
     input_length: Variable | None = None,
     label_length: Variable | None = None,
 ) -> tuple[Variable, Variable]:
-    """The Levenshtein distance of each pair of sequences, float32 `[B, 1]`, and the count B.
+    """The Levenshtein distance of each pair of sequences.
 
-    Ids are `[N, 1]` with a LoD, or `[B, T]` with lengths. `ignored_tokens` are dropped first, and
-    `normalized` divides by the length of the label.
+    Args:
+        input, label: Integer ids of B sequences each: `[N, 1]` with a LoD, or with lengths,
+            `[B, T]`.
+        normalized: Divide by the length of the label. An empty label is then refused.
+        ignored_tokens: Ids to drop from both sides first.
+        input_length, label_length: `[B]` integers for a padded batch. Give both or neither.
+
+    Returns:
+        The distances, float32 `[B, 1]`, and the count B, int64 `[1]`.
     """
     layer = Layer("edit_distance")
     _check_both_or_neither(layer.kind, input_length, label_length)

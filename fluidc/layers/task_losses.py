@@ -33,10 +33,21 @@ def center_loss(
     param_attr: Any,
     update_center: bool = True,
 ) -> Variable:
-    """`|x - center[label]| ** 2 / 2` for each row of `[N, D]`: `[N, 1]`.
+    """`sum((x - center[label]) ** 2) / 2` for each row `x`, with a running center for each class.
 
-    The centers, `[num_classes, D]`, get no gradient. With `update_center`, each run moves one by
+    The centers get no gradient. With `update_center`, each run moves one by
     `alpha * sum(x - center) / (1 + count)` over the rows of its class.
+
+    Args:
+        input: `[N, D]` floats.
+        label: `[N, 1]` or `[N]` integer classes.
+        num_classes: The number of centers.
+        alpha: The centers' rate, a number or a `[1]` variable.
+        param_attr: For the centers, `[num_classes, D]`.
+        update_center: Whether a run moves the centers.
+
+    Returns:
+        `[N, 1]`, from the centers as they were before the run.
     """
     layer, classes = Layer("center_loss"), integer(num_classes, "num_classes", "center_loss")
     width = check_variable(input, "input", "center_loss").shape[-1]
@@ -54,10 +65,19 @@ def center_loss(
 def npair_loss(
     anchor: Variable, positive: Variable, labels: Variable, l2_reg: float = 0.002
 ) -> Variable:
-    """How badly each anchor picks the positives of its class by dot product, as `[1]`.
+    """How badly each anchor picks the positives of its class by dot product.
 
-    Both are `[N, D]`, with N labels. The mean cross-entropy gains `l2_reg / 4` times the mean
-    squared length of the anchors, and of the positives.
+    It is the mean softmax cross-entropy of `anchor @ positive.T`, against targets that are uniform
+    over the positives with the anchor's label.
+
+    Args:
+        anchor, positive: `[N, D]` floats.
+        labels: `[N]` or `[N, 1]`, the class of each pair of rows.
+        l2_reg: The loss gains `l2_reg / 4` times the mean squared length of the anchors, and of the
+            positives.
+
+    Returns:
+        `[1]`.
     """
     for argument, value in ("anchor", anchor), ("positive", positive), ("labels", labels):
         check_variable(value, argument, "npair_loss")
@@ -73,9 +93,17 @@ def npair_loss(
 def dice_loss(
     input: Variable, label: Variable, epsilon: float = 1e-5, name: str | None = None
 ) -> Variable:
-    """The batch's mean of `1 - 2 * sum(p * y) / (sum(p) + sum(y) + epsilon)`, as `[1]`.
+    """The batch's mean of `1 - 2 * sum(p * y) / (sum(p) + sum(y) + epsilon)`.
 
-    p is `input`, `[N, ..., C]`, and y the one-hot code of the classes `label`, `[N, ..., 1]`.
+    The sums are over all axes but the first.
+
+    Args:
+        input: `p`, probabilities `[N, ..., C]`.
+        label: Integer classes `[N, ..., 1]`, whose one-hot code is `y`.
+        epsilon: Added to the denominator.
+
+    Returns:
+        `[1]`.
     """
     shape = check_variable(input, "input", "dice_loss").shape
     truth, axes = one_hot(label, shape[-1]), list(range(1, len(shape)))
@@ -88,10 +116,19 @@ def dice_loss(
 def sigmoid_focal_loss(
     x: Variable, label: Variable, fg_num: Variable, gamma: float = 2.0, alpha: float = 0.25
 ) -> Variable:
-    """`-w * (1 - p) ** gamma * log(p) / max(fg_num, 1)` for each score of `[N, C]`.
+    """`-w * (1 - p) ** gamma * log(p) / max(fg_num, 1)` for each score.
 
     In the column `label - 1`, `p = sigmoid(x)` and `w = alpha`; elsewhere each is 1 minus that.
-    The label 0 is the background, and -1 costs nothing.
+
+    Args:
+        x: `[N, C]` logits.
+        label: `[N, 1]` integers. The classes are 1 to C, 0 is the background, and -1 costs nothing.
+        fg_num: An integer `[1]` variable, usually the number of rows that have a class.
+        gamma: How strongly easy cases are discounted.
+        alpha: The weight of a positive.
+
+    Returns:
+        `[N, C]`.
     """
     inputs = {"X": x, "Label": label, "FgNum": fg_num}
     return emit("sigmoid_focal_loss", inputs, gamma=float(gamma), alpha=float(alpha))
@@ -103,10 +140,17 @@ def teacher_student_sigmoid_loss(
     soft_max_up_bound: float = 15.0,
     soft_max_lower_bound: float = -15.0,
 ) -> Variable:
-    """The sigmoid cross-entropy of logits `[N, 1]` with a click, plus that with a teacher's score.
+    """The sigmoid cross-entropy of a logit with a click, plus that with a teacher's score.
 
-    The label is `click + score` with a score in [0, 1), or `click - 2` without a teacher. A logit
-    outside the bounds gets no gradient.
+    Args:
+        input: `[N, 1]` logits.
+        label: `[N, 1]` floats. With a click of 0 or 1, each is `click + score` for a score in
+            `[0, 1)`, or `click - 2` without a teacher.
+        soft_max_up_bound, soft_max_lower_bound: A logit outside these gets no gradient. They do not
+            change the loss.
+
+    Returns:
+        `[N, 1]`.
     """
     return emit(
         "teacher_student_sigmoid_loss",

@@ -28,7 +28,11 @@ __all__ = [
 
 
 class Initializer:
-    """Subclasses append to `block` an operator that writes `var`."""
+    """The base of the initializers, which set parameters when the startup program runs.
+
+    Give one to a `ParamAttr`. A subclass defines `__call__(var, block)`, which appends to `block`
+    an operator that writes `var`.
+    """
 
     def __call__(self, var: Variable, block: Block) -> Operator:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(var, block)")
@@ -40,7 +44,12 @@ def _fill(type: str, var: Variable, block: Block, **attrs: Any) -> Operator:
 
 
 class ConstantInitializer(Initializer):
-    """Every element is `value`."""
+    """Every element is `value`.
+
+    Args:
+        value: A number, which is truncated for an integer parameter.
+        force_cpu: A hint without effect.
+    """
 
     def __init__(self, value: float = 0.0, force_cpu: bool = False) -> None:
         self._value = value
@@ -51,7 +60,16 @@ class ConstantInitializer(Initializer):
 
 
 class UniformInitializer(Initializer):
-    """Uniform on `[low, high)`; then `diag_num` elements, `diag_step + 1` apart, are `diag_val`."""
+    """Uniform on `[low, high)`, with an optional constant diagonal.
+
+    Args:
+        low, high: The bounds.
+        seed: Any but 0 fixes the values. With 0, they follow the program's `random_seed`.
+        diag_num: How many elements to set to `diag_val` afterwards, from the first on.
+        diag_step: Those are `diag_step + 1` apart in the flattened parameter, so a matrix's width
+            gives its diagonal.
+        diag_val: Their value.
+    """
 
     def __init__(
         self,
@@ -72,7 +90,13 @@ class UniformInitializer(Initializer):
 
 
 class NormalInitializer(Initializer):
-    """Normal, with mean `loc` and standard deviation `scale`."""
+    """Normal, as `loc + scale * randn()`.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation.
+        seed: Any but 0 fixes the values. With 0, they follow the program's `random_seed`.
+    """
 
     _type = "gaussian_random"
 
@@ -84,7 +108,13 @@ class NormalInitializer(Initializer):
 
 
 class TruncatedNormalInitializer(NormalInitializer):
-    """Normal, without the values further than `2 * scale` from `loc`."""
+    """Normal, without the values further than `2 * scale` from `loc`.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation before the cut. That of the values is about `0.88 * scale`.
+        seed: Any but 0 fixes the values. With 0, they follow the program's `random_seed`.
+    """
 
     _type = "truncated_gaussian_random"
 
@@ -102,7 +132,16 @@ def _with_variance(variance: float, uniform: bool, seed: int) -> Initializer:
 
 
 class XavierInitializer(Initializer):
-    """Zero mean and variance `2 / (fan_in + fan_out)`: the default for weights."""
+    """Zero mean and variance `2 / (fan_in + fan_out)`: the default for weights.
+
+    A matrix is `[fan_in, fan_out]`, and a vector's length is both. A filter `[out, in, *window]`
+    has `in` and `out` times the size of its window.
+
+    Args:
+        uniform: Uniform within `sqrt(6 / (fan_in + fan_out))` of 0. Otherwise normal.
+        fan_in, fan_out: Numbers to use in place of those from the shape.
+        seed: Any but 0 fixes the values. With 0, they follow the program's `random_seed`.
+    """
 
     def __init__(
         self,
@@ -120,7 +159,13 @@ class XavierInitializer(Initializer):
 
 
 class MSRAInitializer(Initializer):
-    """Zero mean and variance `2 / fan_in`."""
+    """Zero mean and variance `2 / fan_in`, as PyTorch's `kaiming_uniform_` and `kaiming_normal_`.
+
+    Args:
+        uniform: Uniform within `sqrt(6 / fan_in)` of 0. Otherwise normal.
+        fan_in: By default from the shape, as for `Xavier`.
+        seed: Any but 0 fixes the values. With 0, they follow the program's `random_seed`.
+    """
 
     def __init__(self, uniform: bool = True, fan_in: int | None = None, seed: int = 0) -> None:
         self._uniform, self._fan_in, self._seed = uniform, fan_in, seed
@@ -131,7 +176,13 @@ class MSRAInitializer(Initializer):
 
 
 class NumpyArrayInitializer(Initializer):
-    """The values of an array of the parameter's shape."""
+    """The values of an array, converted to the parameter's dtype.
+
+    They are stored in the startup program.
+
+    Args:
+        value: A NumPy array of the parameter's shape, give or take axes of size 1. It is copied.
+    """
 
     def __init__(self, value: np.ndarray[Any, Any]) -> None:
         if not isinstance(value, np.ndarray):

@@ -12,11 +12,28 @@ class Regularizer:
 
 
 class ParamAttr:
-    """A parameter's name, initializer, learning-rate factor and regularizer.
+    """How a layer makes a parameter, given as its `param_attr` or `bias_attr`.
 
     Layers that give the same name share the parameter: the first initializer counts, and the last
     of the other fields. Wherever a ParamAttr is expected, a name, an initializer or a regularizer
     will do, and `bias_attr=False` leaves the bias out.
+
+    Args:
+        name: Its name in the program, the scope and checkpoints. By default a new one, such as
+            `fc_0.w_0`.
+        initializer: By default the layer's choice, which is usually `Xavier` for a weight and zeros
+            for a bias.
+        learning_rate: A factor on the optimizer's rate.
+        regularizer: An `L1Decay` or `L2Decay`, which replaces the optimizer's `regularization`.
+        trainable: False freezes the parameter.
+        do_model_average: Whether `ModelAverage` and `ExponentialMovingAverage` cover it.
+
+    Example:
+        >>> x, shared = fluid.data("x", [-1, 4]), fluid.ParamAttr("w")
+        >>> for _ in range(2):
+        ...     x = layers.fc(x, 4, param_attr=shared, bias_attr=False)
+        >>> [p.name for p in fluid.default_main_program().all_parameters()]
+        ['w']
     """
 
     def __init__(
@@ -61,10 +78,14 @@ class ParamAttr:
 
 
 class WeightNormParamAttr(ParamAttr):
-    """Makes a weight `g * v / |v|` from the parameters `<name>_g` and `<name>_v`.
+    """A ParamAttr whose weight is `g * v / norm(v)`, from parameters `<name>_g` and `<name>_v`.
 
-    Each slice along `dim` has a length of its own; without `dim`, the whole weight has one. The
-    initializer sets v, and g begins as `|v|`.
+    Args:
+        dim: Each slice along this axis has a length `g` of its own, so 1 gives one to each output
+            of an `fc`. With None, the whole weight has one.
+        name: The start of the two parameters' names.
+        initializer: Sets `v`. `g` begins as `norm(v)`, so the weight begins as `v`.
+        learning_rate, regularizer, trainable, do_model_average: As for `ParamAttr`, for both.
     """
 
     def __init__(

@@ -40,7 +40,13 @@ class _Average:
 
     @contextlib.contextmanager
     def apply(self, executor: Any, need_restore: bool = True) -> Iterator[None]:
-        """Give parameters their averages in the `with` block, or until `restore` is called."""
+        """A `with` block in which the global scope's parameters hold their averages.
+
+        Args:
+            executor: Unused.
+            need_restore: Put the trained values back at the end. Otherwise the averages stay until
+                `restore` is called.
+        """
         scope = global_scope()
         averages = [self._average_of(parameter) for parameter in self._parameters]
         for parameter, average in zip(self._parameters, averages, strict=True):
@@ -57,7 +63,11 @@ class _Average:
                 self.restore(executor)
 
     def restore(self, executor: Any) -> None:
-        """Put back the values that `apply` replaced, if there are any."""
+        """Put back the values that `apply` replaced, if there are any.
+
+        Args:
+            executor: Unused.
+        """
         scope = global_scope()
         for parameter in self._parameters:
             backup = scope.find_tensor(parameter.name + self._backup_suffix)
@@ -67,9 +77,17 @@ class _Average:
 
 
 class ExponentialMovingAverage(_Average):
-    """`a = decay * a + (1 - decay) * p` at each step, applied as `a / (1 - decay**t)`.
+    """`a = decay * a + (1 - decay) * p` at each step, applied as `a / (1 - decay ** t)`.
 
-    With the variable `thres_steps`, s, the decay is `min(decay, (1 + s) / (10 + s))`.
+    `a` starts at 0, and `t` counts the steps. It covers the parameters that the default program has
+    so far, except those with `do_model_average=False`. Call `update` once, after `minimize`, and
+    evaluate or save inside `with average.apply(exe):`.
+
+    Args:
+        decay: A number in `[0, 1)`.
+        thres_steps: A `[1]` variable `s`, such as a step count. With it, the decay is
+            `min(decay, (1 + s) / (10 + s))`.
+        name: Goes before the names of the averages.
     """
 
     def __init__(
@@ -113,9 +131,18 @@ class ExponentialMovingAverage(_Average):
 
 
 class ModelAverage(_Average):
-    """The mean of each parameter over the last one to two windows. Make it after `minimize`.
+    """The mean of each parameter over the last one to two windows of steps.
 
-    A window is `average_window_rate` of the steps so far, within the two limits.
+    Make it after `minimize`, and evaluate or save inside `with average.apply(exe):`. It leaves out
+    parameters with `do_model_average=False`. A window closes at the length::
+
+        max(min_average_window, min(max_average_window, average_window_rate * steps))
+
+    Args:
+        average_window_rate: A window's share of the steps so far.
+        min_average_window, max_average_window: The limits on a window, in steps.
+        regularization: Any but None is refused; give it to the optimizer.
+        name: Goes into the names of the sums.
     """
 
     def __init__(

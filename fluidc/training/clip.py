@@ -42,7 +42,14 @@ class GradientClipBase:
 
 
 class GradientClipByValue(GradientClipBase):
-    """Keeps each element between `min`, by default `-max`, and `max`."""
+    """`g = clip(g, min, max)` for each element of each gradient. It is a `grad_clip`.
+
+    Args:
+        max: The upper limit.
+        min: The lower limit, which is less than `max`. By default `-max`.
+        need_clip: A function of a parameter that says whether to clip its gradient. By default all
+            are clipped.
+    """
 
     def __init__(self, max: float, min: float | None = None, need_clip: Filter | None = None):
         super().__init__(need_clip)
@@ -66,16 +73,31 @@ class _ClipByNorm(GradientClipBase):
 
 
 class GradientClipByNorm(_ClipByNorm):
-    """Scales each gradient by `clip_norm / max(norm, clip_norm)`, with its own L2 norm."""
+    """`g *= clip_norm / max(norm(g), clip_norm)` for each gradient alone. It is a `grad_clip`.
+
+    For PyTorch's `clip_grad_norm_`, use `GradientClipByGlobalNorm`.
+
+    Args:
+        clip_norm: The largest L2 norm that a gradient may have.
+        need_clip: A function of a parameter that says whether to clip its gradient. By default all
+            are clipped.
+    """
 
     def _clipped(self, gradients: list[Variable]) -> list[Variable]:
         return [self._scaled_together([gradient])[0] for gradient in gradients]
 
 
 class GradientClipByGlobalNorm(_ClipByNorm):
-    """Scales all gradients by `clip_norm / max(norm, clip_norm)`, with their joint L2 norm.
+    """`g *= clip_norm / max(norm, clip_norm)`, with the joint L2 norm of all the gradients.
 
-    With `set_gradient_clip`, clips that have one `group_name` share that norm.
+    It is a `grad_clip`, and does what PyTorch's `clip_grad_norm_` does.
+
+    Args:
+        clip_norm: The largest joint norm.
+        group_name: With `set_gradient_clip`, clips that have one name share that norm, and must
+            agree in `clip_norm`.
+        need_clip: A function of a parameter that says whether to count and clip its gradient. By
+            default all are.
     """
 
     def __init__(
@@ -92,9 +114,13 @@ class GradientClipByGlobalNorm(_ClipByNorm):
 
 
 class ErrorClipByValue:
-    """As a variable's `error_clip`, keeps its gradient between `min`, by default `-max`, and `max`.
+    """As a variable's `error_clip`, keeps each element of its gradient between two limits.
 
     `minimize` applies it, so what lies before that variable sees the clipped gradient.
+
+    Args:
+        max: The upper limit.
+        min: The lower limit, which is less than `max`. By default `-max`.
     """
 
     def __init__(self, max: float, min: float | None = None) -> None:
@@ -120,7 +146,15 @@ def set_gradient_clip(
     param_list: Sequence[Variable | str] | None = None,
     program: Program | None = None,
 ) -> None:
-    """Have a later `minimize` without a `grad_clip` clip these parameters, by default all."""
+    """Have a later `minimize` clip some parameters' gradients, unless it has a `grad_clip`.
+
+    It cannot affect an earlier `minimize`, and warns if there was one.
+
+    Args:
+        clip: A `GradientClipByValue`, `GradientClipByNorm` or `GradientClipByGlobalNorm`.
+        param_list: Parameters, or their names. By default all that the program has so far.
+        program: The program that has them. By default the default main program.
+    """
     check_clip(clip, "clip")
     block = (program or default_main_program()).global_block()
     if any("Param" in op.inputs for op in block.ops):

@@ -33,12 +33,21 @@ class Accumulator(NamedTuple):
 
 
 class Optimizer:
-    """The base of the optimizers. Below, p is a parameter, g its gradient and r the rate.
+    """The base of the optimizers, which add their updates to a program.
 
-    `learning_rate` is a number or a `[1]` variable, which each ParamAttr's own factor multiplies.
-    Gradients go through `grad_clip`, and then gain the parameter's regularizer or else
-    `regularization`. `parameter_list` is the default for `minimize`; `name` goes into the names
-    of the state.
+    After `minimize`, each run of the program is a training step: there is no `step` or `zero_grad`
+    to call. In the equations of the subclasses, `p` is a parameter, `g` its gradient and `r` the
+    rate. The other letters are state, which has the shape of `p`, starts at 0 unless stated, and is
+    part of a checkpoint.
+
+    Args:
+        learning_rate: A number or a `[1]` variable, such as a schedule. Each ParamAttr's own factor
+            multiplies it.
+        parameter_list: The default for that argument of `minimize`.
+        regularization: An `L1Decay` or `L2Decay`, for the parameters without a regularizer of their
+            own. Its term is added after clipping.
+        grad_clip: A `GradientClipByValue`, `GradientClipByNorm` or `GradientClipByGlobalNorm`.
+        name: Goes into the names of the state.
     """
 
     type = ""
@@ -73,7 +82,26 @@ class Optimizer:
         parameter_list: Names | None = None,
         no_grad_set: Iterable[Variable | str] | None = None,
     ) -> tuple[list[Operator], Pairs]:
-        """Make each run of the loss's program take one step; return the updates and gradients."""
+        """Make each run of the loss's program compute gradients and take one step.
+
+        Args:
+            loss: A `[1]` variable.
+            startup_program: The program that will set the optimizer's state, so run it afterwards.
+                By default the default one.
+            parameter_list: The parameters to train, or their names. None or an empty list means
+                those given to the constructor, or else all trainable ones.
+            no_grad_set: Variables, or their names, that get no gradient and pass none on.
+
+        Returns:
+            The update operators, and `(parameter, gradient)` pairs. The gradients are those of the
+            loss, before clipping and regularization.
+
+        Example:
+            >>> p = layers.create_parameter([1], "float32", attr=fluid.initializer.Constant(1))
+            >>> _ = fluid.optimizer.SGD(0.25).minimize(layers.square(p))
+            >>> run(p).tolist()
+            [0.5]
+        """
         pairs = self.backward(loss, startup_program, parameter_list, no_grad_set)
         return self.apply_optimize(loss, startup_program, pairs), pairs
 
@@ -85,7 +113,16 @@ class Optimizer:
         no_grad_set: Iterable[Variable | str] | None = None,
         callbacks: Sequence[Any] | None = None,
     ) -> Pairs:
-        """The first half of `minimize`: `(parameter, gradient)` pairs."""
+        """The first half of `minimize`: add the gradients to the program, but no updates.
+
+        Args:
+            loss, parameter_list, no_grad_set: As for `minimize`.
+            startup_program: Unused, since gradients have no state.
+            callbacks: Any but `clip.error_clip_callback`, which always applies, is refused.
+
+        Returns:
+            A list of `(parameter, gradient)` pairs.
+        """
         check_variable(loss, "loss", "minimize")
         if loss.shape != (1,):
             raise ValueError(
@@ -101,12 +138,29 @@ class Optimizer:
     def apply_optimize(
         self, loss: Variable, startup_program: Program | None, params_grads: Pairs
     ) -> list[Operator]:
-        """`apply_gradients` in the loss's program."""
+        """`apply_gradients` in the loss's program.
+
+        Args:
+            loss: A variable of the program to add the updates to.
+            startup_program: The program that will set the state, or None for the default one.
+            params_grads: `(parameter, gradient)` pairs.
+
+        Returns:
+            The update operators.
+        """
         with program_guard(loss.block.program, startup_program):
             return self.apply_gradients(params_grads)
 
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
-        """The second half of `minimize`: clip, regularize and update."""
+        """The second half of `minimize`: clip, regularize and update, in the default program.
+
+        Args:
+            params_grads: `(parameter, gradient)` pairs, as from `backward`. One whose gradient is
+                None, or whose parameter is not trainable, is not updated.
+
+        Returns:
+            The update operators, in the order of the parameters' names.
+        """
         pairs = sorted(((p, g) for p, g in params_grads if g is not None), key=lambda x: x[0].name)
         with default_main_program().in_role(Role.OPTIMIZE):
             pairs = [

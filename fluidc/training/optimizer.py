@@ -56,13 +56,30 @@ def _beta(value: float | Variable, argument: str) -> float | Variable:
 
 
 class SGDOptimizer(Optimizer):
-    """`p -= r * g`."""
+    """Gradient descent: `p -= r * g`, for a parameter `p` with the gradient `g`.
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
+    """
 
     type = "sgd"
 
 
 class MomentumOptimizer(Optimizer):
-    """`v = momentum * v + g`, then `p -= r * v`, or with Nesterov `r * (g + momentum * v)`."""
+    """Gradient descent with momentum.
+
+    For a parameter `p` with the gradient `g`::
+
+        v = momentum * v + g
+        p -= r * v
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        momentum: The share of the velocity `v` that a step keeps.
+        use_nesterov: Use `p -= r * (g + momentum * v)` instead.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
+    """
 
     type = "momentum"
 
@@ -74,7 +91,23 @@ class MomentumOptimizer(Optimizer):
 
 
 class LarsMomentumOptimizer(Optimizer):
-    """Momentum with weight decay w, at the rate `r * lars_coeff * |p| / (|g| + w * |p|)`."""
+    """Momentum with a rate for each parameter that follows its L2 norm (LARS).
+
+    For a parameter `p` with the gradient `g`::
+
+        local = r * lars_coeff * norm(p) / (norm(g) + w * norm(p))
+        v = momentum * v + local * (g + w * p)
+        p -= v
+
+    If either norm is 0, `local` is `r`.
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        momentum: The share of the velocity `v` that a step keeps.
+        lars_coeff: Scales the local rate.
+        lars_weight_decay: `w`.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
+    """
 
     type = "lars_momentum"
 
@@ -94,7 +127,19 @@ class LarsMomentumOptimizer(Optimizer):
 
 
 class AdagradOptimizer(Optimizer):
-    """`s += g * g`, then `p -= r * g / (sqrt(s) + epsilon)`."""
+    """Steps that shrink with the sum of all squared gradients so far.
+
+    For a parameter `p` with the gradient `g`::
+
+        s += g * g
+        p -= r * g / (sqrt(s) + epsilon)
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        epsilon: Keeps the denominator from 0.
+        initial_accumulator_value: The first value of `s`.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
+    """
 
     type = "adagrad"
 
@@ -108,7 +153,19 @@ class AdagradOptimizer(Optimizer):
 
 
 class DecayedAdagradOptimizer(Optimizer):
-    """Adagrad with `s = decay * s + (1 - decay) * g * g`."""
+    """Adagrad with a moving average in place of the sum.
+
+    For a parameter `p` with the gradient `g`::
+
+        s = decay * s + (1 - decay) * g * g
+        p -= r * g / (sqrt(s) + epsilon)
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        decay: The share of `s` that a step keeps.
+        epsilon: Keeps the denominator from 0.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
+    """
 
     type = "decayed_adagrad"
 
@@ -120,10 +177,25 @@ class DecayedAdagradOptimizer(Optimizer):
 
 
 class AdamOptimizer(Optimizer):
-    """`p -= r * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + epsilon)`.
+    """Steps by the gradient's moving average, over the root of that of its square.
 
-    m and v are moving averages of g and of its square. With `lazy_mode`, a sparse gradient
-    changes only the rows that it has.
+    For a parameter `p` with the gradient `g`, in step `t` from 1::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g * g
+        p -= r * sqrt(1 - beta2 ** t) / (1 - beta1 ** t) * m / (sqrt(v) + epsilon)
+
+    PyTorch adds `epsilon` after correcting the bias of `v`, so its first steps differ where
+    gradients are tiny.
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        beta1, beta2: Numbers in `[0, 1)`, or `[1]` variables. A variable's power is a running
+            product that starts at the default beta.
+        epsilon: Keeps the denominator from 0.
+        lazy_mode: A sparse gradient changes only the rows that it has, in `p`, `m` and `v`.
+            Otherwise the other rows count as zeros.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
     """
 
     type = "adam"
@@ -157,15 +229,35 @@ class AdamOptimizer(Optimizer):
 
 
 class AdamW(DecoupledWeightDecay, AdamOptimizer):
-    """Adam, with `p -= weight_decay * p` before each step. The rate r does not scale that.
+    """Adam, with `p -= weight_decay * p` before each step.
 
-    It takes Adam's arguments, and by name `weight_decay` and `apply_decay_param_fun`, which picks
-    the parameters to decay by their names.
+    The rate does not scale that, so PyTorch's `weight_decay` times its rate is the value here.
+
+    Args:
+        *arguments: Those of `Adam`, by position.
+        weight_decay: A number or a `[1]` variable. It is required, by name.
+        apply_decay_param_fun: A function of a parameter's name that says whether to decay it. By
+            default all trained parameters decay.
+        **named: Those of `Adam`, by name.
     """
 
 
 class AdamaxOptimizer(Optimizer):
-    """`u = max(|g|, beta2 * u + epsilon)`, then `p -= r / (1 - beta1**t) * m / u`."""
+    """Adam with a decaying maximum in place of the root mean square.
+
+    For a parameter `p` with the gradient `g`, in step `t` from 1::
+
+        m = beta1 * m + (1 - beta1) * g
+        u = max(abs(g), beta2 * u + epsilon)
+        p -= r / (1 - beta1 ** t) * m / u
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        beta1: The share of `m` that a step keeps, a number in `[0, 1)`.
+        beta2: The share of `u` that a step keeps.
+        epsilon: Keeps `u` from 0.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
+    """
 
     type = "adamax"
 
@@ -183,9 +275,21 @@ class AdamaxOptimizer(Optimizer):
 
 
 class AdadeltaOptimizer(Optimizer):
-    """`p -= sqrt((u + epsilon) / (s + epsilon)) * g`; as in Fluid, the rate plays no part.
+    """Steps whose size comes from the earlier steps, and not from a rate.
 
-    s and u are moving averages of the squares of g and of the steps.
+    For a parameter `p` with the gradient `g`::
+
+        s = rho * s + (1 - rho) * g * g
+        u = rho * u + (1 - rho) * (u + epsilon) / (s + epsilon) * g * g
+        p -= sqrt((u + epsilon) / (s + epsilon)) * g
+
+    As in Fluid, the step uses the new `u`, where PyTorch uses the old one.
+
+    Args:
+        learning_rate: Required, but as in Fluid it plays no part.
+        epsilon: Keeps both averages from 0, and so sets the size of the first steps.
+        rho: The share of each average that a step keeps.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
     """
 
     type = "adadelta"
@@ -201,9 +305,21 @@ class AdadeltaOptimizer(Optimizer):
 
 
 class RMSPropOptimizer(Optimizer):
-    """`v = momentum * v + r * g / sqrt(s + epsilon)`, then `p -= v`.
+    """Steps by the gradient over its moving root mean square, with optional momentum.
 
-    s is a moving average of g's square, or if `centered` of its variance.
+    For a parameter `p` with the gradient `g`::
+
+        s = rho * s + (1 - rho) * g * g
+        v = momentum * v + r * g / sqrt(s + epsilon)
+        p -= v
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        rho: The share of each average that a step keeps.
+        epsilon: Added inside the root, where PyTorch adds it outside.
+        momentum: The share of `v` that a step keeps.
+        centered: Divide by `sqrt(s - m * m + epsilon)`, with `m = rho * m + (1 - rho) * g`.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
     """
 
     type = "rmsprop"
@@ -228,7 +344,26 @@ class RMSPropOptimizer(Optimizer):
 
 
 class LambOptimizer(Optimizer):
-    """`d = m / (sqrt(v) + epsilon) + lamb_weight_decay * p`, then `p -= r * |p| / |d| * d`."""
+    """Adam's direction, at a length that follows each parameter's L2 norm (LAMB).
+
+    For a parameter `p` with the gradient `g`::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g * g
+        d = m / (sqrt(v) + epsilon) + lamb_weight_decay * p
+        p -= r * norm(p) / norm(d) * d
+
+    There is no correction of bias. If either norm is 0, their ratio counts as 1.
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        lamb_weight_decay: The pull towards 0.
+        beta1, beta2: The shares of `m` and `v` that a step keeps.
+        epsilon: Keeps the denominator from 0.
+        exclude_from_weight_decay_fn: A function of a parameter, not of its name, that is true for
+            those without decay.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
+    """
 
     type = "lamb"
 
@@ -261,7 +396,20 @@ class LambOptimizer(Optimizer):
 
 
 class FtrlOptimizer(Optimizer):
-    """Follow the regularized leader (FTRL-Proximal), with the penalties `l1` and `l2`."""
+    """Follow the regularized leader (FTRL-Proximal), which sets weak weights to exactly 0.
+
+    For a parameter `p` with the gradient `g`, and `k = -lr_power`::
+
+        z += g - ((s + g * g) ** k - s ** k) / r * p
+        s += g * g
+        p = 0 if abs(z) <= l1 else (sign(z) * l1 - z) / (s ** k / r + 2 * l2)
+
+    Args:
+        learning_rate: `r`, a number or a `[1]` variable.
+        l1, l2: The weights of the L1 and L2 penalties.
+        lr_power: The power of `s` by which the rate falls.
+        parameter_list, regularization, grad_clip, name: As for `Optimizer`.
+    """
 
     type = "ftrl"
 

@@ -24,13 +24,28 @@ class WeightDecayRegularizer(Regularizer):
 
 
 class L1DecayRegularizer(WeightDecayRegularizer):
-    """Adds `regularization_coeff * sign(parameter)` to the gradient."""
+    """`g += regularization_coeff * sign(p)` for a parameter `p`, after any clipping.
+
+    Give it to an optimizer as `regularization`, or to a ParamAttr as `regularizer`, which comes
+    first. The fetched loss does not include it, and it makes a sparse gradient dense.
+
+    Args:
+        regularization_coeff: The weight of the penalty `sum(abs(p))`.
+    """
 
     _is_l1 = True
 
 
 class L2DecayRegularizer(WeightDecayRegularizer):
-    """Adds `regularization_coeff * parameter` to the gradient."""
+    """`g += regularization_coeff * p` for a parameter `p`, after any clipping.
+
+    Give it to an optimizer as `regularization`, or to a ParamAttr as `regularizer`, which comes
+    first. The fetched loss does not include it, and it makes a sparse gradient dense.
+
+    Args:
+        regularization_coeff: The weight of the penalty `sum(p ** 2) / 2`. It is the `weight_decay`
+            of PyTorch's `SGD` and `Adam`.
+    """
 
 
 def regularized(parameter: Variable, gradient: Variable, default: object) -> Variable:

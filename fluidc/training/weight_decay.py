@@ -55,9 +55,16 @@ class DecoupledWeightDecay(Optimizer):
 
 
 def extend_with_decoupled_weight_decay(base_optimizer: type[Optimizer]) -> type[Optimizer]:
-    """A subclass that takes `(weight_decay, apply_decay_param_fun=None, **the base's arguments)`.
+    """Make an optimizer class that does `p -= weight_decay * p` before each step.
 
-    It does `p -= weight_decay * p` before each step, whatever the learning rate.
+    The learning rate does not scale that.
+
+    Args:
+        base_optimizer: A subclass of `Optimizer`, not an instance.
+
+    Returns:
+        A subclass that takes `(weight_decay, apply_decay_param_fun=None)` as `AdamW` does, and the
+        base's arguments by name.
     """
     if not (isinstance(base_optimizer, type) and issubclass(base_optimizer, Optimizer)):
         raise TypeError(f"base_optimizer must be a class of optimizer, but is {base_optimizer!r}")

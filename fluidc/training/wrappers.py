@@ -24,6 +24,11 @@ class LookaheadOptimizer:
     """After every `k` steps of the inner optimizer, `slow += alpha * (p - slow)` and `p = slow`.
 
     The slow weights, `<parameter>@SLOW`, begin as the startup program leaves the parameters.
+
+    Args:
+        inner_optimizer: The optimizer that takes each step.
+        alpha: How far the slow weights move, from 0 to 1.
+        k: The positive number of steps between their moves.
     """
 
     type = "lookahead"
@@ -37,7 +42,15 @@ class LookaheadOptimizer:
     def minimize(
         self, loss: Variable, startup_program: Program | None = None
     ) -> tuple[list[Operator], Pairs]:
-        """The inner optimizer's `minimize`, followed by the slow step."""
+        """The inner optimizer's `minimize`, followed by the slow step.
+
+        Args:
+            loss: A `[1]` variable.
+            startup_program: The program that sets the parameters. By default the default one.
+
+        Returns:
+            What the inner optimizer's `minimize` returns.
+        """
         updates, pairs = self.inner_optimizer.minimize(loss, startup_program=startup_program)
         program, trained = loss.block.program, {parameter.name for parameter, _ in pairs}
         with program_guard(program, startup_program), program.in_role(Role.OPTIMIZE):
@@ -68,6 +81,9 @@ class RecomputeOptimizer(Optimizer):
 
     In Fluid the checkpoints trade time for memory. Here the plan decides what a gradient keeps and
     what it computes again, so they are a hint without effect.
+
+    Args:
+        optimizer: The optimizer that does the work.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -81,7 +97,7 @@ class RecomputeOptimizer(Optimizer):
                 check_variable(checkpoint, "each checkpoint", "RecomputeOptimizer")
 
     def load(self, stat_dict: Any) -> None:
-        """Refused, as in Fluid."""
+        """Refused, as in Fluid. Use `fluid.load`."""
         raise NotImplementedError("RecomputeOptimizer cannot load a state; use fluid.load")
 
     def backward(
@@ -92,14 +108,17 @@ class RecomputeOptimizer(Optimizer):
         no_grad_set: Iterable[Variable | str] | None = None,
         callbacks: Any = None,
     ) -> Pairs:
+        """The wrapped optimizer's `backward`."""
         return self._optimizer.backward(
             loss, startup_program, parameter_list, no_grad_set, callbacks
         )
 
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
+        """The wrapped optimizer's `apply_gradients`."""
         return self._optimizer.apply_gradients(params_grads)
 
     def get_opti_var_name_list(self) -> list[str]:
+        """The names of the wrapped optimizer's state."""
         return self._optimizer.get_opti_var_name_list()
 
     def _global_learning_rate(self, program: Program | None = None) -> Variable | None:

@@ -23,7 +23,20 @@ def fused_embedding_seq_pool(
     param_attr: Any = None,
     dtype: Any = "float32",
 ) -> Variable:
-    """The sum of each sequence's embeddings: ids `[steps, 1]` give `[sequences, size[1]]`."""
+    """The sum of each sequence's embeddings, like PyTorch's `nn.EmbeddingBag(mode="sum")`.
+
+    Args:
+        input: `[N, 1]` integer ids, the rows of B sequences (LoD).
+        size: The table's `[rows, width]`.
+        is_sparse: Give the table a sparse gradient, of the rows that were read.
+        padding_idx: An id that adds nothing and is not trained. A negative one counts from the end.
+        combiner: Any but `"sum"` is refused.
+        param_attr: For the table.
+        dtype: That of the table and the result.
+
+    Returns:
+        `[B, width]`.
+    """
     layer = Layer("fused_embedding_seq_pool")
     table, attrs = table_and_attributes(layer, size, is_sparse, padding_idx, param_attr, dtype)
     return layer.op(layer.kind, {"Ids": input, "W": table}, {**attrs, "combiner": combiner})
@@ -32,7 +45,13 @@ def fused_embedding_seq_pool(
 def shuffle_batch(x: Variable, seed: int | Variable | None = None) -> Variable:
     """The vectors along the last axis of `x`, in another random order in each run.
 
-    `seed` starts that series. If it is an int64 variable, each run leaves the next seed in it.
+    Args:
+        x: `[..., D]`. All axes but the last are shuffled as one.
+        seed: Starts the series of orders; by default the startup program draws it. If it is an
+            int64 `[1]` variable, each run leaves the next seed in it.
+
+    Returns:
+        The shape and dtype of `x`.
     """
     layer, state = Layer("shuffle_batch"), seed
     if not isinstance(state, Variable):
@@ -53,19 +72,43 @@ def _of_columns(kind: str, input: Any, start_index: int, length: int) -> Variabl
 
 
 def partial_concat(input: Sequence[Variable], start_index: int = 0, length: int = -1) -> Variable:
-    """`length` columns from `start_index` of each `[N, D]`, side by side; -1 takes the rest."""
+    """The same range of columns from each input, side by side.
+
+    Args:
+        input: A list of `[N, D]` variables of one shape and dtype.
+        start_index: The first column. A negative one counts from the end.
+        length: The number of columns. -1 takes the rest.
+
+    Returns:
+        `[N, len(input) * length]`.
+    """
     return _of_columns("partial_concat", input, start_index, length)
 
 
 def partial_sum(input: Sequence[Variable], start_index: int = 0, length: int = -1) -> Variable:
-    """The sum of the same columns that `partial_concat` takes."""
+    """The sum over the inputs of the same range of columns.
+
+    Args:
+        input: A list of `[N, D]` variables of one shape and dtype.
+        start_index: The first column. A negative one counts from the end.
+        length: The number of columns. -1 takes the rest.
+
+    Returns:
+        `[N, length]`.
+    """
     return _of_columns("partial_sum", input, start_index, length)
 
 
 def ctr_metric_bundle(input: Variable, label: Variable) -> tuple[Variable, ...]:
-    """Six float32 totals over all runs, for predictions p and labels y of `[N, 1]`.
+    """Running totals for scoring a click model, to which every run adds its batch.
 
-    They sum `(p - y) ** 2`, `|p - y|`, `p`, `sigmoid(p)`, `y` and 1.
+    Args:
+        input: The predictions `p`, `[N, 1]`.
+        label: The labels `y`, `[N, 1]`.
+
+    Returns:
+        Six persistable float32 `[1]` variables, which sum `(p - y) ** 2`, `abs(p - y)`, `p`,
+        `sigmoid(p)`, `y` and 1. The startup program sets them to 0.
     """
     kind = "ctr_metric_bundle"
     shape = check_variable(input, "input", kind).shape

@@ -20,9 +20,18 @@ def match_matrix_tensor(
     dtype: Any = "float32",
     name: str | None = None,
 ) -> tuple[Variable, Variable]:
-    """For each pair of `[steps, D]` sequences, `act(x[i] @ W[:, c] @ y[j])`; and `x @ W`.
+    """For each pair of sequences, the grid `out[c, i, j] = act(x[i] @ W[:, c] @ y[j])`.
 
-    W is `[D, channel_num, D]`. Both results are single columns.
+    Args:
+        x, y: `[N, D]` and `[M, E]` floats, with LoDs of equally many sequences.
+        channel_num: The number of channels `c`.
+        act: The name of an activation to apply last, such as `"relu"`.
+        param_attr: For `W`, `[D, channel_num, E]`.
+        dtype: That of `W`, which must be the inputs'.
+
+    Returns:
+        Two single columns. The first has a sequence for each pair, which is its flattened
+        `[channel_num, len(x), len(y)]` grid. The second is `x @ W`, without a gradient.
     """
     layer = Layer("match_matrix_tensor", name)
     for argument, value in ("x", x), ("y", y):
@@ -55,9 +64,21 @@ def var_conv_2d(
     dtype: Any = "float32",
     name: str | None = None,
 ) -> Variable:
-    """Convolve each grid with centred windows, into `ceil(size / stride)` rows and columns.
+    """Convolve grids of different sizes, with centred windows and no bias.
 
-    The filter is `[output_channel, input_channel * height * width]`, and there is no bias.
+    Args:
+        input: A single column of floats, with each `[input_channel, rows, columns]` grid flattened
+            in turn, as from `match_matrix_tensor`.
+        row, col: Read only for their LoDs, whose lengths are each grid's rows and columns.
+        input_channel, output_channel: The numbers of channels before and after.
+        filter_size: `(h, w)`, or one size for both.
+        stride: One size or a pair. A size becomes `ceil(size / stride)`.
+        param_attr: For the filter, `[output_channel, input_channel * h * w]`.
+        act: The name of an activation to apply last, such as `"relu"`.
+        dtype: That of the filter, which must be the input's.
+
+    Returns:
+        A single column, with a sequence for each flattened grid of `output_channel` channels.
     """
     layer = Layer("var_conv_2d", name)
     height, width = _height_and_width(filter_size, "filter_size")
@@ -82,7 +103,15 @@ def sequence_topk_avg_pooling(
 ) -> Variable:
     """For each row and channel of a grid, and each k in `topks`, `sum(k largest values) / k`.
 
-    The result is `[rows, channel_num * len(topks)]`, with the LoD of `row`.
+    Args:
+        input: A single column of floats, with each `[channel_num, rows, columns]` grid flattened in
+            turn, as from `match_matrix_tensor`.
+        row, col: Read only for their LoDs, whose lengths are each grid's rows and columns.
+        topks: Positive integers. A row with fewer than k values is still divided by k.
+        channel_num: The number of channels.
+
+    Returns:
+        `[rows, channel_num * len(topks)]`, with the LoD of `row`.
     """
     kind = "sequence_topk_avg_pooling"
     return emit(

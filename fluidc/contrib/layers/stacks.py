@@ -79,10 +79,36 @@ def basic_gru(
     dtype: Any = "float32",
     name: str = "basic_gru",
 ) -> tuple[Variable, ...]:
-    """Layers of GRUCell over `[batch, time, D]`, each followed by dropout.
+    """Stacked `GRUCell` layers over a padded batch.
 
-    Returns the outputs, `[batch, time, directions * hidden_size]`, which repeat past a sequence's
-    length, and the last states, `[num_layers * directions, batch, hidden_size]` like `init_hidden`.
+    Each direction is a stack of its own, and the two meet only in the result. PyTorch joins them
+    after every layer.
+
+    Args:
+        input: `[batch, time, D]` floats.
+        init_hidden: `[num_layers * directions, batch, hidden_size]`, ordered by layer and then by
+            direction, or None for zeros.
+        hidden_size: The width of each state.
+        num_layers: The height of a stack.
+        sequence_length: `[batch]` integers. Past its length a row's state stands still, and is its
+            output.
+        dropout_prob: For `dropout` of every layer's outputs, the last one's too. It scales down in
+            testing.
+        bidirectional: Add a stack that runs backwards.
+        batch_first: If False, the input and the outputs are `[time, batch, ...]`.
+        param_attr, bias_attr: For all the cells. A name gains a suffix for each, such as `_fw_w_0`
+            or `_bw_b_1`.
+        gate_activation, activation, dtype: As for `GRUCell`.
+
+    Returns:
+        The outputs, `[batch, time, directions * hidden_size]`, and the last states, shaped like
+        `init_hidden`.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 5, 8])
+        >>> outputs, last = fluid.contrib.basic_gru(x, None, 16, num_layers=3, bidirectional=True)
+        >>> outputs.shape, last.shape
+        ((-1, 5, 32), (6, -1, 16))
     """
 
     def make_cell(scope: str, weight: Any, bias: Any) -> Any:
@@ -111,7 +137,24 @@ def basic_lstm(
     dtype: Any = "float32",
     name: str = "basic_lstm",
 ) -> tuple[Variable, ...]:
-    """As `basic_gru` with LSTMCell; returns the outputs, the last h and the last c."""
+    """Stacked `LSTMCell` layers over a padded batch, arranged as in `basic_gru`.
+
+    Args:
+        input: `[batch, time, D]` floats.
+        init_hidden, init_cell: Each `[num_layers * directions, batch, hidden_size]`, ordered by
+            layer and then by direction, or None for zeros.
+        hidden_size: The width of each state.
+        num_layers, sequence_length, bidirectional, batch_first: As for `basic_gru`.
+        dropout_prob: For `dropout` of every layer's outputs, the last one's too. Unlike in
+            `basic_gru`, it scales up in training.
+        param_attr, bias_attr: For all the cells. A name gains a suffix for each, such as `_fw_w_0`
+            or `_bw_b_1`.
+        gate_activation, activation, forget_bias, dtype: As for `LSTMCell`.
+
+    Returns:
+        The outputs, `[batch, time, directions * hidden_size]`, and the last h and the last c,
+        shaped like `init_hidden`.
+    """
 
     def make_cell(scope: str, weight: Any, bias: Any) -> Any:
         return layers.LSTMCell(

@@ -36,6 +36,8 @@ __all__ = [
     "zeros_like",
 ]
 
+_LONG_INTEGERS = (VarType.INT32, VarType.INT64)
+
 
 def write(
     layer: Layer, type: str, inputs: Inputs, attrs: Mapping[str, Any], out: Variable | None
@@ -414,7 +416,15 @@ def full_like(
     """
     check_device(device)
     attrs = {"value": float(fill_value), "dtype": -1 if dtype is None else int(as_var_type(dtype))}
-    result = Layer("full_like", name).op("fill_any_like", {"X": input}, attrs, {"Out": out})
+    layer = Layer("full_like", name)
+    is_long = isinstance(fill_value, int | np.integer) and abs(fill_value) > 2**24
+    if is_long and as_var_type(input.dtype if dtype is None else dtype) in _LONG_INTEGERS:
+        # A model's file keeps the attribute as a float32, which would round it.
+        zeros = layer.op("fill_any_like", {"X": input}, attrs | {"value": 0.0})
+        addends = {"X": zeros, "Y": fill_constant([1], zeros.dtype, fill_value)}
+        result = layer.op("elementwise_add", addends, {"axis": -1}, {"Out": out})
+    else:
+        result = layer.op("fill_any_like", {"X": input}, attrs, {"Out": out})
     result.stop_gradient = stop_gradient
     return result
 

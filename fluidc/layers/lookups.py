@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fluidc.errors import UnsupportedError
+from fluidc.errors import UnsupportedError, warn_once
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit
@@ -30,6 +30,8 @@ def table_and_attributes(
         padding = integer(padding_idx, "padding_idx", layer.kind)
         if padding < -size[0]:
             raise ValueError(f"{layer.kind}: padding_idx {padding} is outside {size[0]} rows")
+        if padding >= size[0]:
+            warn_once(f"{layer.kind}: padding_idx {padding} is none of the {size[0]} rows")
         padding += size[0] if padding < 0 else 0
     table = layer.parameter(param_attr, size, dtype)
     return table, {"is_sparse": bool(is_sparse), "padding_idx": padding}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fluidc.errors import warn_once
 from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
 from fluidc.graph.variable import Variable, normal_shape
 from fluidc.layers.builder import Layer, emit
@@ -266,5 +267,6 @@ def sampling_id(
     Returns:
         int64 `[N]`, with the LoD of `x`.
     """
-    as_var_type(dtype)
+    if as_var_type(dtype) not in (*FLOATS, VarType.INT64):
+        warn_once(f"sampling_id: the classes are int64, though dtype is {dtype!r}")
     return emit("sampling_id", {"X": x}, min=float(min), max=float(max), seed=seed)

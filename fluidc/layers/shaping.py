@@ -70,6 +70,8 @@ def reshape(
     """
     layer = Layer("reshape2", name)
     sizes, inputs = attribute_and_inputs(layer, "shape", shape, "Shape", "ShapeTensor")
+    if inputs and actual_shape is not None:
+        warn_once("reshape: actual_shape has no effect, since shape is or holds a variable")
     inputs = {"X": check_variable(x, "x", "reshape"), **(inputs or {"Shape": actual_shape})}
     out = layer.op("reshape2", inputs, {"shape": sizes})
     if inplace and _can_change_shape(x):

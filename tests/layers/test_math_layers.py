@@ -188,3 +188,26 @@ def test_sampling_id_follows_the_probabilities():
 def test_sign_of_an_array():
     signs = layers.sign(np.array([0.5, 0, -7], "float32"))
     assert fluid.Executor().run(fetch_list=[signs])[0].tolist() == [1, 0, -1]
+
+
+def test_arguments_without_effect_say_so():
+    x, sizes = fluid.data("x", [2, 2]), fluid.data("sizes", [1], "int32")
+    with pytest.warns(UserWarning, match="padding_idx 4 is none of the 4 rows"):
+        fluid.embedding(fluid.data("ids", [2], "int64"), [4, 3], padding_idx=4)
+    with pytest.warns(UserWarning, match="actual_shape has no effect"):
+        layers.reshape(x, [sizes], actual_shape=sizes)
+    with pytest.warns(UserWarning, match="the classes are int64"):
+        layers.sampling_id(x, dtype="int32")
+
+
+@pytest.mark.parametrize("value", [2**24 + 1, -(2**53) - 1])
+def test_full_like_keeps_every_digit_of_an_integer(value):
+    given = Given()
+    full = layers.full_like(given.values([[1, 2]], "int64"), value)
+    saved = fluid.Program.parse_from_string(full.block.program.desc.serialize_to_string())
+    assert fluid.Executor().run(saved, given.feed, [full.name])[0].tolist() == [[value, value]]
+
+
+def test_addmm_declares_the_shape_of_a_broadcast_product():
+    out = layers.addmm(*(layers.ones([rows, 2], "float32") for rows in (3, 1, 2)))
+    assert out.shape == Given().run(out)[0].shape == (3, 2)

@@ -248,10 +248,14 @@ def clip_by_norm_grad(x: Array, d_out: Array, *, max_norm: float) -> Array:
     return _affine(d_out - x * along_x, max_norm / norm, 0.0)
 
 
-def _addmm_spec(x: Spec, y: Spec) -> Spec:
+def _addmm_spec(input: Spec, x: Spec, y: Spec) -> Spec:
     if not len(x.shape) == len(y.shape) == 2:
         raise ValueError("x and y must be matrices")
-    return Spec(matmul_shape(x.shape, y.shape, False, False))
+    product = matmul_shape(x.shape, y.shape, False, False)
+    if len(input.shape) == 2:
+        # Either may be the one that is broadcast.
+        product = tuple(b if a == 1 else a for a, b in zip(product, input.shape, strict=True))
+    return Spec(product)
 
 
 @operator("addmm", "Input X Y", infer=_addmm_spec, lod="Input", composite=True)

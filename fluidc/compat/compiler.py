@@ -141,6 +141,7 @@ class ParallelExecutor:
 
     @property
     def device_count(self) -> int:
+        """The number of places."""
         return len(self._compiled._places)
 
     def run(

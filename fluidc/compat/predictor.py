@@ -32,12 +32,15 @@ class ZeroCopyTensor:
         self._tensor.set(np.zeros(shape, getattr(self._tensor.array, "dtype", np.float32)))
 
     def copy_from_cpu(self, array: Any) -> None:
+        """Copy an array in, with its shape and dtype."""
         self._tensor.set(array)
 
     def copy_to_cpu(self) -> Array:
+        """A copy of the values, as an array."""
         return self._tensor.__array__(copy=True)
 
     def set_lod(self, lod: Sequence[Sequence[int]]) -> None:
+        """Set the offsets at which sequences start, per level: `[[0, 2, 5]]`."""
         self._tensor.set_lod(lod)
 
     def lod(self) -> list[list[int]]:
@@ -108,15 +111,19 @@ class AnalysisPredictor(Versioned):
         return True
 
     def get_input_names(self) -> list[str]:
+        """The names of the model's inputs, in order."""
         return list(self._feeds)
 
     def get_output_names(self) -> list[str]:
+        """The names of the model's outputs, in order."""
         return list(self._targets)
 
     def get_input_tensor(self, name: str) -> ZeroCopyTensor:
+        """The `ZeroCopyTensor` from which `zero_copy_run` reads this input."""
         return _handle(self._inputs, name, "input")
 
     def get_output_tensor(self, name: str) -> ZeroCopyTensor:
+        """The `ZeroCopyTensor` to which `zero_copy_run` writes this output."""
         return _handle(self._outputs, name, "output")
 
     def get_input_tensor_shape(self) -> dict[str, list[int]]:

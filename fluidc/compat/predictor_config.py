@@ -10,7 +10,15 @@ from fluidc.io.snapshots import read_folder
 
 
 class AnalysisConfig:
-    """Takes a model's folder, or its program file and its combined parameter file."""
+    """Says where a predictor's model is.
+
+    The methods for logging, passes, memory, MKL-DNN and threads have no effect; their getters say
+    what was asked.
+
+    Args:
+        model: A model's folder, its program file, or another config to copy.
+        params_file: With a program file, the combined file of the parameters.
+    """
 
     def __init__(
         self, model: "PathLike | AnalysisConfig" = "", params_file: PathLike | None = None

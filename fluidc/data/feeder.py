@@ -58,10 +58,22 @@ class Field:
 
 
 class DataFeeder:
-    """Turns samples into feeds. A sample has one entry for each variable or name in `feed_list`.
+    """Turns lists of samples into feeds for `Executor.run`.
 
     Entries are cast to the declared dtype, and reshaped if their rank differs from the declared
     one. For a variable with `lod_level=n`, an entry is n levels of nested sequences.
+
+    Args:
+        feed_list: The variables, or their names, in the order of a sample's entries.
+        place: `fluid.CPUPlace()`, None, or for `feed_parallel` a list of places.
+        program: Where names are looked up. By default the default main program.
+
+    Example:
+        >>> words = fluid.data("words", [-1, 1], "int64", lod_level=1)
+        >>> label = fluid.data("label", [-1, 1], "int64")
+        >>> feed = fluid.DataFeeder([words, label], None).feed([([4, 5, 6], 0), ([7], 1)])
+        >>> feed["words"].recursive_sequence_lengths(), feed["label"].shape()
+        ([[3, 1]], [2, 1])
     """
 
     def __init__(

@@ -125,6 +125,7 @@ class GeneratorLoader:
 
     @property
     def queue(self) -> LoaderQueue:
+        """An object with `capacity()`, and `size()`, which is always 0."""
         return LoaderQueue(self._capacity)
 
     @property
@@ -209,12 +210,22 @@ class DatasetLoader:
 
 
 class DataLoader:
-    """Yields a Dataset's batches, as a list with one for each place: feeds, or with `return_list`
-    lists of tensors. `from_generator` and `from_dataset` make the other kinds of loader.
+    """Yields a `Dataset`'s batches: in each step, a list with a feed for each place.
 
-    `collate_fn` turns a list of samples into one value for each variable; the default stacks them.
-    With `num_workers`, that many forked processes prepare the batches, which keep their order.
-    Each first calls `worker_init_fn` with its number, and has `timeout` seconds for a batch.
+    `from_generator` and `from_dataset` make the other kinds of loader.
+
+    Args:
+        dataset: An object with `__getitem__` and `__len__`.
+        feed_list: The variables, in the order of a sample's entries.
+        places: `fluid.CPUPlace()`, or a list of places. It must be given.
+        return_list: Give lists of tensors in place of feeds. Then `feed_list` is optional.
+        batch_sampler: What yields each batch's indices, in place of the next three.
+        batch_size, shuffle, drop_last: As for `BatchSampler`.
+        collate_fn: Turns a list of samples into a value for each variable. The default stacks them.
+        num_workers: How many forked processes prepare the batches, which keep their order.
+        timeout: The seconds that a worker has for a batch; 0 sets no limit.
+        worker_init_fn: What each worker first calls, with its number.
+        use_buffer_reader, use_shared_memory: Hints without effect.
     """
 
     def __init__(
@@ -289,9 +300,24 @@ class DataLoader:
     ) -> GeneratorLoader:
         """A loader for these variables, which one of its `set_*_generator` methods gives data.
 
-        An iterable loader yields a list of feeds, one for each place: dicts, or lists with
-        `return_list`. `drop_last` drops last batches that are too few for the places. Any other
-        loader feeds the default main program between `start()` and `reset()`.
+        `PyReader` describes those methods.
+
+        Args:
+            feed_list: The variables, in the order of a sample's entries.
+            iterable: Whether iterating yields, in each step, a list with a feed for each place.
+                Otherwise it feeds the default main program itself, from `start()` to `reset()`.
+            return_list: Give lists of tensors in place of feeds.
+            drop_last: Drop last batches that are too few for the places.
+            capacity, use_double_buffer, use_multiprocess: Hints without effect.
+
+        Example:
+            >>> x = fluid.data("x", [-1, 1])
+            >>> loader = fluid.io.DataLoader.from_generator([x])
+            >>> samples = [([1],), ([2],), ([3],), ([4],)]
+            >>> _ = loader.set_sample_generator(lambda: samples, 2, places=fluid.CPUPlace())
+            >>> total = x.sum()
+            >>> [fluid.Executor().run(feed=feed, fetch_list=[total])[0].item() for feed in loader]
+            [3.0, 7.0]
         """
         return GeneratorLoader(feed_list, iterable, return_list, drop_last, capacity)
 
@@ -305,7 +331,7 @@ class DataLoader:
 
 
 class PyReader(GeneratorLoader):
-    """A loader, with the older names of its methods."""
+    """The loader of `DataLoader.from_generator`, with older names for its methods too."""
 
     def __init__(
         self,

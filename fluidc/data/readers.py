@@ -61,7 +61,12 @@ def chunks(items: Iterable[Any], size: int, drop_last: bool = False) -> Iterator
 
 
 def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
-    """Lists of `batch_size` samples. The last may be shorter, unless `drop_last` is set."""
+    """A reader of lists of `batch_size` samples. The last may be shorter, unless `drop_last`.
+
+    Example:
+        >>> list(fluid.io.batch(lambda: range(5), 2)())
+        [[0, 1], [2, 3], [4]]
+    """
     size = check_count(batch_size, "batch_size")
     return lambda: chunks(reader(), size, drop_last)
 

@@ -86,9 +86,11 @@ class Operator(Versioned):
             self.name_scope = path
 
     def input(self, name: str) -> list[str]:
+        """The names of the variables in this input slot."""
         return list(self.inputs.get(name, ()))
 
     def output(self, name: str) -> list[str]:
+        """The names of the variables in this output slot."""
         return list(self.outputs.get(name, ()))
 
     @property
@@ -98,31 +100,39 @@ class Operator(Versioned):
 
     @property
     def input_names(self) -> list[str]:
+        """The input slots, such as `X` and `Y`."""
         return list(self.inputs)
 
     @property
     def output_names(self) -> list[str]:
+        """The output slots, such as `Out`."""
         return list(self.outputs)
 
     @property
     def input_arg_names(self) -> list[str]:
+        """The names of all variables that it reads."""
         return [name for names in self.inputs.values() for name in names]
 
     @property
     def output_arg_names(self) -> list[str]:
+        """The names of all variables that it writes."""
         return [name for names in self.outputs.values() for name in names]
 
     @property
     def attr_names(self) -> list[str]:
+        """The names of its attributes."""
         return list(self.attrs)
 
     def has_attr(self, name: str) -> bool:
+        """Whether it has this attribute."""
         return name in self.attrs
 
     def attr(self, name: str) -> Any:
+        """The value of this attribute."""
         return self.name_scope if name == "op_namescope" else self.attrs[name]
 
     def all_attrs(self) -> dict[str, Any]:
+        """A dict of its attributes."""
         return dict(self.attrs)
 
     def __repr__(self) -> str:
@@ -142,6 +152,7 @@ class Block(Versioned):
         self.ops: list[Operator] = []
 
     def has_var(self, name: str) -> bool:
+        """Whether this block itself declares `name`."""
         return name in self.vars
 
     def var(self, name: str) -> Variable:
@@ -182,6 +193,7 @@ class Block(Versioned):
         )
 
     def all_parameters(self) -> list[Parameter]:
+        """The parameters that this block declares."""
         return [v for v in self.vars.values() if isinstance(v, Parameter)]
 
     def create_var(
@@ -250,6 +262,7 @@ class Block(Versioned):
         return op
 
     def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
+        """The variables and the operators, one a line."""
         head = f"block {self.idx}" + (f" (in {self.parent_idx})" if self.idx else "")
         lines = [f"var {v.to_string(with_details=with_details)}" for v in self.vars.values()]
         return "\n  ".join([head + ":", *lines, *map(repr, self.ops)])
@@ -259,7 +272,18 @@ class Block(Versioned):
 
 
 class Program(Versioned):
-    """A computation: block 0, and the blocks that its loops and branches run."""
+    """A computation: block 0, and the blocks that its loops and branches run.
+
+    A model has two. Layers append their operators to the main program, and what initializes their
+    parameters to the startup program. `program_guard` chooses the pair, and `print` lists one.
+
+    Example:
+        >>> main, startup = fluid.Program(), fluid.Program()
+        >>> with fluid.program_guard(main, startup):
+        ...     out = layers.fc(fluid.data("x", [-1, 3]), 2, name="head")
+        >>> [(parameter.name, parameter.shape) for parameter in main.all_parameters()]
+        [('head.w_0', (3, 2)), ('head.b_0', (2,))]
+    """
 
     _STORED = ("blocks", "current_block_idx", "_seed", "is_startup", "_role", "_attached")
     _TRANSIENT = ("_caches",)
@@ -303,15 +327,19 @@ class Program(Versioned):
 
     @property
     def num_blocks(self) -> int:
+        """The number of blocks."""
         return len(self.blocks)
 
     def global_block(self) -> Block:
+        """Block 0, which declares the inputs and the parameters."""
         return self.blocks[0]
 
     def block(self, index: int) -> Block:
+        """The block with this index."""
         return self.blocks[index]
 
     def current_block(self) -> Block:
+        """The block that layers append to now."""
         return self.blocks[self.current_block_idx]
 
     def append_block(self, parent_idx: int) -> Block:
@@ -327,9 +355,11 @@ class Program(Versioned):
         return block
 
     def list_vars(self) -> Iterator[Variable]:
+        """The variables of all blocks."""
         return (variable for block in self.blocks for variable in list(block.vars.values()))
 
     def all_parameters(self) -> list[Parameter]:
+        """The parameters, frozen ones included."""
         return [parameter for block in self.blocks for parameter in block.all_parameters()]
 
     @contextlib.contextmanager
@@ -352,7 +382,12 @@ class Program(Versioned):
             self._role = previous
 
     def clone(self, for_test: bool = False) -> Program:
-        """An independent copy. `for_test` drops training and puts operators in inference mode."""
+        """An independent copy, which shares the parameters' values since it has their names.
+
+        Args:
+            for_test: Drop gradients and updates, and put operators such as `dropout` and
+                `batch_norm` in inference mode.
+        """
         twin = copy.copy(self)
         # As in Fluid, schedules count as training once the program has gradients.
         trains = any(op.role is Role.BACKWARD for block in self.blocks for op in block.ops)

@@ -19,7 +19,25 @@ _READ_BY_MINIMIZE = ("trainable", "stop_gradient", "optimize_attr", "regularizer
 
 
 class Variable(Versioned):
-    """A tensor, or a container of tensors, in a block. -1 in `shape` is an unknown size."""
+    """A tensor, or a container of tensors, in a program. It has a shape, but no value.
+
+    `fluid.data` and the layers make variables, and `Executor.run` computes them. Arithmetic,
+    comparisons, `@` and indexing append operators, as layers do.
+
+    Attributes:
+        name: What feeds, fetches and scopes call it.
+        shape: A tuple, with -1 for each size that is not known until a run.
+        dtype: A member of `fluid.core.VarDesc.VarType`.
+        lod_level: How many levels of sequences its rows form.
+        stop_gradient: Set it before `minimize`, and no gradient passes through the variable.
+        block: The `Block` that declares it.
+
+    Example:
+        >>> x = fluid.data("x", [-1, 3])
+        >>> y = (x[:, 1:] + 1).sum(1)
+        >>> run(y, x=np.float32([[1, 2, 3]])).tolist()
+        [7.0]
+    """
 
     _STORED: ClassVar[tuple[str, ...]] = (
         "block", "name", "shape", "dtype", "lod_level", "type", "_persistable", "stop_gradient",
@@ -116,6 +134,7 @@ class Variable(Versioned):
 
     @property
     def grad_name(self) -> str:
+        """The name of its gradient, such as `w@GRAD`."""
         return self.name + GRAD_SUFFIX
 
     def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
@@ -159,7 +178,13 @@ class Variable(Versioned):
 
 
 class Parameter(Variable):
-    """A persistable variable that optimizers update."""
+    """A persistable variable that optimizers update. Its value is in the scope, under its name.
+
+    Attributes:
+        trainable: Set it to False before `minimize` to freeze the parameter.
+        regularizer: Its own regularizer, or None.
+        optimize_attr: A dict whose `learning_rate` multiplies the optimizer's rate.
+    """
 
     _STORED = (
         *Variable._STORED,

@@ -79,10 +79,18 @@ def save_vars(
     predicate: Predicate | None = None,
     filename: str | None = None,
 ) -> bytes | None:
-    """Save `vars`, or else the program's variables that `predicate` accepts.
+    """Save variables' values from the global scope. All files change at once, or none does.
 
-    Each gets a file in `dirname`, unless `filename` names one for all. If both are None, the bytes
-    of that one file are returned.
+    Args:
+        executor: Not used.
+        dirname: The folder.
+        main_program: By default the default main program.
+        vars: The variables to save.
+        predicate: Without `vars`, a function that picks among the program's variables.
+        filename: One file for all. By default each variable has its own.
+
+    Returns:
+        None, or if `dirname` and `filename` are both None, the bytes of that one file.
     """
     program = plain_program(main_program)
     tensors = variables.current_values(_chosen(program, vars, predicate), global_scope())

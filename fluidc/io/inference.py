@@ -51,11 +51,34 @@ def save_inference_model(
     export_for_deployment: bool = True,
     program_only: bool = False,
 ) -> list[str]:
-    """Save what computes `target_vars` from the named feeds; return the names of its outputs.
+    """Save the part of a program that computes some outputs from some inputs, with its weights.
 
-    The program goes to `model_filename` (`__model__`), and the parameters to a file each, or to
-    `params_filename`. `program_only` omits them. Without `export_for_deployment` the whole
-    program is saved, as `__model__.main_program`.
+    The part is put in inference mode. The weights are those of the global scope.
+
+    Args:
+        dirname: The folder, which is made if need be.
+        feeded_var_names: The names of the inputs.
+        target_vars: The outputs.
+        executor: Not used.
+        main_program: By default the default main program.
+        model_filename: The program's file; by default `__model__`.
+        params_filename: One file for all parameters. By default each has its own.
+        export_for_deployment: False saves the whole program, as `__model__.main_program`.
+        program_only: Leave the parameters out.
+
+    Returns:
+        The names of the saved model's outputs.
+
+    Example:
+        >>> out = layers.fc(fluid.data("x", [-1, 3]), 2)
+        >>> exe = fluid.Executor()
+        >>> _ = exe.run(fluid.default_startup_program())
+        >>> _ = fluid.io.save_inference_model("model", ["x"], [out], exe)
+        >>> with fluid.scope_guard(fluid.Scope()):
+        ...     program, inputs, outputs = fluid.io.load_inference_model("model", exe)
+        ...     (result,) = exe.run(program, {"x": np.ones((5, 3), "float32")}, outputs)
+        >>> inputs, result.shape
+        (['x'], (5, 2))
     """
     files, outputs = model_files(
         feeded_var_names,
@@ -114,9 +137,18 @@ def load_inference_model(
     params_filename: Any = None,
     pserver_endpoints: None = None,
 ) -> list[Any]:
-    """Return `[program, feed names, target variables]`, with the parameters in the global scope.
+    """Load what `save_inference_model` saved, here or in Paddle.
 
-    If `dirname` is None, the two file names are the contents of the files, as bytes.
+    The parameters go into the global scope, so load each model under a `scope_guard` of its own.
+
+    Args:
+        dirname: The folder. If it is None, the two file names are the files' contents, as bytes.
+        executor: Not used.
+        model_filename, params_filename: As they were when the model was saved.
+        pserver_endpoints: Not supported.
+
+    Returns:
+        `[program, names of the inputs, output variables]`, to give to `Executor.run`.
     """
     if pserver_endpoints:
         raise UnsupportedError("parameter servers are not supported")

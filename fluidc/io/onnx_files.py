@@ -15,11 +15,16 @@ def export_onnx(
     params_filename: str | None = None,
     output_names: Sequence[str] | None = None,
 ) -> None:
-    """Write the inference model in `model_dir` as the ONNX file `path`.
+    """Write an inference model as an ONNX file. It needs the extra `onnx`.
 
-    Inputs keep their names, and so do outputs unless `output_names` has one for each. A tensor of
-    sequences (LoD), `[rows, ...]`, becomes `[batch, time, ...]`, and such an input `x` gains a
-    partner, `x_lengths`, of int64 `[batch]`.
+    Inputs keep their names. A tensor of sequences (LoD), `[rows, ...]`, becomes
+    `[batch, time, ...]`, and such an input `x` gains a partner, `x_lengths`, of int64 `[batch]`.
+
+    Args:
+        model_dir: A folder that `save_inference_model` wrote.
+        path: The file to write.
+        model_filename, params_filename: As for `load_inference_model`.
+        output_names: A name for each output. By default they keep theirs.
     """
     model = read_model(model_dir, model_filename, params_filename)
     data = onnx_bytes(model.program, model.feeds, model.targets, model.tensors, output_names)

@@ -37,10 +37,16 @@ def quantize_model(
     model_filename: str | None = None,
     params_filename: str | None = None,
 ) -> list[str]:
-    """Copy an inference model, with its large float32 weights in 8 bits; return their names.
+    """Copy an inference model, with its float32 weights of 1,024 elements or more in 8 bits.
 
-    `exclude` names the parameters or the layers, as in `fc_0.w_0` or `fc_0`, that stay as they are.
-    The two file names are those of `load_inference_model`, for both folders.
+    Args:
+        source_dir: A folder that `save_inference_model` wrote.
+        target_dir: Another folder, for the copy.
+        exclude: The parameters or the layers, as in `fc_0.w_0` or `fc_0`, that stay as they are.
+        model_filename, params_filename: As for `load_inference_model`, in both folders.
+
+    Returns:
+        The names of the weights that were quantized.
     """
     if os.path.realpath(source_dir) == os.path.realpath(target_dir):
         raise ValueError(f"the target must be another folder than the source, '{source_dir}'")

@@ -44,7 +44,16 @@ class WrappedProgram(abc.ABC):
 
 
 class Executor:
-    """Runs programs on the CPU. It has no state of its own, so threads can share one."""
+    """Runs programs on the CPU. It has no state of its own, so threads can share one.
+
+    Args:
+        place: `fluid.CPUPlace()`, which is also the default.
+
+    Example:
+        >>> doubled = 2 * fluid.data("x", [-1])
+        >>> fluid.Executor().run(feed={"x": np.float32([1, 2])}, fetch_list=[doubled])
+        [array([2., 4.], dtype=float32)]
+    """
 
     def __init__(self, place: CPUPlace | None = None) -> None:
         check_place(place)
@@ -66,12 +75,24 @@ class Executor:
         return_merged: bool = True,
         use_prune: bool = False,
     ) -> list[Any]:
-        """Run `program` once, and return the value of each variable or name in `fetch_list`.
+        """Run a program once. If it has an optimizer, that is a step of training.
 
-        `feed` maps names to arrays or LoDTensors. Results are arrays, or LoDTensors without
-        `return_numpy`, and no later run changes them. With `use_prune`, only optimizers and what
-        the fetches need run. If `fetch_list` holds results of `minimize`, only those optimizers
-        and what the fetches need run, with or without `use_prune`.
+        The first run with given feeds and fetches compiles the program; later ones reuse that.
+
+        Args:
+            program: A `Program` or a `CompiledProgram`. By default the default main program.
+            feed: A dict from the inputs' names to arrays or LoDTensors.
+            fetch_list: The variables, or names, to return. If it also holds results of `minimize`,
+                only those optimizers and what the fetches need run, whatever `use_prune` says.
+            scope: Where the parameters are. By default `global_scope()`.
+            return_numpy: False gives LoDTensors, which a result that has a LoD needs.
+            return_merged: For a data-parallel `CompiledProgram`, whether the places' values are
+                joined along the first axis.
+            use_prune: Run only the optimizers and what the fetches need.
+            feed_var_name, fetch_var_name, use_program_cache: Hints without effect.
+
+        Returns:
+            A list with a value for each fetch. No later run changes them.
         """
         if program is None:
             program = default_main_program()

@@ -18,7 +18,18 @@ class ScopeVariable:
 
 
 class Scope(Versioned):
-    """Named tensors. A scope made by `new_scope` also sees its parent's."""
+    """Named tensors that last from run to run: parameters, and the state of optimizers.
+
+    A program only declares these, so programs that use the same names share their values.
+
+    Example:
+        >>> _ = layers.fc(fluid.data("x", [-1, 2]), 1, param_attr="w")
+        >>> _ = fluid.Executor().run(fluid.default_startup_program())
+        >>> weight = fluid.global_scope().find_var("w").get_tensor()
+        >>> weight.set(np.float32([[3], [4]]))
+        >>> np.array(weight).tolist()
+        [[3.0], [4.0]]
+    """
 
     _STORED = ("tensors", "parent", "random_step", "_depth")
 
@@ -63,16 +74,21 @@ class Scope(Versioned):
         return ScopeVariable(self._create(name))
 
     def find_var(self, name: str) -> ScopeVariable | None:
-        """The variable `name` of this scope or of a parent; None if there is none."""
+        """The variable `name` of this scope or of a parent; None if there is none.
+
+        Its `get_tensor()` is the LoDTensor that holds the value.
+        """
         tensor = self.find_tensor(name)
         return None if tensor is None else ScopeVariable(tensor)
 
     def new_scope(self) -> "Scope":
+        """A child, which sees the variables of this scope as well as its own."""
         child = Scope()
         child.parent, child._depth = self, self._depth + 1
         return child
 
     def local_var_names(self) -> list[str]:
+        """The names of this scope's own variables."""
         return list(self.tensors)
 
 

@@ -13,7 +13,13 @@ from fluidc.runtime.places import CPUPlace, check_place
 
 
 class LoDTensor:
-    """An array whose rows may be grouped into sequences, and those into longer ones."""
+    """An array whose rows may be grouped into sequences, and those into longer ones.
+
+    `numpy.array(tensor)` gives the rows. `create_lod_tensor` makes one in a single call.
+
+    Args:
+        recursive_sequence_lengths: A list of lengths for each level, outermost first.
+    """
 
     __slots__ = ("_in_scope", "array", "offsets")
 
@@ -73,6 +79,7 @@ class LoDTensor:
         return np.asarray(self.array, dtype)
 
     def shape(self) -> list[int]:
+        """The shape of the array; `[0]` if there is none yet."""
         return [0] if self.array is None else list(self.array.shape)
 
     def lod(self) -> list[list[int]]:
@@ -90,6 +97,7 @@ class LoDTensor:
     def set_recursive_sequence_lengths(
         self, recursive_sequence_lengths: Sequence[Sequence[int]]
     ) -> None:
+        """Set the LoD from a list of lengths for each level, outermost first."""
         levels = _levels(recursive_sequence_lengths, "sequence lengths", "[[2, 3]]")
         if any(len(lengths) and lengths.min() < 0 for lengths in levels):
             raise ValueError(f"sequence lengths cannot be negative: {recursive_sequence_lengths}")
@@ -117,10 +125,19 @@ class LoDTensorArray(list[LoDTensor]):
 def create_lod_tensor(
     data: Any, recursive_seq_lens: Sequence[Sequence[int]], place: CPUPlace | None
 ) -> LoDTensor:
-    """A tensor of the rows in `data`, split into sequences of the given lengths.
+    """A batch of sequences, to feed to an input that has a `lod_level`.
 
-    `data` is an array `[rows, ...]`, a LoDTensor, or a list of sequences, which gains a last
-    axis of size 1. `recursive_seq_lens` has one list of lengths per level, outermost first.
+    Args:
+        data: An array `[rows, ...]`, a LoDTensor, or a list of sequences, which gains a last axis
+            of size 1. It is copied.
+        recursive_seq_lens: A list of lengths for each level, outermost first. The innermost
+            lengths add up to the number of rows.
+        place: `fluid.CPUPlace()` or None.
+
+    Example:
+        >>> words = fluid.create_lod_tensor([[7, 8], [9]], [[2, 1]], None)
+        >>> np.array(words).tolist(), words.lod()
+        ([[7], [8], [9]], [[0, 2, 3]])
     """
     tensor = LoDTensor(recursive_seq_lens)
     if isinstance(data, list):

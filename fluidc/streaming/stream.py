@@ -41,9 +41,20 @@ class Stream:
     """Runs a model on frames as they arrive, and carries its states from call to call.
 
     In a program over whole sequences, the states of recurrences and causal convolutions are found.
-    For a program of one step, `states` maps each state's feed to the variable of its next value.
-    The weights are those of `scope`, by default the global one. One thread at a time may use a
-    Stream; `clone` makes one for another.
+    One thread at a time may use a Stream; `clone` makes one for another.
+
+    Args:
+        program: The model. It runs in inference mode.
+        fetch_list: The variables, or names, that each step returns.
+        states: For a program of one step, a dict from each state's feed to its next value.
+        scope: Where the weights are. By default the global scope.
+
+    Example:
+        >>> x, total = fluid.data("x", [-1, 1]), fluid.data("total", [-1, 1])
+        >>> new = total + x
+        >>> stream = fluid.Stream(fluid.default_main_program(), [new], states={total: new})
+        >>> [stream.step({"x": np.float32([[n]])})[0].item() for n in (1, 2, 3)]
+        [1.0, 3.0, 6.0]
     """
 
     # Where a stream is in both, the batch has its newer state. None is the state at the start.
@@ -79,7 +90,10 @@ class Stream:
     ) -> Stream:
         """A Stream of a saved inference model, with weights of its own.
 
-        A next state in `states` is a target's name or position. The other targets are fetched.
+        Args:
+            dirname, model_filename, params_filename: As for `io.load_inference_model`.
+            states: For a model of one step, a dict from each state's feed to the name or the
+                position of the output that is its next value. The other outputs are fetched.
         """
         program, _, targets, tensors = read_model(dirname, model_filename, params_filename)
         scope = Scope()
@@ -94,11 +108,16 @@ class Stream:
         return cls(program, [name for name in targets if name not in pairs.values()], pairs, scope)
 
     def step(self, feed: Mapping[str, Any], keys: Iterable[Hashable] | None = None) -> list[Any]:
-        """The fetches for the next frame, or chunk of frames, of some streams.
+        """Advance some streams by a frame, or a chunk. If it raises, no state has changed.
 
-        Row i of the batch belongs to the stream `keys[i]`, and a new key opens a stream. Without
-        `keys`, the rows are the streams 0, 1... and no others may be open. If it raises, no state
-        has changed.
+        Args:
+            feed: For each input, a frame `[batch, ...]`, or a chunk: `[batch, time, ...]`, or a
+                LoDTensor if the input has a LoD.
+            keys: Row i of the batch belongs to the stream `keys[i]`, and a new key opens a stream.
+                Without keys, the rows are the streams 0, 1... and no others may be open.
+
+        Returns:
+            A list with a value for each fetch. Those of a frame have no time axis.
         """
         model, batch = self._model, self._batch
         if (type(feed) is not dict and not isinstance(feed, Mapping)) or feed.keys() != model.feeds:

@@ -43,12 +43,21 @@ def scan(
     batch_first: bool = False,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `cell(inputs[t], state)` for each step; returns all outputs and the last state.
+    """Run a cell written in PyTorch over time, as `output, state = cell(inputs[t], state)`.
 
-    Inputs and outputs are `[time, batch, ...]`, or `[batch, time, ...]` with `batch_first`; states
-    are `[batch, ...]`. All may be tuples of tensors. The cell returns `(output, new_state)`, or
-    just the new state, whose first tensor is then the output. Past its length, a sequence keeps
-    its state and outputs zeros.
+    Inputs, outputs and states may each be a tuple of tensors.
+
+    Args:
+        cell: Returns `(output, new_state)`, or just the new state, whose first tensor is then the
+            output.
+        inputs: `[time, batch, ...]`.
+        state: The first state, `[batch, ...]`.
+        lengths: Each sequence's length. Past it, a sequence keeps its state and outputs zeros.
+        batch_first: Inputs and outputs are `[batch, time, ...]`.
+        reverse: Run from the last step to the first.
+
+    Returns:
+        All outputs, `[time, batch, ...]`, and the last state.
     """
     if not isinstance(cell, nn.Module):
         raise TypeError(f"cell must be a torch.nn.Module, but is a {type(cell).__name__}")

@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and its list of the API is true."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -12,17 +13,27 @@ import fluidc as fluid
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def scripts(page):
+    """Each block of Python stands alone, but the tutorial's are one script."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+    return ["\n".join(blocks)] if page.name == "tutorial.md" else blocks
+
+
 EXAMPLES = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
-    )
+    f"{page.name}-{number}": code for page in PAGES for number, code in enumerate(scripts(page))
 }
 # Rows of the form | `fluid.layers` | `fc`, `rnn` |
 API_ROWS = re.findall(
-    r"^\| `fluid\.?([\w.]*)`[^|]*\| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M
+    r"^\| `fluidc?\.?([\w.]*)`[^|]*\| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M
 )
+
+
+def module_of(namespace):
+    if namespace in ("torch", "trained"):
+        return importlib.import_module(f"fluidc.{namespace}")
+    return attrgetter(namespace)(fluid) if namespace else fluid
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -44,7 +55,9 @@ def test_links_lead_to_files(page):
 
 @pytest.mark.parametrize("namespace", sorted({namespace for namespace, _ in API_ROWS}))
 def test_api_table_lists_exactly_the_public_names(namespace):
-    module = attrgetter(namespace)(fluid) if namespace else fluid
+    if namespace == "torch":
+        pytest.importorskip("torch")
+    module = module_of(namespace)
     cells = (cell for own, cell in API_ROWS if own == namespace)
     listed = {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}
     defined = {name for name, value in vars(module).items() if name[0] != "_" and callable(value)}

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import numpy as np
 import pytest
-from test_docs import API_ROWS
+from test_docs import API_ROWS, module_of
 
 import fluidc as fluid
 
@@ -24,16 +24,12 @@ COMMONEST = """
 
 def public_names():
     """Each public function and class, under the first of its names."""
-    paths = [
-        f"{namespace}.{name}".lstrip(".")
-        for namespace, cell in API_ROWS
-        for name in re.findall(r"`(\w+)`", cell)
-    ]
-    for extra in ["trained", *["torch"] * bool(importlib.util.find_spec("torch"))]:
-        paths += [f"{extra}.{name}" for name in importlib.import_module(f"fluidc.{extra}").__all__]
     first = {}
-    for path in paths:
-        first.setdefault(attrgetter(path)(fluid), path)
+    for namespace, cell in API_ROWS:
+        if namespace != "torch" or importlib.util.find_spec("torch"):
+            for name in re.findall(r"`(\w+)`", cell):
+                value = getattr(module_of(namespace), name)
+                first.setdefault(value, f"{namespace}.{name}".lstrip("."))
     return {path: value for value, path in first.items()}
 
 

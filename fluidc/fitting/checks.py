@@ -4,6 +4,8 @@ import numbers
 import re
 from typing import Any
 
+import numpy as np
+
 
 def check_count(value: Any, name: str) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
@@ -18,10 +20,15 @@ def check_reader(reader: Any, name: str) -> None:
         )
 
 
+def check_flag(value: Any, name: str) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, but is {value!r}")
+
+
 def check_score_name(name: Any) -> None:
     """Names head the columns of a CSV file, where a spreadsheet would run `=...` as a formula."""
-    if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w ./@-]*", name):
+    if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w ./@%()-]*", name):
         raise ValueError(
-            f"a score's name must be a letter and then letters, digits, spaces or _./@-, "
+            f"a score's name must be a letter and then letters, digits, spaces or _./@%()-, "
             f"but is {name!r}"
         )

@@ -2,8 +2,9 @@
 
 import csv
 import io
+import math
 import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, get_origin
 
@@ -29,12 +30,24 @@ class Record:
     settings: dict[str, Any]
     # A combined file does not name its tensors.
     variables: list[str]
+    # The rate that the optimizer was given, or 0 for a schedule.
+    learning_rate: float
+    # How many epochs the Trainer had behind it when this run began.
+    earlier_epochs: int
     # The scores of each finished epoch, and the loss of each step since.
     history: list[dict[str, float]] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+    # How many samples those steps had.
+    samples: int = 0
+    # Of the batches of the first step of the latest epoch that has begun.
+    checksum: int = 0
     steps_in_last_epoch: int = 0
     # From 1; 0 while there is none.
     best_epoch: int = 0
+
+    @property
+    def epochs_begun(self) -> int:
+        return len(self.history) + bool(self.losses)
 
 
 class Saved(NamedTuple):
@@ -63,6 +76,8 @@ def holds_a_run(folder: Path) -> bool:
 
 def read_run(folder: Path, program: Program) -> Saved:
     def read(files: Snapshot) -> Saved:
+        if not files.has(RECORD):
+            raise FileNotFoundError(f"'{folder}' holds no run of a Trainer: it has no {RECORD}")
         with files.open(RECORD) as file:
             record = _parse_record(file.read())
         if unshared := sorted(set(record.variables) ^ set(variable_names(program))):
@@ -87,8 +102,12 @@ def _parse_record(data: bytes) -> Record:
         if not isinstance(entries.get(entry.name), kind):
             raise ValueError(f"it is damaged: '{entry.name}' is not a {kind.__name__}")
     record = Record(**{entry.name: entries[entry.name] for entry in fields(Record)})
-    is_table = all(isinstance(row, dict) for row in record.history)
-    if not is_table or not 0 <= record.best_epoch <= len(record.history):
+    try:
+        record.history = [{name: float(row[name]) for name in row} for row in record.history]
+        record.losses = list(map(float, record.losses))
+    except (TypeError, ValueError, IndexError):
+        raise ValueError("it is damaged: a score or a loss is not a number") from None
+    if not 0 <= record.best_epoch <= len(record.history):
         raise ValueError("it is damaged: 'history' and 'best_epoch' do not fit")
     return record
 
@@ -100,7 +119,12 @@ def write_run(folder: Path, program: Program, record: Record, new_best: Checkpoi
             files |= training_files(program, BEST)
     log = _as_csv(record.history).encode()
     files[LOG] = lambda file: file.write(log)
-    files[RECORD] = json_writer(FORMAT, VERSION, asdict(record))
+    # JSON has no numbers that are not finite.
+    history = [
+        {name: score if math.isfinite(score) else str(score) for name, score in row.items()}
+        for row in record.history
+    ]
+    files[RECORD] = json_writer(FORMAT, VERSION, vars(record) | {"history": history})
     write_files(folder, files)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import itertools
+import os
 import signal
 import threading
 import time
@@ -47,11 +48,15 @@ class Loop(ABC):
     def report_epoch(self) -> None:
         """Show the epoch that has just been saved."""
 
+    def remaining_steps(self) -> Iterable[Any]:
+        """The data of the steps of the current epoch that have not been taken."""
+        return itertools.islice(self.plan_epoch(), self.steps_taken(), None)
+
     def run(self, is_stopped: Callable[[], bool], seconds_between_saves: float) -> None:
         """Train to the end, or until any rank is stopped. Either way, all is saved."""
         while not self.is_finished():
             saved_at = time.monotonic()
-            for data in itertools.islice(self.plan_epoch(), self.steps_taken(), None):
+            for data in self.remaining_steps():
                 is_due = time.monotonic() - saved_at > seconds_between_saves
                 if distributed.any_rank(is_due or is_stopped()):
                     must_stop = distributed.any_rank(is_stopped())
@@ -82,8 +87,13 @@ def on_primary(action: Callable[[], Result]) -> Result:
 def deferred_signals(second_ctrl_c_raises: bool = False) -> Iterator[list[int]]:
     """Collect Ctrl-C and requests to terminate, so that the step under way can finish."""
     received: list[int] = []
+    owner = os.getpid()
 
     def collect(number: int, _: object) -> None:
+        if number == signal.SIGTERM and os.getpid() != owner:
+            # A forked worker inherits this handler, and its pool waits for it to end.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         if second_ctrl_c_raises and number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
@@ -102,6 +112,8 @@ def deferred_signals(second_ctrl_c_raises: bool = False) -> Iterator[list[int]]:
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Create the folder, and keep other training runs out of it."""
+    if folder.is_file():
+        raise NotADirectoryError(f"cannot train in '{folder}': it is a file, not a folder")
     make_folders(folder, [])
     # The folder itself is not locked, since the job may run under `flock DIR`.
     with (folder / ".lock").open("ab") as lock:

@@ -1,12 +1,16 @@
 """Copies of a model's variables, in memory."""
 
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+
 import numpy as np
 
 from fluidc.graph.program import Program
 from fluidc.io.checkpoints import Checkpoint
-from fluidc.io.variables import Tensors, current_values, get_program_persistable_vars
+from fluidc.io.variables import Tensors, assign, current_values, get_program_persistable_vars
 from fluidc.ops.values import Item
 from fluidc.runtime.scope import Scope, global_scope, scope_guard
+from fluidc.runtime.tensor import LoDTensor
 
 
 def copy_of_state(program: Program) -> Checkpoint:
@@ -16,16 +20,47 @@ def copy_of_state(program: Program) -> Checkpoint:
 
 def copy_of_scope() -> Checkpoint:
     """All arrays of the global scope as they are now."""
-    tensors = global_scope().tensors.items()
-    return _copied(
-        {name: Item(t.array, t.offsets) for name, t in tensors if isinstance(t.array, np.ndarray)}
-    )
+    return _copied(_arrays(global_scope().tensors))
+
+
+def _arrays(tensors: Mapping[str, LoDTensor]) -> Tensors:
+    items = tensors.items()
+    return {name: Item(t.array, t.offsets) for name, t in items if isinstance(t.array, np.ndarray)}
 
 
 def _copied(values: Tensors) -> Checkpoint:
     # Optimizers update in place.
     tensors = {name: Item(array.copy(), lod) for name, (array, lod) in values.items()}
     return Checkpoint(tensors, global_scope().random_step, None)
+
+
+def assigned_variables(program: Program) -> list[str]:
+    """The names of the persistable variables that a run of `program` may change."""
+    written = {name for block in program.blocks for op in block.ops for name in op.output_arg_names}
+    return sorted(written & {variable.name for variable in get_program_persistable_vars(program)})
+
+
+@contextlib.contextmanager
+def preserved(names: Iterable[str]) -> Iterator[None]:
+    """Afterwards, these variables of the global scope have the values that they have now."""
+    scope = global_scope()
+    tensors = {name: tensor for name in names if (tensor := scope.find_tensor(name)) is not None}
+    before = _copied(_arrays(tensors)).tensors
+    try:
+        yield
+    finally:
+        assign(before, scope)
+
+
+@contextlib.contextmanager
+def own_random_stream() -> Iterator[None]:
+    """What programs draw inside does not change what they draw afterwards."""
+    scope = global_scope()
+    step = scope.random_step
+    try:
+        yield
+    finally:
+        scope.random_step = step
 
 
 def scope_with(state: Checkpoint) -> Scope:

@@ -8,12 +8,25 @@ from fluidc.runtime.executor import plain_program
 
 
 def summary(program: Any = None) -> str:
-    """A table of the parameters of `program`, or of the default one, with their counts."""
+    """Describe a model's parameters, for printing.
+
+    Args:
+        program: The model; by default the default program.
+
+    Returns:
+        A table of names, shapes and counts, and a line of totals. Once the program has an
+        optimizer, every parameter that it does not update is marked as frozen.
+    """
+    program = plain_program(program)
+    updates = (op for block in program.blocks for op in block.ops if op.is_update)
+    updated = {name for op in updates for name in op.input("Param")}
     rows = [("Parameter", "Shape", "Count", "")]
     total = trainable = size = 0
-    for parameter in plain_program(program).all_parameters():
+    for parameter in program.all_parameters():
         count = math.prod(parameter.shape)
         is_frozen = not parameter.trainable or parameter.stop_gradient
+        if updated:
+            is_frozen = parameter.name not in updated
         total += count
         trainable += 0 if is_frozen else count
         size += count * NUMPY_DTYPES[parameter.dtype].itemsize

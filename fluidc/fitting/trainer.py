@@ -2,32 +2,40 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+import numpy as np
 
 from fluidc import distributed
 from fluidc.data.readers import Reader
-from fluidc.fitting.checks import check_count, check_reader, check_score_name
+from fluidc.fitting.checks import check_count, check_flag, check_reader, check_score_name
 from fluidc.fitting.folder import read_run
 from fluidc.fitting.loop import on_primary
 from fluidc.fitting.run import Run
 from fluidc.fitting.steps import Steps
-from fluidc.graph.defaults import default_main_program, default_startup_program
+from fluidc.graph.defaults import default_main_program
 from fluidc.graph.program import Program
 from fluidc.graph.variable import Variable
 from fluidc.io.folders import PathLike
 from fluidc.layers.builder import check_variable
-from fluidc.runtime.executor import Executor
+
+_LOSSES = ("train_loss", "valid_loss")
 
 
 class Trainer:
     """Trains the default program to minimize `loss`, in the global scope.
 
-    Making one adds `optimizer` to the program and runs the startup program, so load any pretrained
-    weights afterwards. A sample has an entry for each variable of `feed_list`, as in `DataFeeder`.
+    Making one adds the optimizer to the program and runs the startup program, so load any
+    pretrained weights afterwards.
 
-    `loss` and each variable in `metrics` is a `[1]` mean over a batch. Batches count by their
-    number of samples, or by the `[1]` variable `weight`, such as a number of tokens. One update is
-    made from every `accumulate` batches.
+    Args:
+        loss: A `[1]` variable, usually a mean over the batch.
+        optimizer: An optimizer whose `minimize` has not been called.
+        feed_list: The input variables, or their names. A sample has an entry for each.
+        metrics: `[1]` variables to report on validation data, by name.
+        weight: A `[1]` variable that counts what the loss is the mean of, such as tokens. It is
+            needed only where the program does not show that by its sums and means.
+        accumulate: How many batches make one update, which equals that of one large batch.
     """
 
     def __init__(
@@ -45,6 +53,10 @@ class Trainer:
             raise TypeError(f"metrics must be a dict, but is a {type(metrics).__name__}")
         if "loss" in metrics:
             raise ValueError("metrics cannot have the name 'loss', which is the loss's own")
+        if not isinstance(feed_list, list | tuple):
+            raise TypeError(
+                f"feed_list must be a list of variables, but is a {type(feed_list).__name__}"
+            )
         self._scores = {"loss": loss, **metrics}
         for name, variable in self._scores.items():
             check_score_name(name)
@@ -54,8 +66,13 @@ class Trainer:
         if any(op.is_update for block in loss.block.program.blocks for op in block.ops):
             raise ValueError("the program already has an optimizer; Trainer calls minimize itself")
         self._accumulate = int(accumulate)
-        self._steps = Steps(loss, optimizer, feed_list, weight, accumulate > 1)
-        Executor().run(default_startup_program())
+        self._steps = Steps(self._scores, optimizer, feed_list, weight, accumulate > 1)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "a Trainer cannot be pickled or copied, since the weights are in the scope. Give fit a "
+            "folder, or save trainer.test_program with fluid.io.save_inference_model"
+        )
 
     @property
     def test_program(self) -> Program:
@@ -70,26 +87,42 @@ class Trainer:
         valid: Reader | None = None,
         score: Callable[[], Mapping[str, float]] | None = None,
         monitor: str | None = None,
-        maximize: bool = False,
+        maximize: bool | None = None,
         patience: int | None = None,
         folder: PathLike | None = None,
         resume: bool = False,
         tensorboard: bool = False,
         verbose: bool = True,
     ) -> list[dict[str, float]]:
-        """Train for up to `epochs` passes over the batches of `train`; return each one's scores.
+        """Train, and leave the model at its best epoch, or without a `monitor` at the last.
 
-        They are `train_loss`, `valid_loss` and `valid_<metric>` on the batches of `valid`, and what
-        `score()` returns. The epoch with the lowest `monitor`, or with `maximize` the highest, is
-        the best, and the model is left at it. By default that is `valid_loss`, if there is one.
-        Training stops after `patience` epochs without a new best.
+        Ctrl-C finishes the step, saves, and raises `KeyboardInterrupt`.
 
-        `folder` gets the last and the best checkpoint, a CSV log, and with `tensorboard` its
-        events. `resume` continues the run in it, if there is one. Ctrl-C finishes the step, saves,
-        and raises KeyboardInterrupt.
+        Args:
+            train: A reader: a function that returns one pass of batches, each a list of samples.
+            epochs: The most passes over `train`, those of a resumed run included.
+            valid: A reader to evaluate on after each epoch.
+            score: A function without arguments that returns more scores after each epoch, by name.
+            monitor: The score that picks the best epoch. With `valid`, the default is `valid_loss`.
+            maximize: Whether a higher `monitor` is better. Any but the two losses needs it.
+            patience: Stop after this many epochs without a new best.
+            folder: Where the last and the best checkpoint and a CSV log go.
+            resume: Continue the run in `folder`, if there is one.
+            tensorboard: Also write TensorBoard's events to `folder`.
+            verbose: Show a progress bar, and a line for each epoch.
+
+        Returns:
+            For each epoch, a dict of `train_loss`, `valid_loss`, `valid_<metric>` for each metric,
+            and what `score` gave.
+
+        Raises:
+            FileExistsError: `folder` holds a run, and `resume` is not set.
+            FloatingPointError: The loss or a parameter is not finite. That state is not saved.
         """
         check_reader(train, "train")
         check_count(epochs, "epochs")
+        check_flag(resume, "resume")
+        check_flag(tensorboard, "tensorboard")
         known = ["train_loss"]
         if valid is not None:
             check_reader(valid, "valid")
@@ -99,7 +132,13 @@ class Trainer:
             raise TypeError(f"score must be a function, but is a {type(score).__name__}")
         if score is None and monitor not in (None, *known):
             raise ValueError(f"monitor must be one of {known}, but is {monitor!r}")
-        if maximize and monitor in ("train_loss", "valid_loss"):
+        if maximize is not None:
+            check_flag(maximize, "maximize")
+        elif monitor not in (None, *_LOSSES):
+            raise ValueError(
+                f"monitor={monitor!r} needs maximize=True if higher is better, or maximize=False"
+            )
+        if maximize and monitor in _LOSSES:
             raise ValueError(f"maximize would keep the worst {monitor}; give another monitor")
         if patience is not None:
             check_count(patience, "patience")
@@ -132,19 +171,31 @@ class Trainer:
         ).fit()
 
     def evaluate(self, reader: Reader) -> dict[str, float]:
-        """`loss` and each metric over the reader's batches, in inference mode."""
+        """Score the model in inference mode, as if all batches were one. Nothing is changed.
+
+        Args:
+            reader: A function that returns one pass of batches.
+
+        Returns:
+            A dict of `loss` and each metric.
+        """
         check_reader(reader, "reader")
-        return self._steps.means(reader(), self._scores)
+        return self._steps.evaluate(reader)
 
     def load(self, folder: PathLike, checkpoint: str = "best") -> None:
-        """Set the model to the `"best"` or the `"last"` checkpoint that `fit` saved in `folder`."""
+        """Load the weights and the optimizer's state of a run. The learning rate stays as it is.
+
+        Args:
+            folder: Where `fit` saved a run of the same model and kind of optimizer.
+            checkpoint: `"best"` or `"last"`.
+        """
         if checkpoint not in ("best", "last"):
             raise ValueError(f"checkpoint must be 'best' or 'last', but is {checkpoint!r}")
         saved = on_primary(lambda: read_run(Path(folder), self._steps.program))
         state = saved.best if checkpoint == "best" else saved.last
         if state is None:
             raise ValueError(f"'{folder}' has no best epoch, since none was scored; load 'last'")
-        state.restore()
+        self._steps.without_rate(state).restore()
 
 
 def _check_one_number(variable: Variable, name: str) -> None:
@@ -157,7 +208,7 @@ def _check_one_number(variable: Variable, name: str) -> None:
     if variable.shape != (1,):
         raise ValueError(
             f"{name} must have shape [1], but '{variable.name}' has {list(variable.shape)}; "
-            "reduce it with .mean() or .sum()"
+            "reduce it with .mean()"
         )
 
 
@@ -168,4 +219,11 @@ def _checked_scores(scores: Any, taken: list[str]) -> dict[str, float]:
         check_score_name(name)
         if name in taken:
             raise ValueError(f"score returned '{name}', a name that the Trainer itself uses")
-    return {name: float(value) for name, value in scores.items()}
+    return {name: _one_number(value, name) for name, value in scores.items()}
+
+
+def _one_number(value: Any, name: str) -> float:
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise TypeError(f"score must give one number for '{name}', but gave {value!r}")
+    return float(array.item())

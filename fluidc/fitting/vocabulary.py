@@ -9,30 +9,51 @@ import numpy as np
 
 from fluidc.fitting.checks import check_count
 from fluidc.fitting.stored import json_writer, parse_json
+from fluidc.graph.pickling import State, Versioned
 from fluidc.io.folders import PathLike, write_files
 from fluidc.io.snapshots import Snapshot, read_folder
-from fluidc.ops.values import Array
+from fluidc.ops.values import Array, describe
 
 FORMAT, VERSION = "fluidc vocabulary", 1
 
 
-class Vocabulary:
-    """Distinct strings, numbered from 0 in the given order.
+class Vocabulary(Versioned):
+    """Distinct strings, numbered from 0. It supports `len` and `in`.
 
-    Any other string is encoded as the token `unknown`, or refused if that is None.
+    Args:
+        tokens: The strings, in the order of their numbers.
+        unknown: The one of them that stands for any other string. Without it, those are refused.
+
+    Example:
+        >>> vocabulary = fluid.Vocabulary.build([["to", "be", "or", "not", "to", "be"]])
+        >>> vocabulary.encode(["to", "sleep"])
+        array([2, 0])
+        >>> vocabulary.decode([2, 0])
+        ['to', '<unk>']
     """
 
+    _STORED = ("_tokens", "_unknown")
+    _TRANSIENT = ("_ids",)
+
     def __init__(self, tokens: Iterable[str], unknown: str | None = None) -> None:
+        _check_ordered(tokens, "tokens")
         self._ids: dict[str, int] = {}
         for token in tokens:
             if not isinstance(token, str):
                 raise TypeError(f"tokens must be strings, but one is {token!r}")
             if token in self._ids:
                 raise ValueError(f"tokens must be distinct, but {token!r} comes twice")
-            self._ids[token] = len(self._ids)
+            self._ids[str(token)] = len(self._ids)
         if unknown is not None and unknown not in self._ids:
             raise ValueError(f"unknown must be one of the tokens, but is {unknown!r}")
         self._tokens, self._unknown = tuple(self._ids), unknown
+
+    def __setstate__(self, state: State | dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._ids = {token: number for number, token in enumerate(self._tokens)}
+
+    def __copy__(self) -> Self:
+        return type(self)(self._tokens, self._unknown)
 
     @classmethod
     def build(
@@ -44,10 +65,19 @@ class Vocabulary:
         reserved: Iterable[str] = (),
         unknown: str | None = "<unk>",
     ) -> Self:
-        """Number `reserved`, `unknown`, and then the tokens of `sequences`, commonest first.
+        """Make a vocabulary from a corpus.
 
-        Ties go in alphabetical order. A sequence that is a string gives its characters.
+        Args:
+            sequences: Lists of tokens. A string among them gives its characters.
+            min_count: Leave out tokens that come fewer times.
+            max_size: The most tokens, `reserved` and `unknown` included.
+            reserved: Tokens that get the first numbers, such as one for padding.
+            unknown: The token that stands for any that is left out, or None.
+
+        Returns:
+            `reserved`, `unknown`, and then the other tokens, commonest first and ties in order.
         """
+        _check_ordered(reserved, "reserved")
         check_count(min_count, "min_count")
         if isinstance(reserved, str):
             raise TypeError(f"reserved must be a list of tokens, but is the string {reserved!r}")
@@ -63,6 +93,7 @@ class Vocabulary:
 
     @property
     def tokens(self) -> tuple[str, ...]:
+        """The strings, in the order of their numbers."""
         return self._tokens
 
     def __len__(self) -> int:
@@ -72,7 +103,14 @@ class Vocabulary:
         return token in self._ids
 
     def encode(self, tokens: Iterable[str]) -> Array:
-        """The tokens' numbers, as an int64 vector."""
+        """Turn tokens into numbers.
+
+        Args:
+            tokens: A list of strings. One string gives its characters.
+
+        Returns:
+            An int64 vector.
+        """
         return np.fromiter(map(self._id_of, tokens), np.int64)
 
     def _id_of(self, token: str) -> int:
@@ -85,27 +123,58 @@ class Vocabulary:
         return self._ids[self._unknown]
 
     def decode(self, ids: Iterable[int]) -> list[str]:
-        """The tokens that have these numbers."""
-        numbers = list(ids)
+        """Turn numbers into tokens.
+
+        Args:
+            ids: Integers, as a list, a vector or a column of shape `[N, 1]`.
+
+        Returns:
+            A list of strings.
+        """
+        array = np.asarray(ids if hasattr(ids, "__array__") else list(ids))
+        is_flat = array.ndim > 0 and array.shape[1:] in ((), (1,))
+        if not is_flat or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError(f"ids must be one sequence of integers, but are {describe(array)}")
+        numbers = array.ravel().tolist()
         if outside := [number for number in numbers if not 0 <= number < len(self)]:
             raise ValueError(f"ids must be from 0 to {len(self) - 1}, but one is {outside[0]}")
         return [self._tokens[number] for number in numbers]
 
     def save(self, path: PathLike) -> None:
-        """Write one JSON file."""
+        """Write one JSON file.
+
+        Args:
+            path: The file. Missing folders are made.
+        """
         writer = json_writer(FORMAT, VERSION, {"unknown": self._unknown, "tokens": self._tokens})
         write_files(Path(path).parent, {Path(path).name: writer})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """Read what `save` wrote."""
+        """Read what `save` wrote.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The vocabulary.
+        """
 
         def read(files: Snapshot) -> Any:
             with files.open(Path(path).name) as file:
                 entries = parse_json(file.read(), FORMAT, VERSION)
+                if not isinstance(entries.get("tokens"), list):
+                    raise ValueError("it is damaged: 'tokens' is not a list")
                 try:
                     return cls(entries["tokens"], entries["unknown"])
                 except (KeyError, TypeError) as error:
                     raise ValueError(f"it is damaged: {error}") from None
 
         return read_folder(Path(path).parent, read)
+
+
+def _check_ordered(tokens: Iterable[str], name: str) -> None:
+    if isinstance(tokens, set | frozenset):
+        raise TypeError(
+            f"{name} is a set, whose order changes from one process to the next; use sorted({name})"
+        )

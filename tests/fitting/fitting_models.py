@@ -1,10 +1,13 @@
 """A small model for the Trainer. As a script, it trains on each rank of an MPI job."""
 
 import pickle
+import random
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import fluidc as fluid
 from fluidc import distributed, layers
@@ -19,11 +22,11 @@ def make_trainer(dropout=0.0, seed=1, tokens=False, optimizer=None, **options):
     main, startup = fluid.Program(), fluid.Program()
     main.random_seed, startup.random_seed = seed, 1
     with fluid.program_guard(main, startup), fluid.unique_name.guard():
-        x = fluid.data("x", [-1, 3], lod_level=int(tokens))
-        y = fluid.data("y", [-1, 1], lod_level=int(tokens))
+        x = fluid.data("x", [-1, 3], lod_level=int(bool(tokens)))
+        y = fluid.data("y", [-1, 1], lod_level=int(bool(tokens)))
         kept = layers.dropout(x, dropout) if dropout else x
         errors = layers.fc(kept, 1, param_attr="w", bias_attr="b") - y
-        if tokens:
+        if tokens == "weighted":
             options["weight"] = layers.shape(x)[0]
         optimizer = optimizer or fluid.optimizer.Momentum(
             layers.exponential_decay(0.1, 1, 0.95),
@@ -51,7 +54,7 @@ def weights():
 
 def job(folder):
     results = []
-    for number, (tokens, accumulate) in enumerate([(False, 1), (False, 2), (True, 1), (True, 2)]):
+    for number, (tokens, accumulate) in enumerate(product([False, True, "weighted"], [1, 2])):
         train = batches(3, SEQUENCES) if tokens else shuffled(11)
         valid = batches(2, SEQUENCES) if tokens else batches(5)
         for epochs in (1, 2):
@@ -59,9 +62,21 @@ def job(folder):
                 train, epochs, valid=valid, folder=folder / str(number), resume=True
             )
         results.append([*weights(), *history[-1].values()])
-    return results
+    # Each rank's generator is in another state, and the last has no batch in the second call.
+    random.seed(distributed.rank())
+    trainer = make_trainer()
+    results.append([v for size in (5, 30) for v in trainer.evaluate(shuffled(size)).values()])
+    return np.concatenate(results).tolist()
+
+
+def refuses_shards():
+    trainer, own = make_trainer(), batches(4, SAMPLES[distributed.rank() :: 2])
+    for call in (lambda: trainer.fit(own, 1), lambda: trainer.evaluate(own)):
+        with pytest.raises(ValueError, match="ranks read different batches"):
+            call()
 
 
 if __name__ == "__main__":
+    refuses_shards()
     place = Path(sys.argv[1])
     (place / f"{distributed.rank()}.pickle").write_bytes(pickle.dumps(job(place)))

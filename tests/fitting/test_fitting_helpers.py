@@ -1,3 +1,5 @@
+import copy
+import pickle
 import random
 from pathlib import Path
 
@@ -7,6 +9,7 @@ from support import fresh_state
 
 import fluidc as fluid
 from fluidc import layers
+from fluidc.graph import pickling
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "training-v1" / "vocabulary.json"
 TEXTS = [["the", "dog", "北京"], ["the", "cat", "北京", "the"]]
@@ -33,6 +36,25 @@ def test_a_vocabulary_is_saved_and_version_1_loads(tmp_path):
         fluid.Vocabulary.load(path)
 
 
+def test_a_vocabulary_pickles_with_a_version(monkeypatch):
+    vocabulary, released = fluid.Vocabulary.build(TEXTS), FIXTURE.with_suffix(".pickle")
+    for each in (pickle.loads(released.read_bytes()), copy.copy(vocabulary)):
+        assert each.encode(["北京", "emu", "dog"]).tolist() == [2, 0, 4]
+    with monkeypatch.context() as later:
+        later.setattr(pickling, "PICKLE_VERSION", 99)
+        newer = pickle.dumps(vocabulary)
+    with pytest.raises(Exception, match="Upgrade fluidc"):
+        pickle.loads(newer)
+
+
+def test_decoding_takes_what_a_model_gives():
+    vocabulary = fluid.Vocabulary("abc")
+    column = np.array([[2], [0]])
+    for ids in (column, iter([2, 0]), fluid.create_lod_tensor(column, [[2]], fluid.CPUPlace())):
+        assert vocabulary.decode(ids) == ["c", "a"]
+    assert vocabulary.decode([]) == []
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -42,6 +64,11 @@ def test_a_vocabulary_is_saved_and_version_1_loads(tmp_path):
         (lambda: fluid.Vocabulary(["a"], "a").encode([3]), "must be strings"),
         (lambda: fluid.Vocabulary(["a"]).decode([-1]), "from 0 to 0"),
         (lambda: fluid.Vocabulary.build([], reserved=["a"], max_size=1), "leave room"),
+        (lambda: fluid.Vocabulary({"a", "b"}), "use sorted"),
+        (lambda: fluid.Vocabulary(["a"]).decode([0.0]), "sequence of integers"),
+        (lambda: fluid.Vocabulary(["a"]).decode([[0, 0]]), "sequence of integers"),
+        (lambda: fluid.batch_by_length(["a text"], 2)(), "pass length"),
+        (lambda: fluid.batch_by_length([(1, [2, 3])], 2)(), "pass length"),
         (lambda: fluid.batch_by_length(iter([]), 2), "a list or a reader"),
         (lambda: fluid.batch_by_length([], 0), "batch_size"),
         (lambda: fluid.seed_everything(-1), "seed must be"),
@@ -65,6 +92,26 @@ def test_buckets_give_each_sample_once_with_little_padding():
     assert list(reader()) == first
     in_order = fluid.batch_by_length(["ccc", "a", "bb"], 2, length=len, shuffle=False)
     assert list(in_order()) == [["a", "bb"], ["ccc"]]
+
+
+def test_buckets_take_a_dataset_that_makes_up_any_sample():
+    class Countdown(fluid.io.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            assert index < 3
+            return ("x" * (3 - index),)
+
+    reader = fluid.batch_by_length(Countdown(), 2, shuffle=False)
+    assert list(reader()) == [[("x",), ("xx",)], [("xxx",)]]
+
+
+def test_summary_counts_what_the_optimizer_updates():
+    hidden = layers.fc(fluid.data("x", [-1, 3]), 4)
+    hidden.stop_gradient = True
+    fluid.optimizer.SGD(0.1).minimize(layers.fc(hidden, 1).mean())
+    assert "21 parameters, 5 trainable" in fluid.summary()
 
 
 def test_summary():

@@ -1,6 +1,7 @@
 import csv
 import importlib.util
 import json
+import multiprocessing
 import os
 import pickle
 import random
@@ -8,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,6 +25,9 @@ from fluidc.fitting import loop
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "training-v1" / "run"
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+KINDS_OF_DATA = [(False, SAMPLES), (True, SEQUENCES), ("weighted", SEQUENCES)]
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def contents(folder):
@@ -59,7 +64,7 @@ def test_steps_are_those_of_gradient_descent():
     np.testing.assert_allclose([epoch["train_loss"] for epoch in history], losses, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("tokens", "samples"), [(False, SAMPLES), (True, SEQUENCES)])
+@pytest.mark.parametrize(("tokens", "samples"), KINDS_OF_DATA)
 def test_scores_are_means_over_all_data_whatever_the_batches(tokens, samples):
     scores = make_trainer(tokens=tokens).evaluate(batches(5, samples))
     errors = errors_of(weights())
@@ -67,7 +72,7 @@ def test_scores_are_means_over_all_data_whatever_the_batches(tokens, samples):
     assert scores == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(("tokens", "samples"), [(False, SAMPLES), (True, SEQUENCES)])
+@pytest.mark.parametrize(("tokens", "samples"), KINDS_OF_DATA)
 def test_accumulating_equals_larger_batches(tokens, samples):
     large = make_trainer(tokens=tokens).fit(batches(6, samples), 2)
     expected = weights()
@@ -168,11 +173,132 @@ def test_each_epoch_is_shuffled_anew_and_the_callers_generators_are_left_alone(c
 def test_divergence_never_reaches_a_checkpoint(tmp_path):
     make_trainer().fit(batches(8), 1, folder=tmp_path)
     before = contents(tmp_path)
-    with pytest.raises(FloatingPointError, match="loss is nan at step 1 of epoch 2"):
-        make_trainer().fit(batches(8, [(ROWS[0], [np.nan])]), 2, folder=tmp_path, resume=True)
+    spoilt = batches(8, [*SAMPLES[:8], (ROWS[0], [np.nan])])
+    with pytest.raises(FloatingPointError, match="loss is nan at step 2 of epoch 2"):
+        make_trainer().fit(spoilt, 2, folder=tmp_path, resume=True)
     assert contents(tmp_path) == before
     with pytest.raises(FloatingPointError, match="is not finite"):
         make_trainer(optimizer=fluid.optimizer.SGD(np.inf)).fit(batches(23), 1)
+
+
+def test_divergence_leaves_the_model_at_its_best_epoch():
+    passes, trainer = iter([[SAMPLES], [[(ROWS[0], [np.nan])]]]), make_trainer()
+    with pytest.raises(FloatingPointError):
+        trainer.fit(lambda: next(passes), 2, valid=batches(8))
+    kept = weights()
+    make_trainer().fit(batches(23), 1)
+    assert np.array_equal(kept, weights())
+
+
+def test_scores_that_are_not_finite_are_reported_and_saved_as_json(tmp_path):
+    def fit(epochs):
+        def score():
+            return {"cost": np.array([np.nan]), "F1 (macro)": -np.inf}
+
+        options = {"score": score, "monitor": "cost", "maximize": False, "resume": True}
+        with pytest.warns(UserWarning, match="cost was NaN in every epoch"):
+            return make_trainer().fit(batches(8), epochs, folder=tmp_path, **options)
+
+    fit(1)
+    json.loads((tmp_path / "training.json").read_text(), parse_constant=pytest.fail)
+    first = fit(2)[0]
+    assert np.isnan(first["cost"]) and first["F1 (macro)"] == -np.inf
+
+
+def test_two_calls_of_fit_equal_one_of_two_epochs(tmp_path):
+    make_trainer(0.3).fit(shuffled(4), 3)
+    expected, trainer = weights(), make_trainer(0.3)
+    trainer.fit(shuffled(4), 1)
+    trainer.fit(shuffled(4), 1, folder=tmp_path)
+    make_trainer(0.3).fit(shuffled(4), 2, folder=tmp_path, resume=True)
+    assert np.array_equal(weights(), expected)
+
+
+def test_a_new_learning_rate_applies_after_resuming_or_loading(tmp_path):
+    make_trainer(optimizer=fluid.optimizer.SGD(0.1)).fit(batches(23), 1, folder=tmp_path)
+    errors = errors_of(start := weights())
+    expected = start - 0.02 * np.append(errors @ ROWS, errors.sum()) / len(ROWS)
+    (trainer := make_trainer(optimizer=fluid.optimizer.SGD(0.01))).load(tmp_path, "last")
+    trainer.fit(batches(23), 1)
+    np.testing.assert_allclose(weights(), expected, rtol=1e-5)
+    trainer = make_trainer(optimizer=fluid.optimizer.SGD(0.01))
+    trainer.fit(batches(23), 2, folder=tmp_path, resume=True)
+    np.testing.assert_allclose(weights(), expected, rtol=1e-5)
+
+
+def test_a_rate_set_during_a_run_is_resumed(tmp_path):
+    def halt():
+        fluid.global_scope().find_var("learning_rate_0").get_tensor().set(np.zeros(1, "float32"))
+        return {}
+
+    options = {"folder": tmp_path, "resume": True}
+    make_trainer(optimizer=fluid.optimizer.SGD(0.1)).fit(batches(8), 1, score=halt, **options)
+    expected = weights()
+    make_trainer(optimizer=fluid.optimizer.SGD(0.1)).fit(batches(8), 2, **options)
+    assert np.array_equal(weights(), expected)
+
+
+def test_another_batch_size_warns_and_goes_on_at_the_same_sample(tmp_path):
+    stopping = disturbed(batches(4), 3, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        make_trainer().fit(stopping, 1, folder=tmp_path)
+    with pytest.warns(UserWarning, match="trained on other batches"):
+        make_trainer().fit(batches(8), 1, folder=tmp_path, resume=True)
+    resumed = weights()
+    make_trainer().fit(lambda: [SAMPLES[:4], SAMPLES[4:8], SAMPLES[8:16], SAMPLES[16:]], 1)
+    assert np.array_equal(resumed, weights())
+
+
+def test_a_finished_run_says_so_and_notices_other_data(tmp_path, capsys):
+    make_trainer().fit(shuffled(8), 2, folder=tmp_path)
+    with pytest.warns(UserWarning, match="trained on other batches"):
+        make_trainer().fit(batches(8, SAMPLES[1:]), 2, folder=tmp_path, resume=True)
+    assert "Nothing is left to train" in capsys.readouterr().out
+
+
+def test_a_mistyped_monitor_can_be_corrected(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
+    options = {"score": lambda: {"f1": 1}, "maximize": True, "folder": tmp_path, "resume": True}
+    with pytest.raises(ValueError, match="monitor must be one of"):
+        make_trainer().fit(batches(8), 1, monitor="F1", **options)
+    assert make_trainer().fit(batches(8), 1, monitor="f1", **options)[0]["f1"] == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_process_forked_during_training_can_be_terminated():
+    def score():
+        context = multiprocessing.get_context("fork")
+        started = context.Event()
+        worker = context.Process(target=lambda: (started.set(), time.sleep(20)))
+        worker.start()
+        started.wait()
+        worker.terminate()
+        worker.join()
+        return {"status": worker.exitcode}
+
+    assert make_trainer().fit(batches(23), 1, score=score)[0]["status"] == -signal.SIGTERM
+
+
+def test_a_failed_save_leaves_the_run_and_other_files_as_they_were(tmp_path, monkeypatch):
+    def full_disk(file):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "notes.txt").write_text("mine")
+    make_trainer().fit(batches(8), 1, valid=batches(8), folder=tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr("fluidc.fitting.folder.json_writer", lambda *_: full_disk)
+    with pytest.raises(OSError, match="No space"):
+        make_trainer().fit(batches(8), 2, valid=batches(8), folder=tmp_path, resume=True)
+    assert contents(tmp_path) == before and before["notes.txt"] == b"mine"
+    with pytest.raises(NotADirectoryError, match="it is a file"):
+        make_trainer().fit(batches(8), 1, folder=tmp_path / "notes.txt")
+    with pytest.raises(FileNotFoundError, match="holds no run"):
+        make_trainer().load(tmp_path.parent)
+
+
+def test_a_trainer_refuses_to_be_pickled_without_its_weights():
+    with pytest.raises(TypeError, match="weights are in the scope"):
+        pickle.dumps(make_trainer())
 
 
 def test_a_saved_run_is_never_replaced_by_another(tmp_path):
@@ -210,7 +336,12 @@ def test_a_folder_of_version_1_loads_and_resumes(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "upgrade"), ({"losses": 1}, "damaged"), ({"best_epoch": 7}, "damaged")],
+    [
+        ({"version": 2}, "upgrade"),
+        ({"losses": 1}, "damaged"),
+        ({"history": [{"valid_loss": None}]}, "damaged"),
+        ({"best_epoch": 7}, "damaged"),
+    ],
 )
 def test_a_newer_or_damaged_folder_is_refused(tmp_path, change, message):
     record = shutil.copytree(FIXTURE, tmp_path / "run") / "training.json"
@@ -219,11 +350,12 @@ def test_a_newer_or_damaged_folder_is_refused(tmp_path, change, message):
         make_trainer(0.3).load(record.parent)
 
 
-def test_tensorboard_gets_each_score(tmp_path):
+def test_tensorboard_gets_each_score_of_a_resumed_run(tmp_path):
     events = pytest.importorskip("tensorboardX.proto.event_pb2")
-    history = make_trainer().fit(batches(8), 2, folder=tmp_path, tensorboard=True)
-    (path,) = (tmp_path / "tensorboard").iterdir()
-    data, found = path.read_bytes(), {}
+    for epochs in (1, 2, 3):
+        options = {"folder": tmp_path, "resume": True, "tensorboard": epochs > 1}
+        history = make_trainer().fit(batches(8), epochs, **options)
+    data, found = max((tmp_path / "tensorboard").iterdir()).read_bytes(), {}
     # Each record is a length, a checksum, an event and another checksum.
     while data:
         end = 12 + int.from_bytes(data[:8], "little")
@@ -244,6 +376,10 @@ def test_tensorboard_gets_each_score(tmp_path):
         ({"patience": 2}, "give valid or monitor"),
         ({"valid": batches(8), "maximize": True}, "worst valid_loss"),
         ({"monitor": "valid_loss"}, r"one of \['train_loss'\]"),
+        ({"valid": batches(8), "monitor": "valid_error"}, "needs maximize=True"),
+        ({"valid": batches(8), "monitor": "valid_error", "maximize": "min"}, "True or False"),
+        ({"resume": "other/run"}, "True or False"),
+        ({"score": lambda: {"f1": [0.1, 0.2]}}, "one number for 'f1'"),
         ({"resume": True}, "need a folder"),
         ({"score": lambda: {"=1+1": 0}}, "score's name"),
         ({"score": lambda: {"epoch": 0}}, "itself uses"),
@@ -259,6 +395,13 @@ def test_bad_models():
     rows = fluid.embedding(ids, [5, 2], is_sparse=True)
     with pytest.raises(ValueError, match=r"loss must have shape \[1\]"):
         fluid.Trainer(rows, sgd, [ids])
+    with pytest.raises(TypeError, match="feed_list must be a list"):
+        fluid.Trainer(rows.mean(), sgd, ids)
+    with pytest.raises(ValueError, match="is a sum"):
+        fluid.Trainer(rows.sum() / 32, sgd, [ids], accumulate=2)
+    with pytest.raises(ValueError, match=r"layers\.auc"):
+        area = layers.auc(layers.softmax(rows), layers.unsqueeze(ids, 1))[0]
+        fluid.Trainer(rows.mean(), sgd, [ids], metrics={"auc": area})
     with pytest.raises(ValueError, match="is sparse"):
         fluid.Trainer(rows.mean(), sgd, [ids], accumulate=2)
     fluid.Trainer(loss := rows.sum(), sgd, [ids])
@@ -278,7 +421,7 @@ def test_two_ranks_train_and_resume_as_one_does(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("epoch 2/2") == 4
+    assert done.stdout.count("epoch 2/2") == 6
     first, second = (pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in (0, 1))
     assert first == second
     np.testing.assert_allclose(first, fitting_models.job(tmp_path / "alone"), rtol=1e-4, atol=1e-6)

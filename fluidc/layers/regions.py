@@ -13,7 +13,16 @@ __all__ = ["crop", "crop_tensor", "index_sample", "nonzero"]
 def crop(
     x: Variable, shape: Any = None, offsets: Integers | None = None, name: str | None = None
 ) -> Variable:
-    """The box of `x` that starts at `offsets`, with the sizes `shape` or those of that variable."""
+    """A box cut out of `x`.
+
+    Args:
+        x: Any tensor.
+        shape: The box's sizes, or a variable whose shape they are.
+        offsets: Where the box starts on each axis, as a list or a vector of integers; by default 0.
+
+    Returns:
+        A tensor of that shape.
+    """
     inputs, attrs = {"X": x}, {}
     for slot, argument, given in ("Y", "shape", shape), ("Offsets", "offsets", offsets):
         if isinstance(given, Variable):
@@ -29,9 +38,16 @@ def crop_tensor(
     offsets: Integers | None = None,
     name: str | None = None,
 ) -> Variable:
-    """The box of `x` that starts at `offsets`, with the sizes `shape`; -1 reaches to the end.
+    """A box cut out of `x`, whose sizes may be computed.
 
-    Each of the two is a vector of integers, or a list whose entries may be variables.
+    Args:
+        x: Any tensor.
+        shape: The box's sizes, where -1 reaches to the end: a vector of integers, or a list whose
+            entries may be variables.
+        offsets: Where the box starts on each axis, in the same forms; by default 0.
+
+    Returns:
+        A tensor of that shape.
     """
     layer, rank = Layer("crop_tensor", name), len(check_variable(x, "x", "crop_tensor").shape)
     offsets = [0] * rank if offsets is None else offsets
@@ -45,12 +61,28 @@ def crop_tensor(
 
 
 def index_sample(x: Variable, index: Variable) -> Variable:
-    """`out[i, j] = x[i, index[i, j]]`, for `[N, D]` and `[N, K]`."""
+    """`out[i, j] = x[i, index[i, j]]`.
+
+    Args:
+        x: `[N, D]`.
+        index: `[N, K]` integers, from 0 to D - 1.
+
+    Returns:
+        `[N, K]`.
+    """
     return emit("index_sample", {"X": x, "Index": index})
 
 
 def nonzero(input: Variable, as_tuple: bool = False) -> Variable | tuple[Variable, ...]:
-    """The coordinates of what is not 0: int64 `[count, rank]`, or a `[count, 1]` for each axis."""
+    """The coordinates of the elements that are not 0.
+
+    Args:
+        input: Any tensor.
+        as_tuple: Give each axis's coordinates apart.
+
+    Returns:
+        int64 `[count, rank]`, or with `as_tuple` a `[count, 1]` for each axis.
+    """
     coordinates, rank = where(input), len(input.shape)
     if not as_tuple:
         return coordinates

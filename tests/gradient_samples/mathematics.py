@@ -70,7 +70,7 @@ SAMPLES = {
     "addmm": lambda g: layers.addmm(g.floats(1, 5), g.floats(3, 4), g.floats(4, 5), 0.5, 2),
     "prelu": lambda g: [layers.prelu(g.floats(2, 3, 4), m) for m in ("all", "channel", "element")],
     "where": lambda g: layers.where(
-        g.values([[1], [0], [0], [1]], "bool"), g.floats(4, 3), g.floats(3)
+        g.values([[1], [0], [0], [1]], "bool"), g.floats(4, 3), g.floats(1, 3)
     ),
     "maxout": lambda g: layers.maxout(g.floats(2, 6, 2, 2), 3),
     "topk": lambda g: released(layers.topk(g.floats(2, 3, 5), 2)),

@@ -8,6 +8,7 @@ The default data are Seattle's daily weather from 2012 to 2015, from NOAA, in th
 
 import argparse
 import math
+import re
 
 import numpy as np
 from tables import packaged_file, read_table
@@ -16,6 +17,7 @@ import fluidc as fluid
 from fluidc import layers
 
 WINDOW = 32
+DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 
 
 def number(cell):
@@ -28,10 +30,21 @@ def number(cell):
 def read_series(path, names):
     """The columns' names and values. By default, those are taken that mostly hold numbers."""
     rows = read_table(path, names or ())
-    if not names and rows:
-        names = [n for n in rows[0] if np.isfinite([number(row[n]) for row in rows]).mean() > 0.5]
-    if not names or not rows:
-        raise SystemExit(f"{path}: expected columns of numbers such as 1.5, but found none")
+    if not rows:
+        raise SystemExit(f"{path}: expected a line of headings and then rows, but found no rows")
+    for name, first in rows[0].items():
+        if DATE.match(first) and DATE.match(last := rows[-1][name]) and first > last:
+            raise SystemExit(f"{path}: expected the oldest row first, but '{name}' falls")
+    # A column without a heading numbers the rows.
+    headings = list(filter(None, rows[0]))
+    names = names or [n for n in headings if np.isfinite([number(r[n]) for r in rows]).mean() > 0.5]
+    if not names:
+        raise SystemExit(
+            f"{path}: expected numbers with a decimal point, such as 1.5, under a first line of "
+            f"headings, but the first row is {rows[0]}"
+        )
+    if others := [f"{name} ({rows[0][name]!r})" for name in headings if name not in names]:
+        print(f"left out: {', '.join(others)}")
     series = np.array([[number(row[name]) for name in names] for row in rows])
     if len(gaps := np.argwhere(~np.isfinite(series))):
         row, name = gaps[0][0], names[gaps[0][1]]

@@ -4,6 +4,7 @@ import csv
 import importlib
 import importlib.util
 import re
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,26 @@ def test_the_naive_forecasts_of_a_users_file(tmp_path, capsys):
         forecast.main([str(path)])
 
 
+def test_what_is_not_a_series_is_left_out_aloud(tmp_path, capsys):
+    rows = ["0,2020-01-01,1.5,3 mm", "  ", "1,2020-01-02,2.5,4 mm"]
+    (path := tmp_path / "series.csv").write_text("\n".join([",day,a,b", *rows, "Total,,4,"]))
+    names, series = example("forecast").read_series(path, None)
+    assert names == ["a"] and series.tolist() == [[1.5], [2.5]]
+    assert "b ('3 mm')" in capsys.readouterr().out
+    path.write_text("\n".join([",day,a,b", *reversed(rows)]))
+    with pytest.raises(SystemExit, match="oldest row first"):
+        example("forecast").read_series(path, None)
+
+
+def test_a_text_comes_once_however_it_is_typed(tmp_path):
+    classify = example("classify", "sklearn")
+    (path := tmp_path / "texts.csv").write_text(
+        "TEXT,Label\nGood!,a\ngood !,a\n很好ok,b\n", "utf-8"
+    )
+    examples = classify.read_examples(Namespace(file=path, text="text", label="label"))
+    assert [classify.tokenize(text) for text, _ in examples] == [["good", "!"], ["很", "好", "ok"]]
+
+
 @pytest.mark.parametrize(
     ("encoding", "delimiter"), [("utf-8", ","), ("utf-8-sig", ";"), ("utf-16", "\t")]
 )
@@ -70,6 +91,7 @@ def test_quotes_between_tabs_may_be_plain_text(tmp_path):
     [
         (b"text,label\ncaf\xe9,a\n", "UTF-8"),
         (b"words,label\n", "expected a column 'text'"),
+        (b"text,label,text\n", "'text' heads two columns"),
         (b"text,label\na,b,c\n", ":2: expected 2 cells"),
     ],
 )

@@ -1,29 +1,39 @@
 """Tagged sentences from CoNLL-U, columns and word/TAG lines."""
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fluidc.recipes.chunks import marks_chunks
 from fluidc.recipes.columns import (
+    CONLLU_COLUMNS,
     SAMPLED_LINES,
+    SPACED_FIELD,
     TAG_NAME,
-    WORD_NAME,
     WORD_NUMBER,
     Layout,
+    Row,
     data_lines,
     layout_of,
-    position_of,
-    splits,
+    most,
+    named_words,
+    read_rows,
 )
-from fluidc.recipes.text import line_error, read_lines, source_name
+from fluidc.recipes.text import excerpt, line_error, read_lines, source_name
 
 LONGEST_LINE = 1_000_000
 BLANK_WORD = " "
-METADATA = re.compile(r"# ?[\w.]+( id)? = ")
 
-_PAIR_MARKS = "/_|"
-_PAIR = re.compile(r"[^ \t]+")
+_PAIR_MARKS = "/_|#\\"
+_JSON = re.compile(r'\[?\s*\{\s*"[^"]+"\s*:')
+# WikiANN puts the language before each word. Weibo NER numbers the characters of each word.
+_AFTER_LANGUAGE = re.compile(r"(?:[a-z]{2,3}(?:-[a-z-]+)?|simple):(.+)")
+_BEFORE_PLACE = re.compile(r"(.{1,4}?)[0-9]{1,3}")
+# The People's Daily corpus numbers its lines, and brackets compounds: [word/tag word/tag]tag.
+_LINE_ID = re.compile(r"[0-9]{8}-[0-9]{2}-[0-9]{3}-[0-9]{3}/m")
+_COMPOUND_END = re.compile(r"(.+/\w+)\]/?\w+")
 
 
 class Sentence(NamedTuple):
@@ -39,9 +49,8 @@ class TaggedFile(NamedTuple):
     column: str = ""
 
 
-class Row(NamedTuple):
-    line_number: int
-    fields: list[str]
+class NoSuchColumn(ValueError):
+    """An option names a column that the file does not have."""
 
 
 def read_tagged(path: str, column: str = "", word_column: str = "") -> list[Sentence]:
@@ -50,99 +59,128 @@ def read_tagged(path: str, column: str = "", word_column: str = "") -> list[Sent
 
 
 def read_tagged_file(path: str, column: str = "", word_column: str = "") -> TaggedFile:
-    lines = read_lines(path, LONGEST_LINE)
+    return parse_tagged(path, read_lines(path, LONGEST_LINE), column, word_column)
+
+
+def parse_tagged(path: str, lines: Sequence[str], column: str, word_column: str) -> TaggedFile:
+    if _JSON.match("".join(data_lines(lines)[:3])):
+        raise ValueError(
+            f"{source_name(path)}: this is JSON; write a word and its tag on each line instead"
+        )
     if mark := pair_mark(lines):
-        if column or word_column:
-            raise ValueError(f"{source_name(path)}: word{mark}TAG lines have no columns to choose")
-        return TaggedFile(read_pairs(path, lines, mark), f"word{mark}TAG pairs")
-    layout = layout_of(lines)
-    groups = read_rows(path, lines, layout)
+        if word_column not in ("", "1"):
+            raise NoSuchColumn(f"{source_name(path)}: in word{mark}TAG lines the word comes first")
+        layout, word_at = Layout("", _pair_width(lines, mark)), 0
+        groups = read_pairs(path, lines, mark)
+    else:
+        layout = layout_of(lines)
+        word_at = word_position(path, layout, word_column)
+        groups = read_rows(path, lines, layout)
     if not groups:
         raise ValueError(f"{source_name(path)}: there are no tagged words")
-    word_at = word_position(path, layout, word_column)
-    tag_at = tag_position(path, layout, column, word_at)
-    if not word_column and not layout.names:
-        _check_words(path, groups, word_at, tag_at)
-    sentences = []
-    for rows in groups:
-        for number, fields in rows:
-            if not fields[tag_at].strip():
-                problem = f"the word or its tag is empty in {_excerpt(lines[number - 1])}"
-                raise line_error(path, number, problem)
-        words = [fields[word_at] or BLANK_WORD for _, fields in rows]
-        sentences.append(Sentence(words, [fields[tag_at].strip() for _, fields in rows]))
-    description = (
-        f"{'CoNLL-U' if layout.is_conllu else f'{layout.width} columns'}, "
-        f"words in {_column_text(layout, word_at)}, tags in {_column_text(layout, tag_at)}"
-    )
+    check_words(path, layout, groups, word_at, is_chosen=bool(word_column))
+    tag_at = tag_position(path, layout, groups, column, word_at)
+    for number, fields in itertools.chain(*groups):
+        if not fields[tag_at].strip():
+            problem = f"the word or its tag is empty in {excerpt(lines[number - 1])}"
+            raise line_error(path, number, problem)
+    word_lists, omitted = words_of(groups, word_at)
+    sentences = [
+        Sentence(words, [row.fields[tag_at].strip() for row in rows])
+        for words, rows in zip(word_lists, groups, strict=True)
+    ]
+    form = "CoNLL-U" if layout.is_conllu else f"{layout.width} columns"
+    if mark:
+        form = "word" + f"{mark}TAG" * (layout.width - 1) + " pairs"
+    facts = [form]
+    if not mark or layout.width > 2:
+        facts.append(f"words in {_column_text(layout, word_at)}{omitted}")
+        facts.append(f"tags in {_column_text(layout, tag_at)}")
     if layout.preamble:
-        description += f", below the heading {_excerpt(lines[layout.preamble - 1].strip())}"
-    return TaggedFile(sentences, description, layout.names[tag_at] if layout.names else "")
+        facts.append(f"below the heading {excerpt(lines[layout.preamble - 1].strip())}")
+    if layout.is_double_spaced:
+        facts.append("double-spaced")
+    return TaggedFile(sentences, ", ".join(facts), layout.names[tag_at] if layout.names else "")
 
 
 def _column_text(layout: Layout, position: int) -> str:
-    return f"column {position + 1}" + (f" ({layout.names[position]})" if layout.names else "")
+    name = layout.names[position] if layout.names else ""
+    return f"column {position + 1}" + (f" ({name})" if name else "")
 
 
-def read_rows(path: str, lines: Sequence[str], layout: Layout) -> list[list[Row]]:
-    """The words' rows, sentence by sentence."""
-    groups: list[list[Row]] = [[]]
-    last_number, last_sentence = -1, ""
-    for number, line in enumerate(lines[layout.preamble :], layout.preamble + 1):
-        fields = layout.fields(line)
-        is_heading = (
-            fields and layout.preamble and fields == layout.fields(lines[layout.preamble - 1])
-        )
-        if layout.is_boundary(line) or is_heading:
-            groups.append([])
-            continue
-        if line.lstrip(' \t"' if layout.is_numbered else " \t").startswith("#") and (
-            layout.is_numbered or (not groups[-1] and _is_comment(line.strip(), fields))
-        ):
-            continue
-        if fields is None:
-            raise line_error(path, number, _width_problem(line, layout))
-        if layout.is_numbered:
-            if not WORD_NUMBER.fullmatch(fields[0]):
-                raise line_error(path, number, f"expected a word's number, but got {fields[0]!r}")
-            if not fields[0].isdecimal():  # A multiword range or an empty node.
-                continue
-            if int(fields[0]) <= min(last_number, 1):
-                groups.append([])
-            last_number = int(fields[0])
-        if layout.sentence_column is not None:
-            # A spreadsheet may name the sentence in its first row only.
-            sentence = fields[layout.sentence_column] or last_sentence
-            if sentence != last_sentence:
-                groups.append([])
-            last_sentence = sentence
-        groups[-1].append(Row(number, fields))
-    return [rows for rows in groups if rows]
-
-
-def _is_comment(line: str, fields: list[str] | None) -> bool:
-    """In a column file `#` may be a word, so a comment must not look like a word and its tag."""
-    return bool(METADATA.match(line)) or (fields is None and len(line.split()) > 1)
+def words_of(groups: list[list[Row]], word_at: int) -> tuple[list[list[str]], str]:
+    """Each sentence's words, and a remark if a corpus's markup was taken off every one."""
+    sentences = [[row.fields[word_at] or BLANK_WORD for row in rows] for rows in groups]
+    distinct = set(itertools.chain(*sentences))
+    is_chinese = most(["\u4e00" <= word[0] <= "\u9fff" for word in distinct])
+    markups = [(_AFTER_LANGUAGE, " without the language before them")]
+    if is_chinese:
+        markups.append((_BEFORE_PLACE, " without the number after them"))
+    for pattern, remark in markups:
+        bare = {word: match[1] for word in distinct if (match := pattern.fullmatch(word))}
+        if len(bare) == len(distinct) > 1:
+            return [[bare[word] for word in words] for words in sentences], remark
+    return sentences, ""
 
 
 def word_position(path: str, layout: Layout, choice: str) -> int:
+    """Where the words are. The layout no longer takes a chosen column for numbers or ids."""
     if choice:
-        return _chosen_position(path, layout, "--word-column", choice, 1)
-    if (named := position_of(WORD_NAME, layout.names)) is not None:
+        position = _chosen_position(path, layout, "--word-column", choice, 1)
+        layout.counters = [place for place in layout.counters if place != position]
+        layout.sentence_ids = [place for place in layout.sentence_ids if place != position]
+        return position
+    if (named := named_words(layout.names)) is not None:
         return named
-    return int(layout.is_numbered or layout.sentence_column == 0)
+    return len(layout.counters) + len(layout.sentence_ids)
 
 
-def tag_position(path: str, layout: Layout, choice: str, word_at: int) -> int:
+def check_words(
+    path: str, layout: Layout, groups: list[list[Row]], word_at: int, is_chosen: bool
+) -> None:
+    """Refuse a column of words that has none, or that was only guessed and looks wrong."""
+    columns = sampled_columns(groups)
+    words, subject = columns[word_at], f"{source_name(path)}: {_column_text(layout, word_at)}"
+    if sum(word.strip() in ("", "_") for word in words) > 0.9 * len(words):
+        raise ValueError(f"{subject} is empty, but should have the words; give --word-column")
+    if is_chosen:
+        return
+    # LAC's tables join a sentence's characters with U+0002.
+    if most([len(word.replace("\2", " ").split()) > 2 for word in words]):
+        raise ValueError(
+            f"{subject} has whole sentences, such as {excerpt(max(words, key=len))}; "
+            "put each word on a line of its own, or give --word-column"
+        )
+    if named_words(layout.names) is not None:
+        return
+    distinct = set(words)
+    for position, values in enumerate(map(set, columns)):
+        if position == word_at or position in layout.sentence_ids:
+            continue
+        if all(map(WORD_NUMBER.fullmatch, values)) or marks_chunks([*values]):
+            continue
+        if len(values) > 2 * len(distinct) or ("O" in distinct and marks_chunks([*distinct])):
+            raise ValueError(
+                f"{source_name(path)}: column {position + 1} looks more like words than column "
+                f"{word_at + 1}; the word must come first, or else give --word-column"
+            )
+
+
+def sampled_columns(groups: list[list[Row]]) -> list[tuple[str, ...]]:
+    rows = itertools.islice(itertools.chain(*groups), 20 * SAMPLED_LINES)
+    return list(zip(*(row.fields for row in rows), strict=True))
+
+
+def tag_position(
+    path: str, layout: Layout, groups: list[list[Row]], choice: str, word_at: int
+) -> int:
     if choice:
         first = word_at + 2 if word_at + 1 < layout.width else 1
         position = _chosen_position(path, layout, "--column", choice, first)
     elif "upos" in layout.names:
         position = layout.names.index("upos")
-    elif named := [place for place, name in enumerate(layout.names) if TAG_NAME.fullmatch(name)]:
-        position = named[-1]
     else:
-        position = layout.width - 1 - (word_at == layout.width - 1)
+        position = _likely_tags(path, layout, sampled_columns(groups), word_at)
     if position == word_at:
         raise ValueError(
             f"{source_name(path)}: column {position + 1} cannot hold both the words and the tags; "
@@ -151,46 +189,62 @@ def tag_position(path: str, layout: Layout, choice: str, word_at: int) -> int:
     return position
 
 
+def _likely_tags(path: str, layout: Layout, columns: list[tuple[str, ...]], word_at: int) -> int:
+    """The last column that is named for tags, or else the last of all, unless that is doubtful."""
+    taken = {word_at, *layout.counters, *layout.sentence_ids}
+    free = [position for position in range(layout.width) if position not in taken]
+    if not free:
+        raise ValueError(
+            f"{source_name(path)}: there are only numbers and one more column, so the words or "
+            "the tags are missing; if the numbers are the words, give --word-column"
+        )
+    last = free[-1]
+    chunked = [position for position in free if marks_chunks([*set(columns[position])])]
+    named = [p for p in free if layout.names and TAG_NAME.fullmatch(layout.names[p])]
+    if named:
+        return last if chunked == [last] else named[-1]
+    if layout.is_ragged:
+        is_doubtful = True
+    elif layout.names or layout.counters:
+        # Such tables often end in heads, nested entities or notes.
+        is_doubtful = chunked != [last]
+    else:
+        pairs = zip(columns[word_at], columns[last], strict=True)
+        # These would be lemmas.
+        is_doubtful = most([word.lower() == value.lower() for word, value in pairs])
+    if is_doubtful and len(free) > 1:
+        choices = "; ".join(
+            f"{_column_text(layout, position)} has {_examples(columns[position])}"
+            for position in free[:12]
+        )
+        raise ValueError(f"{source_name(path)}: choose the tags with --column: {choices}")
+    return last
+
+
+def _examples(values: Sequence[str]) -> str:
+    return ", ".join(excerpt(value) for value, _ in Counter(values).most_common(3))
+
+
 def _chosen_position(path: str, layout: Layout, option: str, choice: str, first: int) -> int:
     if choice in layout.names:
         return layout.names.index(choice)
     if choice.isdecimal() and 1 <= int(choice) <= layout.width:
         return int(choice) - 1
-    choices = ", ".join([*layout.names[first - 1 :], f"a number from {first} to {layout.width}"])
-    raise ValueError(f"{source_name(path)}: {option} is '{choice}', but this file takes {choices}")
-
-
-def _check_words(path: str, groups: list[list[Row]], word_at: int, tag_at: int) -> None:
-    """Refuse a column of words that looks like tags, beside another that looks like words."""
-    rows = [fields for rows in groups[:SAMPLED_LINES] for _, fields in rows]
-    columns = [set(column) for column in zip(*rows, strict=True)]
-    words = columns[word_at]
-    for position, values in enumerate(columns):
-        if position == word_at or all(map(WORD_NUMBER.fullmatch, values)):
-            continue
-        are_swapped = "O" in words and marks_chunks([*words]) and not marks_chunks([*values])
-        if are_swapped or len(values) > 2 * len(words):
-            raise ValueError(
-                f"{source_name(path)}: column {position + 1} looks more like words than column "
-                f"{word_at + 1}; the word must come first, or else give --word-column"
-                + (" and --column" if position != tag_at else "")
-            )
-
-
-def _width_problem(line: str, layout: Layout) -> str:
-    found = len(next(splits(line, layout.separator), []))
-    if "\t" in line.strip() and not layout.separator:
-        found = line.strip().count("\t") + 1
-    between = f"'{layout.separator}'" if layout.separator else "tabs or spaces"
-    form = "CoNLL-U" if layout.is_conllu else f"with {between} between"
-    return f"expected {layout.width} columns ({form}), but got {found} in {_excerpt(line)}"
+    names = filter(None, layout.names[first - 1 :])
+    choices = ", ".join([*names, f"a number from {first} to {layout.width}"])
+    raise NoSuchColumn(
+        f"{source_name(path)}: {option} is '{choice}', but this file takes {choices}"
+    )
 
 
 def pair_mark(lines: Sequence[str]) -> str:
     """What joins words to tags, if nearly everything in these lines is such a pair."""
-    items = [item for line in data_lines(lines) for item in line.split()]
-    # A table's row with commas between may have the mark too.
-    if all("," in item[1:] or ";" in item[1:] for item in items):
+    rows = data_lines(lines)
+    items = [item for row in rows for item in row.split()]
+    # The cells of a table may have the mark too.
+    if most(["," in item[1:-1] or ";" in item[1:-1] for item in items]):
+        return ""
+    if len({len(row.split()) for row in rows}) == 1 and all("\t" in row.strip() for row in rows):
         return ""
     for mark in _PAIR_MARKS:
         if sum(mark in item[1:-1] for item in items) > 0.8 * len(items):
@@ -198,31 +252,101 @@ def pair_mark(lines: Sequence[str]) -> str:
     return ""
 
 
-def read_pairs(path: str, lines: Sequence[str], mark: str) -> list[Sentence]:
+def _pair_width(lines: Sequence[str], mark: str) -> int:
+    """2, or more if nearly every word has several tags, as in `word|POS|NER`."""
+    counts = sorted(item[1:].count(mark) for row in data_lines(lines) for item in row.split())
+    return 1 + max(counts[len(counts) // 20], 1) if len(counts) > 2 else 2
+
+
+def read_pairs(path: str, lines: Sequence[str], mark: str) -> list[list[Row]]:
+    """Each word with its tags, sentence by sentence."""
+    width = _pair_width(lines, mark)
     # With one pair on each line, blank lines end the sentences.
     is_vertical = all(len(line.split()) == 1 for line in data_lines(lines))
-    sentences = [Sentence([], [])]
+    sentences: list[list[Row]] = [[]]
     for number, line in enumerate(lines, 1):
         if not is_vertical or not line.strip():
-            sentences.append(Sentence([], []))
-        if line.startswith("# "):
+            sentences.append([])
+        if line.startswith("# ") or not line.strip():
             continue
-        for word, tag in _pairs(path, number, line, mark):
-            sentences[-1].words.append(word)
-            sentences[-1].tags.append(tag)
-    return [sentence for sentence in sentences if sentence.words]
+        for item in _without_compounds(_items(line, mark)):
+            # The last character belongs to the tag, even if it is the mark.
+            *fields, tag = item[:-1].rsplit(mark, width - 1)
+            tag += item[-1]
+            if len(fields) != width - 1 or (tag != mark and tag.endswith(mark)):
+                expected = "word" + f"{mark}TAG" * (width - 1)
+                raise line_error(path, number, f"expected {expected}, but got {excerpt(item)}")
+            sentences[-1].append(Row(number, [*fields, tag]))
+    return [rows for rows in sentences if rows]
 
 
-def _pairs(path: str, number: int, line: str, mark: str) -> Iterator[tuple[str, str]]:
-    for item in _PAIR.findall(line):
-        word, found, tag = item.rpartition(mark)
-        if not found or not tag:
-            raise line_error(path, number, f"expected word{mark}TAG, but got {_excerpt(item)}")
-        # The People's Daily corpus brackets compounds: [word/tag word/tag]tag.
-        if word.startswith("[") and word != "[" and "]" not in word:
-            word = word[1:]
-        yield word or BLANK_WORD, tag.partition("]")[0] or tag
+def _items(line: str, mark: str) -> list[str]:
+    items: list[str] = []
+    for field in SPACED_FIELD.findall(line):
+        # A no-break or ideographic space may be between pairs, or inside a word.
+        pieces = field.split()
+        items += pieces if all(mark in piece for piece in pieces) else [field]
+    return items[1:] if items and _LINE_ID.fullmatch(items[0]) else items
 
 
-def _excerpt(line: str) -> str:
-    return repr(line if len(line) <= 60 else line[:57] + "...")
+def _without_compounds(items: list[str]) -> list[str]:
+    plain, opened = list(items), []
+    for place, item in enumerate(items):
+        if item.startswith("[") and not item.startswith("[/"):
+            opened.append(place)
+        if opened and (end := _COMPOUND_END.fullmatch(item)):
+            plain[place] = end[1]
+            start = opened.pop()
+            plain[start] = plain[start][1:]
+    return plain
+
+
+def read_as_version_1(path: str, column: str) -> TaggedFile:
+    """The sentences that a folder of version 1 was trained on, so that it can resume.
+
+    That version took titles, most headings and some comments for words. This must never change,
+    and checks little, since the folder's digest shows whether the result is the same.
+    """
+    metadata, quoted = re.compile(r"# ?[\w.]+( id)? = "), re.compile(r'"([^"]|"")+"')
+    heading = re.compile(r"(words?|tokens?|form|text) (tags?|labels?|[ux]?pos|ner|chunk)", re.I)
+
+    def splits(line: str) -> list[list[str]]:
+        between_tabs = [field.strip(" ") for field in line.split("\t")]
+        return [SPACED_FIELD.findall(line), between_tabs, line.split()]
+
+    lines = [line.strip(" \t") for line in read_lines(path)]
+    rows = [line for line in lines if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
+    rows = rows[:1000]
+    widths = Counter(n for row in rows for n in dict.fromkeys(map(len, splits(row))) if n > 1)
+    width = widths.most_common(1)[0][0] if widths else 2
+    numbered = sum(bool(WORD_NUMBER.fullmatch(row.split()[0])) for row in rows)
+    is_conllu = width == len(CONLLU_COLUMNS) and 2 * numbered > len(rows)
+    layout = Layout("", width, CONLLU_COLUMNS if is_conllu else ())
+    tag_at = _chosen_position(path, layout, "--column", column or str(4 if is_conllu else width), 2)
+    sentences = [Sentence([], [])]
+    for number, line in enumerate(lines, 1):
+        if not line.strip() or line.startswith("-DOCSTART-"):
+            sentences.append(Sentence([], []))
+            continue
+        fields = next((split for split in splits(line) if len(split) == width), None)
+        may_be_comment = not sentences[-1].words and (metadata.match(line) or fields is None)
+        if line.startswith("#") and (is_conllu or may_be_comment):
+            continue
+        if fields is None:
+            raise line_error(path, number, f"expected {width} columns in {excerpt(line)}")
+        if is_conllu and not fields[0].isdecimal():
+            continue
+        if is_conllu and fields[0] == "1":
+            sentences.append(Sentence([], []))
+        if not is_conllu:
+            quotes_all = all(map(quoted.fullmatch, fields))
+            for place, field in enumerate(fields):
+                if quotes_all or ('""' in field and quoted.fullmatch(field)):
+                    fields[place] = field[1:-1].replace('""', '"')
+            if number == 1 and heading.fullmatch(f"{fields[0]} {fields[-1]}"):
+                continue
+        sentences[-1].words.append(fields[int(is_conllu)])
+        sentences[-1].tags.append(fields[tag_at].strip())
+    if not (sentences := [sentence for sentence in sentences if sentence.words]):
+        raise ValueError(f"{source_name(path)}: there are no tagged words")
+    return TaggedFile(sentences, "read as when this folder was first trained")

@@ -34,6 +34,10 @@ def line_error(path: str, number: int, problem: str) -> ValueError:
     return ValueError(f"{source_name(path)}:{number}: {problem}")
 
 
+def excerpt(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
 def read_lines(path: str, longest: int | None = None) -> list[str]:
     """Every line, without its ending."""
     with _opened(path) as file:

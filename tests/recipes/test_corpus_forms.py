@@ -1,0 +1,229 @@
+"""Made-up sentences, laid out as public corpora and spreadsheets lay theirs out."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+
+from fluidc.recipes import vectors
+from fluidc.recipes.tagged_text import read_as_version_1, read_tagged, read_tagged_file
+
+TEXT = [
+    'Ada/NNP/B-PER Lee/NNP/I-PER said/VBD/O "/``/O no/UH/O ,/,/O twice/RB/O ././O',
+    "#/SYM/O 1/CD/O is/VBZ/O Köln/NNP/B-LOC 's/POS/O best/JJS/O team/NN/O ;/:/O",
+    "Zoë/NNP/B-PER left/VBD/O New/NNP/B-LOC York/NNP/I-LOC",
+    "Dogs/NNS/O and/CC/O cats/NNS/O sleep/VBP/O in/IN/O Oslo/NNP/B-LOC ././O",
+]
+SENTENCES = [[item.split("/") for item in line.split()] for line in TEXT]
+WORDS, POS, NER = ([[row[n] for row in rows] for rows in SENTENCES] for n in range(3))
+
+
+def filled(form):
+    """The form for each word, by sentence. `s`, `i` and `row` count sentences, words and rows."""
+    row = 0
+    for s, sentence in enumerate(SENTENCES, 1):
+        lines = []
+        for i, (word, pos, ner) in enumerate(sentence, 1):
+            once = f"Sentence: {s}" if i == 1 else ""
+            values = {"word": word, "pos": pos, "ner": ner, "once": once}
+            lines.append(form.format(**values, s=s, i=i, row=row))
+            row += 1
+        yield lines
+
+
+def table(form, before="", after="\n"):
+    blocks = enumerate(filled(form + "\n"), 1)
+    return "".join(before.format(s=s) + "".join(lines) + after for s, lines in blocks)
+
+
+def sheet(heading, form, gaps=False, **dialect):
+    writer = csv.writer(text := io.StringIO(), **dialect)
+    if heading:
+        writer.writerow(heading.split("|"))
+    for lines in filled(form):
+        writer.writerows(line.split("|") for line in lines)
+        if gaps:
+            writer.writerow([""] * len(form.split("|")))
+    return text.getvalue()
+
+
+def pairs(form, space=" "):
+    return "".join(space.join(items) + "\n" for items in filled(form))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "data").write_bytes(content.encode())
+        return str(tmp_path / "data")
+
+    return save
+
+
+GERMEVAL = table("{i}\t{word}\t{ner}\tO", "#\tsource {s}\t[2009]\n")
+ONTONOTES = "#begin document (bc/01); part 000\n" + table(
+    "bc/01  0  {i}  {word}  {pos}  *  -  -  -  Ada  *  -"
+).replace("*  -\n", "*  (V*)  -\n", len(WORDS[0]))
+CONLLU = "{i}|{word}|_|{ner}|{pos}|_|0|dep|_|_"
+FORMS = {
+    "CoNLL-2003": "-DOCSTART- -X- -X- O\n\n" + table("{word} {pos} I-NP {ner}"),
+    "WNUT": table("{word}\t{ner}", after="\t\n"),
+    "WikiANN": table("en:{word}\t{ner}"),
+    "WikiNER": pairs("{word}|{pos}|{ner}"),
+    "MultiCoNER": table("{word} _ _ {ner}", "# id 5239-{s}\tdomain=en\n"),
+    "JNLPBA": table("{word}\t{ner}", "###MEDLINE:{s}\n\n"),
+    "xSID": table("{i}\t{word}\tweather/find\t{ner}", "# text: sentence {s}\n"),
+    "vertical": table("{word}\t{ner}", '<s id="{s}">\n', "</s>\n"),
+    "Kaggle": sheet("Sentence #|Word|POS|Tag", "{once}|{word}|{pos}|{ner}"),
+    "Kaggle, tabs": sheet("Sentence #|Word|Tag", "{once}|{word}|{ner}", delimiter="\t"),
+    "sentence last": sheet("Word|Tag|Sentence #", "{word}|{ner}|{once}"),
+    "sentence unnamed": sheet("", "Sentence: {s}|{word}|{ner}"),
+    "sentence and word numbers": table("{s}\t{i}\t{word}\t{ner}", after=""),
+    "ids": sheet("doc|id|token|label", "d1|s{s}|{word}|{ner}"),
+    "pandas": sheet("|sentence_id|words|labels", "{row}|{s}|{word}|{ner}"),
+    "whole text too": sheet("text|token|label", "It is {s} .|{word}|{ner}", gaps=True),
+    "notes": sheet("Word|Tag|Notes", "{word}|{ner}|", gaps=True, delimiter="\t"),
+    "all quoted": sheet("Word|Tag", "{word}|{ner}", gaps=True, quoting=csv.QUOTE_ALL),
+    "all quoted, tabs": sheet("", "{word}|{ner}", True, quoting=csv.QUOTE_ALL, delimiter="\t"),
+    "Excel's text": table("{word}\t{ner}").replace('"', '""""').replace(",", '","'),
+    "Excel's CoNLL-U": sheet("", CONLLU, gaps=True, delimiter="\t"),
+    "R": '"word" "tag"\n' + table('"{i}" "{word}" "{ner}"').replace('"""', '"\\""'),
+    "typed commas": table("{word},{ner}"),
+    "doubled endings": sheet("sentence|word|tag", "{s}|{word}|{ner}").replace("\n", "\r\n"),
+    "double-spaced": table("{word} {ner}").replace("\n", "\n\n"),
+    "heading in capitals": "WORD\tBIO\n" + table("{word}\t{ner}"),
+    "heading in part unknown": "word\tpos\tkind\n" + table("{word}\t{pos}\t{ner}"),
+    "heading in French": "mot\tcatégorie\n" + table("{word}\t{ner}"),
+    "heading as a comment": "# tag\tword\n" + table("{ner}\t{word}"),
+    "ideographic spaces": pairs("{word}/{ner}", "\u3000"),
+    "hash marks": pairs("{word}#{ner}").replace("\n##", "\n ##"),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_form_needs_no_option(saved, name):
+    assert read_tagged(saved(FORMS[name])) == list(zip(WORDS, NER, strict=True))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Word\tPOS\n" + table("{word}\t{pos}"),
+        table("{word},{pos}"),
+        table("{i}\t{word}\t_\t{pos}\t{pos}\t_\t0\tROOT\t_\t_"),
+        "\n\n\t" + pairs("{word}/{pos}").replace("\n", "\n\n\t"),
+    ],
+    ids=["a heading that is a tag too", "a comma tagged as one", "CoNLL-X", "Brown"],
+)
+def test_parts_of_speech(saved, content):
+    assert read_tagged(saved(content)) == list(zip(WORDS, POS, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "tags"),
+    [
+        (GERMEVAL, "--column: column 3 has 'O', 'B-LOC'", ["3"], NER),
+        (ONTONOTES, "--column: column 5 has 'NNP'", ["5"], POS),
+        (table("{word}\t{pos}\t{word}"), "--column: column 2 has 'NNP'", ["2"], POS),
+        (table("{ner}\t{word}"), "column 2 looks more like words.*--word-column", ["", "2"], NER),
+        (
+            "TOKEN\tNE-LIT\tMISC\n" + table("{word}\t{ner}\t_", "# hipe:id = {s}\n"),
+            r"--column: column 2 \(ne-lit\) has 'O'",
+            ["ne-lit"],
+            NER,
+        ),
+    ],
+    ids=["GermEval", "OntoNotes", "TreeTagger", "MIT", "HIPE"],
+)
+def test_an_option_settles_a_doubt(saved, content, message, options, tags):
+    with pytest.raises(ValueError, match=message):
+        read_tagged(saved(content))
+    assert read_tagged(saved(content), *options) == list(zip(WORDS, tags, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (table("\t{ner}"), "column 1 is empty"),
+        (sheet("word|tag", "|{ner}"), r"column 1 \(word\) is empty"),
+        (table("{i}\t\t{ner}"), "the words or the tags are missing"),
+        (table("{i}\t_\t_\t{pos}\t_\t_\t0\tdep\t_\t_"), r"column 2 \(form\) is empty"),
+        (GERMEVAL.replace("\n2\t", "\n#REF!\t"), ":3: expected a word's number"),
+        ("text\tlabels\nAda saw Oslo\tB O B\nwe left it\tO O O\n", "has whole sentences"),
+        ("text_a\tlabel\n我\2去\2了\tO\2O\2O\n他\2来\2了\tO\2O\2O\n", "has whole sentences"),
+        ('{"tokens": ["a"], "tags": ["O"]}\n' * 3, "this is JSON"),
+        (pairs("{word}") + "One more line\n", "expected CoNLL-U, a word and its tag on each line"),
+        ("a/X b/Y c/X\nd/X e/Y f/g/\n", ":2: expected word/TAG"),
+    ],
+)
+def test_what_has_no_tagged_words_is_refused(saved, content, message):
+    with pytest.raises(ValueError, match=message):
+        read_tagged(saved(content))
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "tags"),
+    [
+        ("我0 O\n南0 B\n京1 I\n10 O\n", "我 南 京 1", "O B I O"),
+        ("w0 O\nw1 B\nw2 I\n", "w0 w1 w2", "O B I"),
+        ("19980101-01-001-001/m  [中央/n  电台/n]nt  [/w\n", "中央 电台 [", "n n w"),
+        ("[中央/n 电台/n]/nt 说/v\n", "中央 电台 说", "n n v"),
+        ("[sic]_X runs_S[dcl] [a_X\n", "[sic] runs [a", "X S[dcl] X"),
+        ("1/2/CD $// //SYM a/DT\n", "1/2 $ / a", "CD / SYM DT"),
+        ("a_1\tB_X\nb_2\tI_X\n", "a_1 b_2", "B_X I_X"),
+        ("word,sent\ngood,+\nfine,+\nbad,-\n", "good fine bad", "+ + -"),
+        ("label,word\n0,a\n0,b\n0,c\n1,d\n", "a b c d", "0 0 0 1"),
+        ("A B-1\nA I-1\nC B-2\nC I-2\nA O\n", "A A C C A", "B-1 I-1 B-2 I-2 O"),
+    ],
+)
+def test_markup_is_told_from_words_and_tags(saved, content, words, tags):
+    assert read_tagged(saved(content)) == [(words.split(), tags.split())]
+
+
+def test_what_was_left_out_is_said(saved):
+    assert "without the language" in read_tagged_file(saved(FORMS["WikiANN"])).description
+
+
+def test_version_1_is_still_read_as_it_was(saved):
+    path = saved('token\tner_tag\nen:a\t""""\n\n# note this well\n# 2\nen:b\tO\n')
+    assert read_as_version_1(path, "").sentences == [
+        (["token", "en:a"], ["ner_tag", '"']),
+        (["#", "en:b"], ["2", "O"]),
+    ]
+    path = saved("# text = a\n" + table(CONLLU.replace("|", "\t")))
+    assert read_as_version_1(path, "xpos").sentences == list(zip(WORDS, POS, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("a 1 -1\nb -1 1\n", ["a", "b"]),
+        ("2 2 \r\na\t1.0 -1e0 \r\n\r\nb -1 1 \r\n", ["a", "b"]),
+        ("3 2\na 1 -1\na 5 5\nb -1 1\n", ["a", "b"]),
+        (". . . 1 -1\na -1 1\n", [". . .", "a"]),
+        ("a 1 -1\nroute 66 -1 1\n", ["a", "route 66"]),
+        ("a 1 -1\n\xa0 -1 1\n", ["a", "\xa0"]),
+        ("a 1 -1\n  -1 1\n", ["a", " "]),
+        ("3.5 1 -1\na -1 1\n", ["3.5", "a"]),
+    ],
+)
+def test_vector_files(saved, content, words):
+    listed, rows = vectors.read_vectors(saved(content), {"a"})
+    assert listed == words
+    np.testing.assert_array_equal(rows, [[1, -1], [-1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a 1 1\nb 1e-05 1 1\n", ":2: expected a word and 2 numbers, but got 3"),
+        ("a,0.5,0.5\n", ":1: expected a word and numbers, with spaces between"),
+        ("a 0,5 0,5\n", ":1: expected a word and numbers"),
+        ("a 1 nan\n", ":1: expected finite numbers"),
+        ("3 2\na 1 1\n", "expected 3 vectors, but got 1"),
+    ],
+)
+def test_bad_vector_files(saved, content, message):
+    with pytest.raises(ValueError, match=message):
+        vectors.read_vectors(saved(content), {"a"})

@@ -1,8 +1,9 @@
 """The models that `fluidc train` writes, for use from Python. Threads can share them."""
 
 import math
+import numbers
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,15 @@ __all__ = ["Entity", "LanguageModel", "Tagged", "Tagger"]
 
 
 class Entity(NamedTuple):
-    """The words from `start` up to `end`, and the lowest confidence among their tags."""
+    """A chunk of a sentence, such as a person's name.
+
+    Attributes:
+        type: What its tags call it, such as `PER`. It is empty for tags such as a bare `B`.
+        start: The place of its first word, from 0.
+        end: The place after its last word.
+        words: The sentence's words from `start` up to `end`.
+        confidence: The lowest confidence among its tags.
+    """
 
     type: str
     start: int
@@ -24,7 +33,14 @@ class Entity(NamedTuple):
 
 
 class Tagged(NamedTuple):
-    """A sentence. It has entities only if the tags mark chunks."""
+    """A sentence with its tags.
+
+    Attributes:
+        words: The words, as they were given or cut.
+        tags: A tag for each word.
+        confidences: The probability of each tag. With a CRF, it is over all legal paths.
+        entities: The chunks that the tags mark, in order. Other tags give none.
+    """
 
     words: list[str]
     tags: list[str]
@@ -33,7 +49,14 @@ class Tagged(NamedTuple):
 
 
 class Tagger:
-    """The tagger in a folder from `fluidc train tagger`."""
+    """A trained tagger, which threads can share.
+
+    Args:
+        folder: What `fluidc train tagger` wrote.
+
+    Raises:
+        ValueError: If the folder is missing or damaged, or holds a language model.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         model = load_model(Path(folder))
@@ -43,11 +66,29 @@ class Tagger:
         self._marks_chunks = marks_chunks(model.vocabulary["tags"])
 
     def tag(self, sentence: str | Sequence[str], split: str = "") -> Tagged:
-        """Tag a list of words, or a string that is cut as by `fluidc predict --split`."""
+        """Tag one sentence.
+
+        Args:
+            sentence: A list of at most 100,000 words, or a string to cut into words.
+            split: How to cut a string: at `"spaces"`, at `"tabs"`, into `"characters"`, or at
+                spaces and around `"punctuation"`. By default it is cut as the training words were.
+
+        Returns:
+            The words with their tags, confidences and entities. For an empty sentence, all four
+            lists are empty.
+        """
         return self.tag_all([sentence], split)[0]
 
     def tag_all(self, sentences: Iterable[str | Sequence[str]], split: str = "") -> list[Tagged]:
-        """As `tag` for each sentence, but faster."""
+        """Tag many sentences, faster than `tag` does one by one.
+
+        Args:
+            sentences: Lists of words, or strings to cut into words.
+            split: How to cut the strings, as for `tag`.
+
+        Returns:
+            A result for each sentence, in order, the empty ones included.
+        """
         if isinstance(sentences, str):
             raise TypeError("sentences must be a list of sentences, but is a str; use `tag`")
         word_lists = [self._words(sentence, split) for sentence in sentences]
@@ -61,11 +102,16 @@ class Tagger:
     def _words(self, sentence: str | Sequence[str], split: str) -> list[str]:
         if isinstance(sentence, str):
             return self._model.split(sentence, split)
+        # A set has no order, and a dict would give its keys.
+        if not isinstance(sentence, Iterable) or isinstance(sentence, bytes | Set | Mapping):
+            kind = type(sentence).__name__
+            raise TypeError(f"a sentence must be a str or a list of words, but is of type {kind}")
         if split:
             raise ValueError("split is for a string, but the sentence is a list of words")
-        for word in (words := list(sentence)):
+        words = list(sentence)
+        for word in words:
             if not isinstance(word, str):
-                raise TypeError(f"a word must be a str, but got a {type(word).__name__}")
+                raise TypeError(f"a word must be a str, but is of type {type(word).__name__}")
         return words
 
     def _tagged(self, words: list[str], tags: list[str], confidences: list[float]) -> Tagged:
@@ -77,7 +123,14 @@ class Tagger:
 
 
 class LanguageModel:
-    """The language model in a folder from `fluidc train lm`."""
+    """A trained character-level language model, which threads can share.
+
+    Args:
+        folder: What `fluidc train lm` wrote.
+
+    Raises:
+        ValueError: If the folder is missing or damaged, or holds a tagger.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         model = load_model(Path(folder))
@@ -88,8 +141,28 @@ class LanguageModel:
     def generate(
         self, prompt: str = "", length: int = 400, temperature: float = 0.7, seed: int = 0
     ) -> str:
-        """The next `length` characters. A temperature of 0 takes the likeliest."""
-        for name, value in {"length": length, "temperature": temperature, "seed": seed}.items():
+        """Continue a text.
+
+        Args:
+            prompt: The text so far. Only its last 2,000 characters count.
+            length: How many characters to add.
+            temperature: 0 takes the likeliest character each time, and 1 draws from the model's
+                own probabilities.
+            seed: Decides the draws. The same arguments always give the same text.
+
+        Returns:
+            The new characters, without the prompt.
+        """
+        if not isinstance(prompt, str):
+            raise TypeError(f"prompt must be a str, but is of type {type(prompt).__name__}")
+        for name, count in (("length", length), ("seed", seed)):
+            if not isinstance(count, numbers.Integral):
+                raise TypeError(f"{name} must be an integer, but is {count!r}")
+        if not isinstance(temperature, numbers.Real):
+            raise TypeError(f"temperature must be a number, but is {temperature!r}")
+        for name, value in (("length", length), ("temperature", temperature), ("seed", seed)):
             if not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and at least 0, but is {value}")
+        # Training reads every line ending as a line feed.
+        prompt = prompt.replace("\r\n", "\n").replace("\r", "\n")
         return self._model.continuation(prompt, length, temperature, seed)

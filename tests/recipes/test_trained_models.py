@@ -47,10 +47,40 @@ def train(folder, content, *options):
         ("Zoë/O left/O Paris/O\n", []),
         ("Zoë\nleft\nParis\n", ["--format", "table"]),
         ("O Zoë\nO left\nO Paris\n", ["--word-column", 2]),
+        ("Zoë NNP B-NP\nleft VBD B-VP\nParis NNP B-NP\n", []),
+        ("sentence_id,word\n7,Zoë\n7,left\n7,Paris\n", []),
+        ("en:Zoë\tO\nen:left\tO\nen:Paris\tO\n", []),
+        ("Zoë|NNP|O left|VBD|O Paris|NNP|O\n", []),
     ],
 )
 def test_predict_takes_the_training_formats(tmp_path, content, options):
     assert run("predict", TAGGER, saved(tmp_path, content), *options).out == TAGGED
+
+
+def test_predict_takes_sentences_with_a_word_on_each_line(tmp_path):
+    assert run("predict", TAGGER, saved(tmp_path, "Zoë\nleft\nParis\n\n" * 2)).out == TAGGED * 2
+
+
+def test_predict_does_not_tag_tags(tmp_path):
+    content = "B-PER\tZoë\nO\tleft\nB-LOC\tParis\n"
+    assert "give --word-column" in error_of("predict", TAGGER, saved(tmp_path, content))
+
+
+def test_text_is_not_taken_for_a_table(tmp_path):
+    train(tmp_path, "we\tI\nsaw\tB\n.\t.\n\n" * 4, "--epochs", 1)
+    for text in "we saw it .\nso we did .\n", "I saw\nI did\n", "Plan B\n", "# x = 1\nit\nis so\n":
+        out = run("predict", tmp_path / "out", saved(tmp_path, text)).out
+        assert out.split()[::2] == text.split()
+
+
+def test_the_columns_of_training_apply_where_they_fit(tmp_path):
+    content, out = "x\tB-PER\tZoë\nx\tO\tleft\n\n", tmp_path / "out"
+    train(tmp_path, content * 4, "--word-column", 3, "--column", 2, "--epochs", 1)
+    for same in content, "Zoë\tB-PER\nleft\tO\n", "Zoë/B-PER left/O\n":
+        assert run("predict", out, saved(tmp_path, same)).out.split()[::2] == ["Zoë", "left"]
+        assert "on 2 words" in run("evaluate", out, saved(tmp_path, same)).out
+    other = saved(tmp_path, "Zoë\tx\tB-PER\nleft\tx\tO\n")
+    assert "here it has tags; give --word-column" in error_of("predict", out, other)
 
 
 def test_conllu_in_conllu_out_and_missing_tags(tmp_path):
@@ -67,6 +97,8 @@ def test_conllu_in_conllu_out_and_missing_tags(tmp_path):
 def test_splitting():
     words = split_words('("London," Mr. Lee didn\'t pay $3.50...', "punctuation", {"mr.", "n't"})
     assert " ".join(words) == '( " London , " Mr. Lee did n\'t pay $ 3.50 ...'
+    words = split_words("@ada: #1, #fun (-5) don\u2019t", "punctuation", {"n't"})
+    assert " ".join(words) == "@ada : # 1 , #fun ( -5 ) do n\u2019t"
     assert split_words("我去 南京", "characters", {"我"}) == list("我去南京")
     assert split_words("我去 南京", "characters", {" "}) == list("我去 南京")
 
@@ -84,6 +116,18 @@ def test_entities_from_several_threads():
         assert list(pool.map(tagger.tag_all, [sentences] * 16)) == [results] * 16
     with pytest.raises(ValueError, match="may have 100,000 words"):
         tagger.tag(["a"] * 100_001)
+
+
+def test_odd_sentences():
+    tagger = trained.Tagger(TAGGER)
+    assert tagger.tag_all([]) == []
+    assert tagger.tag(" \n") == tagger.tag([]) == ([], [], [], [])
+    assert len(tagger.tag(["", " ", "\0", "\ud800", "a" * 10_000]).tags) == 5
+    for sentence in None, 3, b"Ada", {"Ada"}, {"text": "Ada"}, ["Ada", None], [["Ada"]]:
+        with pytest.raises(TypeError, match="must be a str"):
+            tagger.tag(sentence)
+    with pytest.raises(ValueError, match="split must be one of"):
+        tagger.tag("Ada", split="words")
 
 
 def test_a_crf_s_confidence_is_the_share_of_all_paths():
@@ -105,14 +149,23 @@ def test_a_crf_predicts_no_illegal_transition():
 
 @pytest.mark.parametrize(
     ("sentence", "expected"),
-    [("BIOB", ">I O>I"), ("IOIB", ">B O>B"), ("IEOE", "I> I>O")],
+    [
+        ("BIOB", ">I O>I"),
+        ("IOIB", ">B O>B"),
+        ("IEOE", "I> I>O"),
+        ("SSSBI", ">I S>I"),
+        ("BEBE", ">E E>E B> B>B"),
+        ("BEBBB", ">E E>E"),
+    ],
 )
 def test_the_scheme_decides_what_is_illegal(sentence, expected):
     illegal = illegal_transitions(sorted(set(sentence)), [list(sentence)])
     assert {pair.replace("\t", ">") for pair in illegal} == set(expected.split())
 
 
-@pytest.mark.parametrize("tags", ["B-X M-X E-X S-X", "X-B X-I X-I X-B", "B_X I_X L_X U_X"])
+@pytest.mark.parametrize(
+    "tags", ["B-X M-X E-X S-X O", "X-B X-I X-I X-B 0", "B_X I_X L_X U_X", "b-X i-X i-X b-X o"]
+)
 def test_chunk_schemes(tags):
     assert chunks_of(tags.split()) == [(0, 3, "X"), (3, 4, "X")]
 
@@ -125,15 +178,25 @@ def test_evaluate(tmp_path):
         ["PER", "1.0000", "0.6667", "0.8000", "3"],
         ["all", "0.7500", "0.7500", "0.7500", "4"],
     ]
+    out = run("evaluate", TAGGER, saved(tmp_path, TAGGED.replace("LOC", "GPE"))).out
+    assert "1 words have tags that the tagger never learnt, such as B-GPE" in out
     assert "needs a tagger" in error_of("evaluate", FIXTURES / "recipes-v1/lm", "data")
 
 
-@pytest.mark.parametrize("roles", ["BI", "IE", "BIES"])
-def test_scores_equal_seqeval_s(roles):
+@pytest.mark.parametrize("form", ["{role}-{kind}", "{role}_{kind}", "{kind}-{role}"])
+@pytest.mark.parametrize("roles", ["I", "BI", "IE", "BIES", "BILU", "BMES", "BMEW"])
+def test_scores_equal_seqeval_s(roles, form):
     metrics = pytest.importorskip("seqeval.metrics", exc_type=ImportError)
-    chance, tags = random.Random(0), ["O", *(f"{role}-{kind}" for role in roles for kind in "XY")]
-    guesses, labels = ([chance.choices(tags, k=9) for _ in range(200)] for _ in range(2))
-    report = metrics.classification_report(labels, guesses, output_dict=True)
+    # By default seqeval knows the roles only as B, I, E and S.
+    usual = str.maketrans("MLUW", "IESS")
+    names = {"O": "O"} | {
+        form.format(role=role, kind=kind): f"{role.translate(usual)}-{kind}"
+        for role, kind in itertools.product(roles, "XY")
+    }
+    chance = random.Random(0)
+    guesses, labels = ([chance.choices([*names], k=9) for _ in range(200)] for _ in range(2))
+    renamed = ([[names[tag] for tag in tags] for tags in side] for side in (labels, guesses))
+    report = metrics.classification_report(*renamed, output_dict=True)
     for line in score_table(guesses, labels, True).splitlines()[1:]:
         name, *figures = line.split()
         expected = report["micro avg" if name == "all" else name].values()
@@ -147,6 +210,13 @@ def test_a_language_model_from_python(tmp_path):
         assert {f"Ada{text}\n" for text in pool.map(model.generate, ["Ada"] * 8)} == {printed.out}
     with pytest.raises(ValueError, match="not a tagger"):
         trained.Tagger(folder)
+    assert model.generate(length=0) == ""
+    assert model.generate("Ada\r\n", 9) == model.generate("Ada\n", np.int64(9))
+    for name, value in {"prompt": None, "length": 2.5, "seed": None, "temperature": "0"}.items():
+        with pytest.raises(TypeError, match=f"{name} must be"):
+            model.generate(**{name: value})
+    with pytest.raises(ValueError, match="temperature must be finite"):
+        model.generate(temperature=float("nan"))
 
 
 def test_a_folder_of_version_2_resumes_and_exports(tmp_path):

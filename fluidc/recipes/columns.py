@@ -269,7 +269,7 @@ def most(facts: Sequence[object]) -> bool:
 
 
 def _separator_and_width(rows: list[str]) -> Layout:
-    """The reading that suits the most rows. White space wins a draw, with two exceptions."""
+    """The reading that suits the most rows. In a draw, white space is the default."""
 
     def commonest_width(separator: str) -> tuple[int, int]:
         widths: Counter[int] = Counter()
@@ -280,7 +280,7 @@ def _separator_and_width(rows: list[str]) -> Layout:
 
     def wins_draw(separator: str, width: int) -> bool:
         if separator == "\t":
-            return width == best.width
+            return width in (best.width, len(CONLLU_COLUMNS))
         if any("\t" in row for row in rows):
             return False
         # `word, tag`, or a first cell with a space in it, such as `Sentence: 1`.

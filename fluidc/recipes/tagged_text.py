@@ -100,6 +100,8 @@ def parse_tagged(path: str, lines: Sequence[str], column: str, word_column: str)
         facts.append(f"below the heading {excerpt(lines[layout.preamble - 1].strip())}")
     if layout.is_double_spaced:
         facts.append("double-spaced")
+    if len(sentences) == 1:
+        facts.append("with no break between sentences")
     return TaggedFile(sentences, ", ".join(facts), layout.names[tag_at] if layout.names else "")
 
 
@@ -190,7 +192,7 @@ def tag_position(
 
 
 def _likely_tags(path: str, layout: Layout, columns: list[tuple[str, ...]], word_at: int) -> int:
-    """The last column that is named for tags, or else the last of all, unless that is doubtful."""
+    """A column that is named for tags, or else the last of all, unless that is doubtful."""
     taken = {word_at, *layout.counters, *layout.sentence_ids}
     free = [position for position in range(layout.width) if position not in taken]
     if not free:
@@ -201,8 +203,11 @@ def _likely_tags(path: str, layout: Layout, columns: list[tuple[str, ...]], word
     last = free[-1]
     chunked = [position for position in free if marks_chunks([*set(columns[position])])]
     named = [p for p in free if layout.names and TAG_NAME.fullmatch(layout.names[p])]
+    if layout.width - 1 in named:
+        return layout.width - 1
     if named:
-        return last if chunked == [last] else named[-1]
+        entities = [position for position in chunked if position in named or chunked == [last]]
+        return (entities or named)[-1]
     if layout.is_ragged:
         is_doubtful = True
     elif layout.names or layout.counters:

@@ -78,6 +78,7 @@ FORMS = {
     "Kaggle": sheet("Sentence #|Word|POS|Tag", "{once}|{word}|{pos}|{ner}"),
     "Kaggle, tabs": sheet("Sentence #|Word|Tag", "{once}|{word}|{ner}", delimiter="\t"),
     "sentence last": sheet("Word|Tag|Sentence #", "{word}|{ner}|{once}"),
+    "reversed": sheet("Tag|POS|Word|Sentence #", "{ner}|{pos}|{word}|{once}"),
     "sentence unnamed": sheet("", "Sentence: {s}|{word}|{ner}"),
     "sentence and word numbers": table("{s}\t{i}\t{word}\t{ner}", after=""),
     "ids": sheet("doc|id|token|label", "d1|s{s}|{word}|{ner}"),
@@ -149,6 +150,7 @@ def test_an_option_settles_a_doubt(saved, content, message, options, tags):
         (sheet("word|tag", "|{ner}"), r"column 1 \(word\) is empty"),
         (table("{i}\t\t{ner}"), "the words or the tags are missing"),
         (table("{i}\t_\t_\t{pos}\t_\t_\t0\tdep\t_\t_"), r"column 2 \(form\) is empty"),
+        (table("{i}\t\t{word}\t{pos}\t_\t_\t0\tdep\t_\t_"), r"column 2 \(form\) is empty"),
         (GERMEVAL.replace("\n2\t", "\n#REF!\t"), ":3: expected a word's number"),
         ("text\tlabels\nAda saw Oslo\tB O B\nwe left it\tO O O\n", "has whole sentences"),
         ("text_a\tlabel\n我\2去\2了\tO\2O\2O\n他\2来\2了\tO\2O\2O\n", "has whole sentences"),
@@ -183,6 +185,7 @@ def test_markup_is_told_from_words_and_tags(saved, content, words, tags):
 
 def test_what_was_left_out_is_said(saved):
     assert "without the language" in read_tagged_file(saved(FORMS["WikiANN"])).description
+    assert "no break" in read_tagged_file(saved(table("{word} {ner}", after=""))).description
 
 
 def test_version_1_is_still_read_as_it_was(saved):

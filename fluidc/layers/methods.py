@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+
+from fluidc.graph.dtypes import FLOATS, VarType
 from fluidc.graph.variable import Variable
 from fluidc.layers.dense import matmul
 from fluidc.layers.reductions import Dims, reduce_mean, reduce_sum
@@ -16,10 +19,19 @@ def product(x: Variable, other: Any) -> Any:
     Returns:
         `[..., M, N]`, with the LoD of `x`.
     """
+    if isinstance(other, np.ndarray):
+        raise TypeError(f"'{x.name}' @ an array: make the array a variable with layers.assign")
     return matmul(x, other) if isinstance(other, Variable) else NotImplemented
 
 
-def total(x: Variable, axis: Dims = None, keepdims: bool = False) -> Variable:
+def _axes(axis: Dims) -> Dims:
+    # To Fluid no axes mean all, and to NumPy none.
+    if isinstance(axis, list | tuple) and not axis:
+        raise ValueError("axis is empty; leave it out to reduce over all axes")
+    return axis
+
+
+def sum(x: Variable, axis: Dims = None, keepdims: bool = False) -> Variable:
     """The sum along `axis`, which is `layers.reduce_sum` with NumPy's arguments.
 
     Args:
@@ -27,9 +39,9 @@ def total(x: Variable, axis: Dims = None, keepdims: bool = False) -> Variable:
         keepdims: Whether those axes stay, with size 1.
 
     Returns:
-        A tensor without those axes; `[1]` if none is left.
+        A tensor without those axes; `[1]` if none is left. Bools are counted, in int64.
     """
-    return reduce_sum(x, axis, keepdims)
+    return reduce_sum(x.astype("int64") if x.dtype == VarType.BOOL else x, _axes(axis), keepdims)
 
 
 def mean(x: Variable, axis: Dims = None, keepdims: bool = False) -> Variable:
@@ -40,6 +52,9 @@ def mean(x: Variable, axis: Dims = None, keepdims: bool = False) -> Variable:
         keepdims: Whether those axes stay, with size 1.
 
     Returns:
-        A tensor without those axes; `[1]` if none is left.
+        A tensor without those axes; `[1]` if none is left. The mean of integers or bools is
+        float32, where `layers.reduce_mean` would cut off the fraction.
     """
-    return reduce_mean(x, axis, keepdims)
+    if x.dtype in FLOATS:
+        return reduce_mean(x, _axes(axis), keepdims)
+    return reduce_mean(x.astype("float64"), _axes(axis), keepdims).astype("float32")

@@ -13,7 +13,7 @@ from fluidc.layers import indexing
 from fluidc.layers.broadcasts import warn_if_rows_cross
 from fluidc.layers.builder import Layer, current_block
 from fluidc.layers.creation import constant, value_attributes
-from fluidc.layers.methods import mean, product, total
+from fluidc.layers.methods import mean, product, sum
 
 _NUMBERS = (Real, np.bool_)
 # A model file holds the numbers of `scale` as float32, which has every integer up to this one.
@@ -131,7 +131,7 @@ def attach_to_variable() -> None:
     methods: dict[str, Callable[..., Any]] = {
         "astype": astype,
         "mean": mean,
-        "sum": total,
+        "sum": sum,
         "__matmul__": product,
         "__getitem__": indexing.subscript,
         "__neg__": negate,

@@ -133,9 +133,13 @@ def one_hot(g: Graph, call: Call) -> str:
     return g.cast(g("Equal", ids, classes), call.attrs["dtype"])
 
 
-@converts("gather", "X Index")
+@converts("gather", "X Index*")
 def gather(g: Graph, call: Call) -> str:
-    return g("Gather", call().name, g("Reshape", call("Index").name, g.constant([-1])))
+    index = call("Index")
+    if index.lengths:
+        rows = g.squeeze(g.filled(index, 0), [-1] if len(index.shape) > 1 else [])
+        return g("Gather", call().name, rows)
+    return g("Gather", call().name, g("Reshape", index.name, g.constant([-1])))
 
 
 @converts("gather_nd", "X Index")

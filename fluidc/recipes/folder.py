@@ -88,13 +88,9 @@ def _parse_record(files: Snapshot) -> Record:
     if not _STATE.fullmatch(entries["state"]):
         raise ValueError(f"'{path}' is damaged: 'state' is {entries['state']!r}")
     if version != newest:
-        entries["settings"] |= {"word_column": "", "missing": "", "vectors": ""}
-        entries["vocabulary"] |= {
-            "column": [],
-            "illegal": [],
-            "vector_words": [],
-            "vector_width": [],
-        }
+        entries["settings"] |= {"word_column": "", "missing": "", "vectors": "", "design": 1}
+        added = "usual_tags", "characters", "column", "illegal", "vector_words", "vector_width"
+        entries["vocabulary"] |= {part: [] for part in added}
     return Record(**{entry.name: entries[entry.name] for entry in fields(Record)})
 
 

@@ -10,7 +10,7 @@ from fluidc.io.snapshots import Snapshot
 from fluidc.recipes.folder import Record, check_fit, read_recipe_folder
 from fluidc.recipes.language_model import Text
 from fluidc.recipes.recipe import Corpus, Model
-from fluidc.recipes.tagger import Treebank
+from fluidc.recipes.treebank import Treebank
 
 RECIPES: dict[str, type[Corpus[Any]]] = {"lm": Text, "tagger": Treebank}
 

@@ -46,6 +46,13 @@ def cross_entropy(logits: fluid.Variable, targets: fluid.Variable) -> fluid.Vari
     return cast(fluid.Variable, costs)
 
 
+def _gradient_only(x: fluid.Variable) -> fluid.Variable:
+    """Zero, with the gradient of `x`."""
+    fixed = layers.assign(x)
+    fixed.stop_gradient = True
+    return x - fixed
+
+
 def own_share(items: Any) -> Any:
     """This rank's part of a list or an array that all ranks have. It may be empty."""
     return items[distributed.rank() :: distributed.world_size()]
@@ -56,6 +63,8 @@ class Network(NamedTuple):
     outputs: list[fluid.Variable]
     # Negative log-likelihoods, whose sum over a batch is minimized.
     costs: fluid.Variable
+    # A batch's total for another task, which is minimized too but is no part of the reported loss.
+    side_cost: fluid.Variable | None = None
 
 
 class Model(ABC):
@@ -83,7 +92,10 @@ class Model(ABC):
                 lazy_mode=True,
             )
             optimizer = distributed.DistributedOptimizer(adam)
-            optimizer.minimize(layers.reduce_sum(self.network.costs) / tokens, weight=tokens)
+            total = layers.reduce_sum(self.network.costs)
+            if self.network.side_cost is not None:
+                total = total + _gradient_only(self.network.side_cost)
+            optimizer.minimize(total / tokens, weight=tokens)
             self._loss = optimizer.joined_loss
 
     @abstractmethod
@@ -107,7 +119,7 @@ class Model(ABC):
 
     def files(self, state: str) -> dict[str, Writer | None]:
         """The inference model, and in the subfolder `state` all that training needs."""
-        inputs, outputs, _ = self.network
+        inputs, outputs = self.network.inputs, self.network.outputs
         with fluid.unique_name.guard():
             inference, _ = model_files(inputs, outputs, self._inference)
         return training_files(self._training, f"{state}/variables") | inference

@@ -50,7 +50,7 @@ def train(corpus_type: type[Corpus[Any]], args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(deferred_signals())
         on_primary(lambda: stack.enter_context(claimed(folder)))
-        run = _Run(folder, record, model, corpus, getattr(args, "keep_best", False))
+        run = _Run(folder, record, model, corpus, args.keep_best)
         run.start()
         run.train_until(lambda: bool(signals))
         if record.history:
@@ -72,7 +72,7 @@ def _prepare(
 ) -> tuple[Corpus[Any], Record]:
     """Read and check everything before anything is written."""
     defaults = corpus_type.model_type.default_settings
-    given = {name: value for name in defaults if (value := getattr(args, name)) is not None}
+    given = {name: value for name in defaults if (value := vars(args).get(name)) is not None}
     if not args.resume:
         check_replaceable(folder)
         corpus = corpus_type(args, settings := defaults | given)

@@ -17,6 +17,17 @@ def test_product_sum_and_mean_are_numpys():
         np.testing.assert_allclose(value, wanted, strict=True)
     with pytest.raises(TypeError):
         x @ 2
+    with pytest.raises(TypeError, match="make the array a variable"):
+        x @ b
+    with pytest.raises(ValueError, match="axis is empty"):
+        x.sum(())
+
+
+def test_integers_and_bools_have_a_true_mean():
+    given = Given()
+    x = given.values([0, 1, 1, 0, 1])
+    of_integers, of_bools, count = given.run(x.mean(), (x == 0).mean(), (x > 0).sum())
+    assert (of_integers, of_bools, count) == (np.float32(0.6), np.float32(0.4), 3)
 
 
 @pytest.mark.parametrize("disabled", ["", "all"])

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from recipe_support import error_of, record_of, run, write_corpus
+from recipe_support import error_of, metrics_of, record_of, run, write_corpus
 
 from fluidc import trained
 from fluidc.recipes.chunks import chunks_of, illegal_transitions
 from fluidc.recipes.evaluation import score_table
 from fluidc.recipes.splitting import split_words
+from fluidc.recipes.word_inputs import WordFeatures, usual_tags
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TAGGER = FIXTURES / "recipes-v2" / "tagger"
@@ -245,3 +246,41 @@ def test_vectors_tag_words_that_training_never_saw(tmp_path, first_line):
     assert "vectors:2: expected a word and 2 numbers, but got 1" in error_of(*resume)
     pytest.importorskip("onnx.checker")
     assert run("export", out, tmp_path / "out.onnx").status == 0
+
+
+def test_an_export_tags_as_the_folder_does(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    train(tmp_path, write_corpus("tagger", tmp_path, 30).read_text(encoding="utf-8"))
+    assert run("export", tmp_path / "out", tmp_path / "out.onnx").status == 0
+    model = trained.Tagger(tmp_path / "out")._model
+    sentences = [["Mary", "Ann", "saw", "Donaudampfschifffahrt", "Paris"], ["☃", "saw"]]
+    words, feed = [*sentences[0], *sentences[1]], {}
+    for name, tensor in model._inputs.feed(words, [5, 2], model._inputs.feature_ids(words)).items():
+        rows, (lengths,) = np.array(tensor), tensor.recursive_sequence_lengths()
+        feed[name] = np.full((len(lengths), max(lengths), rows.shape[1]), 10**6)
+        feed[name][np.arange(max(lengths)) < np.c_[lengths]] = rows
+        feed[f"{name}_lengths"] = np.array(lengths)
+    (found,) = runtime.InferenceSession(tmp_path / "out.onnx").run(None, feed)
+    tags = np.array(model.vocabulary["tags"])[found].tolist()
+    assert [tags[0], tags[1][:2]] == list(model.tag(sentences))
+
+
+def test_features_tell_of_the_words_that_share_a_stem():
+    tagged = [("walk", "V"), ("Walk", "V"), ("walk", "N"), ("walks", "N"), ("talks", "V")]
+    features = WordFeatures(2, usual_tags(tagged))
+    assert features.of("Walked")[-2:] == ["stem:ed+V|N", "longer:"]
+    assert features.of("talk")[-2:] == ["stem:", "longer:s+V"]
+
+
+def test_the_loss_that_is_reported_is_that_of_the_tags(tmp_path):
+    train(tmp_path, "a\tX\nb\tY\n\n" * 20, "--epochs", 1)
+    # Guessing among the neighbours' classes would add 2 nats.
+    assert metrics_of(tmp_path / "out")["train_loss"] == pytest.approx(np.log(2), abs=0.1)
+
+
+def test_a_folder_of_version_1_resumes_on_a_file_that_is_now_read_otherwise(tmp_path):
+    out = shutil.copytree(FIXTURES / "recipes-v1" / "titled", tmp_path / "out")
+    for epochs in (2, 3):
+        command = ["train", "tagger", FIXTURES / "recipes-v1" / "titled.txt", "--output", out]
+        assert run(*command, "--resume", "--epochs", epochs).status == 0
+        assert metrics_of(out)["epochs"] == epochs

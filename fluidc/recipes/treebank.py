@@ -1,0 +1,198 @@
+"""The tagger's training data."""
+
+import argparse
+import hashlib
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+
+from fluidc import distributed
+from fluidc.recipes.chunks import count_chunks, illegal_transitions, marks_chunks
+from fluidc.recipes.recipe import PADDING, Array, Batch, Corpus, Settings, digest_of, own_share
+from fluidc.recipes.tagged_text import Sentence, TaggedFile, read_as_version_1, read_tagged_file
+from fluidc.recipes.tagger import NEIGHBOUR_CLASSES, NewVocabulary, Tagger, check_lengths
+from fluidc.recipes.text import source_name
+from fluidc.recipes.vectors import read_vectors
+from fluidc.recipes.word_inputs import WordFeatures, WordInputs, composed, ragged, usual_tags
+
+SENTENCES_PER_STEP = 32
+# Longer sentences are cut for training, as is a file that has no sentence breaks at all.
+LONGEST_SENTENCE = 200
+MOST_TAGS = 10_000
+COMMON_WORDS = 200
+
+
+class Treebank(Corpus[Tagger]):
+    model_type = Tagger
+    unit = "words"
+    usual_epochs = 10
+
+    def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
+        file, design = _read(args.train, settings), settings["design"]
+        training, self._held_out = _training_and_held_out(file, args.train, args.dev, settings)
+        self._words = words = [word for sentence in training for word in sentence.words]
+        tags = [tag for sentence in training for tag in sentence.tags]
+        counts = Counter(tag for tag in tags if tag != settings["missing"])
+        illegal = []
+        if settings["crf"] and marks_chunks(list(counts)):
+            illegal = illegal_transitions(sorted(counts), [sentence.tags for sentence in training])
+        tagged = (pair for pair in zip(words, tags, strict=True) if pair[1] in counts)
+        lexicon = usual_tags(tagged) if design > 1 else []
+        self.vocabulary = vocabulary = NewVocabulary(
+            features=WordFeatures(design, lexicon).chosen(words),
+            tags=sorted(counts),
+            usual_tags=lexicon,
+            characters=_common_characters(words) if design > 1 else [],
+            column=[file.column] if file.column else [],
+            illegal=illegal,
+            vector_words=[],
+            vector_width=[],
+        )
+        self.digest = digest_of([training, self._held_out])
+        self.summary = (
+            f"{source_name(args.train)}: {file.description}; the commonest tags are "
+            f"{', '.join(tag for tag, _ in counts.most_common(5))}\n"
+            f"{source_name(args.train)}: {len(words):,} words to train on, with {len(counts)} "
+            f"tags; {sum(len(sentence.words) for sentence in self._held_out):,} words held out"
+        )
+        if untagged := sum(s.tags.count(settings["missing"]) for s in file.sentences):
+            self.summary += (
+                f"\n{untagged:,} words have '{settings['missing']}' for no tag"
+                + (", and the CRF leaves out their sentences" if settings["crf"] else "")
+                + "; --missing '' learns it as a tag"
+            )
+        if settings["vectors"]:
+            self._add_vectors(settings["vectors"], vocabulary)
+        self._inputs = WordInputs(design, vocabulary)
+        if settings["vectors"]:
+            covered = np.mean(self._inputs.vector_ids(words) > 0)
+            self.summary += f", for {covered:.1%} of the training words"
+        self._ids = self._inputs.feature_ids(words)
+        # Rare features are often hidden, so that the model learns to do without them.
+        self._rarity = 1 / (1 + np.bincount(self._ids.ravel()))
+        self._lengths = np.array([len(sentence.words) for sentence in training])
+        self._starts = np.cumsum(self._lengths) - self._lengths
+        tag_ids = {tag: n for n, tag in enumerate(vocabulary["tags"])}
+        targets = np.array([tag_ids.get(tag, PADDING) for tag in tags], np.int64)[:, None]
+        self._targets = {"targets": targets}
+        if design > 1:
+            self._targets |= _neighbour_classes(words, tags, self._lengths)
+        per_step = min(max(len(training) // 100, 4), SENTENCES_PER_STEP)
+        self.steps_per_epoch = math.ceil(len(training) / per_step)
+
+    def _add_vectors(self, path: str, vocabulary: NewVocabulary) -> None:
+        wanted = set(map(composed, self._words))
+        listed, vectors = read_vectors(path, wanted | set(map(str.lower, wanted)))
+        vocabulary.update(vector_words=listed, vector_width=[str(vectors.shape[1])])
+        vocabulary.vectors = vectors
+        self.digest = digest_of([self.digest, listed, hashlib.sha256(vectors.data).hexdigest()])
+        self.summary += (
+            f"\n{source_name(path)}: {len(listed):,} vectors of {vectors.shape[1]} numbers"
+        )
+
+    def plan(self, random: np.random.Generator) -> list[Array]:
+        return np.array_split(random.permutation(len(self._lengths)), self.steps_per_epoch)
+
+    def batch(self, samples: Array, random: np.random.Generator) -> Batch:
+        # Dealing them out in order of length gives the ranks about as many words each.
+        own = own_share(samples[np.argsort(self._lengths[samples], kind="stable")])
+        lengths = self._lengths[own]
+        shifts = self._starts[own] - (np.cumsum(lengths) - lengths)
+        rows = np.repeat(shifts, lengths) + np.arange(lengths.sum())
+        ids = self._ids[rows]
+        # One draw for a word hides all its rarer features together, as in a word that is new.
+        is_hidden = random.random((len(ids), 1)) < self._rarity[ids]
+        is_hidden |= random.random(ids.shape) < 0.05
+        ids = np.where(is_hidden, np.arange(self._inputs.kinds), ids)
+        words = [self._words[row] for row in rows.tolist()]
+        feed = self._inputs.feed(words, lengths.tolist(), ids)
+        for name, targets in self._targets.items():
+            feed[name] = ragged(targets[rows], lengths.tolist())
+        return Batch(feed, len(rows), int(self._lengths[samples].sum()))
+
+    def evaluate(self, model: Tagger) -> dict[str, float]:
+        own = own_share(self._held_out)
+        guesses, labels = model.where_tagged(
+            model.tag([sentence.words for sentence in own]), [sentence.tags for sentence in own]
+        )
+        agreements = list(map(str.__eq__, itertools.chain(*labels), itertools.chain(*guesses)))
+        right, words = distributed.all_sum(np.array([sum(agreements), len(agreements)])).tolist()
+        scores = {"dev_accuracy": right / max(words, 1)}
+        if marks_chunks(self.vocabulary["tags"]):
+            counts = np.array(count_chunks(guesses, labels))
+            guessed, true, matching = distributed.all_sum(counts).tolist()
+            scores["dev_chunk_f1"] = 2 * matching / max(guessed + true, 1)
+        return scores
+
+    def quality(self, scores: dict[str, float]) -> float:
+        return scores.get("dev_chunk_f1", scores["dev_accuracy"])
+
+
+def _training_and_held_out(
+    file: TaggedFile, train: str, dev: str | None, settings: Settings
+) -> tuple[list[Sentence], list[Sentence]]:
+    training = [
+        Sentence(words[start : start + LONGEST_SENTENCE], tags[start : start + LONGEST_SENTENCE])
+        for words, tags in file.sentences
+        for start in range(0, len(words), LONGEST_SENTENCE)
+    ]
+    tags = {tag for sentence in training for tag in sentence.tags}
+    if len(tags) == 1:
+        raise ValueError(
+            f"{source_name(train)}: every word has the tag '{tags.pop()}'; "
+            "choose the tags with --column"
+        )
+    if len(tags) > MOST_TAGS:
+        raise ValueError(
+            f"{source_name(train)}: there may be {MOST_TAGS:,} tags, but there are {len(tags):,}; "
+            "choose the tags with --column"
+        )
+    # A CRF learns from whole paths; a softmax, from any word that has a tag.
+    enough = all if settings["crf"] else any
+    training = [s for s in training if enough(tag != settings["missing"] for tag in s.tags)]
+    if not training:
+        raise ValueError(
+            f"{source_name(train)}: every sentence has '{settings['missing']}' for no tag; "
+            "leave out --crf, or learn it as a tag with --missing ''"
+        )
+    if dev is not None:
+        held_out = _read(dev, settings).sentences
+        check_lengths(source_name(dev), (sentence.words for sentence in held_out))
+        if tags.isdisjoint(tag for sentence in held_out for tag in sentence.tags):
+            raise ValueError(f"{source_name(dev)}: none of its tags is in {source_name(train)}")
+        return training, held_out
+    if len(training) == 1:
+        raise ValueError(f"{source_name(train)}: one sentence leaves none to hold out; give --dev")
+    every_tenth = slice(min(len(training), 10) - 1, None, 10)
+    held_out = training[every_tenth]
+    del training[every_tenth]
+    return training, held_out
+
+
+def _read(path: str, settings: Settings) -> TaggedFile:
+    if settings["design"] == 1:
+        return read_as_version_1(path, settings["column"])
+    return read_tagged_file(path, settings["column"], settings["word_column"])
+
+
+def _common_characters(words: list[str]) -> list[str]:
+    """Those of several words. The rest teach the model what to do with an unknown one."""
+    counts = Counter(character for word in set(words) for character in set(composed(word)))
+    return sorted(character for character, count in counts.items() if count > 1)
+
+
+def _neighbour_classes(words: list[str], tags: list[str], lengths: Array) -> dict[str, Array]:
+    """What follows and precedes each word: a common word, or else a common tag, or no word."""
+    no_word, other = 0, 1
+    lower = [word.lower() for word in words]
+    common = {word for word, _ in Counter(lower).most_common(COMMON_WORDS)}
+    keys = [(w, "") if w in common else ("", tag) for w, tag in zip(lower, tags, strict=True)]
+    ranked = Counter(keys).most_common(NEIGHBOUR_CLASSES - 2)
+    numbers = {key: number for number, (key, _) in enumerate(ranked, 2)}
+    classes = np.array([numbers.get(key, other) for key in keys], np.int64)[:, None]
+    following, preceding = np.roll(classes, -1), np.roll(classes, 1)
+    ends = np.cumsum(lengths)
+    following[ends - 1] = preceding[ends - lengths] = no_word
+    return {"next_class": following, "previous_class": preceding}

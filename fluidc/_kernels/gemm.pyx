@@ -12,6 +12,8 @@ cnp.import_array()
 cdef enum:
     ROW_TILE = 6
     MOST_FACTORS = 8
+    # Giving a row its 8-bit codes costs as much as multiplying it by this many columns.
+    CODING_COST = 256
 
 MOST_SHARED = MOST_FACTORS
 
@@ -159,18 +161,20 @@ cdef inline double time_for(ptrdiff_t m, const Weights *b) noexcept nogil:
 cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most, bint packs) noexcept nogil:
     """Cut c into a grid whose largest cell is as cheap as can be; returns the number of cells.
 
-    If each cell `packs` its own operands, that is a cost of its rows and of its columns.
+    If each cell `packs` its own operands, that is a cost of its rows and of its columns. In 8 bits,
+    each cell codes its own rows.
     """
     cdef ptrdiff_t i, n = job.weights.n, panel = job.weights.panel, parts = 1
     cdef ptrdiff_t panels = count_of(n, panel), tiles = max(count_of(m, ROW_TILE), 1), across, down
     cdef double cost, best = -1, nanoseconds = time_for(m, &job.weights)
+    cdef ptrdiff_t row_cost = CODING_COST if job.weights.int8 else 12 if packs else 0
     job.column_parts = 1
     if most == 1:
         return 1
     for across in range(min(most, panels), 0, -1):
         down = min(most // across, tiles)
         cost = count_of(tiles, down) * ROW_TILE + 12.0
-        cost *= min(count_of(panels, across) * panel, n) + (12 if packs else 0)
+        cost *= min(count_of(panels, across) * panel, n) + row_cost
         if best < 0 or cost < best:
             best, parts, job.column_parts = cost, across * down, across
     if packs:
@@ -179,7 +183,7 @@ cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most, bint packs) noexce
     for i in range(4, 1, -1):
         if nanoseconds < 50e3 * parts * i:
             continue
-        if parts == job.column_parts and panels % (parts * i) == 0:
+        if parts == job.column_parts and panels % (parts * i) == 0 and n > 8 * row_cost * parts * i:
             job.column_parts *= i
             return parts * i
         if parts > job.column_parts and m * job.column_parts >= 96 * parts * i:

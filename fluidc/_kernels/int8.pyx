@@ -16,6 +16,7 @@ cdef extern from "int8.h" nogil:
     enum:
         PANEL "FC_INT8_PANEL"
         FC_INT8_DEEPEST
+        FC_INT8_SLACK
 
     ctypedef struct fc_int8_kernel:
         const char *name
@@ -25,7 +26,7 @@ cdef extern from "int8.h" nogil:
     ptrdiff_t fc_int8_column_bytes(ptrdiff_t k)
     void fc_pack_int8(char *, const float *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t)
 
-# It builds on "int8_kernel.h".
+# It builds on "int8_kernel.h" and "int8_amx.h".
 cdef fc_int8_kernel kernels[6]
 cdef int chosen = -1
 USABLE = tuple([kernels[i].name.decode() for i in range(fc_int8_kernels(kernels))])
@@ -87,7 +88,8 @@ cdef void pack_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept no
 
 cdef object packed(Weights *weights):
     cdef ptrdiff_t panels = (weights.n + PANEL - 1) // PANEL
-    cdef cnp.ndarray storage = new_bytes(panels * PANEL * fc_int8_column_bytes(weights.k))
+    cdef ptrdiff_t size = panels * PANEL * fc_int8_column_bytes(weights.k)
+    cdef cnp.ndarray storage = new_bytes(size + FC_INT8_SLACK)
     cdef Packing job = Packing(weights[0], <char *>cnp.PyArray_DATA(storage))
     with nogil:
         parallel_for(pack_part, &job, parts_for(10.0 * weights.k * weights.n, panels))

@@ -36,7 +36,7 @@ def rounded_rows(a):
 
 
 @settings(max_examples=15)
-@given(st.sampled_from([1, 2, 3, 4, 7, 50]), SIZES, SIZES, st.text("CF", min_size=2, max_size=2))
+@given(st.sampled_from([1, 2, 3, 4, 7, 16, 17, 50]), SIZES, SIZES, st.text("CF", min_size=2, max_size=2))
 def test_against_the_twin(kernel, m, k, n, orders):
     rng = np.random.default_rng([m, k, n])
     draw = rng.choice([rng.standard_normal, rng.random, lambda size: rng.uniform(-1, 1, size)])
@@ -75,6 +75,15 @@ def test_extreme_rows_come_out_and_leave_the_others_alone(kernel, size):
     assert_array_equal(np.delete(found, 2, 0), np.delete(alone, 2, 0))
 
 
+@pytest.mark.parametrize("k", [70, 1500, 4032, 4033])
+def test_a_row_has_the_same_bits_alone_and_in_a_batch(kernel, k):
+    rng = np.random.default_rng(k)
+    a, held = rng.normal(size=(50, k)).astype(np.float32), in_8_bits(on_a_grid(rng, k, 83))
+    bias = rng.normal(size=83).astype(np.float32)
+    alone = [dense.product(row[None], held, bias)[0] for row in a]
+    assert_array_equal(dense.product(a, held, bias), alone)
+
+
 def test_weights_that_have_no_codes_stay_float():
     a = np.random.default_rng(0).normal(size=(2, int8.DEEPEST + 1)).astype(np.float32)
     b = np.ones((a.shape[1], 3))
@@ -84,5 +93,5 @@ def test_weights_that_have_no_codes_stay_float():
 
 def test_the_default_is_the_best_that_agrees_with_the_plain_kernel():
     assert int8.selected() == int8.USABLE[0]
-    with pytest.raises(ValueError, match="FLUIDC_INT8 is 'amx'"):
-        int8.select("amx")
+    with pytest.raises(ValueError, match="FLUIDC_INT8 is 'abacus'"):
+        int8.select("abacus")

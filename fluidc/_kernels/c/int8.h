@@ -12,6 +12,8 @@
 #include "kernels.h"
 
 enum { FC_INT8_PANEL = 16, FC_INT8_DEEPEST = 16384, FC_INT8_ROWS = 48 };
+/* A kernel may read this many bytes past the last panel. */
+enum { FC_INT8_SLACK = 1024 };
 enum { FC_LARGEST_WEIGHT = 64, FC_WEIGHT_OFFSET = 64 };
 
 /* Sixteen columns of b. */
@@ -134,6 +136,11 @@ typedef struct {
 #define DOT(sums, b, a) (ints) _mm512_dpbusd_epi32((__m512i)sums, (__m512i)b, (__m512i)a)
 #include "int8_kernel.h"
 
+#if defined FC_HAS_AVX_VNNI && defined __linux__
+#define FC_HAS_AMX
+#include "int8_amx.h"
+#endif
+
 #elif defined __aarch64__ && defined __linux__
 #include <sys/auxv.h>
 
@@ -178,8 +185,15 @@ static inline int fc_int8_kernels(fc_int8_kernel kernels[6]) {
     unsigned features = 0, unused;
     __builtin_cpu_init();
     const int has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))
-        kernels[count++] = (fc_int8_kernel){"avx512_vnni", fc_multiply_avx512_vnni};
+    const int has_vnni =
+        has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
+#ifdef FC_HAS_AMX
+    unsigned tiles = 0;
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &tiles);
+    if (has_vnni && tiles & 1 << 24 && tiles & 1 << 25)
+        kernels[count++] = (fc_int8_kernel){"amx", fc_multiply_amx};
+#endif
+    if (has_vnni) kernels[count++] = (fc_int8_kernel){"avx512_vnni", fc_multiply_avx512_vnni};
     __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
 #ifdef FC_HAS_AVX_VNNI
     if (has_avx2 && features & 1 << 4)

@@ -40,6 +40,19 @@ typedef int32_t OWN(fc_eight_bits) __attribute__((vector_size(32), aligned(4)));
 PART float OWN(fc_row_bound)(fc_coded_row *coded, const float *a, ptrdiff_t k, ptrdiff_t step) {
     eight_bits sizes = {0}, sums = {0};
     ptrdiff_t i = 0;
+#if LANES == 16 && !defined IS_PLAIN
+    /* MEASURE, on two eights at once. */
+#define WIDE_FOURS(x) ({ const __m512 y = x + _mm512_permute_ps(x, 0xB1); y + _mm512_shuffle_f32x4(y, y, 0xB1); })
+    __m512i wide_sizes = {0}, wide_sums = {0};
+    for (; step == 1 && i + 16 <= k; i += 16) {
+        const __m512 x = _mm512_loadu_ps(a + i), size = _mm512_abs_ps(x);
+        const __m512 sum = _mm512_abs_ps(WIDE_FOURS(size) + _mm512_abs_ps(WIDE_FOURS(x)));
+        wide_sizes = _mm512_max_epi32(wide_sizes, (__m512i)size);
+        wide_sums = _mm512_max_epi32(wide_sums, (__m512i)sum);
+    }
+    sizes = LARGER(_mm512_castsi512_si256(wide_sizes), _mm512_extracti64x4_epi64(wide_sizes, 1));
+    sums = LARGER(_mm512_castsi512_si256(wide_sums), _mm512_extracti64x4_epi64(wide_sums, 1));
+#endif
     for (; step == 1 && i + 8 <= k; i += 8) {
         const eight x = *(const eight *)(a + i);
         MEASURE(x);
@@ -71,9 +84,41 @@ PART int OWN(fc_code_row)(int8_t *restrict codes, fc_coded_row *coded, const flo
         memcpy(&bits, &rounded, 4);
         codes[i] = bits, sum += bits - 0x4B400000;
     }
-    for (ptrdiff_t i = k; i % 8; i++) codes[i] = 0;
     coded->scale = bound / 127, coded->sum = sum;
     return 1;
+}
+
+/* Codes up to `most` rows from `*row` on, each padded with zeros to `stride`; returns their count.
+   Rows that can have no codes are multiplied here. */
+PART ptrdiff_t OWN(fc_code_rows)(const fc_product *p, ptrdiff_t *row, ptrdiff_t most, int8_t *codes,
+                                 ptrdiff_t stride, fc_coded_row *coded) {
+    ptrdiff_t count = 0;
+    for (; *row < p->m && count < most; ++*row) {
+        const float *a = (const float *)p->a + *row * p->a_row;
+        int8_t *own = codes + count * stride;
+        if (stride > p->k) memset(own + p->k, 0, stride - p->k);
+        if (p->a_col == 1 ? OWN(fc_code_row)(own, coded + count, a, p->k, 1)
+                          : OWN(fc_code_row)(own, coded + count, a, p->k, p->a_col))
+            coded[count++].row = *row;
+        else
+            fc_multiply_in_floats(p, *row);
+    }
+    return count;
+}
+
+/* Writes a vector of c from column `j` on, or as much of it as there is. */
+PART void OWN(fc_store)(const fc_product *p, const fc_coded_row *coded, ptrdiff_t j,
+                        const float *column_scales, ints sums) {
+    const ptrdiff_t count = p->n - j;
+    float *c = (float *)p->c + coded->row * p->c_row + j;
+    const float *addend = p->addend ? (const float *)p->addend + coded->row * p->addend_row + j : NULL;
+    const floats scales = *(const floats *)column_scales * coded->scale;
+    floats result = {0};
+    if (addend && count >= LANES) result = *(const floats *)addend;
+    else if (addend && count > 0) memcpy(&result, addend, count * sizeof(float));
+    result += __builtin_convertvector(sums, floats) * scales;
+    if (count >= LANES) *(floats *)c = result;
+    else if (count > 0) memcpy(c, &result, count * sizeof(float));
 }
 
 PART ints OWN(fc_four_codes)(const int8_t *codes) {
@@ -106,18 +151,8 @@ PART void OWN(fc_tile)(const fc_product *p, const int8_t *codes, const fc_coded_
             EACH(v, vectors) sums[i][v] = DOT(sums[i][v], b[1][v], next_a);
         }
     }
-    EACH(i, rows) EACH(v, vectors) {
-        const ptrdiff_t j = left + v * LANES, count = p->n - j;
-        float *c = (float *)p->c + coded[i].row * p->c_row + j;
-        const float *addend = p->addend ? (const float *)p->addend + coded[i].row * p->addend_row + j : NULL;
-        const floats scales = *(const floats *)(panels[v]->scales + LANE(v)) * coded[i].scale;
-        floats result = {0};
-        if (addend && count >= LANES) result = *(const floats *)addend;
-        else if (addend && count > 0) memcpy(&result, addend, count * sizeof(float));
-        result += __builtin_convertvector(sums[i][v], floats) * scales;
-        if (count >= LANES) *(floats *)c = result;
-        else if (count > 0) memcpy(c, &result, count * sizeof(float));
-    }
+    EACH(i, rows) EACH(v, vectors)
+        OWN(fc_store)(p, coded + i, left + v * LANES, panels[v]->scales + LANE(v), sums[i][v]);
 #undef LANE
 }
 
@@ -146,17 +181,10 @@ TARGET static void OWN(fc_multiply)(const fc_product *p) {
     _Alignas(64) int8_t codes[4 * FC_INT8_DEEPEST];
     fc_coded_row coded[FC_INT8_ROWS];
     const ptrdiff_t depth = fc_padded_depth(p->k), whole = p->n / WIDE * WIDE;
+    const ptrdiff_t fits_all = FC_INT8_ROWS * depth <= (ptrdiff_t)sizeof codes;
+    const ptrdiff_t most = fits_all ? FC_INT8_ROWS : sizeof codes / depth;
     for (ptrdiff_t row = 0; row < p->m;) {
-        ptrdiff_t count = 0;
-        for (; row < p->m && count < FC_INT8_ROWS && (count + 1) * depth <= (ptrdiff_t)sizeof codes; row++) {
-            const float *a = (const float *)p->a + row * p->a_row;
-            int8_t *own = codes + count * depth;
-            if (p->a_col == 1 ? OWN(fc_code_row)(own, coded + count, a, p->k, 1)
-                              : OWN(fc_code_row)(own, coded + count, a, p->k, p->a_col))
-                coded[count++].row = row;
-            else
-                fc_multiply_in_floats(p, row);
-        }
+        const ptrdiff_t count = OWN(fc_code_rows)(p, &row, most, codes, depth, coded);
         for (ptrdiff_t done = 0; done < whole; done += WIDE)
             OWN(fc_columns)(p, codes, coded, count, p->last_panel_first ? whole - done - WIDE : done, VECTORS);
         for (ptrdiff_t left = whole; left < p->n; left += FC_INT8_PANEL)

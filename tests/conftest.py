@@ -1,3 +1,9 @@
+import os
+
+# Test processes share the cores, so an idle thread must not spin. OpenMP reads this as it loads.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 from hypothesis import HealthCheck, settings
 from support import fresh_state

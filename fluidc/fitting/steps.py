@@ -20,6 +20,7 @@ from fluidc.io.checkpoints import Checkpoint
 from fluidc.layers.inputs import checked_data
 from fluidc.runtime.executor import Executor
 from fluidc.runtime.scope import global_scope
+from fluidc.training.minimizer import rate_variable
 
 Batch = list[Any] | np.ndarray[Any, Any]
 
@@ -59,7 +60,7 @@ class Steps:
             carried = assigned_variables(self.test_program)
             self._schedules = sorted({*assigned_variables(self._gradient_program)} - {*carried})
         self._executor.run(default_startup_program())
-        rate = optimizer._global_learning_rate(self.program)
+        rate = rate_variable(optimizer, self.program)
         self._rate_name = None if rate is None else rate.name
         stored = global_scope().find_tensor(rate.name) if rate is not None else None
         # The rate that the optimizer was given; 0 if a schedule computes it.

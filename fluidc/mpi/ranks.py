@@ -9,6 +9,7 @@ import contextlib
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import traceback
 import zlib
@@ -202,7 +203,10 @@ def _fail_by_signal() -> None:
     """MPICH's launcher overlooks a rank that fails before MPI starts, unless a signal ends it."""
     if _world is None and launcher.has_crashed() and launcher.is_child_of_hydra():
         _flush()
-        signal.raise_signal(signal.SIGKILL)
+        # It looks for dead ranks only when an output closes, which is just before a rank is dead.
+        # So this child keeps the outputs open until a moment after.
+        with subprocess.Popen(["/bin/sh", "-c", "read line; sleep 0.3"], stdin=subprocess.PIPE):
+            signal.raise_signal(signal.SIGKILL)
 
 
 def _start_mpi() -> Any:

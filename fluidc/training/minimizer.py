@@ -221,3 +221,9 @@ class Optimizer:
                 attrs[key] = setting
         outputs = {f"{slot}Out": variable for slot, variable in updated.items()}
         return current_block().append_op(self.type, inputs, outputs, attrs)
+
+
+def rate_variable(optimizer: Any, program: Program) -> Variable | None:
+    """What holds the learning rate of an optimizer, or of a wrapper of one, in `program`."""
+    rate: Variable | None = optimizer._global_learning_rate(program)
+    return rate

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import saved_models
 from onnx_support import HAS_OPENVINO, LENGTHS, compare, in_onnxruntime, in_openvino
-from recipe_support import run, write_corpus
+from recipe_support import record_of, run, write_corpus
 from saved_models import PADDLE_MODELS, export
 
 import fluidc as fluid
 from fluidc import layers
+from fluidc.recipes.word_inputs import WordInputs
 
 NEEDS_OPENVINO = pytest.mark.skipif(not HAS_OPENVINO, reason="needs openvino")
 
@@ -233,7 +234,7 @@ def test_the_tagger_with_a_crf(tmp_path, runtime):
     corpus, folder = write_corpus("tagger", tmp_path, 20), tmp_path / "tagger"
     options = ["--crf", "--epochs", 1, "--hidden", 8, "--out", folder]
     assert run("train", "tagger", corpus, *options).status == 0
-    program, (name,), _ = fluid.io.load_inference_model(folder, None)
-    ids = np.random.default_rng(0).integers(0, 20, (8, program.global_block().var(name).shape[1]))
-    feed = {name: fluid.create_lod_tensor(ids, [LENGTHS], fluid.CPUPlace())}
+    inputs = WordInputs(2, record_of(folder)["vocabulary"])
+    words = ["Mary", "Ann", "saw", "Paris", "Ada", "left", "for", "Paris"]
+    feed = inputs.feed(words, LENGTHS, inputs.feature_ids(words))
     compare(folder, feed, tmp_path / "out.onnx", runtime)

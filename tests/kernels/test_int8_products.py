@@ -36,7 +36,12 @@ def rounded_rows(a):
 
 
 @settings(max_examples=15)
-@given(st.sampled_from([1, 2, 3, 4, 7, 16, 17, 50]), SIZES, SIZES, st.text("CF", min_size=2, max_size=2))
+@given(
+    st.sampled_from([1, 2, 3, 4, 7, 16, 17, 50]),
+    SIZES,
+    SIZES,
+    st.text("CF", min_size=2, max_size=2),
+)
 def test_against_the_twin(kernel, m, k, n, orders):
     rng = np.random.default_rng([m, k, n])
     draw = rng.choice([rng.standard_normal, rng.random, lambda size: rng.uniform(-1, 1, size)])

@@ -11,6 +11,8 @@ EXEMPT = {"_asdict", "_fields", "_make", "_replace", "_getframe", "_exit", "_ker
 EXEMPT |= {"_C", "_are_functorch_transforms_active", "_current_level", "_functorch", "_pytree"}
 EXEMPT |= {"_len_torch_dispatch_stack", "_flat_weights", "_update_flat_weights", "_schema"}
 EXEMPT |= {"_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
+EXEMPT |= {"_backward_pre_hooks", "_global_backward_hooks", "_global_backward_pre_hooks"}
+EXEMPT |= {"_global_forward_hooks", "_global_forward_pre_hooks"}
 
 
 def defined_by(node):

@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fluidc.torch import bridge
@@ -24,6 +24,11 @@ class Accelerated(nn.RNNBase):
     precision = "float32"
 
     def forward(self, input: Any, hx: Any = None) -> Any:
+        if isinstance(input, fx.Proxy) and _is_only_a_layer(self):
+            # `symbolic_trace` keeps only PyTorch's own classes whole.
+            tracer: Any = input.tracer
+            if path := tracer.path_of_module(self):
+                return tracer.create_proxy("call_module", path, (input, hx), {})
         result = None if torch.compiler.is_exporting() else _on_fluidc(self, input, hx)
         return super().forward(input, hx) if result is None else result
 
@@ -50,6 +55,12 @@ class RNN(Accelerated, nn.RNN):
     """`torch.nn.RNN`, with the same arguments, parameters and results."""
 
     __module__ = "fluidc.torch"
+
+
+def _is_only_a_layer(module: nn.Module) -> bool:
+    """Whether calling it runs nothing of the user's."""
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    return getattr(module.forward, "__func__", None) is Accelerated.forward and not has_hooks
 
 
 @bridge.unseen_by_dynamo
@@ -97,11 +108,14 @@ def _run_padded(module: nn.RNNBase, x: Tensor, states: list[Tensor]) -> tuple[Te
     if not is_batched:
         x, states = x.unsqueeze(1), [state.unsqueeze(1) for state in states]
     x = x.transpose(0, 1) if swaps else x
+    # PyTorch keeps a copy too, so a script may go on with `x += output`.
+    x = x.contiguous() if torch.is_grad_enabled() else x
     states = states or [x.new_zeros(shape) for shape in _state_shapes(module, x.shape[1])]
     output, finals = run_layers(module, x, states, None)
     if not is_batched:
         return output.squeeze(1), [final.squeeze(1) for final in finals]
-    return output.transpose(0, 1) if swaps else output, finals
+    # In place, as in PyTorch, since a view would refuse `detach_`.
+    return output.transpose_(0, 1) if swaps else output, finals
 
 
 def _run_packed(

@@ -58,9 +58,29 @@ def _clamp(x: Variable, low: Any = None, high: Any = None) -> Variable:
     return x
 
 
+def _extreme(choose: Any, x: Variable, y: Any = None) -> Variable:
+    if not isinstance(y, Variable):
+        raise NoCompiledForm("it works along an axis")
+    # PyTorch shares the gradient of a tie, where fluidc gives it to the second operand.
+    return choose(x, y) * 0.5 + choose(y, x) * 0.5
+
+
+def _glu(x: Variable, dim: int = -1) -> Variable:
+    values, gates = layers.split(x, 2, dim)
+    return values * layers.sigmoid(gates)
+
+
+def _matmul(x: Variable, y: Variable) -> Variable:
+    if len(y.shape) == 1 and len(x.shape) > 1:
+        return layers.reduce_sum(x * y, -1)
+    return layers.matmul(x, y)
+
+
 def _elu(x: Variable, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Variable:
     if input_scale != 1:
         raise NoCompiledForm("it scales its input")
+    if isinstance(_number(alpha, x), Variable):
+        return _times(layers.relu(x) + _times(layers.elu(_clamp(x, None, 0)), alpha), scale)
     return _times(layers.elu(x, alpha), scale)
 
 
@@ -164,16 +184,19 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "lerp": lambda start, end, weight: start + (end - start) * _number(weight, start),
     "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
-    "maximum": layers.elementwise_max,
-    "minimum": layers.elementwise_min,
-    "clamp": _clamp,
-    "clamp_min": _clamp,
+    **dict.fromkeys(("maximum", "max"), partial(_extreme, layers.elementwise_max)),
+    **dict.fromkeys(("minimum", "min"), partial(_extreme, layers.elementwise_min)),
+    **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "hardtanh": lambda x, low=-1, high=1: layers.clip(x, low, high),
     "relu6": layers.relu6,
     "hardsigmoid": lambda x: _divide(layers.relu6(x + 3), 6),
-    "leaky_relu": lambda x, slope=0.01: layers.relu(x) + _times(x - layers.relu(x), slope),
+    "leaky_relu": lambda x, slope=0.01: layers.relu(x) + _times(_clamp(x, None, 0), slope),
+    "hardswish": lambda x: x * _divide(layers.relu6(x + 3), 6),
     "elu": _elu,
+    "celu": lambda x, alpha=1: _times(layers.elu(_divide(x, alpha)), alpha),
+    "selu": lambda x: _elu(x, 1.6732632423543772, 1.0507009873554805),
+    "glu": _glu,
     "gelu": lambda x, approximate="none": layers.gelu(x, approximate == "tanh"),
     "silu": layers.swish,
     "softplus": _softplus,
@@ -185,7 +208,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "sum": partial(_reduced, layers.reduce_sum),
     "mean": partial(_reduced, layers.reduce_mean),
     "linear": equations.linear,
-    **dict.fromkeys(("matmul", "mm", "bmm"), layers.matmul),
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv"), _matmul),
     "addmm": lambda bias, x, y: layers.matmul(x, y) + bias,
     **dict.fromkeys(("cat", "concat"), lambda parts, dim=0: layers.concat(list(parts), dim)),
     "stack": lambda parts, dim=0: layers.stack(list(parts), dim),
@@ -195,7 +218,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "unbind": lambda x, dim=0: layers.unstack(x, dim),
     "slice": _slice,
     "select": _select,
-    **dict.fromkeys(("t", "numpy_T", "transpose"), _transpose),
+    **dict.fromkeys(("t", "transpose"), _transpose),
+    "mT": lambda x: _transpose(x, -2),
+    "numpy_T": lambda x: layers.transpose(x, list(reversed(range(len(x.shape))))),
     "permute": lambda x, order: layers.transpose(x, [axis % len(order) for axis in order]),
     **dict.fromkeys(("alias", "clone", "contiguous"), lambda x, memory_format=None: x),
     "detach": _detached,

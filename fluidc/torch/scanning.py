@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -16,9 +17,11 @@ from fluidc.errors import NoCompiledForm, warn_once
 from fluidc.graph.variable import Variable
 from fluidc.layers.recurrence import Recurrence, unroll
 from fluidc.torch import bridge, tracing
+from fluidc.torch.survey import Survey
 
 _MOST_FORMS = 64
-_SETTINGS = (bool, int, float, str, type(None))
+# The line that built one of a trace's layers is none of the user's.
+_PLACE = re.compile(r" at .+?:\d+")
 
 
 class _Form(NamedTuple):
@@ -116,7 +119,11 @@ class _Scan(NamedTuple):
         )
         output, new = None, pytree.tree_leaves(result)
         if len(new) > len(old) and isinstance(result, tuple | list) and len(result) == 2:
-            output, new = result[0], pytree.tree_leaves(result[1])
+            output, result = result
+            new = pytree.tree_leaves(result)
+        if isinstance(result, dict):
+            # Its keys may come in another order.
+            new = self.state_tree.flatten_up_to(result)
         shapes = [[list(getattr(s, "shape", ())) for s in group] for group in (old, new)]
         if shapes[0] != shapes[1]:
             raise ValueError(
@@ -148,27 +155,6 @@ def _where(running: Tensor, new: Tensor, old: Tensor | None = None) -> Tensor:
     return torch.where(mask, new, new.new_zeros(()) if old is None else old)
 
 
-def _survey(cell: nn.Module) -> tuple[dict[str, Tensor], list[object]]:
-    """Every tensor that the cell holds, and all else in it that a trace could depend on."""
-    tensors, settings = {}, list[object]()
-    for path, module in cell.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-            raise NoCompiledForm(f"{path or 'the cell'} has a hook, which must run in every step")
-        settings.append((path, type(module)))
-        for name, value in (
-            *module._parameters.items(),
-            *module._buffers.items(),
-            *vars(module).items(),
-        ):
-            if isinstance(value, Tensor):
-                tensors[f"{path}.{name}" if path else name] = value
-            elif isinstance(value, _SETTINGS) or (callable(value) and value.__hash__):
-                settings.append((name, value if isinstance(value, _SETTINGS) else id(value)))
-            elif isinstance(value, tuple | list):
-                settings.append((name, *(v if isinstance(v, _SETTINGS) else id(v) for v in value)))
-    return tensors, settings
-
-
 @bridge.unseen_by_dynamo
 def _on_fluidc(
     job: _Scan, steps: list[Tensor], states: list[Tensor]
@@ -179,21 +165,21 @@ def _on_fluidc(
     try:
         return _run(job, steps, states)
     except NoCompiledForm as reason:
-        return str(reason)
+        return _PLACE.sub("", str(reason))
 
 
 def _run(job: _Scan, steps: list[Tensor], states: list[Tensor]) -> tuple[Any, list[Tensor]]:
-    weights, settings = _survey(job.cell)
-    tensors = [*steps, *states, *weights.values()]
+    survey = Survey(job.cell)
+    tensors = [*steps, *states, *survey.tensors.values()]
     if reason := bridge.obstacle([*states, *tensors]):
         raise NoCompiledForm(reason)
     inputs = [*(bridge.declared(x, 1) for x in steps), *map(bridge.declared, tensors[len(steps) :])]
     trees = job.input_tree, job.state_tree, job.lengths is None, job.reverse
-    key = *inputs, *weights, *settings, *trees, torch.is_grad_enabled()
+    key = *inputs, *survey.tensors, *survey.settings.items(), *trees, torch.is_grad_enabled()
     forms = _forms.setdefault(job.cell, OrderedDict())
     if (form := forms.pop(key, None)) is None:
         try:
-            form = _compile(job, steps, states, weights, inputs)
+            form = _compile(job, steps, states, survey, inputs)
         except NoCompiledForm as error:
             form = str(error)
     forms[key] = form
@@ -224,23 +210,29 @@ def _compile(
     job: _Scan,
     steps: list[Tensor],
     states: list[Tensor],
-    weights: dict[str, Tensor],
+    survey: Survey,
     inputs: list[bridge.Input],
 ) -> _Form:
+    weights = survey.tensors
     first_state, first_weight, trees = len(steps), len(steps) + len(states), []
 
     def step(*given: Tensor) -> list[Tensor]:
         own = dict(zip(weights, given[first_weight:], strict=True))
 
         def call(*arguments: Any) -> Any:
-            return torch.func.functional_call(job.cell, own, arguments, tie_weights=False)
+            return survey.call_with(own, arguments)
 
         output, new = job.step(call, given[:first_state], given[first_state:first_weight])
         outputs, tree = pytree.tree_flatten(output)
         trees.append(tree)
         return [*outputs, *new]
 
-    trace = tracing.traced(step, [*(x[0] for x in steps), *states, *weights.values()])
+    examples = [*(x[0] for x in steps), *states, *weights.values()]
+    # After the first step, a state has the gradient of whatever it was made from.
+    needs = [x.needs_gradient for x in inputs]
+    needs[first_state:first_weight] = [any(needs)] * len(states)
+    tracing.rehearse(step, examples, needs)
+    trace = tracing.traced(step, examples)
     constants = tracing.constants_of(trace)
     if any(constant.requires_grad for constant in constants) or bridge.obstacle(
         [states[0], *constants]

@@ -8,26 +8,78 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 
 from fluidc import layers
 from fluidc.errors import NoCompiledForm
 from fluidc.graph.variable import Variable
 from fluidc.torch.operations import OPERATIONS, RESHAPES
 
+Step = Callable[..., list[Tensor]]
 
-def traced(step: Callable[..., list[Tensor]], examples: Sequence[Tensor]) -> fx.GraphModule:
+
+class _Watch(TorchFunctionMode):
+    """Handles the uses of a tensor that would leave no mark in a trace."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.register_hook, Tensor.retain_grad):
+            raise NoCompiledForm(f"it calls {func.__name__}, which must happen in every step")
+        if getattr(func, "__self__", None) is Tensor.data:
+            if func.__name__ != "__get__":
+                raise NoCompiledForm("it assigns to a tensor's data")
+            return args[0].detach()
+        return func(*args, **kwargs or {})
+
+
+def rehearse(step: Step, examples: Sequence[Tensor], need_gradients: Sequence[bool]) -> None:
+    """Raises the step's own errors, and refuses gradients that its operations do not imply."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        pairs = zip(examples, need_gradients, strict=True)
+        copies = [x.detach().clone().requires_grad_(needs).clone() for x, needs in pairs]
+        with _Watch():
+            results = step(*copies)
+    if not all(isinstance(result, Tensor) for result in results):
+        kinds = [type(result).__name__ for result in results]
+        raise TypeError(f"the cell must return tensors, but returned {kinds}")
+    pending: list[Any] = [result.grad_fn for result in results]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if isinstance(node, BackwardCFunction):
+                name = type(node).__name__.removesuffix("Backward")
+                raise NoCompiledForm(f"{name} has a backward of its own")
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+
+
+def traced(step: Step, examples: Sequence[Tensor]) -> fx.GraphModule:
     """Tracing changes neither the examples nor PyTorch's random numbers."""
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        copies = [example.clone() for example in examples]
-        step(*(copy.clone() for copy in copies))
+
+    def watched(*given: Tensor) -> list[Tensor]:
+        with _Watch():
+            return step(*given)
+
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         try:
-            with torch.enable_grad():
-                return make_fx(step, pre_dispatch=True)(*copies)
+            trace = make_fx(watched, pre_dispatch=True)(*(x.detach().clone() for x in examples))
         except RuntimeError as error:
             raise NoCompiledForm(
                 f"it cannot be traced: {str(error).partition('!')[0]:.120}"
             ) from None
+    for found, wanted in zip(*(_elsewhere(f, examples) for f in (trace, step)), strict=True):
+        if not torch.allclose(found, wanted, 1e-4, 1e-6, equal_nan=True):
+            raise NoCompiledForm("it depends on something that a trace does not see")
+    return trace
+
+
+def _elsewhere(step: Step, examples: Sequence[Tensor]) -> list[Tensor]:
+    """Its results for other numbers, which show if a trace took an example for a constant."""
+    # The trace of a `no_grad` block ends by turning gradients on.
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(torch.is_grad_enabled()):
+        others = (x.detach().nan_to_num(0, 0, 0) for x in examples)
+        return step(*(torch.lerp(x, torch.rand_like(x), 0.1) for x in others))
 
 
 def constants_of(trace: fx.GraphModule) -> list[Tensor]:

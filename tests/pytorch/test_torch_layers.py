@@ -249,6 +249,22 @@ def test_what_it_cannot_serve_runs_on_pytorch(use, reason, native_calls):
     assert not native_calls and reason in report(fast)
 
 
+def test_the_input_and_the_output_may_change_in_place():
+    results = []
+    for model in pair(nn.GRU, 4, 4, batch_first=True):
+        x = torch.linspace(-1, 1, 24).reshape(2, 3, 4)
+        x += model(x)[0]
+        results.append([torch.autograd.grad(loss_of(x), list(model.parameters()))])
+        results[-1].append(model(x)[0].detach_())
+    assert_close(*results)
+
+
+def test_symbolic_trace_keeps_the_layer_whole(native_calls):
+    (plain, fast), x = pair(nn.LSTM), torch.randn(5, 2, 3)
+    assert_close(torch.fx.symbolic_trace(nn.Sequential(fast))(x), plain(x))
+    assert native_calls
+
+
 def test_a_forward_of_ones_own_is_left_alone():
     model = accelerate(Doubling(3, 4))
     assert type(model) is Doubling and "a forward of its own" in report(model)

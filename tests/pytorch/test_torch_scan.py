@@ -1,5 +1,9 @@
 """`scan` against the Python loop."""
 
+from logging import getLogger
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -54,6 +58,9 @@ STEPS = [
     normalized_lstm,
     attending,
     in_place,
+    lambda m, x, h: m.a(x) + h.data * h.tanh() * m.vector.data,
+    lambda m, x, h: F.selu(h) / 4 + F.celu(x, 0.5) * F.hardswish(x) + F.elu(x, 0.3).clip(-0.2, 1),
+    lambda m, x, h: F.glu(torch.cat([x, h], 1)) * (h @ m.vector)[:, None] @ m.a.weight.mT,
     lambda m, x, h: torch.lerp(h, x, m.a(x).sigmoid()) * m.gain - 0.1,
     lambda m, x, h: F.gelu(x @ m.a.weight.t()) + F.silu(h) / 3 - F.elu(h, 0.5) * m.vector.exp(),
     lambda m, x, h: F.softplus(h, 2) * F.relu6(x) + F.leaky_relu(x, 0.1) ** 2 / (1 + h.abs()),
@@ -129,6 +136,111 @@ def test_a_changed_weight_or_attribute_is_seen():
     assert_agree(cell, h)
 
 
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (np.float32, float),
+        (lambda n: {"gain": n}, lambda held: held["gain"]),
+        (lambda n: [[n]], lambda held: held[0][0]),
+        (lambda n: {"gain": torch.tensor(n)}, lambda held: held["gain"]),
+        (lambda n: SimpleNamespace(gain=n), lambda held: held.gain),
+        (lambda n: np.array([n]), lambda held: held[0]),
+        (lambda n: lambda: n, lambda held: held()),
+    ],
+)
+def test_any_kind_of_attribute_is_seen(make, read):
+    cell = Cell(lambda m, x, h: x + h * read(m.gain))
+    for gain in (0.5, 0.25, 0.75):
+        # The next one may get the same address.
+        del cell.gain
+        cell.gain = make(gain)
+        assert_agree(cell, torch.randn(3, 4))
+
+
+def test_a_setting_that_changes_in_place_is_seen():
+    cell = Cell(lambda m, x, h: x + h * m.config.gains["state"])
+    cell.config = SimpleNamespace(gains={})
+    for cell.config.gains["state"] in (0.5, 0.25):
+        assert_agree(cell, torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("choose", [torch.maximum, torch.minimum, torch.max, torch.min])
+def test_a_tie_shares_the_gradient(choose):
+    assert_agree(Cell(lambda m, x, h: choose(h, m.a(x).relu() * x)), torch.zeros(3, 4))
+
+
+def test_the_keys_of_a_state_may_come_in_another_order():
+    cell = Cell(lambda m, x, state: (x, {"b": state["b"] * 2, "a": state["a"] + x}))
+    x, ones = torch.ones(2, 3, 4), torch.ones(3, 4)
+    assert_close(scan(cell, x, {"a": ones, "b": ones})[1], {"a": ones * 3, "b": ones * 4})
+
+
+def test_tracing_leaves_gradients_off():
+    cell = Cell(lambda m, x, h: torch.no_grad()(m.a)(x) + h)
+    with torch.no_grad(), pytest.warns(UserWarning, match="Python loop"):
+        scan(cell, torch.ones(2, 3, 4), torch.ones(3, 4))
+        assert not torch.is_grad_enabled()
+
+
+def test_a_logger_is_no_setting():
+    cell = Cell(lambda m, x, h: m.logger.debug("a step") or x + h)
+    cell.logger = getLogger("cell")
+    assert_agree(cell, torch.randn(3, 4))
+
+
+def counting(m, x, h):
+    m.gain += 1
+    return x + h / m.gain
+
+
+def remembering(m, x, h):
+    m.memory = m.memory * 0.5 + x[:, None]
+    return h + m.memory.sum(1)
+
+
+def logging(m, x, h):
+    m.log.append(h)
+    return x + m.log[len(m.log) // 2]
+
+
+@pytest.mark.parametrize("step", [counting, remembering, logging])
+def test_a_cell_that_changes_itself_does_so_once_in_each_step(step):
+    cell, twin, x, h = Cell(step), Cell(step), torch.randn(6, 3, 4), torch.randn(3, 4)
+    cell.log, twin.log, twin.memory = [], [], cell.memory
+    with pytest.warns(UserWarning, match="it changes its attribute"):
+        assert_close(scan(cell, x, h), by_hand(twin, x, h, [6] * 3))
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda cell: cell.a.register_full_backward_pre_hook(lambda _, seeds: (seeds[0] * 2,)),
+        lambda _: nn.modules.module.register_module_forward_hook(lambda _, given, y: y * 0.5),
+    ],
+)
+def test_a_later_hook_is_run(register):
+    cell = Cell(lambda m, x, h: m.a(x + h))
+    assert_agree(cell, torch.randn(3, 4))
+    with register(cell), pytest.warns(UserWarning, match="a hook"):
+        assert_agree(cell, torch.randn(3, 4))
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clamp(-0.1, 0.1)
+
+    @staticmethod
+    def backward(ctx, seed):
+        return seed
+
+
+def clipping_gradients(m, x, h):
+    total = x + h
+    total.register_hook(lambda seed: seed.clamp(-0.1, 0.1))
+    return total
+
+
 def through_a_view(m, x, h):
     total = x + h
     total[:, :2].mul_(2)
@@ -140,7 +252,10 @@ def through_a_view(m, x, h):
     [
         (lambda m, x, h: (x + h).sort(1)[0], "sort is not supported"),
         (lambda m, x, h: x if (x + h).sum() > 0 else h + x, "cannot be traced"),
-        (lambda m, x, h: x + h - h.mean(0), "along the batch axis"),
+        (lambda m, x, h: x + h - h.mean(0), "reduce_mean: it works along the batch axis"),
+        (lambda m, x, h: StraightThrough.apply(x + h), "StraightThrough has a backward"),
+        (clipping_gradients, "it calls register_hook"),
+        (lambda m, x, h: x + torch.from_numpy(np.tanh(h.numpy(force=True))), "does not see"),
         (through_a_view, "mul_ is not supported"),
     ],
 )

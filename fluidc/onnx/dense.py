@@ -151,12 +151,16 @@ def gather_nd(g: Graph, call: Call) -> str:
 @converts("batch_norm", "X* Scale Bias Mean Variance")
 def batch_norm(g: Graph, call: Call) -> tuple[str, Tensor, Tensor]:
     require(call.attrs["is_test"] or call.attrs["use_global_stats"], "it is in training mode")
-    x = call()
-    factor = call("Scale").known / np.sqrt(call("Variance").known + call.attrs["epsilon"])
-    shift = call("Bias").known - call("Mean").known * factor
-    shape = [-1] + [1] * (len(x.shape) - 2 if call.attrs["data_layout"] == "NCHW" else 0)
-    gain, bias = (g.constant(array.reshape(shape), x.dtype) for array in (factor, shift))
-    return g("Add", g("Mul", x.name, gain), bias), call("Mean"), call("Variance")
+    x, variance = call(), call("Variance")
+    # In a loop's step the statistics are carried, and so are not known here.
+    deviation = g(
+        "Sqrt", g("Add", variance.name, g.constant(call.attrs["epsilon"], variance.dtype))
+    )
+    factor = g("Div", call("Scale").name, deviation)
+    shift = g("Sub", call("Bias").name, g("Mul", call("Mean").name, factor))
+    spare = range(1, len(x.shape) - 1 if call.attrs["data_layout"] == "NCHW" else 1)
+    gain, bias = (g.unsqueeze(g.cast(name, x.dtype), spare) for name in (factor, shift))
+    return g("Add", g("Mul", x.name, gain), bias), call("Mean"), variance
 
 
 def _comparable(g: Graph, x: Tensor) -> str:

@@ -213,13 +213,19 @@ def _scale(x: Traced, factor: float, offset: float) -> Traced:
     return pointwise.add(scaled, offset) if offset else scaled
 
 
+def _near_zero(x: Traced, square: float, cube: float, elsewhere: Traced) -> Traced:
+    """A series that starts with x, where adding or taking 1 would round away its digits."""
+    is_small = pointwise.greater(float(np.finfo(x.dtype).eps) ** 0.25, abs(x))
+    return pointwise.where(is_small, x * (1 + x * (square + x * cube)), elsewhere)
+
+
 _DERIVED: dict[str, Any] = {
     "copy": lambda x: x,
     "scale": _scale,
     "mul_add": lambda x, y, z: x * y + z,
     "floordiv": _floor_divide,
-    "expm1": lambda x: pointwise.exp(x) - 1,
-    "log1p": lambda x: pointwise.log(x + 1),
+    "expm1": lambda x: _near_zero(x, 1 / 2, 1 / 6, pointwise.exp(x) - 1),
+    "log1p": lambda x: _near_zero(x, -1 / 2, 1 / 3, pointwise.log(x + 1)),
 }
 # onnxruntime has no float64 for these, so they are made of others.
 _IN_FLOAT64: dict[str, Any] = {

@@ -52,6 +52,23 @@ def test_float64(check):
     check(build, "float64")
 
 
+def test_small_numbers_keep_their_digits(check):
+    def build(given):
+        sizes = [1e-9, 1e-7, 1e-4, 0.018, 0.5]
+        x, size = given.values([-n for n in sizes], "float32"), given.values(sizes, "float32")
+        return [layers.log1p(x) / size, layers.log1p(size) / size, layers.elu(x) / size]
+
+    check(build)
+
+
+def test_batch_norm_of_a_state(check):
+    class Normalized(layers.GRUCell):
+        def call(self, x, state):
+            return super().call(x, layers.batch_norm(state))
+
+    check(lambda given: list(layers.rnn(Normalized(2), given.floats(4, 5, 3))))
+
+
 def test_a_result_without_lod_is_plain_rows(check):
     def build(given):
         x = given.floats(8, 3, lod=[LENGTHS])

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Operator, Program
 from fluidc.graph.serialization import serialize_program
+from fluidc.graph.variable import Variable
 from fluidc.io import variables
 from fluidc.io.folders import PathLike, write_files
 from fluidc.io.inference import Model, read_model
@@ -55,7 +56,7 @@ def quantize_model(
     model = read_model(source_dir, model_name, params_name)
     if any(op.type == "dequantize_weight" for op in model.program.global_block().ops):
         raise ValueError(f"'{source_dir}' is quantized already")
-    excluded = _named([exclude] if isinstance(exclude, str) else exclude, list(model.tensors))
+    excluded = _named(exclude, list(model.tensors))
     layouts = _layouts(model.program)
     done = [
         name for name in layouts if name not in excluded and _replace(model, name, layouts[name])
@@ -70,7 +71,11 @@ def quantize_model(
     return done
 
 
-def _named(prefixes: Iterable[str], names: list[str]) -> set[str]:
+def _named(exclude: str | Iterable[str], names: list[str]) -> set[str]:
+    is_list = isinstance(exclude, Iterable) and not isinstance(exclude, str | Variable)
+    prefixes = list(exclude) if is_list else [exclude]
+    if not all(isinstance(prefix, str) for prefix in prefixes):
+        raise TypeError(f"exclude must be names of layers or parameters, but is {exclude!r}")
     found = set()
     for prefix in prefixes:
         own = {n for n in names if n == prefix or n.startswith((f"{prefix}.", f"{prefix}/"))}

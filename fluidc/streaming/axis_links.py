@@ -134,9 +134,9 @@ def _along_the_classes(node: Node) -> Links:
         yield from _all_but(node, [node.attrs.get("axis", -1)], slot)
 
 
-@_rule("flip reverse")
-def _mirrored(node: Node) -> Links:
-    return _all_but(node, node.attrs["dims" if node.type == "flip" else "axis"])
+@_rule("flip reverse roll")
+def _reordered(node: Node) -> Links:
+    return _all_but(node, node.attrs["axis" if node.type == "reverse" else "dims"])
 
 
 @_rule("expand")

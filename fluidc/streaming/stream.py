@@ -156,7 +156,7 @@ class Stream:
         `keys`, those streams are then 0, 1...
         """
         model = self._model
-        names = () if keys is None else _distinct(keys)
+        names = () if keys is None else _distinct(keys, name_rows=feed is not None)
         fresh: dict[Hashable, Arrays | None] = dict.fromkeys(names)
         if feed is not None:
             if not isinstance(feed, Mapping) or not feed.keys() <= model.start_feeds:
@@ -241,7 +241,9 @@ def _checked(states: Any) -> Mapping[Any, Any]:
     return states
 
 
-def _distinct(keys: Iterable[Hashable]) -> Keys:
+def _distinct(keys: Iterable[Hashable], name_rows: bool = True) -> Keys:
+    if name_rows and isinstance(keys, set | frozenset) and len(keys) > 1:
+        raise TypeError("keys must be a list in the order of the feed's rows, but is a set")
     if isinstance(keys, str | bytes) or not hasattr(keys, "__iter__"):
         raise TypeError(f"keys must be a list with a key for each stream, but is {keys!r}")
     names = tuple(keys)

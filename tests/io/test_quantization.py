@@ -137,6 +137,8 @@ def test_what_is_refused(tmp_path):
     feed = saved(tagger, tmp_path / "a")
     with pytest.raises(ValueError, match="another folder"):
         fluid.io.quantize_model(tmp_path / "a", tmp_path / "a")
+    with pytest.raises(TypeError, match="exclude must be names"):
+        fluid.io.quantize_model(tmp_path / "a", tmp_path / "b", exclude=None)
     fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
     with pytest.raises(ValueError, match="quantized already"):
         fluid.io.quantize_model(tmp_path / "b", tmp_path / "c")

@@ -67,6 +67,7 @@ def test_arrays_stay_the_callers_own():
         (lambda s: add(s, [1], ["a", "b"]), "2 keys, but the feed has 1 streams"),
         (lambda s: add(s, [1, 1], ["a", "a"]), "none twice"),
         (lambda s: add(s, [1], "a"), "keys must be a list"),
+        (lambda s: add(s, [1, 2], {"a", "b"}), "in the order of the feed's rows"),
         (lambda s: add(s, []), "at least 1 stream"),
         (lambda s: s.step({"x": 1}), r"step takes the feeds \['x2'\], but got \['x'\]"),
         (lambda s: s.step([1]), "feed must be a dict"),

@@ -408,6 +408,7 @@ ALONG_AN_AXIS = {
     "layer_norm": lambda x, axis: layers.layer_norm(x, begin_norm_axis=max(axis, 1)),
     "pad": lambda x, axis: layers.pad(x, np.ravel(only_at(axis, (1, 0), (0, 0))).tolist()),
     "reverse": lambda x, axis: layers.reverse(x, axis),
+    "roll": lambda x, axis: layers.roll(x, 1, axis),
     "strided_slice": lambda x, axis: layers.strided_slice(x, [axis], [0], [3], [2]),
     "unstack": lambda x, axis: layers.unstack(x, axis)[1],
     "split": lambda x, axis: layers.split(x, [1, -1], axis)[1],

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fluidc.data.loaders import PyReader
-from fluidc.graph import unique_name
-from fluidc.graph.defaults import default_main_program
 from fluidc.graph.variable import Variable
+from fluidc.layers.builder import Layer
 
 __all__ = ["create_py_reader_by_data", "double_buffer", "py_reader", "read_file"]
 
@@ -37,17 +36,10 @@ def py_reader(
     levels = [0] * len(shapes) if lod_levels is None else lod_levels
     if not len(shapes) == len(dtypes) == len(levels):
         raise ValueError("py_reader: shapes, dtypes and lod_levels must be equally long")
+    # In Fluid they are the results of `read_file`, and saved models are fed by those names.
+    layer = Layer("read_file")
     inputs = [
-        default_main_program()
-        .global_block()
-        .create_var(
-            unique_name.generate(f"{name or 'py_reader'}.data"),
-            shape=shape,
-            dtype=dtype,
-            lod_level=level,
-            is_data=True,
-            stop_gradient=True,
-        )
+        layer.variable(shape=shape, dtype=dtype, lod_level=level, is_data=True, stop_gradient=True)
         for shape, dtype, level in zip(shapes, dtypes, levels, strict=True)
     ]
     return PyReader(inputs, capacity, iterable=False)

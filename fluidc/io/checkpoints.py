@@ -351,6 +351,10 @@ def _advising(remedy: str) -> Iterator[None]:
         raise type(error)(f"{error}. {remedy}") from None
 
 
+def _needed(chosen: list[Variable], is_saved: Callable[[str], bool]) -> list[Variable]:
+    return [v for v in chosen if is_saved(v.name) or not variables.is_recomputed(v)]
+
+
 def _read_tensor_files(
     files: Snapshot, chosen: list[Variable], combined: str | None, resumed: Program | None
 ) -> Checkpoint:
@@ -359,7 +363,7 @@ def _read_tensor_files(
         tensors = variables.read_tensors(files, parameters, None)
         with _advising(_WEIGHTS_FROM_FOLDER):
             others = [variable for variable in chosen if not is_parameter(variable)]
-            tensors |= variables.read_tensors(files, others, None)
+            tensors |= variables.read_tensors(files, _needed(others, files.has), None)
     else:
         tensors = variables.read_tensors(files, chosen, combined)
     step = None
@@ -378,7 +382,8 @@ def _read_pickles(files: Snapshot, prefix: str, program: Program) -> Checkpoint:
     others, step = _chosen(program, None, is_belong_to_optimizer), None
     if others or (_draws_seeded_numbers(program) and files.has(prefix + ".pdopt")):
         with _advising(_WEIGHTS_FROM_PICKLE), files.open(prefix + ".pdopt", Kind.PICKLE) as file:
-            tensors |= variables.from_state(state := read_state(file), others)
+            state = read_state(file)
+            tensors |= variables.from_state(state, _needed(others, state.__contains__))
             step = _checked_step(state.get(RANDOM_STEP))
     return Checkpoint(tensors, step, program)
 

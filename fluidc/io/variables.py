@@ -1,5 +1,6 @@
 """Moving a program's variables between a scope and files. Nothing is set until all is checked."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, BinaryIO
@@ -7,6 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fluidc.errors import EnforceNotMet, UnsupportedError
+from fluidc.graph.dependencies import with_nested
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.program import Program, Role
 from fluidc.graph.variable import Parameter, Variable
@@ -150,6 +152,23 @@ def _is_result(variable: Variable, array: Any) -> bool:
         for op in block.ops
         if op.role is Role.FORWARD and op.inputs
     )
+
+
+def is_recomputed(variable: Variable) -> bool:
+    """Whether this is a numbered result, such as `fc_0.tmp_1`, that a run writes before any use.
+
+    Training resumes as well without it, and its number may differ in the program that saved.
+    """
+    name = variable.name
+    if is_parameter(variable) or not re.search(r"(^|\.)tmp_\d+$", name):
+        return False
+    for op in variable.block.program.global_block().ops:
+        parts = list(with_nested(op))
+        if any(name in part.input_arg_names for part in parts):
+            return False
+        if any(name in part.output_arg_names for part in parts):
+            return len(parts) == 1
+    return False
 
 
 def assign(tensors: Tensors, scope: Scope) -> None:

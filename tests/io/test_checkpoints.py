@@ -215,3 +215,26 @@ def test_a_pickle_runs_nothing(tmp_path):
         with pytest.raises(ValueError, match=r"model\.pdparams"):
             fluid.load_program_state(tmp_path / "model")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_a_kept_result_may_be_missing_but_a_state_may_not(tmp_path, as_folder):
+    program, exe = fluid.default_main_program(), fluid.Executor()
+    result = fluid.layers.fc(fluid.data("x", [None, 2]), 1)
+    fluid.optimizer.SGD(0.1).minimize(fluid.layers.mean(result))
+    exe.run(fluid.default_startup_program())
+    fluid.save(program, tmp_path / "old")
+    fluid.io.save_persistables(exe, tmp_path / "folder")
+
+    def load():
+        if as_folder:
+            fluid.io.load_persistables(exe, tmp_path / "folder")
+        else:
+            fluid.load(program, tmp_path / "old")
+
+    result.persistable = True
+    load()
+    state = program.global_block().create_var("tmp_9", shape=[1], dtype="float32", persistable=True)
+    fluid.layers.assign(state + 1, state)
+    with pytest.raises((ValueError, FileNotFoundError), match="tmp_9"):
+        load()

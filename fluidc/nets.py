@@ -7,7 +7,13 @@ from fluidc import layers
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import check_variable
 
-__all__ = ["glu", "scaled_dot_product_attention", "sequence_conv_pool", "simple_img_conv_pool"]
+__all__ = [
+    "glu",
+    "img_conv_group",
+    "scaled_dot_product_attention",
+    "sequence_conv_pool",
+    "simple_img_conv_pool",
+]
 
 
 def glu(input: Variable, dim: int = -1) -> Variable:
@@ -139,3 +145,58 @@ def simple_img_conv_pool(
         input, num_filters, filter_size, *geometry, param_attr, bias_attr, act=act
     )
     return layers.pool2d(features, pool_size, pool_type, pool_stride, pool_padding, global_pooling)
+
+
+def img_conv_group(
+    input: Variable,
+    conv_num_filter: Sequence[int],
+    pool_size: int | Sequence[int],
+    conv_padding: Any = 1,
+    conv_filter_size: Any = 3,
+    conv_act: str | None = None,
+    param_attr: Any = None,
+    conv_with_batchnorm: bool | Sequence[bool] = False,
+    conv_batchnorm_drop_rate: float | Sequence[float] = 0.0,
+    pool_stride: int | Sequence[int] = 1,
+    pool_type: str = "max",
+    use_cudnn: bool = True,
+) -> Variable:
+    """Several `conv2d` layers and then one `pool2d`, as in a block of VGG.
+
+    Args:
+        input: `[N, C, H, W]` floats.
+        conv_num_filter: The number of filters of each convolution.
+        pool_size, pool_stride, pool_type: As for `pool2d`.
+        conv_padding, conv_filter_size, param_attr: As for `conv2d`. These and the next two are one
+            value for all the convolutions, or a list with one for each.
+        conv_with_batchnorm: Put `batch_norm` between a convolution and its activation.
+        conv_batchnorm_drop_rate: For `dropout` after the activation, where there is a `batch_norm`.
+        conv_act: The name of the activation, or None.
+        use_cudnn: A hint without effect.
+
+    Returns:
+        `[N, conv_num_filter[-1], H', W']`.
+    """
+    count = len(conv_num_filter)
+    options = {
+        "conv_filter_size": conv_filter_size,
+        "conv_padding": conv_padding,
+        "param_attr": param_attr,
+        "conv_with_batchnorm": conv_with_batchnorm,
+        "conv_batchnorm_drop_rate": conv_batchnorm_drop_rate,
+    }
+    for name, given in options.items():
+        if not isinstance(given, list | tuple):
+            options[name] = [given] * count
+        elif len(given) != count:
+            raise ValueError(f"img_conv_group: {name} needs {count} entries, but has {len(given)}")
+    x = input
+    for width, size, padding, attr, is_normalized, rate in zip(
+        conv_num_filter, *options.values(), strict=True
+    ):
+        act = None if is_normalized else conv_act
+        x = layers.conv2d(x, width, size, padding=padding, param_attr=attr, act=act)
+        if is_normalized:
+            x = layers.batch_norm(x, act=conv_act)
+            x = layers.dropout(x, rate) if rate else x
+    return layers.pool2d(x, pool_size, pool_type, pool_stride)

@@ -1,6 +1,7 @@
 """Fluid's module paths, such as `fluid.layers.nn`, and `paddle` itself."""
 
 import builtins
+import contextlib
 import importlib.abc
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 from fluidc import contrib, layers
 from fluidc.compat import compiler, core, executor, framework, layer_helper, plot, text
 from fluidc.compat.framework import PADDLE_VERSION
+from fluidc.compat.further_names import add_further_names, get_logger, wrap_decorator
 from fluidc.compat.unsupported import (
     DOWNLOADS,
     DYGRAPH,
@@ -48,6 +50,7 @@ ALIASES = {
     "compiler": compiler,
     "contrib.extend_optimizer": weight_decay,
     "contrib.extend_optimizer.extend_optimizer_with_weight_decay": weight_decay,
+    "contrib.memory_usage_calc": contrib.memory,
     "core": core,
     "data_feeder": feeder,
     "dataloader": samplers,
@@ -94,11 +97,13 @@ VIEWS = {
 UNSUPPORTED_MODULES = {
     DYGRAPH: "dygraph dygraph.base dygraph.checkpoint dygraph.layers dygraph.nn dygraph.parallel "
     "dygraph.learning_rate_scheduler",
+    IMAGES: "layers.detection",
     SERVERS: "transpiler transpiler.distribute_transpiler incubate incubate.fleet "
     "incubate.fleet.base incubate.fleet.base.role_maker incubate.fleet.collective "
     "incubate.fleet.parameter_server incubate.fleet.parameter_server.distribute_transpiler",
     TOOLS: "communicator contrib.decoder contrib.mixed_precision contrib.quantize contrib.reader "
-    "contrib.slim contrib.utils debugger graphviz install_check net_drawer",
+    "contrib.model_stat contrib.op_frequence contrib.slim contrib.utils debugger "
+    "graphviz install_check net_drawer",
 }
 UNSUPPORTED_NAMES = {
     DYGRAPH: "Layer enable_dygraph load_dygraph save_dygraph",
@@ -146,6 +151,16 @@ def register_legacy_paths() -> None:
         for path in paths.split():
             parent, _, name = f"fluidc.{path}".rpartition(".")
             vars(sys.modules[parent]).setdefault(name, stand_in(path, reason))
+    helpers: dict[str, dict[str, Any]] = {
+        "log_helper": {"get_logger": get_logger},
+        "wrapped_decorator": {
+            "signature_safe_contextmanager": contextlib.contextmanager,
+            "wrap_decorator": wrap_decorator,
+        },
+    }
+    for path, members in helpers.items():
+        _attach(f"fluidc.{path}", _new_module(f"fluidc.{path}", **members))
+    add_further_names()
 
 
 def install_as_paddle() -> None:

@@ -1,12 +1,12 @@
 """The part of Fluid's LayerHelper that hand-written layers commonly use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fluidc.errors import UnsupportedError
 from fluidc.graph.defaults import default_main_program, default_startup_program
 from fluidc.graph.program import Operator, Program
-from fluidc.graph.variable import Variable
+from fluidc.graph.variable import Parameter, Variable
 from fluidc.io.attributes import check_undeclared
 from fluidc.layers.builder import Inputs, Layer, current_block
 from fluidc.ops import OPERATORS
@@ -39,7 +39,25 @@ class LayerHelper:
         return ParamAttr.to_attr(self.kwargs.get("bias_attr"))
 
     def input(self, input_param_name: str = "input") -> Variable:
-        return self.kwargs[input_param_name]
+        given = self.multiple_input(input_param_name)
+        if len(given) != 1:
+            raise ValueError(f"{self.layer_type} takes one {input_param_name}, not {len(given)}")
+        return given[0]
+
+    def multiple_input(self, input_param_name: str = "input") -> list[Variable]:
+        given = self.kwargs.get(input_param_name, [])
+        return list(given) if isinstance(given, list | tuple) else [given]
+
+    def multiple_param_attr(self, length: int) -> list[Any]:
+        given = self.param_attr
+        attrs = given if isinstance(given, list) else [given]
+        if len(attrs) not in (1, length):
+            raise ValueError(f"{self.layer_type}: {len(attrs)} param_attrs for {length} inputs")
+        return attrs * length if len(attrs) == 1 else attrs
+
+    def iter_inputs_and_params(self, input_param_name: str = "input") -> Iterator[tuple[Any, Any]]:
+        given = self.multiple_input(input_param_name)
+        return zip(given, self.multiple_param_attr(len(given)), strict=True)
 
     def input_dtype(self, input_param_name: str = "input") -> Any:
         given = self.kwargs[input_param_name]
@@ -62,6 +80,32 @@ class LayerHelper:
         self, dtype: Any, stop_gradient: bool = False
     ) -> Variable:
         return self._layer.variable(dtype=dtype, stop_gradient=stop_gradient)
+
+    def get_parameter(self, name: str) -> Parameter:
+        found = self.main_program.global_block().var(name)
+        if not isinstance(found, Parameter):
+            raise ValueError(f"'{name}' is not a parameter")
+        return found
+
+    def create_variable(self, **declaration: Any) -> Variable:
+        return current_block().create_var(**declaration)
+
+    def create_global_variable(self, persistable: bool = False, **declaration: Any) -> Variable:
+        return self.main_program.global_block().create_var(persistable=persistable, **declaration)
+
+    def create_or_get_global_variable(self, name: str, **declaration: Any) -> tuple[Variable, bool]:
+        """The variable, and whether it is new."""
+        block = self.main_program.global_block()
+        if block.has_var(name):
+            return block.var(name), False
+        return self.create_global_variable(name=name, **declaration), True
+
+    def set_variable_initializer(self, var: Variable, initializer: Any) -> None:
+        """Have the startup program give `var` its first value."""
+        self.startup_program.is_startup = True
+        block = self.startup_program.global_block()
+        twin = block.create_var(var.name, shape=var.shape, dtype=var.dtype, persistable=True)
+        initializer(twin, block)
 
     def append_op(
         self,

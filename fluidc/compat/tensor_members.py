@@ -102,3 +102,16 @@ class TensorMembers:
     def _copy(self: Any, place: CPUPlace) -> LoDTensor:
         check_place(place)
         return LoDTensor.wrapping(np.array(_values(self)), self.offsets)
+
+
+@members_of(CPUPlace)
+class PlaceMembers:
+    """What programs ask a tensor's `_place()` before they set it."""
+
+    def is_cpu_place(self: Any) -> bool:
+        return True
+
+    def is_gpu_place(self: Any) -> bool:
+        return False
+
+    is_cuda_pinned_place = is_gpu_place

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer
@@ -11,6 +13,9 @@ Integers = Sequence[int | Variable] | Variable
 
 
 def integer(value: Any, argument: str, layer: str) -> int:
+    # Programs from Python 2 compute sizes with `/`, and Fluid takes those in a shape.
+    if argument == "shape" and isinstance(value, float | np.floating) and value % 1 == 0:
+        return int(value)
     if not hasattr(value, "__index__"):
         raise TypeError(f"{layer}: {argument} takes integers, but got {value!r}")
     return int(value)

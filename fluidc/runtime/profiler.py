@@ -60,11 +60,9 @@ def _timed(function: Callable[..., Any], name: str, origin: str) -> Callable[...
 
 
 def start_profiler(state: str = "CPU", tracer_option: str = "Default") -> None:
-    """Time every operator from now on. `state` is `CPU` or `All`."""
-    if state == "GPU":
-        raise UnsupportedError("fluidc has no GPU to profile; use state='CPU'")
-    if state not in ("CPU", "All"):
-        raise ValueError(f"state must be 'CPU' or 'All', but is {state!r}")
+    """Time every operator from now on. Each `state`, `CPU`, `GPU` or `All`, times the CPU."""
+    if state not in ("CPU", "GPU", "All"):
+        raise ValueError(f"state must be 'CPU', 'GPU' or 'All', but is {state!r}")
     if tracer_option not in ("Default", "OpDetail", "AllOpDetail"):
         raise ValueError(f"tracer_option cannot be {tracer_option!r}")
     flags.update(tracer=_timed)

@@ -109,3 +109,13 @@ def test_a_global_seed_reaches_later_programs(monkeypatch):
     monkeypatch.setattr(fluid.Program, "first_seed", 0)
     fluid.default_main_program().global_seed(7)
     assert fluid.default_main_program().random_seed == fluid.Program().random_seed == 7
+
+
+def test_spellings_that_numpy_and_python_dropped_work(tmp_path):
+    (tmp_path / "old.py").write_text(
+        "import numpy as np\n"
+        "from collections import Sequence\n"
+        "print(np.ones(1, np.int).astype(np.float), -np.Inf, isinstance([], Sequence))\n"
+    )
+    command = [sys.executable, "-m", "fluidc", "run", "old.py"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "[1.] -inf True\n"

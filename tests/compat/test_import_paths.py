@@ -57,7 +57,9 @@ IN_USE = {
         UniformInitializer Xavier Normal XavierInitializer""",
     "paddle.fluid.core": """Scope EOFException is_compiled_with_cuda CPUPlace LoDTensor PaddleTensor
         create_paddle_predictor AnalysisConfig.disable_glog_info""",
-    "paddle.fluid.nets": "sequence_conv_pool",
+    "paddle.fluid.nets": "sequence_conv_pool img_conv_group",
+    "paddle.fluid.log_helper": "get_logger",
+    "paddle.fluid.wrapped_decorator": "signature_safe_contextmanager wrap_decorator",
     "paddle.fluid.regularizer": "L2DecayRegularizer L2Decay",
     "paddle.fluid.clip": "GradientClipByGlobalNorm set_gradient_clip GradientClipByValue",
     "paddle.fluid.compiler": "CompiledProgram BuildStrategy",
@@ -80,6 +82,9 @@ REFUSED = {
     "paddle.fluid": """CUDAPlace cuda_places core.get_cuda_device_count core.CUDAPlace
         core.AnalysisConfig.enable_use_gpu DistributeTranspiler DistributeTranspilerConfig
         dygraph.guard Layer save_dygraph load_dygraph""",
+    "paddle.fluid.layers": "conv3d image_resize nn.lrn detection.yolo_box",
+    "paddle.fluid.optimizer": "DGCMomentumOptimizer",
+    "paddle.fluid.contrib.layers.nn": "tdm_child",
     "paddle.fluid.dygraph.base": "to_variable",
     "paddle.fluid.dygraph.nn": "Embedding",
     "paddle.dataset.conll05": "get_dict get_embedding test",
@@ -126,6 +131,13 @@ def test_unsupported_names_can_be_mentioned_but_not_called(paddle, path):
 def test_functions_that_share_a_module_s_name_stay_functions(paddle):
     assert importlib.import_module("paddle.fluid.layers.rnn").GRUCell is fluidc.layers.GRUCell
     assert callable(fluidc.layers.rnn) and callable(fluidc.data)
+
+
+def test_modules_have_what_fluid_imports_into_them():
+    assert fluidc.io.Parameter is fluidc.framework.Parameter and fluidc.layers.core is fluidc.core
+    assert fluidc.layers.nn.LayerHelper is fluidc.layer_helper.LayerHelper
+    assert fluidc.InMemoryDataset is fluidc.dataset.InMemoryDataset
+    assert not hasattr(fluidc.layers, "nothing")
 
 
 def test_a_star_import_hides_no_builtin():

@@ -107,3 +107,73 @@ def two_places_split_a_fixed_shape(fluid):
     program = fluid.CompiledProgram(fluid.default_main_program())
     program = program.with_data_parallel(places=fluid.cpu_places(2))
     return fetch(start(fluid), {"i": floats("i", [2])}, {"doubled": doubled}, program)
+
+
+@case
+def a_layer_with_state_from_the_helper(fluid):
+    x = fluid.data("x", [None, 3])
+    helper = fluid.layer_helper.LayerHelper("mine", input=[x, x * x], param_attr=None)
+    parts = [
+        fluid.layers.mul(given, helper.create_parameter(attr, [3, 2], "float32"))
+        for given, attr in helper.iter_inputs_and_params()
+    ]
+    declaration = {"shape": [1], "dtype": "float32", "persistable": True}
+    total, is_new = helper.create_or_get_global_variable("total", **declaration)
+    helper.set_variable_initializer(total, fluid.initializer.Constant(2.0))
+    fluid.layers.assign(total + fluid.layers.reduce_sum(fluid.layers.sums(parts)), total)
+    exe = start(fluid)
+    return {
+        "totals": np.array([exe.run(feed=FEED, fetch_list=[total])[0] for _ in range(2)]),
+        "new": [is_new, helper.create_or_get_global_variable("total")[1]],
+        "shape": list(helper.get_parameter("mine_0.w_1").shape),
+    }
+
+
+@case
+def names_that_end_up_in_saved_files(fluid):
+    layers, names = fluid.layers, {}
+    for name in "first", None:
+        reader = layers.py_reader(2, [[-1, 1], [-1, 2]], ["int64", "float32"], name=name)
+        names[f"reader {name}"] = [given.name for given in layers.read_file(reader)]
+    x = fluid.data("x", [None, 4, 3])
+    for directions in 1, 2:
+        for state in None, fluid.data(f"state{directions}", [2 * directions, None, 5]):
+            options = {"num_layers": 2, "bidirectional": directions == 2}
+            last = fluid.contrib.basic_lstm(x, state, state, 5, **options)[1:]
+            last += fluid.contrib.basic_gru(x, state, 5, **options)[1:]
+            names[f"last {directions} {state is None}"] = [result.name for result in last]
+    return names
+
+
+@case
+def a_block_of_convolutions(fluid):
+    pooled = fluid.nets.img_conv_group(
+        fluid.data("x", [None, 2, 6, 5]),
+        [3, 2],
+        pool_size=2,
+        pool_stride=2,
+        conv_padding=[1, 0],
+        conv_act="tanh",
+        conv_with_batchnorm=[True, False],
+        conv_batchnorm_drop_rate=[0, 0.5],
+    )
+    results = fetch(start(fluid), {"x": floats("x", [2, 2, 6, 5])}, {"pooled": pooled})
+    return dict(results, names=sorted(parameters(fluid)))
+
+
+@case
+def shapes_computed_by_true_division(fluid):
+    made = {
+        "zeros": fluid.layers.zeros([4 / 2, 1], "float32"),
+        "filled": fluid.layers.fill_constant([np.float32(3)], "int64", 7),
+        "drawn": fluid.layers.gaussian_random([6 / 3], mean=1.0, std=0.0),
+    }
+    return fetch(start(fluid), {}, made)
+
+
+@case
+def the_kind_of_a_tensor_s_place(fluid):
+    model(fluid)
+    start(fluid)
+    place = fluid.global_scope().find_var("w").get_tensor()._place()
+    return {"kind": [place.is_cpu_place(), place.is_gpu_place(), place.is_cuda_pinned_place()]}

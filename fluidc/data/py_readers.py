@@ -31,7 +31,8 @@ def py_reader(
         lod_levels: Each input's number of LoD levels. By default none has any.
 
     Returns:
-        A non-iterable `PyReader`, whose inputs `read_file` returns.
+        A non-iterable `PyReader`, whose inputs `read_file` returns. As in Fluid, they are named
+        `read_file_0.tmp_0` and so on, whatever `name` is.
     """
     levels = [0] * len(shapes) if lod_levels is None else lod_levels
     if not len(shapes) == len(dtypes) == len(levels):

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fluidc import layers
-from fluidc.graph import unique_name
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, check_variable
+from fluidc.layers.builder import check_variable
 from fluidc.layers.cells import Activation, BasicGRUUnit, BasicLSTMUnit, renamed
 from fluidc.layers.recurrence import Recurrence, unroll
 
@@ -33,7 +32,6 @@ def _stack(
         raise ValueError(f"{name} needs an input of rank 3 and at least one layer, but got {input}")
     directions = 2 if bidirectional else 1
     outputs, finals = [], {}
-    by_position: list[Variable | None] = []
     for direction, (scope, tag) in enumerate([("", "fw"), ("_reverse", "bw")][:directions]):
         hidden = input
         for depth in range(num_layers):
@@ -42,17 +40,11 @@ def _stack(
             )
             cell = make_cell(f"{name}{scope}_layers_{depth}", *own)
             position, shape = depth * directions + direction, [cell.hidden_size]
-            by_position = by_position or [
-                None
-                if given is None
-                else layers.reshape(given, [num_layers * directions, -1, *shape])
-                for given in initial
-            ]
             states = [
                 cell.get_initial_states(input, shape, batch_dim_idx=int(not batch_first))
                 if given is None
-                else given[position]
-                for given in by_position
+                else layers.reshape(given, [num_layers * directions, -1, *shape])[position]
+                for given in initial
             ]
             loop = Recurrence(name, "batch_major" if batch_first else "time_major")
             loop.lengths = sequence_length
@@ -62,11 +54,7 @@ def _stack(
         outputs.append(hidden)
     by_state = zip(*(finals[position] for position in sorted(finals)), strict=True)
     joined = layers.concat(outputs, axis=2) if bidirectional else outputs[0]
-    # Programs make the last states persistable, so checkpoints have them under Fluid's names:
-    # those of a reshape, which comes after one for each direction if there are two.
-    for _ in range(2 * len(initial) if bidirectional else 0):
-        unique_name.generate("reshape2")
-    return joined, *(Layer("reshape2").op("stack", {"X": states}) for states in by_state)
+    return joined, *(layers.stack(list(states)) for states in by_state)
 
 
 def _dropout(probability: float | None, implementation: str) -> Callable[[Variable], Variable]:

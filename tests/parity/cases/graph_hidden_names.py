@@ -135,13 +135,6 @@ def names_that_end_up_in_saved_files(fluid):
     for name in "first", None:
         reader = layers.py_reader(2, [[-1, 1], [-1, 2]], ["int64", "float32"], name=name)
         names[f"reader {name}"] = [given.name for given in layers.read_file(reader)]
-    x = fluid.data("x", [None, 4, 3])
-    for directions in 1, 2:
-        for state in None, fluid.data(f"state{directions}", [2 * directions, None, 5]):
-            options = {"num_layers": 2, "bidirectional": directions == 2}
-            last = fluid.contrib.basic_lstm(x, state, state, 5, **options)[1:]
-            last += fluid.contrib.basic_gru(x, state, 5, **options)[1:]
-            names[f"last {directions} {state is None}"] = [result.name for result in last]
     return names
 
 

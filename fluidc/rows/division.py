@@ -15,6 +15,8 @@ from fluidc._kernels import dispatch, threads
 
 # The weights that stay in one core's cache from step to step.
 _CACHED_BYTES = 1 << 20
+# Larger ones do not stay in the shared cache either.
+_SHARED_CACHE_BYTES = 8 << 20
 # Nanoseconds for two threads to hand over rows and to meet; more meet in a tree's time.
 _MEETING = 1500
 
@@ -38,7 +40,9 @@ def costs_of(itemsize: int, multiply_adds: int, weights: int, elements: int, cha
 
 def critical_path(costs: Costs, tokens: int, longest: int, parts: int, sharers: int) -> float:
     """Nanoseconds until the slowest part is done."""
-    reading = costs.per_step * (1 if costs.weight_bytes < _CACHED_BYTES * sharers else 2.6)
+    reading = costs.per_step
+    if costs.weight_bytes >= _CACHED_BYTES * sharers:
+        reading *= 2.6 if costs.weight_bytes <= _SHARED_CACHE_BYTES else 8
     work = costs.per_token * max(tokens / parts, longest) + reading * longest
     if sharers == 1:
         return work

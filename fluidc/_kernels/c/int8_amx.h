@@ -9,6 +9,7 @@
 #define FC_AMX __attribute__((target("avx2,fma,avx512f,avx512bw,avx512vnni,amx-tile,amx-int8")))
 
 enum { FC_TILE_ROWS = 16, FC_TILE_DEPTH = 64, FC_TILE_PANELS = 4, FC_FEWEST_TILE_ROWS = 4 };
+enum { FC_CACHED_CODES = 1 << 19 };
 
 /* Linux makes a process ask, as the tiles enlarge its signal frames. So we ask only when needed. */
 static int fc_may_use_tiles(void) {
@@ -21,7 +22,8 @@ static int fc_may_use_tiles(void) {
 /* Up to 16 rows by up to four panels. The last tile of a panel may reach past it, by less than
    FC_INT8_SLACK, where it meets codes of zero. */
 FC_AMX static inline void fc_multiply_tiles(const fc_product *p, const int8_t *codes, ptrdiff_t stride,
-                                            const fc_coded_row *coded, ptrdiff_t rows, ptrdiff_t left) {
+                                            const fc_coded_row *coded, ptrdiff_t rows, ptrdiff_t left,
+                                            int prefetches) {
     const ptrdiff_t panels = (p->n - left + FC_INT8_PANEL - 1) / FC_INT8_PANEL;
     const fc_int8_panel *panel[FC_TILE_PANELS];
     _Alignas(64) int32_t sums[FC_TILE_PANELS][FC_TILE_ROWS][FC_INT8_PANEL];
@@ -34,6 +36,10 @@ FC_AMX static inline void fc_multiply_tiles(const fc_product *p, const int8_t *c
     _tile_zero(2);
     _tile_zero(3);
     for (ptrdiff_t done = 0; done < p->k; done += FC_TILE_DEPTH) {
+        /* Weights too large for the second-level cache would otherwise stall each tile. */
+        for (int v = 0; v < FC_TILE_PANELS && prefetches; v++)
+            _Pragma("GCC unroll 16") for (int line = 0; line < FC_TILE_ROWS; line++)
+                __builtin_prefetch(panel[v]->codes[done / 4 + 2 * FC_TILE_ROWS + line], 0, 2);
         _tile_loadd(4, codes + done, stride);
         _tile_loadd(5, panel[0]->codes[done / 4], 64);
         _tile_dpbsud(0, 4, 5);
@@ -88,7 +94,8 @@ FC_AMX static void fc_multiply_amx(const fc_product *p) {
             const ptrdiff_t left = (p->last_panel_first ? blocks - 1 - block : block) * WIDE;
             for (ptrdiff_t top = 0; top < count; top += FC_TILE_ROWS) {
                 const ptrdiff_t rows = count - top < FC_TILE_ROWS ? count - top : FC_TILE_ROWS;
-                fc_multiply_tiles(p, codes + top * stride, stride, coded + top, rows, left);
+                const int prefetches = top == 0 && p->k * p->n > FC_CACHED_CODES;
+                fc_multiply_tiles(p, codes + top * stride, stride, coded + top, rows, left, prefetches);
             }
         }
     }

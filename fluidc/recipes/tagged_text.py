@@ -27,6 +27,7 @@ LONGEST_LINE = 1_000_000
 BLANK_WORD = " "
 
 _PAIR_MARKS = "/_|#\\"
+_ENDS_IN_ROLE = re.compile(r".+_[BIESLUMW]")
 _JSON = re.compile(r'\[?\s*\{\s*"[^"]+"\s*:')
 # WikiANN puts the language before each word. Weibo NER numbers the characters of each word.
 _AFTER_LANGUAGE = re.compile(r"(?:[a-z]{2,3}(?:-[a-z-]+)?|simple):(.+)")
@@ -282,7 +283,18 @@ def read_pairs(path: str, lines: Sequence[str], mark: str) -> list[list[Row]]:
                 expected = "word" + f"{mark}TAG" * (width - 1)
                 raise line_error(path, number, f"expected {expected}, but got {excerpt(item)}")
             sentences[-1].append(Row(number, [*fields, tag]))
+    if mark == "_" and width == 2:
+        _move_roles_to_tags(list(itertools.chain(*sentences)))
     return [rows for rows in sentences if rows]
+
+
+def _move_roles_to_tags(rows: list[Row]) -> None:
+    """In `Ada_B_PER left_O`, the last mark is inside the tag."""
+    in_chunks = [row.fields for row in rows if row.fields[1] != "O"]
+    if all(_ENDS_IN_ROLE.fullmatch(word) for word, _ in in_chunks):
+        for fields in in_chunks:
+            word, _, role = fields[0].rpartition("_")
+            fields[:] = word, f"{role}_{fields[1]}"
 
 
 def _items(line: str, mark: str) -> list[str]:

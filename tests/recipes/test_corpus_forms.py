@@ -230,3 +230,15 @@ def test_vector_files(saved, content, words):
 def test_bad_vector_files(saved, content, message):
     with pytest.raises(ValueError, match=message):
         vectors.read_vectors(saved(content), {"a"})
+
+
+@pytest.mark.parametrize(
+    ("line", "words", "tags"),
+    [
+        ("Ada_B_PER Lee_I_PER left_O plan_B_O", "Ada Lee left plan_B", "B_PER I_PER O O"),
+        ("plan_B_NN works_VBZ well_RB", "plan_B works well", "NN VBZ RB"),
+    ],
+)
+def test_the_mark_may_be_inside_a_chunk_tag(tmp_path, line, words, tags):
+    (tmp_path / "pairs").write_text(f"{line}\n" * 3)
+    assert read_tagged(str(tmp_path / "pairs")) == [(words.split(), tags.split())] * 3

@@ -38,11 +38,10 @@ class LayerHelper:
     def bias_attr(self) -> Any:
         return ParamAttr.to_attr(self.kwargs.get("bias_attr"))
 
-    def input(self, input_param_name: str = "input") -> Variable:
+    def input(self, input_param_name: str = "input") -> Any:
+        """The one input, or several as they were given."""
         given = self.multiple_input(input_param_name)
-        if len(given) != 1:
-            raise ValueError(f"{self.layer_type} takes one {input_param_name}, not {len(given)}")
-        return given[0]
+        return given[0] if len(given) == 1 else self.kwargs[input_param_name]
 
     def multiple_input(self, input_param_name: str = "input") -> list[Variable]:
         given = self.kwargs.get(input_param_name, [])

@@ -173,3 +173,9 @@ assert data is fluidc.data is paddle.fluid.data
 assert data("x", [2]).shape == (2,) and py_reader is fluidc.layers.py_reader
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_helper_gives_back_several_inputs_as_they_came():
+    inputs = [fluidc.data("x", [2]), fluidc.data("y", [2])]
+    assert fluidc.layer_helper.LayerHelper("mine", input=inputs).input() is inputs
+    assert fluidc.layer_helper.LayerHelper("mine", input=inputs[:1]).input() is inputs[0]

@@ -44,13 +44,24 @@ def may_have_peers() -> bool:
     return any(variable in os.environ for variable in (*_MPI_RANKS, "PMI_PORT", "PMI_FD"))
 
 
+def _parent_name() -> bytes | None:
+    try:
+        return Path(f"/proc/{os.getppid()}/comm").read_bytes().strip()
+    except OSError:
+        return None
+
+
 def is_child_of_hydra() -> bool:
     """Whether MPICH's launcher started this very process. A rank's helpers have its environment."""
-    try:
-        return Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith(b"hydra_pmi_proxy")
-    except OSError:
-        # Without /proc: Hydra gives each rank a session of its own.
-        return "MPI_LOCALNRANKS" in os.environ and os.getsid(0) == os.getpid()
+    if (name := _parent_name()) is not None:
+        return name.startswith(b"hydra_pmi_proxy")
+    # Without /proc: Hydra gives each rank a session of its own.
+    return "MPI_LOCALNRANKS" in os.environ and os.getsid(0) == os.getpid()
+
+
+def is_child_of_prrte() -> bool:
+    """The same for the launcher of Open MPI 5."""
+    return _parent_name() in (b"prterun", b"prted", b"prte")
 
 
 def has_crashed() -> bool:

@@ -27,6 +27,7 @@ Array = np.ndarray[Any, Any]
 PIECE_BYTES = 1 << 30
 # The opening sum holds the count of ranks that have left, a tag, its square, and then these.
 _SPARE_NUMBERS = 5
+_SECONDS_TO_JOIN_AFTER_CRASH = 5
 _WAY_OUT = "If each process is meant to work alone, set PMI_SIZE=1"
 
 
@@ -199,14 +200,37 @@ def _abort(mpi: Any) -> None:
     os._exit(1)
 
 
+def _fail_before_joining() -> None:
+    """End the job if this rank has crashed without joining it. Launchers mishandle a plain exit."""
+    if _world is not None or not launcher.has_crashed():
+        return
+    _flush()
+    if launcher.is_child_of_hydra():
+        _fail_by_signal()
+    elif launcher.is_child_of_prrte():
+        _join_and_abort()
+
+
 def _fail_by_signal() -> None:
     """MPICH's launcher overlooks a rank that fails before MPI starts, unless a signal ends it."""
-    if _world is None and launcher.has_crashed() and launcher.is_child_of_hydra():
-        _flush()
-        # It looks for dead ranks only when an output closes, which is just before a rank is dead.
-        # So this child keeps the outputs open until a moment after.
-        with subprocess.Popen(["/bin/sh", "-c", "read line; sleep 0.3"], stdin=subprocess.PIPE):
-            signal.raise_signal(signal.SIGKILL)
+    # It looks for dead ranks only when an output closes, which is just before a rank is dead.
+    # So this child keeps the outputs open until a moment after.
+    with subprocess.Popen(["/bin/sh", "-c", "read line; sleep 0.3"], stdin=subprocess.PIPE):
+        signal.raise_signal(signal.SIGKILL)
+
+
+def _join_and_abort() -> None:
+    """Open MPI's launcher can deadlock if one rank fails while another is connecting to it."""
+    # Starting MPI waits for all ranks, and the others may never start it.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_SECONDS_TO_JOIN_AFTER_CRASH)
+    with contextlib.suppress(ImportError):
+        if _is_running(mpi := _start_mpi()):
+            _abort(mpi)
+
+
+def _is_running(mpi: Any) -> bool:
+    return bool(mpi.Is_initialized() and not mpi.Is_finalized())
 
 
 def _start_mpi() -> Any:
@@ -228,7 +252,7 @@ def _start_mpi() -> Any:
 
 
 def _end_mpi(mpi: Any, owner: int) -> None:
-    if os.getpid() == owner and mpi.Is_initialized() and not mpi.Is_finalized():
+    if os.getpid() == owner and _is_running(mpi):
         # Ending waits for the other ranks, which may be waiting for this one.
         if launcher.has_crashed() and mpi.COMM_WORLD.size > 1:
             _abort(mpi)
@@ -253,4 +277,4 @@ def _connect() -> World:
 
 
 if launcher.may_have_peers():
-    atexit.register(_fail_by_signal)
+    atexit.register(_fail_before_joining)

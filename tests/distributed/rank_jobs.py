@@ -224,14 +224,15 @@ def training_while_rank_one(act):
     return job
 
 
-def fails_before_mpi_starts(folder):
+def fails_before_mpi_starts(folder, others=distributed.barrier):
     if "1" in map(os.environ.get, ("PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK")):
         (folder / "absent.txt").read_text()
-    distributed.barrier()
+    others()
 
 
 JOBS = {
     "fails early": fails_before_mpi_starts,
+    "fails alone": lambda folder: fails_before_mpi_starts(folder, others=signal.pause),
     "training": training,
     "services": services,
     "in pieces": in_pieces,

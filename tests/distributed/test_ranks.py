@@ -141,6 +141,7 @@ def test_a_chosen_thread_count_stays(tmp_path):
     ("job", "message"),
     [
         ("fails early", "absent.txt"),
+        ("fails alone", "absent.txt"),
         ("raises", "lookup_table"),
         ("exits", "1 of 2 ranks exited"),
         ("strays", "out of step"),

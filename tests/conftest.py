@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Test processes share the cores, so an idle thread must not spin. OpenMP reads this as it loads.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -23,6 +24,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 passes.verifies_each_pass = True
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

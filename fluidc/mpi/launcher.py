@@ -1,7 +1,12 @@
-"""What started this process, as its environment tells, and whether the process has crashed."""
+"""What started this process, whether it has read our output, and whether we have crashed."""
 
+import contextlib
+import fcntl
 import os
+import stat
 import sys
+import termios
+import time
 from pathlib import Path
 
 # The number of ranks, from the launchers of MPICH and its relatives, Open MPI and MVAPICH.
@@ -62,6 +67,17 @@ def is_child_of_hydra() -> bool:
 def is_child_of_prrte() -> bool:
     """The same for the launcher of Open MPI 5."""
     return _parent_name() in (b"prterun", b"prted", b"prte")
+
+
+def wait_until_read(descriptor: int, seconds: float) -> None:
+    """Wait, at most this long, until the reader of a pipe has taken all that was written to it."""
+    deadline, none = time.monotonic() + seconds, bytes(4)
+    with contextlib.suppress(OSError):
+        if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            while fcntl.ioctl(descriptor, termios.FIONREAD, none) != none:
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.005)
 
 
 def has_crashed() -> bool:

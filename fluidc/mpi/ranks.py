@@ -195,6 +195,9 @@ def _flush() -> None:
 
 def _abort(mpi: Any) -> None:
     _flush()
+    # MPICH's launcher drops what it has not read by the time of an abort: the error's message.
+    for output in (1, 2):
+        launcher.wait_until_read(output, seconds=2)
     mpi.COMM_WORLD.Abort(1)
     # MPICH may return from Abort before the launcher has acted on it.
     os._exit(1)

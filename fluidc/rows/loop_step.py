@@ -64,7 +64,7 @@ class LoopStep:
         self.backward: Layout | None = None
         if recording is None:
             fuse_gates(graph, ())
-            fold_sums(graph)
+            fold_sums(graph, is_loop=True)
             self.forward = Layout(graph, region)
             return
 
@@ -79,9 +79,9 @@ class LoopStep:
         # A masked state passes its gradient on even if the cell's use of it is stopped.
         sources.update((row, ("state", i)) for i, row in enumerate(self._old_states))
         fuse_gates(graph, RowSweep(graph.operations(), sources, region).reached_from(seeded))
-        fold_sums(graph)
+        fold_sums(graph, is_loop=True)
         backward = self._differentiate(graph, sources)
-        fold_sums(backward)
+        fold_sums(backward, is_loop=True)
         read = (row for step in backward.operations() for row in step.reads)
         kept = [row for row in read if row in backward.given]
         self.forward = Layout(graph, region, kept)

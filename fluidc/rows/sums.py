@@ -1,6 +1,8 @@
-"""Letting products add up their terms themselves, those that need no state first.
+"""Letting products add up their terms themselves.
 
-`x @ W + h @ U + b` becomes two products, the first of which can run for many steps at once.
+`x @ W + h @ U + b` becomes two products. In a loop, terms that need no state come first, so that
+they can run for many steps at once. Elsewhere the order must not depend on which rows are shared:
+a batch of one row cannot tell, and would round differently from a larger one.
 """
 
 from __future__ import annotations
@@ -16,9 +18,9 @@ from fluidc.ops.algebra.steps import ALL, Row, Step, flat, make
 from fluidc.rows.step_graph import StepGraph, taking_over
 
 
-def fold_sums(graph: StepGraph, fixed: Collection[Step] = ()) -> None:
+def fold_sums(graph: StepGraph, fixed: Collection[Step] = (), is_loop: bool = False) -> None:
     """The `fixed` steps stay as they are."""
-    folder = _Folder(graph, fixed)
+    folder = _Folder(graph, fixed, is_loop)
     whole_sum = Op("add", where=folder.is_whole_sum).named("sum")
     # A gate's gradient can take a term too, unless that term needs the gate's other result.
     rewrite(
@@ -27,13 +29,13 @@ def fold_sums(graph: StepGraph, fixed: Collection[Step] = ()) -> None:
 
 
 class _Folder:
-    def __init__(self, graph: StepGraph, fixed: Collection[Step]) -> None:
+    def __init__(self, graph: StepGraph, fixed: Collection[Step], is_loop: bool) -> None:
         self.graph, self.fixed, self.uses = graph, fixed, graph.use_counts()
         operations = graph.operations()
         # Whether a row depends on a state, and when it is computed.
         self.ranks: dict[Row, tuple[bool, int]] = defaultdict(lambda: (False, -1))
         for position, step in enumerate(operations):
-            in_loop = any(self.ranks[row][0] or row.is_own for row in step.reads)
+            in_loop = is_loop and any(self.ranks[row][0] or row.is_own for row in step.reads)
             for row in step.writes:
                 self.ranks[row] = self.ranks[step.reads[0]] if step.is_view else (in_loop, position)
         sums = {step for step in operations if self._is_sum(step)}

@@ -88,13 +88,40 @@ def cell_and_head(given):
     return layers.fc(h, 40)
 
 
-@pytest.mark.parametrize("build", [tagger, cell_and_head])
+def gru_step(given):
+    return layers.GRUCell(64)(given.floats(9, 64), given.floats(9, 64))[0]
+
+
+def lstm_step(given):
+    x, h, c = (given.floats(9, 64) for _ in range(3))
+    return layers.LSTMCell(64)(x, [h, c])[0]
+
+
+def repeated_step(given):
+    context, first = given.floats(9, 64), given.floats(9, 64)
+    start, end = (layers.fill_constant([1], "int64", count) for count in (0, 4))
+
+    def step(i, h):
+        return i + 1, layers.fc(layers.concat([h, context], 1), 64, act="tanh", bias_attr=False) + h
+
+    return layers.while_loop(lambda i, h: i < end, step, [start, first])[1]
+
+
+def gated_sum(given):
+    x, y = given.floats(9, 64), given.floats(9, 64)
+    offset = layers.exp(layers.create_parameter([1, 64], "float32"))
+    return layers.fc(x, 64) + layers.tanh(y) + x * y + offset
+
+
+@pytest.mark.parametrize(
+    "build", [tagger, cell_and_head, gru_step, lstm_step, repeated_step, gated_sum]
+)
 def test_a_row_does_not_depend_on_its_batch(tmp_path, kernel_variant, build):
     feed = {name: np.array(value) for name, value in saved(build, tmp_path / "a").items()}
     fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
     run = opened(tmp_path / "b")
     whole = run(feed)
-    for rows in (slice(4, 5), slice(1, 4)):
+    for rows in (slice(1, 4), *(slice(row, row + 1) for row in range(9))):
         assert_array_equal(run({name: x[rows] for name, x in feed.items()}), whole[rows])
 
 

@@ -9,6 +9,7 @@ from fluidc.ops import convolution, pooling, sequence_filters, sequence_ids, seq
 
 SIDE = 500
 TERMS = SIDE * SIDE
+COUNT = np.float32(TERMS)  # NumPy 1 widens a float32 array that meets so large an int.
 WHOLE = np.array([0, TERMS])
 SAME_ID = np.zeros(TERMS, np.int64)
 
@@ -42,7 +43,7 @@ def scattered(x):
 
 # Each gives the sums of the columns of a [TERMS, 2] matrix.
 SUMS = {
-    "sequence_pool": lambda x: sequence_filters.sequence_pool(x, (WHOLE,))[0] * TERMS,
+    "sequence_pool": lambda x: sequence_filters.sequence_pool(x, (WHOLE,))[0] * COUNT,
     "sequence_expand": lambda x: sequence_layout.sequence_expand_grad((), (WHOLE,), x, ref_level=0),
     "sequence_scatter": scattered,
     "sequence_conv": sequence_conv_filter_gradient,
@@ -50,7 +51,7 @@ SUMS = {
     "dense_embedding": lambda x: tables.sum_rows(SAME_ID, x, 1),
     "sparse_embedding": lambda x: updates.merge_rows(SAME_ID, x, 1)[1],
     "norm": lambda x: np.float32([updates.norm([np.sqrt(column)]) ** 2 for column in x.T]),
-    "pool2d": lambda x: pooled_image(x) * TERMS,
+    "pool2d": lambda x: pooled_image(x) * COUNT,
     "conv2d": conv2d_filter_gradient,
 }
 

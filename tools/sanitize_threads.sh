@@ -6,8 +6,9 @@ source "$(dirname "$0")/common.sh"
 
 copy_sources
 cd "$work/source"
-# The wrapper, in c/team.h, tells the sanitizer of libgomp's fork and join.
-CC=gcc CFLAGS="-O1 -g1 -fsanitize=thread" LDFLAGS="-fsanitize=thread -Wl,--wrap=GOMP_parallel" \
+# The wrappers, in c/team.h, tell the sanitizer of libgomp's fork, barrier and join.
+wrappers=-Wl,--wrap=GOMP_parallel,--wrap=GOMP_barrier
+CC=gcc CFLAGS="-O1 -g1 -fsanitize=thread" LDFLAGS="-fsanitize=thread $wrappers" \
     new_environment python3 --editable . pytest hypothesis
 
 # OpenBLAS's own threads synchronise in ways that the sanitizer cannot see.

@@ -101,11 +101,11 @@ static inline void fc_return_team(int64_t start, int64_t longest_share) {
 #ifdef __SANITIZE_THREAD__
 /* ThreadSanitizer cannot see libgomp's fork and join. They are announced around the whole region,
    since the compiler's own code in it reads shared variables before any of ours runs. Link with
-   --wrap=GOMP_parallel. */
+   --wrap=GOMP_parallel and --wrap=GOMP_barrier. */
 #include <sanitizer/tsan_interface.h>
 
 static void (*fc_region)(void *);
-static char fc_forked, fc_joined;
+static char fc_forked, fc_met, fc_joined;
 
 static void fc_run_region(void *shared) {
     __tsan_acquire(&fc_forked);
@@ -120,6 +120,15 @@ void __wrap_GOMP_parallel(void (*region)(void *), void *shared, unsigned threads
     __tsan_release(&fc_forked);
     __real_GOMP_parallel(fc_run_region, shared, threads, flags);
     __tsan_acquire(&fc_joined);
+}
+
+void __real_GOMP_barrier(void);
+
+/* A prange starts with a barrier, between the threads' reads of its index and the last write. */
+void __wrap_GOMP_barrier(void) {
+    __tsan_release(&fc_met);
+    __real_GOMP_barrier();
+    __tsan_acquire(&fc_met);
 }
 #endif
 

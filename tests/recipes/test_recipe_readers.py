@@ -100,7 +100,7 @@ def test_a_line_from_a_pipe_does_not_wait_for_the_next(monkeypatch):
         ("a\nb\n".encode("utf-16") + b"c", "data.txt:3: this is not UTF-16"),
         (b"a\nb\n\xc3", "data.txt:3: this is not UTF-8"),
         ("ab".encode("utf-16-le"), "data.txt:1: .*UTF-16 without a byte-order mark"),
-        (gzip.compress(b"abc" * 100)[:-10], "gzip data is damaged"),
+        (gzip.compress(b"abc" * 100, mtime=0)[:-10], "gzip data is damaged"),
     ],
 )
 def test_what_is_not_text_is_refused(saved, content, message):

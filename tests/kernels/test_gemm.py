@@ -1,5 +1,7 @@
 """Matrix products against NumPy's, in float64."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -55,6 +57,25 @@ def test_product_of_many_blocks(kernel_variant, layouts, sizes):
     out = laid_out("rows", (m, n), "float32", 2)
     addend = out.copy()
     check(gemm.product(a, b, out, out), a, b, addend)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_product_at_each_shallow_depth(kernel_variant, layout, dtype):
+    for k in range(1, 67):
+        a, b = laid_out(layout, (223, k), dtype, 0), laid_out("rows", (k, 70), dtype, 1)
+        check(gemm.product(a, b), a, b)
+
+
+def test_shallow_product_needs_less_room_than_its_input(kernel_variant):
+    a, b, out = (np.ones(shape, "float32") for shape in [(4000, 8), (8, 8), (4000, 8)])
+    tracemalloc.start()
+    try:
+        gemm.product(a, b, None, out)
+        assert tracemalloc.get_traced_memory()[1] < a.nbytes
+    finally:
+        tracemalloc.stop()
+    assert (out == 8).all()
 
 
 @given(m=SIZES, k=SIZES, n=SIZES, layouts=st.tuples(LAYOUTS, LAYOUTS), dtype=DTYPES)

@@ -7,8 +7,13 @@
 
 enum { LARGE_DEPTH = VECTOR_BYTES == 64 ? 128 : 1024 / sizeof(real) };
 enum { LARGE_ROWS = 36 * TILE_ROWS, LARGE_COLUMNS = 1024, FRESH_COLUMNS = 128 };
-/* An odd number of cache lines, so that a tile's rows fall into different sets. */
-enum { COPIED_ROW = LARGE_DEPTH + LINE };
+enum { DEEP_ROW = LARGE_DEPTH + LINE };
+
+/* How far apart the copied rows of a lie: an odd number of cache lines, so that a tile's rows fall
+   into different sets. All but shallow products share one distance, which their tile has built in. */
+INLINE ptrdiff_t copied_row(ptrdiff_t k) {
+    return k > LARGE_DEPTH / 4 ? DEEP_ROW : ((k + LINE - 1) / LINE | 1) * LINE;
+}
 
 INLINE ptrdiff_t room_for_b(ptrdiff_t n, ptrdiff_t k) {
     return MIN(k, LARGE_DEPTH) * ((MIN(n, LARGE_COLUMNS) + PANEL - 1) / PANEL * PANEL);
@@ -16,15 +21,15 @@ INLINE ptrdiff_t room_for_b(ptrdiff_t n, ptrdiff_t k) {
 
 /* In whole cache lines, so that threads share none. */
 static ptrdiff_t large_scratch(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k) {
-    const ptrdiff_t room = room_for_b(n, k) + (MIN(m, LARGE_ROWS) + TILE_ROWS) * COPIED_ROW;
+    const ptrdiff_t room = room_for_b(n, k) + (MIN(m, LARGE_ROWS) + TILE_ROWS) * copied_row(k);
     return (room + LINE - 1) / LINE * 64;
 }
 
 /* Rows stay rows. A transposed a becomes strips of TILE_ROWS rows, each column after column. */
-static void copy_block_of_a(real *to, const real *a, ptrdiff_t m, ptrdiff_t depth, ptrdiff_t a_row,
-                            ptrdiff_t a_col) {
+static void copy_block_of_a(real *to, ptrdiff_t to_row, const real *a, ptrdiff_t m, ptrdiff_t depth,
+                            ptrdiff_t a_row, ptrdiff_t a_col) {
     if (a_col == 1) {
-        for (ptrdiff_t i = 0; i < m; i++) memcpy(to + i * COPIED_ROW, a + i * a_row, depth * sizeof(real));
+        for (ptrdiff_t i = 0; i < m; i++) memcpy(to + i * to_row, a + i * a_row, depth * sizeof(real));
         return;
     }
     for (ptrdiff_t p = 0; p < depth; p++) {
@@ -32,19 +37,21 @@ static void copy_block_of_a(real *to, const real *a, ptrdiff_t m, ptrdiff_t dept
         for (ptrdiff_t i = 0; i < m; i += LINE) __builtin_prefetch(column + 4 * a_col + i * a_row);
         ptrdiff_t top = 0;
         for (; top + TILE_ROWS <= m && a_row == 1; top += TILE_ROWS)
-            memcpy(to + top * COPIED_ROW + p * TILE_ROWS, column + top, TILE_ROWS * sizeof(real));
+            memcpy(to + top * to_row + p * TILE_ROWS, column + top, TILE_ROWS * sizeof(real));
         for (ptrdiff_t i = top; i < m; i++)
-            to[i / TILE_ROWS * TILE_ROWS * COPIED_ROW + p * TILE_ROWS + i % TILE_ROWS] = column[i * a_row];
+            to[i / TILE_ROWS * TILE_ROWS * to_row + p * TILE_ROWS + i % TILE_ROWS] = column[i * a_row];
     }
 }
 
-static void tile_of_rows(const tile *t) { multiply_tile(t, TILE_ROWS, TILE_VECTORS, COPIED_ROW, 1); }
+static void tile_of_rows(const tile *t) { multiply_tile(t, TILE_ROWS, TILE_VECTORS, DEEP_ROW, 1); }
 static void tile_of_strip(const tile *t) { multiply_tile(t, TILE_ROWS, TILE_VECTORS, 1, TILE_ROWS); }
 
 /* `m` rows of c by one packed panel of b, in `t`. Meanwhile it fetches the next panel. */
-INLINE void multiply_panel(tile t, ptrdiff_t m, ptrdiff_t cols) {
+INLINE void multiply_panel(tile t, ptrdiff_t copy_row, ptrdiff_t m, ptrdiff_t cols) {
     const ptrdiff_t width = whole_vectors(cols), c_row = t.c_row;
-    void (*const whole_tile)(const tile *) = t.a_col == 1 ? tile_of_rows : tile_of_strip;
+    void (*const whole_tile)(const tile *) = t.a_col != 1          ? tile_of_strip
+                                             : t.a_row == DEEP_ROW ? tile_of_rows
+                                                                   : tiles[TILE_ROWS - 1][TILE_VECTORS - 1];
     const char *next_panel = (const char *)(t.b + t.depth * PANEL);
     const ptrdiff_t panel_bytes = t.depth * PANEL * sizeof(real);
     t.last_lanes = LANES - (width - cols);
@@ -57,7 +64,7 @@ INLINE void multiply_panel(tile t, ptrdiff_t m, ptrdiff_t cols) {
                                            : (fc_stream){(const char *)t.b, 0};
         fetched += lines_fetched_by(&t) * 64;
         (rows == TILE_ROWS && width == PANEL ? whole_tile : tiles[rows - 1][width / LANES - 1])(&t);
-        t.a += TILE_ROWS * COPIED_ROW, t.c += TILE_ROWS * c_row;
+        t.a += TILE_ROWS * copy_row, t.c += TILE_ROWS * c_row;
         if (t.addend) t.addend += TILE_ROWS * t.addend_row;
     }
 }
@@ -70,7 +77,7 @@ INLINE ptrdiff_t even_share(ptrdiff_t total, ptrdiff_t most, ptrdiff_t unit) {
 /* Products that have one b, which is a plain matrix with these strides. */
 static void multiply_large(const fc_product *products, ptrdiff_t count, ptrdiff_t b_row,
                            ptrdiff_t b_col, char *scratch) {
-    const ptrdiff_t n = products->n, k = products->k;
+    const ptrdiff_t n = products->n, k = products->k, copy_row = copied_row(k);
     const ptrdiff_t columns = even_share(n, LARGE_COLUMNS, PANEL), slice = even_share(k, LARGE_DEPTH, 1);
     real *const block_of_b = (real *)scratch, *const block_of_a = block_of_b + room_for_b(n, k);
     for (ptrdiff_t first = 0; first < n; first += columns)
@@ -81,13 +88,13 @@ static void multiply_large(const fc_product *products, ptrdiff_t count, ptrdiff_
             for (const fc_product *p = products; p < products + count; p++) {
                 const ptrdiff_t rows = even_share(p->m, LARGE_ROWS, TILE_ROWS);
                 const real *addend = (const real *)(done ? p->c : p->addend);
-                tile t = {.a = block_of_a, .a_row = p->a_col == 1 ? COPIED_ROW : 1,
+                tile t = {.a = block_of_a, .a_row = p->a_col == 1 ? copy_row : 1,
                           .a_col = p->a_col == 1 ? 1 : TILE_ROWS, .c_row = p->c_row,
                           .addend_row = done ? p->c_row : p->addend_row, .depth = depth};
                 for (ptrdiff_t top = 0; top < p->m; top += rows) {
                     const ptrdiff_t m = MIN(rows, p->m - top);
-                    copy_block_of_a(block_of_a, (const real *)p->a + top * p->a_row + done * p->a_col,
-                                    m, depth, p->a_row, p->a_col);
+                    const real *a = (const real *)p->a + top * p->a_row + done * p->a_col;
+                    copy_block_of_a(block_of_a, copy_row, a, m, depth, p->a_row, p->a_col);
                     for (ptrdiff_t left = first; left < last; left += PANEL) {
                         t.b = block_of_b + (left - first) * depth;
                         if (left == packed) {
@@ -98,7 +105,7 @@ static void multiply_large(const fc_product *products, ptrdiff_t count, ptrdiff_
                         }
                         t.c = (real *)p->c + top * p->c_row + left;
                         t.addend = addend ? addend + top * t.addend_row + left : NULL;
-                        multiply_panel(t, m, MIN(PANEL, last - left));
+                        multiply_panel(t, copy_row, m, MIN(PANEL, last - left));
                     }
                 }
             }

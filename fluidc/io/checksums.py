@@ -1,0 +1,66 @@
+"""Checksums for fluidc's own formats: SHA-256, as hexadecimal text.
+
+Errors speak of the file as "it". `Snapshot.open` and `blaming` put its path in front.
+"""
+
+import hashlib
+import io
+import json
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+from fluidc.io.disk import Writer
+
+# The entry in which a JSON object holds the checksum of its other entries.
+JSON_KEY = "sha256"
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def checksum_of_file(file: BinaryIO) -> str:
+    """Of the whole file, which is then at its start again."""
+    file.seek(0)
+    digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+    file.seek(0)
+    return digest.hexdigest()
+
+
+def checksum_of_writer(writer: Writer) -> str:
+    """Of the file that `writer` would write. Its bytes are not kept."""
+    sink = _Digesting()
+    writer(sink)  # type: ignore[arg-type]
+    return sink.digest.hexdigest()
+
+
+def verify(found: str, expected: object) -> None:
+    if found != expected:
+        raise ValueError("it is damaged, or was changed after it was saved: its checksum differs")
+
+
+def with_checksum(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """A JSON object, with one more entry. Spacing and the order of keys do not count."""
+    return {**entries, JSON_KEY: _checksum_of_entries(entries)}
+
+
+def verified_entries(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that `with_checksum` was given. Its own entry must be there, and must fit."""
+    others = {key: value for key, value in entries.items() if key != JSON_KEY}
+    verify(_checksum_of_entries(others), entries.get(JSON_KEY))
+    return others
+
+
+def _checksum_of_entries(entries: Mapping[str, Any]) -> str:
+    # Keys are sorted as a reader will see them, which is as text.
+    as_read = json.loads(json.dumps(entries))
+    return checksum(json.dumps(as_read, sort_keys=True).encode())
+
+
+class _Digesting(io.RawIOBase):
+    def __init__(self) -> None:
+        self.digest = hashlib.sha256()
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        return memoryview(data).nbytes

@@ -22,7 +22,7 @@ def checksum(data: bytes) -> str:
 def checksum_of_file(file: BinaryIO) -> str:
     """Of the whole file, which is then at its start again."""
     file.seek(0)
-    digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+    digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
     file.seek(0)
     return digest.hexdigest()
 

@@ -12,6 +12,7 @@ from support import fresh_state
 import fluidc as fluid
 from fluidc import passes
 from fluidc._kernels import backend, dispatch, threads
+from fluidc.graph import quirks
 from fluidc.ops.algebra.dimensions import Dimensions
 
 settings.register_profile(
@@ -29,9 +30,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
-def fresh_programs():
+def fresh_programs(monkeypatch):
+    # The `paddle` alias, which a test may install, must not reach the next one.
+    monkeypatch.setattr(quirks, "active", quirks.Quirks())
     with fresh_state():
         yield
+
+
+@pytest.fixture
+def paddles_quirks(fresh_programs):
+    """The results of the `paddle` alias, without its modules."""
+    quirks.follow_paddle()
 
 
 @pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])

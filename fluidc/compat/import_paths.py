@@ -24,7 +24,7 @@ from fluidc.compat.unsupported import (
     stand_in,
 )
 from fluidc.data import datasets, feeder, generators, loaders, pipes, py_readers, readers, samplers
-from fluidc.graph import unique_name
+from fluidc.graph import quirks, unique_name
 from fluidc.io import load_layer, onnx_files
 from fluidc.layers import schedules
 from fluidc.ops.control import callbacks
@@ -177,6 +177,7 @@ def install_as_paddle() -> None:
             "call fluidc.install_as_paddle() before anything imports it"
         )
     flags.update(number_arrays=True)
+    quirks.follow_paddle()
     sys.modules["paddle"] = _new_module(
         "paddle",
         __version__=PADDLE_VERSION,

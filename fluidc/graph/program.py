@@ -57,10 +57,8 @@ def format_call(kind: str, inputs: Mapping[str, Any], outputs: Any, attrs: Any) 
 class Operator(Versioned):
     """One step of a block. Slots hold variable names; `sub_block` is a block's index."""
 
-    _STORED = ("block", "type", "inputs", "outputs", "attrs", "role", "origin", "is_checked")
+    _STORED = ("block", "type", "inputs", "outputs", "attrs", "role", "origin")
 
-    # Whether its layer has already warned of what differs from Paddle. A loaded one has no layer.
-    is_checked = False
     name_scope = name_scopes.ROOT
 
     def __init__(

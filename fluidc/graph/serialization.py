@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fluidc.errors import UnsupportedError, warn_once
+from fluidc.graph import quirks
 from fluidc.graph.attributes import read_attribute, write_attribute
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.messages import (
@@ -103,6 +104,10 @@ def _read_program(message: Any, program: Program) -> None:
         for op in described.ops:
             _read_operator(op, block)
     _rules.check_program(program)
+    is_paddles = not message.HasField("fluidc_format")
+    for block in program.blocks:
+        for op in block.ops:
+            op.attrs = quirks.loaded_attributes(op.type, op.attrs, is_paddles)
 
 
 def _write_variable(message: Any, variable: Variable) -> None:
@@ -149,7 +154,7 @@ def _write_operator(message: Any, op: Operator) -> None:
     for slots, described in ((op.inputs, message.inputs), (op.outputs, message.outputs)):
         for slot, names in slots.items():
             described.add(parameter=slot, arguments=names)
-    for name, value in op.attrs.items():
+    for name, value in quirks.attributes_to_save(op.type, op.attrs).items():
         # Python code is never saved. The operator stays, so loading refuses it by name.
         if not callable(value):
             write_attribute(message.attrs.add(), name, value, _rules.attribute_kind(op.type, name))

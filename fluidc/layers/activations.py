@@ -1,10 +1,10 @@
 """Activations and elementary functions. A result has its input's shape and LoD."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
+from fluidc.graph import quirks
 from fluidc.graph.dtypes import as_var_type
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit
@@ -481,20 +481,16 @@ def selu(
 
 
 def swish(x: Variable, beta: float = 1.0, name: str | None = None) -> Variable:
-    """`x * sigmoid(x)`, which PyTorch calls SiLU.
+    """`x * sigmoid(beta * x)`. With a `beta` of 1, PyTorch calls it SiLU.
 
     Args:
         x: Floats of any shape.
-        beta: Without effect, because Fluid 1.8 drops it and models were trained so. Any but 1
-            warns; write `x * sigmoid(beta * x)` instead.
+        beta: A number. Under the `paddle` alias it is always 1, as in Paddle.
 
     Returns:
         A tensor with the shape, dtype and LoD of `x`.
     """
-    if beta != 1:
-        message = f"as in Fluid 1.8, swish uses beta=1; write x * sigmoid({beta} * x) for {beta}"
-        warnings.warn(message, stacklevel=2)
-    return _apply("swish", x, name, beta=1)
+    return _apply("swish", x, name, beta=1 if quirks.active.swish_ignores_beta else beta)
 
 
 def mish(x: Variable, threshold: float = 20, name: str | None = None) -> Variable:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fluidc.graph.cautions import check_projection
+from fluidc.graph import quirks
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, check_variable, current_block, emit
+from fluidc.layers.builder import Layer, check_variable, emit
 from fluidc.layers.cells import renamed
 from fluidc.layers.dense import fc
 from fluidc.ops.sequence.lod_recurrent import ACTIVATIONS
@@ -204,8 +204,8 @@ def dynamic_lstmp(
 ) -> tuple[Variable, Variable]:
     """`dynamic_lstm` that feeds back `proj_activation(h @ W_proj)` in place of `h`.
 
-    Paddle applies `cell_activation` in place of any `proj_activation` but identity, so this warns
-    if the two differ.
+    Under the `paddle` alias it applies `cell_activation` in place of any `proj_activation` but
+    identity, as Paddle does.
 
     Args:
         input: `[N, 4 * H]` floats with a LoD, already projected.
@@ -232,6 +232,8 @@ def dynamic_lstmp(
         candidate_activation=candidate_activation,
         proj_activation=proj_activation,
     )
+    if quirks.active.lstmp_projects_with_cell_activation:
+        attrs["proj_activation"] = quirks.paddles_projection(attrs)
     for argument, limit in (("cell_clip", cell_clip), ("proj_clip", proj_clip)):
         if limit is not None and limit < 0:
             raise ValueError(f"dynamic_lstmp: {argument} cannot be negative, but is {limit}")
@@ -245,11 +247,7 @@ def dynamic_lstmp(
         "Bias": layer.parameter(bias_attr, [1, hidden * (7 if use_peepholes else 4)], dtype, True),
     }
     options = {"use_peepholes": bool(use_peepholes), "is_reverse": bool(is_reverse), **attrs}
-    results = layer.op("lstmp", inputs, options)
-    op = current_block().ops[-1]
-    check_projection(op)
-    op.is_checked = True
-    return results
+    return layer.op("lstmp", inputs, options)
 
 
 def lstm_unit(

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from fluidc.errors import EnforceNotMet, UnsupportedError
-from fluidc.graph.cautions import check_projection
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Block, Operator, Program
 from fluidc.graph.variable import Variable
@@ -169,8 +168,6 @@ class _BlockLowering:
             inputs["Array"] = self.read_all(op.outputs["Out"])
         if op.type == "reshape2":
             self._restore_shape(op, inputs["X"][0])
-        if op.type == "lstmp" and not op.is_checked:
-            check_projection(op)
         outputs = {
             slot.name: [self.write(name) for name in op.outputs[slot.name]]
             for slot in definition.outputs

@@ -42,7 +42,6 @@ def test_a_stored_pickle_computes_the_same(version, name):
 def test_what_the_first_release_lacked_gets_its_default():
     loss, _, startup, scope, *_ = pickle.loads(stored("unversioned", "training.pickle"))
     assert (startup.is_startup, RANK.get(startup), scope.random_step) == (None, 0, 2)
-    assert not any(op.is_checked for op in loss.block.ops)
     # No attribute of the old layout is taken for one of the user's.
     assert [each.__getstate__()[2] for each in (loss, loss.block, startup, scope)] == [{}] * 4
 

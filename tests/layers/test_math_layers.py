@@ -114,11 +114,6 @@ def test_bad_input_is_explained(build, message):
         given.run(build(given.values([1, 2])))
 
 
-def test_swish_says_that_it_drops_beta():
-    with pytest.warns(UserWarning, match="beta=1"):
-        layers.swish(fluid.data("x", [2]), beta=2)
-
-
 def test_sorting_keeps_ties_in_order():
     given = Given()
     x = given.values([1, 2, 1, 2])

@@ -138,8 +138,7 @@ def test_lstmp_with_relu_and_a_name():
     g = Given()
     x = g.floats(5, 12, lod=[[2, 3]])
     options = {"param_attr": "w", "dtype": "float64", "proj_activation": "relu"}
-    with pytest.warns(UserWarning, match="proj_activation"):
-        (got,) = g.run(layers.dynamic_lstmp(x, 12, 4, **options)[0])
+    (got,) = g.run(layers.dynamic_lstmp(x, 12, 4, **options)[0])
     assert got.min() == 0 < got.max()
     assert (tensor_named("w").shape(), tensor_named("w_proj").shape()) == ([4, 12], [3, 4])
 

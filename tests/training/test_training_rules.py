@@ -120,30 +120,6 @@ def test_reshape_warns_when_it_cannot_work_in_place(make):
     assert (x.shape, flat.shape) == ((2, 2), (4,))
 
 
-def projected(**activations):
-    x = fluid.data("x", [-1, 8], lod_level=1)
-    return layers.dynamic_lstmp(x, 8, 3, **activations)[0]
-
-
-def test_dynamic_lstmp_warns_of_a_projection_that_paddle_activates_otherwise(tmp_path):
-    feed = {"x": fluid.create_lod_tensor(np.ones((2, 8), "float32"), [[2]], fluid.CPUPlace())}
-    with pytest.warns(UserWarning, match="proj_activation='sigmoid'$") as caught:
-        out = projected(cell_activation="sigmoid")
-        exe = started()
-        exe.run(feed=feed, fetch_list=[out], return_numpy=False)
-    assert [warning.filename for warning in caught] == [__file__]
-    fluid.io.save_inference_model(str(tmp_path), ["x"], [out], exe)
-    program, _, targets = fluid.io.load_inference_model(str(tmp_path), exe)
-    with pytest.warns(UserWarning, match="proj_activation"):
-        exe.run(program, feed, targets, return_numpy=False)
-
-
-@pytest.mark.parametrize("activation", ["tanh", "identity"])
-def test_dynamic_lstmp_is_silent_where_paddle_agrees(activation):
-    with warnings.catch_warnings(action="error"):
-        projected(proj_activation=activation)
-
-
 @pytest.mark.parametrize(
     ("name", "field", "value"),
     [

@@ -14,8 +14,13 @@ from fluidc.graph import pickling
 from fluidc.runtime.attached import RANK
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "pickles"
-SAMPLES = runpy.run_path(str(FOLDER / "samples.py"))["SAMPLES"]
+SAMPLES = runpy.run_path(str(FOLDER / "record.py"))["read_samples"]()
 VERSIONS = ["unversioned", *(f"version_{n + 1}" for n in range(pickling.PICKLE_VERSION))]
+
+
+def names_in(version):
+    with zipfile.ZipFile(FOLDER / f"{version}.zip") as archive:
+        return [name for name in SAMPLES if f"{name}.pickle" in archive.namelist()]
 
 
 def stored(version, name):
@@ -23,8 +28,11 @@ def stored(version, name):
         return archive.read(name)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("name", SAMPLES)
+def test_each_version_since_the_first_release_has_every_sample():
+    assert all(names_in(version) == list(SAMPLES) for version in VERSIONS[1:])
+
+
+@pytest.mark.parametrize(("version", "name"), [(v, n) for v in VERSIONS for n in names_in(v)])
 def test_a_stored_pickle_computes_the_same(version, name):
     _, use = SAMPLES[name]
     results = use(*pickle.loads(stored(version, f"{name}.pickle")))

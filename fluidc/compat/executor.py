@@ -7,6 +7,7 @@ import numpy as np
 from fluidc.graph.dtypes import as_numpy_dtype
 from fluidc.graph.program import name_of
 from fluidc.runtime import executor
+from fluidc.runtime.conversions import converted
 from fluidc.runtime.dataset_runs import FetchHandler
 from fluidc.runtime.executor import Executor
 from fluidc.runtime.places import CPUPlace
@@ -42,7 +43,7 @@ def _as_lodtensor(data: Any, place: CPUPlace, dtype: Any = None) -> LoDTensor:
     if not isinstance(data, np.ndarray):
         if dtype is None or not np.isscalar(data):
             raise TypeError(f"data must be an array, or a number with a dtype, but is {data!r:.60}")
-        data = np.array([data], as_numpy_dtype(dtype))
+        data = converted([data], as_numpy_dtype(dtype))
     tensor = LoDTensor()
     tensor.set(data, place)
     return tensor

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fluidc.ops.values import Array, Lod
+from fluidc.runtime.conversions import LostValue, converted
 from fluidc.runtime.tensor import LoDTensor
 
 
@@ -99,7 +100,9 @@ class PaddleTensor:
         """The elements in the tensor's `shape` and `dtype`."""
         array = self.data._array
         try:
-            return array.reshape(self.shape).astype(_NUMPY_DTYPES[self.dtype], copy=False)
+            return converted(array.reshape(self.shape), _NUMPY_DTYPES[self.dtype])
+        except LostValue as error:
+            raise ValueError(f"the tensor '{self.name}': {error}. Set another dtype") from None
         except ValueError:
             raise ValueError(
                 f"the tensor '{self.name}' has {array.size} elements, but the shape {self.shape}"

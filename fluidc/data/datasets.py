@@ -15,6 +15,7 @@ from fluidc.data.readers import check_count
 from fluidc.data.records import Records, Slot
 from fluidc.data.slot_files import Layout, read_files
 from fluidc.errors import UnsupportedError
+from fluidc.graph import quirks
 from fluidc.graph.variable import Variable
 from fluidc.runtime.dataset_runs import FeedSource
 
@@ -134,7 +135,10 @@ class QueueDataset(DatasetBase):
 
 
 class InMemoryDataset(DatasetBase):
-    """Reads its files once, and can shuffle. As in Fluid, sequences lose their zeros."""
+    """Reads its files once, and can shuffle."""
+
+    # The settings with which the latest load began.
+    _loaded_from: object = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -144,6 +148,7 @@ class InMemoryDataset(DatasetBase):
     def load_into_memory(self) -> None:
         """Read the files, in place of any records read before."""
         self._records = _collected(self._read(self.thread_num, reads_all_ahead=True), self._slots)
+        self._loaded_from = self._origin()
 
     def preload_into_memory(self, thread_num: int | None = None) -> None:
         """Start reading the files in the background, until `wait_preload_done`."""
@@ -152,6 +157,7 @@ class InMemoryDataset(DatasetBase):
         pool = ThreadPoolExecutor(1, "fluidc preload")
         self._preload = pool.submit(_collected, parts, self._slots)
         pool.shutdown(wait=False)
+        self._loaded_from = self._origin()
 
     def wait_preload_done(self) -> None:
         """Wait for `preload_into_memory`, and take its records or raise its error."""
@@ -218,7 +224,15 @@ class InMemoryDataset(DatasetBase):
             )
         if self._records and len(self._records) != len(self._slots):
             raise RuntimeError("set_use_var has added slots: call load_into_memory again")
+        if self._records and self._loaded_from not in (None, self._origin()):
+            raise RuntimeError(
+                "the records in memory are those of an earlier set_filelist or set_pipe_command: "
+                "call load_into_memory again"
+            )
         return self._records or []
+
+    def _origin(self) -> object:
+        return sorted(self.filelist), self._pipe_command, self._has_id, self._has_content
 
     def _parts(self, threads: int) -> Generator[Records, None, None]:
         if loaded := self._loaded():
@@ -233,7 +247,8 @@ def _collected(parts: Generator[Records, None, None], slots: Sequence[Slot]) -> 
         ]
 
     with contextlib.closing(parts):
-        return records.joined(list(map(thinned, parts)))
+        drops_zeros = quirks.active.dataset_drops_zeros
+        return records.joined(list(map(thinned, parts) if drops_zeros else parts))
 
 
 class DatasetFactory:

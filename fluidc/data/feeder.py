@@ -12,6 +12,7 @@ from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.graph.program import Program
 from fluidc.graph.variable import Variable
 from fluidc.ops.values import Array, offsets_of
+from fluidc.runtime.conversions import LostValue, converted
 from fluidc.runtime.places import CPUPlace, check_place, cpu_places
 from fluidc.runtime.tensor import LoDTensor
 
@@ -33,11 +34,18 @@ class Field:
             for level in range(self.lod_level):
                 entries = list(itertools.chain.from_iterable(entries)) if level else entries
                 lod.append(offsets_of(list(map(len, entries))))
-            array = self._joined(entries) if lod else np.array(entries, self.dtype)
+            array = self._joined(entries) if lod else converted(entries, self.dtype)
             if not len(array) and self.shape:
                 array = np.empty([0, *(max(size, 0) for size in self.shape[1:])], self.dtype)
             elif array.ndim != len(self.shape) and self.shape and self.shape.count(-1) <= 1:
                 array = array.reshape(self.shape)
+                if not lod and self.shape[0] == -1 and len(array) % len(entries):
+                    raise ValueError(f"{len(entries)} samples would share {len(array)} rows")
+        except LostValue as error:
+            raise ValueError(
+                f"the samples of '{self.name}' do not fit: {error}. Check that a sample's entries "
+                "are in the order of feed_list, or declare another dtype"
+            ) from None
         except (ValueError, TypeError, OverflowError) as error:
             hint = (
                 f"Each sample needs {self.lod_level} level(s) of sequences of such rows"
@@ -52,16 +60,20 @@ class Field:
 
     def _joined(self, sequences: Sequence[Any]) -> Array:
         filled = [sequence for sequence in sequences if len(sequence)]
-        if filled and isinstance(filled[0], np.ndarray):
-            return np.concatenate(filled, dtype=self.dtype, casting="unsafe")
-        return np.array(list(itertools.chain.from_iterable(filled)), self.dtype)
+        if not filled or not isinstance(filled[0], np.ndarray):
+            return converted(list(itertools.chain.from_iterable(filled)), self.dtype)
+        if len({getattr(sequence, "dtype", None) for sequence in filled}) > 1:
+            # Joined as they are, they might be rounded to a common dtype.
+            filled = [converted(sequence, self.dtype) for sequence in filled]
+        return converted(np.concatenate(filled), self.dtype)
 
 
 class DataFeeder:
     """Turns lists of samples into feeds for `Executor.run`.
 
     Entries are cast to the declared dtype, and reshaped if their rank differs from the declared
-    one. For a variable with `lod_level=n`, an entry is n levels of nested sequences.
+    one. A value that the dtype cannot hold, such as a fraction for int64, is an error. For a
+    variable with `lod_level=n`, an entry is n levels of nested sequences.
 
     Args:
         feed_list: The variables, or their names, in the order of a sample's entries.

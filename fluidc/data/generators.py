@@ -50,10 +50,10 @@ class DataGenerator:
 
 
 class MultiSlotStringDataGenerator(DataGenerator):
-    """For values that are text already, and are written as they are."""
+    """For values that are text already. One character may stand in place of a list of it."""
 
     def _gen_str(self, line: Sample) -> str:
-        return _record(_slots_of(line))
+        return _record([(name, _words(name, values)) for name, values in _slots_of(line)])
 
 
 class MultiSlotDataGenerator(DataGenerator):
@@ -76,7 +76,7 @@ class MultiSlotDataGenerator(DataGenerator):
 def _slots_of(sample: Any) -> Sample:
     try:
         slots = [(name, values) for name, values in sample]
-        empty = [name for name, values in slots if isinstance(values, str) or not len(values)]
+        empty = [name for name, values in slots if not len(values)]
     except (TypeError, ValueError):
         raise ValueError(
             f"a sample must be like [('words', [4, 7]), ('label', [1])], but is {sample!r:.80}"
@@ -84,6 +84,20 @@ def _slots_of(sample: Any) -> Sample:
     if empty:
         raise ValueError(f"slot '{empty[0]}' needs a list of at least one value; pad an empty one")
     return slots
+
+
+def _words(slot: str, values: Sequence[Any]) -> list[str]:
+    if isinstance(values, str) and len(values) > 1:
+        raise ValueError(
+            f"slot '{slot}' has the text {values!r:.80}, which Fluid takes for a value in each "
+            "character. Give [text], text.split() or list(text)"
+        )
+    words = " ".join(map(str, values)).split()
+    if len(words) != len(values):
+        raise ValueError(
+            f"each value of slot '{slot}' must be one word, but they are {values!r:.80}"
+        )
+    return words
 
 
 def _number(slot: str, value: Any) -> Any:

@@ -5,21 +5,22 @@ They read in the caller's thread, since a run already uses every core; `capacity
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
-
-import numpy as np
 
 from fluidc.data.datasets import DatasetBase
 from fluidc.data.feeder import DataFeeder, Feed
-from fluidc.data.readers import Reader, batch, chunks, map_all
+from fluidc.data.passes import Loader, Steps, whole_chunks
+from fluidc.data.readers import Reader, check_count, map_all
 from fluidc.data.samplers import BatchSampler, Dataset, stacked
+from fluidc.data.worker_seeds import WorkerSeeds
 from fluidc.data.workers import read_in_processes
 from fluidc.errors import EOFException
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.graph.variable import Variable
 from fluidc.runtime.attached import LOADERS
+from fluidc.runtime.conversions import converted
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.tensor import LoDTensor
 
@@ -47,9 +48,10 @@ def _tensor(value: Any, name: object, dtype: Any) -> LoDTensor:
     # Copied, since a reader may fill the same arrays again for the next place.
     tensor = LoDTensor()
     try:
-        tensor.set(value if hasattr(value, "__array__") else np.array(value, dtype))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"the batch of '{name}' is not a tensor: {error}") from None
+        keeps_dtype = dtype is None or hasattr(value, "__array__")
+        tensor.set(value if keeps_dtype else converted(value, dtype))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"the batch of '{name}' does not make its tensor: {error}") from None
     tensor.offsets = value.offsets if isinstance(value, LoDTensor) else ()
     return tensor
 
@@ -58,26 +60,6 @@ def _feed_of(values: Sequence[Any], names: Sequence[str], dtypes: Sequence[Any])
     if len(values) != len(names):
         raise ValueError(f"a batch needs {len(names)} values, for {names}, not {len(values)}")
     return dict(zip(names, map(_tensor, values, names, dtypes), strict=True))
-
-
-class Steps:
-    """One pass of a loader. Each item is a list with one feed for each place."""
-
-    def __init__(self, feeds: Iterable[Any], place_count: int, drop_last: bool) -> None:
-        self._steps = chunks(feeds, place_count, drop_last)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> list[Any]:
-        return next(self._steps)
-
-    def close(self) -> None:
-        """Give up the rest of the pass, and with it the reader's threads and processes."""
-        self._steps = iter(())
-
-    # Python 2's spelling, which Fluid's loaders kept.
-    next = __next__
 
 
 class LoaderQueue(NamedTuple):
@@ -92,10 +74,12 @@ class LoaderQueue(NamedTuple):
         return self.limit
 
 
-class GeneratorLoader:
+class GeneratorLoader(Loader):
     """What `DataLoader.from_generator` returns."""
 
+    # Older pickles lack these.
     _capacity: int | None = None
+    _has_given_data = False
 
     def __init__(
         self,
@@ -121,7 +105,7 @@ class GeneratorLoader:
 
     def __getstate__(self) -> dict[str, Any]:
         """Generators cannot be pickled, so a copy has no data until it is given some."""
-        return {**self.__dict__, "_source": None, "_pass": None}
+        return {**self.__dict__, "_source": None, "_pass": None, "_stepped": None}
 
     @property
     def queue(self) -> LoaderQueue:
@@ -135,8 +119,11 @@ class GeneratorLoader:
     def set_sample_generator(
         self, reader: Reader, batch_size: int, drop_last: bool = True, places: Places = None
     ) -> Self:
-        """Take data from a reader of single samples."""
-        return self.set_sample_list_generator(batch(reader, batch_size, drop_last), places)
+        """Take data from a reader of single samples. `drop_last` drops a smaller last batch."""
+        size = check_count(batch_size, "batch_size")
+        return self.set_sample_list_generator(
+            lambda: whole_chunks(reader(), size, drop_last, "samples for a batch"), places
+        )
 
     def set_sample_list_generator(self, reader: Reader, places: Places = None) -> Self:
         """Take data from a reader of lists of samples."""
@@ -148,6 +135,7 @@ class GeneratorLoader:
 
     def _set_source(self, source: Reader, places: Places) -> Self:
         self._source, self._place_count = source, _count_places(places, self.iterable)
+        self._has_given_data = False
         return self
 
     def _named(self, values: Sequence[Any]) -> Feed:
@@ -156,20 +144,35 @@ class GeneratorLoader:
     def _feeds(self) -> Iterator[Feed]:
         if self._source is None:
             raise RuntimeError("the loader has no data yet: give it a generator first")
-        return iter(self._source())
+        return self._refusing_to_run_dry(iter(self._source()))
+
+    def _refusing_to_run_dry(self, feeds: Iterator[Feed]) -> Iterator[Feed]:
+        is_empty = True
+
+        def following() -> Feed | None:
+            nonlocal is_empty
+            feed = next(feeds, None)
+            if feed is not None:
+                is_empty, self._has_given_data = False, True
+            elif is_empty and self._has_given_data:
+                raise RuntimeError(
+                    "the loader's reader gave data in an earlier pass, and none in this one. Each "
+                    "call of it must start anew: pass the generator function, not one generator"
+                )
+            return feed
+
+        # Unlike a generator, this goes on after an error that the caller has handled.
+        return iter(following, None)
 
     def _expect_iterable(self, expected: bool, action: str) -> None:
         if bool(self.iterable) != expected:
             raise RuntimeError(f"{action} needs a loader made with iterable={expected}")
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        """A pass over the data. Each item is a list with one feed for each place."""
+    def _steps(self) -> Steps:
         self._expect_iterable(True, "iteration")
         feeds = self._feeds()
         items = (list(feed.values()) for feed in feeds) if self._return_list else feeds
         return Steps(items, self._place_count, self._drop_last)
-
-    __call__ = __iter__
 
     def start(self) -> None:
         """Start a pass: each run of the program takes a batch, until it raises EOFException."""
@@ -193,7 +196,7 @@ class GeneratorLoader:
         return feed
 
 
-class DatasetLoader:
+class DatasetLoader(Loader):
     """What `DataLoader.from_dataset` returns."""
 
     def __init__(self, dataset: DatasetBase, places: Places, drop_last: bool) -> None:
@@ -202,11 +205,9 @@ class DatasetLoader:
         self._dataset, self._drop_last = dataset, drop_last
         self._place_count = _count_places(places)
 
-    def __iter__(self) -> Steps:
+    def _steps(self) -> Steps:
         feeds = self._dataset.feeds(drop_last=self._drop_last)
         return Steps(feeds, self._place_count, self._drop_last)
-
-    __call__ = __iter__
 
 
 class DataLoader:
@@ -220,13 +221,18 @@ class DataLoader:
         places: `fluid.CPUPlace()`, or a list of places. It must be given.
         return_list: Give lists of tensors in place of feeds. Then `feed_list` is optional.
         batch_sampler: What yields each batch's indices, in place of the next three.
-        batch_size, shuffle, drop_last: As for `BatchSampler`.
+        batch_size, shuffle: As for `BatchSampler`.
+        drop_last: True drops a smaller last batch, and False drops nothing. Unless it is False,
+            last batches that are too few for several places are dropped, as in Fluid.
         collate_fn: Turns a list of samples into a value for each variable. The default stacks them.
         num_workers: How many forked processes prepare the batches, which keep their order.
         timeout: The seconds that a worker has for a batch; 0 sets no limit.
         worker_init_fn: What each worker first calls, with its number.
         use_buffer_reader, use_shared_memory: Hints without effect.
     """
+
+    # Older pickles lack it.
+    _fills_all_places = True
 
     def __init__(
         self,
@@ -237,7 +243,7 @@ class DataLoader:
         batch_sampler: BatchSampler | None = None,
         batch_size: int = 1,
         shuffle: bool = False,
-        drop_last: bool = False,
+        drop_last: bool | None = None,
         collate_fn: Callable[[list[Any]], Sequence[Any]] | None = None,
         num_workers: int = 0,
         use_buffer_reader: bool = True,
@@ -252,7 +258,7 @@ class DataLoader:
                 f"num_workers and timeout cannot be negative, but are {num_workers} and {timeout}"
             )
         if batch_sampler is None:
-            batch_sampler = BatchSampler(dataset, None, shuffle, batch_size, drop_last)
+            batch_sampler = BatchSampler(dataset, None, shuffle, batch_size, bool(drop_last))
         elif batch_size != 1 or shuffle or drop_last:
             raise ValueError("with a batch_sampler, leave out batch_size, shuffle and drop_last")
         self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
@@ -260,6 +266,7 @@ class DataLoader:
         self.places, self._place_count = places, _count_places(places)
         self.return_list, self.num_workers = return_list, num_workers
         self.timeout, self.worker_init_fn = timeout, worker_init_fn
+        self._fills_all_places = drop_last is None or drop_last
 
     def __len__(self) -> int:
         """The number of batches, for all places together."""
@@ -269,9 +276,13 @@ class DataLoader:
         if self.num_workers:
             indices = list(self.batch_sampler)
             workers = [functools.partial(self._work, n, indices) for n in range(self.num_workers)]
-            batches = read_in_processes(workers, "DataLoader: worker", True, self.timeout)
-            return Steps(batches, self._place_count, drop_last=True)
-        return Steps(map_all(self._batch, self.batch_sampler), self._place_count, drop_last=True)
+            seeds = WorkerSeeds(reaches_objects=True)
+            batches: Iterator[Any] = read_in_processes(
+                workers, seeds, "DataLoader: worker", True, self.timeout
+            )
+        else:
+            batches = map_all(self._batch, self.batch_sampler)
+        return Steps(batches, self._place_count, self._fills_all_places)
 
     __call__ = __iter__
 

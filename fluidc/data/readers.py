@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from fluidc.graph import quirks
+
 __all__ = [
     "ComposeNotAligned",
     "batch",
@@ -28,7 +30,7 @@ _END = object()
 
 
 class ComposeNotAligned(ValueError):
-    """The readers given to `compose` differ in length."""
+    """The readers given to `compose` or `map_readers` differ in length."""
 
 
 def check_count(value: int, argument: str) -> int:
@@ -96,19 +98,29 @@ def compose(*readers: Reader, check_alignment: bool = True) -> Reader:
     """One sample of each reader at a time, joined: `(1, 2)` and `3` give `(1, 2, 3)`."""
 
     def composed() -> Iterator[tuple[Any, ...]]:
-        for parts in itertools.zip_longest(*(reader() for reader in readers), fillvalue=_END):
-            if any(part is _END for part in parts):
-                if check_alignment:
-                    raise ComposeNotAligned("the readers are not aligned: one has ended early")
-                return
+        for parts in _side_by_side(readers, check_alignment):
             yield sum((part if isinstance(part, tuple) else (part,) for part in parts), ())
 
     return composed
 
 
 def map_readers(func: Callable[..., Any], *readers: Reader) -> Reader:
-    """`func` of one sample of each reader at a time."""
-    return lambda: map_all(func, *(reader() for reader in readers))
+    """`func` of one sample of each reader at a time. The readers must be equally long."""
+    if len(readers) == 1:
+        return lambda: map_all(func, readers[0]())
+    return lambda: map_all(lambda parts: func(*parts), _side_by_side(readers, True))
+
+
+def _side_by_side(readers: Sequence[Reader], check_alignment: bool) -> Iterator[tuple[Any, ...]]:
+    for parts in itertools.zip_longest(*(reader() for reader in readers), fillvalue=_END):
+        if any(part is _END for part in parts):
+            if check_alignment:
+                raise ComposeNotAligned(
+                    "the readers are not aligned: one has ended early. To stop with the shortest, "
+                    "use compose(..., check_alignment=False)"
+                )
+            return
+        yield parts
 
 
 def firstn(reader: Reader, n: int) -> Reader:
@@ -190,14 +202,19 @@ def multiprocess_reader(
 ) -> Reader:
     """The samples of all readers as they come, each reader running in a forked process.
 
+    In each process and pass, `random`, `numpy.random` and PyTorch draw other numbers. Readers that
+    share out one random order need a generator of their own for it, such as `default_rng(epoch)`.
     Samples are pickled through pipes whatever `use_pipe` and `queue_size` say.
     """
     if not isinstance(readers, list | tuple) or not readers:
         raise ValueError(f"readers must be a list of at least one reader, but is {readers!r}")
 
     def merged() -> Iterator[Any]:
+        from fluidc.data.worker_seeds import WorkerSeeds
         from fluidc.data.workers import read_in_processes
 
-        return read_in_processes(readers)
+        if quirks.active.readers_inherit_random_state:
+            return read_in_processes(readers, None)
+        return read_in_processes(readers, WorkerSeeds(reaches_objects=False))
 
     return merged

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fluidc.data.feeder import Feed
+from fluidc.data.passes import nothing_left
 from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.graph.variable import Variable
 from fluidc.ops.values import Array, offsets_of
@@ -48,6 +49,11 @@ class Slot:
                 f"slot '{self.name}' has shape {list(self.shape)}, which a batch of "
                 f"{offsets[-1] - offsets[0]} values does not fill"
             ) from None
+        if self.shape[0] > 1 and ((offsets - offsets[0]) % array[0].size).any():
+            raise ValueError(
+                f"slot '{self.name}' has shape {list(self.shape)}, whose rows would mix a batch of "
+                f"{len(offsets) - 1} records. Declare it as [-1, width]"
+            )
         lod = ((offsets - offsets[0]) // self.width,) if self.is_sequence else ()
         return LoDTensor.wrapping(array, lod)
 
@@ -106,9 +112,10 @@ def batches(
         }
 
     waiting: list[Records] = []
-    waiting_count = 0
+    waiting_count = total = 0
     for part in parts:
         waiting.append(part)
+        total += count(part)
         waiting_count += count(part)
         if waiting_count >= size:
             records = joined(waiting)
@@ -116,5 +123,7 @@ def batches(
             yield from (feed(records, first) for first in range(0, used, size))
             waiting = [[Column(values, offsets[used:]) for values, offsets in records]]
             waiting_count -= used
+    if drop_last and 0 < total < size:
+        raise nothing_left(total, size, "records for a batch")
     if waiting_count and not drop_last:
         yield feed(joined(waiting), 0)

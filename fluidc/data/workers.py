@@ -7,15 +7,25 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from fluidc.data.worker_seeds import WorkerSeeds
+
 _SAMPLE, _END, _FAILURE = range(3)
 _SECONDS_BETWEEN_CHECKS = 0.25
 
 
-def _serve(reader: Callable[[], Iterable[Any]], pipe: Connection, unused: list[Connection]) -> None:
+def _serve(
+    reader: Callable[[], Iterable[Any]],
+    position: int,
+    seeds: WorkerSeeds | None,
+    pipe: Connection,
+    unused: list[Connection],
+) -> None:
     # With these open, a send would wait for ever once the parent has been killed.
     for receiver in unused:
         receiver.close()
     try:
+        if seeds is not None:
+            seeds.apply(position)
         for sample in reader():
             pipe.send((_SAMPLE, sample))
         pipe.send((_END, None))
@@ -25,6 +35,7 @@ def _serve(reader: Callable[[], Iterable[Any]], pipe: Connection, unused: list[C
 
 def read_in_processes(
     readers: Sequence[Callable[[], Iterable[Any]]],
+    seeds: WorkerSeeds | None,
     title: str = "multiprocess_reader: reader",
     in_turn: bool = False,
     timeout: float = 0,
@@ -41,10 +52,11 @@ def read_in_processes(
     receivers: list[Any] = []
     processes = []
     try:
-        for reader in readers:
+        for position, reader in enumerate(readers):
             receiver, sender = context.Pipe(duplex=False)
             receivers.append(receiver)
-            process = context.Process(target=_serve, args=(reader, sender, receivers), daemon=True)
+            arguments = reader, position, seeds, sender, receivers
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             processes.append(process)
             sender.close()

@@ -15,6 +15,8 @@ class Quirks(NamedTuple):
     reuse_makes_new_weights: bool = False
     # `InMemoryDataset` leaves the zeros out of a sparse slot.
     dataset_drops_zeros: bool = False
+    # The processes of `multiprocess_reader` all start from their parent's `numpy.random` state.
+    readers_inherit_random_state: bool = False
     # `swish` computes with a `beta` of 1. A model file has the `beta` that it computes with.
     swish_ignores_beta: bool = False
     # `dynamic_lstmp` applies `paddles_projection`.

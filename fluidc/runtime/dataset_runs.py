@@ -10,10 +10,11 @@ import numpy as np
 
 from fluidc.graph.attachments import ProgramCache
 from fluidc.graph.program import Program, name_of
-from fluidc.graph.variable import Variable
+from fluidc.graph.variable import Parameter, Variable
 from fluidc.runtime.tensor import LoDTensor
 
 _UNCHECKED: ProgramCache[Program] = ProgramCache(capacity=8)
+_FOR_INFERENCE: ProgramCache[Program] = ProgramCache(capacity=1)
 _C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "int64_t"}
 
 
@@ -95,9 +96,29 @@ def run_pass(
             before = time.perf_counter()
             reports.step(steps, lambda names: run(program, feed, names))  # noqa: B023
             running += time.perf_counter() - before
+    if not steps:
+        raise ValueError("the dataset has no records: check the files of set_filelist")
     if prints_times:
         reading = time.perf_counter() - started - running
         print(f"{steps} batches: {running:.3f} s running, {reading:.3f} s waiting for data")
+
+
+def for_inference(program: Program) -> Program:
+    """The program's `clone(for_test=True)`, which must leave every weight as it is."""
+
+    def cloned() -> Program:
+        twin = program.clone(for_test=True)
+        for op in (op for block in twin.blocks for op in block.ops):
+            for written in map(op.block.find_visible, op.output_arg_names):
+                if isinstance(written, Parameter) and written.trainable:
+                    raise ValueError(
+                        f"infer_from_dataset must not train, but {op.type} writes the parameter "
+                        f"'{written.name}'. Pass a clone that was made before that"
+                    )
+        return twin
+
+    key = program.random_seed
+    return _FOR_INFERENCE.get(program, key) or _FOR_INFERENCE.add(program, key, cloned)
 
 
 def _taking_any_batch(program: Program, names: tuple[str, ...]) -> Program:

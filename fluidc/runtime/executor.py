@@ -12,7 +12,7 @@ from fluidc.graph.variable import Variable
 from fluidc.ops.values import Lod, TensorArray
 from fluidc.runtime import explain, flags
 from fluidc.runtime.attached import LOADERS
-from fluidc.runtime.dataset_runs import FeedSource, FetchHandler, Reports, run_pass
+from fluidc.runtime.dataset_runs import FeedSource, FetchHandler, Reports, for_inference, run_pass
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.plan import Plan
 from fluidc.runtime.pruning import pruned
@@ -140,8 +140,22 @@ class Executor:
         reports = Reports(fetch_list, fetch_info, print_period, fetch_handler)
         run_pass(run, plain_program(program), dataset, thread, reports, debug)
 
-    # On one machine Fluid's two do the same: a program that has an optimizer trains in both.
-    infer_from_dataset = train_from_dataset
+    def infer_from_dataset(
+        self,
+        program: Program | WrappedProgram | None = None,
+        dataset: FeedSource | None = None,
+        scope: Scope | None = None,
+        thread: int = 0,
+        debug: bool = False,
+        fetch_list: Sequence[Variable | str] | None = None,
+        fetch_info: Sequence[str] | None = None,
+        print_period: int = 100,
+        fetch_handler: FetchHandler | None = None,
+    ) -> None:
+        """As `train_from_dataset` with `program.clone(for_test=True)`: no weight changes."""
+        reporting = debug, fetch_list, fetch_info, print_period, fetch_handler
+        program = for_inference(plain_program(program))
+        self.train_from_dataset(program, dataset, scope, thread, *reporting)
 
     def explain(
         self,

@@ -7,7 +7,8 @@ import numpy as np
 from fluidc._kernels.shortcuts import Pattern
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.variable import Variable
-from fluidc.ops.values import Item, Lod, TensorArray, describe, lod_problem
+from fluidc.ops.values import Array, Item, Lod, TensorArray, describe, lod_problem
+from fluidc.runtime.conversions import LostValue, converted
 from fluidc.runtime.tensor import LoDTensor
 
 _SUPPORTED = frozenset(NUMPY_DTYPES.values())
@@ -51,15 +52,26 @@ class Feed:
                 raise ValueError(f"feed '{self.name}': {problem}")
             return value.array, value.offsets
         try:
-            # Python numbers and lists have no dtype of their own, so they take the declared one.
-            dtype = np.asarray(value).dtype if hasattr(value, "__array__") else self.dtype
-            if isinstance(value, np.generic):
-                dtype = self.dtype
-            if value is not None and dtype.newbyteorder("=") in _SUPPORTED:
-                return np.array(value, dtype.newbyteorder("="), ndmin=1), ()
+            has_dtype = hasattr(value, "__array__") and not isinstance(value, np.generic)
+            array = np.asarray(value) if has_dtype else self._typed(value)
+            if (dtype := array.dtype.newbyteorder("=")) in _SUPPORTED:
+                return np.array(array, dtype, ndmin=1), ()
+        except LostValue as error:
+            raise ValueError(
+                f"feed '{self.name}': {error}. Feed other values, or declare another dtype"
+            ) from None
         except (ValueError, TypeError, OverflowError):
             pass
         raise TypeError(
             f"feed '{self.name}' must be a numeric array or a LoDTensor, but is {describe(value)}. "
             "For sequences of different lengths, use create_lod_tensor or a DataFeeder"
         )
+
+    def _typed(self, value: Any) -> Array:
+        """Numbers and lists take the declared dtype. Unchecked, they keep theirs if they must."""
+        try:
+            return converted(value, self.dtype)
+        except LostValue:
+            if self.is_checked:
+                raise
+            return np.asarray(value)

@@ -154,6 +154,61 @@ def test_shuffling_keeps_records_whole_and_follows_numpy_s_seed(make):
     assert dataset.get_memory_data_size() == 0
 
 
+def test_memory_keeps_zeros(make):
+    dataset = make("4 5 0 7 0 2 0 0\n", kind="InMemoryDataset")
+    dataset.load_into_memory()
+    assert records(dataset) == [([5, 0, 7, 0], [0, 0])]
+
+
+def test_records_of_other_files_are_not_used(make):
+    dataset = make(CLEAN, "1 1 2 0 0\n", kind="InMemoryDataset")
+    first, second = dataset.filelist
+    dataset.set_filelist([first])
+    dataset.load_into_memory()
+    dataset.set_filelist([second])
+    with pytest.raises(RuntimeError, match="call load_into_memory again"):
+        records(dataset)
+    dataset.load_into_memory()
+    assert records(dataset) == [([1], [0, 0])]
+
+
+def test_a_pass_over_nothing_is_an_error(make):
+    for dataset in make(), make("\n"):
+        with pytest.raises(ValueError, match="no records"):
+            fluid.Executor().train_from_dataset(dataset=dataset)
+    with pytest.raises(ValueError, match="takes 4 records for a batch, but there are only 3"):
+        list(fluid.io.DataLoader.from_dataset(make(CLEAN, batch_size=4), fluid.CPUPlace()))
+
+
+def test_a_smaller_batch_is_not_spread_over_the_declared_rows(make):
+    dataset = fluid.DatasetFactory().create_dataset()
+    dataset.set_use_var([fluid.data("wide", [3, -1])])
+    dataset.set_filelist(make("3 1 2 3\n" * 5).filelist)
+    dataset.set_batch_size(3)
+    with pytest.raises(ValueError, match=r"'wide' has shape .* would mix"):
+        fluid.Executor().train_from_dataset(dataset=dataset)
+
+
+def test_inference_changes_no_weight_and_drops_nothing_out(make):
+    program, exe, seen = fluid.default_main_program(), fluid.Executor(), []
+    x = layers.batch_norm(program.global_block().var("x"))
+    kept = layers.dropout(x, 0.5, dropout_implementation="upscale_in_train")
+    fluid.optimizer.Adam(0.1).minimize(layers.fc(kept, 1, param_attr="w").mean())
+    exe.run(fluid.default_startup_program())
+    tensors = fluid.global_scope().tensors
+    before = {name: np.array(tensor) for name, tensor in tensors.items()}
+    handler = fluid.executor.FetchHandler({"x": kept}, period_secs=0)
+    handler.handler = lambda values: seen.extend(values["x"])
+    exe.infer_from_dataset(program, make(CLEAN), fetch_handler=handler)
+    np.testing.assert_allclose(seen, [row for _, row in EXPECTED], rtol=1e-4)
+    np.testing.assert_equal({name: np.array(tensor) for name, tensor in tensors.items()}, before)
+
+    weight = program.global_block().var("w")
+    layers.assign(weight * 0.9, weight)
+    with pytest.raises(ValueError, match="must not train, but assign writes the parameter 'w'"):
+        exe.infer_from_dataset(program, make(CLEAN))
+
+
 def test_ids_and_contents_are_skipped(make):
     text = "".join(f"1 id-7 1 text {line}\n" for line in CLEAN.splitlines())
     dataset = make(text, kind="InMemoryDataset")
@@ -236,3 +291,11 @@ def test_generators_write_numbers_of_any_kind_and_refuse_other_slots(capsys):
     ]:
         with pytest.raises(ValueError, match=message):
             Given([("a", [1])], sample).run_from_memory()
+
+
+def test_each_value_of_a_string_slot_is_one_word():
+    record = fluid.incubate.data_generator.MultiSlotStringDataGenerator()._gen_str
+    assert record([("items", ["40", "7\n"]), ("clicked", "1")]) == "2 40 7 1 1\n"
+    for values, message in [("12", r"text\.split"), (["1 2"], "one word"), (["1", ""], "one word")]:
+        with pytest.raises(ValueError, match=message):
+            record([("items", values)])

@@ -1,7 +1,7 @@
 """Datasets of slot files, and loaders of datasets."""
 
 import numpy as np
-from harness import case, parameters, start
+from harness import case, parameters, start, under_alias
 
 FILES = {
     "first": "2 1 18446744073709551615 4 1 2 3 4.5 1 0\n3 0 2 0 4 0 0 1e-1 -2 1 1\n1 0 4 1 1 1 1 1 1\n",
@@ -48,10 +48,11 @@ def queue_drops_a_small_batch(fluid):
 
 @case
 def memory_drops_zeros_from_sequences(fluid):
+    under_alias(fluid)
     return batches(fluid, "InMemoryDataset", False)
 
 
-def trained(fluid, method, shape):
+def trained(fluid, shape):
     layers = fluid.layers
     ids, target = fluid.data("ids", shape, "int64", lod_level=1), fluid.data("target", [None, 1])
     vectors = fluid.embedding(ids, [5, 3])
@@ -60,23 +61,18 @@ def trained(fluid, method, shape):
     fluid.optimizer.SGD(0.1).minimize(layers.reduce_mean(layers.square(guess - target)))
     files = {"part": "2 1 2 1 4.0\n1 3 1 1.0\n3 0 4 4 1 -1\n" * 3}
     dataset = dataset_of(fluid, "QueueDataset", [ids, target], files)
-    getattr(start(fluid), method)(fluid.default_main_program(), dataset)
+    start(fluid).train_from_dataset(fluid.default_main_program(), dataset)
     return parameters(fluid)
 
 
 @case
 def training(fluid):
-    return trained(fluid, "train_from_dataset", [None, 1])
+    return trained(fluid, [None, 1])
 
 
 @case
 def training_with_a_slot_declared_as_one_value(fluid):
-    return trained(fluid, "train_from_dataset", [1])
-
-
-@case
-def inference_runs_the_optimizer_too(fluid):
-    return trained(fluid, "infer_from_dataset", [None, 1])
+    return trained(fluid, [1])
 
 
 @case

@@ -17,6 +17,7 @@ size=$(stat --format=%s "$wheel")
 abi3audit --strict "$wheel"
 [[ $(python -m zipfile --list "$wheel") == *fluidc.libs/lib*omp* ]] || fail "OpenMP is not bundled"
 [[ $(python -m zipfile --list "$wheel") == *licenses/libgomp.txt* ]] || fail "libgomp has no notice"
+[[ $(python -m zipfile --list "$wheel") == *licenses/libomp.txt* ]] || fail "libomp has no notice"
 ((size < 5000000)) || fail "the wheel has $size bytes, which is over 5 MB"
 
 mkdir -p "${1:-wheelhouse}"

@@ -8,7 +8,6 @@ from collections import Counter
 from typing import Any
 
 from fluidc.compat.import_paths import install_as_paddle
-from fluidc.compat.old_spellings import restore_old_spellings
 from fluidc.compat.remedies import remedy_for
 from fluidc.io.inference import read_model
 from fluidc.io.onnx_files import export_onnx
@@ -45,7 +44,6 @@ def _run(args: argparse.Namespace) -> None:
     if args.module is None and not os.path.exists(command[0]):
         args.refuse(f"there is no file '{command[0]}'")
     install_as_paddle()
-    restore_old_spellings()
     # The script sees the arguments and the import path that `python` would give it.
     sys.argv = command
     try:

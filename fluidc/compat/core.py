@@ -1,12 +1,21 @@
 """`fluid.core`: the names that Paddle's C++ library gave to Python."""
 
+from typing import Any
+
+from fluidc._kernels.cores import set_num_threads as set_num_threads
+from fluidc.compat.engine_settings import PaddlePassBuilder
+from fluidc.compat.engine_settings import PaddlePlace as PaddlePlace
 from fluidc.compat.framework import is_compiled_with_cuda
-from fluidc.compat.predictor import AnalysisPredictor, ZeroCopyTensor, create_paddle_predictor
-from fluidc.compat.predictor_config import AnalysisConfig
+from fluidc.compat.predictor import AnalysisPredictor, create_paddle_predictor
+from fluidc.compat.predictor_config import AnalysisConfig, NativeConfig
 from fluidc.compat.predictor_tensors import PaddleBuf, PaddleDType, PaddleTensor
+from fluidc.compat.predictor_tensors import paddle_dtype_size as paddle_dtype_size
+from fluidc.compat.tensor_members import from_dlpack as from_dlpack
 from fluidc.compat.unsupported import GPU, stand_in
+from fluidc.compat.zero_copy import ZeroCopyTensor
 from fluidc.errors import EnforceNotMet, EOFException
 from fluidc.graph import dtypes
+from fluidc.graph.variable import GRAD_SUFFIX
 from fluidc.runtime.places import CPUPlace
 from fluidc.runtime.scope import Scope
 from fluidc.runtime.tensor import LoDTensor, LoDTensorArray
@@ -21,6 +30,7 @@ __all__ = [
     "EnforceNotMet",
     "LoDTensor",
     "LoDTensorArray",
+    "NativeConfig",
     "PaddleBuf",
     "PaddleDType",
     "PaddleTensor",
@@ -33,7 +43,10 @@ __all__ = [
     "is_compiled_with_cuda",
 ]
 
-Tensor = LoDTensor
+Tensor, _Scope = LoDTensor, Scope
+PaddlePredictor = NativePaddlePredictor = AnalysisPredictor
+PassStrategy = CpuPassStrategy = PaddlePassBuilder
+is_compiled_with_brpc = is_compiled_with_dist = is_compiled_with_mkldnn = is_compiled_with_cuda
 CUDAPlace = stand_in("CUDAPlace", GPU)
 CUDAPinnedPlace = stand_in("CUDAPinnedPlace", GPU)
 get_cuda_device_count = stand_in("get_cuda_device_count", GPU)
@@ -43,3 +56,12 @@ class VarDesc:
     """Holds `VarType`, the element types and kinds of variable."""
 
     VarType = dtypes.VarType
+
+
+def grad_var_suffix() -> str:
+    return GRAD_SUFFIX
+
+
+def size_of_dtype(dtype: Any) -> int:
+    """The bytes in one element."""
+    return dtypes.as_numpy_dtype(dtype).itemsize

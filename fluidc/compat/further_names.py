@@ -8,30 +8,47 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from fluidc.compat.unsupported import DYGRAPH, IMAGES, SERVERS, TOOLS, stand_in
+from fluidc.compat.unsupported import DYGRAPH, GPU, IMAGES, INT8, SERVERS, TOOLS, stand_in
 
 # For a module below `fluidc`, the paths of what Fluid imports into it.
 BORROWED = {
-    "": "dataset.InMemoryDataset dataset.QueueDataset incubate.data_generator incubate.fleet",
+    "": "dataset.InMemoryDataset dataset.QueueDataset incubate.data_generator incubate.fleet "
+    "core._Scope",
     "io": "CompiledProgram Executor Program Variable default_main_program default_startup_program "
-    "framework.Parameter global_scope program_guard",
+    "framework.Parameter global_scope program_guard dataloader.default_collate_fn",
     "layers": "Variable core layer_helper.LayerHelper unique_name",
 }
+_OTHER_CONTRIB_LAYERS = (
+    "fused_elemwise_activation rank_attention search_pyramid_hash tdm_child tdm_sampler tree_conv"
+)
 # For a module, the names that are stand-ins, by the reason why.
 REFUSED = {
     "": {
         DYGRAPH: "BCELoss BatchNorm BilinearTensorProduct Conv2D Conv2DTranspose Conv3D "
         "Conv3DTranspose Dropout Embedding GRUUnit GroupNorm InstanceNorm L1Loss LayerNorm Linear "
         "MSELoss NCE NLLLoss PRelu Pool2D SpectralNorm TreeConv disable_dygraph disable_imperative "
-        "enable_imperative",
+        "enable_imperative ComplexVariable VarBase",
+        SERVERS: "DistMultiTrainer HashName MultiTrainer PipelineTrainer RoundRobin TrainerDesc",
         TOOLS: "load_op_library",
     },
-    "contrib.layers": {
+    "contrib": {
         IMAGES: "multiclass_nms2",
-        TOOLS: "fused_elemwise_activation rank_attention search_pyramid_hash tdm_child tdm_sampler "
-        "tree_conv",
+        SERVERS: "HDFSClient convert_dist_to_sparse_program distributed_batch_reader "
+        "load_persistables_for_increment load_persistables_for_inference multi_download "
+        "multi_upload",
+        TOOLS: "BeamSearchDecoder Compressor InitState QuantizeTranspiler StateCell "
+        f"TrainingDecoder op_freq_statistic {_OTHER_CONTRIB_LAYERS}",
+    },
+    "contrib.layers": {IMAGES: "multiclass_nms2", TOOLS: _OTHER_CONTRIB_LAYERS},
+    "core": {
+        DYGRAPH: "BackwardStrategy Layer Tracer VarBase",
+        GPU: "GpuPassStrategy",
+        INT8: "MkldnnQuantizerConfig",
+        TOOLS: "BlockDesc Executor Graph OpDesc Operator ParallelExecutor Place ProgramDesc "
+        "SelectedRows Variable paddle_tensor_to_bytes",
     },
     "evaluator": {IMAGES: "DetectionMAP"},
+    "framework": {DYGRAPH: "ComplexVariable", TOOLS: "load_op_library"},
     "initializer": {IMAGES: "Bilinear BilinearInitializer"},
     "layers": {
         IMAGES: "adaptive_pool3d affine_channel affine_grid anchor_generator bipartite_match "

@@ -14,6 +14,7 @@ from fluidc import contrib, layers
 from fluidc.compat import compiler, core, executor, framework, layer_helper, plot, text
 from fluidc.compat.framework import PADDLE_VERSION
 from fluidc.compat.further_names import add_further_names, get_logger, wrap_decorator
+from fluidc.compat.old_spellings import restore_old_spellings
 from fluidc.compat.unsupported import (
     DOWNLOADS,
     DYGRAPH,
@@ -52,9 +53,12 @@ ALIASES = {
     "contrib.extend_optimizer.extend_optimizer_with_weight_decay": weight_decay,
     "contrib.memory_usage_calc": contrib.memory,
     "core": core,
+    "core_avx": core,
+    "core_noavx": core,
     "data_feeder": feeder,
     "dataloader": samplers,
     "dataloader.batch_sampler": samplers,
+    "dataloader.dataloader_iter": samplers,
     "dataloader.dataset": samplers,
     "dataset": datasets,
     "evaluator": evaluator,
@@ -96,14 +100,17 @@ VIEWS = {
 # Modules in which every name is a stand-in, and single names that are.
 UNSUPPORTED_MODULES = {
     DYGRAPH: "dygraph dygraph.base dygraph.checkpoint dygraph.layers dygraph.nn dygraph.parallel "
-    "dygraph.learning_rate_scheduler",
+    "dygraph.learning_rate_scheduler dygraph_utils",
     IMAGES: "layers.detection",
     SERVERS: "transpiler transpiler.distribute_transpiler incubate incubate.fleet "
     "incubate.fleet.base incubate.fleet.base.role_maker incubate.fleet.collective "
-    "incubate.fleet.parameter_server incubate.fleet.parameter_server.distribute_transpiler",
+    "incubate.fleet.parameter_server incubate.fleet.parameter_server.distribute_transpiler "
+    "data_feed_desc device_worker distribute_lookup_table layers.collective trainer_desc "
+    "trainer_factory",
     TOOLS: "communicator contrib.decoder contrib.mixed_precision contrib.quantize contrib.reader "
     "contrib.model_stat contrib.op_frequence contrib.slim contrib.utils debugger "
-    "graphviz install_check net_drawer",
+    "graphviz install_check net_drawer annotations default_scope_funcs layer_helper_base "
+    "layers.device layers.layer_function_generator layers.math_op_patch multiprocess_utils op",
 }
 UNSUPPORTED_NAMES = {
     DYGRAPH: "Layer enable_dygraph load_dygraph save_dygraph",
@@ -111,6 +118,8 @@ UNSUPPORTED_NAMES = {
 }
 # Below `paddle`, the same for Paddle 1.8's other packages.
 UNSUPPORTED_PACKAGES = {
+    "check_import_scipy": TOOLS,
+    "common_ops_import": TOOLS,
     "complex": DYGRAPH,
     "dataset": DOWNLOADS,
     "distributed": SERVERS,
@@ -178,6 +187,7 @@ def install_as_paddle() -> None:
         )
     flags.update(number_arrays=True)
     quirks.follow_paddle()
+    restore_old_spellings()
     sys.modules["paddle"] = _new_module(
         "paddle",
         __version__=PADDLE_VERSION,

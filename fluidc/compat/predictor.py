@@ -4,15 +4,16 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from fluidc.compat.predictor_config import AnalysisConfig
-from fluidc.compat.predictor_tensors import PaddleDType, PaddleTensor, paddle_dtype
+from fluidc.compat.predictor_config import AnalysisConfig, NativeConfig
+from fluidc.compat.predictor_tensors import PaddleTensor
+from fluidc.compat.unsupported import INT8, TOOLS, stand_in
+from fluidc.compat.zero_copy import ZeroCopyTensor
 from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.pickling import Versioned
 from fluidc.graph.program import Program
-from fluidc.io.variables import assign
+from fluidc.io import variables
+from fluidc.io.folders import PathLike, write_files
 from fluidc.ops.values import Array, Lod
 from fluidc.runtime import flags
 from fluidc.runtime.executor import plan_for
@@ -21,46 +22,18 @@ from fluidc.runtime.scope import Scope
 from fluidc.runtime.tensor import LoDTensor
 
 
-class ZeroCopyTensor:
-    """One input or output of `zero_copy_run`."""
-
-    def __init__(self) -> None:
-        self._tensor = LoDTensor()
-
-    def reshape(self, shape: Sequence[int]) -> None:
-        """Give the tensor a shape. `copy_from_cpu` then takes its array's, as in Paddle."""
-        self._tensor.set(np.zeros(shape, getattr(self._tensor.array, "dtype", np.float32)))
-
-    def copy_from_cpu(self, array: Any) -> None:
-        """Copy an array in, with its shape and dtype."""
-        self._tensor.set(array)
-
-    def copy_to_cpu(self) -> Array:
-        """A copy of the values, as an array."""
-        return self._tensor.__array__(copy=True)
-
-    def set_lod(self, lod: Sequence[Sequence[int]]) -> None:
-        """Set the offsets at which sequences start, per level: `[[0, 2, 5]]`."""
-        self._tensor.set_lod(lod)
-
-    def lod(self) -> list[list[int]]:
-        return self._tensor.lod()
-
-    def shape(self) -> list[int]:
-        return self._tensor.shape()
-
-    def type(self) -> PaddleDType:
-        return paddle_dtype(np.asarray(self._tensor))
-
-
 class AnalysisPredictor(Versioned):
-    """Any number of threads can share `run`. For `zero_copy_run`, each needs its own `clone()`."""
+    """A loaded model. Any number of threads can share it."""
 
     _STORED = ("_program", "_feeds", "_targets", "_by_name", "_scope", "_inputs", "_outputs")
     _TRANSIENT = ("_compiled",)
     _compiled: tuple[flags.Options, Plan] | None = None
 
-    def __init__(self, config: AnalysisConfig) -> None:
+    Config = NativeConfig
+
+    def __init__(self, config: AnalysisConfig | NativeConfig) -> None:
+        if isinstance(config, NativeConfig):
+            config = config._as_analysis_config()
         if not isinstance(config, AnalysisConfig):
             raise TypeError(f"config must be an AnalysisConfig, but is a {type(config).__name__}")
         self._program, feeds, self._targets, tensors = config._read()
@@ -72,13 +45,14 @@ class AnalysisPredictor(Versioned):
             # Unlike the Executor, Paddle's predictor takes any shape that the operators do.
             block.var(name).need_check_feed = False
         self._scope = Scope()
-        assign(tensors, self._scope)
+        variables.assign(tensors, self._scope)
         self._make_handles()
         self._plan()
 
     def _make_handles(self) -> None:
-        self._inputs = {name: ZeroCopyTensor() for name in self._feeds}
         self._outputs = {name: ZeroCopyTensor() for name in self._targets}
+        outputs = list(self._outputs.values())
+        self._inputs = {name: ZeroCopyTensor(outputs) for name in self._feeds}
 
     def _plan(self) -> Plan:
         compiled, options = self._compiled, flags.options
@@ -88,10 +62,16 @@ class AnalysisPredictor(Versioned):
         return compiled[1]
 
     def _compute(self, feed: Mapping[str, Any]) -> tuple[list[Array], list[Lod]]:
-        return self._plan().run(feed, self._scope, 0)
+        arrays, lods = self._plan().run(feed, self._scope, 0)
+        for name, array, lod in zip(self._targets, arrays, lods, strict=True):
+            self._outputs[name]._put(LoDTensor.wrapping(array, lod))
+        return arrays, lods
 
     def run(self, inputs: Sequence[PaddleTensor]) -> list[PaddleTensor]:
-        """The model's outputs for one tensor per input, in the order of `get_input_names()`."""
+        """The model's outputs for one tensor per input, in the order of `get_input_names()`.
+
+        The tensors of `get_output_tensor` hold them too.
+        """
         if len(inputs) != len(self._feeds):
             raise ValueError(f"the model takes {list(self._feeds)}, but got {len(inputs)} tensors")
         feed = {}
@@ -105,9 +85,11 @@ class AnalysisPredictor(Versioned):
 
     def zero_copy_run(self) -> bool:
         """Compute the tensors of `get_output_tensor` from those of `get_input_tensor`."""
-        results = self._compute({name: handle._tensor for name, handle in self._inputs.items()})
-        for name, array, lod in zip(self._targets, *results, strict=True):
-            self._outputs[name]._tensor.adopt(array, lod)
+        feed = {name: handle._take_input() for name, handle in self._inputs.items()}
+        for name, tensor in feed.items():
+            if tensor.array is None:
+                raise ValueError(f"the input '{name}' has no values: call its copy_from_cpu")
+        self._compute(feed)
         return True
 
     def get_input_names(self) -> list[str]:
@@ -123,7 +105,7 @@ class AnalysisPredictor(Versioned):
         return _handle(self._inputs, name, "input")
 
     def get_output_tensor(self, name: str) -> ZeroCopyTensor:
-        """The `ZeroCopyTensor` to which `zero_copy_run` writes this output."""
+        """The `ZeroCopyTensor` to which each run writes this output."""
         return _handle(self._outputs, name, "output")
 
     def get_input_tensor_shape(self) -> dict[str, list[int]]:
@@ -150,6 +132,22 @@ class AnalysisPredictor(Versioned):
         twin._make_handles()
         return twin
 
+    def SaveOptimModel(self, dir: PathLike) -> None:
+        """Save the model as the files `model` and `params`. It is optimized anew when loaded."""
+        saved = variables.get_program_persistable_vars(self._program)
+        files = variables.tensor_writers(variables.current_values(saved, self._scope), "params")
+        description = self.get_serialized_program()
+        write_files(dir, {**files, "model": lambda file: file.write(description)})
+
+    def _already_done(self, scope: Scope | None = None) -> None:
+        """Does nothing: a predictor is ready once it is made."""
+
+    prepare_argument = prepare_feed_fetch = _already_done
+    optimize_inference_program = create_feed_fetch_var = _already_done
+    init = stand_in("init", "a predictor is ready once it is made, in a scope of its own")
+    analysis_argument = stand_in("analysis_argument", TOOLS)
+    mkldnn_quantize = stand_in("mkldnn_quantize", INT8)
+
 
 def _handle(handles: dict[str, ZeroCopyTensor], name: str, kind: str) -> ZeroCopyTensor:
     if name not in handles:
@@ -157,6 +155,6 @@ def _handle(handles: dict[str, ZeroCopyTensor], name: str, kind: str) -> ZeroCop
     return handles[name]
 
 
-def create_paddle_predictor(config: AnalysisConfig) -> AnalysisPredictor:
+def create_paddle_predictor(config: AnalysisConfig | NativeConfig) -> AnalysisPredictor:
     """Load the model that `config` names."""
     return AnalysisPredictor(config)

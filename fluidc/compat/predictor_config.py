@@ -1,9 +1,13 @@
-"""AnalysisConfig: where a predictor's model is."""
+"""AnalysisConfig and NativeConfig: where a predictor's model is."""
 
+import copy
 import os
+from dataclasses import dataclass
 from typing import Any
 
-from fluidc.compat.unsupported import GPU, stand_in
+from fluidc.compat.engine_settings import PaddlePassBuilder, Precision
+from fluidc.compat.unsupported import GPU, INT8, TOOLS, stand_in
+from fluidc.errors import UnsupportedError
 from fluidc.io.folders import PathLike
 from fluidc.io.inference import Model, model_from_memory, read_model, read_parameters, read_program
 from fluidc.io.snapshots import read_folder
@@ -12,13 +16,16 @@ from fluidc.io.snapshots import read_folder
 class AnalysisConfig:
     """Says where a predictor's model is.
 
-    The methods for logging, passes, memory, MKL-DNN and threads have no effect; their getters say
-    what was asked.
+    The methods for logging, profiling, passes, memory, MKL-DNN and threads have no effect; their
+    getters say what was asked.
 
     Args:
         model: A model's folder, its program file, or another config to copy.
         params_file: With a program file, the combined file of the parameters.
     """
+
+    Precision = Precision
+    Float32, Int8, Half = Precision
 
     def __init__(
         self, model: "PathLike | AnalysisConfig" = "", params_file: PathLike | None = None
@@ -28,7 +35,7 @@ class AnalysisConfig:
         self._by_name = False
         self._hints: dict[str, Any] = {}
         if isinstance(model, AnalysisConfig):
-            self.__dict__.update(model.__dict__, _hints=dict(model._hints))
+            self.__dict__.update(model.__dict__, _hints=copy.deepcopy(model._hints))
         else:
             self.set_model(model, params_file)
 
@@ -68,11 +75,20 @@ class AnalysisConfig:
     def specify_input_name(self) -> bool:
         return self._by_name
 
+    def to_native_config(self) -> "NativeConfig":
+        """The same paths, in the other kind of config."""
+        if self.model_from_memory():
+            raise UnsupportedError("a NativeConfig names files; keep this config for a buffer")
+        native = NativeConfig(self._folder, self._program_file, self._params_file, self._by_name)
+        native.fraction_of_gpu_memory = 0.0
+        native.set_cpu_math_library_num_threads(self.cpu_math_library_num_threads())
+        return native
+
     def _read(self) -> Model:
         if self._buffers is not None:
             return model_from_memory(*self._buffers)
         if not self._folder and not self._program_file:
-            raise ValueError("the AnalysisConfig names no model: call set_model")
+            raise ValueError("the config names no model: call set_model, or set its model_dir")
         folder, program_name = os.path.split(
             self._program_file or os.path.join(self._folder, "__model__")
         )
@@ -86,11 +102,24 @@ class AnalysisConfig:
 
     enable_use_gpu = stand_in("enable_use_gpu", GPU)
     enable_tensorrt_engine = stand_in("enable_tensorrt_engine", GPU)
+    enable_lite_engine = stand_in("enable_lite_engine", TOOLS)
+    enable_quantizer = stand_in("enable_quantizer", INT8)
+    quantizer_config = stand_in("quantizer_config", INT8)
 
     def use_gpu(self) -> bool:
         return False
 
-    tensorrt_engine_enabled = use_gpu
+    tensorrt_engine_enabled = lite_engine_enabled = use_gpu
+
+    def gpu_device_id(self) -> int:
+        return 0
+
+    def fraction_of_gpu_memory_for_pool(self) -> float:
+        return 0.0
+
+    def memory_pool_init_size_mb(self) -> int:
+        """Paddle's default. There is no pool."""
+        return 100
 
     # The rest tunes Paddle's engine and cannot change a result. The getters say what was asked.
 
@@ -124,8 +153,53 @@ class AnalysisConfig:
     def cpu_math_library_num_threads(self) -> int:
         return self._hints.get("threads", 1)
 
-    def _ignore(self, *arguments: Any) -> None:
+    def pass_builder(self) -> PaddlePassBuilder:
+        return self._hints.setdefault("passes", PaddlePassBuilder())
+
+    def delete_pass(self, name: str) -> None:
+        self.pass_builder().delete_pass(name)
+
+    def _ignore(self, *arguments: Any, **named: Any) -> None:
         pass
 
-    disable_gpu = enable_memory_optim = switch_ir_debug = delete_pass = _ignore
+    disable_gpu = enable_memory_optim = switch_ir_debug = enable_profile = _ignore
     set_mkldnn_cache_capacity = set_mkldnn_op = set_optim_cache_dir = _ignore
+    set_trt_dynamic_shape_info = _ignore
+
+
+@dataclass
+class NativeConfig:
+    """Says where a predictor's model is, in attributes.
+
+    Args:
+        model_dir: A model's folder.
+        prog_file, param_file: Or else its program file, and the combined file of its parameters.
+        specify_input_name: Match the tensors given to `run` with the feeds by name.
+        use_gpu: Only False is supported.
+        device, fraction_of_gpu_memory: They concern only a GPU.
+    """
+
+    model_dir: PathLike = ""
+    prog_file: PathLike = ""
+    param_file: PathLike = ""
+    specify_input_name: bool = False
+    use_gpu: bool = False
+    device: int = 0
+    fraction_of_gpu_memory: float = -1.0
+    _threads = 1
+
+    def set_cpu_math_library_num_threads(self, count: int) -> None:
+        """A hint without effect."""
+        self._threads = count
+
+    def cpu_math_library_num_threads(self) -> int:
+        return self._threads
+
+    def _as_analysis_config(self) -> AnalysisConfig:
+        if self.use_gpu:
+            raise UnsupportedError(f"use_gpu=True is unsupported: {GPU}")
+        config = AnalysisConfig(self.model_dir)
+        config.set_prog_file(self.prog_file)
+        config.set_params_file(self.param_file)
+        config.switch_specify_input_names(self.specify_input_name)
+        return config

@@ -24,6 +24,8 @@ class PaddleDType(enum.IntEnum):
     FLOAT64 = 7
     BOOL = 8
 
+    __str__ = enum.Enum.__str__
+
 
 _NUMPY_DTYPES = {kind: np.dtype(kind.name.lower()) for kind in PaddleDType}
 _PADDLE_DTYPES = {dtype: kind for kind, dtype in _NUMPY_DTYPES.items()}
@@ -34,6 +36,11 @@ def paddle_dtype(array: Array) -> PaddleDType:
         return _PADDLE_DTYPES[array.dtype]
     except KeyError:
         raise TypeError(f"a tensor needs numbers, but the array holds {array.dtype}") from None
+
+
+def paddle_dtype_size(dtype: PaddleDType) -> int:
+    """The bytes in one element."""
+    return _NUMPY_DTYPES[dtype].itemsize
 
 
 class PaddleBuf:
@@ -48,7 +55,9 @@ class PaddleBuf:
         self._array: Array = np.array(data)
 
     def resize(self, size: int) -> None:
-        self._array = np.zeros(size // 4, np.float32)
+        """Make room for `size` bytes. As in Paddle, a buffer that has the room stays as it is."""
+        if size > self.length():
+            self._array = np.zeros(size // 4, np.float32)
 
     def length(self) -> int:
         """The size in bytes."""

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fluidc.compat.members import members_of
-from fluidc.graph.dtypes import VarType, as_var_type
+from fluidc.errors import UnsupportedError
+from fluidc.graph.dtypes import VarType, as_numpy_dtype, as_var_type
 from fluidc.ops.values import Array
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.scope import Scope
-from fluidc.runtime.tensor import LoDTensor
+from fluidc.runtime.tensor import LoDTensor, LoDTensorArray
 
 
 def _values(tensor: LoDTensor) -> Array:
@@ -40,7 +42,7 @@ def _set_element(tensor: LoDTensor, offset: int, value: float, dtype: str) -> No
     tensor.adopt(array, tensor.offsets)
 
 
-def _allocate(tensor: LoDTensor, place: CPUPlace, dtype: str) -> None:
+def _allocate(tensor: LoDTensor, place: CPUPlace, dtype: Any) -> None:
     check_place(place)
     if tensor.array is None or tensor.array.dtype != dtype:
         tensor.adopt(np.zeros(tensor.shape(), dtype), tensor.offsets)
@@ -103,6 +105,44 @@ class TensorMembers:
         check_place(place)
         return LoDTensor.wrapping(np.array(_values(self)), self.offsets)
 
+    def _mutable_data(self: Any, place: CPUPlace, dtype: VarType) -> int:
+        """The address of the values, which become zeros if they have another dtype."""
+        self.check_shareable("_mutable_data")
+        _allocate(self, place, as_numpy_dtype(dtype))
+        self.array = np.require(self.array, requirements=["C", "W"])
+        return self.array.ctypes.data
+
+    def _share_data_with(self: Any, source: LoDTensor) -> LoDTensor:
+        for tensor in self, source:
+            tensor.check_shareable("_share_data_with")
+        self.adopt(_values(source), self.offsets)
+        return self
+
+    def _to_dlpack(self: Any) -> Any:
+        """A DLPack capsule of the values; for a scope's tensor, of a copy."""
+        return np.asarray(self).__dlpack__()
+
+    def _set_layout(self: Any, layout: str) -> None:
+        if layout.upper() not in ("NCHW", "ANYLAYOUT"):
+            raise UnsupportedError(f"a tensor's layout is NCHW, not {layout!r}; use data_format")
+
+
+def from_dlpack(capsule: Any) -> LoDTensor:
+    """A copy of the values in a DLPack capsule."""
+    # NumPy takes only an object that hands the capsule out.
+    source = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
+    tensor = LoDTensor()
+    tensor.set(np.from_dlpack(source))
+    return tensor
+
+
+@members_of(LoDTensorArray)
+class TensorArrayMembers:
+    def _move_to_list(self: Any) -> list[LoDTensor]:
+        tensors = list(self)
+        self.clear()
+        return tensors
+
 
 @members_of(CPUPlace)
 class PlaceMembers:
@@ -115,3 +155,10 @@ class PlaceMembers:
         return False
 
     is_cuda_pinned_place = is_gpu_place
+
+    def _equals(self: Any, other: object) -> bool:
+        return self == other
+
+    def _type(self: Any) -> int:
+        """Paddle's number for a CPU."""
+        return 1

@@ -13,6 +13,7 @@ DYGRAPH = "there is no dygraph mode, only static graphs"
 IMAGES = "fluidc has no image models"
 PADDLE_2 = "it belongs to Paddle 2, and fluidc follows Fluid 1.8"
 TOOLS = "fluidc lacks this part of Paddle"
+INT8 = "fluid.io.quantize_model writes an int8 model, which a predictor can load"
 DOWNLOADS = "fluidc downloads nothing; read your own copy of the data"
 
 

@@ -12,7 +12,7 @@ from fluidc.data.datasets import DatasetBase
 from fluidc.data.feeder import DataFeeder, Feed
 from fluidc.data.passes import Loader, Steps, whole_chunks
 from fluidc.data.readers import Reader, check_count, map_all
-from fluidc.data.samplers import BatchSampler, Dataset, stacked
+from fluidc.data.samplers import BatchSampler, Dataset, default_collate_fn
 from fluidc.data.worker_seeds import WorkerSeeds
 from fluidc.data.workers import read_in_processes
 from fluidc.errors import EOFException
@@ -292,7 +292,8 @@ class DataLoader:
         return map_all(self._batch, indices[worker :: self.num_workers])
 
     def _batch(self, indices: Sequence[int]) -> Feed | list[LoDTensor]:
-        values = (self.collate_fn or stacked)([self.dataset[index] for index in indices])
+        collate = self.collate_fn or default_collate_fn
+        values = collate([self.dataset[index] for index in indices])
         if not self.feed_list:
             return [_tensor(value, f"field {n}", None) for n, value in enumerate(values)]
         names = [variable.name for variable in self.feed_list]

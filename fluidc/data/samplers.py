@@ -52,9 +52,9 @@ class BatchSampler:
         return whole + 1 if rest and not self.drop_last else whole
 
 
-def stacked(samples: Sequence[Any]) -> list[Any]:
+def default_collate_fn(batch: Sequence[Any]) -> list[Any]:
     """An array for each field of the samples. A sample that is an array has one field."""
-    rows = [[sample] if isinstance(sample, np.ndarray) else sample for sample in samples]
+    rows = [[sample] if isinstance(sample, np.ndarray) else sample for sample in batch]
     try:
         return [np.stack(field) for field in zip(*rows, strict=True)]
     except (TypeError, ValueError) as error:

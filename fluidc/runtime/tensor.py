@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fluidc._kernels.weights import hold
+from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import as_numpy_dtype
 from fluidc.graph.pickling import PICKLE_VERSION, State, check_version
 from fluidc.ops.values import Array, Lod, lod_problem, offsets_of
@@ -63,12 +64,33 @@ class LoDTensor:
         self.array, self._in_scope = None, in_scope
         self.adopt(array.copy() if isinstance(array, np.ndarray) else array, lod)
 
-    def set(self, array: Any, place: CPUPlace | None = None) -> None:
-        """Copy `array` in. The LoD stays as it is."""
+    def set(self, array: Any, place: CPUPlace | None = None, zero_copy: bool = False) -> None:
+        """Copy `array` in, or with `zero_copy` share its memory. The LoD stays as it is."""
         check_place(place)
         values = np.asarray(array)
         dtype = as_numpy_dtype(values.dtype.newbyteorder("="))
-        self.adopt(np.array(values, dtype, order="C", ndmin=1), self.offsets)
+        if zero_copy:
+            self.check_shareable("zero_copy=True")
+            self.adopt(np.require(np.atleast_1d(values), dtype, ["C", "A"]), self.offsets)
+        else:
+            self.adopt(np.array(values, dtype, order="C", ndmin=1), self.offsets)
+
+    def check_shareable(self, action: str) -> None:
+        # A write from outside would leave a parameter's packed copy stale.
+        if self._in_scope:
+            raise UnsupportedError(
+                f"{action} is unsupported for a scope's tensor, which shares no memory. "
+                "Copy the values with set()"
+            )
+
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "LoDTensor":
+        """A copy of some rows, without LoD. As in Fluid, an integer keeps its axis, at size 1."""
+        array = self.array if self.array is not None else np.asarray(self)
+        parts = index if isinstance(index, tuple) else (index,)
+        if len(parts) > array.ndim:
+            raise IndexError(f"the tensor has {array.ndim} axes, but the index has {len(parts)}")
+        slices = tuple(map(_as_slice, parts, array.shape))
+        return LoDTensor.wrapping(np.array(array[slices]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.array is None:
@@ -109,6 +131,19 @@ class LoDTensor:
 
     def __repr__(self) -> str:
         return f"LoDTensor(lod={self.lod()}, {self.array!r})"
+
+
+def _as_slice(index: int | slice, size: int) -> slice:
+    if isinstance(index, slice):
+        return index
+    if not isinstance(index, int | np.integer):
+        raise TypeError(
+            f"a tensor takes integers and slices, not {index!r}; use numpy.array(tensor)"
+        )
+    if not -size <= index < size:
+        raise IndexError(f"the index {index} is outside an axis of size {size}")
+    start = int(index) % size
+    return slice(start, start + 1)
 
 
 def _levels(nested: Any, what: str, example: str) -> list[Array]:

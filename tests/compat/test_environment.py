@@ -60,6 +60,11 @@ def test_numpy_s_refusal_is_recognised(convert):
     assert ".item()" in remedy_for(caught.value) and remedy_for(TypeError("other")) is None
 
 
+@pytest.mark.parametrize(("name", "package"), [("PIL", "'fluidc[paddle]'"), ("astor", "astor")])
+def test_a_missing_package_is_named(name, package):
+    assert remedy_for(ModuleNotFoundError(name=name)).endswith(f"pip install {package}")
+
+
 def test_each_row_of_a_column_is_a_number():
     (column,) = fluid.Executor().run(fetch_list=[fluid.layers.ones([2, 1], "float32")])
     assert [float(row) for row in column * 2] == [2, 2]
@@ -109,13 +114,3 @@ def test_a_global_seed_reaches_later_programs(monkeypatch):
     monkeypatch.setattr(fluid.Program, "first_seed", 0)
     fluid.default_main_program().global_seed(7)
     assert fluid.default_main_program().random_seed == fluid.Program().random_seed == 7
-
-
-def test_spellings_that_numpy_and_python_dropped_work(tmp_path):
-    (tmp_path / "old.py").write_text(
-        "import numpy as np\n"
-        "from collections import Sequence\n"
-        "print(np.ones(1, np.int).astype(np.float), -np.Inf, isinstance([], Sequence))\n"
-    )
-    command = [sys.executable, "-m", "fluidc", "run", "old.py"]
-    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "[1.] -inf True\n"

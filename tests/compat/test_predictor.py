@@ -1,4 +1,5 @@
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -50,6 +51,82 @@ def test_threads_share_a_predictor(predictor):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda length: scores(predictor, length), lengths))
     assert found == [scores(predictor, length) for length in lengths]
+
+
+def put(predictor, length):
+    words = predictor.get_input_tensor(predictor.get_input_names()[0])
+    words.copy_from_cpu(np.arange(length)[:, None] % 6)
+    words.set_lod([[0, length]])
+
+
+def taken(predictor):
+    output = predictor.get_output_tensor(predictor.get_output_names()[0])
+    return output.copy_to_cpu().ravel().tolist(), output.lod()
+
+
+def test_threads_share_the_zero_copy_tensors(predictor):
+    together = threading.Barrier(3, timeout=60)
+
+    def serve(length):
+        put(predictor, length)
+        together.wait()
+        predictor.zero_copy_run()
+        together.wait()
+        return taken(predictor)
+
+    lengths = [1, 2, 3, 4, 5, 6]
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(serve, lengths))
+    assert found == [(scores(predictor, length), [[0, length]]) for length in lengths]
+
+
+def test_one_thread_can_run_what_another_has_set(predictor):
+    expected = scores(predictor.clone(), 4), [[0, 4]]
+    with ThreadPoolExecutor(1) as pool:
+        for length in 2, 4:
+            scores(predictor, 1)
+            put(predictor, length)
+            pool.submit(predictor.zero_copy_run).result()
+        assert taken(predictor) == expected
+        scores(predictor, 1)
+        taken(predictor)
+        pool.submit(scores, predictor).result()
+    with pytest.raises(RuntimeError, match=r"Give each thread a clone\(\)"):
+        taken(predictor)
+
+
+def test_reshape_makes_up_no_values(predictor):
+    words = predictor.get_input_tensor(predictor.get_input_names()[0])
+    words.reshape([3, 1])
+    assert words.shape() == [3, 1]
+    with pytest.raises(ValueError, match="has no values: call its copy_from_cpu"):
+        predictor.zero_copy_run()
+    words.copy_from_cpu(np.arange(3))
+    words.reshape([3, 1])
+    assert words.copy_to_cpu().tolist() == [[0], [1], [2]]
+
+
+def test_a_copied_config_has_its_own_passes():
+    config = AnalysisConfig()
+    config.pass_builder().set_passes(["a", "b"])
+    twin = AnalysisConfig(config)
+    twin.delete_pass("a")
+    assert [each.pass_builder().all_passes() for each in (config, twin)] == [["a", "b"], ["b"]]
+
+
+def test_a_scope_s_tensor_shares_no_memory(predictor):
+    weight = predictor.scope().find_var("fc_1.w_0").get_tensor()
+    before, values = np.array(weight), np.zeros((2, 3), "float32")
+    np.asarray(weight[:])[...] = 0
+    for share in (
+        lambda: weight.set(values, None, zero_copy=True),
+        lambda: fluid.LoDTensor()._share_data_with(weight),
+        lambda: weight._mutable_data(None, "float32"),
+    ):
+        with pytest.raises(fluid.errors.UnsupportedError, match=r"Copy the values with set\(\)"):
+            share()
+    np.testing.assert_array_equal(np.array(weight), before)
+    np.testing.assert_array_equal(np.array(weight[-1]), before[-1:])
 
 
 def test_the_two_files_can_be_in_different_folders(tmp_path):

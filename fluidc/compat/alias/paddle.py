@@ -6,7 +6,5 @@ if __name__ == "paddle":
     del sys.modules["paddle"]
 
     from fluidc.compat.import_paths import install_as_paddle
-    from fluidc.compat.old_spellings import restore_old_spellings
 
     install_as_paddle()
-    restore_old_spellings()

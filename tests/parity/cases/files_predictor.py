@@ -36,6 +36,56 @@ def zero_copy_tensors(fluid):
 
 
 @case
+def run_fills_the_output_tensors(fluid):
+    _, words = export_tagger(fluid)
+    engine = predictor(fluid, "model")
+    taken = engine.get_output_tensor(engine.get_output_names()[0])
+    predict(fluid, engine, words)
+    return {"lod": taken.lod(), "scores": taken.copy_to_cpu()}
+
+
+@case
+def a_native_config_names_the_same_model(fluid):
+    _, words = export_tagger(fluid, model_filename="program", params_filename="params")
+    native = fluid.core.AnalysisConfig("model/program", "model/params").to_native_config()
+    names = (
+        "device fraction_of_gpu_memory model_dir param_file prog_file specify_input_name use_gpu"
+    )
+    results = predict(fluid, fluid.core.create_paddle_predictor(native), words)
+    return dict(results, settings=[getattr(native, name) for name in names.split()])
+
+
+@case
+def a_predictor_saves_its_model(fluid):
+    _, words = export_tagger(fluid)
+    os.mkdir("saved")
+    predictor(fluid, "model").SaveOptimModel("saved")
+    config = fluid.core.AnalysisConfig("saved/model", "saved/params")
+    config.disable_glog_info()
+    return predict(fluid, fluid.core.create_paddle_predictor(config), words)
+
+
+@case
+def public_members(fluid):
+    """Paddle's, which fluidc must have too."""
+    members = {
+        "AnalysisConfig": "Float32 Half Int8 Precision enable_lite_engine enable_profile "
+        "enable_quantizer pass_builder quantizer_config set_trt_dynamic_shape_info",
+        "AnalysisPredictor": "Config analysis_argument create_feed_fetch_var init mkldnn_quantize "
+        "optimize_inference_program prepare_argument prepare_feed_fetch",
+    }
+    results = {
+        owner: [name for name in dir(getattr(fluid.core, owner)) if name in names.split()]
+        for owner, names in members.items()
+    }
+    getters = "fraction_of_gpu_memory_for_pool gpu_device_id lite_engine_enabled"
+    config = fluid.core.AnalysisConfig("")
+    results["getters"] = [getattr(config, name)() for name in getters.split()]
+    results["numbers"] = [int(config.Half), config.memory_pool_init_size_mb()]
+    return results
+
+
+@case
 def a_tensor_is_filled_in_after_it_is_made(fluid):
     export_tagger(fluid)
     tensor = fluid.core.PaddleTensor()

@@ -176,18 +176,22 @@ class Optimizer:
 
     def _global_learning_rate(self, program: Program | None = None) -> Variable | None:
         """The variable that holds the rate; for a number, there is none before `minimize`."""
-        if isinstance(self._learning_rate, Variable):
-            return self._learning_rate
-        return self._rates.get(program or default_main_program())
+        given = self._learning_rate if isinstance(self._learning_rate, Variable) else None
+        return self._rates.get(program or default_main_program(), given)
+
+    @property
+    def _learning_rate_map(self) -> dict[Program, Variable]:
+        """Fluid's name for each program's rate, which its BERT and ERNIE scripts set."""
+        return self._rates
 
     def _regularized(self, parameter: Variable, gradient: Variable) -> Variable:
         return regularized(parameter, gradient, self.regularization)
 
     def _rate_for(self, parameter: Variable) -> Variable:
-        if isinstance(self._learning_rate, Variable):
-            rate = self._learning_rate
-        elif (program := default_main_program()) in self._rates:
+        if (program := default_main_program()) in self._rates:
             rate = self._rates[program]
+        elif isinstance(self._learning_rate, Variable):
+            rate = self._learning_rate
         else:
             name, value = unique_name.generate("learning_rate"), float(self._learning_rate)
             rate = self._rates[program] = state_variable(name, [1], parameter.dtype, value)

@@ -170,3 +170,14 @@ def the_kind_of_a_tensor_s_place(fluid):
     start(fluid)
     place = fluid.global_scope().find_var("w").get_tensor()._place()
     return {"kind": [place.is_cpu_place(), place.is_gpu_place(), place.is_cuda_pinned_place()]}
+
+
+@case
+def a_rate_is_put_into_the_optimizer_s_map(fluid):
+    loss = fluid.layers.mean(fluid.layers.fc(fluid.data("x", [-1, 2]), 1))
+    rate, unused = (fluid.layers.create_global_var([1], r, "float32", True) for r in (0.5, 0.1))
+    optimizer = fluid.optimizer.SGD(unused)
+    optimizer._learning_rate_map[fluid.default_main_program()] = rate
+    optimizer.minimize(loss)
+    results = fetch(start(fluid), {"x": floats("x", (3, 2))}, {"loss": loss})
+    return dict(results, **parameters(fluid))

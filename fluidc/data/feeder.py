@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fluidc.data.readers import chunks, map_all
+from fluidc.data.passes import whole_chunks
+from fluidc.data.readers import map_all
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.graph.program import Program
@@ -137,7 +138,7 @@ class DataFeeder:
 
         def grouped() -> Iterator[list[Feed]]:
             places = self._place_count(num_places)
-            for batches in chunks(reader(), places, drop_last):
+            for batches in whole_chunks(reader(), places, drop_last, "batches to fill the places"):
                 yield list(self.feed_parallel(batches, places))
 
         return grouped if multi_devices else lambda: map_all(self.feed, reader())

@@ -123,7 +123,9 @@ def batches(
             yield from (feed(records, first) for first in range(0, used, size))
             waiting = [[Column(values, offsets[used:]) for values, offsets in records]]
             waiting_count -= used
-    if drop_last and 0 < total < size:
+    if not total:
+        raise ValueError("the dataset has no records: check the files of set_filelist")
+    if drop_last and total < size:
         raise nothing_left(total, size, "records for a batch")
     if waiting_count and not drop_last:
         yield feed(joined(waiting), 0)

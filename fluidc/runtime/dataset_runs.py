@@ -96,8 +96,6 @@ def run_pass(
             before = time.perf_counter()
             reports.step(steps, lambda names: run(program, feed, names))  # noqa: B023
             running += time.perf_counter() - before
-    if not steps:
-        raise ValueError("the dataset has no records: check the files of set_filelist")
     if prints_times:
         reading = time.perf_counter() - started - running
         print(f"{steps} batches: {running:.3f} s running, {reading:.3f} s waiting for data")

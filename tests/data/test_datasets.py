@@ -176,6 +176,8 @@ def test_a_pass_over_nothing_is_an_error(make):
     for dataset in make(), make("\n"):
         with pytest.raises(ValueError, match="no records"):
             fluid.Executor().train_from_dataset(dataset=dataset)
+        with pytest.raises(ValueError, match="no records"):
+            records(dataset)
     with pytest.raises(ValueError, match="takes 4 records for a batch, but there are only 3"):
         list(fluid.io.DataLoader.from_dataset(make(CLEAN, batch_size=4), fluid.CPUPlace()))
 

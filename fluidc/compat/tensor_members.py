@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -129,10 +128,15 @@ class TensorMembers:
 
 def from_dlpack(capsule: Any) -> LoDTensor:
     """A copy of the values in a DLPack capsule."""
-    # NumPy takes only an object that hands the capsule out.
-    source = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
+
+    class Source:
+        """NumPy takes only an object that hands the capsule out."""
+
+        def __dlpack__(self, **options: Any) -> Any:
+            return capsule
+
     tensor = LoDTensor()
-    tensor.set(np.from_dlpack(source))
+    tensor.set(np.from_dlpack(Source()))
     return tensor
 
 

@@ -28,11 +28,11 @@ PRIVATE = {
     "GeneratorLoader": "drops_last next_feed",
     "LoDTensor": "adopt sharing_values wrapping",
     "Operator": "is_update",
-    "ParamAttr": "to_attr",
+    "ParamAttr": "is_only_a_name to_attr",
     "Parameter": "set_training",
     "Program": "append_block in_block in_role mark_changed",
     "Scope": "find_tensor tensor_to_write",
-    "Variable": "build_equal last_writer requires_grad",
+    "Variable": "last_writer trainable",
 }
 
 

@@ -24,11 +24,6 @@ class UnsupportedError(NotImplementedError):
     """A part of Fluid that fluidc does not offer."""
 
 
-def is_own_frame(frame: FrameType) -> bool:
-    """Whether `frame` runs code of this package."""
-    return frame.f_code.co_filename.startswith(_PACKAGE)
-
-
 class NoCompiledForm(Exception):
     """Why a region takes the general path. It never reaches a user but through `explain`."""
 

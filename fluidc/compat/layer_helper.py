@@ -39,9 +39,13 @@ class LayerHelper:
         return ParamAttr.to_attr(self.kwargs.get("bias_attr"))
 
     def input(self, input_param_name: str = "input") -> Any:
-        """The one input, or several as they were given."""
         given = self.multiple_input(input_param_name)
-        return given[0] if len(given) == 1 else self.kwargs[input_param_name]
+        if len(given) != 1:
+            raise ValueError(
+                f"{self.layer_type}: {input_param_name} must be one variable, but is {len(given)}; "
+                "for several, use multiple_input"
+            )
+        return given[0]
 
     def multiple_input(self, input_param_name: str = "input") -> list[Variable]:
         given = self.kwargs.get(input_param_name, [])

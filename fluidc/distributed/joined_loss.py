@@ -12,7 +12,7 @@ from fluidc.graph.program import Block, Operator
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, current_block, emit
 from fluidc.ops import OPERATORS
-from fluidc.training.backward import operators_before
+from fluidc.ops.reach import operators_before
 
 _REDUCTIONS = frozenset({"mean", "reduce_mean", "reduce_sum"})
 _LINEAR = _REDUCTIONS | {"assign", "cast", "reshape2", "scale", "squeeze2", "unsqueeze2"}

@@ -5,12 +5,15 @@ hang on the program so that they die with it. A table with weak keys would keep 
 since a plan or a loader can refer to its program through a user's function.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from fluidc.graph.program import Program
+if TYPE_CHECKING:
+    from fluidc.graph.program import Program
 
 T = TypeVar("T")
 

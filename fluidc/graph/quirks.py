@@ -17,10 +17,18 @@ class Quirks(NamedTuple):
     dataset_drops_zeros: bool = False
     # The processes of `multiprocess_reader` all start from their parent's `numpy.random` state.
     readers_inherit_random_state: bool = False
-    # `swish` computes with a `beta` of 1. A model file has the `beta` that it computes with.
-    swish_ignores_beta: bool = False
+    # Arguments such as the `beta` of `swish` do nothing. A model file has the `beta` that counts.
+    ignores_arguments: bool = False
     # `dynamic_lstmp` applies `paddles_projection`.
     lstmp_projects_with_cell_activation: bool = False
+    # A result has its left operand's dtype, and `[B, 1]` broadcasts against `[B]`.
+    combines_by_fluids_rules: bool = False
+    # Settings after `minimize` do nothing, and gradients stop where Fluid's layers stop them.
+    trains_by_fluids_rules: bool = False
+    # The memory of a `DynamicRNN` goes to the longest sequence first, unless it is told otherwise.
+    memory_is_not_reordered: bool = False
+    # `switch_case` builds its branches, and so numbers their parameters, from the last one on.
+    builds_branches_backwards: bool = False
 
 
 PADDLES = Quirks(*[True] * len(Quirks._fields))

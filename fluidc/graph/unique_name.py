@@ -11,19 +11,13 @@ __all__ = ["generate", "guard", "switch"]
 class UniqueNameGenerator:
     """Counts the uses of each key."""
 
-    # While this is a list, each name that is given out joins it, with its key.
-    log: list[tuple[str, str]] | None = None
-
     def __init__(self, prefix: str | None = None) -> None:
         self.prefix = prefix or ""
         self.ids: Counter[str] = Counter()
 
     def __call__(self, key: str) -> str:
         self.ids[key] += 1
-        name = f"{self.prefix}{key}_{self.ids[key] - 1}"
-        if self.log is not None:
-            self.log.append((name, key))
-        return name
+        return f"{self.prefix}{key}_{self.ids[key] - 1}"
 
 
 class Numbering(NamedTuple):

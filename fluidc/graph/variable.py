@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from fluidc.errors import warn_once
-from fluidc.graph import truth
+from fluidc.graph import quirks, truth
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType, as_var_type
+from fluidc.graph.late_settings import Setting
 from fluidc.graph.pickling import Versioned
 
 if TYPE_CHECKING:
     from fluidc.graph.program import Block, Operator
 
 GRAD_SUFFIX = "@GRAD"
-_READ_BY_MINIMIZE = ("trainable", "stop_gradient", "optimize_attr", "regularizer")
 
 
 class Variable(Versioned):
@@ -29,7 +27,7 @@ class Variable(Versioned):
         shape: A tuple, with -1 for each size that is not known until a run.
         dtype: A member of `fluid.core.VarDesc.VarType`.
         lod_level: How many levels of sequences its rows form.
-        stop_gradient: Set it before `minimize`, and no gradient passes through the variable.
+        stop_gradient: Whether no gradient passes through the variable, as after `detach()`.
         block: The `Block` that declares it.
 
     Example:
@@ -41,12 +39,12 @@ class Variable(Versioned):
 
     _STORED: ClassVar[tuple[str, ...]] = (
         "block", "name", "shape", "dtype", "lod_level", "type", "_persistable", "stop_gradient",
-        "is_data", "need_check_feed", "_is_from_search",
+        "is_data", "need_check_feed",
     )  # fmt: skip
+    _TRANSIENT = ("sameness", "is_placeholder", "is_count")
 
     # These append operators, so layers/operators.py supplies them.
     astype: ClassVar[Callable[..., Variable]]
-    build_equal: ClassVar[Callable[..., Variable]]
     mean: ClassVar[Callable[..., Variable]]
     sum: ClassVar[Callable[..., Variable]]
     __matmul__: ClassVar[Callable[..., Variable]]
@@ -66,6 +64,7 @@ class Variable(Versioned):
     __rpow__: ClassVar[Callable[..., Variable]]
     __mod__: ClassVar[Callable[..., Variable]]
     __rmod__: ClassVar[Callable[..., Variable]]
+    __eq__: ClassVar[Callable[..., Any]]
     __lt__: ClassVar[Callable[..., Variable]]
     __le__: ClassVar[Callable[..., Variable]]
     __gt__: ClassVar[Callable[..., Variable]]
@@ -73,8 +72,13 @@ class Variable(Versioned):
 
     # NumPy must leave `array + variable` to the reflected methods.
     __array_ufunc__ = None
-    # Whether this is the result of an `==` that a search, such as `x in list`, made.
-    _is_from_search = False
+    stop_gradient: Any = Setting()
+    # Only the result of `==` or `!=` between two variables has one.
+    sameness: truth.Sameness | None = None
+    # Whether it has `stop_gradient` only because it began as a constant.
+    is_placeholder = False
+    # Whether it is a `.sum()` of integers or bools, whose `/` keeps the fraction.
+    is_count = False
     # An `ErrorClipByValue` that `minimize` applies to this variable's gradient.
     error_clip: Any = None
 
@@ -99,7 +103,7 @@ class Variable(Versioned):
         self.lod_level = lod_level or 0
         self.type = type
         self._persistable = bool(persistable)
-        self.stop_gradient = stop_gradient
+        vars(self)["stop_gradient"] = stop_gradient
         self.is_data = is_data
         self.need_check_feed = need_check_feed
         if error_clip is not None:
@@ -116,21 +120,30 @@ class Variable(Versioned):
         self.block.program.mark_changed()
 
     @property
-    def requires_grad(self) -> Any:
-        """PyTorch's flag. It is kept if set, but has no effect."""
-        if "requires_grad" not in vars(self):
-            raise AttributeError("a Variable has no requires_grad; see stop_gradient and trainable")
-        return vars(self)["requires_grad"]
+    def requires_grad(self) -> bool:
+        """PyTorch's flag: the opposite of `stop_gradient`."""
+        return not self.stop_gradient
 
     @requires_grad.setter
-    def requires_grad(self, value: Any) -> None:
-        remedy = "trainable" if isinstance(self, Parameter) else "stop_gradient"
-        setting = bool(value) if isinstance(self, Parameter) else not value
-        warn_once(
-            f"requires_grad is PyTorch's, and has no effect here. Set {remedy} = {setting} "
-            "before minimize"
-        )
-        vars(self)["requires_grad"] = value
+    def requires_grad(self, value: bool) -> None:
+        self.stop_gradient = not value
+
+    @property
+    def trainable(self) -> Any:
+        """Only a parameter can be frozen, and not the result of its layer."""
+        if "trainable" not in vars(self):
+            raise AttributeError(f"'{self.name}' is not a parameter, and has no trainable")
+        return vars(self)["trainable"]
+
+    @trainable.setter
+    def trainable(self, value: Any) -> None:
+        is_result = not self.persistable and not self.is_data
+        if is_result and not value and not quirks.active.trains_by_fluids_rules:
+            raise AttributeError(
+                f"'{self.name}' is the result of a layer, so trainable would freeze nothing. Set "
+                "it on the layer's parameters, or set stop_gradient to freeze all that leads here"
+            )
+        vars(self)["trainable"] = value
 
     @property
     def grad_name(self) -> str:
@@ -157,15 +170,13 @@ class Variable(Versioned):
         return (self[i] for i in range(self.shape[0]))
 
     def __bool__(self) -> bool:
-        """Always true, since Fluid programs write `if x:` for `if x is not None:`."""
-        truth.warn_if_condition(self, sys._getframe(1))
-        return True
+        return truth.truth_of(self)
 
-    def __eq__(self, other: Any) -> Any:
-        result = self.build_equal(other)
-        if isinstance(result, Variable) and not truth.is_comparing(sys._getframe(1)):
-            result._is_from_search = True
-        return result
+    def __contains__(self, item: object) -> bool:
+        raise TypeError(
+            f"'{self.name}' has no value while the program is built, so `in` cannot search it. Use "
+            "layers.reduce_any(x == item)"
+        )
 
     def last_writer(self) -> Operator | None:
         """The last operator of the variable's block that writes it."""
@@ -181,7 +192,7 @@ class Parameter(Variable):
     """A persistable variable that optimizers update. Its value is in the scope, under its name.
 
     Attributes:
-        trainable: Set it to False before `minimize` to freeze the parameter.
+        trainable: False freezes the parameter, before or after `minimize`.
         regularizer: Its own regularizer, or None.
         optimize_attr: A dict whose `learning_rate` multiplies the optimizer's rate.
     """
@@ -191,11 +202,11 @@ class Parameter(Variable):
         "trainable", "optimize_attr", "regularizer", "do_model_average", "gradient_clip_attr",
     )  # fmt: skip
 
-    trainable: bool
-    optimize_attr: dict[str, Any]
-    regularizer: Any
+    trainable: Any = Setting()
+    optimize_attr: Any = Setting()
+    regularizer: Any = Setting()
+    gradient_clip_attr: Any = Setting()
     do_model_average: bool | None
-    gradient_clip_attr: Any
 
     def __init__(
         self,
@@ -227,7 +238,7 @@ class Parameter(Variable):
         regularizer: Any,
         do_model_average: bool | None,
     ) -> None:
-        """Replace all that decides how a later `minimize` trains it. This never warns."""
+        """Replace all that decides how a later `minimize` trains it."""
         vars(self).update(
             trainable=trainable,
             stop_gradient=False,
@@ -237,30 +248,16 @@ class Parameter(Variable):
             gradient_clip_attr=None,
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A parameter that is still being made has no `trainable` yet.
-        if name in _READ_BY_MINIMIZE and "trainable" in vars(self):
-            self._warn_if_too_late(name, value)
-        super().__setattr__(name, value)
+    @property
+    def requires_grad(self) -> bool:
+        """PyTorch's flag: whether it is `trainable`, and has no `stop_gradient`."""
+        return self.trainable and not self.stop_gradient
 
-    def _warn_if_too_late(self, name: str, value: Any) -> None:
-        is_flag = name in ("trainable", "stop_gradient")
-        old = getattr(self, name)
-        if bool(value) == bool(old) if is_flag else value is old:
-            return
-        updates = [op for block in self.block.program.blocks for op in block.ops if op.is_update]
-        is_trained = any(op.input("Param") == [self.name] for op in updates)
-        if is_flag:
-            should_train = bool(value) if name == "trainable" else not value and self.trainable
-            is_too_late = bool(updates) and should_train != is_trained
-        else:
-            is_too_late = is_trained
-        if is_too_late:
-            warn_once(
-                f"{name} is changed after minimize, which has already settled how each parameter "
-                "trains; only a later minimize sees it. Set it before minimize, or give each "
-                "minimize a parameter_list"
-            )
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.trainable = bool(value)
+        if value:
+            self.stop_gradient = False
 
 
 def normal_shape(shape: Sequence[int | None]) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fluidc.graph import branch_order
 from fluidc.graph.program import Program
 from fluidc.graph.serialization import serialize_program
 from fluidc.graph.variable import Variable
@@ -375,6 +376,9 @@ def _read_tensor_files(
 
 
 def _read_pickles(files: Snapshot, prefix: str, program: Program) -> Checkpoint:
+    if branch_order.depends_on_order(program) and files.has(prefix + ".pdmodel"):
+        with files.open(prefix + ".pdmodel") as file:
+            branch_order.check_same_order(program, file.read())
     with files.open(prefix + ".pdparams", Kind.PICKLE) as file:
         weights = read_state(file)
         with _advising("fluid.load_program_state shows what the file holds"):

@@ -490,7 +490,7 @@ def swish(x: Variable, beta: float = 1.0, name: str | None = None) -> Variable:
     Returns:
         A tensor with the shape, dtype and LoD of `x`.
     """
-    return _apply("swish", x, name, beta=1 if quirks.active.swish_ignores_beta else beta)
+    return _apply("swish", x, name, beta=1 if quirks.active.ignores_arguments else beta)
 
 
 def mish(x: Variable, threshold: float = 20, name: str | None = None) -> Variable:

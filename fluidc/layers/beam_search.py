@@ -15,6 +15,7 @@ from fluidc.layers.decoding import Decoder
 from fluidc.layers.integers import integer
 from fluidc.layers.sequences import at_least
 from fluidc.layers.shaping import expand, reshape, unsqueeze
+from fluidc.layers.sharing import sharing_weights
 from fluidc.layers.utils import flatten, map_structure
 
 __all__ = ["BeamSearchDecoder", "beam_search", "beam_search_decode", "gather_tree"]
@@ -36,7 +37,7 @@ class BeamSearchDecoder(Decoder):
         end_token: The id with which a beam finishes. It then repeats that id, at no cost.
         beam_size: The number of beams of each example.
         embedding_fn: Turns int64 `[batch, beam_size]` ids into inputs; by default the cell gets the
-            ids. It is called both before and in the loop, so name its parameters.
+            ids. All its calls by decoders share its parameters; name them if you also call it.
         output_fn: Turns the cell's outputs, `[batch, beam_size, ...]`, into logits,
             `[batch, beam_size, vocabulary]`. By default they are the logits.
 
@@ -150,7 +151,9 @@ class BeamSearchDecoder(Decoder):
         Its outputs are `(scores, predicted_ids, parent_ids)`, each `[batch, beam_size]`.
         """
         merged = map_structure(self._merge_batch_beams, (inputs, states.cell_states))
-        outputs, cell_states = map_structure(self._split_batch_beams, self.cell(*merged, **kwargs))
+        with sharing_weights(self.cell):
+            results = self.cell(*merged, **kwargs)
+        outputs, cell_states = map_structure(self._split_batch_beams, results)
         logits = apply_function(self.output_fn, outputs)
         chosen, new_states = self._beam_search_step(
             time=time, logits=logits, next_cell_states=cell_states, beam_state=states

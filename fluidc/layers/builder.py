@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fluidc.errors import user_line
-from fluidc.graph import unique_name
+from fluidc.graph import quirks, unique_name
 from fluidc.graph.defaults import default_main_program, default_startup_program, program_guard
 from fluidc.graph.dtypes import FLOATS, as_var_type
 from fluidc.graph.program import Block
 from fluidc.graph.variable import Parameter, Variable
+from fluidc.layers.sharing import shared_or_new
 from fluidc.ops import OPERATORS
 from fluidc.ops.registry import Spec, parameter_name
 from fluidc.params.initializer import ConstantInitializer, Initializer, XavierInitializer
@@ -38,6 +39,12 @@ def check_variable(value: Any, argument: str, layer: str) -> Variable:
     if not isinstance(value, Variable):
         raise TypeError(f"{layer}: {argument} must be a Variable, but is a {type(value).__name__}")
     return value
+
+
+def refuse_ignored(message: str) -> None:
+    """Refuse an argument that cannot be honoured. Paddle ignores it, and so does its alias."""
+    if not quirks.active.ignores_arguments:
+        raise ValueError(f"{message} (at {user_line()})")
 
 
 def temporary(key: str, **declaration: Any) -> Variable:
@@ -87,7 +94,7 @@ class Layer:
     def __init__(self, kind: str, name: str | None = None) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"{kind}: name must be a string, but is a {type(name).__name__}")
-        self.kind = kind
+        self.kind, self._stem = kind, name or kind
         self.name = name or unique_name.generate(kind)
 
     def variable(self, **declaration: Any) -> Variable:
@@ -115,14 +122,20 @@ class Layer:
     ) -> Variable:
         """The parameter that `attr` describes; a name used before gives the same parameter.
 
-        As in Fluid, the first `attr` initializes it and the last decides how it trains. A cell's
-        later steps pass `is_repeat`, which leaves the parameter as it is.
+        As in Fluid, the first `attr` initializes it and the last decides how it trains. One that
+        gives only a name leaves the parameter as it is, as does `is_repeat` in a cell's later uses.
         """
         attr = ParamAttr.to_attr(attr)
         if not isinstance(attr, ParamAttr):
             argument = "bias_attr" if is_bias else "param_attr"
             raise ValueError(f"{self.kind}: {argument} must describe one parameter, but is {attr}")
-        name = attr.name or unique_name.generate(f"{self.name}.{'b' if is_bias else 'w'}")
+        if attr.name:
+            name = attr.name
+            is_repeat |= attr.is_only_a_name and not quirks.active.trains_by_fluids_rules
+        else:
+            new_name = unique_name.generate(f"{self.name}.{'b' if is_bias else 'w'}")
+            name = shared_or_new(new_name, self.kind, self._stem, shape)
+            is_repeat |= name != new_name
         is_weight = not is_bias and as_var_type(dtype) in FLOATS
         usual = XavierInitializer() if is_weight else ConstantInitializer()
         initializer = attr.initializer or default_initializer or usual
@@ -212,6 +225,8 @@ class Layer:
 
     def _check_input(self, value: Any, argument: str) -> None:
         variable = check_variable(value, argument, self.kind)
+        if variable.sameness is not None and variable.sameness.problem:
+            raise ValueError(variable.sameness.problem)
         if current_block().find_visible(variable.name) is None:
             raise ValueError(
                 f"{self.kind}: '{variable.name}' belongs to another program, or to a loop or "

@@ -15,7 +15,7 @@ from fluidc.layers.builder import Layer, check_variable, shared_name
 from fluidc.layers.creation import fill_constant_batch_size_like
 from fluidc.layers.dense import matmul
 from fluidc.layers.shaping import concat, split
-from fluidc.layers.unnamed import calling_cell
+from fluidc.layers.sharing import sharing_weights
 from fluidc.params.param_attr import ParamAttr
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell"]
@@ -26,7 +26,7 @@ Activation = Callable[[Variable], Variable]
 def _watched(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def watched(self: Any, /, *arguments: Any, **named: Any) -> Any:
-        with calling_cell(self):
+        with sharing_weights(self):
             return call(self, *arguments, **named)
 
     return watched
@@ -36,8 +36,8 @@ class RNNCell:
     """One step of a recurrence. Subclass it, with `call` and `state_shape`, to run in `rnn`.
 
     `call` is written with ordinary layers, and runs once to build the step, not once for each time
-    step. Name its parameters if the cell is used twice, or the second use makes new ones, with a
-    warning. `cell(inputs, states)` is `cell.call(inputs, states)`.
+    step. Every use of one cell has the same parameters; for separate ones, make another cell.
+    `cell(inputs, states)` is `cell.call(inputs, states)`.
 
     Example:
         >>> class Total(layers.RNNCell):

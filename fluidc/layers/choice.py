@@ -5,10 +5,11 @@ import operator
 from numbers import Integral, Real
 from typing import Any
 
-from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
+from fluidc.graph.dtypes import FLOATS, NUMPY_DTYPES, VarType
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import check_variable, emit
 from fluidc.layers.creation import zeros_like
+from fluidc.layers.promotion import arithmetic_dtype
 
 
 def choose(condition: Variable, x: Any, y: Any) -> Variable:
@@ -19,7 +20,11 @@ def choose(condition: Variable, x: Any, y: Any) -> Variable:
             f"where: condition must be bool, but '{condition.name}' is "
             f"{NUMPY_DTYPES[condition.dtype]}"
         )
-    operands = [x, y, condition.astype(_common_dtype(x, y))]
+    dtype = _common_dtype(x, y)
+    operands = [
+        each.astype(dtype) if isinstance(each, Variable) and each.dtype != dtype else each
+        for each in (x, y, condition)
+    ]
     variables = [each for each in operands if isinstance(each, Variable)]
     if len(variables) < len(operands) or len({(v.shape, v.lod_level) for v in variables}) > 1:
         # Adding zeros broadcasts as `+` does. A sum takes its LoD from the left.
@@ -36,9 +41,9 @@ def _common_dtype(x: Any, y: Any) -> VarType:
                 f"where: {name} must be a Variable or a number, but is a {type(value).__name__}"
             )
     dtypes = [value.dtype for value in (x, y) if isinstance(value, Variable)]
-    if not dtypes:
-        return VarType.INT64 if all(isinstance(v, Integral) for v in (x, y)) else VarType.FP32
-    if len(set(dtypes)) > 1 or VarType.BOOL in dtypes:
-        found = " and ".join(str(NUMPY_DTYPES[dtype]) for dtype in dtypes)
-        raise TypeError(f"where: x and y must be numbers of one dtype, but got {found}; cast first")
-    return dtypes[0]
+    if VarType.BOOL in dtypes:
+        raise TypeError("where: x and y must be numbers, but one is bool; cast it first")
+    has_float = any(not isinstance(value, Variable | Integral) for value in (x, y))
+    if has_float and FLOATS.isdisjoint(dtypes):
+        return VarType.FP32
+    return functools.reduce(arithmetic_dtype, dtypes) if dtypes else VarType.INT64

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fluidc.errors import UnsupportedError, warn_once
+from fluidc.errors import UnsupportedError
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.layers.builder import Layer, check_variable, emit, refuse_ignored
 from fluidc.layers.creation import constant
 from fluidc.layers.integers import integer
 from fluidc.ops.nn.normalization import channel_axis
@@ -51,13 +51,12 @@ def data_norm(
         act: The name of an activation to apply to the result, such as `"relu"`.
         epsilon: Added to each squared deviation in the "gradient"; it is not in the equation.
         param_attr: A dict of first values, with the keys `batch_size` (by default 1e4), `batch_sum`
-            (0), `batch_square` (1e4), `scale_w` (1) and `bias` (0). Anything else has no effect,
-            and warns.
+            (0), `batch_square` (1e4), `scale_w` (1) and `bias` (0). Anything else is refused.
         data_layout: `"NCHW"` or `"NHWC"`, which are the same for two axes.
         in_place: Whether `input` is overwritten with the values before `act`.
         name: The prefix of the parameters. It defaults to `dn`, so unnamed layers share them.
-        moving_mean_name, moving_variance_name, summary_decay_rate: Without effect, as in Fluid on a
-            CPU. Setting one warns.
+        moving_mean_name, moving_variance_name: Hints without effect: there are no such variables.
+        summary_decay_rate: Any but the default is refused, since Fluid applies it only on GPUs.
         do_model_average_for_mean_and_var: Whether `ModelAverage` includes the three statistics.
         slot_dim: If positive, the columns form slots of this many, and a slot gives zeros if its
             first column is 0. It must divide `C`.
@@ -72,12 +71,10 @@ def data_norm(
     if sync_stats:
         raise UnsupportedError("data_norm: sync_stats=True needs GPUs")
     is_dict = isinstance(param_attr, Mapping)
-    if moving_mean_name or moving_variance_name or summary_decay_rate != _USUAL_DECAY:
-        warn_once(
-            "data_norm: as in Fluid on a CPU, moving_*_name and summary_decay_rate do nothing"
-        )
+    if summary_decay_rate != _USUAL_DECAY:
+        refuse_ignored("data_norm: summary_decay_rate needs GPUs; leave it out")
     if param_attr is not None and not is_dict:
-        warn_once("data_norm: as in Fluid, param_attr does nothing unless it is a dict of numbers")
+        refuse_ignored(f"data_norm: param_attr must be a dict of numbers, but is {param_attr!r}")
     inputs, channels = {"X": input}, shape[channel_axis(len(shape), data_layout)]
     parameters = (_SCALE_AND_SHIFT if enable_scale_and_shift else {}) | _SUMMARIES
     for slot, (suffix, key, usual) in parameters.items():

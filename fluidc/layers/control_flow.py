@@ -1,19 +1,20 @@
 """Loops and branches whose course is decided while the program runs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fluidc.errors import warn_once
-from fluidc.graph import unique_name
+from fluidc.errors import user_line, warn_once
+from fluidc.graph import branch_order, quirks, unique_name
 from fluidc.graph.defaults import default_main_program
-from fluidc.graph.dtypes import VarType
+from fluidc.graph.dtypes import FLOATS, NUMPY_DTYPES, VarType
 from fluidc.graph.program import Block
 from fluidc.graph.variable import Variable
 from fluidc.layers import utils
 from fluidc.layers.builder import Layer, check_variable, current_block, emit
 from fluidc.layers.creation import assign, carry, fill_constant
-from fluidc.layers.unnamed import Numbering, names_depend_on_order
+from fluidc.layers.sharing import numbered_stems, sharing_weights
 
 __all__ = ["Switch", "While", "case", "cond", "switch_case", "while_loop"]
 
@@ -53,7 +54,7 @@ class While:
     """A loop: `with While(cond).block():` repeats the block for as long as `cond` holds.
 
     The block acts by overwriting variables made before it, `cond` among them, as `assign(new, old)`
-    does. To train through such a variable, clear its `stop_gradient`.
+    does. Gradients pass through such a variable, unless it is persistable or you stop them.
 
     Args:
         cond: A variable of one bool.
@@ -250,6 +251,12 @@ def _check_same_structure(returned: list[Any]) -> None:
 
 def _merge(value: Variable, target: Variable) -> None:
     """Assign a later branch's result. Sizes in which the branches differ become unknown."""
+    is_mixed = (value.dtype in FLOATS) != (target.dtype in FLOATS)
+    if is_mixed and not quirks.active.combines_by_fluids_rules:
+        raise TypeError(
+            f"cond: one branch returns {NUMPY_DTYPES[target.dtype]} where another returns "
+            f"{NUMPY_DTYPES[value.dtype]}; cast one of them (at {user_line()})"
+        )
     first = target.shape
     carry(value, target)
     if len(first) == len(value.shape):
@@ -290,8 +297,8 @@ def switch_case(
 ) -> Any:
     """Run only the branch with the number `branch_index`.
 
-    Name the parameters of the branches: Paddle numbers unnamed ones in another order, and without a
-    `default` the highest branch is built twice. Both get a warning.
+    Unnamed parameters are numbered from the first branch on, and under the `paddle` alias, as in
+    Paddle, from the last. Name them for weights that go from the one to the other.
 
     Args:
         branch_index: A variable of one uint8, int32 or int64.
@@ -313,37 +320,61 @@ def switch_case(
         raise TypeError("switch_case: branch_fns must hold functions, or (int, function) tuples")
     if len(dict(pairs)) != len(pairs):
         raise ValueError(f"switch_case: branch_fns repeats a key: {[key for key, _ in pairs]}")
-    built: dict[int | None, Numbering] = {}
+    for _, function in pairs:
+        _check_callable(function, "each branch", "switch_case")
+    if default is not None:
+        _check_callable(default, "default", "switch_case")
+    return _switch(branch_index, dict(pairs), default, name)
 
-    def noted(key: int | None, function: Branch) -> Branch:
-        def build() -> Any:
-            with Numbering() as built[key]:
-                return function()
 
-        _check_callable(function, "default" if key is None else "each branch", "switch_case")
-        return build
+def _switch(
+    index: Variable, branches: dict[int, Branch], default: Branch | None, name: str | None
+) -> Any:
+    """Each branch goes by its key, and the default by None."""
+    # An object for each, so that a function that serves two keys has weights for each.
+    owners: dict[int | None, Branch] = {key: functools.partial(f) for key, f in branches.items()}
+    highest = max(branches)
+    owners[None] = owners[highest] if default is None else functools.partial(default)
+    ours = list(branches)
+    paddles = (sorted(branches)[:-1] if default is None else ours)[::-1]
+    is_backwards = quirks.active.builds_branches_backwards
+    stems: dict[int | None, set[str]] = {}
 
-    branches = [
-        (emit("equal", {"X": branch_index, "Y": fill_constant([1], dtype, key)}), noted(key, fn))
-        for key, fn in pairs
-    ]
-    result = case(branches, noted(None, max(pairs)[1] if default is None else default), name)
-    _warn_if_numbered_otherwise(built, has_default=default is not None)
+    def build(key: int | None) -> Any:
+        numbered = numbered_stems()
+        start = len(numbered)
+        with sharing_weights(owners[key]):
+            result = owners[key]()
+        stems[key] = set(numbered[start:])
+        return result
+
+    def is_chosen(key: int) -> Variable:
+        return emit("equal", {"X": index, "Y": fill_constant([1], index.dtype, key)})
+
+    keys = paddles if is_backwards else ours
+    pairs = [(is_chosen(key), functools.partial(build, key)) for key in keys]
+    result = case(pairs, functools.partial(build, None), name) if pairs else build(None)
+    if default is None:
+        stems[highest] = stems[None]
+    if _builders(stems, [*ours, None]) != _builders(stems, [*paddles, None]):
+        branch_order.declare_order(default_main_program(), is_backwards)
+        if not is_backwards:
+            warn_once(
+                "switch_case: Paddle 1.8 numbers the parameters of these branches otherwise. To "
+                "exchange weights with it, name them with param_attr and bias_attr"
+            )
     return result
 
 
-def _warn_if_numbered_otherwise(built: dict[int | None, Numbering], has_default: bool) -> None:
-    """`built` has the branches of a `switch_case` in our order, with the default under None."""
-    keys = sorted(key for key in built if key is not None)
-    # Paddle builds from the highest key down, and then whichever branch serves as the default.
-    last = None if has_default else keys.pop()
-    if not names_depend_on_order(built, [*reversed(keys), last]):
-        return
-    message = "switch_case: Paddle 1.8 numbers the parameters of these branches otherwise, so a "
-    message += "checkpoint that crosses over would load them into the wrong branches"
-    if not has_default and built[None].parameters:
-        message += ", and the highest branch gets a second set of weights as the default"
-    warn_once(f"{message}. Name each with param_attr and bias_attr")
+def _builders(
+    stems: dict[int | None, set[str]], order: list[int | None]
+) -> dict[str, list[int | None]]:
+    """For each stem, the branches that number parameters after it, in this order."""
+    builders: dict[str, list[int | None]] = {}
+    for key in order:
+        for stem in stems[key]:
+            builders.setdefault(stem, []).append(key)
+    return builders
 
 
 class Switch:

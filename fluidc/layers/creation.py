@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fluidc.errors import UnsupportedError
+from fluidc.graph import quirks
 from fluidc.graph.defaults import default_main_program, default_startup_program
 from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
 from fluidc.graph.variable import Variable, normal_shape
@@ -42,8 +43,17 @@ _LONG_INTEGERS = (VarType.INT32, VarType.INT64)
 def write(
     layer: Layer, type: str, inputs: Inputs, attrs: Mapping[str, Any], out: Variable | None
 ) -> Variable:
-    """Append an operator that writes to `out`, if given, which keeps its `stop_gradient`."""
-    return layer.op(type, inputs, attrs, {"Out": out})
+    """Append an operator that writes to `out`, if given, which keeps its `stop_gradient`.
+
+    A constant that a loop or a branch overwrites is how they hand a value out, so gradients follow.
+    """
+    result = layer.op(type, inputs, attrs, {"Out": out})
+    is_handed_out = result.is_placeholder and result.block is not current_block()
+    if is_handed_out and result.dtype in FLOATS and not quirks.active.trains_by_fluids_rules:
+        sources = map(current_block().visible_var, current_block().ops[-1].input_arg_names)
+        if not all(source.stop_gradient for source in sources):
+            result.stop_gradient = False
+    return result
 
 
 def carry(value: Variable, target: Variable) -> None:
@@ -59,6 +69,7 @@ def constant(
     """Append an operator whose result has no gradient. As in Fluid, that goes for `out` too."""
     result = layer.op(type, inputs, attrs, {"Out": out})
     result.stop_gradient = True
+    result.is_placeholder = not result.persistable
     return result
 
 
@@ -188,8 +199,8 @@ def assign(input: Variable | np.ndarray[Any, Any], output: Variable | None = Non
     Args:
         input: A variable, or an array, which becomes a constant of its own dtype. Lists and numbers
             are refused.
-        output: The variable to overwrite. It keeps its `stop_gradient`, which constants such as
-            `fill_constant` have set.
+        output: The variable to overwrite. It keeps its `stop_gradient`, unless it has that only as
+            a constant, such as `zeros`, and is overwritten in a loop or a branch.
 
     Returns:
         `output` or the new variable, with the shape, dtype and LoD of `input`.

@@ -12,7 +12,7 @@ from fluidc.layers.integers import integer
 from fluidc.layers.random_tensors import sampling_id
 from fluidc.layers.reductions import argmax
 from fluidc.layers.shaping import pad, squeeze, transpose
-from fluidc.layers.unnamed import calling_cell
+from fluidc.layers.sharing import sharing_weights
 from fluidc.layers.utils import flatten, map_structure
 
 __all__ = ["DecodeHelper", "GreedyEmbeddingHelper", "SampleEmbeddingHelper", "TrainingHelper"]
@@ -23,10 +23,10 @@ def swap_batch_and_time(x: Variable) -> Variable:
 
 
 def apply_function(function: Callable[[Any], Any] | None, x: Any) -> Any:
-    """An `embedding_fn` or `output_fn` of `x`. Like a cell, it warns if it makes weights twice."""
+    """An `embedding_fn` or `output_fn` of `x`. Like a cell, it keeps its weights."""
     if function is None:
         return x
-    with calling_cell(function):
+    with sharing_weights(function):
         return function(x)
 
 
@@ -116,8 +116,8 @@ class GreedyEmbeddingHelper(DecodeHelper):
     """Greedy decoding: the next input is `embedding_fn(argmax(outputs))`.
 
     Args:
-        embedding_fn: Turns int64 `[batch]` ids into the cell's inputs. It is called both before and
-            in the loop, so name its parameters.
+        embedding_fn: Turns int64 `[batch]` ids into the cell's inputs. All its calls by decoders
+            share its parameters; name them if you also call it yourself.
         start_tokens: The ids for the first step, an int64 `[batch]` variable.
         end_token: The id with which a row finishes.
     """

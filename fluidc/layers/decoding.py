@@ -30,7 +30,7 @@ from fluidc.layers.integers import integer
 from fluidc.layers.recurrence import Recurrence, unroll
 from fluidc.layers.reductions import argmax, is_empty, reduce_all, reduce_max
 from fluidc.layers.shaping import concat, reshape
-from fluidc.layers.unnamed import calling_cell
+from fluidc.layers.sharing import sharing_weights
 from fluidc.layers.utils import map_structure
 
 __all__ = ["BasicDecoder", "Decoder", "dynamic_decode"]
@@ -151,7 +151,7 @@ class BasicDecoder(Decoder):
         return self.OutputWrapper(outputs, ids), next_states, next_inputs, finished
 
     def _run_cell(self, inputs: Any, states: Any, /, **kwargs: Any) -> tuple[Any, Any]:
-        with calling_cell(self.cell):
+        with sharing_weights(self.cell):
             outputs, states = self.cell(inputs, states, **kwargs)
         return apply_function(self.output_fn, outputs), states
 
@@ -245,7 +245,9 @@ def _looped(
     is_own = getattr(decoder, "tracks_own_finished", False)
     outside = current_block()
     with While(running).block():
-        outputs, new_states, new_inputs, new_finished = decoder.step(time, inputs, states, **kwargs)
+        with sharing_weights(decoder):
+            results = decoder.step(time, inputs, states, **kwargs)
+        outputs, new_states, new_inputs, new_finished = results
         _check_nested_alike(inputs, new_inputs, "inputs")
         _check_nested_alike(states, new_states, "states")
         if impute:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.layers.promotion import promoted
 from fluidc.params.param_attr import ParamAttr
 
 __all__ = ["bmm", "fc", "matmul", "mul"]
@@ -108,7 +109,7 @@ def matmul(
 
     Args:
         x: `[..., M, K]`, float32 or float64.
-        y: `[..., K, N]`, of the same dtype.
+        y: `[..., K, N]`, of the same dtype. Either factor may be integers or bools instead.
         transpose_x, transpose_y: Whether to swap the last two axes of that factor first.
         alpha: A number to multiply the product by.
 
@@ -121,7 +122,9 @@ def matmul(
         (-1, 5, 7)
     """
     attrs = {"transpose_X": bool(transpose_x), "transpose_Y": bool(transpose_y)}
-    return emit("matmul", {"X": x, "Y": y}, name, alpha=float(alpha), **attrs)
+    layer = Layer("matmul", name)
+    x, y = promoted(layer, x, y)
+    return layer.op("matmul", {"X": x, "Y": y}, {"alpha": float(alpha), **attrs})
 
 
 def bmm(x: Variable, y: Variable, name: str | None = None) -> Variable:

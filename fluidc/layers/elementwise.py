@@ -1,16 +1,20 @@
 """Arithmetic, comparisons and logic, element by element.
 
 Of two operands, the one of lower rank starts at `axis` of the other; by default they end together.
-Then sizes of 1 stretch, as in NumPy. A result has the LoD of its first operand.
+Then sizes of 1 stretch, as in NumPy. A result has the LoD of its first operand. Integers and bools
+beside floats become floats.
 """
 
 import math
 from collections.abc import Sequence
 
+from fluidc.graph import quirks
+from fluidc.graph.dtypes import FLOATS
 from fluidc.graph.variable import Variable
-from fluidc.layers.broadcasts import warn_if_rows_cross
-from fluidc.layers.builder import Layer, emit, emit_named, temporary
+from fluidc.layers.broadcasts import check_rows_pair
+from fluidc.layers.builder import Layer, check_variable, emit, emit_named, temporary
 from fluidc.layers.creation import constant, write
+from fluidc.layers.promotion import fit_for, is_fraction, promoted
 
 __all__ = [
     "addcmul",
@@ -45,41 +49,15 @@ __all__ = [
 ]
 
 
-def _is_range(x: Variable) -> bool:
-    """Whether `x` is a range of unknown size, or a few steps from one, as frequencies are."""
-    if x.shape != (-1,):
-        return False
-    for _ in range(8):
-        writer = x.last_writer()
-        if writer is None:
-            return False
-        if writer.type in ("range", "linspace"):
-            return True
-        sources = [writer.block.visible_var(name) for name in writer.input_arg_names]
-        vectors = [source for source in sources if source.shape == (-1,)]
-        if not vectors:
-            return False
-        x = vectors[0]
-    return False
-
-
-def _check_rows(type: str, x: Variable, y: Variable) -> None:
-    """Unlike Python's operators, layers cross `[-1, 1]` with `[-1]`. A range is meant to."""
-    if not isinstance(x, Variable) or not isinstance(y, Variable):
-        return
-    if len(x.shape) != len(y.shape) and not _is_range(x) and not _is_range(y):
-        warn_if_rows_cross(type, x, y, -1)
-
-
 def _arithmetic(
     type: str, x: Variable, y: Variable, axis: int, act: str | None, name: str | None
 ) -> Variable:
     layer = Layer(type, name)
-    result = layer.op(type, {"X": x, "Y": y}, {"axis": axis})
     # Whoever gives an axis has chosen how the operands line up.
     if axis == -1:
-        _check_rows(type, x, y)
-    return layer.activation(result, act)
+        check_rows_pair(type, x, y)
+    x, y = promoted(layer, x, y)
+    return layer.activation(layer.op(type, {"X": x, "Y": y}, {"axis": axis}), act)
 
 
 def elementwise_add(
@@ -88,13 +66,13 @@ def elementwise_add(
     """`act(x + y)`, with broadcasting.
 
     Args:
-        x, y: Floats or integers of one dtype. Both must be variables.
+        x, y: Variables of floats, integers or bools.
         axis: The axis of the operand of higher rank at which the other starts. With -1 they end
             together. Then sizes of 1 stretch, as in NumPy.
         act: The name of an activation to apply to the result, such as `"relu"`.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+        A tensor of the broadcast shape, in the wider dtype, with the LoD of `x`.
 
     Example:
         >>> x, y = fluid.data("x", [2, 2]), fluid.data("y", [2])
@@ -113,13 +91,13 @@ def elementwise_sub(
     """`act(x - y)`, with broadcasting.
 
     Args:
-        x, y: Floats or integers of one dtype. Both must be variables.
+        x, y: Variables of floats, integers or bools.
         axis: The axis of the operand of higher rank at which the other starts. With -1 they end
             together. Then sizes of 1 stretch, as in NumPy.
         act: The name of an activation to apply to the result, such as `"relu"`.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+        A tensor of the broadcast shape, in the wider dtype, with the LoD of `x`.
     """
     return _arithmetic("elementwise_sub", x, y, axis, act, name)
 
@@ -130,13 +108,13 @@ def elementwise_mul(
     """`act(x * y)`, element by element, with broadcasting.
 
     Args:
-        x, y: Floats or integers of one dtype. Both must be variables.
+        x, y: Variables of floats, integers or bools.
         axis: The axis of the operand of higher rank at which the other starts. With -1 they end
             together. Then sizes of 1 stretch, as in NumPy.
         act: The name of an activation to apply to the result, such as `"relu"`.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+        A tensor of the broadcast shape, in the wider dtype, with the LoD of `x`.
     """
     return _arithmetic("elementwise_mul", x, y, axis, act, name)
 
@@ -149,13 +127,13 @@ def elementwise_div(
     A quotient of integers is an integer, cut off toward zero. Dividing one by zero is an error.
 
     Args:
-        x, y: Floats or integers of one dtype. Both must be variables.
+        x, y: Variables of floats, integers or bools.
         axis: The axis of the operand of higher rank at which the other starts. With -1 they end
             together. Then sizes of 1 stretch, as in NumPy.
         act: The name of an activation to apply to the result, such as `"relu"`.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+        A tensor of the broadcast shape, in the wider dtype, with the LoD of `x`.
     """
     return _arithmetic("elementwise_div", x, y, axis, act, name)
 
@@ -166,13 +144,13 @@ def elementwise_max(
     """`act(max(x, y))`, element by element, with broadcasting.
 
     Args:
-        x, y: Floats or integers of one dtype. Both must be variables.
+        x, y: Variables of floats, integers or bools.
         axis: The axis of the operand of higher rank at which the other starts. With -1 they end
             together. Then sizes of 1 stretch, as in NumPy.
         act: The name of an activation to apply to the result, such as `"relu"`.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+        A tensor of the broadcast shape, in the wider dtype, with the LoD of `x`.
     """
     return _arithmetic("elementwise_max", x, y, axis, act, name)
 
@@ -183,13 +161,13 @@ def elementwise_min(
     """`act(min(x, y))`, element by element, with broadcasting.
 
     Args:
-        x, y: Floats or integers of one dtype. Both must be variables.
+        x, y: Variables of floats, integers or bools.
         axis: The axis of the operand of higher rank at which the other starts. With -1 they end
             together. Then sizes of 1 stretch, as in NumPy.
         act: The name of an activation to apply to the result, such as `"relu"`.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+        A tensor of the broadcast shape, in the wider dtype, with the LoD of `x`.
     """
     return _arithmetic("elementwise_min", x, y, axis, act, name)
 
@@ -200,13 +178,13 @@ def elementwise_pow(
     """`act(x ** y)`, with broadcasting.
 
     Args:
-        x, y: Floats or integers of one dtype. Both must be variables.
+        x, y: Variables of floats, integers or bools.
         axis: The axis of the operand of higher rank at which the other starts. With -1 they end
             together. Then sizes of 1 stretch, as in NumPy.
         act: The name of an activation to apply to the result, such as `"relu"`.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+        A tensor of the broadcast shape, in the wider dtype, with the LoD of `x`.
     """
     return _arithmetic("elementwise_pow", x, y, axis, act, name)
 
@@ -219,13 +197,13 @@ def elementwise_mod(
     The remainder has the sign of `y`. Dividing an integer by zero is an error.
 
     Args:
-        x, y: Floats or integers of one dtype. Both must be variables.
+        x, y: Variables of floats, integers or bools.
         axis: The axis of the operand of higher rank at which the other starts. With -1 they end
             together. Then sizes of 1 stretch, as in NumPy.
         act: The name of an activation to apply to the result, such as `"relu"`.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+        A tensor of the broadcast shape, in the wider dtype, with the LoD of `x`.
     """
     return _arithmetic("elementwise_mod", x, y, axis, act, name)
 
@@ -238,21 +216,26 @@ def elementwise_floordiv(
     The quotient is rounded down. Dividing an integer by zero is an error.
 
     Args:
-        x, y: Floats or integers of one dtype. Both must be variables.
+        x, y: Variables of floats, integers or bools.
         axis: The axis of the operand of higher rank at which the other starts. With -1 they end
             together. Then sizes of 1 stretch, as in NumPy.
         act: The name of an activation to apply to the result, such as `"relu"`.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `x`.
+        A tensor of the broadcast shape, in the wider dtype, with the LoD of `x`.
     """
     return _arithmetic("elementwise_floordiv", x, y, axis, act, name)
 
 
+def _compared(layer: Layer, x: Variable, y: Variable) -> dict[str, Variable]:
+    check_rows_pair(layer.kind, x, y)
+    x, y = promoted(layer, x, y, compares=True)
+    return {"X": x, "Y": y}
+
+
 def _compare(type: str, x: Variable, y: Variable, cond: Variable | None) -> Variable:
-    result = constant(Layer(type), type, {"X": x, "Y": y}, {}, cond)
-    _check_rows(type, x, y)
-    return result
+    layer = Layer(type)
+    return constant(layer, type, _compared(layer, x, y), {}, cond)
 
 
 def less_than(
@@ -261,7 +244,7 @@ def less_than(
     """`x < y`, element by element.
 
     Args:
-        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        x, y: Variables of floats, integers or bools. They broadcast as in NumPy.
         force_cpu: A hint, without effect.
         cond: A variable to write the result to, such as the condition of a `While`.
 
@@ -275,7 +258,7 @@ def less_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variab
     """`x <= y`, element by element.
 
     Args:
-        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        x, y: Variables of floats, integers or bools. They broadcast as in NumPy.
         cond: A variable to write the result to, such as the condition of a `While`.
 
     Returns:
@@ -288,7 +271,7 @@ def greater_than(x: Variable, y: Variable, cond: Variable | None = None) -> Vari
     """`x > y`, element by element.
 
     Args:
-        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        x, y: Variables of floats, integers or bools. They broadcast as in NumPy.
         cond: A variable to write the result to, such as the condition of a `While`.
 
     Returns:
@@ -301,7 +284,7 @@ def greater_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Var
     """`x >= y`, element by element.
 
     Args:
-        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        x, y: Variables of floats, integers or bools. They broadcast as in NumPy.
         cond: A variable to write the result to, such as the condition of a `While`.
 
     Returns:
@@ -314,7 +297,7 @@ def equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variable:
     """`x == y`, element by element; floats are compared exactly.
 
     Args:
-        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        x, y: Variables of floats, integers or bools. They broadcast as in NumPy.
         cond: A variable to write the result to, such as the condition of a `While`.
 
     Returns:
@@ -327,7 +310,7 @@ def not_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variabl
     """`x != y`, element by element; floats are compared exactly.
 
     Args:
-        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        x, y: Variables of floats, integers or bools. They broadcast as in NumPy.
         cond: A variable to write the result to, such as the condition of a `While`.
 
     Returns:
@@ -340,18 +323,20 @@ def elementwise_equal(x: Variable, y: Variable, name: str | None = None) -> Vari
     """`x == y`, element by element; floats are compared exactly.
 
     Args:
-        x, y: Variables of one dtype, or int32 and int64. They broadcast as in NumPy.
+        x, y: Variables of floats, integers or bools. They broadcast as in NumPy.
 
     Returns:
         Bools of the broadcast shape, with the LoD of `x`.
     """
-    result = constant(Layer("elementwise_equal", name), "equal", {"X": x, "Y": y}, {})
-    _check_rows("elementwise_equal", x, y)
-    return result
+    layer = Layer("elementwise_equal", name)
+    return constant(layer, "equal", _compared(layer, x, y), {})
 
 
-def _logical(type: str, out: Variable | None, name: str | None, **inputs: Variable) -> Variable:
-    return Layer(type, name).op(type, inputs, {}, {"Out": out})
+def _logical(
+    type: str, x: Variable, y: Variable, out: Variable | None, name: str | None
+) -> Variable:
+    layer = Layer(type, name)
+    return layer.op(type, _compared(layer, x, y), {}, {"Out": out})
 
 
 def logical_and(
@@ -360,13 +345,13 @@ def logical_and(
     """`x & y`: whether both are true.
 
     Args:
-        x, y: Bools, or numbers of one dtype, which are true unless 0. They broadcast as in NumPy.
+        x, y: Bools, or numbers, which are true unless 0. They broadcast as in NumPy.
         out: A variable to write the result to, instead of a new one.
 
     Returns:
         Bools of the broadcast shape, with the LoD of `x`.
     """
-    return _logical("logical_and", out, name, X=x, Y=y)
+    return _logical("logical_and", x, y, out, name)
 
 
 def logical_or(
@@ -375,13 +360,13 @@ def logical_or(
     """`x | y`: whether either is true.
 
     Args:
-        x, y: Bools, or numbers of one dtype, which are true unless 0. They broadcast as in NumPy.
+        x, y: Bools, or numbers, which are true unless 0. They broadcast as in NumPy.
         out: A variable to write the result to, instead of a new one.
 
     Returns:
         Bools of the broadcast shape, with the LoD of `x`.
     """
-    return _logical("logical_or", out, name, X=x, Y=y)
+    return _logical("logical_or", x, y, out, name)
 
 
 def logical_xor(
@@ -390,13 +375,13 @@ def logical_xor(
     """`x ^ y`: whether exactly one is true.
 
     Args:
-        x, y: Bools, or numbers of one dtype, which are true unless 0. They broadcast as in NumPy.
+        x, y: Bools, or numbers, which are true unless 0. They broadcast as in NumPy.
         out: A variable to write the result to, instead of a new one.
 
     Returns:
         Bools of the broadcast shape, with the LoD of `x`.
     """
-    return _logical("logical_xor", out, name, X=x, Y=y)
+    return _logical("logical_xor", x, y, out, name)
 
 
 def logical_not(x: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
@@ -409,7 +394,7 @@ def logical_not(x: Variable, out: Variable | None = None, name: str | None = Non
     Returns:
         Bools with the shape and LoD of `x`.
     """
-    return _logical("logical_not", out, name, X=x)
+    return Layer("logical_not", name).op("logical_not", {"X": x}, {}, {"Out": out})
 
 
 def scale(
@@ -422,8 +407,7 @@ def scale(
 ) -> Variable:
     """`act(scale * x + bias)`, or else `act(scale * (x + bias))`.
 
-    As in Fluid, for an integer `x` both `scale` and `bias` are first cut off to integers, so a
-    `scale` of 0.5 multiplies by 0.
+    Integers become float32 if `scale` or `bias` has a fraction.
 
     Args:
         x: Floats or integers of any shape.
@@ -436,6 +420,7 @@ def scale(
         A tensor with the shape, dtype and LoD of `x`.
     """
     layer = Layer("scale", name)
+    x = fit_for(layer, x, scale, bias)
     tensor, factor = (scale, 1.0) if isinstance(scale, Variable) else (None, float(scale))
     attrs = {"scale": factor, "bias": float(bias), "bias_after_scale": bool(bias_after_scale)}
     return layer.activation(layer.op("scale", {"X": x, "ScaleTensor": tensor}, attrs), act)
@@ -446,12 +431,15 @@ def increment(x: Variable, value: float = 1.0, in_place: bool = True) -> Variabl
 
     Args:
         x: One float or integer, such as `[1]`. A larger tensor is refused.
-        value: The step. For an integer `x` it is cut off to an integer.
+        value: The step. For an integer `x` it must be whole.
         in_place: Whether to write the sum to `x`.
 
     Returns:
         `x` itself, or without `in_place` a new variable like it.
     """
+    is_cut_off = check_variable(x, "x", "increment").dtype not in FLOATS and is_fraction(value)
+    if is_cut_off and not quirks.active.combines_by_fluids_rules:
+        raise TypeError(f"increment: {x} cannot take a step of {value}; make it a float")
     outputs = {"Out": x if in_place else None}
     return Layer("increment").op("increment", {"X": x}, {"step": float(value)}, outputs)
 
@@ -466,7 +454,9 @@ def sums(input: Variable | Sequence[Variable], out: Variable | None = None) -> V
     Returns:
         A tensor with the shape, dtype and LoD of the first.
     """
-    return write(Layer("sum"), "sum", {"X": input}, {}, out)
+    layer = Layer("sum")
+    terms = promoted(layer, *input) if isinstance(input, list | tuple) else input
+    return write(layer, "sum", {"X": terms}, {}, out)
 
 
 def sum(x: Variable | Sequence[Variable]) -> Variable:
@@ -485,13 +475,15 @@ def clip(x: Variable, min: float, max: float, name: str | None = None) -> Variab
     """`minimum(maximum(x, min), max)`: `x`, limited to `[min, max]`.
 
     Args:
-        x: Floats or integers of any shape.
+        x: Floats or integers of any shape. Integers become float32 if a bound has a fraction.
         min, max: Numbers, with `min <= max`. For variables, or only one bound, see `clamp`.
 
     Returns:
         A tensor with the shape, dtype and LoD of `x`.
     """
-    return emit_named("clip", {"X": x}, name, min=float(min), max=float(max))
+    layer, bounds = Layer("clip", name), {"min": float(min), "max": float(max)}
+    x = fit_for(layer, x, *bounds.values())
+    return layer.op("clip", {"X": x}, bounds, {"Out": layer.variable_named(name)})
 
 
 def clamp(
@@ -515,6 +507,7 @@ def clamp(
     if min is None and max is None:
         raise ValueError("clamp: at least one of min and max must be given")
     layer, attrs = Layer("clamp", name), {"min": -math.inf, "max": math.inf}
+    input = fit_for(layer, input, *(bound for bound in (min, max) if bound is not None))
     for side, bound, type in (("min", min, "elementwise_max"), ("max", max, "elementwise_min")):
         if isinstance(bound, Variable):
             bound.stop_gradient = True
@@ -550,15 +543,18 @@ def addcmul(
     """`input + value * tensor1 * tensor2`, element by element.
 
     Args:
-        input, tensor1, tensor2: Floats or integers of one dtype, which broadcast as in NumPy.
-        value: A number; a whole one for integers.
+        input, tensor1, tensor2: Floats or integers, which broadcast as in NumPy.
+        value: A number.
         out: A variable to write the result to, instead of a new one.
 
     Returns:
-        A tensor of the broadcast shape, with the dtype and LoD of `input`.
+        A tensor of the broadcast shape, in the widest dtype, with the LoD of `input`.
     """
-    inputs = {"X": input, "Y": elementwise_mul(tensor1, tensor2) * value}
-    return write(Layer("elementwise_add", name), "elementwise_add", inputs, {}, out)
+    product = elementwise_mul(tensor1, tensor2) * (value if is_fraction(value) else int(value))
+    check_rows_pair("addcmul", input, product)
+    layer = Layer("elementwise_add", name)
+    input, product = promoted(layer, input, product)
+    return write(layer, "elementwise_add", {"X": input, "Y": product}, {}, out)
 
 
 def addmm(

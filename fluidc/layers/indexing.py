@@ -309,13 +309,13 @@ def where(
 
     Args:
         condition: A bool tensor. On its own it may also hold numbers, which are true unless 0.
-        x, y: Both or neither. Each is a number or a variable of numbers, and two variables must
-            have one dtype. They and `condition` broadcast as in `+`.
+        x, y: Both or neither. Each is a number or a variable of numbers. They and `condition`
+            broadcast as in `+`.
 
     Returns:
-        With `x` and `y`, a tensor of the broadcast shape in their dtype; two Python integers give
-        int64, and two other numbers float32. With `condition` alone, the coordinates of its true
-        elements, as int64 `[count, rank]`.
+        With `x` and `y`, a tensor of the broadcast shape in the dtype of `x + y`; two Python
+        integers give int64, and two other numbers float32. With `condition` alone, the
+        coordinates of its true elements, as int64 `[count, rank]`.
 
     Example:
         >>> x = layers.assign(np.array([3, -1, 2]))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fluidc.errors import UnsupportedError, warn_once
+from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, check_variable, emit
@@ -30,8 +30,6 @@ def table_and_attributes(
         padding = integer(padding_idx, "padding_idx", layer.kind)
         if padding < -size[0]:
             raise ValueError(f"{layer.kind}: padding_idx {padding} is outside {size[0]} rows")
-        if padding >= size[0]:
-            warn_once(f"{layer.kind}: padding_idx {padding} is none of the {size[0]} rows")
         padding += size[0] if padding < 0 else 0
     table = layer.parameter(param_attr, size, dtype)
     return table, {"is_sparse": bool(is_sparse), "padding_idx": padding}
@@ -74,7 +72,7 @@ def embedding(
         is_sparse: Whether the table's gradient holds only the rows that were read.
         is_distributed: True is refused, since it needs a parameter server.
         padding_idx: An id that reads zeros and gets no gradient. A negative one counts from the end
-            of the table.
+            of the table, and one past the end needs no row.
         param_attr: A `ParamAttr`, a name or an initializer for `W`, which starts by `Xavier` by
             default. Layers that give one name share the table.
         dtype: The dtype of the table.
@@ -112,7 +110,7 @@ def embedding_v2(
         is_sparse: Whether the table's gradient holds only the rows that were read.
         is_distributed: True is refused, since it needs a parameter server.
         padding_idx: An id that reads zeros and gets no gradient. A negative one counts from the end
-            of the table.
+            of the table, and one past the end needs no row.
         param_attr: A `ParamAttr`, a name or an initializer for `W`, which starts by `Xavier` by
             default. Layers that give one name share the table.
         dtype: The dtype of the table.

@@ -4,9 +4,10 @@ from typing import Any
 
 from fluidc.graph.dtypes import VarType, as_var_type
 from fluidc.graph.variable import Variable
-from fluidc.layers.broadcasts import warn_if_label_crosses
+from fluidc.layers.broadcasts import pairing_axis
 from fluidc.layers.builder import Layer, check_variable, emit
 from fluidc.layers.integers import integer
+from fluidc.layers.promotion import promoted
 from fluidc.layers.reductions import reduce_mean
 
 __all__ = [
@@ -105,15 +106,17 @@ def square_error_cost(input: Variable, label: Variable) -> Variable:
     """`(input - label) ** 2`, element by element.
 
     Args:
-        input, label: Floats of one shape. They broadcast, with a warning if that pairs each row
-            with the labels of others, as `[N, 1]` and `[N]` do.
+        input, label: Floats of one shape, or one of them integers. They broadcast, but each row is
+            compared with its own label, also between `[N, 1]` and `[N]`.
 
     Returns:
         Their shape, with the input's LoD.
     """
     layer = Layer("square_error_cost")
-    difference = layer.op("elementwise_sub", {"X": input, "Y": label}, {"axis": -1})
-    warn_if_label_crosses("squared error", input, label)
+    check_variable(input, "input", layer.kind)
+    axis = pairing_axis(layer.kind, input, check_variable(label, "label", layer.kind))
+    input, label = promoted(layer, input, label)
+    difference = layer.op("elementwise_sub", {"X": input, "Y": label}, {"axis": axis})
     return layer.op("square", {"X": difference})
 
 
@@ -121,8 +124,8 @@ def mse_loss(input: Variable, label: Variable) -> Variable:
     """`mean((input - label) ** 2)` over all elements.
 
     Args:
-        input, label: Floats of one shape. They broadcast, with a warning if that pairs each row
-            with the labels of others, as `[N, 1]` and `[N]` do.
+        input, label: Floats of one shape, or one of them integers. They broadcast, but each row is
+            compared with its own label, also between `[N, 1]` and `[N]`.
 
     Returns:
         `[1]`.

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from fluidc.graph import quirks
 from fluidc.graph.variable import Variable
+from fluidc.layers.broadcasts import check_rows_pair
 from fluidc.layers.builder import Layer, check_variable, emit
-from fluidc.layers.creation import assign, constant, write
+from fluidc.layers.creation import assign, write
 from fluidc.layers.integers import integer
 
 __all__ = ["cross", "diag_embed", "dist", "kron", "meshgrid", "t", "trace"]
@@ -60,8 +62,6 @@ def trace(
 def diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Variable:
     """Square matrices with `out[..., i, i + offset] = input[..., i]`, and zeros elsewhere.
 
-    As in Fluid, the result has `stop_gradient` set; clear it to train through it.
-
     Args:
         input: A `[..., N]` variable or NumPy array.
         offset: Which diagonal; a positive one lies above the main diagonal.
@@ -73,7 +73,9 @@ def diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> V
     layer = Layer("diag_embed")
     values = assign(input) if isinstance(input, np.ndarray) else input
     attrs = _diagonal(layer, offset=offset, dim1=dim1, dim2=dim2)
-    return constant(layer, "diag_embed", {"Input": values}, attrs)
+    result = layer.op("diag_embed", {"Input": values}, attrs)
+    result.stop_gradient = quirks.active.trains_by_fluids_rules
+    return result
 
 
 def kron(
@@ -118,6 +120,7 @@ def dist(x: Variable, y: Variable, p: float = 2) -> Variable:
     Returns:
         `[1]`.
     """
+    check_rows_pair("dist", x, y)
     return emit("dist", {"X": x, "Y": y}, p=float(p))
 
 

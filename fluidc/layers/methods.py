@@ -39,9 +39,12 @@ def sum(x: Variable, axis: Dims = None, keepdims: bool = False) -> Variable:
         keepdims: Whether those axes stay, with size 1.
 
     Returns:
-        A tensor without those axes; `[1]` if none is left. Bools are counted, in int64.
+        A tensor without those axes; `[1]` if none is left. Bools are counted, in int64. A `/`
+        of or by a sum of integers or bools gives float32.
     """
-    return reduce_sum(x.astype("int64") if x.dtype == VarType.BOOL else x, _axes(axis), keepdims)
+    total = reduce_sum(x.astype("int64") if x.dtype == VarType.BOOL else x, _axes(axis), keepdims)
+    total.is_count = total.dtype not in FLOATS
+    return total
 
 
 def mean(x: Variable, axis: Dims = None, keepdims: bool = False) -> Variable:
@@ -53,7 +56,7 @@ def mean(x: Variable, axis: Dims = None, keepdims: bool = False) -> Variable:
 
     Returns:
         A tensor without those axes; `[1]` if none is left. The mean of integers or bools is
-        float32, where `layers.reduce_mean` would cut off the fraction.
+        float32.
     """
     if x.dtype in FLOATS:
         return reduce_mean(x, _axes(axis), keepdims)

@@ -1,19 +1,20 @@
 """What Python's operators on variables build."""
 
 from collections.abc import Callable
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from fluidc.graph import unique_name
+from fluidc.graph import quirks, truth, unique_name
 from fluidc.graph.dtypes import FLOATS, NUMPY_DTYPES, VarType, as_var_type
 from fluidc.graph.variable import Variable
 from fluidc.layers import indexing
-from fluidc.layers.broadcasts import warn_if_rows_cross
+from fluidc.layers.broadcasts import check_rows_pair
 from fluidc.layers.builder import Layer, current_block
 from fluidc.layers.creation import constant, value_attributes
 from fluidc.layers.methods import mean, product, sum
+from fluidc.layers.promotion import arithmetic_dtype, is_fraction, wider_dtype
 
 _NUMBERS = (Real, np.bool_)
 # A model file holds the numbers of `scale` as float32, which has every integer up to this one.
@@ -46,36 +47,60 @@ def _constant(number: Any, dtype: VarType) -> Variable:
     return constant(_Expression("fill_constant"), "fill_constant", {}, attrs)
 
 
-def _paired(type: str, x: Variable, y: Variable) -> Variable:
-    """The right operand takes the left one's dtype. Batch axes line up with each other."""
-    right = y if y.dtype == x.dtype else astype(y, x.dtype)
+def _converted(x: Variable, dtype: VarType) -> Variable:
+    return x if x.dtype == dtype else astype(x, dtype)
+
+
+def _keeps_its_dtype(left: Variable) -> bool:
+    """Paddle casts the right operand to the left one's dtype, and cannot compute with bools."""
+    return quirks.active.combines_by_fluids_rules and left.dtype != VarType.BOOL
+
+
+def _paired(type: str, x: Variable, y: Variable, dtype: VarType) -> Variable:
+    """The operator on both as `dtype`. Batch axes line up with each other."""
+    dtype = x.dtype if _keeps_its_dtype(x) else dtype
     is_batched = y.shape[:1] == (-1,) and (len(x.shape) >= len(y.shape) or x.shape[:1] == (-1,))
     axis = 0 if is_batched else -1
-    result = _apply(type, {"X": x, "Y": right}, axis=axis)
-    warn_if_rows_cross(type, x, y, axis)
-    return result
+    check_rows_pair(type, x, y, axis)
+    return _apply(type, {"X": _converted(x, dtype), "Y": _converted(y, dtype)}, axis=axis)
 
 
-def _is_fraction_for_integers(x: Variable, number: Any) -> bool:
-    return x.dtype not in FLOATS and not float(number).is_integer()
+def _for_number(op: str, x: Variable, number: Any) -> Variable:
+    """`x` in the dtype in which it is combined with `number`."""
+    if x.dtype in FLOATS:
+        return x
+    is_float = not isinstance(number, Integral | np.bool_)
+    if _keeps_its_dtype(x):
+        is_float = is_float and is_fraction(number)
+    if is_float or (op == "div" and x.is_count):
+        return astype(x, VarType.FP32)
+    if x.dtype == VarType.BOOL:
+        return astype(x, VarType.FP32 if op == "div" else VarType.INT64)
+    return x if _holds(x.dtype, number) else astype(x, VarType.INT64)
+
+
+def _holds(dtype: VarType, number: Any) -> bool:
+    if dtype == VarType.BOOL:
+        return number in (0, 1)
+    limits = np.iinfo(NUMPY_DTYPES[dtype])
+    return limits.min <= number <= limits.max
 
 
 def _fits_scale(x: Variable, number: Any) -> bool:
-    """Whether `scale` can apply `number`. An integer tensor takes whole numbers only."""
-    if _is_fraction_for_integers(x, number):
-        raise TypeError(
-            f"'{x.name}' is {NUMPY_DTYPES[x.dtype]}, so it cannot be combined with {number}: "
-            "cast it first"
-        )
     return x.dtype in FLOATS or abs(number) <= _LARGEST_EXACT
 
 
 def binary(op: str, x: Variable, other: Any) -> Any:
     """`x <op> other`, for a variable or a number."""
     if isinstance(other, Variable):
-        return _paired("elementwise_" + op, x, other)
+        dtype = arithmetic_dtype(x.dtype, other.dtype)
+        is_share = x.is_count or other.is_count or x.dtype == VarType.BOOL
+        if op == "div" and is_share and dtype not in FLOATS:
+            x, dtype = astype(x, VarType.FP32), VarType.FP32
+        return _paired("elementwise_" + op, x, other, dtype)
     if not isinstance(other, _NUMBERS):
         return NotImplemented
+    x = _for_number(op, x, other)
     if _fits_scale(x, other):
         number = float(other)
         if op in ("add", "sub"):
@@ -84,7 +109,7 @@ def binary(op: str, x: Variable, other: Any) -> Any:
             return _scaled(x, number)
         if op == "div" and x.dtype in FLOATS and number:
             return _scaled(x, 1 / number)
-    return _paired("elementwise_" + op, x, _constant(other, x.dtype))
+    return _paired("elementwise_" + op, x, _constant(other, x.dtype), x.dtype)
 
 
 def reflected(op: str, x: Variable, other: Any) -> Any:
@@ -93,23 +118,43 @@ def reflected(op: str, x: Variable, other: Any) -> Any:
         return NotImplemented
     if op in ("add", "mul"):
         return binary(op, x, other)
+    x = _for_number(op, x, other)
     if _fits_scale(x, other) and op == "sub":
         return _scaled(x, -1, float(other))
     left = _constant(other, x.dtype)
     if x.lod_level or op in ("pow", "mod", "floordiv"):
         # The result takes its LoD from the left operand. And Paddle, running a saved model, would
         # swap the operands of these three if the left one were the smaller.
-        left = _paired("elementwise_add", _apply("fill_zeros_like", {"X": x}), left)
-    return _paired("elementwise_" + op, left, x)
+        left = _paired("elementwise_add", _apply("fill_zeros_like", {"X": x}), left, x.dtype)
+    return _paired("elementwise_" + op, left, x, x.dtype)
 
 
 def compare(op: str, x: Variable, other: Any) -> Any:
     """The comparison that the operator type `op` names."""
     if isinstance(other, _NUMBERS):
-        if _is_fraction_for_integers(x, other):
+        if x.dtype not in FLOATS and (is_fraction(other) or not _holds(x.dtype, other)):
             x = astype(x, VarType.FP64)
         other = _constant(other, x.dtype)
-    return _paired(op, x, other) if isinstance(other, Variable) else NotImplemented
+    if not isinstance(other, Variable):
+        return NotImplemented
+    return _paired(op, x, other, wider_dtype(x.dtype, other.dtype))
+
+
+def equality(op: str, x: Variable, other: Any) -> Any:
+    """`==` or `!=`, with which Python also searches a list of variables: see `graph/truth.py`."""
+    if not isinstance(other, Variable):
+        return compare(op, x, other)
+    block, answer = current_block(), (x.name == other.name) == (op == "equal")
+    start = len(block.ops)
+    try:
+        result = compare(op, x, other)
+        result.sameness = truth.Sameness(answer, block.ops[start:])
+    except (ValueError, TypeError) as error:
+        # A search meets variables of any shape and program, so only a use of the result may fail.
+        truth.take_back(block, len(block.ops) - start)
+        result = Variable(block, f"{op}({x.name}, {other.name})", dtype=VarType.BOOL)
+        result.sameness = truth.Sameness(answer, [], str(error))
+    return result
 
 
 def negate(x: Variable) -> Variable:
@@ -135,8 +180,8 @@ def attach_to_variable() -> None:
         "__matmul__": product,
         "__getitem__": indexing.subscript,
         "__neg__": negate,
-        "build_equal": _method(compare, "equal"),
-        "__ne__": _method(compare, "not_equal"),
+        "__eq__": _method(equality, "equal"),
+        "__ne__": _method(equality, "not_equal"),
         "__lt__": _method(compare, "less_than"),
         "__le__": _method(compare, "less_equal"),
         "__gt__": _method(compare, "greater_than"),

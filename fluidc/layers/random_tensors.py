@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fluidc.errors import warn_once
+from fluidc.graph import quirks
 from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
 from fluidc.graph.variable import Variable, normal_shape
 from fluidc.layers.builder import Layer, emit
 from fluidc.layers.creation import check_device, shape_arguments
 from fluidc.layers.integers import Integers
+from fluidc.layers.promotion import as_dtype
 
 __all__ = [
     "gaussian_random",
@@ -262,11 +263,14 @@ def sampling_id(
         x: `[N, C]` probabilities.
         min, max: The bounds of that number.
         seed: With 0, each run draws new numbers; with any other, the same ones.
-        dtype: Without effect. As in Fluid, the classes are int64 whatever it is.
+        dtype: The classes' integer type. As in Fluid, the default and other floats give int64.
 
     Returns:
-        int64 `[N]`, with the LoD of `x`.
+        `[N]`, with the LoD of `x`.
     """
-    if as_var_type(dtype) not in (*FLOATS, VarType.INT64):
-        warn_once(f"sampling_id: the classes are int64, though dtype is {dtype!r}")
-    return emit("sampling_id", {"X": x}, min=float(min), max=float(max), seed=seed)
+    layer = Layer("sampling_id")
+    attrs = {"min": float(min), "max": float(max), "seed": seed}
+    classes = layer.op("sampling_id", {"X": x}, attrs)
+    if as_var_type(dtype) in (*FLOATS, VarType.INT64) or quirks.active.ignores_arguments:
+        return classes
+    return as_dtype(layer, classes, as_var_type(dtype))

@@ -4,14 +4,16 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fluidc.graph import quirks
 from fluidc.graph.defaults import default_main_program
+from fluidc.graph.dependencies import needed_operators
 from fluidc.graph.dtypes import as_var_type
 from fluidc.graph.program import Block
 from fluidc.graph.variable import Variable
 from fluidc.layers import utils
 from fluidc.layers.builder import Layer, check_variable, current_block
 from fluidc.layers.creation import fill_constant_batch_size_like
-from fluidc.layers.unnamed import calling_cell
+from fluidc.layers.sharing import sharing_weights
 
 __all__ = ["DynamicRNN", "StaticRNN", "rnn"]
 
@@ -212,7 +214,7 @@ def rnn(
         initial_states = cell.get_initial_states(
             batch_ref=inputs, batch_dim_idx=int(bool(time_major))
         )
-    with calling_cell(cell):
+    with sharing_weights(cell):
         return unroll(loop, cell.call, inputs, initial_states, kwargs)
 
 
@@ -333,6 +335,14 @@ class StaticRNN:
         return self._loop.outputs()
 
 
+def _is_presorted(init: Variable) -> bool:
+    """Whether the rows of a first state are taken to be in the order of the sequences' lengths."""
+    if quirks.active.memory_is_not_reordered:
+        return True
+    sources = needed_operators(check_variable(init, "init", "DynamicRNN.memory").block, [init.name])
+    return any(op.type == "reorder_lod_tensor_by_rank" for op in sources)
+
+
 class DynamicRNN:
     """A loop along sequences (LoD), whose step is written inside `with rnn.block():`.
 
@@ -397,7 +407,7 @@ class DynamicRNN:
         init: Variable | None = None,
         shape: Sequence[int] | None = None,
         value: float = 0.0,
-        need_reorder: bool = False,
+        need_reorder: bool | None = None,
         dtype: Any = "float32",
     ) -> Variable:
         """A state, with a row for each running sequence. Each needs an `update_memory`.
@@ -406,8 +416,9 @@ class DynamicRNN:
             init: Its first value, `[sequences, ...]`, made before the step.
             shape: Without `init`, the shape of one row. Call `step_input` first.
             value: Without `init`, the first value of every element.
-            need_reorder: True if row i of `init` belongs to sequence i, as it usually does.
-                Otherwise it goes to the i-th longest.
+            need_reorder: True if row i of `init` belongs to sequence i, and False if it belongs to
+                the i-th longest. By default True, unless `init` comes from
+                `reorder_lod_tensor_by_rank` or the `paddle` alias is on.
             dtype: Without `init`, the state's dtype.
         """
         if init is None:
@@ -418,7 +429,7 @@ class DynamicRNN:
             with self._loop.outside("memory"):
                 attrs["level"] = self._loop.attrs["level"]
                 init = self._loop.layer.op("sequence_state", {"X": first}, attrs)
-        elif not need_reorder:
+        elif _is_presorted(init) if need_reorder is None else not need_reorder:
             self._loop.attrs["presorted"].append(len(self._loop.states))
         return self._loop.add_state(init)
 

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fluidc.graph import quirks
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, emit, emit_named
 from fluidc.layers.creation import constant, write
+from fluidc.layers.promotion import as_floats
 
 __all__ = [
     "allclose",
@@ -37,7 +39,9 @@ Dims = int | Sequence[int] | None
 def _reduce(type: str, input: Variable, dim: Dims, keep_dim: bool, name: str | None) -> Variable:
     axes = [] if dim is None else list(dim) if isinstance(dim, Sequence) else [dim]
     attrs = {"dim": [axis.__index__() for axis in axes] or [0], "reduce_all": not axes}
-    return Layer(type, name).op(type, {"X": input}, {**attrs, "keep_dim": bool(keep_dim)})
+    layer = Layer(type, name)
+    input = as_floats(layer, input) if type == "reduce_mean" else input
+    return layer.op(type, {"X": input}, {**attrs, "keep_dim": bool(keep_dim)})
 
 
 def reduce_sum(
@@ -69,10 +73,8 @@ def reduce_mean(
 ) -> Variable:
     """The mean along the axes `dim`.
 
-    A mean of integers is an integer, cut off toward zero.
-
     Args:
-        input: Floats or integers of any shape; bools are refused.
+        input: A tensor of any shape. Integers and bools become float32.
         dim: An axis or a list of axes, which may be negative. None or `[]` means all.
         keep_dim: Whether those axes stay, with size 1.
 
@@ -177,12 +179,13 @@ def mean(x: Variable, name: str | None = None) -> Variable:
     """`sum(x) / size(x)`: the mean of all elements.
 
     Args:
-        x: Floats or integers of any shape. A mean of integers is cut off toward zero.
+        x: A tensor of any shape. Integers and bools become float32.
 
     Returns:
-        `[1]`, in the dtype of `x`.
+        `[1]`.
     """
-    return emit("mean", {"X": x}, name)
+    layer = Layer("mean", name)
+    return layer.op("mean", {"X": as_floats(layer, x)})
 
 
 def logsumexp(
@@ -355,7 +358,7 @@ def argmin(x: Variable, axis: int = 0) -> Variable:
 
 
 def _stopped(values: Variable, indices: Variable) -> tuple[Variable, Variable]:
-    values.stop_gradient = indices.stop_gradient = True
+    values.stop_gradient, indices.stop_gradient = quirks.active.trains_by_fluids_rules, True
     return values, indices
 
 
@@ -364,8 +367,7 @@ def argsort(
 ) -> tuple[Variable, Variable]:
     """The values sorted along `axis`, and their positions, as from `torch.sort`.
 
-    Ties keep their order. As in Fluid, the values have `stop_gradient` set; clear it to train
-    through them.
+    Ties keep their order.
 
     Args:
         input: Floats or integers of any shape.
@@ -381,8 +383,7 @@ def argsort(
 def topk(input: Variable, k: int | Variable, name: str | None = None) -> tuple[Variable, Variable]:
     """The `k` largest along the last axis, in falling order, and their positions.
 
-    A tie goes to the lower position, and NaN counts as the largest. As in Fluid, the values have
-    `stop_gradient` set; clear it to train through them.
+    A tie goes to the lower position, and NaN counts as the largest.
 
     Args:
         input: `[..., D]` floats or integers.

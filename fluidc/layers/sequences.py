@@ -4,13 +4,12 @@
 """
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fluidc.graph.dtypes import as_var_type
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.layers.builder import Layer, check_variable, emit, refuse_ignored
 from fluidc.layers.integers import integer
 
 __all__ = [
@@ -134,7 +133,7 @@ def sequence_conv(
         num_filters: The width of the result.
         filter_size: The number of rows in a window.
         filter_stride: Any but 1 is refused.
-        padding: As in Fluid, it cannot switch the zeros off. False only warns.
+        padding: False is refused, since the zeros cannot be switched off.
         padding_start: `start`. By default `-(filter_size // 2)`; `1 - filter_size` is causal.
         bias_attr: For `b`, `[num_filters]`. False leaves it out.
         param_attr: For `W`, `[filter_size * D, num_filters]`.
@@ -148,7 +147,7 @@ def sequence_conv(
     if not row or -1 in row:
         raise ValueError(f"sequence_conv: the width of the rows must be known, but got {input}")
     if padding is False:
-        warnings.warn("sequence_conv always pads; padding=False has no effect", stacklevel=2)
+        refuse_ignored("sequence_conv always pads; leave padding=False out, and slice the result")
     size = at_least(1, filter_size, "filter_size", layer.kind)
     filters = at_least(1, num_filters, "num_filters", layer.kind)
     start = -(size // 2) if padding_start is None else padding_start

@@ -7,7 +7,14 @@ from fluidc.errors import warn_once
 from fluidc.graph import unique_name
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.variable import Variable
-from fluidc.layers.builder import Layer, check_variable, current_block, emit, emit_named
+from fluidc.layers.builder import (
+    Layer,
+    check_variable,
+    current_block,
+    emit,
+    emit_named,
+    refuse_ignored,
+)
 from fluidc.layers.integers import Integers, attribute_and_inputs, integer, integer_list
 
 __all__ = [
@@ -50,7 +57,7 @@ def reshape(
         x: A tensor of any shape and dtype.
         shape: A list of sizes, each an integer or an integer `[1]` variable; or one integer vector.
             A 0 copies the size of `x` at that position, and one -1 takes the rest.
-        actual_shape: An integer vector that overrides `shape` in a run. It has no effect if `shape`
+        actual_shape: An integer vector that overrides `shape` in a run. It is refused if `shape`
             is or holds a variable.
         act: The name of an activation to apply to the result, such as `"relu"`.
         inplace: Whether `x` itself has the new shape from here on. It warns and leaves `x` alone if
@@ -71,7 +78,7 @@ def reshape(
     layer = Layer("reshape2", name)
     sizes, inputs = attribute_and_inputs(layer, "shape", shape, "Shape", "ShapeTensor")
     if inputs and actual_shape is not None:
-        warn_once("reshape: actual_shape has no effect, since shape is or holds a variable")
+        refuse_ignored("reshape: shape is or holds a variable, so leave actual_shape out")
     inputs = {"X": check_variable(x, "x", "reshape"), **(inputs or {"Shape": actual_shape})}
     out = layer.op("reshape2", inputs, {"shape": sizes})
     if inplace and _can_change_shape(x):

@@ -121,6 +121,10 @@ def lookup(g: Graph, call: Call) -> str:
     table, ids = call("W").name, g.filled(call("Ids"), 0)
     if (padding := call.attrs["padding_idx"]) >= 0:
         rows = call("W").known.copy()
+        if padding >= len(rows):
+            ids = g.cast(ids, VarType.INT64)
+            ids = g("Where", g("Equal", ids, g.constant(padding)), g.constant(len(rows)), ids)
+            rows, padding = np.pad(rows, [(0, 1), (0, 0)]), len(rows)
         rows[padding] = 0
         table = g.constant(rows, call("W").dtype)
     return g("Gather", table, g.squeeze(ids, [-1] if call.type == "lookup_table" else []))

@@ -15,8 +15,8 @@ class ParamAttr:
     """How a layer makes a parameter, given as its `param_attr` or `bias_attr`.
 
     Layers that give the same name share the parameter: the first initializer counts, and the last
-    of the other fields. Wherever a ParamAttr is expected, a name, an initializer or a regularizer
-    will do, and `bias_attr=False` leaves the bias out.
+    of the other fields, though a name alone changes nothing. Wherever a ParamAttr is expected, a
+    name, an initializer or a regularizer will do, and `bias_attr=False` leaves the bias out.
 
     Args:
         name: Its name in the program, the scope and checkpoints. By default a new one, such as
@@ -55,6 +55,12 @@ class ParamAttr:
         self.regularizer = regularizer
         self.trainable = trainable
         self.do_model_average = do_model_average
+
+    @property
+    def is_only_a_name(self) -> bool:
+        """Whether it refers to a parameter, and says nothing about it."""
+        is_a_number = isinstance(self.learning_rate, int | float)
+        return is_a_number and vars(self) == vars(ParamAttr(self.name))
 
     @staticmethod
     def to_attr(value: Any) -> Any:

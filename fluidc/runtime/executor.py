@@ -13,6 +13,7 @@ from fluidc.ops.values import Lod, TensorArray
 from fluidc.runtime import explain, flags
 from fluidc.runtime.attached import LOADERS
 from fluidc.runtime.dataset_runs import FeedSource, FetchHandler, Reports, for_inference, run_pass
+from fluidc.runtime.freezing import as_frozen_now
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.plan import Plan
 from fluidc.runtime.pruning import pruned
@@ -243,6 +244,7 @@ def plan_for(program: Program, feeds: Sequence[str], fetch_list: Any, prune: boo
 def part_to_run(program: Program, feeds: Sequence[str], fetch_list: Any, prune: bool) -> Program:
     """As in Fluid, fetching an optimizer prunes the program even without `use_prune`."""
     fetches, updates = split_fetches(fetch_list)
+    program = as_frozen_now(program)
     return pruned(program, feeds, fetches, updates) if prune or updates else program
 
 

@@ -21,6 +21,7 @@ from fluidc.runtime.attached import RANK
 from fluidc.runtime.codegen import compile_graph, failures
 from fluidc.runtime.feeds import Feed
 from fluidc.runtime.flags import Options
+from fluidc.runtime.misfits import Misfits
 from fluidc.runtime.scope import Scope
 
 
@@ -45,7 +46,8 @@ class Plan:
         stored = [v for v in self.graph.params if v.name not in given and v in used]
         self.graph.params = fed + stored
         self.feeds = [Feed(block.var(value.name)) for value in fed]
-        self._entries = [(feed.name, feed.pattern, feed.convert) for feed in self.feeds]
+        self._misfits = Misfits(block, [value.name for value in fed], [*fetches, *self.stores])
+        self._entries = [(f.name, f.pattern, self._misfits.converter(f)) for f in self.feeds]
         self.scope_names = [value.name for value in stored]
         self.persistable = {name for name in self.scope_names if block.var(name).persistable}
         nodes = [node for graph in self.graph.walk() for node in graph.nodes]
@@ -80,6 +82,8 @@ class Plan:
         if given is None:
             given = collect(self._entries, feed, self.scope_names, self._stored(scope, feed))
         assert given is not None
+        if self._misfits.has_seen_one:
+            self._misfits.check(given[0])
         if self.is_startup:
             scope.random_step = 0
         entropy = self._entropy(scope, seed) if self.is_random else 0

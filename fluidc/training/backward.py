@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fluidc.errors import UnsupportedError
-from fluidc.graph import unique_name
-from fluidc.graph.dtypes import FLOATS, VarType
-from fluidc.graph.program import Block, Operator, Program, Role, name_of
+from fluidc.graph import late_settings, unique_name
+from fluidc.graph.dtypes import VarType
+from fluidc.graph.program import Operator, Program, Role, name_of
 from fluidc.graph.variable import Parameter, Variable
-from fluidc.ops import OPERATORS
+from fluidc.ops.reach import operators_before, reached_by_gradient
 from fluidc.training.clip import ErrorClipByValue, error_clip_callback
 
 __all__ = ["append_backward", "gradients"]
@@ -78,7 +78,8 @@ def _request(
     block = program.current_block()
     stopped = {v.name for v in program.list_vars() if v.stop_gradient}
     stopped.update(map(name_of, no_grad_set or ()))
-    reached = _reached(block, targets, stopped)
+    reached = reached_by_gradient(block, operators_before(block), targets, stopped)
+    late_settings.settle_results(program)
     sparse, found = _read_sparsely(program), {}
     for source in reached:
         name = source.grad_name
@@ -123,29 +124,6 @@ def _clip_errors(request: Operator, gradients: dict[str, Variable]) -> None:
         request.attrs["clipped"] = list(on_the_way)
         request.attrs["lows"] = [clip.min for clip in on_the_way.values()]
         request.attrs["highs"] = [clip.max for clip in on_the_way.values()]
-
-
-def _reached(block: Block, targets: list[Variable], stopped: set[str]) -> list[Variable]:
-    """The tensors that a gradient reaches from `targets`, in the order of their names."""
-
-    def admits(name: str) -> bool:
-        variable = block.find_visible(name)
-        if variable is None or name in stopped:
-            return False
-        return variable.dtype in FLOATS or variable.type == VarType.LOD_TENSOR_ARRAY
-
-    names = {target.name for target in targets if admits(target.name)}
-    for op in reversed(operators_before(block)):
-        inputs, outputs = OPERATORS[op.type].gradient_paths if op.type in OPERATORS else ((), ())
-        if any(name in names for slot in outputs for name in op.outputs.get(slot, ())):
-            names.update(filter(admits, (n for slot in inputs for n in op.inputs.get(slot, ()))))
-    variables = map(block.visible_var, sorted(names))
-    return [variable for variable in variables if variable.type == VarType.LOD_TENSOR]
-
-
-def operators_before(block: Block) -> list[Operator]:
-    outer = operators_before(block.program.blocks[block.parent_idx]) if block.idx else []
-    return outer + block.ops
 
 
 def _read_sparsely(program: Program) -> set[str]:

@@ -1,11 +1,11 @@
 """Limits on gradients. Give one to an optimizer as `grad_clip`."""
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from fluidc.graph.defaults import default_main_program
-from fluidc.graph.program import Block, Program, name_of
+from fluidc.graph import quirks
+from fluidc.graph.defaults import default_main_program, program_guard
+from fluidc.graph.program import Block, Operator, Program, Role, name_of
 from fluidc.graph.variable import Parameter, Variable
 from fluidc.layers.builder import emit
 
@@ -146,9 +146,9 @@ def set_gradient_clip(
     param_list: Sequence[Variable | str] | None = None,
     program: Program | None = None,
 ) -> None:
-    """Have a later `minimize` clip some parameters' gradients, unless it has a `grad_clip`.
+    """Clip some parameters' gradients, unless their optimizer has a `grad_clip`.
 
-    It cannot affect an earlier `minimize`, and warns if there was one.
+    It also reaches an earlier `minimize` that clips nothing, except under the `paddle` alias.
 
     Args:
         clip: A `GradientClipByValue`, `GradientClipByNorm` or `GradientClipByGlobalNorm`.
@@ -157,13 +157,56 @@ def set_gradient_clip(
     """
     check_clip(clip, "clip")
     block = (program or default_main_program()).global_block()
-    if any("Param" in op.inputs for op in block.ops):
-        warnings.warn("set_gradient_clip does not affect an earlier minimize", stacklevel=2)
+    parameters = []
     for given in block.all_parameters() if param_list is None else param_list:
         parameter = block.var(name_of(given))
         if not isinstance(parameter, Parameter):
             raise TypeError(f"param_list must hold parameters, but '{parameter.name}' is not one")
-        parameter.gradient_clip_attr = clip
+        parameters.append(parameter)
+    clipped: set[str] = set()
+    if not quirks.active.trains_by_fluids_rules:
+        for each in block.program.blocks:
+            for readers in _unclipped_steps(each):
+                chosen = {p: readers[p.name] for p in parameters if p.name in readers}
+                _insert_clip(each, clip, chosen)
+                clipped.update(parameter.name for parameter in chosen)
+    for parameter in parameters:
+        if parameter.name in clipped:
+            # The updates have it already, so a run must not take it for a late setting.
+            vars(parameter)["gradient_clip_attr"] = clip
+        else:
+            parameter.gradient_clip_attr = clip
+
+
+def _unclipped_steps(block: Block) -> list[dict[str, Operator]]:
+    """For each `minimize` so far, by parameter, the operator that takes its unclipped gradient."""
+    steps: list[dict[str, Operator]] = [{}]
+    derived: set[str] = set()
+    for op in block.ops:
+        if op.type == "backward":
+            steps.append({})
+        elif op.role is Role.OPTIMIZE:
+            if "Grad" in op.inputs and op.input("Grad")[0] not in derived:
+                (name,) = op.input("Param" if op.is_update else "X")
+                steps[-1][name] = op
+            if op.type in ("clip", "clip_by_global_norm", "weight_decay"):
+                derived.update(op.output("Out"))
+    return steps
+
+
+def _insert_clip(block: Block, clip: GradientClipBase, readers: dict[Parameter, Operator]) -> None:
+    if not readers:
+        return
+    program, end = block.program, len(block.ops)
+    pairs: Pairs = [(p, block.visible_var(op.input("Grad")[0])) for p, op in readers.items()]
+    with program_guard(program), program.in_block(block), program.in_role(Role.OPTIMIZE):
+        pairs = clip_gradients(pairs, clip)
+    for reader, (_, gradient) in zip(readers.values(), pairs, strict=True):
+        reader.inputs["Grad"] = [gradient.name]
+    moved = set(readers.values())
+    start = next(position for position, op in enumerate(block.ops) if op in moved)
+    block.ops[start:] = block.ops[end:] + block.ops[start:end]
+    program.mark_changed()
 
 
 def clip_gradients(params_grads: Pairs, clip: GradientClipBase | None) -> Pairs:

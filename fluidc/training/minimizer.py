@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from fluidc.graph import unique_name
+from fluidc.graph import late_settings, unique_name
 from fluidc.graph.defaults import default_main_program, program_guard
 from fluidc.graph.program import Operator, Program, Role
 from fluidc.graph.variable import Variable
@@ -162,6 +162,7 @@ class Optimizer:
             The update operators, in the order of the parameters' names.
         """
         pairs = sorted(((p, g) for p, g in params_grads if g is not None), key=lambda x: x[0].name)
+        late_settings.settle(default_main_program())
         with default_main_program().in_role(Role.OPTIMIZE):
             pairs = [
                 (parameter, self._regularized(parameter, gradient))

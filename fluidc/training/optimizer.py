@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from fluidc.graph.variable import Variable
+from fluidc.layers.builder import Layer
+from fluidc.layers.promotion import as_dtype
 from fluidc.training.arguments import with_shared_arguments
 from fluidc.training.averaging import ExponentialMovingAverage, ModelAverage
 from fluidc.training.minimizer import Accumulator, Optimizer
-from fluidc.training.weight_decay import DecoupledWeightDecay
+from fluidc.training.weight_decay import DecoupledWeightDecay, NameFilter
 from fluidc.training.wrappers import LookaheadOptimizer, RecomputeOptimizer
 
 __all__ = [
@@ -229,9 +231,9 @@ class AdamOptimizer(Optimizer):
 
 
 class AdamW(DecoupledWeightDecay, AdamOptimizer):
-    """Adam, with `p -= weight_decay * p` before each step.
+    """Adam, with `p -= r * weight_decay * p` before each step, as in PyTorch.
 
-    The rate does not scale that, so PyTorch's `weight_decay` times its rate is the value here.
+    `r` is the rate of that step, times the factor in the parameter's ParamAttr.
 
     Args:
         *arguments: Those of `Adam`, by position.
@@ -240,6 +242,33 @@ class AdamW(DecoupledWeightDecay, AdamOptimizer):
             default all trained parameters decay.
         **named: Those of `Adam`, by name.
     """
+
+    # Pickles from before the rate scaled the decay lack this, and go on as they did.
+    _scales_with_rate = False
+
+    def __init__(
+        self,
+        *arguments: Any,
+        weight_decay: float | Variable,
+        apply_decay_param_fun: NameFilter | None = None,
+        **named: Any,
+    ) -> None:
+        super().__init__(
+            *arguments,
+            weight_decay=weight_decay,
+            apply_decay_param_fun=apply_decay_param_fun,
+            **named,
+        )
+        self._scales_with_rate = True
+
+    def _factor_for(self, layer: Layer, parameter: Variable) -> float | Variable:
+        if not self._scales_with_rate:
+            return self._weight_decay
+        rate = as_dtype(layer, self._rate_for(parameter), parameter.dtype)
+        if isinstance(self._weight_decay, Variable):
+            decay = as_dtype(layer, self._weight_decay, parameter.dtype)
+            return layer.op("elementwise_mul", {"X": rate, "Y": decay})
+        return layer.op("scale", {"X": rate}, {"scale": float(self._weight_decay)})
 
 
 class AdamaxOptimizer(Optimizer):

@@ -47,24 +47,29 @@ class DecoupledWeightDecay(Optimizer):
 
     def _decay(self, parameter: Variable) -> None:
         layer, out = Layer("weight_decay"), {"Out": parameter}
-        if isinstance(self._weight_decay, Variable):
-            lost = layer.op("elementwise_mul", {"X": parameter, "Y": self._weight_decay})
+        factor = self._factor_for(layer, parameter)
+        if isinstance(factor, Variable):
+            lost = layer.op("elementwise_mul", {"X": parameter, "Y": factor})
         else:
-            lost = layer.op("scale", {"X": parameter}, {"scale": float(self._weight_decay)})
+            lost = layer.op("scale", {"X": parameter}, {"scale": float(factor)})
         layer.op("elementwise_sub", {"X": parameter, "Y": lost}, outputs=out)
+
+    def _factor_for(self, layer: Layer, parameter: Variable) -> float | Variable:
+        """The share of the parameter that a step takes off."""
+        return self._weight_decay
 
 
 def extend_with_decoupled_weight_decay(base_optimizer: type[Optimizer]) -> type[Optimizer]:
     """Make an optimizer class that does `p -= weight_decay * p` before each step.
 
-    The learning rate does not scale that.
+    As in Fluid, and unlike in `AdamW`, the learning rate does not scale that.
 
     Args:
         base_optimizer: A subclass of `Optimizer`, not an instance.
 
     Returns:
-        A subclass that takes `(weight_decay, apply_decay_param_fun=None)` as `AdamW` does, and the
-        base's arguments by name.
+        A subclass that takes `(weight_decay, apply_decay_param_fun=None)` and the base's
+        arguments by name.
     """
     if not (isinstance(base_optimizer, type) and issubclass(base_optimizer, Optimizer)):
         raise TypeError(f"base_optimizer must be a class of optimizer, but is {base_optimizer!r}")

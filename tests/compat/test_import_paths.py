@@ -181,7 +181,8 @@ assert data("x", [2]).shape == (2,) and py_reader is fluidc.layers.py_reader
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_helper_gives_back_several_inputs_as_they_came():
+def test_a_helper_has_one_input_as_in_fluid():
     inputs = [fluidc.data("x", [2]), fluidc.data("y", [2])]
-    assert fluidc.layer_helper.LayerHelper("mine", input=inputs).input() is inputs
+    with pytest.raises(ValueError, match="multiple_input"):
+        fluidc.layer_helper.LayerHelper("mine", input=inputs).input()
     assert fluidc.layer_helper.LayerHelper("mine", input=inputs[:1]).input() is inputs[0]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gradient_samples.mathematics import SAMPLES
 from numpy.testing import assert_allclose, assert_array_equal
-from support import Given, fresh_state
+from support import Given, check_gradients, fresh_state
 
 import fluidc as fluid
 from fluidc import layers
@@ -94,9 +94,8 @@ def test_assign_lets_gradients_through_a_constant_only_once_its_flag_is_cleared(
         (lambda x: x / (x - 1), "divided by zero"),
         (lambda x: x // 0, "divided by zero"),
         (lambda x: x % 0, "divided by zero"),
-        (lambda x: x * 2.5, "cast it first"),
         (lambda x: layers.sigmoid(x), "floating-point"),
-        (lambda x: (x > 1) + (x > 1), "got bool"),
+        (lambda x: layers.reduce_sum(x > 1), "got bool"),
         (lambda x: layers.reduce_all(x), "expected bool"),
         (lambda x: layers.reduce_sum(x, 1), "no axis 1"),
         (lambda x: layers.increment(x), "one number"),
@@ -185,14 +184,12 @@ def test_sign_of_an_array():
     assert fluid.Executor().run(fetch_list=[signs])[0].tolist() == [1, 0, -1]
 
 
-def test_arguments_without_effect_say_so():
-    x, sizes = fluid.data("x", [2, 2]), fluid.data("sizes", [1], "int32")
-    with pytest.warns(UserWarning, match="padding_idx 4 is none of the 4 rows"):
-        fluid.embedding(fluid.data("ids", [2], "int64"), [4, 3], padding_idx=4)
-    with pytest.warns(UserWarning, match="actual_shape has no effect"):
-        layers.reshape(x, [sizes], actual_shape=sizes)
-    with pytest.warns(UserWarning, match="the classes are int64"):
-        layers.sampling_id(x, dtype="int32")
+def test_a_padding_id_past_the_table_reads_zeros():
+    given = Given()
+    ids = given.values([1, 7, 3])
+    vectors = fluid.embedding(ids, [4, 3], padding_idx=7, dtype="float64")
+    assert given.run(vectors)[0].any(1).tolist() == [True, False, True]
+    check_gradients(given, vectors)
 
 
 @pytest.mark.parametrize("value", [2**24 + 1, -(2**53) - 1])

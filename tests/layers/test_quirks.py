@@ -73,3 +73,46 @@ def test_our_lstmp_model_computes_the_same_under_the_alias(tmp_path, is_marked):
         program, _, targets = fluid.io.load_inference_model(None, exe, *files)
         (got,) = exe.run(program, given.feed, targets, return_numpy=False)
     np.testing.assert_array_equal(np.array(got), expected)
+
+
+IGNORED = {
+    "padding": lambda x: layers.sequence_conv(x, 2, padding=False),
+    "actual_shape": lambda x: layers.reshape(x, layers.shape(x), layers.shape(x)),
+    "summary_decay_rate": lambda x: layers.data_norm(x, summary_decay_rate=0.5),
+    "param_attr": lambda x: layers.data_norm(x, param_attr="w"),
+}
+
+
+@pytest.mark.parametrize("argument", IGNORED)
+def test_an_argument_that_paddle_ignores_is_refused_without_the_alias(argument):
+    x = fluid.data("x", [-1, 2], lod_level=1)
+    with pytest.raises(ValueError, match=argument):
+        IGNORED[argument](x)
+    quirks.follow_paddle()
+    assert len(IGNORED[argument](x).shape) == 2
+
+
+@pytest.mark.parametrize(("is_alias", "dtype"), [(False, "int32"), (True, "int64")])
+def test_sampling_id_has_the_dtype_that_is_asked_for(is_alias, dtype):
+    if is_alias:
+        quirks.follow_paddle()
+    given = Given()
+    (got,) = given.run(layers.sampling_id(given.values([[0, 1]], "float32"), dtype="int32"))
+    assert (got.dtype, got.tolist()) == (dtype, [1])
+
+
+@pytest.mark.parametrize("how", ["plain", "sorted by hand", "alias"])
+def test_a_memory_follows_its_sequence(how):
+    if how == "alias":
+        quirks.follow_paddle()
+    given, rnn = Given(), layers.DynamicRNN()
+    x, first = given.floats(3, 1, lod=[[1, 2]]), given.values([[10], [20]], "float64")
+    if how == "sorted by hand":
+        first = layers.reorder_lod_tensor_by_rank(first, layers.lod_rank_table(x)) * 1.0
+    with rnn.block():
+        rnn.step_input(x)
+        memory = rnn.memory(first)
+        rnn.update_memory(memory, memory)
+        rnn.output(memory)
+    (got,) = given.run(rnn())
+    assert got.ravel().tolist() == ([20, 10, 10] if how == "alias" else [10, 20, 20])

@@ -49,7 +49,7 @@ def test_adamw_is_adam_after_a_decay_and_a_test_clone_has_neither():
     exe.run(fluid.default_startup_program())
     exe.run()
     exe.run(fluid.default_main_program().clone(for_test=True))
-    np.testing.assert_allclose(np.array(tensor_named("w")), [1.4], rtol=1e-5)
+    np.testing.assert_allclose(np.array(tensor_named("w")), [2 - 0.1 * 0.25 * 2 - 0.1], rtol=1e-5)
 
 
 def test_a_cell_keeps_its_normalized_weights():

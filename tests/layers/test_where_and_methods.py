@@ -102,7 +102,7 @@ def test_where_refuses_what_it_cannot_choose_between():
     for arguments, message in [
         ((x, x, x), "must be bool"),
         ((x > 0, x), "y must be a Variable or a number"),
-        ((x > 0, x, x.astype("int64")), "float32 and int64"),
+        ((x > 0, x, x > 1), "one is bool"),
     ]:
         with pytest.raises(TypeError, match=message):
             layers.where(*arguments)

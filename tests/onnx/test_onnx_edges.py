@@ -15,6 +15,10 @@ def check(tmp_path):
     return run
 
 
+def test_a_padding_id_past_the_table(check):
+    check(lambda given: [layers.embedding(given.values([[1], [7], [2]]), [3, 2], padding_idx=7)])
+
+
 def test_what_the_padding_becomes_does_no_harm(check):
     def build(given):
         ids = given.values([[100 + n % 3] for n in range(8)], lod=[LENGTHS])

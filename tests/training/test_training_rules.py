@@ -1,7 +1,5 @@
 """Where a step differs from Paddle's on purpose, or warns. parity/ has what is the same."""
 
-import warnings
-
 import numpy as np
 import pytest
 
@@ -118,43 +116,3 @@ def test_reshape_warns_when_it_cannot_work_in_place(make):
     with pytest.warns(UserWarning, match="leaves .* as it is"):
         flat = layers.reshape(x, [4], inplace=True)
     assert (x.shape, flat.shape) == ((2, 2), (4,))
-
-
-@pytest.mark.parametrize(
-    ("name", "field", "value"),
-    [
-        ("w", "trainable", False),
-        ("w", "stop_gradient", True),
-        ("w", "regularizer", fluid.regularizer.L2Decay(1.0)),
-        ("w", "optimize_attr", {"learning_rate": 0.0}),
-        ("w", "requires_grad", False),
-        ("frozen", "trainable", True),
-    ],
-)
-def test_a_setting_that_minimize_does_not_see_warns(name, field, value):
-    w, frozen = ones("w"), ones("frozen", trainable=False)
-    fluid.optimizer.SGD(0.1).minimize(layers.mean(w + frozen))
-    parameter = fluid.default_main_program().global_block().var(name)
-    with pytest.warns(UserWarning, match=f"{field}.*before minimize") as caught:
-        setattr(parameter, field, value)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert getattr(parameter, field) is value
-    np.testing.assert_allclose(started().run(fetch_list=[w, frozen]), [[0.9], [1.0]])
-
-
-def test_requires_grad_on_a_result_points_to_stop_gradient():
-    hidden = ones("w") * 2.0
-    assert not hasattr(hidden, "requires_grad")
-    with pytest.warns(UserWarning, match="stop_gradient = True"):
-        hidden.requires_grad = False
-    assert not hidden.stop_gradient
-
-
-def test_freezing_in_time_is_silent():
-    with warnings.catch_warnings(action="error"):
-        w, frozen, unlisted = ones("w"), ones("frozen"), ones("unlisted")
-        frozen.trainable = False
-        fluid.optimizer.SGD(0.1).minimize(layers.mean(w + frozen + unlisted), None, [w, frozen])
-        w.trainable, unlisted.trainable = True, False
-        fluid.default_main_program().clone(for_test=True).all_parameters()[0].trainable = False
-        ones("w", trainable=False)

@@ -58,6 +58,15 @@ def broadcast_shape(x_shape: Shape, y_shape: Shape, axis: int) -> Shape:
     return tuple(b if a == 1 or (a == -1 and b != 1) else a for a, b in pairs)
 
 
+def both_stretch(x_shape: Shape, y_shape: Shape, axis: int) -> bool:
+    """Whether they broadcast to a table, as a column and a row do."""
+    try:
+        pairs = list(zip(*aligned_shapes(x_shape, y_shape, axis), strict=True))
+    except ValueError:
+        return False
+    return any(a == 1 and b != 1 for a, b in pairs) and any(b == 1 and a != 1 for a, b in pairs)
+
+
 def _aligned(x: Array, y: Array, axis: int) -> tuple[Array, Array]:
     if x.shape == y.shape:
         return x, y

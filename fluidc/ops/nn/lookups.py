@@ -35,19 +35,29 @@ def _lookup_v2_spec(w: Spec, ids: Spec) -> Spec:
     return Spec((*ids.shape, w.shape[1]))
 
 
+def _rows_of(w: Array, ids: Array, padding: int) -> Array:
+    if padding < len(w):
+        return gather_rows(w, ids, padding)
+    # As in Fluid, the padding's id needs no row.
+    is_padding = ids == padding
+    rows = gather_rows(w, np.where(is_padding, 0, ids))
+    rows[is_padding] = 0
+    return rows
+
+
 @operator("lookup_table", "W Ids", infer=_lookup_spec, lod="Ids")
 def lookup_table(
     w: Array, ids: Array, *, padding_idx: int = NO_PADDING, is_sparse: bool = False
 ) -> Array:
     shape = _without_last_one(ids.shape, "fluid.embedding")
-    return gather_rows(w, ids, padding_idx).reshape(shape + w.shape[1:])
+    return _rows_of(w, ids, padding_idx).reshape(shape + w.shape[1:])
 
 
 @operator("lookup_table_v2", "W Ids", infer=_lookup_v2_spec, lod="Ids")
 def lookup_table_v2(
     w: Array, ids: Array, *, padding_idx: int = NO_PADDING, is_sparse: bool = False
 ) -> Array:
-    return gather_rows(w, ids, padding_idx)
+    return _rows_of(w, ids, padding_idx)
 
 
 @lookup_table.gradient("W", partial="W")

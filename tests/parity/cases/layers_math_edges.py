@@ -1,7 +1,7 @@
 """Rarer mathematical layers, kinks, constants, and what arithmetic does with a LoD."""
 
 import numpy as np
-from harness import case, fetch, floats, ints, lod, rejects, start
+from harness import case, fetch, floats, ints, lod, rejects, start, under_alias
 from layers_common import both_ways, forward
 
 X = {"x": floats("x", (2, 3, 4), -3, 3)}
@@ -91,6 +91,7 @@ def operators_line_up_batch_axes(fluid):
 
 @case
 def integers_with_signs(fluid):
+    under_alias(fluid)
     layers = fluid.layers
     feed = {"x": ints("x", (3, 4), 20, low=-20), "y": ints("y", (3, 4), 5, low=2)}
     return forward(

@@ -358,11 +358,11 @@ def _switch(
         stems[highest] = stems[None]
     if _builders(stems, [*ours, None]) != _builders(stems, [*paddles, None]):
         branch_order.declare_order(default_main_program(), is_backwards)
-        if not is_backwards:
-            warn_once(
-                "switch_case: Paddle 1.8 numbers the parameters of these branches otherwise. To "
-                "exchange weights with it, name them with param_attr and bias_attr"
-            )
+        other = "fluidc without the paddle alias" if is_backwards else "Paddle 1.8"
+        warn_once(
+            f"switch_case: {other} numbers the parameters of these branches otherwise. To "
+            "exchange weights with it, name them with param_attr and bias_attr"
+        )
     return result
 
 

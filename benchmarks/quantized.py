@@ -15,20 +15,14 @@ from pathlib import Path
 import numpy as np
 
 import fluidc as fluid
-from fluidc.recipes.folder import read_recipe_folder
-from fluidc.recipes.language_model import LanguageModel, Text
+from fluidc.recipes.language_model import Text
+from fluidc.recipes.loading import load_model
 from fluidc.recipes.tagged_text import read_tagged
-from fluidc.recipes.tagger import Tagger
 
 
-def served(model_type, record_folder, folder):
+def served(record_folder, folder):
     """A recipe's model whose `infer` runs the inference model in `folder`."""
-    record = read_recipe_folder(record_folder, lambda files, record: record)
-    model, scope, exe = (
-        model_type(record.settings, record.vocabulary),
-        fluid.Scope(),
-        fluid.Executor(),
-    )
+    model, scope, exe = load_model(record_folder), fluid.Scope(), fluid.Executor()
     with fluid.scope_guard(scope):
         program, feeds, targets = fluid.io.load_inference_model(folder, exe)
 
@@ -49,14 +43,14 @@ def served(model_type, record_folder, folder):
 
 
 def tagger(args, folder):
-    sentences, model = read_tagged(args.file), served(Tagger, args.folder, folder)
+    sentences, model = read_tagged(args.file), served(args.folder, folder)
     labels = np.concatenate([sentence.tags for sentence in sentences])
     words = [sentence.words for sentence in sentences]
     return lambda: f"{np.mean(labels == [*itertools.chain(*model.tag(words))]):.2%} right"
 
 
 def lm(args, folder):
-    model = served(LanguageModel, args.folder, folder)
+    model = served(args.folder, folder)
     text = Text(argparse.Namespace(text=None), model.settings)
     return lambda: f"{text.evaluate(model)['valid_bits_per_char']:.4f} bits a character"
 
@@ -87,7 +81,7 @@ def lac(args, folder):
 
 
 def megabytes(folder):
-    files = (f for f in Path(folder).rglob("*") if f.is_file() and "training-state" not in str(f))
+    files = (f for f in Path(folder).rglob("*") if f.is_file() and f.name not in ("last", "best"))
     return sum(f.stat().st_size for f in files if f.suffix not in (".json", ".png")) / 1e6
 
 

@@ -19,12 +19,16 @@ from fluidc._kernels import backend, int8
 from fluidc.compat import commands
 from fluidc.errors import UnsupportedError
 from fluidc.recipes import tagger_commands
+from fluidc.recipes.folder import verify_inference_model
 from fluidc.recipes.language_model import LanguageModel
 from fluidc.recipes.loading import RECIPES, load_model
 from fluidc.recipes.splitting import SPLITS
 from fluidc.recipes.tagger import Tagger
 from fluidc.recipes.text import STANDARD_INPUT
-from fluidc.recipes.trainer import train
+from fluidc.recipes.training import train
+
+# These get one line. Any other exception is a fault of ours, and keeps its traceback.
+_REPORTED = (ValueError, OSError, UnsupportedError, ImportError, MemoryError, FloatingPointError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         with fluid.scope_guard(fluid.Scope()):
-            status = args.handler(args)
+            _check_files(args)
+            args.handler(args)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes once more at exit, and would complain then.
@@ -46,10 +51,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (ValueError, OSError, UnsupportedError, ImportError, MemoryError) as error:
+    except _REPORTED as error:
         print(f"fluidc: error: {_one_line(error)}", file=sys.stderr)
         return 1
-    return status or 0
+    return 0
+
+
+def _check_files(args: argparse.Namespace) -> None:
+    """For the commands that read an inference model, and those that write something from it."""
+    if args.command not in ("quantize", "export", "inspect"):
+        return
+    verify_inference_model(Path(args.source if args.command == "quantize" else args.model_dir))
+    if args.command == "inspect" or args.overwrite:
+        return
+    target = Path(args.target if args.command == "quantize" else args.output)
+    if any(target.iterdir()) if target.is_dir() else target.exists():
+        raise FileExistsError(
+            f"'{target}' already exists; choose another name, or add --overwrite to write over it"
+        )
 
 
 def _one_line(error: Exception) -> str:
@@ -150,6 +169,8 @@ def _parser() -> argparse.ArgumentParser:
         "--seconds", type=_number(float, 0), default=1.0, help="for each line (default: 1)"
     )
     commands.add_commands(subparsers)
+    for writing in (quantize, subparsers.choices["export"]):
+        writing.add_argument("--overwrite", action="store_true", help="write over what is there")
     return parser
 
 
@@ -166,14 +187,18 @@ def _add_recipe(recipes: Any, name: str, summary: str) -> argparse.ArgumentParse
         help=f"passes over the data (default: {corpus.usual_epochs}, or more for a small file)",
     )
     parser.add_argument(
-        "--keep-best", action="store_true", help="end with the epoch that scored best"
+        "--keep-best",
+        action=argparse.BooleanOptionalAction,
+        help="end with the epoch that scored best (the default), or with the last",
     )
-    parser.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")
+    existing.add_argument("--overwrite", action="store_true", help="replace the model in DIR")
     parser.add_argument(
         "--hidden",
         type=_number(int, 1, 8192),
         metavar="N",
-        help=f"the GRU's width (default: {corpus.model_type.default_settings['hidden']})",
+        help=f"the GRU's width (default: {corpus.model_type.settings_type().hidden})",
     )
     parser.add_argument("--seed", type=_number(int, 0, 10**9), metavar="N", help="default: 0")
     return parser

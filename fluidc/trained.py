@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fluidc.recipes import language_model, tagger
-from fluidc.recipes.chunks import chunks_of, marks_chunks
+from fluidc.recipes.chunks import chunks_in, marks_chunks
 from fluidc.recipes.loading import load_model
 
 __all__ = ["Entity", "LanguageModel", "Tagged", "Tagger"]
@@ -117,7 +117,7 @@ class Tagger:
     def _tagged(self, words: list[str], tags: list[str], confidences: list[float]) -> Tagged:
         entities = [
             Entity(kind, start, end, words[start:end], min(confidences[start:end]))
-            for start, end, kind in (chunks_of(tags) if self._marks_chunks else [])
+            for start, end, kind in (chunks_in([tags])[0] if self._marks_chunks else [])
         ]
         return Tagged(words, tags, confidences, entities)
 

@@ -70,5 +70,9 @@ def record_of(folder):
     return json.loads((folder / "recipe.json").read_bytes())
 
 
+def run_of(folder):
+    return json.loads((folder / "training.json").read_bytes())
+
+
 def variables_of(folder):
-    return (folder / record_of(folder)["state"] / "variables").read_bytes()
+    return (folder / "last").read_bytes()

@@ -1,9 +1,11 @@
 """Which rank this is, what the ranks tell each other, and how they divide data."""
 
+import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from fluidc.data.readers import Reader
+from fluidc.distributed.fingerprints import Fingerprint
 from fluidc.mpi.ranks import world
 
 Value = TypeVar("Value")
@@ -46,6 +48,12 @@ def broadcast(value: Value) -> Value:
     return world().gather("broadcast", value if is_primary() else None)[0]
 
 
+def ranks_agree(value: object) -> bool:
+    """Whether all ranks have an equal `value`. Every rank must call this."""
+    first, *others = world().gather("comparing data", value)
+    return all(other == first for other in others)
+
+
 def shard(reader: Reader) -> Reader:
     """From a reader of batches that is the same on all ranks, this rank's part of each batch.
 
@@ -53,15 +61,27 @@ def shard(reader: Reader) -> Reader:
     """
 
     def parts() -> Iterator[Any]:
-        for batch in reader():
+        for number, batch in enumerate(reader()):
             if isinstance(batch, tuple) or not hasattr(batch, "__len__"):
                 raise TypeError(
                     f"shard needs batches that are lists of samples, but got a "
                     f"{type(batch).__name__}; use shard(fluid.io.batch(reader, batch_size))"
                 )
+            if number == 0 and _may_exchange() and not ranks_agree(Fingerprint().adding(batch)):
+                raise ValueError(
+                    "shard needs the same batches on every rank, but their first ones differ. "
+                    "Call fluid.seed_everything before shuffling, or use lockstep for ranks that "
+                    "have data of their own"
+                )
             yield batch[rank() :: world_size()]
 
     return parts
+
+
+def _may_exchange() -> bool:
+    """A loader's thread or process reads ahead, at a moment of its own on each rank."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    return world_size() > 1 and is_main_thread and world().is_own_process()
 
 
 def lockstep(reader: Reader) -> Reader:

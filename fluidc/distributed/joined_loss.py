@@ -1,156 +1,148 @@
-"""The loss of the batch that all ranks hold together.
+"""The loss of a batch that is computed in parts, as by the ranks of a job.
 
-A loss is some arithmetic on sums and means over the batch. Each of those is joined across ranks,
-and the arithmetic is built again on the results.
+A loss is some arithmetic on sums and means over the batch: its terms. Each term is joined across
+the parts, and the arithmetic is built again on the results.
 """
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+from fluidc.distributed.batch_axes import RESHAPES, Reduced, is_time_major
+from fluidc.distributed.batch_flow import Alike, BatchFlow, Link, Role, Rows, Whole, count_of
 from fluidc.errors import UnsupportedError
-from fluidc.graph.program import Block, Operator
+from fluidc.graph.program import Operator
 from fluidc.graph.variable import Variable
 from fluidc.layers.builder import Layer, current_block, emit
 from fluidc.ops import OPERATORS
 from fluidc.ops.reach import operators_before
 
-_REDUCTIONS = frozenset({"mean", "reduce_mean", "reduce_sum"})
-_LINEAR = _REDUCTIONS | {"assign", "cast", "reshape2", "scale", "squeeze2", "unsqueeze2"}
+# From a part's term, and its count if it is a mean, to the term of the whole batch.
+Join = Callable[[Variable, Variable | None], Variable]
+
+_ADDITIONS = ("elementwise_add", "elementwise_sub", "sum")
+_LINEAR_IN_X = (
+    *RESHAPES,
+    "assign",
+    "scale",
+    "mean",
+    "reduce_mean",
+    "reduce_sum",
+    "elementwise_div",
+)
 
 
-class _Join(NamedTuple):
-    """A value is a sum over the batch, or else the mean that the operator `mean` took."""
-
-    mean: Operator | None = None
+class UnreadableLoss(UnsupportedError):
+    """The program does not show how the losses of the parts make that of the whole batch."""
 
 
-class _Doubt(Exception):
-    """A reduction may or may not be over the batch."""
+class Formula(NamedTuple):
+    """A loss as arithmetic on its terms, which are reductions over the batch."""
+
+    loss: Variable
+    terms: dict[str, Reduced]
+    arithmetic: list[Link]
+
+    def only_term(self) -> Reduced | None:
+        """The term, if the loss is `a * term + b` where a and b do not depend on the batch."""
+        if len(self.terms) != 1 or not all(map(_is_linear, self.arithmetic)):
+            return None
+        return next(iter(self.terms.values()))
 
 
-# A join, an operator to repeat on joined inputs, or None for a value per sample.
-_Plan = _Join | Operator | _Doubt | None
+def read_loss(loss: Variable, fed: Mapping[str, Role] | None = None) -> Formula:
+    """`fed` has the roles of the inputs. By default their shapes decide."""
+    ops = operators_before(current_block())
+    if fed is not None:
+        return _formula(loss, ops, fed)
+    inputs = [variable for variable in loss.block.program.list_vars() if variable.is_data]
+    try:
+        return _formula(loss, ops, _batch_first(inputs))
+    except UnreadableLoss:
+        if not ops or not is_time_major(ops[0]):
+            raise
+    return _formula(loss, ops, _batch_first(inputs) | _time_first(inputs))
 
 
-def joined_loss(loss: Variable, stopped: Collection[str]) -> Variable:
-    """Append the operators that compute `loss` over all ranks' batches."""
-    analysis = _Analysis(current_block(), stopped)
-    plan = analysis.plans.get(loss.name, _Join())
-    if plan is None or isinstance(plan, _Doubt):
-        reason = plan or f"'{loss.name}' is not made of sums and means over the batch alone"
-        raise UnsupportedError(
-            f"cannot tell how to combine the ranks' losses: {reason}. Pass "
-            "minimize(loss, weight=w), where w counts what this rank's loss is the mean of"
-        )
-    return analysis.joined(loss.name)
+def _batch_first(inputs: list[Variable]) -> dict[str, Role]:
+    if not any(-1 in variable.shape for variable in inputs):
+        return {variable.name: Rows(0) for variable in inputs}
+    return {v.name: Rows(v.shape.index(-1)) if -1 in v.shape else Alike() for v in inputs}
 
 
-def _axes(reduction: Operator) -> list[int]:
-    """The axes that it reduces; none listed means all."""
-    is_partial = reduction.has_attr("dim") and not reduction.attrs.get("reduce_all")
-    return list(reduction.attr("dim")) if is_partial else []
+def _time_first(inputs: list[Variable]) -> dict[str, Role]:
+    """For the inputs whose shapes leave it open which of their first two axes is the batch."""
+    are_fixed = not any(-1 in variable.shape for variable in inputs)
+    return {
+        variable.name: Rows(1)
+        for variable in inputs
+        if variable.shape[:2] == (-1, -1) or (are_fixed and len(variable.shape) > 2)
+    }
 
 
-class _Analysis:
-    def __init__(self, block: Block, stopped: Collection[str]) -> None:
-        self.block, self.stopped = block, stopped
-        # Only the variables that depend on data have a plan; the rest are alike on all ranks.
-        self.plans: dict[str, _Plan] = {
-            v.name: None for v in block.program.list_vars() if v.is_data
+def _formula(loss: Variable, ops: list[Operator], fed: Mapping[str, Role]) -> Formula:
+    flow = BatchFlow(ops, fed)
+    arithmetic = flow.whole_links([loss.name])
+    times_written = Counter(name for link in flow.links for name in link.writes)
+    terms: dict[str, Reduced] = {}
+
+    def take(name: str, role: Role, problem: str) -> None:
+        if isinstance(role, Reduced) and -1 not in current_block().visible_var(name).shape:
+            terms[name] = role
+        elif not isinstance(role, Whole | None):
+            raise UnreadableLoss(problem)
+        if times_written[name] > 1:
+            raise UnreadableLoss(f"'{name}' is written more than once")
+
+    for link in arithmetic:
+        op = link.op
+        place = f"{op.type}, at {op.origin}," if op.origin else op.type
+        if "sub_block" in op.attrs or OPERATORS[op.type].is_random:
+            raise UnreadableLoss(f"{place} needs the whole batch")
+        for name, role in link.reads.items():
+            take(name, role, f"{place} needs '{name}' for the whole batch")
+    take(loss.name, flow.roles.get(loss.name), f"'{loss.name}' is no sum or mean over the batch")
+    return Formula(loss, terms, arithmetic)
+
+
+def _is_linear(link: Link) -> bool:
+    op = link.op
+    if op.type in _ADDITIONS:
+        return True
+    slots = [slot for slot, names in op.inputs.items() for name in names if name in link.reads]
+    if op.type == "elementwise_mul":
+        return len(slots) == 1
+    return op.type in _LINEAR_IN_X and slots == ["X"]
+
+
+def join_ranks(term: Variable, count: Variable | None) -> Variable:
+    return emit("join_ranks", {"X": term, "Weight": count})
+
+
+def joined_loss(formula: Formula, join: Join, stopped: Collection[str] = ()) -> Variable:
+    """Append the operators that compute the loss of the whole batch."""
+    block, twins = current_block(), {}
+
+    def note(name: str, twin: Variable) -> None:
+        twin.stop_gradient = block.visible_var(name).stop_gradient or name in stopped
+        twins[name] = twin
+
+    for name, term in formula.terms.items():
+        if term.how not in ("sum", "mean"):
+            raise UnsupportedError(
+                f"the loss has a {term.how} over the batch, '{name}', so it cannot be trained in "
+                "parts; use one rank without accumulate, or a loss of sums and means"
+            )
+        note(name, join(block.visible_var(name), count_of(term, block)))
+    for link in formula.arithmetic:
+        op = link.op
+        inputs = {
+            slot: [twins[name] if name in twins else block.visible_var(name) for name in names]
+            for slot, names in op.inputs.items()
         }
-        # None for a variable that is written twice, or by a loop or a branch.
-        self.writers: dict[str, Operator | None] = {}
-        self.twins: dict[str, Variable] = {}
-        parameters = {parameter.name for parameter in block.program.all_parameters()}
-        operators = (op for each in block.program.blocks for op in each.ops)
-        self.is_time_major = any(op.attrs.get("layout") == "time_major" for op in operators)
-        for op in operators_before(block):
-            reads, writes = op.input_arg_names, op.output_arg_names
-            if has_body := "sub_block" in op.attrs:
-                inner_reads, inner_writes = block.program.blocks[op.attr("sub_block")].outer_names()
-                reads, writes = reads + inner_reads, writes + inner_writes
-            for name in writes:
-                self.writers[name] = None if has_body or name in self.writers else op
-            if self.plans.keys().isdisjoint(reads + writes):
-                continue
-            for name in set(writes) - parameters:
-                try:
-                    self.plans[name] = self._plan(name)
-                except _Doubt as doubt:
-                    self.plans[name] = doubt
-
-    def _shape(self, name: str) -> tuple[int, ...]:
-        return self.block.visible_var(name).shape
-
-    def _plan(self, name: str) -> _Plan:
-        op = self.writers.get(name)
-        if op is None or -1 in self._shape(name) or OPERATORS[op.type].is_random:
-            return None
-        if self._is_batch_size(op):
-            return _Join()
-        given = [self.plans[source] for source in op.input_arg_names if source in self.plans]
-        if None not in given:
-            return next((plan for plan in given if isinstance(plan, _Doubt)), op)
-        reduction = self._batch_reduction(op) if op.type in _REDUCTIONS else None
-        if reduction is None:
-            return None
-        return _Join(None if reduction.type == "reduce_sum" else reduction)
-
-    def _is_batch_size(self, op: Operator) -> bool:
-        """Whether it is `shape(x)[i]`, where i is the batch axis."""
-        source = self.writers.get(op.input("Input")[0]) if op.type == "slice" else None
-        if source is None or source.type != "shape":
-            return False
-        axis = self._batch_axis(source.input("Input")[0])
-        return (op.attrs.get("starts"), op.attrs.get("ends")) == ([axis], [axis + 1])
-
-    def _batch_reduction(self, last: Operator) -> Operator | None:
-        """In the chain of operators that ends with `last`, the first to reduce the batch axis."""
-        found, is_linear = None, True
-        op: Operator | None = last
-        while op is not None and len(op.input("X")) == 1 and op.output("Out"):
-            source = op.input("X")[0]
-            if op.type in _REDUCTIONS and self._reduces_batch(op):
-                if not is_linear:
-                    raise _Doubt(f"'{op.output('Out')[0]}' is reduced over the batch too early")
-                found = op
-            elif op.type not in _LINEAR:
-                if self._shape(source) != self._shape(op.output("Out")[0]):
-                    break
-                is_linear = False
-            op = self.writers.get(source)
-        return found
-
-    def _reduces_batch(self, reduction: Operator) -> bool:
-        source = reduction.input("X")[0]
-        rank = len(self._shape(source))
-        axes = {axis % rank for axis in _axes(reduction)}
-        return len(axes) in (0, rank) or self._batch_axis(source) in axes
-
-    def _batch_axis(self, name: str) -> int:
-        unknown = [axis for axis, size in enumerate(self._shape(name)) if size < 0]
-        if len(unknown) != 1 and self.is_time_major:
-            raise _Doubt(f"the model is time-major, so any axis of '{name}' may be the batch")
-        return unknown[0] if unknown else 0
-
-    def joined(self, name: str) -> Variable:
-        variable = self.block.visible_var(name)
-        if name in self.plans and name not in self.twins:
-            self.twins[name] = twin = self._build(variable)
-            twin.stop_gradient = variable.stop_gradient or name in self.stopped
-        return self.twins.get(name, variable)
-
-    def _build(self, variable: Variable) -> Variable:
-        plan = self.plans[variable.name]
-        assert isinstance(plan, _Join | Operator)
-        if isinstance(plan, Operator):
-            inputs = {slot: list(map(self.joined, names)) for slot, names in plan.inputs.items()}
-            Layer(plan.type).op(plan.type, inputs, plan.attrs)
-            made = self.block.ops[-1].outputs
-            slot = next(slot for slot, names in plan.outputs.items() if variable.name in names)
-            return self.block.var(made[slot][plan.outputs[slot].index(variable.name)])
-        count = None
-        if plan.mean is not None:
-            source = self.block.visible_var(plan.mean.input("X")[0])
-            count = emit("count_of", {"X": source}, axes=_axes(plan.mean))
-        return emit("join_ranks", {"X": variable, "Weight": count})
+        Layer(op.type).op(op.type, inputs, op.attrs)
+        made = block.ops[-1].outputs
+        for slot in OPERATORS[op.type].outputs:
+            for name, twin in zip(op.output(slot.name), made[slot.name], strict=True):
+                note(name, block.var(twin))
+    return twins.get(formula.loss.name, formula.loss)

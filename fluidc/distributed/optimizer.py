@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from fluidc.distributed.joined_loss import joined_loss
+from fluidc.distributed.joined_loss import UnreadableLoss, join_ranks, joined_loss, read_loss
+from fluidc.errors import UnsupportedError
 from fluidc.graph.defaults import default_main_program, default_startup_program, program_guard
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Operator, Program, Role, name_of
 from fluidc.graph.variable import Parameter, Variable
-from fluidc.layers.builder import Layer, check_variable, emit
+from fluidc.layers.builder import Layer, check_variable
 from fluidc.mpi.ranks import world
 from fluidc.runtime.attached import RANK
 from fluidc.training.clip import Pairs
@@ -64,11 +65,8 @@ class DistributedOptimizer:
             self.joined_loss = loss
             return self._optimizer.backward(loss, None, parameter_list, stopped, callbacks)
         with program_guard(program), program.in_role(Role.OPTIMIZE):
-            self.joined_loss = joined = (
-                joined_loss(loss, stopped)
-                if weight is None
-                else emit("join_ranks", {"X": loss, "Weight": weight})
-            )
+            joined = _read_and_joined(loss, stopped) if weight is None else join_ranks(loss, weight)
+            self.joined_loss = joined
             pairs = self._optimizer.backward(joined, None, parameter_list, stopped, callbacks)
             if gradients := [gradient for _, gradient in pairs]:
                 sparse = [i for i, g in enumerate(gradients) if g.type == VarType.SELECTED_ROWS]
@@ -96,6 +94,18 @@ class DistributedOptimizer:
         if updates and not self._is_alone:
             _agree_before_each_step([update.input("Param")[0] for update in updates])
         return updates
+
+
+def _read_and_joined(loss: Variable, stopped: set[str]) -> Variable:
+    try:
+        formula = read_loss(loss)
+    except UnreadableLoss as error:
+        raise UnsupportedError(
+            f"the ranks cannot compute the loss of their whole batch: {error}. To train on the "
+            "mean of their own losses, pass minimize(loss, weight=w), where w counts what this "
+            "rank's loss is the mean of"
+        ) from None
+    return joined_loss(formula, join_ranks, stopped)
 
 
 def _agree_before_each_step(trained: list[str]) -> None:

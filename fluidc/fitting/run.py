@@ -1,41 +1,46 @@
-"""One call of `Trainer.fit`."""
+"""One call of `Trainer.fit`: epochs of steps, with checkpoints and a clean stop."""
 
 import contextlib
+import itertools
 import math
 import secrets
 import signal
 import statistics
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fluidc import distributed
 from fluidc.data.readers import Reader, chunks
-from fluidc.errors import warn_once
-from fluidc.fitting import loop
+from fluidc.distributed.fingerprints import Fingerprint
+from fluidc.fitting import resuming
 from fluidc.fitting.board import Board
 from fluidc.fitting.display import epoch_line, progress_bar, say
-from fluidc.fitting.folder import Record, Saved, holds_a_run, read_run, variable_names, write_run
+from fluidc.fitting.folder import BEST, Saved, Settings, new_record, write_run
+from fluidc.fitting.guards import claimed, deferred_signals, on_primary
 from fluidc.fitting.seeding import preserved_generators, seed_generators
-from fluidc.fitting.state import copy_of_state
-from fluidc.fitting.steps import Batch, Steps, check_ranks_agree
-from fluidc.io.checkpoints import Checkpoint
+from fluidc.fitting.state import copy_of_state, scope_with
+from fluidc.fitting.steps import Batch, Steps, check_ranks_agree, checked_batch
+from fluidc.fitting.task import Task
 from fluidc.io.variables import current_values
-from fluidc.runtime.scope import global_scope
+from fluidc.runtime.scope import global_scope, scope_guard
+
+SECONDS_BETWEEN_CHECKPOINTS = 60
+_CURVE_POINTS = 20
 
 
 @dataclass
-class Run(loop.Loop):
+class Run:
     steps: Steps
-    reader: Reader
-    validate: Callable[[], dict[str, float]]
+    task: Task
+    train: Reader
+    valid: Reader | None
+    score: Callable[[], dict[str, float]] | None
     epochs: int
-    accumulate: int
-    monitor: str | None
-    maximize: bool
+    settings: Settings
     patience: int | None
     folder: Path | None
     resume: bool
@@ -43,97 +48,64 @@ class Run(loop.Loop):
     verbose: bool
 
     def fit(self) -> list[dict[str, float]]:
+        self.steps.starter.refuse_weights_of_others()
         with contextlib.ExitStack() as stack:
-            self._board: Board | None = None
             # The first rank's state becomes everyone's, so only it needs to see the folder.
-            self._record, start, self._best = loop.on_primary(lambda: self._open(stack))
-            start.restore()
-            self._unsaved_best: Checkpoint | None = None
+            self._record, start, self._best = on_primary(lambda: self._open(stack))
+            self._is_best_saved = BEST in self._record.files
             stack.enter_context(self._own_randomness())
-            if self._record.epochs_begun:
-                self._take_up()
-            signals = stack.enter_context(loop.deferred_signals(second_ctrl_c_raises=True))
-            self._bar = stack.enter_context(progress_bar(self.verbose, unit="step", leave=False))
-            try:
-                self.run(lambda: bool(signals), loop.SECONDS_BETWEEN_CHECKPOINTS)
-            except FloatingPointError:
-                self._keep_best()
-                raise
-            finally:
-                self.steps.epochs_done = self._record.earlier_epochs + self._record.epochs_begun
-        if distributed.any_rank(signals):
-            if self.folder is not None:
-                self._say(f"Stopped, and saved in '{self.folder}'. Continue with resume=True.")
-            if distributed.any_rank(signal.SIGTERM in signals):
-                raise SystemExit(128 + signal.SIGTERM)
-            raise KeyboardInterrupt
-        if self.monitor is not None and self._best is None:
-            warn_once(f"{self.monitor} was NaN in every epoch, so the model is left at the last")
-        self._keep_best()
+            if self.folder is not None and self._record.epochs_begun:
+                self._take_up(self.folder)
+            self._board: Board | None = None
+            on_primary(lambda: self._open_board(stack))
+            start.restore()
+            stack.callback(self.steps.starter.note_trained)
+            with deferred_signals() as signals:
+                self._train(signals)
+            if distributed.any_rank(signals):
+                self._stop(signals)
+            self._keep_best()
+        if self.settings.monitor is not None and self._best is None:
+            raise FloatingPointError(
+                f"{self.settings.monitor} was NaN in every epoch, so there is no best one, and the "
+                "model is left at the last. Mend that score, or monitor another"
+            )
         return self._record.history
-
-    def _keep_best(self) -> None:
-        if self._best is not None:
-            self.steps.without_rate(self._best).restore()
-            self._say(f"Kept epoch {self._record.best_epoch}, which has the best {self.monitor}.")
 
     def _open(self, stack: contextlib.ExitStack) -> Saved:
         steps, folder = self.steps, self.folder
-        names = ("accumulate", "monitor", "maximize")
-        settings = {name: getattr(self, name) for name in names}
         if folder is not None:
-            stack.enter_context(loop.claimed(folder))
-        if folder is not None and holds_a_run(folder):
-            saved = self._resumed(folder, settings)
-        else:
-            seed = steps.program.random_seed or 1 + secrets.randbits(31)
-            variables = variable_names(steps.program)
-            record = Record(seed, settings, variables, steps.given_rate, steps.epochs_done)
-            saved = Saved(record, copy_of_state(steps.program), None)
-        if folder is not None and self.tensorboard:
-            board = Board(folder / "tensorboard", saved.record.history)
-            self._board = stack.enter_context(contextlib.closing(board))
-        return saved
+            stack.enter_context(claimed(folder))
+            if (saved := self.task.saved_run(folder, self.resume)) is not None:
+                return self._with_new_arguments(folder, saved)
+        seed = steps.program.random_seed or 1 + secrets.randbits(31)
+        record = new_record(steps.program, seed, self.settings, steps.given_rate, steps.epochs_done)
+        return Saved(record, copy_of_state(steps.program), None)
 
-    def _resumed(self, folder: Path, settings: dict[str, Any]) -> Saved:
-        if not self.resume:
-            raise FileExistsError(
-                f"'{folder}' already holds a run; pass resume=True, or choose another folder"
-            )
-        saved = read_run(folder, self.steps.program)
-        record, refusal = saved.record, f"cannot resume '{folder}'"
+    def _with_new_arguments(self, folder: Path, saved: Saved) -> Saved:
+        self._record = record = saved.record
         if not record.history:
             # Nothing has been judged yet.
-            record.settings |= {"monitor": self.monitor, "maximize": self.maximize}
-        for name, value in settings.items():
-            if value != (earlier := record.settings.get(name)):
-                raise ValueError(f"{refusal}: its {name} was {earlier!r}, not {value!r}")
-        if self.steps.program.random_seed not in (0, record.seed):
-            raise ValueError(f"{refusal}: it was trained with another seed")
-        if self.epochs < (begun := record.epochs_begun):
-            raise ValueError(f"{refusal}: it has reached epoch {begun}, past epochs={self.epochs}")
-        if (rate := self.steps.given_rate) != record.learning_rate:
-            self._say(f"The learning rate changes from {record.learning_rate:g} to {rate:g}.")
-            record.learning_rate = rate
-            return saved._replace(last=self.steps.without_rate(saved.last))
-        return saved
-
-    def _take_up(self) -> None:
-        """Say where the saved run stands, and warn if its data has changed."""
-        record = self._record
-        done, taken = len(record.history), len(record.losses)
-        self._say(
-            f"Nothing is left to train in '{self.folder}' after epoch {done}."
-            if self.is_finished()
-            else f"Resuming '{self.folder}' at step {taken + 1} of epoch {done + 1}."
-        )
-        first = next(self._read_epoch(record.epochs_begun - 1), [])
-        if self.steps.checksum(first) != record.checksum and distributed.is_primary():
-            warn_once(
-                f"the run in '{self.folder}' was trained on other batches: the data or the batch "
-                "size has changed, or the reader's order does not come from `random` and "
-                "`numpy.random` alone. It goes on, but will not equal an unbroken run"
+            record.settings = replace(self.settings, accumulate=record.settings.accumulate)
+        seed = self.steps.program.random_seed
+        resuming.check_arguments(folder, record, self.settings, seed, self.epochs)
+        if (rate := self.steps.given_rate) == record.learning_rate:
+            return saved
+        change = f"from {record.learning_rate:g} to {rate:g}"
+        if self._is_finished():
+            raise resuming.refusal(
+                folder,
+                f"the learning rate has changed {change}, but nothing is left to train. Allow "
+                "more epochs, or choose another folder",
             )
+        self._say(f"The learning rate changes {change}.")
+        record.learning_rate = rate
+        return saved._replace(last=self.steps.without_rate(saved.last))
+
+    def _open_board(self, stack: contextlib.ExitStack) -> None:
+        if self.folder is not None and self.tensorboard:
+            board = Board(self.folder / "tensorboard", self._record.history)
+            self._board = stack.enter_context(contextlib.closing(board))
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -146,44 +118,130 @@ class Run(loop.Loop):
         finally:
             program.random_seed = seed
 
-    def is_finished(self) -> bool:
+    def _take_up(self, folder: Path) -> None:
+        """Refuse a saved run whose data or model has changed, or else say where it stands."""
+        record = self._record
+        done = len(record.history)
+        self._check_training_data(folder)
+        self._check_validation(folder)
+        if record.losses and (first_step := record.first_step) is not None:
+            batches = map(checked_batch, self._pass(done))
+            if done and resuming.fingerprint_of(batches, first_step.samples) != first_step:
+                self._say(f"The samples come in another order, so epoch {done + 1} begins again.")
+                record.losses, record.loss_weights, record.samples = [], [], 0
+        self._say(
+            f"Nothing is left to train in '{folder}' after epoch {done}."
+            if self._is_finished()
+            else f"Resuming '{folder}' at step {len(record.losses) + 1} of epoch {done + 1}."
+        )
+
+    def _check_training_data(self, folder: Path) -> None:
+        record = self._record
+        if record.checksum is not None:
+            latest = map(checked_batch, self._pass(record.epochs_begun - 1))
+            first_step = itertools.islice(latest, self.settings.accumulate)
+            resuming.check_data_of_version_1(folder, record.checksum, first_step, self.steps.feeder)
+        seen = None if record.history else record.samples
+        found = resuming.fingerprint_of(map(checked_batch, self._pass(0)), seen)
+        resuming.check_data(folder, "training", record.training_data, found)
+        record.training_data, record.checksum = found, None
+
+    def _check_validation(self, folder: Path) -> None:
+        record = self._record
+        if self.valid is None or self._best is None or record.validation_data is None:
+            return
+        with scope_guard(scope_with(self._best)):
+            scores, found = self._validate(self.valid, takes_fingerprint=True)
+        resuming.check_data(folder, "validation", record.validation_data, found)
+        # A `score` function may have set variables between the validation and the save.
+        if self.score is None and not self.steps.scorer.is_random:
+            resuming.check_model(folder, record.history[record.best_epoch - 1], scores)
+
+    def _train(self, signals: list[int]) -> None:
+        """Train to the end, or until any rank has a signal. Either way, all is saved."""
+        try:
+            with progress_bar(self.verbose, unit="step", leave=False) as self._bar:
+                while not self._is_finished() and self._train_epoch(signals):
+                    self._end_epoch()
+                    self._save()
+                    self._report_epoch()
+        except FloatingPointError:
+            self._keep_best()
+            raise
+        finally:
+            self.steps.epochs_done = self._record.earlier_epochs + self._record.epochs_begun
+
+    def _train_epoch(self, signals: list[int]) -> bool:
+        """False if it was stopped."""
+        saved_at = time.monotonic()
+        for batches in self._remaining_steps():
+            is_due = time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
+            if distributed.any_rank(is_due or signals):
+                must_stop = distributed.any_rank(signals)
+                self._save()
+                saved_at = time.monotonic()
+                if must_stop:
+                    return False
+            self._step(batches)
+        return True
+
+    def _stop(self, signals: list[int]) -> None:
+        if self.folder is not None:
+            self._say(f"Stopped, and saved in '{self.folder}'. {self.task.how_to_resume}")
+        if distributed.any_rank(signal.SIGTERM in signals):
+            raise SystemExit(128 + signal.SIGTERM)
+        raise KeyboardInterrupt
+
+    def _keep_best(self) -> None:
+        if self._best is not None:
+            self.steps.without_rate(self._best).restore()
+            epoch, monitor = self._record.best_epoch, self.settings.monitor
+            self._say(f"Kept epoch {epoch}, which has the best {monitor}.")
+
+    def _is_finished(self) -> bool:
         done, best = len(self._record.history), self._record.best_epoch
         return done >= self.epochs or (self.patience is not None and done - best >= self.patience)
 
-    def steps_taken(self) -> int:
-        return len(self._record.losses)
+    def _pass(self, epoch: int) -> Iterable[Batch]:
+        """The batches of an epoch of this run, counted from 0. They are the same each time."""
+        epoch += self._record.earlier_epochs
+        seed_generators(f"{self._record.seed} {epoch}")
+        self.task.before_pass(epoch)
+        return self.train()
 
-    def _read_epoch(self, index: int) -> Iterator[list[Batch]]:
-        seed_generators(f"{self._record.seed} {self._record.earlier_epochs + index}")
-        return chunks(self.reader(), self.accumulate, False)
-
-    def plan_epoch(self) -> Iterable[list[Batch]]:
-        return self._read_epoch(len(self._record.history))
-
-    def remaining_steps(self) -> Iterator[list[Batch]]:
-        """The position is kept in samples, so that it holds for another batch size too."""
-        record = self._record
+    def _remaining_steps(self) -> Iterator[list[Batch]]:
+        record, accumulate = self._record, self.settings.accumulate
+        batches = self._pass(len(record.history))
+        count = record.steps_in_last_epoch
+        if isinstance(batches, Sized):
+            count = math.ceil(len(batches) / accumulate)
         self._bar.set_description(f"epoch {len(record.history) + 1}/{self.epochs}", refresh=False)
-        self._bar.reset(record.steps_in_last_epoch or None)
+        self._bar.reset(count or None)
         self._bar.update(len(record.losses))
-        to_skip = record.samples
-        for data in self.plan_epoch():
-            if to_skip > 0:
-                to_skip -= sum(map(len, data))
-            else:
-                yield data
+        remaining = resuming.after_samples(map(checked_batch, batches), record.samples)
+        return chunks(remaining, accumulate, False)
 
-    def step(self, data: list[Batch]) -> None:
+    def _step(self, batches: list[Batch]) -> None:
         record, losses = self._record, self._record.losses
-        if not losses:
-            record.checksum = self.steps.checksum(data)
-            check_ranks_agree(record.checksum)
-        if not math.isfinite(loss := self.steps.update(data)):
+        if self.folder is not None or distributed.world_size() > 1:
+            self._note_data(batches)
+        loss, weight = self.steps.update(batches, self.task.own_feed)
+        if not math.isfinite(loss):
             raise self._diverged(f"the loss is {loss}", len(losses) + 1)
         losses.append(loss)
-        record.samples += sum(map(len, data))
+        record.loss_weights.append(weight)
+        record.samples += sum(map(len, batches))
         self._bar.set_postfix_str(f"loss {statistics.fmean(losses[-20:]):.3f}", refresh=False)
         self._bar.update()
+
+    def _note_data(self, batches: list[Batch]) -> None:
+        record = self._record
+        if not record.losses:
+            record.first_step = resuming.fingerprint_of(batches)
+            check_ranks_agree(record.first_step)
+        if not record.history:
+            so_far = record.training_data or Fingerprint()
+            record.training_data = so_far.adding(itertools.chain.from_iterable(batches))
 
     def _diverged(self, problem: str, step: int) -> FloatingPointError:
         return FloatingPointError(
@@ -193,51 +251,93 @@ class Run(loop.Loop):
 
     def _check_parameters(self) -> None:
         """A finite loss can have a gradient that is not, and that must not reach a checkpoint."""
-        for name, item in current_values(self._trained(), global_scope()).items():
+        trained = [p for p in self.steps.program.all_parameters() if p.trainable]
+        for name, item in current_values(trained, global_scope()).items():
             if not np.isfinite(item.array).all():
-                raise self._diverged(f"'{name}' is not finite", self.steps_taken())
+                raise self._diverged(f"'{name}' is not finite", len(self._record.losses))
 
-    def _trained(self) -> list[Any]:
-        return [p for p in self.steps.program.all_parameters() if p.trainable]
-
-    def end_epoch(self) -> None:
+    def _end_epoch(self) -> None:
         record = self._record
         if not record.losses:
             raise ValueError(
                 f"the training reader gave no batches in epoch {len(record.history) + 1}; "
                 "each call of it must start a new pass"
             )
+        check_ranks_agree(record.training_data)
         self._check_parameters()
-        scores = {"train_loss": statistics.fmean(record.losses), **self.validate()}
+        scores = self._scores()
         is_best = self._is_best(scores)
         record.history.append(scores)
-        record.steps_in_last_epoch, record.losses, record.samples = len(record.losses), [], 0
+        parts = np.array_split(record.losses, min(len(record.losses), _CURVE_POINTS))
+        record.curves.append([float(f"{part.mean():.5g}") for part in parts])
+        record.steps_in_last_epoch = len(record.losses)
+        record.losses, record.loss_weights, record.samples = [], [], 0
         if is_best:
             record.best_epoch = len(record.history)
-            self._best = self._unsaved_best = copy_of_state(self.steps.program)
+            self._best, self._is_best_saved = copy_of_state(self.steps.program), False
+
+    def _scores(self) -> dict[str, float]:
+        record = self._record
+        weights = record.loss_weights if any(record.loss_weights) else None
+        scores = {"train_loss": statistics.fmean(record.losses, weights)}
+        if self.valid is not None:
+            is_unknown = self.folder is not None and record.validation_data is None
+            found, fingerprint = self._validate(self.valid, takes_fingerprint=is_unknown)
+            scores |= found
+            if is_unknown:
+                record.validation_data = fingerprint
+        if self.score is not None:
+            scores |= self.score()
+        # The ranks must agree on when to stop.
+        return distributed.broadcast(scores)
+
+    def _validate(
+        self, valid: Reader, takes_fingerprint: bool
+    ) -> tuple[dict[str, float], Fingerprint]:
+        fingerprint = Fingerprint()
+
+        def noting() -> Iterator[Batch]:
+            nonlocal fingerprint
+            for batch in map(checked_batch, valid()):
+                fingerprint = fingerprint.adding(batch)
+                yield batch
+
+        # A reader that draws its samples gives every epoch the same ones to compete on.
+        with preserved_generators():
+            seed_generators(f"{self._record.seed} validation")
+            scores = self.steps.evaluate(noting if takes_fingerprint else valid)
+        return {f"valid_{name}": value for name, value in scores.items()}, fingerprint
 
     def _is_best(self, scores: dict[str, float]) -> bool:
-        record = self._record
-        if self.monitor is None:
+        record, monitor = self._record, self.settings.monitor
+        if monitor is None:
             return False
-        if self.monitor not in scores:
-            raise ValueError(f"monitor must be one of {list(scores)}, but is {self.monitor!r}")
-        value = scores[self.monitor]
+        if monitor not in scores:
+            raise ValueError(f"monitor must be one of {list(scores)}, but is {monitor!r}")
+        value = scores[monitor]
         if not record.best_epoch:
             return not math.isnan(value)
-        best = record.history[record.best_epoch - 1][self.monitor]
-        return value > best if self.maximize else value < best
+        best = record.history[record.best_epoch - 1][monitor]
+        if value == best:
+            return self.task.prefers_later_epochs
+        return value > best if self.settings.maximize else value < best
 
-    def save(self) -> None:
+    def _save(self) -> None:
         if (folder := self.folder) is None:
             return
-        if self.steps_taken():
+        if self._record.losses:
             self._check_parameters()
-        program = self.steps.program
-        loop.on_primary(lambda: write_run(folder, program, self._record, self._unsaved_best))
-        self._unsaved_best = None
+        on_primary(lambda: self._write(folder))
+        self._is_best_saved = True
 
-    def report_epoch(self) -> None:
+    def _write(self, folder: Path) -> None:
+        with scope_guard(global_scope() if self._best is None else scope_with(self._best)):
+            more = self.task.more_files(self._record)
+        new_best = None if self._is_best_saved else self._best
+        write_run(folder, self.steps.program, self._record, new_best, more)
+        self.task.after_saving(folder, self._record)
+
+    def _report_epoch(self) -> None:
         epoch, scores = len(self._record.history), self._record.history[-1]
         self._say(epoch_line(epoch, self.epochs, scores))
         if self._board is not None:

@@ -18,11 +18,6 @@ def copy_of_state(program: Program) -> Checkpoint:
     return _copied(current_values(get_program_persistable_vars(program), global_scope()))
 
 
-def copy_of_scope() -> Checkpoint:
-    """All arrays of the global scope as they are now."""
-    return _copied(_arrays(global_scope().tensors))
-
-
 def _arrays(tensors: Mapping[str, LoDTensor]) -> Tensors:
     items = tensors.items()
     return {name: Item(t.array, t.offsets) for name, t in items if isinstance(t.array, np.ndarray)}

@@ -1,32 +1,38 @@
 """Running a model on batches of samples: to update it, or to score it."""
 
-import math
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fluidc import distributed
+from fluidc import distributed, layers
 from fluidc.data.feeder import DataFeeder, Feed
 from fluidc.data.readers import Reader
-from fluidc.fitting.means import Scorer, weight_factors
+from fluidc.distributed.batch_flow import Role as BatchRole
+from fluidc.distributed.batch_flow import Rows, count_of
+from fluidc.distributed.fingerprints import Fingerprint
+from fluidc.distributed.job import ranks_agree
+from fluidc.distributed.joined_loss import Formula, UnreadableLoss, read_loss
+from fluidc.errors import UnsupportedError
+from fluidc.fitting.accumulation import Accumulation, TwoPassLoss
+from fluidc.fitting.scores import Scorer
 from fluidc.fitting.seeding import shared_generators
-from fluidc.fitting.state import assigned_variables, preserved
-from fluidc.graph.defaults import default_startup_program
-from fluidc.graph.dtypes import VarType
+from fluidc.fitting.starting import Starter
+from fluidc.graph.program import Role
 from fluidc.graph.variable import Variable
 from fluidc.io.checkpoints import Checkpoint
-from fluidc.layers.inputs import checked_data
 from fluidc.runtime.executor import Executor
 from fluidc.runtime.scope import global_scope
 from fluidc.training.minimizer import rate_variable
 
 Batch = list[Any] | np.ndarray[Any, Any]
+# From a whole batch to the feed of this rank's share.
+OwnFeed = Callable[[Batch], dict[str, Any]]
 
 
 class Steps:
-    """Adds the optimizer to the default program, and runs the startup program."""
+    """Adds the optimizer to the default program, and starts the variables that need it."""
 
     def __init__(
         self,
@@ -35,132 +41,134 @@ class Steps:
         feed_list: Sequence[Variable | str],
         weight: Variable | None,
         accumulates: bool,
+        warm_start: bool | None,
     ) -> None:
         loss = scores["loss"]
         self.program = loss.block.program
-        # Over all calls of `fit`.
-        self.epochs_done = 0
-        self._executor, self._feeder = Executor(), DataFeeder(feed_list, None)
+        # Over all calls of `fit`: the epochs, and the time that their steps took.
+        self.epochs_done, self.seconds = 0, 0.0
+        self._executor, self.feeder = Executor(), DataFeeder(feed_list, None)
         if not isinstance(optimizer, distributed.DistributedOptimizer):
             optimizer = distributed.DistributedOptimizer(optimizer)
-        self._scorer = Scorer(scores, weight)
-        if weight is not None:
-            weight = weight.astype(loss.dtype)
-        if accumulates:
-            self._weight_factors = weight_factors(loss) if weight is None else [weight]
-        pairs = optimizer.backward(loss, weight=weight)
-        if not pairs:
-            raise ValueError(f"the loss '{loss.name}' depends on no trainable parameter")
-        self._loss, self._accumulates = optimizer.joined_loss, accumulates
-        if accumulates:
-            pairs = self._with_fed_gradients(pairs)
-        optimizer.apply_gradients(pairs)
+        self.starter = Starter(self.program, warm_start)
+
+        inputs = [variable.name for variable in self.program.list_vars() if variable.is_data]
+        fed: dict[str, BatchRole] = dict.fromkeys([*inputs, *self.feeder.feed_names], Rows(0))
+        formula = _formula_of(loss, fed, weight, accumulates or distributed.world_size() > 1)
+        self.scorer = Scorer(
+            self.program.clone(for_test=True),
+            {name: score.name for name, score in scores.items()},
+            fed,
+            weight.name if formula is None and weight is not None else None,
+        )
+        self._minimize(loss, optimizer, formula, weight, accumulates)
         self.test_program = self.program.clone(for_test=True)
-        if accumulates:
-            carried = assigned_variables(self.test_program)
-            self._schedules = sorted({*assigned_variables(self._gradient_program)} - {*carried})
-        self._executor.run(default_startup_program())
+        self.starter.start()
+
         rate = rate_variable(optimizer, self.program)
         self._rate_name = None if rate is None else rate.name
         stored = global_scope().find_tensor(rate.name) if rate is not None else None
         # The rate that the optimizer was given; 0 if a schedule computes it.
         self.given_rate = 0.0 if stored is None or stored.array is None else stored.array.item()
 
+    def _minimize(
+        self,
+        loss: Variable,
+        optimizer: distributed.DistributedOptimizer,
+        formula: Formula | None,
+        weight: Variable | None,
+        accumulates: bool,
+    ) -> None:
+        term = None if formula is None else formula.only_term()
+        self._is_sum = term is not None and term.how == "sum"
+        two_pass = None
+        with self.program.in_role(Role.OPTIMIZE):
+            if formula is not None:
+                weight = None if term is None else count_of(term, loss.block)
+            # What the loss is the mean of, if it is one mean.
+            self._count = weight
+            if accumulates and formula is not None and weight is None:
+                two_pass = TwoPassLoss(formula)
+                loss, weight = two_pass.loss, layers.ones([1], "float32")
+        pairs = optimizer.backward(loss, weight=weight)
+        if not pairs:
+            raise ValueError(f"the loss '{loss.name}' depends on no trainable parameter")
+        assert optimizer.joined_loss is not None
+        self._loss, self._accumulation = optimizer.joined_loss, None
+        if accumulates:
+            assert weight is not None
+            self._accumulation = Accumulation(pairs, self._loss, weight, two_pass)
+            pairs = self._accumulation.fed_pairs
+        optimizer.apply_gradients(pairs)
+
     def without_rate(self, state: Checkpoint) -> Checkpoint:
         """What restores `state`, but leaves the learning rate as it is."""
         tensors = {name: item for name, item in state.tensors.items() if name != self._rate_name}
         return state._replace(tensors=tensors)
 
-    def _with_fed_gradients(self, pairs: Any) -> Any:
-        """Split a step in two: a program that gives gradients, and an update that is fed them."""
-        for parameter, gradient in pairs:
-            if gradient.type == VarType.SELECTED_ROWS:
-                raise ValueError(
-                    f"accumulate needs dense gradients, but that of '{parameter.name}' is sparse; "
-                    "leave out is_sparse"
-                )
-        self._gradient_program = self.program.clone()
-        self._before_update = set(self.program.global_block().ops)
-        self._gradients = [gradient.name for _, gradient in pairs]
-        fed = [(p, checked_data(f"{p.name}@MEAN_GRAD", p.shape, p.dtype)) for p, _ in pairs]
-        self._fed_names = [mean.name for _, mean in fed]
-        return fed
-
-    def update(self, batches: Sequence[Batch]) -> float:
-        """Take one step of the optimizer on all these batches, and return their loss."""
-        if self._accumulates:
-            return self._accumulated_update(batches)
-        (batch,) = batches
-        return self._executor.run(self.program, self._own_feed(batch), [self._loss])[0].item()
-
-    def _accumulated_update(self, batches: Sequence[Batch]) -> float:
-        self._gradient_program.random_seed = self.program.random_seed
-        names = [self._loss.name, *self._gradients]
-        totals: list[Any] = [0.0] * len(names)
-        total_weight = 0.0
-        for batch in batches:
-            # Schedules count updates, so only the update may advance them.
-            with preserved(self._schedules):
-                results = self._executor.run(
-                    self._gradient_program, self._own_feed(batch), [*names, *self._weight_factors]
-                )
-            results, factors = results[: len(names)], results[len(names) :]
-            if weight := _weight(factors) if factors else len(batch):
-                totals = [t + weight * part for t, part in zip(totals, results, strict=True)]
-                total_weight += weight
-        if not total_weight:
-            raise ValueError("the batches of a step have a weight of 0, so they have no mean loss")
-        loss, *means = (total / total_weight for total in totals)
-        update = [op for op in self.program.global_block().ops if op not in self._before_update]
-        feed = dict(zip(self._fed_names, means, strict=True))
-        self._executor.run(self.program, feed, [*update, *self._schedules])
-        return loss.item()
-
-    def _own_feed(self, batch: Batch) -> Any:
-        return self._feeder.feed(_checked(batch)[distributed.rank() :: distributed.world_size()])
+    def update(self, batches: Sequence[Batch], own_feed: OwnFeed) -> tuple[float, float]:
+        """Take one step on all these batches. Returns their loss, and its weight in an epoch's."""
+        started = time.perf_counter()
+        feeds = [own_feed(batch) for batch in batches]
+        if self._accumulation is not None:
+            loss, weight = self._accumulation.update(feeds)
+        elif self._count is not None:
+            results = self._executor.run(self.program, feeds[0], [self._loss, self._count])
+            loss, weight = results[0].item(), distributed.all_sum(results[1].item())
+        else:
+            loss = self._executor.run(self.program, feeds[0], [self._loss])[0].item()
+        if self._count is None:
+            weight = 1 if self._is_sum else sum(map(len, batches))
+        self.seconds += time.perf_counter() - started
+        return loss, float(weight)
 
     def evaluate(self, reader: Reader) -> dict[str, float]:
         """The scores of all batches as one, in inference mode. The ranks take batches in turn."""
         with shared_generators():
-            return self._scorer.scores(self._feeds_in_turn(reader))
+            return self.scorer.scores(self._feeds_in_turn(reader))
 
-    def _feeds_in_turn(self, reader: Reader) -> Iterator[tuple[Feed, int]]:
-        count = first = 0
-        for count, batch in enumerate(map(_checked, reader()), 1):
-            if count == 1 and distributed.world_size() > 1:
-                first = self.checksum([batch])
-            if (count - 1) % distributed.world_size() == distributed.rank():
-                yield self._feeder.feed(batch), len(batch)
-        check_ranks_agree((count, first))
+    def _feeds_in_turn(self, reader: Reader) -> Iterator[tuple[int, Feed]]:
+        count, ranks, fingerprints = 0, distributed.world_size(), []
+        for batch in map(checked_batch, reader()):
+            if ranks > 1:
+                fingerprints.append(Fingerprint().adding(batch))
+            if count % ranks == distributed.rank():
+                yield count, self.feeder.feed(batch)
+            count += 1
+        check_ranks_agree(fingerprints)
         if not count:
             raise ValueError(
                 "the reader to evaluate on gave no samples; each call of it must start a new pass"
             )
 
-    def checksum(self, batches: Sequence[Batch]) -> int:
-        """A number by which to recognise these batches."""
-        total = 0
-        for batch in batches:
-            for tensor in self._feeder.feed(_checked(batch)).values():
-                total = zlib.crc32(np.array(tensor).tobytes(), total)
-        return total
+
+def _formula_of(
+    loss: Variable, fed: Mapping[str, BatchRole], weight: Variable | None, is_divided: bool
+) -> Formula | None:
+    """None if the program does not show what the loss is, or shows a sum that `weight` explains."""
+    try:
+        formula = read_loss(loss, fed)
+    except UnreadableLoss as error:
+        if is_divided and weight is None:
+            raise UnsupportedError(
+                f"ranks and accumulate cannot compute the loss of one large batch: {error}. To "
+                "train on the mean of the parts' own losses, give the Trainer a weight, which "
+                "counts what the loss is the mean of"
+            ) from None
+        return None
+    term = formula.only_term()
+    return None if weight is not None and term is not None and term.how == "sum" else formula
 
 
 def check_ranks_agree(description_of_data: object) -> None:
-    if distributed.any_rank(description_of_data != distributed.broadcast(description_of_data)):
+    if not ranks_agree(description_of_data):
         raise ValueError(
             "the ranks read different batches, but Trainer divides the data itself. Give every "
             "rank all of it, and call fluid.seed_everything before any random split"
         )
 
 
-def _weight(factors: Sequence[Any]) -> float:
-    numbers = [factor.item() for factor in factors]
-    # On a rank without samples, a mean is NaN and its count is 0.
-    return distributed.all_sum(0 if 0 in numbers else math.prod(numbers))
-
-
-def _checked(batch: Any) -> Batch:
+def checked_batch(batch: Any) -> Batch:
     # A tuple is what a reader of single samples gives.
     if not isinstance(batch, list | np.ndarray):
         raise TypeError(

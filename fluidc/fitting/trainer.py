@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fluidc import distributed
 from fluidc.data.readers import Reader
 from fluidc.fitting.checks import check_count, check_flag, check_reader, check_score_name
-from fluidc.fitting.folder import read_run
-from fluidc.fitting.loop import on_primary
+from fluidc.fitting.folder import Settings, read_checkpoint
+from fluidc.fitting.guards import on_primary
 from fluidc.fitting.run import Run
 from fluidc.fitting.steps import Steps
+from fluidc.fitting.task import Task
 from fluidc.graph.defaults import default_main_program
 from fluidc.graph.program import Program
 from fluidc.graph.variable import Variable
@@ -25,8 +25,8 @@ _LOSSES = ("train_loss", "valid_loss")
 class Trainer:
     """Trains the default program to minimize `loss`, in the global scope.
 
-    Making one adds the optimizer to the program and runs the startup program, so load any
-    pretrained weights afterwards.
+    Making one adds the optimizer to the program, and initializes the variables that have no value.
+    Weights that were loaded or set stay as they are.
 
     Args:
         loss: A `[1]` variable, usually a mean over the batch.
@@ -36,6 +36,8 @@ class Trainer:
         weight: A `[1]` variable that counts what the loss is the mean of, such as tokens. It is
             needed only where the program does not show that by its sums and means.
         accumulate: How many batches make one update, which equals that of one large batch.
+        warm_start: What to do with weights that another Trainer has trained under the same names:
+            True trains on from them, and by default they are refused. False initializes all.
     """
 
     def __init__(
@@ -47,8 +49,12 @@ class Trainer:
         metrics: Mapping[str, Variable] | None = None,
         weight: Variable | None = None,
         accumulate: int = 1,
+        warm_start: bool | None = None,
     ) -> None:
         check_count(accumulate, "accumulate")
+        if warm_start is not None:
+            check_flag(warm_start, "warm_start")
+            warm_start = bool(warm_start)
         if not isinstance(metrics := {} if metrics is None else metrics, Mapping):
             raise TypeError(f"metrics must be a dict, but is a {type(metrics).__name__}")
         if "loss" in metrics:
@@ -66,7 +72,12 @@ class Trainer:
         if any(op.is_update for block in loss.block.program.blocks for op in block.ops):
             raise ValueError("the program already has an optimizer; Trainer calls minimize itself")
         self._accumulate = int(accumulate)
-        self._steps = Steps(self._scores, optimizer, feed_list, weight, accumulate > 1)
+        self._steps = Steps(self._scores, optimizer, feed_list, weight, accumulate > 1, warm_start)
+        self._task = self._task_for(self._steps)
+
+    def _task_for(self, steps: Steps) -> Task:
+        """A ready-made model overrides this."""
+        return Task(steps)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -117,7 +128,9 @@ class Trainer:
 
         Raises:
             FileExistsError: `folder` holds a run, and `resume` is not set.
-            FloatingPointError: The loss or a parameter is not finite. That state is not saved.
+            ValueError: The run to resume had other data, another model or other settings.
+            FloatingPointError: The loss or a parameter is not finite, and that state is not saved.
+                Or `monitor` was NaN in every epoch.
         """
         check_reader(train, "train")
         check_count(epochs, "epochs")
@@ -147,22 +160,14 @@ class Trainer:
         if folder is None and (resume or tensorboard):
             raise ValueError("resume and tensorboard need a folder, but folder is None")
 
-        def validate() -> dict[str, float]:
-            means = {} if valid is None else self.evaluate(valid)
-            scores = {f"valid_{name}": value for name, value in means.items()}
-            if score is not None:
-                scores |= _checked_scores(score(), ["epoch", *known])
-            # The ranks must agree on when to stop.
-            return distributed.broadcast(scores)
-
         return Run(
             steps=self._steps,
-            reader=train,
-            validate=validate,
+            task=self._task,
+            train=train,
+            valid=valid,
+            score=None if score is None else lambda: _checked_scores(score(), ["epoch", *known]),
             epochs=epochs,
-            accumulate=self._accumulate,
-            monitor=monitor,
-            maximize=bool(maximize),
+            settings=Settings(self._accumulate, monitor, bool(maximize)),
             patience=patience,
             folder=None if folder is None else Path(folder),
             resume=resume,
@@ -191,11 +196,9 @@ class Trainer:
         """
         if checkpoint not in ("best", "last"):
             raise ValueError(f"checkpoint must be 'best' or 'last', but is {checkpoint!r}")
-        saved = on_primary(lambda: read_run(Path(folder), self._steps.program))
-        state = saved.best if checkpoint == "best" else saved.last
-        if state is None:
-            raise ValueError(f"'{folder}' has no best epoch, since none was scored; load 'last'")
+        state = on_primary(lambda: read_checkpoint(Path(folder), self._steps.program, checkpoint))
         self._steps.without_rate(state).restore()
+        self._steps.starter.note_trained()
 
 
 def _check_one_number(variable: Variable, name: str) -> None:

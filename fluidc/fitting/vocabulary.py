@@ -2,19 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from fluidc.fitting.checks import check_count
-from fluidc.fitting.stored import json_writer, parse_json
+from fluidc.fitting.stored import json_writer, parse_json, validated
 from fluidc.graph.pickling import State, Versioned
 from fluidc.io.folders import PathLike, write_files
 from fluidc.io.snapshots import Snapshot, read_folder
 from fluidc.ops.values import Array, describe
 
-FORMAT, VERSION = "fluidc vocabulary", 1
+FORMAT, VERSION = "fluidc vocabulary", 2
+
+
+@dataclass
+class _Stored:
+    tokens: list[str]
+    unknown: str | None
 
 
 class Vocabulary(Versioned):
@@ -106,12 +113,23 @@ class Vocabulary(Versioned):
         """Turn tokens into numbers.
 
         Args:
-            tokens: A list of strings. One string gives its characters.
+            tokens: A list of strings. One string gives its characters, and is refused if a word in
+                it is itself a token.
 
         Returns:
             An int64 vector.
         """
+        if isinstance(tokens, str):
+            self._check_has_no_words(tokens)
         return np.fromiter(map(self._id_of, tokens), np.int64)
+
+    def _check_has_no_words(self, text: str) -> None:
+        for word in text.split():
+            if len(word) > 1 and word in self._ids and word != self._unknown:
+                raise ValueError(
+                    f"a string is encoded by its characters, but {word!r} in it is one token; "
+                    "pass text.split() for its words, or list(text) for its characters"
+                )
 
     def _id_of(self, token: str) -> int:
         if token in self._ids:
@@ -162,13 +180,9 @@ class Vocabulary(Versioned):
 
         def read(files: Snapshot) -> Any:
             with files.open(Path(path).name) as file:
-                entries = parse_json(file.read(), FORMAT, VERSION)
-                if not isinstance(entries.get("tokens"), list):
-                    raise ValueError("it is damaged: 'tokens' is not a list")
-                try:
-                    return cls(entries["tokens"], entries["unknown"])
-                except (KeyError, TypeError) as error:
-                    raise ValueError(f"it is damaged: {error}") from None
+                entries = parse_json(file.read(), FORMAT, VERSION, checksummed_from=2)
+                stored = validated(_Stored, entries)
+                return cls(stored.tokens, stored.unknown)
 
         return read_folder(Path(path).parent, read)
 

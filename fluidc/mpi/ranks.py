@@ -36,6 +36,10 @@ class World:
 
     rank, size = 0, 1
 
+    def is_own_process(self) -> bool:
+        """False in a process that was forked from a rank, which cannot take part in exchanges."""
+        return True
+
     def add_numbers(self, purpose: str, numbers: Sequence[float] = ()) -> list[float]:
         """The sums over all ranks, in float64. `purpose` must be the same on all."""
         return [float(number) for number in numbers]
@@ -80,8 +84,11 @@ class MpiWorld(World):
         cores.share_with(host.allgather(cores.allowed_cores()), host.rank)
         host.Free()
 
+    def is_own_process(self) -> bool:
+        return os.getpid() == self._pid
+
     def _open(self, purpose: str, numbers: Sequence[float] = ()) -> list[float]:
-        if os.getpid() != self._pid:
+        if not self.is_own_process():
             raise RuntimeError(f"a process forked from rank {self.rank} cannot take its place")
         tag = zlib.crc32(purpose.encode()) & 0xFFFF
         sums = np.zeros(3 + _SPARE_NUMBERS)
@@ -108,7 +115,7 @@ class MpiWorld(World):
             _abort(self._mpi)
 
     def _leave(self) -> None:
-        if os.getpid() != self._pid or self._mpi.Is_finalized():
+        if not self.is_own_process() or self._mpi.Is_finalized():
             return
         if launcher.has_crashed():
             _abort(self._mpi)

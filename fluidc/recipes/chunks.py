@@ -4,6 +4,10 @@ import itertools
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
+from fluidc.ops.sequence.tagging import chunk_ends
+
 # A chunk's first word, its end (exclusive) and its type.
 Chunk = tuple[int, int, str]
 
@@ -39,27 +43,24 @@ def marks_chunks(tags: Sequence[str]) -> bool:
     return all(map(_parsed, tags)) and any(_role_and_type(tag)[0] in "BI" for tag in tags)
 
 
-def chunks_of(tags: Sequence[str]) -> list[Chunk]:
-    """As in the CoNLL evaluation, any tag but O may begin a chunk."""
-    chunks: list[Chunk] = []
-    open_type = None
-    for place, (role, kind) in enumerate(map(_role_and_type, tags)):
-        if role in "IE" and kind == open_type:
-            chunks[-1] = (chunks[-1][0], place + 1, kind)
-        elif role != "O":
-            chunks.append((place, place + 1, kind))
-        open_type = kind if role in "BI" else None
-    return chunks
-
-
-def all_chunks(sentences: Sequence[list[str]]) -> set[tuple[int, Chunk]]:
-    return {(number, chunk) for number, tags in enumerate(sentences) for chunk in chunks_of(tags)}
-
-
-def count_chunks(guesses: Sequence[list[str]], labels: Sequence[list[str]]) -> list[int]:
-    """The guessed, true and matching chunks of these sentences."""
-    guessed, true = all_chunks(guesses), all_chunks(labels)
-    return [len(guessed), len(true), len(guessed & true)]
+def chunks_in(sentences: Sequence[Sequence[str]]) -> list[list[Chunk]]:
+    """Each sentence's chunks, as `layers.chunk_eval` finds them: any tag but O may begin one."""
+    parsed = {tag: _role_and_type(tag) for tag in set(itertools.chain(*sentences))}
+    kinds = sorted({kind for _, kind in parsed.values()})
+    # As the scheme IOBES numbers them.
+    first = {kind: 4 * number for number, kind in enumerate(kinds)}
+    numbers = {
+        tag: 4 * len(kinds) if role == "O" else first[kind] + "BIES".index(role)
+        for tag, (role, kind) in parsed.items()
+    }
+    tags = np.array([numbers[tag] for sentence in sentences for tag in sentence], np.int64)
+    offsets = [0, *itertools.accumulate(map(len, sentences))]
+    found = chunk_ends(tags, np.array(offsets), "IOBES", len(kinds))
+    ends, types = (array.tolist() for array in found)
+    return [
+        [(i - start, ends[i] - start, kinds[types[i]]) for i in range(start, stop) if ends[i]]
+        for start, stop in itertools.pairwise(offsets)
+    ]
 
 
 def illegal_transitions(tags: Sequence[str], sentences: Sequence[list[str]]) -> list[str]:
@@ -68,8 +69,8 @@ def illegal_transitions(tags: Sequence[str], sentences: Sequence[list[str]]) -> 
     # Each chunk's roles, such as "BII".
     spellings = [
         "".join(_role_and_type(tag)[0] for tag in sentence[start:end])
-        for sentence in sentences
-        for start, end, _ in chunks_of(sentence)
+        for sentence, chunks in zip(sentences, chunks_in(sentences), strict=True)
+        for start, end, _ in chunks
     ]
     # The majority decides, so that a few slips in the data do not change the scheme. Long chunks
     # tell the most: a scheme may have S for one word, and yet no E.

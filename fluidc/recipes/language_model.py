@@ -5,7 +5,8 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -75,9 +76,23 @@ class NoisyHelper(layers.GreedyEmbeddingHelper):
         return layers.argmax(outputs + layers.gather(self.noise, time), axis=-1)
 
 
+@dataclass
+class _Settings:
+    hidden: int = 256
+    seed: int = 0
+
+
+@dataclass
+class _Vocabulary:
+    characters: list[str]
+
+    def __post_init__(self) -> None:
+        if {len(character) for character in self.characters} != {1}:
+            raise ValueError("'characters' must be a list of single characters")
+
+
 class LanguageModel(Model):
-    default_settings: ClassVar[Settings] = {"hidden": 256, "seed": 0}
-    vocabulary_parts = ("characters",)
+    settings_type, vocabulary_type = _Settings, _Vocabulary
     peak_learning_rate = 0.008
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
@@ -155,6 +170,7 @@ class Text(Corpus[LanguageModel]):
     model_type = LanguageModel
     unit = "chars"
     usual_epochs = 4
+    monitor, is_higher_better = "valid_bits_per_char", False
 
     def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
         is_given = args.text is not None
@@ -177,6 +193,7 @@ class Text(Corpus[LanguageModel]):
         self._window_count = split // WINDOW - 1
         per_step = min(max(self._window_count // 100, 4), WINDOWS_PER_STEP)
         self.steps_per_epoch = math.ceil(self._window_count / per_step)
+        self.tokens_per_epoch = self._window_count * WINDOW
 
     def plan(self, random: np.random.Generator) -> list[Array]:
         spare = len(self._training) - self._window_count * WINDOW
@@ -186,7 +203,7 @@ class Text(Corpus[LanguageModel]):
     def batch(self, samples: Array, random: np.random.Generator) -> Batch:
         windows = self._training[own_share(samples)[:, None] + np.arange(WINDOW + 1)]
         feed = self._feed(windows, np.zeros((len(windows), self._hidden), np.float32))
-        return Batch(feed, len(windows) * WINDOW, len(samples) * WINDOW)
+        return Batch(feed, len(windows) * WINDOW)
 
     @staticmethod
     def _feed(windows: Array, state: Array) -> Feed:
@@ -210,9 +227,6 @@ class Text(Corpus[LanguageModel]):
         unknown = int(np.sum(self._held_out[1:] == UNKNOWN))
         nats = distributed.all_sum(nats) + unknown * math.log(max(self._unknown_kinds, 1))
         return {"valid_bits_per_char": nats / count / math.log(2)}
-
-    def quality(self, scores: dict[str, float]) -> float:
-        return -scores["valid_bits_per_char"]
 
     def showcase(self, model: LanguageModel) -> str:
         return "Sample:\n" + model.continuation("")

@@ -12,10 +12,8 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import distributed, layers
-from fluidc.io.checkpoints import Checkpoint, read_training_files, training_files
 from fluidc.io.disk import Writer
 from fluidc.io.inference import model_files
-from fluidc.io.snapshots import Snapshot
 
 Array = np.ndarray[Any, Any]
 Feed = dict[str, Any]
@@ -68,48 +66,36 @@ class Network(NamedTuple):
 
 
 class Model(ABC):
-    """A network with its optimizer. Its variables live in `scope`, or in the global one."""
+    """A network. Its variables live in `scope`, or in the global one."""
 
-    default_settings: ClassVar[Settings]
-    vocabulary_parts: ClassVar[tuple[str, ...]]
+    # Dataclasses whose fields are the keys of the two. The first has the defaults.
+    settings_type: ClassVar[type[Any]]
+    vocabulary_type: ClassVar[type[Any]]
     peak_learning_rate: ClassVar[float]
     scope: fluid.Scope | None = None
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         self.settings, self.vocabulary = settings, vocabulary
         self._executor = fluid.Executor()
-        self._training, self._startup = fluid.Program(), fluid.Program()
+        self.program, self.startup = fluid.Program(), fluid.Program()
         # To a program, a seed of 0 means none.
-        self._training.random_seed = self._startup.random_seed = settings["seed"] + 1
-        with fluid.program_guard(self._training, self._startup), fluid.unique_name.guard():
+        self.program.random_seed = self.startup.random_seed = settings["seed"] + 1
+        with fluid.program_guard(self.program, self.startup), fluid.unique_name.guard():
             self.network = self.build()
-            self._inference = self._training.clone(for_test=True)
-            tokens = fluid.data("token_count", [1])
-            adam = fluid.optimizer.Adam(
-                fluid.data("learning_rate", [1]),
-                beta2=0.99,
-                grad_clip=fluid.clip.GradientClipByGlobalNorm(1.0),
-                lazy_mode=True,
-            )
-            optimizer = distributed.DistributedOptimizer(adam)
-            total = layers.reduce_sum(self.network.costs)
-            if self.network.side_cost is not None:
-                total = total + _gradient_only(self.network.side_cost)
-            optimizer.minimize(total / tokens, weight=tokens)
-            self._loss = optimizer.joined_loss
+        self._inference = self.program.clone(for_test=True)
 
     @abstractmethod
     def build(self) -> Network:
         """Add the layers to the default program."""
 
-    def initialize(self) -> None:
-        self._executor.run(self._startup)
+    def total_cost(self) -> fluid.Variable:
+        """Add to the default program what a batch minimizes."""
+        total = layers.reduce_sum(self.network.costs)
+        side_cost = self.network.side_cost
+        return total if side_cost is None else total + _gradient_only(side_cost)
 
-    def step(self, feed: Feed, tokens: int, learning_rate: float) -> float:
-        """Train on this rank's `tokens`, and return the loss per token over all ranks."""
-        scalars = {"token_count": tokens, "learning_rate": learning_rate}
-        feed = feed | {name: np.array([value], np.float32) for name, value in scalars.items()}
-        return self._executor.run(self._training, feed, [self._loss])[0].item()
+    def set_pretrained_weights(self) -> None:  # noqa: B027
+        """In the global scope. Most models have none."""
 
     def infer(self, feed: Feed, fetches: Sequence[fluid.Variable]) -> list[Array]:
         results = self._executor.run(
@@ -117,25 +103,19 @@ class Model(ABC):
         )
         return [np.array(result) for result in results]
 
-    def files(self, state: str) -> dict[str, Writer | None]:
-        """The inference model, and in the subfolder `state` all that training needs."""
-        inputs, outputs = self.network.inputs, self.network.outputs
+    def inference_files(self) -> dict[str, Writer | None]:
+        """The inference model, with the weights of the global scope."""
         with fluid.unique_name.guard():
-            inference, _ = model_files(inputs, outputs, self._inference)
-        return training_files(self._training, f"{state}/variables") | inference
-
-    def read(self, files: Snapshot, state: str) -> Checkpoint:
-        return read_training_files(files, self._training, f"{state}/variables")
+            return model_files(self.network.inputs, self.network.outputs, self._inference)[0]
 
 
 ModelType = TypeVar("ModelType", bound=Model)
 
 
 class Batch(NamedTuple):
-    """This rank's share of one step's data, and the tokens in that share and in all of it."""
+    """This rank's share of one step's data, and the tokens in it."""
 
     feed: Feed
-    own_tokens: int
     tokens: int
 
 
@@ -150,6 +130,10 @@ class Corpus(ABC, Generic[ModelType]):
     summary: str
     vocabulary: Vocabulary
     steps_per_epoch: int
+    tokens_per_epoch: int
+    # The score that picks the best epoch.
+    monitor: str
+    is_higher_better: ClassVar[bool]
 
     @abstractmethod
     def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
@@ -166,10 +150,6 @@ class Corpus(ABC, Generic[ModelType]):
     @abstractmethod
     def evaluate(self, model: ModelType) -> dict[str, float]:
         """Scores on the held-out data. Every rank must call this."""
-
-    @abstractmethod
-    def quality(self, scores: dict[str, float]) -> float:
-        """What decides between epochs. Higher is better."""
 
     def showcase(self, model: ModelType) -> str:
         """What to print when training has ended."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -67,28 +67,37 @@ def _neighbour_cost(forward: fluid.Variable, backward: fluid.Variable) -> fluid.
     return NEIGHBOUR_WEIGHT * layers.reduce_sum(layers.sums(costs))
 
 
+@dataclass
+class _Settings:
+    hidden: int = 128
+    seed: int = 0
+    crf: bool = False
+    column: str = ""
+    word_column: str = ""
+    missing: str = "_"
+    vectors: str = ""
+    # No option sets it. A folder of version 1 has 1, and keeps its features and its reader.
+    design: int = 2
+
+
+@dataclass
+class _Vocabulary:
+    features: list[str]
+    tags: list[str]
+    usual_tags: list[str]
+    characters: list[str]
+    column: list[str]
+    illegal: list[str]
+    vector_words: list[str]
+    vector_width: list[str]
+
+    def __post_init__(self) -> None:
+        if not self.features or not self.tags:
+            raise ValueError("the vocabulary has no features or no tags")
+
+
 class Tagger(Model):
-    default_settings: ClassVar[Settings] = {
-        "hidden": 128,
-        "seed": 0,
-        "crf": False,
-        "column": "",
-        "word_column": "",
-        "missing": "_",
-        "vectors": "",
-        # No option sets it. A folder of version 1 has 1, and keeps its features and its reader.
-        "design": 2,
-    }
-    vocabulary_parts = (
-        "features",
-        "tags",
-        "usual_tags",
-        "characters",
-        "column",
-        "illegal",
-        "vector_words",
-        "vector_width",
-    )
+    settings_type, vocabulary_type = _Settings, _Vocabulary
     peak_learning_rate = 0.003
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
@@ -103,8 +112,7 @@ class Tagger(Model):
         if settings["crf"]:
             self._marginals = self._marginals_program()
 
-    def initialize(self) -> None:
-        super().initialize()
+    def set_pretrained_weights(self) -> None:
         if isinstance(self.vocabulary, NewVocabulary) and self.vocabulary.vectors is not None:
             table = fluid.global_scope().var(_VECTORS).get_tensor()
             table.set(np.pad(self.vocabulary.vectors, [(1, 0), (0, 0)]), fluid.CPUPlace())

@@ -9,7 +9,8 @@ from collections import Counter
 import numpy as np
 
 from fluidc import distributed
-from fluidc.recipes.chunks import count_chunks, illegal_transitions, marks_chunks
+from fluidc.recipes.chunks import illegal_transitions, marks_chunks
+from fluidc.recipes.evaluation import count_chunks, f1_score
 from fluidc.recipes.recipe import PADDING, Array, Batch, Corpus, Settings, digest_of, own_share
 from fluidc.recipes.tagged_text import Sentence, TaggedFile, read_as_version_1, read_tagged_file
 from fluidc.recipes.tagger import NEIGHBOUR_CLASSES, NewVocabulary, Tagger, check_lengths
@@ -28,6 +29,7 @@ class Treebank(Corpus[Tagger]):
     model_type = Tagger
     unit = "words"
     usual_epochs = 10
+    is_higher_better = True
 
     def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
         file, design = _read(args.train, settings), settings["design"]
@@ -81,6 +83,8 @@ class Treebank(Corpus[Tagger]):
             self._targets |= _neighbour_classes(words, tags, self._lengths)
         per_step = min(max(len(training) // 100, 4), SENTENCES_PER_STEP)
         self.steps_per_epoch = math.ceil(len(training) / per_step)
+        self.tokens_per_epoch = len(words)
+        self.monitor = "dev_chunk_f1" if marks_chunks(vocabulary["tags"]) else "dev_accuracy"
 
     def _add_vectors(self, path: str, vocabulary: NewVocabulary) -> None:
         wanted = set(map(composed, self._words))
@@ -110,7 +114,7 @@ class Treebank(Corpus[Tagger]):
         feed = self._inputs.feed(words, lengths.tolist(), ids)
         for name, targets in self._targets.items():
             feed[name] = ragged(targets[rows], lengths.tolist())
-        return Batch(feed, len(rows), int(self._lengths[samples].sum()))
+        return Batch(feed, len(rows))
 
     def evaluate(self, model: Tagger) -> dict[str, float]:
         own = own_share(self._held_out)
@@ -121,13 +125,9 @@ class Treebank(Corpus[Tagger]):
         right, words = distributed.all_sum(np.array([sum(agreements), len(agreements)])).tolist()
         scores = {"dev_accuracy": right / max(words, 1)}
         if marks_chunks(self.vocabulary["tags"]):
-            counts = np.array(count_chunks(guesses, labels))
-            guessed, true, matching = distributed.all_sum(counts).tolist()
-            scores["dev_chunk_f1"] = 2 * matching / max(guessed + true, 1)
+            counts = np.array([kinds.total() for kinds in count_chunks(guesses, labels, True)])
+            scores["dev_chunk_f1"] = f1_score(*distributed.all_sum(counts).tolist())
         return scores
-
-    def quality(self, scores: dict[str, float]) -> float:
-        return scores.get("dev_chunk_f1", scores["dev_accuracy"])
 
 
 def _training_and_held_out(

@@ -224,6 +224,11 @@ def training_while_rank_one(act):
     return job
 
 
+def step_on_an_unknown_word(tagger):
+    next(distributed.shard(batches)())
+    tagger.run(tagger.main, [([VOCABULARY], [0], [1])])
+
+
 def fails_before_mpi_starts(folder, others=distributed.barrier):
     if "1" in map(os.environ.get, ("PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK")):
         (folder / "absent.txt").read_text()
@@ -240,7 +245,7 @@ JOBS = {
     "interrupted": interrupted,
     "resumed": resumed,
     "resumed with dropout": resumed_with_dropout,
-    "raises": training_while_rank_one(lambda t: t.run(t.main, [([VOCABULARY], [0], [1])])),
+    "raises": training_while_rank_one(step_on_an_unknown_word),
     "exits": training_while_rank_one(lambda t: sys.exit(0)),
     "strays": training_while_rank_one(lambda t: distributed.barrier()),
 }

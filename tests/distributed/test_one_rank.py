@@ -10,7 +10,7 @@ import pytest
 import fluidc as fluid
 from fluidc import distributed, layers
 from fluidc._kernels import cores, host
-from fluidc.distributed.joined_loss import joined_loss
+from fluidc.distributed.joined_loss import join_ranks, joined_loss, read_loss
 from fluidc.errors import UnsupportedError
 from fluidc.mpi import launcher
 
@@ -130,7 +130,7 @@ def test_ranks_on_one_host_share_its_cores(monkeypatch, processes, quota, expect
 
 def joins_in(loss):
     """For each join, the axes that its weight counts; None for a plain sum."""
-    joined_loss(loss, ())
+    joined_loss(read_loss(loss), join_ranks)
     ops = fluid.default_main_program().global_block().ops
     counted = {op.output("Out")[0]: op.attr("axes") for op in ops if op.type == "count_of"}
     return [counted.get("".join(op.input("Weight"))) for op in ops if op.type == "join_ranks"]
@@ -143,7 +143,7 @@ def joins_in(loss):
         (lambda x: layers.reduce_sum(layers.reduce_mean(x, dim=0)), [[0]]),
         (lambda x: layers.reduce_sum(layers.reduce_mean(x, dim=1)), [None]),
         (lambda x: layers.mean(layers.reduce_sum(x, dim=0)), [None]),
-        (lambda x: layers.mean(layers.reduce_sum(x, dim=1)), [[]]),
+        (lambda x: layers.mean(layers.reduce_sum(x, dim=1)), [[0]]),
     ],
 )
 def test_the_reduction_over_the_batch_axis_decides(shape, build, expected):
@@ -154,13 +154,13 @@ def test_a_deep_model_of_known_shapes_is_analysed():
     x = fluid.data("x", [4, 5])
     for _ in range(1200):
         x = layers.tanh(x)
-    assert joins_in(layers.mean(x)) == [[]]
+    assert joins_in(layers.mean(x)) == [[0, 1]]
 
 
-def after_a_time_major_loop(x):
+def test_a_time_major_loop_shows_which_axis_is_the_batch():
     steps = fluid.data("steps", [-1, -1, 2])
     outputs, _ = layers.rnn(layers.GRUCell(2), steps, time_major=True)
-    return layers.mean(layers.reduce_sum(outputs, dim=0))
+    assert joins_in(layers.reduce_sum(layers.reduce_mean(outputs, dim=1))) == [[1]]
 
 
 @pytest.mark.parametrize(
@@ -169,12 +169,13 @@ def after_a_time_major_loop(x):
         layers.reduce_max,
         lambda x: layers.reduce_sum(x) / fluid.data("count", [1]),
         lambda x: layers.reduce_sum(layers.square(layers.reduce_mean(x, dim=0))),
-        after_a_time_major_loop,
+        lambda x: layers.mean(layers.square(x - layers.mean(x))),
+        lambda x: layers.reduce_sum(x / layers.shape(x)[0].astype("float32")),
     ],
 )
 def test_a_loss_that_cannot_be_read_is_refused(build):
-    with pytest.raises(UnsupportedError, match="weight=w"):
-        joined_loss(build(fluid.data("x", [-1, -1])), ())
+    with pytest.raises(UnsupportedError, match=r"whole batch|over the batch"):
+        joins_in(build(fluid.data("x", [-1, -1])))
 
 
 def test_gradients_that_were_not_reduced_are_refused():

@@ -26,12 +26,12 @@ def test_a_vocabulary_numbers_the_commonest_first():
     assert fluid.Vocabulary.build(TEXTS, max_size=2).tokens == ("<unk>", "the")
 
 
-def test_a_vocabulary_is_saved_and_version_1_loads(tmp_path):
+def test_a_vocabulary_is_saved_and_each_version_loads(tmp_path):
     fluid.Vocabulary.build(TEXTS).save(path := tmp_path / "new" / "words.json")
     (edited := tmp_path / "edited.json").write_text(path.read_text(), encoding="utf-8-sig")
-    for each in (path, edited, FIXTURE):
+    for each in (path, edited, FIXTURE, FIXTURE.parents[1] / "training-v2" / FIXTURE.name):
         assert fluid.Vocabulary.load(each).encode(["北京", "emu", "dog"]).tolist() == [2, 0, 4]
-    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    path.write_text(path.read_text().replace('"version": 2', '"version": 3'))
     with pytest.raises(ValueError, match=r"words\.json.*upgrade"):
         fluid.Vocabulary.load(path)
 
@@ -45,6 +45,12 @@ def test_a_vocabulary_pickles_with_a_version(monkeypatch):
         newer = pickle.dumps(vocabulary)
     with pytest.raises(Exception, match="Upgrade fluidc"):
         pickle.loads(newer)
+
+
+def test_a_string_of_words_is_not_encoded_by_its_characters():
+    assert fluid.Vocabulary.build(["abba"]).encode("ab a").tolist() == [1, 2, 0, 1]
+    with pytest.raises(ValueError, match=r"'dog' in it is one token; pass text\.split"):
+        fluid.Vocabulary.build(TEXTS).encode("a dog")
 
 
 def test_decoding_takes_what_a_model_gives():

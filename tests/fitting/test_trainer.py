@@ -16,40 +16,31 @@ from pathlib import Path
 import fitting_models
 import numpy as np
 import pytest
-from fitting_models import ROWS, SAMPLES, SEQUENCES, batches, make_trainer, shuffled, weights
+from fitting_models import (
+    ROWS,
+    SAMPLES,
+    SEQUENCES,
+    batches,
+    contents,
+    disturbed,
+    make_trainer,
+    shuffled,
+    weights,
+)
 from recipe_support import ENVIRONMENT
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.fitting import loop
+from fluidc.fitting import guards, run
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "training-v1" / "run"
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 KINDS_OF_DATA = [(False, SAMPLES), (True, SEQUENCES), ("weighted", SEQUENCES)]
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 def errors_of(parameters):
     return ROWS @ parameters[:3] + parameters[3] - ROWS.sum(1)
-
-
-def disturbed(reader, after, action):
-    """The reader, which calls `action` before its batch number `after`, counted over all passes."""
-    given = []
-
-    def read():
-        for batch in reader():
-            given.append(None)
-            if len(given) == after:
-                action()
-            yield batch
-
-    return read
 
 
 def test_steps_are_those_of_gradient_descent():
@@ -87,7 +78,9 @@ def test_accumulating_updates_a_moving_average_once_a_step():
             fluid.default_startup_program().random_seed = 1
             x, y = fluid.data("x", [-1, 3]), fluid.data("y", [-1, 1])
             loss = layers.mse_loss(layers.fc(x, 1, param_attr="w", bias_attr="b"), y)
-            trainer = fluid.Trainer(loss, fluid.optimizer.SGD(0.1), [x, y], accumulate=accumulate)
+            trainer = fluid.Trainer(
+                loss, fluid.optimizer.SGD(0.1), [x, y], accumulate=accumulate, warm_start=False
+            )
             (average := fluid.optimizer.ExponentialMovingAverage(0.5)).update()
             fluid.Executor().run(fluid.default_startup_program())
             trainer.fit(batches(size), 1)
@@ -139,7 +132,7 @@ def test_resuming_after_a_signal_equals_unbroken_training(tmp_path, ending, erro
 def test_a_crash_loses_only_the_steps_since_the_last_save(tmp_path, monkeypatch):
     make_trainer(0.3).fit(shuffled(4), 1)
     expected = weights()
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
+    monkeypatch.setattr(run, "SECONDS_BETWEEN_CHECKPOINTS", -1)
     with pytest.raises(ZeroDivisionError):
         make_trainer(0.3).fit(disturbed(shuffled(4), 5, lambda: 1 / 0), 1, folder=tmp_path)
     assert len(json.loads((tmp_path / "training.json").read_text())["losses"]) == 3
@@ -173,7 +166,8 @@ def test_each_epoch_is_shuffled_anew_and_the_callers_generators_are_left_alone(c
 def test_divergence_never_reaches_a_checkpoint(tmp_path):
     make_trainer().fit(batches(8), 1, folder=tmp_path)
     before = contents(tmp_path)
-    spoilt = batches(8, [*SAMPLES[:8], (ROWS[0], [np.nan])])
+    passes = iter([SAMPLES, [*SAMPLES[:8], (ROWS[0], [np.nan])]])
+    spoilt = fluid.io.batch(lambda: next(passes), 8)
     with pytest.raises(FloatingPointError, match="loss is nan at step 2 of epoch 2"):
         make_trainer().fit(spoilt, 2, folder=tmp_path, resume=True)
     assert contents(tmp_path) == before
@@ -196,13 +190,14 @@ def test_scores_that_are_not_finite_are_reported_and_saved_as_json(tmp_path):
             return {"cost": np.array([np.nan]), "F1 (macro)": -np.inf}
 
         options = {"score": score, "monitor": "cost", "maximize": False, "resume": True}
-        with pytest.warns(UserWarning, match="cost was NaN in every epoch"):
-            return make_trainer().fit(batches(8), epochs, folder=tmp_path, **options)
+        with pytest.raises(FloatingPointError, match="cost was NaN in every epoch"):
+            make_trainer().fit(batches(8), epochs, folder=tmp_path, **options)
 
     fit(1)
     json.loads((tmp_path / "training.json").read_text(), parse_constant=pytest.fail)
-    first = fit(2)[0]
-    assert np.isnan(first["cost"]) and first["F1 (macro)"] == -np.inf
+    fit(2)
+    first = json.loads((tmp_path / "training.json").read_text())["history"][0]
+    assert (first["cost"], first["F1 (macro)"]) == ("nan", "-inf")
 
 
 def test_two_calls_of_fit_equal_one_of_two_epochs(tmp_path):
@@ -238,26 +233,8 @@ def test_a_rate_set_during_a_run_is_resumed(tmp_path):
     assert np.array_equal(weights(), expected)
 
 
-def test_another_batch_size_warns_and_goes_on_at_the_same_sample(tmp_path):
-    stopping = disturbed(batches(4), 3, lambda: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        make_trainer().fit(stopping, 1, folder=tmp_path)
-    with pytest.warns(UserWarning, match="trained on other batches"):
-        make_trainer().fit(batches(8), 1, folder=tmp_path, resume=True)
-    resumed = weights()
-    make_trainer().fit(lambda: [SAMPLES[:4], SAMPLES[4:8], SAMPLES[8:16], SAMPLES[16:]], 1)
-    assert np.array_equal(resumed, weights())
-
-
-def test_a_finished_run_says_so_and_notices_other_data(tmp_path, capsys):
-    make_trainer().fit(shuffled(8), 2, folder=tmp_path)
-    with pytest.warns(UserWarning, match="trained on other batches"):
-        make_trainer().fit(batches(8, SAMPLES[1:]), 2, folder=tmp_path, resume=True)
-    assert "Nothing is left to train" in capsys.readouterr().out
-
-
 def test_a_mistyped_monitor_can_be_corrected(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
+    monkeypatch.setattr(run, "SECONDS_BETWEEN_CHECKPOINTS", -1)
     options = {"score": lambda: {"f1": 1}, "maximize": True, "folder": tmp_path, "resume": True}
     with pytest.raises(ValueError, match="monitor must be one of"):
         make_trainer().fit(batches(8), 1, monitor="F1", **options)
@@ -316,7 +293,7 @@ def test_a_saved_run_is_never_replaced_by_another(tmp_path):
             make_trainer(**model).fit(batches(8), epochs, folder=tmp_path, resume=True)
     with pytest.raises(ValueError, match="no best epoch"):
         make_trainer().load(tmp_path)
-    with loop.claimed(tmp_path), pytest.raises(ValueError, match="another run"):
+    with guards.claimed(tmp_path), pytest.raises(ValueError, match="another run"):
         make_trainer().fit(batches(8), 3, folder=tmp_path, resume=True)
     assert contents(tmp_path) == before
     (tmp_path / "training.json").unlink()
@@ -324,30 +301,17 @@ def test_a_saved_run_is_never_replaced_by_another(tmp_path):
         make_trainer().fit(batches(8), 1, folder=tmp_path)
 
 
-def test_a_folder_of_version_1_loads_and_resumes(tmp_path):
-    folder = shutil.copytree(FIXTURE, tmp_path / "run")
-    earlier = json.loads((folder / "training.json").read_text())["history"]
-    (trainer := make_trainer(0.3)).load(folder)
-    assert trainer.evaluate(batches(8))["loss"] == pytest.approx(earlier[0]["valid_loss"], rel=1e-5)
-    history = trainer.fit(batches(4), 2, valid=batches(8), folder=folder, resume=True)
-    whole = make_trainer(0.3).fit(batches(4), 2, valid=batches(8))
-    assert history[0] == earlier[0] and history[1] == pytest.approx(whole[1], rel=1e-4)
+def test_tensorboard_has_an_epoch_before_the_next_begins(tmp_path):
+    pytest.importorskip("tensorboardX")
+    seen = []
 
+    def reader():
+        (events,) = (tmp_path / "tensorboard").iterdir()
+        seen.append(events.read_bytes().count(b"train_loss"))
+        return [SAMPLES]
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"version": 2}, "upgrade"),
-        ({"losses": 1}, "damaged"),
-        ({"history": [{"valid_loss": None}]}, "damaged"),
-        ({"best_epoch": 7}, "damaged"),
-    ],
-)
-def test_a_newer_or_damaged_folder_is_refused(tmp_path, change, message):
-    record = shutil.copytree(FIXTURE, tmp_path / "run") / "training.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | change))
-    with pytest.raises(ValueError, match=f"training.json.*{message}"):
-        make_trainer(0.3).load(record.parent)
+    make_trainer().fit(reader, 3, folder=tmp_path, tensorboard=True)
+    assert seen == [0, 1, 2]
 
 
 def test_tensorboard_gets_each_score_of_a_resumed_run(tmp_path):
@@ -397,11 +361,6 @@ def test_bad_models():
         fluid.Trainer(rows, sgd, [ids])
     with pytest.raises(TypeError, match="feed_list must be a list"):
         fluid.Trainer(rows.mean(), sgd, ids)
-    with pytest.raises(ValueError, match="is a sum"):
-        fluid.Trainer(rows.sum() / 32, sgd, [ids], accumulate=2)
-    with pytest.raises(ValueError, match=r"layers\.auc"):
-        area = layers.auc(layers.softmax(rows), layers.unsqueeze(ids, 1))[0]
-        fluid.Trainer(rows.mean(), sgd, [ids], metrics={"auc": area})
     with pytest.raises(ValueError, match="is sparse"):
         fluid.Trainer(rows.mean(), sgd, [ids], accumulate=2)
     fluid.Trainer(loss := rows.sum(), sgd, [ids])

@@ -23,17 +23,17 @@ needs_mpi = pytest.mark.skipif(
 SIGNALLED = """
 import itertools, signal, sys
 from fluidc import distributed
-from fluidc.recipes import recipe, trainer
+from fluidc.fitting import run, steps
 from fluidc import cli
 
-step, count = recipe.Model.step, itertools.count(1)
+step, count = steps.Steps.update, itertools.count(1)
 
 def signalled_step(*arguments):
     if next(count) == 15 and distributed.rank() == distributed.world_size() - 1:
         signal.raise_signal(int(sys.argv[1]))
     return step(*arguments)
 
-recipe.Model.step, trainer.SECONDS_BETWEEN_CHECKPOINTS = signalled_step, 0
+steps.Steps.update, run.SECONDS_BETWEEN_CHECKPOINTS = signalled_step, 0
 sys.exit(cli.main(sys.argv[2:]))
 """
 

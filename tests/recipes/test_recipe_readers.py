@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from fluidc.recipes import text
-from fluidc.recipes.chunks import count_chunks, marks_chunks
+from fluidc.recipes.chunks import marks_chunks
+from fluidc.recipes.evaluation import count_chunks
 from fluidc.recipes.tagged_text import Sentence, read_tagged
 
 COLUMNS = 'Zoë\tPER\n#\tSYM\n"\tPUNCT\n\n#\tSYM\n北京\tLOC\n\n'
@@ -178,12 +179,19 @@ def test_a_malformed_line_is_named(saved, content, message):
 def test_chunks():
     tags = ["B-X", "I-X", "B-X", "I-Y", "O", "I-X", "E-X", "I-X", "S-X"]
     spans = {(0, 2, "X"), (2, 3, "X"), (3, 4, "Y"), (5, 7, "X"), (7, 8, "X"), (8, 9, "X")}
-    assert count_chunks([tags], [tags]) == [6, 6, 6]
+    assert [kinds.total() for kinds in count_chunks([tags], [tags], True)] == [6, 6, 6]
     for start, end, kind in spans:
         alone = ["O"] * start + [f"I-{kind}"] * (end - start) + ["O"] * (len(tags) - end)
-        assert count_chunks([alone], [tags]) == [1, 6, 1]
-    assert count_chunks([["B"], ["I", "L", "U"]], [["S"], ["B", "I", "I"]]) == [3, 2, 1]
-    assert count_chunks([["O", "O"]], [["MISC", "MISC"]]) == [0, 2, 0]
-    assert count_chunks([], []) == [0, 0, 0]
+        assert [kinds.total() for kinds in count_chunks([alone], [tags], True)] == [1, 6, 1]
+    assert [
+        kinds.total()
+        for kinds in count_chunks([["B"], ["I", "L", "U"]], [["S"], ["B", "I", "I"]], True)
+    ] == [3, 2, 1]
+    assert [kinds.total() for kinds in count_chunks([["O", "O"]], [["MISC", "MISC"]], True)] == [
+        0,
+        2,
+        0,
+    ]
+    assert [kinds.total() for kinds in count_chunks([], [], True)] == [0, 0, 0]
     assert marks_chunks(tags) and marks_chunks(["B", "I", "O"])
     assert not marks_chunks(["INTJ", "O"])

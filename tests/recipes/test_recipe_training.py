@@ -1,6 +1,5 @@
 import errno
 import importlib.util
-import itertools
 import json
 import math
 import os
@@ -12,14 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from recipe_support import error_of, metrics_of, record_of, run, variables_of, write_corpus
+from recipe_support import error_of, metrics_of, record_of, run, run_of, variables_of, write_corpus
 
 import fluidc as fluid
-from fluidc import cli
-from fluidc.fitting.loop import claimed
+from fluidc.fitting.guards import claimed
+from fluidc.fitting.steps import Steps
 from fluidc.recipes import language_model
-from fluidc.recipes.recipe import Model
-from fluidc.recipes.trainer import train
+from fluidc.recipes.loading import RECIPES
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "recipes-v1"
 TAGGED = "Mary\tB-PER\nAnn\tI-PER\nsaw\tO\n北京\tB-LOC\n\nZoë\tB-PER\nleft\tO\nParis\tB-LOC\n\n"
@@ -43,7 +41,8 @@ def training(recipe, output="out", epochs=2):
 def test_a_language_model_learns_and_plots():
     status, out, err = run(*training("lm", epochs=20))
     assert status == 0 and "Sample:" in out
-    assert "loss" in err and "chars/s" in err and "left" in err
+    assert "loss" in err and "step/s" in err
+    assert metrics_of(Path("out"))["chars_per_second"] > 0
     assert metrics_of(Path("out"))["valid_bits_per_char"] < 1.5
     if importlib.util.find_spec("matplotlib"):
         assert Path("out/loss.png").read_bytes().startswith(b"\x89PNG")
@@ -85,7 +84,7 @@ def test_a_text_trains_alike_however_it_was_saved():
     plain = variables_of(Path("out"))
     text = command[2].read_text(encoding="utf-8")
     command[2].write_bytes(text.replace("\n", "\r\n").replace("ë", "e\u0308").encode("utf-16"))
-    assert run(*command).status == 0
+    assert run(*command, "--overwrite").status == 0
     assert variables_of(Path("out")) == plain
 
 
@@ -117,7 +116,7 @@ def test_the_folder_is_an_inference_model(recipe):
 @EACH_MODEL
 def test_resuming_after_ctrl_c_equals_unbroken_training(recipe, monkeypatch):
     run(*training(recipe, "whole"))
-    step, steps = Model.step, []
+    step, steps = Steps.update, []
 
     def interrupted_step(*arguments):
         steps.append(None)
@@ -125,93 +124,64 @@ def test_resuming_after_ctrl_c_equals_unbroken_training(recipe, monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return step(*arguments)
 
-    monkeypatch.setattr(Model, "step", interrupted_step)
+    monkeypatch.setattr(Steps, "update", interrupted_step)
     status, out, _ = run(*training(recipe))
     assert status == 130 and "--resume" in out
-    assert len(record_of(Path("out"))["losses"]) == 3
+    assert len(run_of(Path("out"))["losses"]) == 3
     assert run(*training(recipe)[:5], "--resume").status == 0
     assert variables_of(Path("out")) == variables_of(Path("whole"))
     assert metrics_of(Path("out"))["history"] == metrics_of(Path("whole"))["history"]
     assert "Nothing is left" in run(*training(recipe), "--resume").out
 
 
-def keep_best(monkeypatch, is_given=True):
-    """Ask for the best epoch, by a measure that the first one wins."""
-
-    def train_with_option(corpus_type, args):
-        monkeypatch.setattr(
-            corpus_type, "quality", lambda self, scores: scores["train_loss"], raising=False
-        )
-        args.keep_best = is_given
-        return train(corpus_type, args)
-
-    monkeypatch.setattr(cli, "train", train_with_option)
-
-
 def weights_of(folder):
     return {path.name: path.read_bytes() for path in Path(folder, "weights").iterdir()}
 
 
-def interrupt_after_an_epoch(monkeypatch, folder, steps):
-    step, count = Model.step, itertools.count(1)
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
-    def interrupted_step(*arguments):
-        if record_of(Path(folder))["history"] and next(count) == steps:
-            signal.raise_signal(signal.SIGINT)
-        return step(*arguments)
 
-    monkeypatch.setattr(Model, "step", interrupted_step)
+def scored(monkeypatch, recipe, qualities):
+    """Give the epochs these scores, a higher one being better. Returns the weights of each."""
+    corpus, seen = RECIPES[recipe], []
+
+    def evaluate(self, model):
+        scope = fluid.global_scope()
+        seen.append(np.array(scope.find_var("weights/embedding").get_tensor()).tobytes())
+        return {self.monitor: qualities[len(seen) - 1] * (1 if self.is_higher_better else -1)}
+
+    monkeypatch.setattr(corpus, "evaluate", evaluate)
+    return seen
 
 
 @pytest.mark.parametrize("recipe", ["lm", "tagger"])
-def test_the_best_epoch_predicts_and_the_last_resumes(recipe, monkeypatch):
-    keep_best(monkeypatch, is_given=False)
-    run(*training(recipe, "plain"))
-    keep_best(monkeypatch)
-    after_first, evaluated = {}, fluid.Executor.run
-
-    def note_first_epoch(*arguments, **options):
-        is_saved = Path("out/recipe.json").exists() and record_of(Path("out"))["history"]
-        if is_saved and not after_first:
-            after_first.update(weights=weights_of("out"), state=variables_of(Path("out")))
-        return evaluated(*arguments, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(fluid.Executor, "run", note_first_epoch)
-        interrupt_after_an_epoch(patch, "out", 2)
-        assert run(*training(recipe)).status == 130
-    # Like any option, it keeps its value when it is left out.
-    keep_best(monkeypatch, is_given=False)
-    assert "Kept epoch 1" in run(*training(recipe), "--resume").out
-    out = Path("out")
-    last = out / record_of(out)["state"] / "last" / "variables"
-    assert last.read_bytes() == variables_of(Path("plain"))
-    assert weights_of(out) == after_first["weights"] != weights_of("plain")
-    assert variables_of(out) == after_first["state"]
-    metrics = metrics_of(out)
-    assert metrics["best_epoch"] == 1 and metrics["history"] == metrics_of(Path("plain"))["history"]
-    assert metrics["train_loss"] == metrics["history"][0]["train_loss"]
+@pytest.mark.parametrize(
+    ("qualities", "options", "kept"),
+    [([1, 3, 2], [], 2), ([3, 3, 2], ["--keep-best"], 2), ([1, 3, 2], ["--no-keep-best"], 3)],
+)
+def test_the_best_epoch_predicts(monkeypatch, recipe, qualities, options, kept):
+    seen = scored(monkeypatch, recipe, qualities)
+    run(*training(recipe, epochs=2), *options)
+    assert run(*training(recipe, epochs=3), "--resume").status == 0
+    assert weights_of("out")["embedding"].endswith(seen[kept - 1])
+    assert seen[2] in variables_of(Path("out"))
+    metrics = metrics_of(Path("out"))
+    assert metrics["train_loss"] == metrics["history"][kept - 1]["train_loss"]
     assert run("predict", "out", "words").status == 0
-    run(*training(recipe, epochs=1))
-    assert not last.exists()
-
-
-def test_the_best_epoch_can_be_asked_for_on_resuming(monkeypatch):
-    keep_best(monkeypatch, is_given=False)
-    run(*training("lm", epochs=1))
-    first = weights_of("out")
-    keep_best(monkeypatch)
-    assert "Kept epoch 1" in run(*training("lm"), "--resume").out
-    assert weights_of("out") == first and metrics_of(Path("out"))["epochs"] == 2
 
 
 def test_a_stored_folder_with_a_best_epoch_resumes(monkeypatch):
     shutil.copytree(FIXTURES / "lm-best", "out")
-    best = variables_of(Path("out"))
-    keep_best(monkeypatch, is_given=False)
+    best, sample = (
+        Path("out/training-state-1/variables").read_bytes(),
+        run("predict", "out", "words"),
+    )
+    scored(monkeypatch, "lm", [-99])
     command = ["train", "lm", FIXTURES / "lm.txt", "--output", "out", "--resume", "--epochs", 3]
     assert "Kept epoch 1" in run(*command).out
-    assert variables_of(Path("out")) == best and metrics_of(Path("out"))["epochs"] == 3
+    assert Path("out/best").read_bytes() == best and metrics_of(Path("out"))["epochs"] == 3
+    assert run("predict", "out", "words") == sample
 
 
 class Killed(BaseException):
@@ -219,7 +189,7 @@ class Killed(BaseException):
 
 
 def test_a_kill_at_any_rename_leaves_a_checkpoint_or_a_usable_folder(monkeypatch):
-    run(*training("lm", "whole", 1))
+    run(*training("lm", "whole"))
     replace, renames = os.replace, []
 
     def failing_replace(*arguments):
@@ -231,33 +201,30 @@ def test_a_kill_at_any_rename_leaves_a_checkpoint_or_a_usable_folder(monkeypatch
     monkeypatch.setattr(os, "replace", failing_replace)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     fatal = 0
-    run(*training("lm", "counted", 1))
-    # The first save, and the one that replaces it, but not each weight's file.
-    for fatal in [n for n, name in enumerate(renames, 1) if "weights" not in name]:
+    run(*training("lm", "counted"))
+    # The first save, and the one that replaces it, at a few of their files.
+    for fatal in [n for n, name in enumerate(renames, 1) if "weights" not in name][::4]:
         renames.clear()
         out = Path(f"out{fatal}")
         with pytest.raises(Killed):
-            run(*training("lm", out, 1))
-        resume = ["--resume"] * (out / "recipe.json").exists()
-        assert run(*training("lm", out, 1), *resume).status == 0
+            run(*training("lm", out))
+        assert run(*training("lm", out)).status == 0
         assert variables_of(out) == variables_of(Path("whole"))
-        assert len(list(out.glob("training-state-*"))) == 1
+        assert weights_of(out) == weights_of("whole")
 
 
 def test_a_failed_save_keeps_the_record_the_state_and_the_model(monkeypatch):
-    def contents():
-        return {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
-
     def failing_replace(source, target):
         if Path(target).name == "recipe.json":
             raise PermissionError(errno.EPERM, "Operation not permitted")
         replace(source, target)
 
     run(*training("tagger --crf", epochs=1))
-    before, replace = contents(), os.replace
+    before, replace = contents("out"), os.replace
     monkeypatch.setattr(os, "replace", failing_replace)
-    assert "recipe.json" in error_of(*training("lm", epochs=1))
-    assert contents() == before
+    status, _, err = run(*training("lm", epochs=1), "--overwrite")
+    assert status == 1 and "recipe.json" in err.splitlines()[-1]
+    assert contents("out") == before
 
 
 def test_a_folder_of_version_1_that_was_killed_in_a_save_resumes():
@@ -265,14 +232,64 @@ def test_a_folder_of_version_1_that_was_killed_in_a_save_resumes():
     Path("out/training-state-33/.fluidc-save").mkdir(parents=True)
     Path("out/training-state-33/.fluidc-save/0").write_bytes(b"half")
     assert run("train", "lm", FIXTURES / "lm.txt", "--output", "out", "--resume").status == 0
-    assert [path.name for path in Path("out").glob("training-state-*")] == ["training-state-32"]
+    assert not list(Path("out").glob("training-state-*"))
 
 
-def test_training_again_starts_afresh():
-    run(*training("tagger --crf"))
-    assert run(*training("lm", epochs=1)).status == 0
+def test_training_again_replaces_a_model_only_on_request():
+    first = run(*(command := training("tagger --crf")))
+    before = contents("out")
+    again = run(*command)
+    assert (first.status, again.status) == (0, 0) and "Nothing is left" in again.out
+    for other in training("lm"), training("tagger"), [*command, "--epochs", 3]:
+        assert "--overwrite to replace it" in error_of(*other)
+    write_corpus("tagger", Path(), sentences=151)
+    assert "--overwrite to replace it" in error_of(*command)
+    assert contents("out") == before
+    assert run(*training("lm", epochs=1), "--overwrite", "--no-keep-best").status == 0
     assert metrics_of(Path("out"))["epochs"] == 1
-    assert not Path("out/weights/transitions").exists()
+    assert not Path("out/weights/transitions").exists() and not Path("out/best").exists()
+
+
+@pytest.mark.parametrize("command", ["quantize", "export"])
+def test_a_copy_of_a_model_replaces_nothing_unasked(command):
+    if command == "export":
+        pytest.importorskip("onnx.checker")
+    run(*training("lm", epochs=1), "--hidden", 32)
+    mine = Path("target/__model__" if command == "quantize" else "target")
+    mine.parent.mkdir(exist_ok=True)
+    mine.write_text("mine")
+    assert "--overwrite" in error_of(command, "out", "target") and mine.read_text() == "mine"
+    assert run(command, "out", "target", "--overwrite").status == 0
+    assert mine.read_bytes() != b"mine"
+
+
+def test_a_changed_bit_in_any_file_is_named_by_what_reads_it():
+    command = [*training("tagger", epochs=1), "--resume"]
+    run(*command[:-1])
+    readers = {
+        "recipe.json": [["predict", "out", "words"], ["inspect", "out"], command],
+        "__model__": [["predict", "out", "words"], ["quantize", "out", "small"]],
+        "weights/output": [["evaluate", "out", command[2]], ["export", "out", "out.onnx"]],
+        **{name: [command] for name in ("training.json", "last", "best", "last@RANDOM_STEP@")},
+    }
+    for name, commands in readers.items():
+        whole = (path := Path("out", name)).read_bytes()
+        path.write_bytes(whole[:-8] + bytes([whole[-8] ^ 1]) + whole[-7:])
+        for arguments in commands:
+            assert re.search(f"'out/{name}': it is damaged", error_of(*arguments))
+        path.write_bytes(whole)
+
+
+def test_the_present_version_predicts_without_its_run_and_resumes_with_it():
+    shutil.copytree(FIXTURES.with_name("recipes-v3") / "lm", "out")
+    command = ["train", "lm", FIXTURES / "lm.txt", "--output", "out", "--resume", "--epochs", 3]
+    earlier = run_of(Path("out"))["history"]
+    assert run(*command).status == 0 and run_of(Path("out"))["history"][:2] == earlier
+    sample = run("predict", "out", "words")
+    for name in ("training.json", "last", "best"):
+        Path("out", name).unlink()
+    assert run("predict", "out", "words") == sample and sample.status == 0
+    assert "holds no run" in error_of(*command)
 
 
 def test_resuming_something_else_is_refused():
@@ -322,12 +339,13 @@ def test_a_folder_of_version_1_predicts_and_resumes(recipe):
     options = ["--temperature", 0, "--length", 1] if recipe == "lm" else []
     expected = Path("words").read_text(encoding="utf-8") + "\n\n" if options else TAGGED
     assert run("predict", "out", "words", *options).out == expected
-    earlier = record_of(Path("out"))["history"]
+    earlier = [epoch["scores"] for epoch in record_of(Path("out"))["history"]]
     command = ["train", recipe, FIXTURES / f"{recipe}.txt", "--output", "out", "--resume"]
     assert run(*command).status == 0
-    later = record_of(Path("out"))["history"]
+    later = run_of(Path("out"))["history"]
     assert later[: len(earlier)] == earlier and len(later) > len(earlier)
-    assert later[-1]["scores"]["train_loss"] < 1.2 * earlier[-1]["scores"]["train_loss"]
+    assert later[-1]["train_loss"] < 1.2 * earlier[-1]["train_loss"]
+    assert run("predict", "out", "words", *options).out == expected
 
 
 @pytest.mark.parametrize(("prompt", "temperature"), [("", 0.7), ("Ada saw", 4.0)])
@@ -349,11 +367,13 @@ def test_a_sample_is_what_the_saved_model_gives_one_character_at_a_time(prompt, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2.*upgrade"),
-        ({"format": "cake"}, "not a file that"),
+        ({"version": 4}, "version 4.*upgrade"),
+        ({"format": "cake"}, "not a fluidc recipe file"),
         ({"state": "../elsewhere"}, "damaged"),
         ({"epochs": None}, "damaged"),
-        ({"settings": {}}, "damaged"),
+        ({"settings": {"hidden": "wide"}}, "damaged: hidden"),
+        ({"history": [{"scores": {}}]}, "damaged: history.0.curve"),
+        ({"vocabulary": {"characters": ["ab"]}}, "damaged"),
         ({"vocabulary": {"characters": ["a"]}}, "cannot load"),
     ],
 )

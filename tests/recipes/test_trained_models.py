@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from recipe_support import error_of, metrics_of, record_of, run, write_corpus
+from recipe_support import error_of, metrics_of, run, write_corpus
 
 from fluidc import trained
-from fluidc.recipes.chunks import chunks_of, illegal_transitions
+from fluidc.recipes.chunks import chunks_in, illegal_transitions
 from fluidc.recipes.evaluation import score_table
 from fluidc.recipes.splitting import split_words
 from fluidc.recipes.word_inputs import WordFeatures, usual_tags
@@ -168,7 +168,7 @@ def test_the_scheme_decides_what_is_illegal(sentence, expected):
     "tags", ["B-X M-X E-X S-X O", "X-B X-I X-I X-B 0", "B_X I_X L_X U_X", "b-X i-X i-X b-X o"]
 )
 def test_chunk_schemes(tags):
-    assert chunks_of(tags.split()) == [(0, 3, "X"), (3, 4, "X")]
+    assert chunks_in([[], tags.split()]) == [[], [(0, 3, "X"), (3, 4, "X")]]
 
 
 def test_evaluate(tmp_path):
@@ -223,7 +223,7 @@ def test_a_language_model_from_python(tmp_path):
 def test_a_folder_of_version_2_resumes_and_exports(tmp_path):
     out, corpus = shutil.copytree(TAGGER, tmp_path / "out"), write_corpus("tagger", tmp_path)
     assert run("train", "tagger", corpus, "--output", out, "--resume", "--epochs", 11).status == 0
-    assert len(record_of(out)["history"]) == 11
+    assert len(metrics_of(out)["history"]) == 11
     pytest.importorskip("onnx.checker")
     assert run("export", out, tmp_path / "out.onnx").status == 0
 

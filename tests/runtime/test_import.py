@@ -49,7 +49,16 @@ def test_importing_leaves_the_process_alone():
 def test_importing_prints_nothing_and_loads_no_heavy_package():
     printed = run_python("import fluidc, sys; print(*sys.modules)", FLUIDC_GEMM="")
     assert printed.startswith("sys ")
-    heavy = ("scipy", "google.protobuf", "tqdm", "onnx", "mpi4py", "matplotlib", "paddle")
+    heavy = (
+        "scipy",
+        "google.protobuf",
+        "pydantic",
+        "tqdm",
+        "onnx",
+        "mpi4py",
+        "matplotlib",
+        "paddle",
+    )
     assert set(heavy).isdisjoint(printed.split())
 
 

@@ -109,10 +109,11 @@ def _scheme_named(name: str) -> _Scheme:
     return _SCHEMES[name]
 
 
-def _chunks(
-    tags: Array, offsets: Array, scheme: _Scheme, types: int, excluded: Sequence[int]
+def chunk_ends(
+    tags: Array, offsets: Array, scheme_name: str, types: int, excluded: Sequence[int] = ()
 ) -> tuple[Array, Array]:
     """For each token, the end and the type of the counted chunk that starts there, or end 0."""
+    scheme = _scheme_named(scheme_name)
     outside = types * scheme.positions
     if (invalid := (tags < 0) | (tags > outside)).any():
         raise ValueError(f"each tag must be in [0, {outside}], but one is {tags[invalid][0]}")
@@ -154,8 +155,8 @@ def chunk_eval(
 ) -> list[Array]:
     tags, offsets = tokens_in(inference, inference_lod, seq_length, "Inference", "SeqLength")
     labels = _labels_for(label, label_lod, inference, offsets, seq_length is not None)
-    rules = offsets, _scheme_named(chunk_scheme), num_chunk_types, excluded_chunk_types
-    (ends, kinds), (true_ends, true_kinds) = _chunks(tags, *rules), _chunks(labels, *rules)
+    rules = offsets, chunk_scheme, num_chunk_types, excluded_chunk_types
+    (ends, kinds), (true_ends, true_kinds) = chunk_ends(tags, *rules), chunk_ends(labels, *rules)
     is_correct = (ends > 0) & (ends == true_ends) & (kinds == true_kinds)
     counts = inferred, labelled, correct = [*map(np.count_nonzero, (ends, true_ends, is_correct))]
     scores = [correct / (total or 1) for total in (inferred, labelled, (inferred + labelled) / 2)]

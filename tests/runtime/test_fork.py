@@ -1,6 +1,7 @@
 """A child that is forked after a threaded run computes the same bits, and does not hang."""
 
 import ctypes.util
+import glob
 import multiprocessing
 import os
 import signal
@@ -15,6 +16,7 @@ import fluidc as fluid
 from fluidc._kernels import threads
 
 pytestmark = linux_only
+LIBOMP = glob.glob("/usr/lib/llvm-*/lib/libomp.so*")
 
 
 def after_a_threaded_run():
@@ -146,3 +148,21 @@ def test_a_child_that_is_first_to_load_openmp_has_workers():
 @each_product
 def test_forking_while_other_threads_run(product):
     run_alone(fork_during_runs, 25, FLUIDC_GEMM=product)
+
+
+def children_start_threads():
+    fluid.set_num_threads(2)
+    threads.set_oversubscribed(True)
+    model = Model(256)
+
+    def has_workers():
+        before = status("Threads")
+        model.infer(batch(64))
+        return status("Threads") > before
+
+    assert [in_a_child(has_workers) for _ in range(3)] == [True] * 3
+
+
+@pytest.mark.skipif(not LIBOMP, reason="needs LLVM's libomp")
+def test_every_child_has_workers_where_libomp_stands_in_for_libgomp():
+    run_alone(children_start_threads, LD_PRELOAD=LIBOMP[0])

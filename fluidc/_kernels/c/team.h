@@ -136,6 +136,8 @@ void __wrap_GOMP_barrier(void) {
    a fork; both processes start new ones on demand. */
 static int (*fc_dismiss_workers)(int);
 static _Thread_local int fc_were_dismissed;
+/* LLVM's or Intel's runtime may stand in for libgomp, as in conda. Those see to forks themselves. */
+static int fc_survives_forks;
 
 static void fc_before_fork(void) {
     enum { PAUSE_SOFT = 1 };
@@ -147,7 +149,7 @@ static void fc_before_fork(void) {
 
 static void fc_in_child(void) {
     atomic_flag_clear(&fc_team_taken);
-    fc_workers_left_behind = !fc_were_dismissed;
+    fc_workers_left_behind = !fc_were_dismissed && !fc_survives_forks;
     fc_workers = 0;
 }
 
@@ -184,11 +186,13 @@ static inline void fc_prepare_for_forks(void) {
     Dl_info library;
     if (dladdr((void *)omp_get_max_threads, &library)) {
         void *handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
-        if (handle) fc_dismiss_workers = (int (*)(int))dlsym(handle, "omp_pause_resource_all");
+        fc_survives_forks = handle && dlsym(handle, "__kmpc_fork_call");
+        if (handle && !fc_survives_forks)
+            fc_dismiss_workers = (int (*)(int))dlsym(handle, "omp_pause_resource_all");
     }
     /* A fork before this import dismissed nobody, and libgomp cannot be asked who is left. */
-    fc_workers_left_behind =
-        fc_was_loaded_earlier((void *)omp_get_max_threads) && fc_may_be_forked();
+    fc_workers_left_behind = !fc_survives_forks &&
+                             fc_was_loaded_earlier((void *)omp_get_max_threads) && fc_may_be_forked();
 #endif
     pthread_atfork(fc_before_fork, NULL, fc_in_child);
 }

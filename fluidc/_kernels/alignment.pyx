@@ -8,13 +8,18 @@ from fluidc._kernels.ragged cimport (
     Sequences, as_integers, as_reals, check_range, checked_sequences, doubles, first_sequence,
     integers, longest, real,
 )
-from fluidc._kernels.threads cimport parallel_for, parts_for
+from fluidc._kernels.sizes cimport check_size
+from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for
 
 import numpy as np
 
 from fluidc._kernels.rowwise import elementwise
 
 cnp.import_array()
+
+cdef enum:
+    # Asking whether to stop reads the clock.
+    STEPS_BETWEEN_LOOKS = 64
 
 
 cdef struct Ctc:
@@ -100,6 +105,8 @@ cdef Chance ctc_forward(
     cdef Chance *emitted = trellis.emitted
     cdef Chance total, blank
     for t in range(frames):
+        if t % STEPS_BETWEEN_LOOKS == 0 and must_stop():
+            return CERTAIN
         blank = chance_of(log_probs[states.blank])
         for s in range(n):
             emitted[s] = chance_of(log_probs[states.labels[s // 2]]) if s % 2 else blank
@@ -127,6 +134,8 @@ cdef void ctc_backward(
     for s in range(n):
         beta[s] = CERTAIN if s >= n - 2 else NEVER
     for t in range(frames - 1, -1, -1):
+        if (frames - 1 - t) % STEPS_BETWEEN_LOOKS == 0 and must_stop():
+            return
         for s in range(n):
             passing = both(trellis.alpha[t * n + s], beta[s])
             gradient[t * classes + class_of(states, s)] -= quotient(passing, likelihood)
@@ -196,9 +205,11 @@ def ctc(
     job.frames = checked_sequences(frame_offsets, len(log_probs))
     job.targets = checked_sequences(label_offsets, cnp.PyArray_SIZE(targets))
     check_pairs(job.frames, job.targets)
-    cells = (np.diff(frame_offsets) + 1) * (2 * np.diff(label_offsets) + 1)
-    job.scratch_size = cells.max(initial=0)
-    cdef Py_ssize_t parts = parts_for(10 * cells.sum(), job.frames.count)
+    cells = (np.diff(frame_offsets) + 1.0) * (2 * np.diff(label_offsets) + 1)
+    cdef double nanoseconds = 10 * cells.sum(), most_cells = cells.max(initial=0)
+    check_size(most_cells, "the table of frames and labels")
+    job.scratch_size = <Py_ssize_t>most_cells
+    cdef Py_ssize_t parts = parts_for(nanoseconds, job.frames.count)
     cdef cnp.ndarray scratch = np.empty((parts, 2, job.scratch_size, sizeof(Chance)), np.uint8)
     cdef cnp.ndarray losses = np.empty(job.frames.count)
     cdef cnp.ndarray gradient = elementwise("exp", (log_probs,)) if with_gradient else None
@@ -206,8 +217,7 @@ def ctc(
     job.log_probs, job.labels = cnp.PyArray_DATA(log_probs), integers(targets)
     job.gradient = cnp.PyArray_DATA(gradient) if with_gradient else NULL
     job.losses, job.scratch = doubles(losses), <char *>cnp.PyArray_DATA(scratch)
-    with nogil:
-        parallel_for(ctc_part, &job, parts)
+    interruptible_for(ctc_part, &job, parts, nanoseconds)
     return losses.astype(log_probs.dtype, copy=False), gradient
 
 
@@ -228,6 +238,8 @@ cdef int64_t count_edits(const Edits *job, Py_ssize_t i, int64_t *row) noexcept 
     for j in range(length + 1):
         row[j] = j
     for t in range(job.guesses.offsets[i], job.guesses.offsets[i + 1]):
+        if t % STEPS_BETWEEN_LOOKS == 0 and must_stop():
+            break
         diagonal = row[0]
         row[0] += 1
         for j in range(length):
@@ -261,6 +273,5 @@ def edit_distances(
     cdef cnp.ndarray distances = np.empty(job.guesses.count, np.int64)
     job.guess_tokens, job.reference_tokens = integers(first), integers(second)
     job.scratch, job.distances = integers(scratch), integers(distances)
-    with nogil:
-        parallel_for(edits_part, &job, parts)
+    interruptible_for(edits_part, &job, parts, cells)
     return distances

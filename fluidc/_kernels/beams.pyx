@@ -7,7 +7,7 @@ from fluidc._kernels.ragged cimport (
     Sequences, as_integers, as_reals, check_range, checked_sequences, first_sequence, integers,
     real, shaped,
 )
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
+from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for, share
 
 import numpy as np
 
@@ -16,6 +16,10 @@ cnp.import_array()
 # The log-probability that stands for "never", as in Fluid. Unlike -inf, it can be added up.
 IMPOSSIBLE = -1e9
 cdef double impossible = IMPOSSIBLE
+
+cdef enum:
+    # Keeping more than this many in order can take far longer than reading the scores.
+    MANY_BEAMS = 64
 
 
 cdef inline bint outranks(real score, real other) noexcept nogil:
@@ -50,6 +54,8 @@ cdef void step_example(const Step *job, real *best, Py_ssize_t first) noexcept n
     cdef real total, score
     cdef bint has_ended
     for beam in range(beams):
+        if beams > MANY_BEAMS and must_stop():
+            return
         log_probs = <real *>job.log_probs + (first + beam) * words
         total, has_ended = (<real *>job.totals)[first + beam], job.finished[first + beam]
         for token in range(words):
@@ -109,10 +115,8 @@ def step(
     job.new_totals, job.new_lengths = cnp.PyArray_DATA(new_totals), integers(new_counts)
     job.tokens, job.parents = integers(tokens), integers(parents)
     job.new_finished = <uint8_t *>cnp.PyArray_DATA(new_flags)
-    with nogil:
-        parallel_for(
-            step_part, &job, parts_for(0.5 * job.batch * job.beams * job.vocabulary, job.batch)
-        )
+    cdef double nanoseconds = 0.5 * job.batch * job.beams * job.vocabulary
+    interruptible_for(step_part, &job, parts_for(nanoseconds, job.batch), nanoseconds * job.beams)
     return new_totals, tokens, parents, new_flags, new_counts
 
 
@@ -136,6 +140,8 @@ cdef void select_source(const Selection *job, const real *scores, Py_ssize_t i) 
     cdef int64_t *chosen = job.chosen + i * job.most
     cdef Py_ssize_t width = job.width, kept = 0, row, candidate, k
     for row in range(job.sources.offsets[i], job.sources.offsets[i + 1]):
+        if job.most > MANY_BEAMS and must_stop():
+            return
         for candidate in range(row * width, row * width + (1 if job.ended[row] else width)):
             if kept < job.most:
                 kept += 1
@@ -175,8 +181,7 @@ def select(cnp.ndarray scores not None, cnp.ndarray offsets not None, ended, Py_
     cdef cnp.ndarray chosen = np.full((job.sources.count, job.most), -1, np.int64)
     job.is_double, job.scores = cnp.PyArray_TYPE(scores) == cnp.NPY_DOUBLE, cnp.PyArray_DATA(scores)
     job.ended, job.chosen = <uint8_t *>cnp.PyArray_DATA(flags), integers(chosen)
-    with nogil:
-        parallel_for(select_part, &job, parts_for(size, job.sources.count))
+    interruptible_for(select_part, &job, parts_for(size, job.sources.count), <double>size * job.most)
     return chosen
 
 

@@ -4,6 +4,7 @@ from libc.stddef cimport ptrdiff_t
 
 from fluidc._kernels.dispatch cimport row_kernel_index
 from fluidc._kernels.loop cimport CHUNK, GATHER, PRODUCT, SCATTER, STRIP
+from fluidc._kernels.sizes cimport check_size
 
 import numpy as np
 
@@ -151,6 +152,7 @@ cdef Calls new_tables(CallList source, list sizes):
             (<ptrdiff_t *>field)[0] = sizes[patches[i].position]
     for i in range(tables.buffer_count):
         buffer = &tables.buffers[i]
+        check_size(buffer.width, "a compiled row")
         buffer.stride = stride_of(buffer.kind, buffer.width, buffer.stride, itemsize)
         chunk_width += buffer.stride if buffer.kind == CHUNK else 0
     tables.chunk_rows = min(max(CHUNK_BYTES // (chunk_width * itemsize + 1), 48), 192)

@@ -16,13 +16,18 @@ from fluidc._kernels.ragged cimport (
     Sequences, as_integers, as_reals, check_range, checked_sequences, doubles, first_sequence,
     integers, longest, real, shaped,
 )
-from fluidc._kernels.threads cimport parallel_for, parts_for
+from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for
 
 import numpy as np
 
 from fluidc._kernels import gemm
 
 cnp.import_array()
+
+
+cdef inline bint stops_at(Py_ssize_t token, Py_ssize_t tags) noexcept nogil:
+    """Asking whether to stop reads the clock, which would show with few tags."""
+    return (tags > 64 or token % 64 == 0) and must_stop()
 
 
 cdef struct Decoding:
@@ -88,6 +93,8 @@ cdef void decode(Decoding *job, real *scores, Py_ssize_t begin, Py_ssize_t end) 
     for j in range(n):
         scores[j] = weights[j] + x[j]
     for t in range(1, last + 1):
+        if stops_at(begin + t, n):
+            return
         best_arrivals(scores + t * n, scores + (t - 1) * n, weights + 2 * n, n)
         for j in range(t * n, (t + 1) * n):
             scores[j] += x[j]
@@ -125,14 +132,14 @@ def viterbi(
     cdef Py_ssize_t tokens = len(emission), n = count_tags(emission, weights)
     job.sequences = checked_sequences(offsets, tokens)
     job.tags, job.longest = n, longest(job.sequences)
-    cdef Py_ssize_t parts = parts_for(tokens * n * (2 + 0.06 * n), job.sequences.count)
+    cdef double nanoseconds = tokens * n * (2 + 0.06 * n)
+    cdef Py_ssize_t parts = parts_for(nanoseconds, job.sequences.count)
     cdef cnp.ndarray scores = np.empty(parts * job.longest * n, emission.dtype)
     cdef cnp.ndarray path = np.empty(tokens, np.int64)
     job.is_double = cnp.PyArray_TYPE(emission) == cnp.NPY_DOUBLE
     job.emission, job.weights = cnp.PyArray_DATA(emission), cnp.PyArray_DATA(weights)
     job.scores, job.path = cnp.PyArray_DATA(scores), integers(path)
-    with nogil:
-        parallel_for(decode_part, &job, parts)
+    interruptible_for(decode_part, &job, parts, nanoseconds)
     return path
 
 
@@ -212,6 +219,8 @@ cdef double sequence_cost(const Chain *job, Py_ssize_t begin, Py_ssize_t end) no
     for j in range(n):
         row[j] = weights[j] + x[begin * n + j]
     for t in range(begin + 1, end):
+        if stops_at(t, n):
+            return 0
         row += TRELLIS_ROWS * n
         advance(job, row, x + t * n)
         labelled += weights[(2 + labels[t - 1]) * n + labels[t]] + x[t * n + labels[t]]
@@ -261,6 +270,8 @@ cdef void sequence_grad(
     spread_exactly(d_x + (end - 1) * n, d_weights + n, d_cost, row, job.weights + n, 1, n)
     d_weights[n + labels[end - 1]] -= d_cost
     for t in range(end - 1, begin, -1):
+        if stops_at(t, n):
+            return
         retreat(job, t, d_weights + 2 * n)
         d_weights[(2 + labels[t]) * n + labels[t - 1]] -= d_cost
         d_x[t * n + labels[t]] -= d_cost
@@ -286,6 +297,7 @@ cdef class Likelihood:
 
     cdef Chain job
     cdef Py_ssize_t parts
+    cdef double nanoseconds
     cdef cnp.ndarray emission, weights, labels, offsets, factors, trellis
     cdef readonly cnp.ndarray costs
 
@@ -308,9 +320,9 @@ cdef class Likelihood:
         cdef Prepared factors = Prepared(self.factors)
         job.labels, job.factors = integers(self.labels), factors.weights
         job.trellis, job.costs = doubles(self.trellis), doubles(costs)
-        self.parts = parts_for(tokens * n * (8 + 0.05 * n), job.sequences.count)
-        with nogil:
-            parallel_for(chain_part, job, self.parts)
+        self.nanoseconds = tokens * n * (8 + 0.05 * n)
+        self.parts = parts_for(self.nanoseconds, job.sequences.count)
+        interruptible_for(chain_part, job, self.parts, self.nanoseconds)
         self.costs = costs.astype(emission.dtype, copy=False)
 
     def gradients(self, d_costs):
@@ -323,8 +335,7 @@ cdef class Likelihood:
         cdef cnp.ndarray shares = np.zeros((self.parts, job.tags + 2, job.tags))
         job.costs, job.factors, job.ratios = doubles(seeds), factors.weights, doubles(ratios)
         job.d_emission, job.d_weights = doubles(d_emission), doubles(shares)
-        with nogil:
-            parallel_for(chain_part, &job, self.parts)
+        interruptible_for(chain_part, &job, self.parts, self.nanoseconds)
         total, dtype = shares.sum(0), self.costs.dtype
         # Each token's ratios meet the alphas of the token before it.
         pairs = gemm.product(self.trellis[: len(ratios) - 1, ALPHA].T, ratios[1:])

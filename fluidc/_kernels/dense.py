@@ -57,7 +57,8 @@ def batched_product(a: Array, b: Array, alpha: float = 1.0) -> Array:
     inner = a.shape[-3]
     a, b = a.reshape(-1, inner, m, k), b.reshape(-1, inner, k, n)
     has_one_for_each_thread = count >= threads.count_parts(count * m * n * k / 50, count + 1)
-    if k * n <= _LARGEST_BATCHED_FACTOR and has_one_for_each_thread:
+    is_small = k * n <= _LARGEST_BATCHED_FACTOR and k <= _DEEPEST_SMALL_PRODUCT
+    if is_small and has_one_for_each_thread:
         return gemm.batched_product(a, b, alpha).reshape(shape)
     # Large products, or too few for the threads, are each split instead.
     out = np.empty((len(a), inner, m, n), a.dtype)

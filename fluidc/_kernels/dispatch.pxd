@@ -48,7 +48,7 @@ cdef extern from "kernels.h" nogil:
         void (*pack)(char *, const char *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*multiply)(const fc_product *) noexcept nogil
         void (*multiply_large)(
-            const fc_product *, ptrdiff_t, ptrdiff_t, ptrdiff_t, char *
+            const fc_product *, ptrdiff_t, ptrdiff_t, ptrdiff_t, char *, bint (*)() noexcept nogil
         ) noexcept nogil
         ptrdiff_t (*large_scratch)(ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         const fc_named_kernel *row_kernels

@@ -3,6 +3,8 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
+from fluidc._kernels.sizes cimport check_size
+
 import numpy as np
 
 cnp.import_array()
@@ -16,7 +18,7 @@ cdef enum:
     FEW_DIMENSIONS = 64
 
 
-cdef inline int64_t evaluate(const int64_t **cursor, const int64_t *dimensions) noexcept:
+cdef inline int64_t evaluate(const int64_t **cursor, const int64_t *dimensions) except? -1:
     """The polynomial at `cursor`, which moves past it."""
     cdef const int64_t *code = cursor[0]
     cdef int64_t total = 0, term, i, j, terms = code[0], factors
@@ -24,7 +26,9 @@ cdef inline int64_t evaluate(const int64_t **cursor, const int64_t *dimensions) 
     for i in range(terms):
         term, factors = code[0], code[1]
         for j in range(factors):
+            check_size(abs(<double>term * dimensions[code[2 + j]]), "a compiled tensor")
             term *= dimensions[code[2 + j]]
+        check_size(abs(<double>total + term), "a compiled tensor")
         total += term
         code += 2 + factors
     cursor[0] = code

@@ -3,7 +3,9 @@
 from libc.limits cimport INT_MAX
 
 from fluidc._kernels.dispatch cimport fc_call, fc_operand, fc_row_kernel, kernels_for, row_kernel_index
-from fluidc._kernels.threads cimport helper_count, parallel_for, parts_for, share
+from fluidc._kernels.threads cimport (
+    helper_count, interruptible_for, must_stop, parallel_for, parts_for, share,
+)
 
 import numpy as np
 
@@ -14,6 +16,13 @@ cdef enum:
     MOST_FACTORS = 8
     # Giving a row its 8-bit codes costs as much as multiplying it by this many columns.
     CODING_COST = 256
+    # A product adds its terms in blocks of a hundred or so, and those in its own precision. One
+    # that is deeper than this, such as a weight's gradient in a long loop, would lose the late ones.
+    DEEPEST_SUM = 1 << 16
+    # BLAS may add the terms of a thin product one by one, so its slices are shallower.
+    BLAS_SLICE = 1 << 12
+    # A long product is done in blocks of at least this many rows, so that Ctrl-C can stop it.
+    FEWEST_BLOCK_ROWS = 32 * ROW_TILE
 
 MOST_SHARED = MOST_FACTORS
 
@@ -155,7 +164,7 @@ cdef struct Job:
 cdef inline double time_for(ptrdiff_t m, const Weights *b) noexcept nogil:
     """Rough nanoseconds on one core."""
     cdef double each = m * b.kernels.multiply_add_time + b.kernels.weight_time
-    return b.n * b.k * (each / 2 if b.int8 else each)
+    return (each / 2 if b.int8 else each) * b.n * b.k
 
 
 cdef Py_ssize_t split(Job *job, ptrdiff_t m, Py_ssize_t most, bint packs) noexcept nogil:
@@ -209,7 +218,7 @@ cdef fc_product cell_of(Job *job, fc_product p, Py_ssize_t part, Py_ssize_t part
     return p
 
 
-cdef inline void multiply_whole(fc_product *p, const Weights *b) noexcept nogil:
+cdef inline void multiply_block(fc_product *p, const Weights *b) noexcept nogil:
     if p.m <= 0:
         return
     if b.int8:
@@ -218,6 +227,25 @@ cdef inline void multiply_whole(fc_product *p, const Weights *b) noexcept nogil:
         b.blas(p, b.row, b.col, b.kernels.itemsize)
     else:
         b.kernels.multiply(p)
+
+
+cdef inline void multiply_whole(fc_product *p, const Weights *b) noexcept nogil:
+    cdef double nanoseconds = time_for(p.m, b)
+    if nanoseconds < 20e3:
+        multiply_block(p, b)
+        return
+    cdef fc_product block = p[0]
+    cdef ptrdiff_t i, top, size = b.kernels.itemsize
+    cdef ptrdiff_t blocks = max(<ptrdiff_t>min(nanoseconds / 1e8, p.m // FEWEST_BLOCK_ROWS), 1)
+    for i in range(blocks):
+        if must_stop():
+            return
+        top = share(p.m, i, blocks)
+        block.m = share(p.m, i + 1, blocks) - top
+        block.a, block.c = p.a + top * p.a_row * size, p.c + top * p.c_row * size
+        if p.addend:
+            block.addend = p.addend + top * p.addend_row * size
+        multiply_block(&block, b)
 
 
 cdef void multiply_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
@@ -231,7 +259,7 @@ cdef void multiply_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcep
     if job.scratch:
         job.weights.kernels.multiply_large(
             cells, job.count, job.weights.row, job.weights.col,
-            job.scratch + part * job.scratch_size,
+            job.scratch + part * job.scratch_size, must_stop,
         )
 
 
@@ -304,13 +332,32 @@ cdef products(factors, b):
         rows += attached[i].m
     if not weights.n or not job.count:
         return
+    if not is_ready and weights.k > DEEPEST_SUM and weights.kernels.itemsize == 4:
+        deep_products(factors, b)
+        return
     parts = split(&job, rows, parts_for(time_for(rows, weights), INT_MAX), not is_ready)
     if not is_ready and not weights.blas:
         job.scratch_size = weights.kernels.large_scratch(rows, weights.n, weights.k)
         kept.append(new_bytes(parts * job.scratch_size))
         job.scratch = <char *>cnp.PyArray_DATA(kept[job.count])
-    with nogil:
-        parallel_for(multiply_part, &job, parts)
+    interruptible_for(multiply_part, &job, parts, time_for(rows, weights))
+
+
+cdef deep_products(factors, cnp.ndarray b):
+    """Slice by slice of the depth, whose products are added up in float64."""
+    totals = [np.zeros(out.shape) for _, _, out in factors]
+    partials = [np.empty(out.shape, out.dtype) for _, _, out in factors]
+    size = BLAS_SLICE if blas else DEEPEST_SUM
+    for start in range(0, len(b), size):
+        depth = slice(start, start + size)
+        slices = [(a[:, depth], None, partial) for (a, _, _), partial in zip(factors, partials)]
+        products(slices, b[depth])
+        for total, partial in zip(totals, partials):
+            total += partial
+    for (_, addend, out), total in zip(factors, totals):
+        if addend is not None:
+            total += addend
+        out[...] = total
 
 
 def product(cnp.ndarray a not None, b, cnp.ndarray addend=None, cnp.ndarray out=None):
@@ -350,6 +397,8 @@ cdef void multiply_batches(void *shared, Py_ssize_t part, Py_ssize_t parts) noex
     scaling.rows, scaling.mids, scaling.cols = 1, 1, p.m * p.n
     scaling.scalars[0], scaling.scalars[1] = job.alpha, -0.0
     for i in range(share(count, part, parts), share(count, part + 1, parts)):
+        if i % 64 == 63 and must_stop():
+            return
         p.a = job.first.a + i // job.inner * job.a_outer + i % job.inner * job.a_inner
         p.b = job.b.data + i // job.inner * job.b_outer + i % job.inner * job.b_inner
         p.c = job.first.c + i * p.m * p.n * kernels.itemsize
@@ -384,10 +433,10 @@ def batched_product(cnp.ndarray a not None, cnp.ndarray b not None, double alpha
     job.a_outer, job.a_inner = (<object>a).strides[:2]
     job.b_outer, job.b_inner = (<object>b).strides[:2]
     cdef ptrdiff_t count = job.outer * job.inner, panel = job.b.kernels.panel
-    cdef Py_ssize_t parts = parts_for(count * time_for(job.first.m, &job.b), count)
+    cdef double nanoseconds = count * time_for(job.first.m, &job.b)
+    cdef Py_ssize_t parts = parts_for(nanoseconds, count)
     job.scratch_size = count_of(job.b.n, panel) * panel * job.b.k * job.b.kernels.itemsize
     scratch = new_bytes(parts * job.scratch_size)
     job.scratch = <char *>cnp.PyArray_DATA(scratch)
-    with nogil:
-        parallel_for(multiply_batches, &job, parts)
+    interruptible_for(multiply_batches, &job, parts, nanoseconds)
     return out

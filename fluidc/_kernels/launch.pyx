@@ -1,7 +1,7 @@
 """Pointing a region's calls at the arrays of one batch, and running them."""
 
 cimport numpy as cnp
-from cpython.pythread cimport PyThread_get_thread_ident
+from libc.math cimport INFINITY
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int64_t
 
@@ -10,10 +10,11 @@ from fluidc._kernels.dispatch cimport kernels_for
 from fluidc._kernels.gemm cimport Prepared, Weights, new_bytes
 from fluidc._kernels.loop cimport (
     CHUNK, OUTER, PARTIAL_SUM, PRODUCT, SEQUENCE, SHARED, STEP, STRIP, TOKEN,
-    Buffer, Call, Memory, Repeat, Run, Watch, run_part, run_rows, run_steps,
+    Buffer, Call, Memory, Repeat, Run, run_part, run_rows, run_steps,
 )
 from fluidc._kernels.schedule cimport Schedule
-from fluidc._kernels.threads cimport parallel_for_with_help, parts_for
+from fluidc._kernels.sizes cimport check_size
+from fluidc._kernels.threads cimport interruptible_for, parallel_for_with_help, parts_for
 
 from fluidc._kernels.copies import contiguous
 from fluidc._kernels.weights import prepared_blocks
@@ -60,30 +61,37 @@ cdef void run_part_of_pair(void *job, Py_ssize_t part, Py_ssize_t parts) noexcep
         run_part(runs[1], part - runs[0].parts, parts)
 
 
+cdef void run_pair(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+    cdef Run **runs = <Run **>job
+    cdef Py_ssize_t all_parts = runs[0].parts, workers = runs[0].parts * runs[0].sharers
+    if runs[1]:
+        all_parts, workers = all_parts + runs[1].parts, workers + runs[1].parts * runs[1].sharers
+    parallel_for_with_help(run_part_of_pair, runs, all_parts, workers)
+
+
+cdef void run_whole_map(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+    run_rows(<Run *>job, (<Run *>job).chunk_rows)
+
+
+cdef void run_all_steps(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+    run_steps(<Repeat *>job)
+
+
 def run_loops(Launch first not None, Launch second=None):
     """Run one loop, or two that do not depend on each other side by side."""
     cdef Run *runs[2]
-    cdef Py_ssize_t parts = first.run.parts, workers = first.run.parts * first.run.sharers
     if first.kept is None or (second is not None and second.kept is None):
         raise ValueError("a launch comes from a binding, and runs once")
-    cdef Watch watch = Watch(PyThread_get_thread_ident(), 0, 0)
-    runs[0], first.run.watch = &first.run, &watch
+    runs[0], runs[1] = &first.run, NULL
     if second is not None:
-        runs[1], second.run.watch = &second.run, &watch
-        parts, workers = parts + runs[1].parts, workers + runs[1].parts * runs[1].sharers
+        runs[1] = &second.run
     if second is None and is_brief(runs[0], first.tokens):
         run_part(runs[0], 0, 1)
     else:
-        with nogil:
-            parallel_for_with_help(run_part_of_pair, runs, parts, workers)
+        interruptible_for(run_pair, runs, 1, INFINITY)
     first.kept = None
     if second is not None:
         second.kept = None
-    pass_on_exception(watch.has_stopped)
-
-
-cdef int pass_on_exception(bint is_pending) except -1:
-    return -1 if is_pending else 0
 
 
 cdef class Binding:
@@ -160,14 +168,14 @@ cdef class Binding:
         if tables.chain_count != 1 or self.blocks:
             raise ValueError("a map is one chain of row kernels")
         run.chunk_rows = count
-        run.sharers = parts_for(count * run.chains.elements * run.kernels.element_time, count)
+        cdef double nanoseconds = run.kernels.element_time * count * run.chains.elements
+        run.sharers = parts_for(nanoseconds, count)
         cdef list arrays = [None] * tables.buffer_count
         for i in range(tables.buffer_count):
             if run.buffers[i].kind > CHUNK:
                 arrays[i] = attach(&run, i, self.pick(i, tables, given), count, run.sharers)
         scratch = attach_scratch(&run, count, run.sharers)
-        with nogil:
-            run_rows(&run, count)
+        interruptible_for(run_whole_map, &run, 1, nanoseconds)
         return arrays
 
     def repeat(
@@ -188,6 +196,7 @@ cdef class Binding:
         run.parts, workers = division
         if not (0 < run.parts <= min(count, workers, MOST_PARTS) and most > 0):
             raise ValueError(f"cannot take {most} steps on {count} rows in {run.parts} parts")
+        check_size(<double>most * count, "the steps of the loop")
         run.sharers, run.chunk_rows = workers // run.parts, (count + run.parts - 1) // run.parts
         for i in range(tables.buffer_count):
             if run.buffers[i].kind > CHUNK:
@@ -201,8 +210,7 @@ cdef class Binding:
         if is_brief(&run, most * count):
             run_steps(&repeat)
         else:
-            with nogil:
-                run_steps(&repeat)
+            interruptible_for(run_all_steps, &repeat, 1, INFINITY)
         return repeat.least
 
 
@@ -238,6 +246,10 @@ cdef cnp.ndarray attach_scratch(Run *run, Py_ssize_t widest_step, Py_ssize_t wor
         if run.memory[i].kind <= CHUNK:
             rows = widest_step if run.memory[i].kind == STEP else run.chunk_rows
             rows = min(rows, run.buffers[i].strip) if run.memory[i].kind == STRIP else rows
+            check_size(
+                workers * (run.scratch_size + <double>rows * run.memory[i].stride),
+                "the scratch memory of the compiled rows",
+            )
             run.memory[i].other = run.scratch_size
             run.scratch_size += (rows * run.memory[i].stride + 63) // 64 * 64
     cdef cnp.ndarray scratch = new_bytes(run.scratch_size * workers)

@@ -47,14 +47,7 @@ cdef struct Memory:
     int kind
     ptrdiff_t stride, other
 
-# Lets the calling thread handle signals now and then, and stop all parts if a handler raises.
-cdef struct Watch:
-    unsigned long caller
-    double next_look
-    int has_stopped
-
 cdef struct Run:
-    Watch *watch
     const fc_kernels *kernels
     Buffer *buffers
     Call *calls

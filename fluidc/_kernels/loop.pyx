@@ -4,25 +4,22 @@ The parts of a Schedule never wait for each other. Each has a group of sharers, 
 split its calls and meet only each other.
 """
 
+from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from fluidc._kernels.dispatch cimport fc_call, fc_operand, fc_product, fc_stream, fc_upcoming
+from fluidc._kernels.dispatch cimport (
+    fc_call, fc_operand, fc_product, fc_stream, fc_upcoming, row_kernel_index,
+)
 from fluidc._kernels.gemm cimport multiply
-from fluidc._kernels.threads cimport parallel_for, parallel_for_with_help, parts_for, share
-
-cdef extern from "Python.h":
-    int PyErr_CheckSignals()
-    unsigned long PyThread_get_thread_ident() nogil
-
-cdef extern from * nogil:
-    enum: RELAXED "__ATOMIC_RELAXED"
-    int load_flag "__atomic_load_n"(int *flag, int order)
-    void store_flag "__atomic_store_n"(int *flag, int value, int order)
+from fluidc._kernels.long_sums cimport LONGEST_RUN, spill
+from fluidc._kernels.threads cimport (
+    must_stop, parallel_for, parallel_for_with_help, parts_for, share,
+)
 
 SCRATCH_KINDS = (STRIP, STEP, CHUNK)
 
-cdef double SECONDS_BETWEEN_LOOKS = 0.2
+cdef Py_ssize_t ACCUMULATE = row_kernel_index("accumulate")
+cdef Py_ssize_t ACCUMULATE_PRODUCT = row_kernel_index("accumulate_product")
 
 cdef enum:
     KINDS = 8
@@ -30,6 +27,8 @@ cdef enum:
     BEFORE = 0
     IN_LOOP = 1
     AFTER = 2
+    # Asking whether to stop reads the clock, so it waits for this much work.
+    ELEMENTS_BETWEEN_LOOKS = 1 << 18
 
 
 # The rows that a chain is to work on: the first one in each kind of buffer, and how many.
@@ -143,9 +142,17 @@ cdef void run_call(
         run.kernels.row_kernels[call.kernel].run(&arguments)
 
 
+cdef inline bint stops_after(ptrdiff_t elements, ptrdiff_t *since_last_look) noexcept nogil:
+    since_last_look[0] += elements
+    if since_last_look[0] < ELEMENTS_BETWEEN_LOOKS:
+        return False
+    since_last_look[0] = 0
+    return must_stop()
+
+
 cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept nogil:
     cdef Rows *rows = <Rows *>job
-    cdef ptrdiff_t index, count, done = 0, stop = rows.count
+    cdef ptrdiff_t index, count, done = 0, stop = rows.count, elements = 0
     if pieces > 1:
         done, stop = share(rows.count, piece, pieces), share(rows.count, piece + 1, pieces)
     while done < stop:
@@ -154,6 +161,8 @@ cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept no
             if not (rows.are_idle and rows.run.calls[index].may_rest):
                 run_call(rows, &rows.run.calls[index], done, count, rows.first_worker + piece)
         done += count
+        if stops_after(count * rows.chain.elements, &elements):
+            return
 
 
 cdef void run_rows(Run *run, ptrdiff_t count) noexcept nogil:
@@ -223,19 +232,44 @@ cdef fc_upcoming upcoming_rows(
     return fc_upcoming(streams, streams + count)
 
 
-cdef bint must_stop(Watch *watch) noexcept nogil:
-    """What a signal's handler has raised stays the calling thread's pending exception."""
-    cdef timespec clock
-    cdef double now
-    if not load_flag(&watch.has_stopped, RELAXED) and watch.caller == PyThread_get_thread_ident():
-        clock_gettime(CLOCK_MONOTONIC, &clock)
-        now = clock.tv_sec + 1e-9 * clock.tv_nsec
-        if 0 < watch.next_look <= now:
-            with gil:
-                store_flag(&watch.has_stopped, PyErr_CheckSignals(), RELAXED)
-        if watch.next_look <= now:
-            watch.next_look = now + SECONDS_BETWEEN_LOOKS
-    return load_flag(&watch.has_stopped, RELAXED)
+cdef inline ptrdiff_t width_of_sum(Run *run, Call *call) noexcept nogil:
+    """If the call adds a step's share to a sequence's own gradient, that one's width; else 0."""
+    if call.kernel == ACCUMULATE or call.kernel == ACCUMULATE_PRODUCT:
+        return run.buffers[call.operands[0].buffer].width
+    return 0
+
+
+cdef double *new_totals(Run *run, ptrdiff_t part) noexcept nogil:
+    """Zeros for the sums that a part's sequences take over their steps. NULL if there are none, or
+    if they are short enough for their own precision."""
+    cdef ptrdiff_t i, width = 0, steps = run.first_step[part + 1] - run.first_step[part]
+    if steps <= 2 * LONGEST_RUN or run.kernels.itemsize == sizeof(double):
+        return NULL
+    for i in range(run.chains[run.chain_count - 1].stop if run.chain_count else 0):
+        width += width_of_sum(run, &run.calls[i])
+    if not width:
+        return NULL
+    cdef ptrdiff_t sequences = run.first_sequence[part + 1] - run.first_sequence[part]
+    return <double *>calloc(sequences * width, sizeof(double))
+
+
+cdef void spill_sums(Run *run, ptrdiff_t part, double *totals, bint are_final) noexcept nogil:
+    """Move a part's running sums into `totals`. Final totals go back to where the sums were."""
+    cdef ptrdiff_t i, sequence, j, width
+    cdef Memory *memory
+    cdef float *sums
+    for i in range(run.chains[run.chain_count - 1].stop):
+        width = width_of_sum(run, &run.calls[i])
+        if not width:
+            continue
+        memory = &run.memory[run.calls[i].operands[0].buffer]
+        for sequence in range(run.first_sequence[part], run.first_sequence[part + 1]):
+            sums = <float *>(memory.data + sequence * memory.stride)
+            spill(totals, sums, width)
+            if are_final:
+                for j in range(width):
+                    sums[j] = totals[j]
+            totals += width
 
 
 cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
@@ -245,11 +279,13 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
     # The steps still to do are [begin, end), and this chunk's are [low, high).
     cdef ptrdiff_t begin = run.first_step[part], end = run.first_step[part + 1], low, high, i, step
     cdef fc_stream streams[MOST_STREAMS]
+    cdef double *totals = new_totals(run, part)
+    cdef ptrdiff_t steps_in_sums = 0
     rows.run, rows.first_worker, rows.upcoming = run, part * run.sharers, fc_upcoming(NULL, NULL)
     rows.is_odd_step = rows.are_idle = False
     rows.first[<int>STEP] = rows.first[<int>SHARED] = 0
     rows.first[<int>SEQUENCE] = run.first_sequence[part]
-    while begin < end and not must_stop(run.watch):
+    while begin < end and not must_stop():
         if run.backward:
             low, high = end - 1, end
             while low > begin and token[high] - token[low - 1] <= run.chunk_rows:
@@ -269,6 +305,11 @@ cdef void run_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
             rows.is_odd_step = not rows.is_odd_step
             run_phase(&rows, IN_LOOP, token[step], token[step + 1], token[low])
         run_phase(&rows, AFTER, token[low], token[high], token[low])
+        steps_in_sums += high - low
+        if totals and (steps_in_sums >= LONGEST_RUN or begin == end):
+            spill_sums(run, part, totals, begin == end)
+            steps_in_sums = 0
+    free(totals)
 
 
 cdef inline bint is_set(Run *run, Memory *flags, ptrdiff_t row) noexcept nogil:
@@ -289,7 +330,9 @@ cdef void repeat_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nog
     cdef Run *run = repeat.run
     cdef Rows rows
     cdef ptrdiff_t first = share(repeat.rows, part, parts), stop = share(repeat.rows, part + 1, parts)
-    cdef ptrdiff_t low, high, token, step = repeat.taken[part]
+    cdef ptrdiff_t low, high, token, step = repeat.taken[part], i, per_row = 0, elements = 0
+    for i in range(run.chain_count):
+        per_row += run.chains[i].elements
     rows.run, rows.first_worker, rows.upcoming = run, part * run.sharers, fc_upcoming(NULL, NULL)
     rows.first[<int>SHARED] = 0
     while step < repeat.most and not is_any_set(run, repeat.failed, first, stop):
@@ -304,6 +347,8 @@ cdef void repeat_part(void *job, Py_ssize_t part, Py_ssize_t parts) noexcept nog
             rows.first[<int>STEP], rows.first[<int>SEQUENCE] = low - first, low
             run_phase(&rows, IN_LOOP, token + low, token + high, token + low)
         step += 1
+        if stops_after((stop - first) * per_row, &elements):
+            break
     repeat.taken[part] = step
 
 
@@ -316,6 +361,8 @@ cdef void run_steps(Repeat *repeat) noexcept nogil:
         repeat.taken[part] = 0
     while fewest < repeat.least and not is_any_set(run, repeat.failed, 0, repeat.rows):
         parallel_for_with_help(repeat_part, repeat, run.parts, run.parts * run.sharers)
+        if must_stop():
+            return
         fewest = repeat.most
         for part in range(run.parts):
             fewest = min(fewest, repeat.taken[part])

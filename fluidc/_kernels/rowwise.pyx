@@ -7,7 +7,7 @@ from fluidc._kernels.dispatch cimport (
     FC_OPERANDS, FC_SCALARS, fc_call, fc_kernels, fc_operand, fc_row_kernel, kernels_for,
     row_kernel_index,
 )
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
+from fluidc._kernels.threads cimport interruptible_for, must_stop, parallel_for, parts_for, share
 
 import numpy as np
 
@@ -43,6 +43,17 @@ cdef void run_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nog
         for k in range(job.operands):
             call.operands[k].data += first * call.operands[k].row
     job.kernel(&call)
+
+
+cdef void run_product_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+    """A few million multiply-adds at a time, so that Ctrl-C can stop it."""
+    cdef fc_call *call = &(<Job *>shared).call
+    cdef double work = call.scalars[0] * call.rows * call.mids * call.cols
+    cdef ptrdiff_t i, pieces = max(<ptrdiff_t>min(work / 1e7, call.rows) // parts, 1)
+    for i in range(pieces):
+        if must_stop():
+            return
+        run_part(shared, part * pieces + i, parts * pieces)
 
 
 cdef const fc_kernels *start_job(Job *job, str name, operands, scalars) except NULL:
@@ -108,6 +119,7 @@ def apply(str name, tuple operands, tuple scalars=()):
     cdef list arrays = list(operands)
     cdef ptrdiff_t[3] sizes = [1, 1, 1], strides
     cdef ptrdiff_t size
+    cdef double nanoseconds
     cdef int k, axis, rank, place
     cdef bint is_product = name in ("matmul", "sparse_matmul")
     for k in range(job.operands):
@@ -142,10 +154,7 @@ def apply(str name, tuple operands, tuple scalars=()):
         )
     job.call.rows, job.call.mids, job.call.cols, job.itemsize = sizes[0], sizes[1], sizes[2], 0
     if is_product:
-        with nogil:
-            size = <ptrdiff_t>job.call.scalars[0]
-            parallel_for(
-                run_part, &job, parts_for(0.06 * sizes[0] * sizes[1] * sizes[2] * size, sizes[0])
-            )
+        nanoseconds = 0.06 * sizes[0] * sizes[1] * sizes[2] * job.call.scalars[0]
+        interruptible_for(run_product_part, &job, parts_for(nanoseconds, sizes[0]), nanoseconds)
     else:
         run_job(&job)

@@ -13,6 +13,7 @@ Sequences a, b, c and d of lengths 2, 4, 3 and 1, on two threads:
 """
 
 from fluidc._kernels.gemm cimport new_bytes
+from fluidc._kernels.sizes cimport check_size
 from fluidc._kernels.threads cimport share
 
 import numpy as np
@@ -44,13 +45,14 @@ cdef class Schedule:
         cdef bint is_by_sequence = starts is not None and not is_packed
         cdef cnp.ndarray order = None
         self.batch, self.steps, self.batch_axis = batch, steps, batch_axis
-        self.is_padded, self.tokens = starts is None, batch * steps
+        check_size(<double>batch * steps if starts is None else steps, "the loop's tokens")
+        self.is_padded, self.tokens = starts is None, 0 if is_ragged else batch * steps
         self.parts = parts = max(1, min(parts, batch))
         self.workers = parts * max(workers // parts, 1)
         if is_ragged:
             if len(lengths) != batch or (is_by_sequence and len(starts) < batch):
                 raise ValueError(f"expected {batch} sequence lengths, but got {len(lengths)}")
-            self.tokens = longest = 0
+            longest = 0
             for i in range(batch):
                 position = starts[i] if is_by_sequence else 0
                 if position < 0 or position > steps or not 0 <= lengths[i] <= steps - position:
@@ -59,6 +61,7 @@ cdef class Schedule:
                 longest = max(longest, lengths[i])
         if is_packed and (not is_ragged or len(starts) < longest):
             raise ValueError(f"expected a start for each of {longest} steps")
+        check_size(<double>parts * longest + self.tokens, "the loop's tokens")
         self.table = new_bytes(
             8 * (2 * (parts + 1) + 1 + min(parts * longest, self.tokens) + 2 * self.tokens)
         )

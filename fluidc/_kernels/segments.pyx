@@ -11,7 +11,7 @@ from fluidc._kernels.long_sums cimport LONGEST_RUN, spill, sum_in_runs
 from fluidc._kernels.ragged cimport (
     Sequences, as_reals, checked_sequences, first_sequence, real, sequence_of, shaped,
 )
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
+from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for, share
 
 import numpy as np
 
@@ -139,6 +139,8 @@ cdef void each_window(Job *job, real *out, Py_ssize_t part, Py_ssize_t parts) no
     cdef Py_ssize_t rows = offsets[job.sequences.count], n = job.width, t, k, tapped
     cdef Py_ssize_t i = sequence_of(job.sequences, share(rows, part, parts))
     for t in range(share(rows, part, parts), share(rows, part + 1, parts)):
+        if t % 256 == 255 and must_stop():
+            return
         while offsets[i + 1] <= t:
             i += 1
         if job.kind != FILTER_GRAD:
@@ -188,17 +190,18 @@ cdef Job job_for(Kind kind, cnp.ndarray x, cnp.ndarray offsets) except *:
     return job
 
 
+cdef double time_of(Job *job) noexcept:
+    return (4 + 0.2 * job.width) * job.sequences.offsets[job.sequences.count] * job.taps
+
+
 cdef Py_ssize_t parts_of(Job *job) noexcept:
     cdef Py_ssize_t rows = job.sequences.offsets[job.sequences.count]
-    return parts_for(
-        (4 + 0.2 * job.width) * rows * job.taps, rows if job.kind >= FOLD else job.sequences.count
-    )
+    return parts_for(time_of(job), rows if job.kind >= FOLD else job.sequences.count)
 
 
 cdef cnp.ndarray filled(cnp.ndarray out, Job *job, Py_ssize_t parts=0):
     job.out, parts = cnp.PyArray_DATA(out), parts or parts_of(job)
-    with nogil:
-        parallel_for(run_part, job, parts)
+    interruptible_for(run_part, job, parts, time_of(job))
     return out
 
 

@@ -33,6 +33,14 @@ cdef extern from "team.h" nogil:
     void fc_return_team(int64_t start, int64_t longest_share)
     void fc_prepare_for_forks()
 
+cdef extern from "watch.h" nogil:
+    ctypedef struct fc_watch:
+        pass
+
+    fc_watch *fc_watched
+    void fc_start_watch(fc_watch *watch)
+    bint fc_must_stop()
+
 cdef extern from "crew.h" nogil:
     enum:
         LARGEST_TEAM "FC_LARGEST_TEAM"
@@ -155,14 +163,18 @@ cdef struct Loop:
     Py_ssize_t parts, threads
     int64_t untaken
     bint offers_help
+    fc_watch *watch
 
 
 cdef int64_t run_thread(Loop *loop, Py_ssize_t thread) noexcept nogil:
     """Run a part, and then whichever are left; returns the time worked. A thread's first part is
     always the same one, so its data stays in that core's cache from call to call."""
+    global fc_watched
     cdef int64_t start = fc_now(), worked = 0
     cdef uint64_t mode = fc_flush_denormals()
     cdef Py_ssize_t part = thread
+    cdef fc_watch *outer = fc_watched
+    fc_watched = loop.watch
     if part < loop.parts:
         if loop.offers_help:
             fc_start_leading(thread)
@@ -173,6 +185,7 @@ cdef int64_t run_thread(Loop *loop, Py_ssize_t thread) noexcept nogil:
     if loop.offers_help:
         fc_help(thread, min(loop.parts, loop.threads), loop.threads)
     fc_set_float_mode(mode)
+    fc_watched = outer
     return worked
 
 
@@ -258,12 +271,14 @@ cdef void run_loop(Loop *loop) noexcept nogil:
 
 
 cdef void parallel_for(Task task, void *job, Py_ssize_t parts) noexcept nogil:
-    cdef Loop loop = Loop(task, job, parts, parts, 0, False)
+    cdef Loop loop
     if parts == 1:
         task(job, 0, 1)
     elif fc_is_leading():
         fc_share_out(task, job, parts)
     else:
+        # A caller that offers help handles signals meanwhile. In OpenMP's barrier it could not.
+        loop = Loop(task, job, parts, parts, 0, fc_watched != NULL, fc_watched)
         run_loop(&loop)
 
 
@@ -271,8 +286,30 @@ cdef void parallel_for_with_help(
     Task task, void *job, Py_ssize_t parts, Py_ssize_t threads
 ) noexcept nogil:
     """Threads that have no part left share the `parallel_for`s of those that have."""
-    cdef Loop loop = Loop(task, job, parts, max(parts, threads), 0, True)
+    cdef Loop loop = Loop(task, job, parts, max(parts, threads), 0, True, fc_watched)
     if loop.threads == 1:
         task(job, 0, 1)
     else:
         run_loop(&loop)
+
+
+cdef int interruptible_for(Task task, void *job, Py_ssize_t parts, double nanoseconds) except -1:
+    """`parallel_for` without the GIL, for a job of about this length that may be left half done.
+
+    Raises what a signal's handler has raised meanwhile. Its tasks learn of that from `must_stop`.
+    """
+    global fc_watched
+    cdef fc_watch watch
+    cdef bint has_stopped
+    if nanoseconds > 1e6:
+        fc_start_watch(&watch)
+    with nogil:
+        parallel_for(task, job, parts)
+        has_stopped = fc_must_stop()
+    fc_watched = NULL
+    return -1 if has_stopped else 0
+
+
+cdef bint must_stop() noexcept nogil:
+    """Whether an `interruptible_for` was interrupted. It may read the clock."""
+    return fc_must_stop()

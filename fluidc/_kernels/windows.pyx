@@ -14,8 +14,9 @@ from libc.string cimport memcpy, memset
 
 from fluidc._kernels.long_sums cimport LONGEST_RUN
 from fluidc._kernels.ragged cimport real, shaped
+from fluidc._kernels.sizes cimport check_size
 from fluidc._kernels.strided cimport Strided, adjacent, aligned_reals, strided
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
+from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for, share
 
 import numpy as np
 
@@ -28,6 +29,8 @@ cdef enum:
     STRIP = 128
     # Fewer elements than this are not worth a call of memcpy.
     SHORT_RUN = 8
+    # From this many elements on, it costs nothing to ask for each window whether to stop.
+    LARGE_PATCH = 1 << 15
 
 
 cdef enum Kind:
@@ -216,6 +219,8 @@ cdef void each_position(Job *job, real *out, Range items) noexcept nogil:
     cdef Py_ssize_t example = position // job.across.positions // job.down.positions
     cdef real *image
     for item in range(items.first, items.stop):
+        if (patch > LARGE_PATCH or item % 256 == 255) and must_stop():
+            return
         first = strip * STRIP
         count, place = min(job.channels - first, <Py_ssize_t>STRIP), position * job.channels + first
         image = <real *>job.source.data + example * job.source.steps[0]
@@ -299,6 +304,8 @@ cdef void collect(
         if down.first == down.stop:
             continue
         for column in range(columns.first, columns.stop):
+            if column % 256 == 255 and must_stop():
+                return
             across = taps_on(&job.across, column, pixels)
             if across.first == across.stop:
                 continue
@@ -315,6 +322,8 @@ cdef void each_pixel(Job *job, real *out, Range items) noexcept nogil:
     cdef Py_ssize_t height = job.down.size, width = job.across.size, line
     cdef Range pixels
     for line in range(items.first // width, steps_to(items.stop, width)):
+        if line % 8 == 7 and must_stop():
+            return
         pixels = Range(max(items.first - line * width, 0), min(items.stop - line * width, width))
         collect(job, out + line * width * job.channels, line // height, line % height, pixels)
 
@@ -362,6 +371,7 @@ cdef Job job_for(
     cdef Py_ssize_t taps = job.down.window * job.across.window
     if taps > INT32_MAX:
         raise ValueError(f"a window may have up to {INT32_MAX} elements, but has {taps}")
+    check_size(<double>taps * job.channels, "a window")
     if kind == PATCHES_GRAD:
         job.channels //= taps
     if groups < 1 or job.channels % groups:
@@ -396,8 +406,8 @@ cdef cnp.ndarray filled(cnp.ndarray out, Job *job):
         job.down, job.across = across, job.down
         job.source.steps[1], job.source.steps[2] = 0, job.source.steps[1]
     job.out = cnp.PyArray_DATA(out)
-    with nogil:
-        parallel_for(run_part, job, parts_for(taps * (0.5 + 0.2 * job.channels), items_of(job)))
+    cdef double nanoseconds = taps * (0.5 + 0.2 * job.channels)
+    interruptible_for(run_part, job, parts_for(nanoseconds, items_of(job)), nanoseconds)
     return out
 
 

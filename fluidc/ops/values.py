@@ -14,6 +14,8 @@ Shape = tuple[int, ...]
 # One int64 array of offsets per level, outermost first; `()` for a tensor without sequences.
 # The executor checks fed offsets, and operators keep them valid.
 Lod = tuple[Array, ...]
+# About this many terms can be added one after another in float32 with little loss.
+LONGEST_RUN = 256
 
 
 class SelectedRows(NamedTuple):
@@ -41,10 +43,11 @@ class Pieces(NamedTuple):
     parts: list[Callable[[Array], None]]
 
     def to_dense(self) -> Array:
-        whole = copies.zeros(self.shape, self.dtype)
+        is_long = len(self.parts) > 4 * LONGEST_RUN
+        whole = copies.zeros(self.shape, np.dtype(np.float64) if is_long else self.dtype)
         for add_to in self.parts:
             add_to(whole)
-        return whole
+        return whole.astype(self.dtype, copy=False)
 
 
 class Item(NamedTuple):

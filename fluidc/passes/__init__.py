@@ -10,6 +10,7 @@ from fluidc.ir.verify import InvalidGraphError, verify
 from fluidc.passes.composites import expand_composites
 from fluidc.passes.conv_fusion import fuse_conv
 from fluidc.passes.differentiate import differentiate
+from fluidc.passes.fixed_states import hoist_fixed_states
 from fluidc.passes.fusion import drop_identities, fuse_fc
 from fluidc.passes.group_updates import group_updates
 from fluidc.passes.loops import (
@@ -41,6 +42,7 @@ PASSES = (
     Pass(expand_composites, optional=False),
     Pass(drop_dead_code, optional=False),
     Pass(drop_identities),
+    Pass(hoist_fixed_states),
     Pass(hoist_invariants),
     Pass(hoist_lookups),
     Pass(drop_dead_code, optional=False),

@@ -10,7 +10,7 @@ from fluidc.ops.algebra.primitives import Pointwise
 from fluidc.ops.algebra.steps import Grid, Row, Step, Use, Weight, flat, sizes_along
 from fluidc.rows.gates import FUSED
 
-_POINTWISE = {"fill", *FUSED, *(name + "_grad" for name in FUSED)}
+_POINTWISE = {"fill", "accumulate_product", *FUSED, *(name + "_grad" for name in FUSED)}
 
 
 class Operand(NamedTuple):
@@ -61,7 +61,7 @@ def calls_of(step: Step) -> Iterator[Call]:
         case "read" | "write" | "store":
             yield _copy(grid, *operands)
         case "add_to" if step.writes[0].is_own:
-            yield Call("add", grid, [operands[0], *operands], is_pointwise=True)
+            yield Call("accumulate", grid, operands, is_pointwise=True)
         case "add_to":
             yield Call("add_rows", grid, operands)
         case "slice":

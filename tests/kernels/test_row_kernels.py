@@ -171,7 +171,12 @@ ALONG_LINES = {
     "normalize": normalize,
     "normalize_grad": normalize_grad,
 }
-TWINS = {**POINTWISE, **UPDATES, **ALONG_LINES}
+# These add to their first input.
+SUMS = {
+    "accumulate": lambda total, x: total + x,
+    "accumulate_product": lambda total, x, y: total + x * y,
+}
+TWINS = {**POINTWISE, **UPDATES, **SUMS, **ALONG_LINES}
 TESTED_ALONE = {"fill", "dropout_mask", "matmul", "prod_cols", "cumsum", "copy_strided", "add_rows"}
 # These have their twins in test_update_kernels.py.
 TESTED_ALONE |= {"adamax", "adadelta", "decayed_adagrad", "rmsprop", "centered_rmsprop", "ftrl"}
@@ -289,6 +294,16 @@ def test_updates(kernel_variant, shape, dtype, s2):
         expected = twin_results(name, [*state, g], scalars)
         rowwise.elementwise(name, (g,), tuple(scalars.values()), tuple(state))
         check(name, state, expected)
+
+
+@few_examples
+@given(shape=SHAPES, dtype=DTYPES)
+def test_running_totals(kernel_variant, shape, dtype):
+    for name in SUMS:
+        operands = inputs_for(name, shape, dtype)
+        expected = twin_results(name, operands)
+        rowwise.apply(name, tuple(operands))
+        check(name, operands[:1], expected)
 
 
 @few_examples

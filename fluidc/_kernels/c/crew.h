@@ -1,6 +1,6 @@
 /* Help within a parallel loop. A thread that has no part, or is done with its own, waits on one that
    still works, and takes a share of that one's nested loops. No further parallel region is
-   opened for that. It builds on team.h.
+   opened for that. It builds on team.h and watch.h.
 
    With three threads and two parts:
 
@@ -40,7 +40,10 @@ static fc_member fc_members[FC_LARGEST_TEAM];
 static _Thread_local fc_member *fc_leading;
 
 static inline void fc_spin(int64_t spins) {
-    if (spins > FC_PATIENT_SPINS || fc_oversubscribes) sched_yield();
+    if (spins > FC_PATIENT_SPINS || fc_oversubscribes) {
+        fc_must_stop();
+        sched_yield();
+    }
 #if defined __x86_64__
     __builtin_ia32_pause();
 #elif defined __aarch64__
@@ -123,11 +126,12 @@ static inline void fc_share_out(fc_task task, void *job, ptrdiff_t parts) {
 }
 
 static inline void fc_serve(fc_member *self) {
-    for (int64_t spins = 0; self->leader->leads; fc_spin(++spins))
+    for (int64_t spins = 0, errands = 0; self->leader->leads; fc_spin(++spins))
         if (fc_claim(self, FC_RUNNING)) {
             fc_run_errand(&self->errand);
             atomic_store_explicit(&self->state, FC_IDLE, memory_order_release);
             spins = 0;
+            if (++errands % 256 == 0) fc_must_stop();
         }
 }
 

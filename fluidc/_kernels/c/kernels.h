@@ -67,9 +67,10 @@ typedef struct {
     void (*pack)(char *packed, const char *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
                  ptrdiff_t b_col);
     void (*multiply)(const fc_product *);
-    /* Several products with one b, which is not packed and has these strides. */
+    /* Several products with one b, which is not packed and has these strides. It gives up
+       once `must_stop` says so. */
     void (*multiply_large)(const fc_product *, ptrdiff_t count, ptrdiff_t b_row, ptrdiff_t b_col,
-                           char *scratch);
+                           char *scratch, int (*must_stop)(void));
     /* The bytes of scratch that it needs. */
     ptrdiff_t (*large_scratch)(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k);
     const fc_named_kernel *row_kernels; /* ends with a NULL name */

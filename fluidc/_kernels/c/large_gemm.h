@@ -76,7 +76,7 @@ INLINE ptrdiff_t even_share(ptrdiff_t total, ptrdiff_t most, ptrdiff_t unit) {
 
 /* Products that have one b, which is a plain matrix with these strides. */
 static void multiply_large(const fc_product *products, ptrdiff_t count, ptrdiff_t b_row,
-                           ptrdiff_t b_col, char *scratch) {
+                           ptrdiff_t b_col, char *scratch, int (*must_stop)(void)) {
     const ptrdiff_t n = products->n, k = products->k, copy_row = copied_row(k);
     const ptrdiff_t columns = even_share(n, LARGE_COLUMNS, PANEL), slice = even_share(k, LARGE_DEPTH, 1);
     real *const block_of_b = (real *)scratch, *const block_of_a = block_of_b + room_for_b(n, k);
@@ -92,6 +92,7 @@ static void multiply_large(const fc_product *products, ptrdiff_t count, ptrdiff_
                           .a_col = p->a_col == 1 ? 1 : TILE_ROWS, .c_row = p->c_row,
                           .addend_row = done ? p->c_row : p->addend_row, .depth = depth};
                 for (ptrdiff_t top = 0; top < p->m; top += rows) {
+                    if (must_stop()) return;
                     const ptrdiff_t m = MIN(rows, p->m - top);
                     const real *a = (const real *)p->a + top * p->a_row + done * p->a_col;
                     copy_block_of_a(block_of_a, copy_row, a, m, depth, p->a_row, p->a_col);

@@ -11,9 +11,18 @@ import numpy as np
 
 from fluidc._kernels import dense, rowwise
 from fluidc.ops.algebra import pointwise
+from fluidc.ops.control.walks import with_ended_rows
 from fluidc.ops.registry import operator
 from fluidc.ops.sparse_list import SparseList
-from fluidc.ops.values import Array, ArrayGradient, Pieces, SelectedRows, Shape, describe
+from fluidc.ops.values import (
+    LONGEST_RUN,
+    Array,
+    ArrayGradient,
+    Pieces,
+    SelectedRows,
+    Shape,
+    describe,
+)
 
 
 @operator("backward", "Targets* Seeds*? Sources*", "Gradients*")
@@ -50,9 +59,12 @@ def seed_gradient(x: Array, seed: Array | None) -> Array:
 
 
 class GradientSum:
-    """Adds up gradients of any kind, each at the cost of its own size."""
+    """Adds up gradients of any kind, each at the cost of its own size.
 
-    __slots__ = ("_dense", "_is_own", "_items", "_pieces", "_rows")
+    A long sum would round its late terms away, so each run of terms is one term of another sum.
+    """
+
+    __slots__ = ("_dense", "_earlier_runs", "_is_own", "_items", "_pieces", "_rows", "_terms")
 
     def __init__(self) -> None:
         self._dense: Array | None = None
@@ -61,6 +73,9 @@ class GradientSum:
         self._rows: list[SelectedRows] = []
         self._pieces: list[Pieces] = []
         self._items: ArrayGradient | None = None
+        # How many terms `_dense` or `_items` has.
+        self._terms = 0
+        self._earlier_runs: GradientSum | None = None
 
     def add(self, part: Any) -> None:
         if part is None:
@@ -69,7 +84,31 @@ class GradientSum:
             self._rows.append(part)
         elif isinstance(part, Pieces):
             self._pieces.append(part)
-        elif isinstance(part, SparseList):
+        else:
+            if self._terms == LONGEST_RUN:
+                self._end_run()
+            self._add_to_run(part)
+
+    def add_to_first_rows(self, part: Array | None) -> None:
+        """For a batch that grows: `part` has at least the rows of all parts before it."""
+        if part is not None:
+            self._grow(len(part))
+            self.add(part)
+
+    def _grow(self, rows: int) -> None:
+        self._dense = with_ended_rows(self._dense, rows)
+        if self._earlier_runs is not None:
+            self._earlier_runs._grow(rows)
+
+    def _end_run(self) -> None:
+        if self._earlier_runs is None:
+            self._earlier_runs = GradientSum()
+        self._earlier_runs.add(self._dense if self._items is None else self._items)
+        self._dense, self._items, self._is_own, self._terms = None, None, False, 0
+
+    def _add_to_run(self, part: Any) -> None:
+        self._terms += 1
+        if isinstance(part, SparseList):
             self._items = part if self._items is None else self._items.merged(part, add_gradients)
         elif self._dense is None:
             self._dense = part
@@ -95,6 +134,9 @@ class GradientSum:
             if self._dense is None and not whole:
                 return pieces
             self.add(pieces.to_dense())
+        if self._earlier_runs is not None:
+            self._add_to_run(self._earlier_runs.result())
+            self._earlier_runs = None
         return self._dense if self._items is None else self._items
 
 

@@ -17,7 +17,6 @@ from fluidc.ops.control.walks import (
     RaggedWalk,
     Results,
     Settings,
-    with_ended_rows,
 )
 from fluidc.ops.entropy import mix
 from fluidc.ops.values import Item, Shape
@@ -159,7 +158,7 @@ class _Stepwise:
             for index, d in enumerate(d_outputs)
         ]
         d_inputs: list[list[Any]] = []
-        d_statics: list[Any] = [None] * len(walk.statics)
+        static_sums = [GradientSum() for _ in walk.statics]
         d_captured = [GradientSum() for _ in self.captured]
         for visit, step in reversed(list(enumerate(walk.steps))):
             d_step = [parts[visit] for parts in by_step]
@@ -177,7 +176,7 @@ class _Stepwise:
                 continue
             found = run_reverse(reverse, d_results, residuals, mix(self.entropy, step))
             d_x, d_old, d_static, d_carried, d_outer = _cut(
-                found, len(walk.inputs), len(d_states), len(d_statics), len(d_carried)
+                found, len(walk.inputs), len(d_states), len(static_sums), len(d_carried)
             )
             if visit in without_padding:
                 d_x, d_old = (
@@ -193,16 +192,15 @@ class _Stepwise:
                 np.zeros_like(old.array) if d is None and after is not None else d
                 for d, after, old in zip(before, d_states, self.old_states[visit], strict=True)
             ]
-            d_statics = [
-                total if d is None else add_gradients(with_ended_rows(total, len(d)), d)
-                for total, d in zip(d_statics, d_static, strict=True)
-            ]
+            for static_sum, part in zip(static_sums, d_static, strict=True):
+                static_sum.add_to_first_rows(part)
             for captured_total, part in zip(d_captured, d_outer, strict=True):
                 captured_total.add(part)
         totals = [
             walk.input_gradient(index, list(parts)) if any(p is not None for p in parts) else None
             for index, parts in enumerate(zip(*d_inputs[::-1], strict=True))
         ]
+        d_statics = [total.result() for total in static_sums]
         d_states, d_statics = _cut(walk.start_gradients(d_states + d_statics), len(d_states))
         return Gradients(totals, d_states, d_statics, d_carried, [t.result() for t in d_captured])
 

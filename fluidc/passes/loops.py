@@ -66,11 +66,23 @@ def _take_invariants(loop: Node, body: Graph) -> list[Node]:
     return invariant
 
 
-def _over_all_steps(node: Node, is_padded: bool) -> dict[str, Any] | None:
+def _stepped_input(node: Node) -> Value | None:
+    """The one input of a lookup or a reshaping that could hold all steps instead of one."""
+    values = node.inputs.get("Ids") or node.inputs.get("X")
+    return values[0] if values else None
+
+
+def _over_all_steps(node: Node, step: Value, is_padded: bool) -> dict[str, Any] | None:
     """The attributes with which `node` does to a whole input what it did to each step of it."""
     attrs = dict(node.attrs)
-    if node.type in ("cast", "lookup_table", "lookup_table_v2", "one_hot", "one_hot_v2"):
+    if node.type in ("cast", "lookup_table_v2", "one_hot_v2"):
         return attrs
+    if node.type in ("lookup_table", "one_hot"):
+        # These drop the last axis, which must not be the batch's.
+        return attrs if len(step.shape) > 1 else None
+    if len(node.reads) > 1:
+        # A shape or axes in a tensor are those of one step.
+        return None
     if node.type in ("unsqueeze2", "squeeze2") and attrs["axes"]:
         rank = len(node.input().shape)
         if any(axis == 0 or axis <= -rank - (node.type == "unsqueeze2") for axis in attrs["axes"]):
@@ -94,16 +106,17 @@ def _take_lookups(scan: Node, body: Graph) -> list[Node]:
     is_padded = scan.attrs["layout"] in PADDED_LAYOUTS
     moved, taken = [], set()
     for node in body.nodes:
-        steps = [value for value in node.reads if value in whole]
-        others = set(node.reads) - set(steps) - captured
-        if len(steps) != 1 or steps[0].is_real or others or len(node.writes) != 1:
+        step = _stepped_input(node)
+        if step is None or step not in whole or step.is_real or len(node.writes) != 1:
+            continue
+        if [value for value in node.reads if value not in captured] != [step]:
             continue
         # Each step of a padded input must have a batch axis, for the axes to line up.
-        if len(whole[steps[0]].shape) != len(steps[0].shape) + is_padded:
+        if len(whole[step].shape) != len(step.shape) + is_padded:
             continue
-        if (attrs := _over_all_steps(node, is_padded)) is None:
+        if (attrs := _over_all_steps(node, step, is_padded)) is None:
             continue
-        (result,), source = node.writes, whole[steps[0]]
+        (result,), source = node.writes, whole[step]
         whole[result] = joined = result.renamed(result.name)
         joined.shape = source.shape[: 1 + is_padded] + result.shape[1:]
         slots = {slot: [whole.get(v, v) for v in values] for slot, values in node.inputs.items()}

@@ -14,7 +14,7 @@ import numpy as np
 
 from fluidc._kernels.weights import forget_packed, unshared
 from fluidc.ir.graph import NOTHING, Graph, Node, Value
-from fluidc.ir.row_form import without_maps
+from fluidc.ir.lods import Loan, keeps_rows, lod_loans
 from fluidc.ops.control.control_flow import Body
 from fluidc.ops.control.scan import finish_pair
 from fluidc.ops.entropy import mix
@@ -142,8 +142,9 @@ class _Writer:
         self.lines[len(self.source)] = node, {v: self.names[v] for v in node.reads}
 
     def _assign(self, node: Node, expression: str) -> None:
-        for value, lender in _lod_lenders(node).items():
-            self.lods[value] = self.lods[lender]
+        loans = lod_loans(node)
+        for value, loan in loans.items():
+            self.lods[value] = self.lods[loan.lender]
         targets = ", ".join(self._target(node, slot) for slot in node.op.returns) or "_"
         statement = f"{targets} = {expression}"
         if node.wanted is not None:
@@ -156,6 +157,15 @@ class _Writer:
         self.source += forget
         self._emit(node, statement + ("; del _" if "_" in targets.split(", ") else ""))
         self.source += forget
+        for value, loan in loans.items():
+            if loan.reshapings and self.lods[value] != self.lods[NOTHING]:
+                self._drop_lod_if_rows_change(node, value, loan)
+
+    def _drop_lod_if_rows_change(self, region: Node, value: Value, loan: Loan) -> None:
+        lent, keeps = self.lods[loan.lender], self._constant(keeps_rows(region, loan))
+        shapes = ", ".join(f"{self.names[v]}.shape" for v in region.inputs["Captured"])
+        own = self._define_lod(value)
+        self._emit(region, f"{own} = {lent} if {lent} and {keeps}({shapes}) else ()")
 
     def _argument(self, node: Node, parameter: str, body: Body | None, is_paired: bool) -> str:
         for slot in node.op.inputs:
@@ -222,25 +232,6 @@ def _body_function(node: Node, options: Options) -> Body:
         return general()(values, lods, entropy)
 
     return run
-
-
-def _lod_lenders(node: Node) -> dict[Value, Value]:
-    """For each output, the input whose LoD it has; NOTHING if it has none, or computes its own."""
-    if node.type != "map":
-        return {
-            value: (node.inputs.get(node.op.lod.get(slot, "")) or [NOTHING])[0]
-            for slot, values in node.outputs.items()
-            for value in values
-        }
-    (body,), lenders = node.bodies, dict.fromkeys(node.writes, NOTHING)
-    inner_lenders: dict[Value, Value] = {}
-    for inner in without_maps(body.nodes):
-        for slot, values in inner.outputs.items():
-            lender = (inner.inputs.get(inner.op.lod_source(slot) or "") or [NOTHING])[0]
-            inner_lenders.update(dict.fromkeys(values, inner_lenders.get(lender, lender)))
-    outputs = node.outputs["Out"]
-    lenders.update(zip(outputs, map(inner_lenders.__getitem__, body.results), strict=False))
-    return lenders
 
 
 def _data_reads(node: Node) -> list[Value]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Given, flags
+from support import Given, flags, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
@@ -34,6 +34,20 @@ def identities(g):
 def invariant(g):
     context = g.floats(2, 5)
     return layers.rnn(Cell(lambda x, h: h * x + layers.fc(context, 3)), g.floats(2, 4, 3))[0]
+
+
+def fixed_states(g):
+    class WithContext(layers.RNNCell):
+        def call(self, x, states):
+            context, h = states
+            return h, [context, layers.tanh(h * x + context)]
+
+    outputs, (context, h) = layers.rnn(WithContext(), g.floats(2, 4, 3), [g.floats(2, 3)] * 2)
+    first, limit = (layers.fill_constant([1], "int64", n) for n in (0, 3))
+    _, context, h = layers.while_loop(
+        lambda i, *_: i < limit, lambda i, c, h: [i + 1, c, h * c], [first, context, h]
+    )
+    return layers.reduce_sum(outputs, 1) + context + h
 
 
 def lookups(g):
@@ -73,6 +87,7 @@ CASES = [
     ("fuse_fc", fused_fc, "activation='relu'"),
     ("fuse_conv", fused_conv, "+1 biased_conv2d"),
     ("drop_identities", identities, "-1 dropout, -1 scale, -1 assign"),
+    ("hoist_fixed_states", fixed_states, "+1 without_lod"),
     ("hoist_invariants", invariant, "hoist_invariants: "),
     ("hoist_lookups", lookups, "-1 lookup_table in a body"),
     ("sink_projections", projection, "+1 fc in a body"),
@@ -175,3 +190,26 @@ def test_a_captured_size_that_equals_the_batch_by_chance():
         with flags(disable_passes="all"):
             (expected,) = g.run(outputs)
         np.testing.assert_allclose(g.run(outputs)[0], expected, atol=1e-6)
+
+
+def test_a_cell_that_reshapes_its_ids_by_a_size_from_a_tensor():
+    g, values = Given(), np.arange(15).reshape(3, 5) % 9
+    ids, first = g.values(values), g.floats(3, 3)
+    batch = layers.shape(first)[0]
+
+    def step(word, h):
+        return layers.embedding(
+            layers.reshape(word, [batch, 1]), [9, 3], False, False, None, "table", "float64"
+        )
+
+    (found,) = g.run(layers.rnn(Cell(step), ids, first)[0])
+    np.testing.assert_array_equal(found, np.array(tensor_named("table"))[values])
+
+
+def test_a_cell_whose_integer_input_is_the_depth_of_a_code():
+    g = Given("float32")
+    depths, ids = g.values([[3, 3]], "int32"), g.values([[2]])
+    outputs, _ = layers.rnn(
+        Cell(lambda depth, h: layers.one_hot(ids, depth)), depths, g.floats(1, 3)
+    )
+    assert g.run(outputs)[0].tolist() == [[[0, 0, 1]] * 2]

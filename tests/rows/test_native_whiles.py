@@ -258,3 +258,35 @@ def test_a_helper_of_ones_own_that_reads_by_the_time():
     decoder = layers.BasicDecoder(layers.GRUCell(5), helper, lambda h: layers.fc(h, 9))
     outputs, _ = layers.dynamic_decode(decoder, given.floats(3, 5), 5)
     on_both_paths(given, outputs.sample_ids, outputs.cell_outputs)
+
+
+def repeated(function, first, steps):
+    limit = counter(steps)
+    variables = [counter(), *map(layers.assign, first)]
+    return layers.while_loop(
+        lambda i, *_: i < limit, lambda i, *x: [i + 1, *function(*x)], variables
+    )[1:]
+
+
+def test_an_int32_hash_wraps_around_as_it_does_outside_a_loop():
+    given = Given()
+    factor, modulus = (layers.fill_constant([1], "int32", n) for n in (65599, 1000003))
+    (found,) = repeated(
+        lambda h: [h * factor % modulus], [given.values([[1], [99999]], "int32")], 3
+    )
+    expected = np.int32([[1], [99999]])
+    for _ in range(3):
+        expected = expected * np.int32(65599) % np.int32(1000003)
+    assert_array_equal(given.run(found)[0], expected)
+
+
+def test_a_quotient_of_an_integer_that_was_a_large_float():
+    given, divisor = Given("float32"), layers.fill_constant([1], "int64", 3001)
+    large = np.float32(given.rng.uniform(2**35, 2**35.4, (2, 100)))
+
+    def step(x, _):
+        return x + 0.0, layers.cast(x, "int64") // divisor
+
+    first = [given.values(large, "float32"), given.values(np.zeros((2, 100)))]
+    _, found = repeated(lambda x, whole: step(layers.abs(x), whole), first, 1)
+    assert_array_equal(given.run(found)[0], large.astype("int64") // 3001)

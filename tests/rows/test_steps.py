@@ -76,3 +76,26 @@ def test_a_new_batch_or_length_costs_no_compilation(compilations):
     for batch, length in [(5, 6), (7, 9), (6, 20), (9, 11)]:
         exe.run(None, {"x": np.ones((batch, 4, length), "float32")}, [out])
     assert len(compilations) == 1
+
+
+# Each with the numbers of rows at which it keeps a LoD.
+RESHAPINGS = {
+    "squeeze": (lambda x: layers.squeeze(x, []), [4]),
+    "unsqueeze": (lambda x: layers.unsqueeze(x, [0]), [1]),
+    "within rows": (lambda x: layers.reshape(x, [-1, 2, 2]), [1, 4]),
+    "there and back": (
+        lambda x: layers.reshape(layers.tanh(layers.reshape(x, [-1, 2])), [-1, 4]),
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize(("reshape", "keeping"), RESHAPINGS.values(), ids=RESHAPINGS)
+def test_a_lod_is_dropped_where_the_rows_change(reshape, keeping):
+    y = reshape(layers.fc(fluid.data("x", [-1, 9], lod_level=1), 4))
+    executor = fluid.Executor()
+    executor.run(fluid.default_startup_program())
+    for rows in (1, 4, 1):
+        feed = {"x": fluid.create_lod_tensor(np.ones((rows, 9), "float32"), [[rows]], None)}
+        (result,) = executor.run(feed=feed, fetch_list=[y], return_numpy=False)
+        assert result.lod() == ([[0, rows]] if rows in keeping else [])

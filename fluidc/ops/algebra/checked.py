@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fluidc.errors import NoCompiledForm
-from fluidc.ops.algebra import steps
+from fluidc.ops.algebra import pointwise, steps
 from fluidc.ops.algebra.steps import ONE_A_LINE, ONE_A_ROW, Use
 from fluidc.ops.algebra.terms import Draws, Term, row_shape
 from fluidc.ops.values import Shape
@@ -36,7 +36,10 @@ def require(x: Term, low: int, high: int) -> None:
 
 
 def require_exact(x: Term) -> None:
+    """Fail if a float may have rounded a number of `x`, or if its dtype would wrap one around."""
     limit = exact_limit(x.region.dtype)
+    if x.dtype.kind == "i":
+        limit = min(limit, np.iinfo(x.dtype).max + 1)
     require(x, 1 - limit, limit)
 
 
@@ -49,6 +52,9 @@ def arithmetic(function: Callable[..., Term], *operands: Term, of_integers: bool
             raise NoCompiledForm(f"it computes in {term.dtype}")
     if dtype == region.dtype:
         return function(*operands)
+    if function is pointwise.floor_divide:
+        # A cast can give a larger integer, but taking the remainder off it would round.
+        require_exact(operands[0])
     # Adding 0 clears a zero's sign.
     result = (function(*(term.seen_as(region.dtype) for term in operands)) + 0.0).seen_as(dtype)
     require_exact(result)

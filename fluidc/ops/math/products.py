@@ -108,7 +108,11 @@ def mul_rows(x: Term, y: Term, *, x_num_col_dims: int, y_num_col_dims: int) -> T
     return times_weight(x, x_num_col_dims, y)
 
 
-@operator("fc", "X W Bias", lod="X", internal=True)
+def _fc_spec(x: Spec, w: Spec, *, row_axes: int) -> Spec:
+    return _mul_spec(x, w, x_num_col_dims=row_axes, y_num_col_dims=1)
+
+
+@operator("fc", "X W Bias", infer=_fc_spec, lod="X", internal=True)
 def fc(x: Array, w: Array, bias: Array, *, row_axes: int, activation: str = "") -> Array:
     """`activation(x @ w + bias)`: what a pass makes of mul, elementwise_add and an activation."""
     out = _affine(x, w, bias, row_axes, 1)

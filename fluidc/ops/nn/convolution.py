@@ -224,7 +224,14 @@ def conv2d_rows(
 conv2d.also_named("depthwise_conv2d")
 
 
-@operator("biased_conv2d", "Input Filter Bias", "Out saved", lod="Input", internal=True)
+@operator(
+    "biased_conv2d",
+    "Input Filter Bias",
+    "Out saved",
+    infer=_conv2d_spec,
+    lod="Input",
+    internal=True,
+)
 def biased_conv2d(
     input: Array,
     filter: Array,

@@ -5,6 +5,7 @@ import random
 import numpy as np
 
 from fluidc import layers
+from fluidc.graph.dtypes import NUMPY_DTYPES
 from fluidc.layer_helper import LayerHelper
 
 UNARY = """abs acos asin atan brelu ceil cos elu erf exp floor gelu hard_shrink hard_sigmoid
@@ -308,3 +309,141 @@ class RandomStep:
 
 
 MOVES = [name for name in vars(RandomStep) if name.startswith("do_")]
+# Rounding must not decide a choice, so nothing here jumps. Dropout has keys for whole examples.
+_ROUGH = ("activation", "arithmetic", "mask", "integers", "freeze", "compare_rows", "dropout")
+SMOOTH = [move for move in MOVES if not any(word in move for word in _ROUGH)]
+
+INTEGERS = ["uint8", "int8", "int16", "int32", "int32", "int32", "int64", "int64", "int64"]
+# Where a dtype wraps around, or a float stops holding every integer; and factors that get there.
+LIMITS = [2**bits for bits in (7, 8, 15, 24, 31, 53, 63, 4, 12, 16, 27, 32)]
+
+
+def integer_near_a_limit(choose, dtype, highest=2**63):
+    """Or a small one, so that not every run gives up on compiled rows at once."""
+    own = np.iinfo(dtype)
+    limit = choose([limit for limit in LIMITS if limit <= highest] + [0] * 4)
+    return min(max(choose([1, 1, -1]) * limit + choose(range(-3, 4)), own.min), own.max)
+
+
+class WideStep(RandomStep):
+    """Also computes in integers of each width, takes sizes from tensors and regroups rows.
+
+    Its steps need not compile. `integers` is a pool of its own, and `ids` are in `range(7)`.
+    """
+
+    def __init__(self, seed, dtype, moves=None):
+        super().__init__(seed, dtype, moves or SMOOTH + 3 * WIDE_MOVES)
+        self.integers, self.ids, self.highest = [], None, self.choose(LIMITS[2:7])
+
+    def whole(self, dtype=None):
+        x = self.choose(self.integers[-2:] if self.chance(0.7) else self.integers)
+        return x if dtype in (None, x.dtype) else layers.cast(x, dtype)
+
+    def number_like(self, x):
+        number = integer_near_a_limit(self.choose, NUMPY_DTYPES[x.dtype], self.highest)
+        return layers.fill_constant([1], x.dtype, number or 1)
+
+    def kept(self, whole):
+        """Adds to the integers, and returns floats that show which of them are positive."""
+        self.integers.append(whole)
+        return self.real(layers.greater_than(whole, layers.fill_constant([1], whole.dtype, 0)))
+
+    def size(self, number):
+        return layers.fill_constant([1], "int32", number)
+
+    def do_integer_arithmetic(self):
+        x, name = self.whole(), self.choose(["add", "sub", "mul", "mul", "max", "min"])
+        y = self.choose([self.number_like(x), self.whole(x.dtype)[:, :1], x])
+        return self.kept(getattr(layers, "elementwise_" + name)(x, y))
+
+    def do_integer_division(self):
+        x, name = self.whole(), self.choose(["mod", "mod", "floordiv", "floordiv", "div"])
+        return self.kept(getattr(layers, "elementwise_" + name)(x, self.number_like(x)))
+
+    def do_integer_scaling(self):
+        factor, bias = (float(self.choose([1, -1, 3, 4097, 65599, 2**24])) for _ in range(2))
+        return self.kept(layers.scale(self.whole(), factor, bias, self.chance()))
+
+    def do_integer_cast(self):
+        if self.chance(0.6):
+            return self.kept(layers.cast(self.whole(), self.choose(INTEGERS)))
+        # A power of two scales exactly, so both paths round the same numbers.
+        scaled = layers.scale(self.pool[0], float(self.choose(LIMITS)))
+        return self.kept(layers.cast(scaled, self.choose(["int32", "int64"])))
+
+    def do_integer_comparison(self):
+        x = self.whole()
+        y = self.choose([self.number_like(x), self.whole(x.dtype)[:, :1]])
+        verdict = getattr(layers, self.choose(COMPARISONS))(x, y)
+        return self.kept(layers.cast(verdict, self.choose(INTEGERS)))
+
+    def do_integer_rearranging(self):
+        x = self.whole()
+        return self.kept(
+            self.choose(
+                [
+                    lambda: layers.concat([x, self.whole(x.dtype)], 1),
+                    lambda: layers.reverse(layers.expand(x, [1, 2]), [1])[:, 1:],
+                    lambda: layers.flatten(layers.stack([x, x], 2), 1),
+                    lambda: layers.reduce_sum(x, 1, keep_dim=True),
+                    lambda: layers.reduce_max(x, 1, keep_dim=True),
+                    lambda: layers.cumsum(x, 1),
+                ]
+            )()
+        )
+
+    def do_lookup(self):
+        batch, ids = layers.shape(self.choose([self.pool[0], self.memory]))[0], self.ids
+        column = self.choose(
+            [
+                lambda: layers.reshape(ids, [-1, 1]),
+                lambda: layers.reshape(ids, [batch, 1]),
+                lambda: layers.reshape(ids, [-1, 1], layers.concat([batch, self.size(1)])),
+                lambda: layers.unsqueeze(layers.reshape(ids, [-1]), self.choose([[1], [-1]])),
+                lambda: layers.cast(layers.cast(layers.reshape(ids, [0, 1]), "int8"), "int64"),
+            ]
+        )()
+        if self.chance(0.3):
+            codes = layers.one_hot(column, self.choose([7, self.size(7)]))
+            return layers.reshape(self.real(codes), [0, 7])
+        size = [self.choose([7, 5000]), 3]
+        padding = self.choose([None, 2])
+        return layers.embedding(column, size, self.chance(), False, padding, dtype=self.dtype)
+
+    def do_sizes_in_tensors(self):
+        x, size = self.pick(6), self.size
+        batch = layers.shape(x)[0]
+        result = self.choose(
+            [
+                lambda: layers.softmax(layers.reshape(x, [batch, size(2), 3])),
+                lambda: layers.expand(x[:, :3], [1, size(2)]),
+                lambda: layers.slice(layers.concat([x, x], size(1)), [1], [size(2)], [size(8)]),
+                lambda: layers.strided_slice(x, [1], [size(5)], [-7], [size(-1)]),
+                lambda: layers.concat(layers.split(x, [size(2), 4], 1)[::-1], 1),
+                lambda: x + layers.fill_constant([batch, 6], self.dtype, 0.5),
+                lambda: layers.scale(x, layers.fill_constant([1], self.dtype, 1.0)),
+                lambda: layers.unsqueeze(x, size(1)),
+            ]
+        )()
+        return layers.reshape(result, [0, 6])
+
+    def do_regroup_rows(self):
+        """Whether a LoD survives depends on the number of rows at each point."""
+        x = layers.fc(self.pick(), 6)
+        between = self.choose(
+            [
+                lambda: layers.squeeze(x, []),
+                lambda: layers.unsqueeze(x, [0]),
+                lambda: layers.reshape(x, [-1, 3]),
+                lambda: layers.reshape(x, [-1]),
+                lambda: layers.flatten(layers.reshape(x, [0, 2, 3]), self.choose([0, 1, 2])),
+                lambda: layers.stack([x], self.choose([0, 1])),
+            ]
+        )()
+        return layers.reshape(layers.tanh(between), [-1, 6])
+
+
+WIDE_MOVES = [name for name in vars(WideStep) if name.startswith("do_")]
+# These compile in a recurrence too, which cannot check its integers as a `While` does.
+UNCHECKED_MOVES = ["do_integer_cast", "do_integer_comparison", "do_integer_rearranging"]
+INTEGER_MOVES = [name for name in WIDE_MOVES if name.startswith("do_integer")]

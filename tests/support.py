@@ -64,12 +64,14 @@ class Given:
                 )
         self.started = True
 
-    def run(self, *fetches):
-        """The fetches as arrays, without their LoD."""
+    def tensors(self, *fetches):
         if not self.started:
             self.start()
-        tensors = fluid.Executor().run(None, self.feed, list(fetches), return_numpy=False)
-        return [np.array(tensor) for tensor in tensors]
+        return fluid.Executor().run(None, self.feed, list(fetches), return_numpy=False)
+
+    def run(self, *fetches):
+        """The fetches as arrays, without their LoD."""
+        return [np.array(tensor) for tensor in self.tensors(*fetches)]
 
 
 def check_gradients(given, outputs, rtol=1e-5):

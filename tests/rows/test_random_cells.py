@@ -5,25 +5,21 @@ The tests take a share of the seeds. For any range of them:
     PYTHONPATH=tests python tests/rows/test_random_cells.py 0 5000
 """
 
-import contextlib
 import random
-import signal
 import sys
 import warnings
 
 import numpy as np
 import pytest
+from random_draws import assert_agree, check_seeds, many_threads, time_limit
 from random_steps import RandomStep
 from support import Given, flags, fresh_state
 
 import fluidc as fluid
-from fluidc import layers, passes
-from fluidc._kernels import threads
+from fluidc import layers
 from fluidc.ops import OPERATORS
 from fluidc.ops.registry import Reach
 
-# Of processor time, which a busy machine does not use up.
-SECONDS_FOR_A_DRAW = 20
 EDGES = {
     "none": [],
     "zeros and ties": [0, 0, 0, -1, 1, 0.5, -2],
@@ -102,20 +98,6 @@ def no_loop(given, step, choose):
 BUILDERS = [padded_loop, ragged_loop, no_loop]
 
 
-@contextlib.contextmanager
-def time_limit():
-    def give_up(*_):
-        raise TimeoutError(f"a draw took more than {SECONDS_FOR_A_DRAW} seconds")
-
-    previous = signal.signal(signal.SIGPROF, give_up)
-    signal.setitimer(signal.ITIMER_PROF, SECONDS_FOR_A_DRAW)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous)
-
-
 def built(seed, dtype="float64"):
     """A draw in the default program: its inputs, the results with a gradient, and the others."""
     choose = random.Random(seed).choice
@@ -127,19 +109,12 @@ def built(seed, dtype="float64"):
 
 
 def on_both_paths(given, fetches):
-    compiled = given.run(*fetches)
+    compiled = given.tensors(*fetches)
     with flags(disable_passes="all"):
         fluid.global_scope().random_step -= bool(fluid.global_scope().random_step)
-        return zip(fetches, compiled, given.run(*fetches), strict=True)
-
-
-def assert_agree(variable, got, expected, tolerance, is_gradient):
-    """A gradient's terms may be grouped otherwise, which can turn an infinity into a NaN."""
-    assert (got.dtype, got.shape) == (expected.dtype, expected.shape), variable.name
-    if is_gradient:
-        got, expected = (np.where(np.isfinite(a), a, np.nan) for a in (got, expected))
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    np.testing.assert_allclose(got, expected, 0, tolerance * scale, err_msg=variable.name)
+        plain = given.tensors(*fetches)
+    assert [tensor.lod() for tensor in compiled] == [tensor.lod() for tensor in plain]
+    return zip(fetches, map(np.array, compiled), map(np.array, plain), strict=True)
 
 
 def check_draw(seed, dtype="float64", tolerance=1e-6):
@@ -193,26 +168,5 @@ def test_the_draws_have_every_operator_that_compiles():
     assert ruled - drawn == others
 
 
-@contextlib.contextmanager
-def many_threads():
-    previous = threads.set_smallest_part(1e-6)
-    fluid.set_num_threads(3)
-    try:
-        yield
-    finally:
-        fluid.set_num_threads(None)
-        threads.set_smallest_part(previous)
-
-
 if __name__ == "__main__":
-    passes.verifies_each_pass, failed = True, []
-    seeds = range(*map(int, sys.argv[1:]))
-    for seed in seeds:
-        try:
-            with many_threads() if seed % 4 == 0 else contextlib.nullcontext():
-                check_draw(seed)
-        except Exception as error:
-            failed.append(seed)
-            print(f"seed {seed}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
-    print(f"{len(seeds) - len(failed)} passed, {len(failed)} failed")
-    sys.exit(bool(failed))
+    sys.exit(check_seeds(check_draw, range(*map(int, sys.argv[1:]))))

@@ -9,21 +9,17 @@ import sys
 import warnings
 
 import pytest
-from random_steps import MOVES, RandomStep
+from random_draws import assert_agree, check_seeds, many_threads, time_limit
+from random_steps import INTEGER_MOVES, SMOOTH, RandomStep, WideStep, integer_near_a_limit
 from support import Given, flags, fresh_state
-from test_random_cells import assert_agree, many_threads, time_limit
 
 import fluidc as fluid
 from fluidc import layers
 from fluidc.layers import utils
 from fluidc.rows.whiles import CompiledWhile
 
-# Rounding must not decide a choice, so nothing here jumps. Dropout has keys for whole examples.
-ROUGH = ("activation", "arithmetic", "mask", "integers", "freeze", "compare_rows", "dropout")
-SMOOTH = [move for move in MOVES if not any(word in move for word in ROUGH)]
 
-
-def decoded(seed, dtype):
+def decoded(seed, dtype, with_integers):
     choose, given = random.Random(seed).choice, Given(dtype, seed)
     kind = ["greedy", "sampling", "beams"][seed % 3]
     step = RandomStep(seed, dtype, SMOOTH + ["do_dropout"] * (kind != "beams"))
@@ -32,9 +28,19 @@ def decoded(seed, dtype):
     step.memory = given.floats(batch, choose([1, 4]), 6)
     step.memory.shape = (-1, -1, 6)
 
+    floats, counter = len(states), WideStep(seed, dtype, INTEGER_MOVES[:3])
+    if with_integers:
+        width = choose(["int32", "int64"])
+        first = [[integer_near_a_limit(choose, width, counter.highest)] for _ in range(batch)]
+        states.append(given.values(first, width))
+
     class Cell(layers.RNNCell):
         def call(self, word, states):
-            outputs, new_states = step([word], states)
+            outputs, new_states = step([word], states[:floats])
+            if with_integers:
+                counter.integers = states[floats:]
+                counter([word], [])
+                new_states.append(counter.integers[-1])
             return layers.concat([layers.tanh(x) for x in (*outputs, word)], 1), new_states
 
     is_one_hot, padding = choose([False, False, dtype == "float32"]), choose([None, 1])
@@ -66,7 +72,8 @@ def decoded(seed, dtype):
     outputs, finals, lengths = layers.dynamic_decode(
         decoder, states, choose([0, 3, 12]), return_length=True, **options
     )
-    return given, utils.flatten(choose([(outputs, finals, lengths), (outputs, lengths), outputs]))
+    fetches = choose([(outputs, finals, lengths), (outputs, lengths), outputs])
+    return given, utils.flatten((outputs, finals) if with_integers else fetches)
 
 
 @contextlib.contextmanager
@@ -83,17 +90,19 @@ def check_draw(seed, dtype="float64", tolerance=1e-7):
     with fresh_state(), time_limit(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         fluid.default_main_program().random_seed = 7
-        given, fetches = decoded(seed, dtype)
+        # Integers that a float cannot hold send a run to the general path.
+        with_integers = seed % 5 == 0
+        given, fetches = decoded(seed, dtype, with_integers)
         given.start()
         with native_runs() as runs:
             native = given.run(*fetches)
-        assert runs and None not in runs, fluid.Executor().explain(None, given.feed, fetches)
+        is_native = runs and None not in runs
+        assert is_native or with_integers, fluid.Executor().explain(None, given.feed, fetches)
         fluid.global_scope().random_step = 0
         with flags(disable_passes="all"):
             plain = given.run(*fetches)
         for variable, got, expected in zip(fetches, native, plain, strict=True):
-            assert_agree(variable, got + 0, expected + 0, tolerance, False)
-            assert got.dtype == expected.dtype
+            assert_agree(variable, got, expected, tolerance, False)
 
 
 @pytest.mark.parametrize("first", range(0, 120, 10))
@@ -109,13 +118,4 @@ def test_random_decoders_in_float32_on_each_variant(seed, kernel_variant):
 
 
 if __name__ == "__main__":
-    seeds, failed = range(*map(int, sys.argv[1:])), 0
-    for seed in seeds:
-        try:
-            with many_threads() if seed % 4 == 0 else contextlib.nullcontext():
-                check_draw(seed)
-        except Exception as error:
-            failed += 1
-            print(f"seed {seed}: {type(error).__name__}: {' '.join(str(error).split())[:500]}")
-    print(f"{len(seeds) - failed} passed, {failed} failed")
-    sys.exit(bool(failed))
+    sys.exit(check_seeds(check_draw, range(*map(int, sys.argv[1:]))))

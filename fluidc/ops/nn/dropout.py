@@ -7,6 +7,7 @@ from fluidc.ops.algebra.pointwise import times
 from fluidc.ops.algebra.terms import Term
 from fluidc.ops.entropy import key_for
 from fluidc.ops.registry import Spec, operator
+from fluidc.ops.sizes import check_floats
 from fluidc.ops.values import Array
 
 
@@ -41,6 +42,8 @@ def dropout(
     dropout_implementation: str = "downgrade_in_infer",
 ) -> tuple[Array, Array | None]:
     kept = dropout_factor(dropout_prob, dropout_implementation, is_test)
+    if kept != 1:
+        check_floats(x)
     if is_test or dropout_prob == 0:
         return times(x, kept), None
     mask = dense.dropout_mask(x, dropout_prob, kept, key_for(entropy, seed if fix_seed else 0))

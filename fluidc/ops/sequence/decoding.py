@@ -13,6 +13,7 @@ from fluidc.ops.algebra.terms import Term
 from fluidc.ops.entropy import key_for, mix
 from fluidc.ops.registry import Reach, Spec, operator
 from fluidc.ops.sequence.ragged import one_integer_each
+from fluidc.ops.tensor.indexing import checked_indices
 from fluidc.ops.tensor.random_tensors import sampling_id
 from fluidc.ops.values import Array, Shape, describe
 
@@ -80,7 +81,7 @@ def gather_beams(x: Array, parents: Array) -> Array:
     """`out[i, k] = x[i, parents[i, k]]`."""
     if parents.shape != x.shape[:2] or parents.ndim != 2 or parents.dtype.kind != "i":
         raise ValueError(f"expected a parent for each beam of X, but got {describe(parents)}")
-    return x[np.arange(len(x))[:, None], parents]
+    return x[np.arange(len(x))[:, None], checked_indices(parents, x.shape[1], "parent")]
 
 
 @gather_beams.gradient("X")

@@ -29,9 +29,11 @@ def reshaped(shape: Shape, target: Sequence[int]) -> Shape:
         return tuple(sizes)
     total = math.prod(shape)
     if -1 in sizes:
-        # An empty batch whose size is copied says nothing about the rest, but the other axes do.
-        rest = total or (math.prod(filter(None, shape)) if 0 in sizes else 0)
-        sizes[sizes.index(-1)] = rest // -math.prod(filter(None, sizes))
+        # Copied sizes cancel, so an empty batch leaves the rest to the other axes.
+        rest = math.prod(
+            size for axis, size in enumerate(shape) if 0 not in target[axis : axis + 1]
+        )
+        sizes[sizes.index(-1)] = rest // -math.prod(filter(None, target))
     if math.prod(sizes) != total:
         raise ValueError(f"cannot reshape {list(shape)}, {total} elements, to {list(target)}")
     return tuple(sizes)

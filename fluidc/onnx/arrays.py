@@ -1,8 +1,9 @@
 """ONNX forms of tensor arrays, which are their items stacked, and of a branch's result."""
 
 from fluidc.graph.dtypes import VarType
-from fluidc.onnx.graph import Call, Graph, Tensor, converts, require
-from fluidc.onnx.repetition import either
+from fluidc.onnx.graph import END, Graph
+from fluidc.onnx.repetition import chosen, either
+from fluidc.onnx.tensors import Call, Tensor, converts, require
 
 _ARRAY = VarType.LOD_TENSOR_ARRAY
 
@@ -15,7 +16,8 @@ def empty_array(g: Graph, call: Call) -> Tensor:
 @converts("write_to_array", "X I Array")
 def write_to_array(g: Graph, call: Call) -> Tensor:
     x, array, one = call(), call("Array"), g.constant(1)
-    position, item = g.cast(call("I").name, VarType.INT64), g.unsqueeze(x.name, [0])
+    position = g.in_range(call("I").name, END, "an array's index")
+    item = g.unsqueeze(x.name, [0])
     items = array.name if array.has_name else item
     # It grows by copies of its last item, which Fluid would not let anything read.
     length = g.sizes(items, 0, 1)
@@ -23,14 +25,14 @@ def write_to_array(g: Graph, call: Call) -> Tensor:
     sources = g(
         "Where", g("Equal", wanted, position), length, g("Min", wanted, g("Sub", length, one))
     )
-    written = g("Gather", g("Concat", items, item, axis=0), sources)
+    written = g.gather(g("Concat", items, item, axis=0), sources)
     result = Tensor(written, x.shape, x.dtype, type=_ARRAY)
     return either(result, array) if array.has_name else result
 
 
 @converts("read_from_array", "X I")
 def read_from_array(g: Graph, call: Call) -> str:
-    return g("Gather", call().name, g.squeeze(call("I").name, [0]))
+    return g.squeeze(g.gather(call().name, call("I").name, what="an array's index"), [0])
 
 
 @converts("lod_array_length", "X")
@@ -44,6 +46,7 @@ def joined(g: Graph, call: Call) -> tuple[str, str]:
     axis = call.attrs["axis"] % (len(x.shape) + stacks)
     name = g("Transpose", x.name, perm=[*range(1, axis + 1), 0, *range(axis + 1, x.rank)])
     count, own_axis = g.sizes(x.name, 0, 1), call.attrs["axis"]
+    name = g.checked(name, g("Equal", count, g.constant(0)), "an array is empty", x.dtype)
     size = g.constant([1])
     if -len(x.shape) <= own_axis < len(x.shape):
         place = own_axis % len(x.shape) + 1
@@ -57,9 +60,4 @@ def joined(g: Graph, call: Call) -> tuple[str, str]:
 @converts("select_input", "X Mask")
 def select_input(g: Graph, call: Call) -> Tensor:
     require(len(call.inputs["X"]) == 2, "it chooses among more than two branches")
-    branches = {}
-    for key, x in zip(("else_branch", "then_branch"), call.inputs["X"], strict=True):
-        with g.body() as branches[key]:
-            branches[key].outputs.append(x.declared_as(g("Identity", x.name)))
-    is_second = g.cast(g.squeeze(call("Mask").name, [0]), VarType.BOOL)
-    return either(*call.inputs["X"]).like(g("If", is_second, **branches))
+    return chosen(g, g.cast(call("Mask").name, VarType.BOOL), *call.inputs["X"])

@@ -11,8 +11,9 @@ from fluidc.graph.dtypes import VarType
 from fluidc.ir.graph import Node, Value
 from fluidc.ir.patterns import Match
 from fluidc.ir.rewriting import Nodes
-from fluidc.onnx.graph import END, Call, Graph, Tensor, require
+from fluidc.onnx.graph import Graph
 from fluidc.onnx.patterns import MASKED, Found, find_cell
+from fluidc.onnx.tensors import Call, Tensor, require
 from fluidc.ops.values import Array
 
 # Converts one node, given the tensor of each value that it reads.
@@ -39,7 +40,7 @@ class CellLoop:
         # `batch_norm` writes its statistics back as they were; nothing else may be written.
         is_harmless = all((n := self.step.maker(x)) and n.type == "batch_norm" for x in results)
         require(is_harmless, "its step overwrites outer variables")
-        carried = [outer[x] for x in scan.inputs["Carried"]]
+        carried = [outer[x] for x in scan.inputs.get("Carried", [])]
         self.values = dict(zip(params, carried, strict=True))
         self.is_time_major = scan.attrs["layout"] == "time_major"
         self.reverse, self.holds = scan.attrs["reverse"], scan.attrs["hold_outputs"]
@@ -83,7 +84,7 @@ class CellLoop:
         return masking["new"] if masking else value
 
     def _flipped(self, name: str) -> str:
-        return self.g.slice(name, 0, -1, -END, -1) if self.is_flipped else name
+        return self.g.flip(name, 0) if self.is_flipped else name
 
     def _batch_major(self, x: Tensor) -> str:
         require(not x.lengths and x.rank >= 2, "its input is not a padded batch")
@@ -140,9 +141,10 @@ class CellLoop:
     def _step_from(self, found: Found, x: str, states: list[str]) -> str:
         """One step from `states` on each step of `x`: Fluid's output past a sequence's length."""
         g, size = self.g, len(found.cell.state_weight)
-        shape = g.join(self.batch_and_time, [size])
-        spread = [g("Flatten", g("Expand", g.unsqueeze(s, [1]), shape), axis=2) for s in states]
-        steps, _ = found.cell.run(g, g.unsqueeze(g("Flatten", x, axis=2), [1]), "", spread, False)
+        shape = g.join(self.batch_and_time, size)
+        spread = [g.reshape(g("Expand", g.unsqueeze(s, [1]), shape), -1, size) for s in states]
+        tokens = g.reshape(x, -1, 1, len(found.cell.input_weight))
+        steps, _ = found.cell.run(g, tokens, "", spread, False)
         return g.reshape(steps, shape)
 
     def _stacked(self, value: Value) -> Tensor:

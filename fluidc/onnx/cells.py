@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
-from fluidc.onnx.graph import Call, Graph, Tensor, converts, require
+from fluidc.onnx.along_axes import nan_or
+from fluidc.onnx.graph import Graph
 from fluidc.onnx.sequences import sequences_in
+from fluidc.onnx.tensors import Call, Tensor, converts, require
 from fluidc.ops.values import Array
 
-ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign")
+# ONNX's cells take others too, but OpenVINO's do not.
+ACTIVATIONS = ("sigmoid", "tanh", "relu")
 # A sum of this size makes a sigmoid exactly 0 or 1.
 _SATURATING = 1e6
 
@@ -39,6 +42,8 @@ class Cell(NamedTuple):
         for name in self.activations:
             require(name in ACTIVATIONS, f"it uses the activation {name}")
         require(self.input_weight.dtype == np.float32, "onnxruntime's cells are float32")
+        weights = self.input_weight, self.state_weight, self.bias
+        require(all(np.isfinite(array).all() for array in weights), "its weights are not finite")
         # OpenVINO ignores the lengths, so here they only save work, and no result relies on them.
         is_mirrored = reverse and bool(lengths)
         x = g.reversed_within(x, 3, lengths) if is_mirrored else x
@@ -65,17 +70,16 @@ class Cell(NamedTuple):
         self, g: Graph, x: str, lengths: str, initial: Sequence[str], reverse: bool
     ) -> tuple[str, list[str]]:
         """With at least one row of one step, since onnxruntime ends the process on fewer."""
-        sizes, one = g.sizes(x, 0, 2), g.constant(1)
-        missing = g("Sub", g("Max", sizes, one), sizes)
-        missing_rows = g.slice(missing, 0, 0, 1)
+        batch, time, one = g.sizes(x, 0, 1), g.sizes(x, 1, 2), g.constant(1)
+        x = g.nonempty(x, 3, VarType.FP32, [0, 1])
         if lengths:
-            lengths = g("Max", g("Pad", lengths, g.join([0], missing_rows)), one)
-        starts = [g("Pad", state, g.join([0, 0], missing_rows, [0])) for state in initial]
+            lengths = g("Max", g.nonempty(lengths, 1, VarType.INT64, [0]), one)
+        starts = [g.nonempty(state, 2, VarType.FP32, [0]) for state in initial]
         count = 2 if self.kind == "LSTM" else 1
         state_bias = np.zeros_like(self.bias) if self.state_bias is None else self.state_bias
         weights = self.input_weight.T, self.state_weight.T, np.hstack([self.bias, state_bias])
         inputs = [
-            g.swap(g("Pad", x, g.join([0, 0, 0], missing, [0])), 3),
+            g.swap(x, 3),
             *(g.constant(array[None], VarType.FP32) for array in weights),
             lengths and g.cast(lengths, VarType.INT32),
             *(g.unsqueeze(state, [0]) for state in starts),
@@ -89,11 +93,23 @@ class Cell(NamedTuple):
             attrs["linear_before_reset"] = 1
         steps, *finals = g.several(1 + count, self.kind, *inputs, **attrs)
         steps, finals = g.swap(g.squeeze(steps, [1]), 3), [g.squeeze(end, [0]) for end in finals]
+        steps = g("Add", steps, _nans_so_far(g, x, starts, reverse))
         if lengths:
-            last = g.unsqueeze(g("Sub", lengths, one), [1])
-            finals[0] = g.squeeze(g.from_each_row(steps, 3, last), [1])
-        finals = [g("Slice", state, g.constant([0]), g.sizes(x, 0, 1)) for state in finals]
-        return g("Slice", steps, g.constant([0, 0]), sizes), finals
+            last = g.from_each_row(steps, 3, g.unsqueeze(g("Sub", lengths, one), [1]))
+        else:
+            last = g.slice(steps, 1, 0, 1) if reverse else g.slice(steps, 1, -1)
+        hidden = g.squeeze(last, [1])
+        finals = [hidden, *(nan_or(g, state, hidden, [1]) for state in finals[1:])]
+        finals = [g.slice(state, 0, 0, batch) for state in finals]
+        return g.slice(g.slice(steps, 0, 0, batch), 1, 0, time), finals
+
+
+def _nans_so_far(g: Graph, x: str, initial: Sequence[str], reverse: bool) -> str:
+    """`[batch, time, 1]`: 0 until a row has met a NaN, and then NaN. Runtimes' cells lose it."""
+    marks = nan_or(g, g.constant(0, VarType.FP32), x, [2])
+    for state in initial:
+        marks = nan_or(g, marks, g.unsqueeze(state, [1]), [2])
+    return g("CumSum", marks, g.constant(1), reverse=int(reverse))
 
 
 def _reordered(columns: Array, order: Sequence[int]) -> Array:

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fluidc.onnx.graph import Call, Graph, Tensor, converts, require
+from fluidc.graph.dtypes import FLOATS, VarType
+from fluidc.onnx.graph import Graph
 from fluidc.onnx.shaping import integers_of
+from fluidc.onnx.tensors import Call, Tensor, converts, require
 from fluidc.ops import OPERATORS
 from fluidc.ops.registry import SAVED, parameter_name, parameters_of
 
@@ -68,4 +70,14 @@ def fill_like(g: Graph, call: Call) -> str:
 
 @converts("range", "Start End Step")
 def arange(g: Graph, call: Call) -> str:
-    return g("Range", *(g.squeeze(call(slot).name, [0]) for slot in ("Start", "End", "Step")))
+    bounds, dtype = [call(slot).name for slot in ("Start", "End", "Step")], call("Start").dtype
+    if dtype not in FLOATS:
+        return g.cast(g.arange(*(g.cast(name, VarType.INT64) for name in bounds)), dtype)
+    # In the tensors' own precision, 0.3 / 0.1 is 3 steps and not a little more.
+    start, end, step = bounds
+    count = g("Ceil", g("Div", g("Sub", end, start), step))
+    is_endless = g("Or", g("IsNaN", count), g("IsInf", count))
+    count = g.checked(g.cast(count, VarType.INT64), is_endless, "a range has no end")
+    steps = g.arange(g.vector(0), count, g.vector(1))
+    start, step, steps = (g.cast(name, VarType.FP64) for name in (start, step, steps))
+    return g.cast(g("Add", start, g("Mul", steps, step)), dtype)

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import VarType
 from fluidc.ir import graph as ir
-from fluidc.onnx.graph import Graph, Tensor, require
+from fluidc.onnx.graph import Graph
 from fluidc.onnx.repetition import Step, either, repeat
 from fluidc.onnx.scans import RunBody
+from fluidc.onnx.tensors import Tensor, require
 
 Tensors = Mapping[ir.Value, Tensor]
 

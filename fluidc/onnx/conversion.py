@@ -11,13 +11,19 @@ from fluidc.onnx.cell_loops import CellLoop
 from fluidc.onnx.constants import folded
 from fluidc.onnx.control_flow import convert_branch, convert_while
 from fluidc.onnx.formulas import convert_formula, is_formula
-from fluidc.onnx.graph import CONVERTERS, SLOTS, Call, Graph, Tensor, require
+from fluidc.onnx.graph import WIDER, Graph
 from fluidc.onnx.scans import PaddedScan, RaggedScan
 from fluidc.onnx.shaping import is_last_step
+from fluidc.onnx.tensors import CONVERTERS, SLOTS, Call, Tensor, require
 from fluidc.passes.composites import expand_composites
 
 # These give their results a LoD of their own choosing.
 _MAKE_SEQUENCES = ("sequence_unpad", "sequence_expand", "sequence_expand_as", "lod_reset")
+# Their inputs must have one shape, though ONNX would broadcast a size of 1.
+_OF_ONE_SHAPE = (
+    *("sum", "dot", "choose", "huber_loss", "smooth_l1_loss", "log_loss", "kldiv_loss"),
+    *("rank_loss", "margin_rank_loss", "sigmoid_cross_entropy_with_logits"),
+)
 
 
 class _Refusal(UnsupportedError):
@@ -40,7 +46,8 @@ def convert_graph(
         if tensor.has_name:
             return True
         return value not in graph.results and all(
-            tensor.last_step and is_last_step(node.type, node.attrs) for node in readers[value]
+            tensor.last_step and is_last_step(node.type, node.attrs, node.inputs)
+            for node in readers[value]
         )
 
     for node in graph.nodes:
@@ -101,6 +108,34 @@ def _convert_call(
 
 
 def _results_of(g: Graph, call: Call) -> list[Tensor]:
+    """As in fluidc, narrow dtypes are computed in wider ones, and each result is rounded."""
+    tensors = [x for given in call.inputs.values() for x in given]
+    lengths = next((x.lengths for x in tensors if x.lengths), "")
+
+    def prepared(x: Tensor) -> Tensor:
+        if x.lengths and call.type != "lod_reset":
+            x = g.with_lengths(x, lengths)
+        if call.type in _OF_ONE_SHAPE:
+            x = _shaped_like(g, x, tensors[0])
+        return g.converted(x, WIDER.get(x.dtype, x.dtype))
+
+    inputs = {slot: list(map(prepared, given)) for slot, given in call.inputs.items()}
+    results = _converted(g, call._replace(inputs=inputs), lengths)
+    if call.type == "empty_array":
+        return results
+    return [g.converted(x, spec.dtype) for x, spec in zip(results, call.specs, strict=True)]
+
+
+def _shaped_like(g: Graph, x: Tensor, first: Tensor) -> Tensor:
+    """`x`. If it has the rank of `first`, the run fails unless it also has its shape."""
+    if x is first or x.rank != first.rank or -1 not in x.shape + first.shape:
+        return x
+    is_other = g.differs(g("Shape", x.name), g("Shape", first.name))
+    return x.like(g.checked(x.name, is_other, "inputs that must have one shape differ", x.dtype))
+
+
+def _converted(g: Graph, call: Call, lengths: str) -> list[Tensor]:
+    """A result that the converter gives by name alone has the sequences with these `lengths`."""
     if call.type not in CONVERTERS:
         require(is_formula(call.definition), "it has no counterpart there")
         return [convert_formula(g, call)]
@@ -112,8 +147,6 @@ def _results_of(g: Graph, call: Call) -> list[Tensor]:
     made = CONVERTERS[call.type](g, call)
     if isinstance(made, Tensor):
         return [made]
-    # A result that is given by name alone has its input's sequences.
-    lengths = next((x.lengths for given in call.inputs.values() for x in given if x.lengths), "")
     return [
         x if isinstance(x, Tensor) else Tensor(x, spec.shape, spec.dtype, lengths)
         for x, spec in zip([made] if isinstance(made, str) else made, call.specs, strict=True)

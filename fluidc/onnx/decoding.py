@@ -2,15 +2,19 @@
 
 from fluidc._kernels.beams import IMPOSSIBLE
 from fluidc.graph.dtypes import VarType
-from fluidc.onnx.graph import END, Call, Graph, Tensor, converts, require
+from fluidc.onnx.along_axes import largest, log_softmax
+from fluidc.onnx.graph import Graph
 from fluidc.onnx.repetition import Step, counted_back, repeat
 from fluidc.onnx.sequences import sequences_in
+from fluidc.onnx.tensors import Call, Tensor, converts, require
 
 
 def _viterbi(g: Graph, emission: Tensor, weights: Tensor, lengths: str) -> str:
     """The best tags, `[batch, time]`. Of equals the lowest wins, from the last token back."""
-    first, last = (g("Gather", weights.name, g.constant(row)) for row in (0, 1))
-    moves, count = g.slice(weights.name, 0, 2, END), g.size(emission.name, 1)
+    first, last = (g.gather(weights.name, g.constant(row)) for row in (0, 1))
+    # A loop of no steps would leave its outputs without a shape.
+    steps = g.nonempty(emission.name, 3, emission.dtype, [1])
+    moves, count = g.slice(weights.name, 0, 2), g.size(steps, 1)
     moves_into, ends = g.swap(moves, 2), g.unsqueeze(g("Sub", lengths, g.constant(1)), [1])
     form = Tensor("", (-1, weights.shape[1]), emission.dtype)
 
@@ -18,7 +22,7 @@ def _viterbi(g: Graph, emission: Tensor, weights: Tensor, lengths: str) -> str:
         return [form.like(g("Expand", row, g.join(g.sizes(emission.name, 0, 1), [1])))]
 
     def forward(time: str, arrivals: list[Tensor]) -> Step:
-        score = g("Add", arrivals[0].name, g("Gather", emission.name, time, axis=1))
+        score = g("Add", arrivals[0].name, g.gather(steps, time, 1))
         best = g("ReduceMax", g("Add", g.unsqueeze(score, [2]), moves), axes=[1], keepdims=0)
         return Step([form.like(best)], [form.like(score)])
 
@@ -27,22 +31,21 @@ def _viterbi(g: Graph, emission: Tensor, weights: Tensor, lengths: str) -> str:
     def backward(number: str, departures: list[Tensor]) -> Step:
         time = counted_back(g, number, count)
         onward = g("Where", g("Less", time, ends), departures[0].name, last)
-        tags = g("ArgMax", g("Add", g("Gather", scores.name, time), onward), axis=1, keepdims=0)
-        return Step(
-            [form.like(g("Gather", moves_into, tags))], [Tensor(tags, (-1,), VarType.INT64)]
-        )
+        tags = g("ArgMax", g("Add", g.gather(scores.name, time), onward), axis=1, keepdims=0)
+        return Step([form.like(g.gather(moves_into, tags))], [Tensor(tags, (-1,), VarType.INT64)])
 
     _, (tags,) = repeat(g, for_each_row(last), backward, count)
-    return g.swap(g.slice(tags.name, 0, -1, -END, -1), 2)
+    return g.slice(g.swap(g.flip(tags.name, 0), 2), 1, 0, g.sizes(emission.name, 1, 2))
 
 
 @converts("crf_decoding", "Emission* Transition Label* Length")
 def crf_decoding(g: Graph, call: Call) -> str:
     emission, given = call("Emission"), call.optional("Length")
     require(emission.rank == 3, "its emissions are not [batch, time, tags]")
-    lengths = (
-        g.clamped_lengths(given, emission.name) if given else sequences_in(call, "Emission").lengths
-    )
+    if given:
+        lengths = g.checked_lengths(given.name, emission.name)
+    else:
+        lengths = sequences_in(call, "Emission").lengths
     path = _viterbi(g, emission, call("Transition"), lengths)
     if label := call.optional("Label"):
         require(label.lod_level == emission.lod_level, "it mixes rows and sequences")
@@ -60,9 +63,13 @@ def beam_step(g: Graph, call: Call) -> list[str]:
     free, impossible = (g.constant(cost, logits.dtype) for cost in (0, IMPOSSIBLE))
     # A finished beam can only repeat the end token.
     repeats = g("Where", g("Equal", g.positions(words), end), free, impossible)
-    steps = g("Where", g.unsqueeze(finished, [2]), repeats, g("LogSoftmax", logits.name, axis=2))
+    steps = g(
+        "Where", g.unsqueeze(finished, [2]), repeats, log_softmax(g, logits.name, logits.dtype, 2)
+    )
     totals = g("Add", g.unsqueeze(call("LogProbs").name, [2]), steps)
-    scores, best = g.several(2, "TopK", g("Flatten", totals), g.sizes(logits.name, 1, 2))
+    beams = g.sizes(logits.name, 1, 2)
+    flat = g.reshape(totals, g.sizes(totals, 0, 1), g("Mul", beams, words))
+    scores, best = largest(g, flat, logits.dtype, 1, beams)
     tokens, parents = g("Mod", best, words), g("Div", best, words)
     had_finished = g.from_each_row(finished, 2, parents)
     grown = g.cast(g("Not", had_finished), VarType.INT64)
@@ -72,31 +79,36 @@ def beam_step(g: Graph, call: Call) -> list[str]:
 
 @converts("gather_beams", "X Parents")
 def gather_beams(g: Graph, call: Call) -> str:
-    return g.from_each_row(call().name, call().rank, g.cast(call("Parents").name, VarType.INT64))
+    parents = g.in_range(call("Parents").name, g.sizes(call().name, 1, 2), "a beam's parent")
+    return g.from_each_row(call().name, call().rank, parents)
 
 
 @converts("tile_beams", "X")
 def tile_beams(g: Graph, call: Call) -> str:
     copies = g.constant(call.attrs["beam_size"])
     rows = g.positions(g("Mul", g.size(call().name, 0), copies))
-    return g("Gather", call().name, g("Div", rows, copies))
+    return g.gather(call().name, g("Div", rows, copies))
 
 
 @converts("gather_tree", "Ids Parents")
 def gather_tree(g: Graph, call: Call) -> str:
     ids, parents = call("Ids"), g.cast(call("Parents").name, VarType.INT64)
-    count, form = g.size(ids.name, 0), Tensor("", ids.shape[1:], VarType.INT64)
+    # The first step has no parents, whatever it holds. A loop needs a step for its shapes.
+    parents = g.in_range(g.slice(parents, 0, 1), g.sizes(ids.name, 2, 3), "a beam's parent")
+    parents = g.pad(parents, VarType.INT64, [(1, 0), (0, 0), (0, 0)])
+    words = g.nonempty(ids.name, 3, ids.dtype, [0])
+    count, form = g.size(words, 0), Tensor("", ids.shape[1:], VarType.INT64)
     last = g("Expand", g.positions(g.size(ids.name, 2)), g.sizes(ids.name, 1, 3))
 
     def step(number: str, beams: list[Tensor]) -> Step:
         time = counted_back(g, number, count)
         tokens, earlier = (
-            g.from_each_row(g("Gather", x, time), 2, beams[0].name) for x in (ids.name, parents)
+            g.from_each_row(g.gather(x, time), 2, beams[0].name) for x in (words, parents)
         )
         return Step([form.like(earlier)], [Tensor(tokens, form.shape, ids.dtype)])
 
     _, (backwards,) = repeat(g, [form.like(last)], step, count)
-    return g.slice(backwards.name, 0, -1, -END, -1)
+    return g.slice(g.flip(backwards.name, 0), 0, 0, g.sizes(ids.name, 0, 1))
 
 
 @converts("freeze_finished", "New Old Finished")

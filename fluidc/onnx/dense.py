@@ -6,8 +6,9 @@ import math
 import numpy as np
 
 from fluidc.graph.dtypes import FLOATS, NUMPY_DTYPES, VarType
-from fluidc.onnx.formulas import Traced
-from fluidc.onnx.graph import NARROW, Call, Graph, Tensor, converts, require
+from fluidc.onnx.formulas import Traced, convert_formula
+from fluidc.onnx.graph import Graph
+from fluidc.onnx.tensors import Call, Tensor, converts, require
 from fluidc.ops.algebra import axes, pointwise
 from fluidc.ops.algebra.primitives import PRIMITIVES
 
@@ -31,12 +32,17 @@ def clip(g: Graph, call: Call) -> Tensor:
 
 @converts("pow")
 def power(g: Graph, call: Call) -> Tensor:
-    return pointwise.power(Traced(g, call()), call.attrs["factor"]).tensor
+    factor = call.attrs["factor"]
+    is_natural = factor >= 0 and factor % 1 == 0
+    require(is_natural or call().dtype in FLOATS, f"it raises integers to the power {factor}")
+    return convert_formula(g, call)
 
 
 @converts("scale")
 def scale(g: Graph, call: Call) -> Tensor:
     x, factor, bias = Traced(g, call()), call.attrs["scale"], call.attrs["bias"]
+    if x.dtype.kind == "i":
+        factor, bias = np.array([factor, bias], np.int64).astype(x.dtype).tolist()
     if call.attrs["bias_after_scale"]:
         return pointwise.scale(x, factor, bias).tensor
     return ((x + bias) * factor).tensor
@@ -55,25 +61,27 @@ def dropout(g: Graph, call: Call) -> Tensor:
 
 
 @converts("cast")
-def cast(g: Graph, call: Call) -> str:
-    return g.cast(call().name, call.attrs["out_dtype"])
+def cast(g: Graph, call: Call) -> Tensor:
+    return g.converted(call(), call.specs[0].dtype)
 
 
 @converts(" ".join(f"elementwise_{name}" for name in _ARITHMETIC), "X* Y*")
 def binary(g: Graph, call: Call) -> Tensor:
     x, y, axis = call(), call("Y"), call.attrs["axis"]
     kind, rank = call.type.removeprefix("elementwise_"), max(len(x.shape), len(y.shape))
-    if kind in _DIVISIONS and y.dtype not in FLOATS:
-        # An integer division by zero fails, even in the padding.
+    if kind in (*_DIVISIONS, "pow") and y.dtype not in FLOATS:
+        # A divisor of 0 or a negative exponent would fail the run, even in the padding.
         y = y.like(g.filled(y, 1))
+    left, right = Traced(g, x), Traced(g, y)
 
-    def aligned(tensor: Tensor) -> Traced:
-        operand, spare = Traced(g, tensor), rank - len(tensor.shape)
-        if axis == -1 or not spare:
-            return operand
+    def from_axis(operand: Traced) -> Traced:
         return operand.reshape(((1,) * axis + operand.shape + (1,) * rank)[:rank])
 
-    return PRIMITIVES[kind](aligned(x), aligned(y)).tensor
+    if axis != -1 and len(x.shape) < len(y.shape):
+        left = from_axis(left)
+    elif axis != -1 and x.shape != y.shape:
+        right = from_axis(right)
+    return PRIMITIVES[kind](left, right).tensor
 
 
 @converts("sum")
@@ -81,10 +89,19 @@ def add_all(g: Graph, call: Call) -> Tensor:
     return functools.reduce(pointwise.add, (Traced(g, x) for x in call.inputs["X"])).tensor
 
 
+def _to_average(g: Graph, x: Tensor) -> Tensor:
+    return x if x.dtype in FLOATS else g.converted(x, VarType.INT64)
+
+
 @converts("mean", "X")
 def mean(g: Graph, call: Call) -> Tensor:
-    x = Traced(g, call())
+    x = Traced(g, _to_average(g, call()))
     return (axes.total(x, tuple(range(x.ndim))) / math.prod(x.shape)).reshape((1,)).tensor
+
+
+@converts("reduce_mean")
+def reduce_mean(g: Graph, call: Call) -> Tensor:
+    return convert_formula(g, call._replace(inputs={"X": [_to_average(g, call())]}))
 
 
 def _flattened(g: Graph, x: Tensor, axis: int) -> str:
@@ -117,39 +134,44 @@ def matmul(g: Graph, call: Call) -> str:
 
 @converts("lookup_table lookup_table_v2", "W Ids*")
 def lookup(g: Graph, call: Call) -> str:
-    # Whatever the padding has become, it must not be looked up.
-    table, ids = call("W").name, g.filled(call("Ids"), 0)
-    if (padding := call.attrs["padding_idx"]) >= 0:
-        rows = call("W").known.copy()
-        if padding >= len(rows):
-            ids = g.cast(ids, VarType.INT64)
-            ids = g("Where", g("Equal", ids, g.constant(padding)), g.constant(len(rows)), ids)
-            rows, padding = np.pad(rows, [(0, 1), (0, 0)]), len(rows)
-        rows[padding] = 0
-        table = g.constant(rows, call("W").dtype)
-    return g("Gather", table, g.squeeze(ids, [-1] if call.type == "lookup_table" else []))
+    table, padding = call("W"), call.attrs["padding_idx"]
+    # Whatever the padding of sequences has become, it must not be looked up.
+    ids = g.cast(g.filled(call("Ids"), 0), VarType.INT64)
+    is_padding = g("Equal", ids, g.constant(padding))
+    if padding >= 0:
+        # That id needs no row.
+        ids = g("Where", is_padding, g.constant(0), ids)
+    rows = g.gather(table.name, ids, what="an embedding's id")
+    if padding >= 0:
+        rows = g.where(g.unsqueeze(is_padding, [-1]), g.constant(0, table.dtype), rows, table.dtype)
+    return g.squeeze(rows, [-2] if call.type == "lookup_table" else [])
 
 
 @converts("one_hot one_hot_v2")
 def one_hot(g: Graph, call: Call) -> str:
-    ids = g.unsqueeze(g.cast(call().name, VarType.INT64), [-1] if call.type == "one_hot_v2" else [])
-    classes = g.positions(g.constant(call.attrs["depth"]))
-    return g.cast(g("Equal", ids, classes), call.attrs["dtype"])
+    ids, depth = g.cast(g.filled(call(), 0), VarType.INT64), call.attrs["depth"]
+    if not call.attrs["allow_out_of_range"]:
+        ids = g.in_range(ids, depth, "one_hot's id")
+    column = g.unsqueeze(ids, [-1] if call.type == "one_hot_v2" else [])
+    return g.cast(g("Equal", column, g.positions(g.constant(depth))), call.attrs["dtype"])
 
 
 @converts("gather", "X Index*")
 def gather(g: Graph, call: Call) -> str:
     index = call("Index")
-    if index.lengths:
-        rows = g.squeeze(g.filled(index, 0), [-1] if len(index.shape) > 1 else [])
-        return g("Gather", call().name, rows)
-    return g("Gather", call().name, g("Reshape", index.name, g.constant([-1])))
+    rows = g.squeeze(g.filled(index, 0), [-1] if len(index.shape) > 1 else [])
+    return g.gather(call().name, rows, what="gather's index")
 
 
 @converts("gather_nd", "X Index")
 def gather_nd(g: Graph, call: Call) -> str:
-    require(call("Index").rank > 1 and call("Index").shape[-1] > 0, "its index is not a matrix")
-    return g("GatherND", call().name, g.cast(call("Index").name, VarType.INT64))
+    x, index = call(), call("Index")
+    depth = index.shape[-1]
+    require(depth > 0, "the number of its coordinates is unknown, or 0")
+    places = g.in_range(index.name, g.sizes(x.name, 0, depth), "gather_nd's index")
+    # Fluid has no tensors of rank 0.
+    is_scalar = index.rank == 1 and depth == x.rank
+    return g("GatherND", x.name, g.unsqueeze(places, [0] if is_scalar else []))
 
 
 @converts("batch_norm", "X* Scale Bias Mean Variance")
@@ -161,31 +183,8 @@ def batch_norm(g: Graph, call: Call) -> tuple[str, Tensor, Tensor]:
         "Sqrt", g("Add", variance.name, g.constant(call.attrs["epsilon"], variance.dtype))
     )
     factor = g("Div", call("Scale").name, deviation)
-    shift = g("Sub", call("Bias").name, g("Mul", call("Mean").name, factor))
     spare = range(1, len(x.shape) - 1 if call.attrs["data_layout"] == "NCHW" else 1)
-    gain, bias = (g.unsqueeze(g.cast(name, x.dtype), spare) for name in (factor, shift))
-    return g("Add", g("Mul", x.name, gain), bias), call("Mean"), variance
-
-
-def _comparable(g: Graph, x: Tensor) -> str:
-    return g.cast(x.name, VarType.INT32) if x.dtype in NARROW else x.name
-
-
-@converts("arg_max arg_min")
-def position_of_extreme(g: Graph, call: Call) -> str:
-    x, (spec,) = call(), call.specs
-    kind, keeps_axis = call.type.title().replace("_", ""), len(spec.shape) == len(x.shape)
-    values = _comparable(g, x)
-    if x.dtype in FLOATS:
-        # In fluidc a NaN wins, and ONNX leaves that open.
-        extreme = g.constant(np.inf if call.type == "arg_max" else -np.inf, x.dtype)
-        values = g("Where", g("IsNaN", values), extreme, values)
-    found = g(kind, values, axis=x.axis(call.attrs["axis"]), keepdims=int(keeps_axis))
-    return g.cast(found, spec.dtype)
-
-
-@converts("top_k")
-def top_k(g: Graph, call: Call) -> tuple[str, str]:
-    x, count = call(), g.constant([call.attrs["k"]])
-    values, positions = g.several(2, "TopK", _comparable(g, x), count, axis=x.axis(-1))
-    return g.cast(values, x.dtype), positions
+    mean, gain, bias = (
+        g.unsqueeze(n, spare) for n in (call("Mean").name, factor, call("Bias").name)
+    )
+    return g("Add", g("Mul", g("Sub", x.name, mean), gain), bias), call("Mean"), variance

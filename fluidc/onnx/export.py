@@ -10,9 +10,11 @@ from fluidc.graph.variable import Variable
 from fluidc.ir import graph as ir
 from fluidc.ir.dead_code import drop_dead_code
 from fluidc.onnx.conversion import convert_graph
-from fluidc.onnx.graph import Body, Declaration, Graph, Node, Tensor, require
+from fluidc.onnx.graph import Graph
+from fluidc.onnx.nodes import Body, Node
 from fluidc.onnx.rank_tables import restore_dynamic_rnns
 from fluidc.onnx.serialization import serialized
+from fluidc.onnx.tensors import Declaration, Tensor, require
 from fluidc.ops.values import Item
 from fluidc.passes.composites import expand_composites
 from fluidc.passes.fusion import drop_identities
@@ -30,15 +32,16 @@ def onnx_bytes(
     output_names: Sequence[str] | None = None,
 ) -> bytes:
     """The contents of an ONNX file that computes `targets` from `feeds`."""
-    g, graph = Graph(), _optimized(program, feeds, targets)
+    variables = [program.global_block().var(name) for name in feeds]
+    input_names = [*feeds, *(x.name + LENGTHS_SUFFIX for x in variables if x.lod_level)]
+    output_names = _output_names(output_names, targets, input_names)
+    g, graph = Graph([*input_names, *output_names]), _optimized(program, feeds, targets)
     model = Body([], g.nodes, [])
     given = {name: g.known(array) for name, (array, _) in weights.items()}
-    for name in feeds:
-        given[name] = _input(program.global_block().var(name), model.inputs)
-    if output_names is not None:
-        _check_output_names(output_names, targets, [name for name, *_ in model.inputs])
+    for variable in variables:
+        given[variable.name] = _input(g, variable, model.inputs)
     tensors = {value: given[value.name] for value in graph.params if value.name in given}
-    for name, x in zip(output_names or targets, convert_graph(g, tensors, graph), strict=True):
+    for name, x in zip(output_names, convert_graph(g, tensors, graph), strict=True):
         require(not x.is_array, f"cannot export '{name}' to ONNX: it is a tensor array")
         x = g.packed(x) if x.has_lost_lod else x
         g.nodes.append(Node("Identity", [g.filled(x, 0)], [name], {}))
@@ -46,7 +49,10 @@ def onnx_bytes(
     return serialized(model, g.constants)
 
 
-def _check_output_names(names: Sequence[str], targets: Sequence[str], inputs: list[str]) -> None:
+def _output_names(
+    names: Sequence[str] | None, targets: Sequence[str], inputs: list[str]
+) -> Sequence[str]:
+    names = list(targets) if names is None else names
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"output_names must be a list of strings, but is {names!r}")
     if len(names) != len(targets):
@@ -54,11 +60,14 @@ def _check_output_names(names: Sequence[str], targets: Sequence[str], inputs: li
             f"output_names needs a name for each of {list(targets)}, but is {list(names)}"
         )
     for position, name in enumerate(names):
-        # The names inside the graph have a colon.
-        if not name or ":" in name:
-            raise ValueError(f"an output's name must be text without a colon, but is {name!r}")
+        if not name:
+            raise ValueError(f"an output's name must be text, but is {name!r}")
         if name in inputs or name in names[:position]:
-            raise ValueError(f"output_names has '{name}', which names an input or another output")
+            raise ValueError(
+                f"'{name}' also names an input or another output: give that output a name of its "
+                "own in output_names"
+            )
+    return names
 
 
 def _optimized(program: Program, feeds: Sequence[str], targets: Sequence[str]) -> ir.Graph:
@@ -96,7 +105,7 @@ def _hoist_unguarded(root: ir.Graph) -> None:
             root.replace_values(dict(zip(guard.writes, body.results, strict=True)))
 
 
-def _input(variable: Variable, declarations: list[Declaration]) -> Tensor:
+def _input(g: Graph, variable: Variable, declarations: list[Declaration]) -> Tensor:
     name, dtype = variable.name, NUMPY_DTYPES[variable.dtype]
     require(variable.lod_level < 2, f"cannot export '{name}' to ONNX: it has nested sequences")
     shape = (-1, -1, *variable.shape[1:]) if variable.lod_level else variable.shape
@@ -107,4 +116,5 @@ def _input(variable: Variable, declarations: list[Declaration]) -> Tensor:
     lengths = name + LENGTHS_SUFFIX
     require(not variable.block.has_var(lengths), f"the name '{lengths}' is taken")
     declarations.append((lengths, np.dtype(np.int64), [sizes[0]]))
+    lengths = g.checked_lengths(lengths, name, f"a length in {lengths}")
     return Tensor(name, (-1, *variable.shape[1:]), variable.dtype, lengths)

@@ -10,9 +10,12 @@ import numpy as np
 
 from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import FLOATS, NUMPY_DTYPES, VarType, as_var_type
-from fluidc.onnx.graph import NARROW, Call, Graph, Tensor, require
+from fluidc.onnx.along_axes import along_lines, reduced
+from fluidc.onnx.functions import OF_ANY_NUMBERS, OF_FLOATS
+from fluidc.onnx.graph import Graph, Integer
+from fluidc.onnx.integers import OF_INTEGERS
+from fluidc.onnx.tensors import Call, Tensor, require
 from fluidc.ops import OPERATORS
-from fluidc.ops.algebra import pointwise
 from fluidc.ops.algebra.primitives import AlongLines, Predicate, Primitive, Reduction
 from fluidc.ops.algebra.symbols import Symbol
 from fluidc.ops.registry import OpDef, parameter_name, parameters_of
@@ -20,12 +23,11 @@ from fluidc.ops.registry import OpDef, parameter_name, parameters_of
 # These primitives have ONNX's names.
 _SAME = (
     *("add", "sub", "mul", "div", "pow", "max", "min", "abs", "sign", "floor", "ceil", "round"),
-    *("sqrt", "exp", "log", "sin", "cos", "asin", "acos", "atan", "erf"),
-    *("sigmoid", "tanh", "relu", "softplus", "clip", "greater", "equal"),
+    *("sqrt", "exp", "log", "sin", "cos", "tanh", "clip", "greater", "equal"),
 )
 _KINDS = {name: name.title() for name in _SAME} | {"greater_equal": "GreaterOrEqual"}
-# onnxruntime has no float64 for these. They are well conditioned, so float32 comes close.
-_FLOAT32_ONLY = ("atan", "erf")
+# OpenVINO's give a number for a NaN.
+_LOSE_NAN = ("max", "min", "clip", "exp")
 
 
 class Size(int):
@@ -40,8 +42,7 @@ class Size(int):
         return size
 
     def _combined(self, kind: str, other: int) -> Size:
-        name = other.name if isinstance(other, Size) else self.g.constant([other])
-        return Size(self.g, self.g(kind, self.name, name))
+        return Size(self.g, self.g(kind, self.name, self.g.vector(_integer(other))))
 
     def __mul__(self, other: int) -> Size:
         return self if other == 1 else self._combined("Mul", other)
@@ -49,7 +50,7 @@ class Size(int):
     __rmul__ = __mul__
 
     def __floordiv__(self, other: int) -> Size:
-        return self._combined("Div", other)
+        return self if other == 1 else self._combined("Div", other)
 
     def _refuse(self, *_: Any) -> Any:
         raise UnsupportedError("it needs a size that the model leaves unknown")
@@ -59,6 +60,32 @@ class Size(int):
         return other == 0 or self._refuse()
 
     __gt__ = __int__ = __float__ = __add__ = __radd__ = __sub__ = __mod__ = _refuse
+
+
+def _integer(size: int) -> Integer:
+    return size.name if isinstance(size, Size) else size
+
+
+def _is_kept(new: int, old: int) -> bool:
+    return new is old if old < 0 else new == old
+
+
+def _resolved(target: Sequence[int], own: Sequence[int]) -> list[int]:
+    """`target` with a size for its -1, which ONNX cannot infer once another size is 0."""
+    sizes = list(target)
+    open_axes = [axis for axis, size in enumerate(sizes) if size < 0 and not isinstance(size, Size)]
+    if not open_axes:
+        return sizes
+    require(len(open_axes) == 1, "it needs sizes that the model leaves unknown")
+    pairs = enumerate(zip(sizes, own, strict=False))
+    kept = [axis for axis, (new, old) in pairs if _is_kept(new, old)]
+    rest = math.prod(size for axis, size in enumerate(own) if axis not in kept)
+    given = math.prod(size for axis, size in enumerate(sizes) if axis not in kept + open_axes)
+    require(not isinstance(given, Size), "it needs sizes that the model leaves unknown")
+    # The runtime counts all elements better itself.
+    if kept or not isinstance(rest, Size):
+        sizes[open_axes[0]] = rest // given
+    return sizes
 
 
 class Traced(Symbol):
@@ -76,23 +103,18 @@ class Traced(Symbol):
         return Traced(self.g, Tensor(name, sizes, self.tensor.dtype, self.tensor.lengths))
 
     def reshape(self, shape: Sequence[int]) -> Traced:
-        own, shape = self.shape, tuple(shape)
-        is_kept = [new is old or new == old >= 0 for new, old in zip(shape, own, strict=False)]
-        if len(shape) == len(own) and all(is_kept):
-            return self
-        row, new_row = self.tensor.shape[1:], shape[1:]
+        g, x, own, shape = self.g, self.tensor, self.shape, list(shape)
+        row, new_row = x.shape[1:], tuple(shape[1:])
         if shape[0] == -1 and -1 not in row + new_row and math.prod(row) == math.prod(new_row):
-            is_kept[0] = True
-        require(is_kept[0] or not self.tensor.lengths, "it changes the rows of sequences")
-        # To ONNX, a size of 0 is the input's own.
-        sizes: list[Any] = [[0]] * self.tensor.lod_level
-        for axis, size in enumerate(shape):
-            if size < 0 and any(is_kept[axis : axis + 1]):
-                sizes.append([0])
-            else:
-                sizes.append(size.name if isinstance(size, Size) else [size])
-        require(sizes.count([-1]) < 2, "it needs sizes that the model leaves unknown")
-        return self._result(self.g("Reshape", self.tensor.name, self.g.join(*sizes)), shape)
+            shape[0] = own[0]
+        if len(shape) == len(own) and all(map(_is_kept, shape, own)):
+            return self
+        shape = _resolved(shape, own)
+        sizes = list(map(_integer, shape))
+        if x.lengths:
+            require(_is_kept(shape[0], own[0]), "it changes the rows of sequences")
+            sizes[0] = g.sizes(x.name, 0, 2)
+        return self._result(g.reshape(x.name, *sizes), shape)
 
     def transpose(self, order: Sequence[int]) -> Traced:
         x, moved = self.tensor, list(order)
@@ -100,44 +122,25 @@ class Traced(Symbol):
             moved = [0, 1, *map(x.axis, order[1:])]
         return self._result(self.g("Transpose", x.name, perm=moved), [x.shape[a] for a in order])
 
-    def cast(self, dtype: VarType) -> Traced:
-        x = self.tensor
-        if dtype == x.dtype:
-            return self
-        return Traced(self.g, Tensor(self.g.cast(x.name, dtype), x.shape, dtype, x.lengths))
+    def cast(self, dtype: Any) -> Traced:
+        return Traced(self.g, self.g.converted(self.tensor, as_var_type(dtype)))
+
+    def native(self, kind: str, *others: Traced, **attrs: Any) -> Traced:
+        """One of ONNX's own element-wise operators."""
+        tensors = [self.tensor, *(other.tensor for other in others)]
+        shape, lengths = _broadcast(tensors)
+        name = self.g(kind, *(x.name for x in tensors), **attrs)
+        return Traced(self.g, Tensor(name, shape, self.tensor.dtype, lengths))
 
     def apply(self, primitive: Primitive, operands: Sequence[Any], scalars: Sequence[Any]) -> Any:
-        if not isinstance(primitive, Reduction | AlongLines):
-            return _pointwise(self.g, primitive, operands, scalars)
-        if self.tensor.dtype in NARROW:
-            return primitive(self.cast(VarType.INT32), *scalars).cast(self.tensor.dtype)
-        if isinstance(primitive, Reduction):
-            return self._reduced(primitive.name, *scalars)
-        return self._result(self._along_lines(primitive.name, scalars), self.tensor.shape)
-
-    def _reduced(self, kind: str, axes: Sequence[int]) -> Traced:
         g, x = self.g, self.tensor
-        own_axes = list(map(x.axis, axes))
-        if kind == "sum":
-            name = g("ReduceSum", x.name, g.constant(own_axes))
-        else:
-            name = g("Reduce" + kind.title(), x.name, axes=own_axes)
-        return self._result(name, [1 if a in axes else size for a, size in enumerate(x.shape)])
-
-    def _along_lines(self, kind: str, scalars: Sequence[Any]) -> str:
-        g, x, axis = self.g, self.tensor, self.tensor.axis(-1)
-        if kind == "cumsum":
-            exclusive, reverse = map(int, scalars)
-            return g("CumSum", x.name, g.constant(axis), exclusive=exclusive, reverse=reverse)
-        if kind == "normalize":
-            ones = g.full(_last_size(g, x), 1, x.dtype)
-            return g("LayerNormalization", x.name, ones, axis=axis, epsilon=float(scalars[0]))
-        require(kind in ("softmax", "log_softmax"), f"ONNX has no {kind}")
-        return g(kind.title().replace("_", ""), x.name, axis=axis)
-
-
-def _last_size(g: Graph, x: Tensor) -> str:
-    return g.constant(x.shape[-1:]) if x.shape[-1] >= 0 else g.sizes(x.name, x.rank - 1, x.rank)
+        if isinstance(primitive, AlongLines):
+            return self._result(along_lines(g, primitive.name, x, scalars), x.shape)
+        if isinstance(primitive, Reduction):
+            (axes,) = scalars
+            shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+            return self._result(reduced(g, primitive.name, x, axes), shape)
+        return _pointwise(g, primitive, operands, scalars)
 
 
 def _broadcast(tensors: Sequence[Tensor]) -> tuple[tuple[int, ...], str]:
@@ -155,84 +158,43 @@ def _pointwise(
     g: Graph, primitive: Primitive, operands: Sequence[Any], scalars: Sequence[Any]
 ) -> Traced:
     kind = primitive.name
-    if kind in _DERIVED:
-        return _DERIVED[kind](*operands, *scalars)
     values = operands[1:] if kind == "select" else operands
     typed = [x.dtype for x in values if isinstance(x, Traced | np.generic)]
     dtype = as_var_type(np.result_type(*typed))
-    if dtype == VarType.FP64 and kind in _IN_FLOAT64:
-        return _IN_FLOAT64[kind](*values)
-    if kind == "relu" and dtype not in FLOATS:
-        return pointwise.maximum(values[0], 0)
-    working = VarType.INT32 if dtype in NARROW else dtype
-    if kind in _FLOAT32_ONLY:
-        working = VarType.FP32
+    if kind in OF_ANY_NUMBERS:
+        return OF_ANY_NUMBERS[kind](*operands, *scalars)
+    if kind in OF_FLOATS and dtype in FLOATS:
+        return OF_FLOATS[kind](*operands)
+    working: VarType = VarType.INT32 if dtype == VarType.BOOL else dtype
+    if kind in ("both", "either"):
+        working = VarType.BOOL
 
     def name_of(operand: Any, wanted: VarType = working) -> str:
         if isinstance(operand, Size):
             return g.cast(operand.name, wanted)
         if isinstance(operand, Traced):
-            return operand.cast(wanted).tensor.name
+            return g.converted(operand.tensor, wanted).name
         return g.constant(operand, wanted)
 
+    names = [name_of(operand) for operand in (*values, *scalars)]
     if kind == "select":
-        name = g("Where", name_of(operands[0], VarType.BOOL), *map(name_of, values))
+        name = g("Where", name_of(operands[0], VarType.BOOL), *names)
     elif kind in ("both", "either"):
-        name = g("And" if kind == "both" else "Or", *(name_of(x, VarType.BOOL) for x in values))
+        name = g("And" if kind == "both" else "Or", *names)
     elif kind == "not_equal":
-        name = g("Not", g("Equal", *map(name_of, values)))
-    elif kind == "mod":
-        name = _modulo(g, name_of(values[0]), name_of(values[1]), working)
+        name = g.differs(*names)
+    elif kind in OF_INTEGERS and dtype not in FLOATS:
+        name = OF_INTEGERS[kind](g, names[0], names[1], working)
     else:
-        require(kind in _KINDS, f"ONNX has no {kind}")
-        name = g(_KINDS[kind], *map(name_of, (*values, *scalars)))
+        require(kind in _KINDS, f"ONNX has no {kind} of {NUMPY_DTYPES[dtype]}")
+        name = g(_KINDS[kind], *names)
+    if kind in _LOSE_NAN and dtype in FLOATS:
+        for operand in (name_of(x) for x in values if isinstance(x, Traced)):
+            name = g("Where", g("IsNaN", operand), operand, name)
     if isinstance(primitive, Predicate):
         dtype = working = VarType.BOOL
     shape, lengths = _broadcast([x.tensor for x in operands if isinstance(x, Traced)])
     return Traced(g, Tensor(name, shape, working, lengths)).cast(dtype)
-
-
-def _modulo(g: Graph, x: str, y: str, dtype: VarType) -> str:
-    """With the sign of `y`, which ONNX offers for integers alone."""
-    if dtype not in FLOATS:
-        return g("Mod", x, y)
-    rest = g("Mod", x, y, fmod=1)
-    is_opposed = g("Less", g("Mul", rest, g("Sign", y)), g.constant(0, dtype))
-    return g("Where", is_opposed, g("Add", rest, y), rest)
-
-
-def _floor_divide(x: Traced, y: Traced) -> Traced:
-    whole = (x - pointwise.modulo(x, y)) / y
-    if x.dtype.kind != "f":
-        return whole
-    return pointwise.where(pointwise.equal(y, 0), x / y, pointwise.nearest_whole(whole))
-
-
-def _scale(x: Traced, factor: float, offset: float) -> Traced:
-    scaled = x if factor == 1 else pointwise.multiply(x, factor)
-    return pointwise.add(scaled, offset) if offset else scaled
-
-
-def _near_zero(x: Traced, square: float, cube: float, elsewhere: Traced) -> Traced:
-    """A series that starts with x, where adding or taking 1 would round away its digits."""
-    is_small = pointwise.greater(float(np.finfo(x.dtype).eps) ** 0.25, abs(x))
-    return pointwise.where(is_small, x * (1 + x * (square + x * cube)), elsewhere)
-
-
-_DERIVED: dict[str, Any] = {
-    "copy": lambda x: x,
-    "scale": _scale,
-    "mul_add": lambda x, y, z: x * y + z,
-    "floordiv": _floor_divide,
-    "expm1": lambda x: _near_zero(x, 1 / 2, 1 / 6, pointwise.exp(x) - 1),
-    "log1p": lambda x: _near_zero(x, -1 / 2, 1 / 3, pointwise.log(x + 1)),
-}
-# onnxruntime has no float64 for these, so they are made of others.
-_IN_FLOAT64: dict[str, Any] = {
-    "softplus": lambda x: pointwise.relu(x) + pointwise.log1p(pointwise.exp(-abs(x))),
-    "asin": lambda x: pointwise.atan(x / pointwise.sqrt((1 - x) * (1 + x))),
-    "acos": lambda x: 2 * pointwise.atan(pointwise.sqrt((1 - x) / (1 + x))),
-}
 
 
 def is_formula(op: OpDef) -> bool:

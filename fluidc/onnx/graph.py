@@ -1,172 +1,89 @@
-"""An ONNX graph under construction, and the tensors that flow through it."""
+"""An ONNX graph under construction, and how to move elements in it.
 
-import contextlib
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+ONNX's Slice, Reshape, Pad and Gather each differ from NumPy at some edge, so converters use them
+only through the methods here.
+"""
 
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-from fluidc.errors import UnsupportedError
-from fluidc.graph.dtypes import FLOATS, NUMPY_DTYPES, VarType, as_var_type
-from fluidc.ops import OPERATORS
-from fluidc.ops.registry import OpDef, Spec
-from fluidc.ops.values import Array, Shape
+from fluidc.graph.dtypes import FLOATS, VarType, as_var_type
+from fluidc.onnx.nodes import Builder
+from fluidc.onnx.tensors import Tensor
+from fluidc.ops.values import Array
 
+# Beyond any size or position.
 END = 2**62
-# onnxruntime has no arithmetic and no `Where` for these, so they are widened to int32.
-NARROW = (VarType.BOOL, VarType.INT8, VarType.UINT8, VarType.INT16)
-# A name, an element type, and a size or the name of one for each axis.
-Declaration = tuple[str, np.dtype[Any], list[int | str | None]]
+# onnxruntime lacks many operators for these dtypes, so they are computed in wider ones.
+WIDER: dict[int, VarType] = {
+    VarType.FP16: VarType.FP32,
+    VarType.INT8: VarType.INT32,
+    VarType.UINT8: VarType.INT32,
+    VarType.INT16: VarType.INT32,
+}
+# A number, or the name of an int64 tensor of shape [1].
+Integer = int | str
 
 
-@dataclass(eq=False)
-class Tensor:
-    """A Fluid value. If it holds sequences, ONNX has `[batch, time]` in place of its rows."""
-
-    _name: str
-    shape: Shape
-    dtype: VarType
-    # The ONNX name of its sequences' lengths.
-    lengths: str = ""
-    constant: Array | None = None
-    origin: "Call | None" = None
-    # An LSTM's cell states have no name, since ONNX gives only the last.
-    last_step: "Tensor | None" = None
-    # An array is its items, stacked; `shape` is that of one. An empty array has no name.
-    type: VarType = VarType.LOD_TENSOR
-    # Fluid has dropped its LoD, as `argmax` does, so as an output it is plain rows again.
-    has_lost_lod: bool = False
-
-    @property
-    def name(self) -> str:
-        if not self._name and self.is_array:
-            raise UnsupportedError("it reads an array that may be empty")
-        if not self._name:
-            raise UnsupportedError("ONNX's LSTM does not give the cell state of every step")
-        return self._name
-
-    @property
-    def has_name(self) -> bool:
-        return bool(self._name)
-
-    @property
-    def is_array(self) -> bool:
-        return self.type == VarType.LOD_TENSOR_ARRAY
-
-    @property
-    def lod_level(self) -> int:
-        return int(bool(self.lengths))
-
-    @property
-    def rank(self) -> int:
-        """The number of axes in ONNX."""
-        return len(self.shape) + self.lod_level + self.is_array
-
-    @property
-    def known(self) -> Array:
-        if self.constant is None:
-            raise UnsupportedError("its weights must be parameters or constants")
-        return self.constant
-
-    def axis(self, axis: int) -> int:
-        """ONNX's number for one of Fluid's axes."""
-        axis %= len(self.shape)
-        if self.lengths and not axis:
-            raise UnsupportedError("it works along the rows of sequences")
-        return axis + self.lod_level
-
-    def like(self, name: str) -> "Tensor":
-        """Other values in the same form."""
-        form = self.shape, self.dtype, self.lengths
-        return Tensor(name, *form, type=self.type, has_lost_lod=self.has_lost_lod)
-
-    def declared_as(self, name: str) -> Declaration:
-        return name, NUMPY_DTYPES[self.dtype], [None] * self.rank
-
-    def made_by(self, *kinds: str) -> "Call | None":
-        return self.origin if self.origin and self.origin.type in kinds else None
-
-
-class Call(NamedTuple):
-    """A Fluid operator, with all its attributes, applied to tensors."""
-
-    type: str
-    inputs: dict[str, list[Tensor]]
-    attrs: dict[str, Any]
-
-    def __call__(self, slot: str = "X") -> Tensor:
-        return self.inputs[slot][0]
-
-    def optional(self, slot: str) -> Tensor | None:
-        return self(slot) if slot in self.inputs else None
-
-    @property
-    def definition(self) -> OpDef:
-        return OPERATORS[self.type]
-
-    @property
-    def specs(self) -> list[Spec]:
-        """One for each output."""
-        by_slot = self.definition.infer_outputs(self.inputs, self.attrs)
-        return [spec for specs in by_slot.values() for spec in specs]
-
-
-class Node(NamedTuple):
-    type: str
-    inputs: Sequence[str]
-    outputs: Sequence[str]
-    attrs: dict[str, Any]
-
-
-class Body(NamedTuple):
-    """A whole model, or the subgraph of a `Loop` or an `If`."""
-
-    inputs: list[Declaration]
-    nodes: list[Node]
-    outputs: list[Declaration]
-
-
-@dataclass
-class Graph:
-    """`graph("Add", a, b)` appends a node and returns the name of its result."""
-
-    nodes: list[Node] = field(default_factory=list)
-    constants: dict[str, Array] = field(default_factory=dict)
-    _numbers: Iterator[int] = field(default_factory=itertools.count)
-
-    def __call__(self, type: str, *inputs: str, **attrs: Any) -> str:
-        return self.several(1, type, *inputs, **attrs)[0]
-
-    def several(self, count: int, type: str, *inputs: str, **attrs: Any) -> list[str]:
-        outputs = [self.new_name(type) for _ in range(count)]
-        self.nodes.append(Node(type, inputs, outputs, attrs))
-        return outputs
-
-    def new_name(self, kind: str) -> str:
-        return f"{kind}:{next(self._numbers)}"
-
-    @contextlib.contextmanager
-    def body(self) -> Iterator[Body]:
-        """Within this, nodes go to a subgraph, which may read the names outside it."""
-        outer, self.nodes = self.nodes, []
-        try:
-            yield Body([], self.nodes, [])
-        finally:
-            self.nodes = outer
-
+class Graph(Builder):
     def known(self, array: Array) -> Tensor:
         dtype = as_var_type(array.dtype)
         return Tensor(self.constant(array, dtype), array.shape, dtype, constant=array)
 
-    def constant(self, value: Any, dtype: int = VarType.INT64) -> str:
-        name = f"constant:{len(self.constants)}"
-        self.constants[name] = np.asarray(value, NUMPY_DTYPES[dtype])
-        return name
+    def converted(self, x: Tensor, dtype: VarType) -> Tensor:
+        if dtype == x.dtype:
+            return x
+        if dtype == VarType.BOOL:
+            # OpenVINO's own cast rounds to a byte first.
+            wide = self.converted(x, WIDER.get(x.dtype, x.dtype))
+            name = self.differs(wide.name, self.constant(0, wide.dtype))
+        else:
+            name = self.cast(x.name, dtype)
+        return replace(x.like(name), dtype=dtype)
 
-    def cast(self, x: str, dtype: int) -> str:
-        return self("Cast", x, to=NUMPY_DTYPES[dtype])
+    def vector(self, number: Integer) -> str:
+        if isinstance(number, str):
+            return number
+        return self.constant([max(min(number, END), -END)])
+
+    def sizes(self, x: str, start: int, stop: int) -> str:
+        return self("Shape", x, start=start, end=stop)
+
+    def size(self, x: str, axis: int) -> str:
+        """A scalar."""
+        return self.squeeze(self.sizes(x, axis, axis + 1), [0])
+
+    def join(self, *parts: Integer | Sequence[int]) -> str:
+        """A shape made of tensors of sizes, numbers and lists of numbers."""
+        names = [self.vector(p) if isinstance(p, Integer) else self.constant(p) for p in parts]
+        return self("Concat", *names, axis=0)
+
+    def positions(self, count: str) -> str:
+        return self("Range", self.constant(0), count, self.constant(1))
+
+    def arange(self, start: str, stop: str, step: str) -> str:
+        """Python's `range`, of int64 tensors of shape [1]."""
+        zero = self.constant(0)
+        step = self.checked(step, self("Equal", step, zero), "a step is 0")
+        # OpenVINO's Range is not empty if it runs the wrong way.
+        direction = self("Sign", step)
+        distance = self("Max", self("Mul", self("Sub", stop, start), direction), zero)
+        bounds = (self.squeeze(bound, [0]) for bound in (distance, self("Abs", step)))
+        return self("Add", start, self("Mul", self("Range", zero, *bounds), direction))
+
+    def full(self, shape: str, value: Any, dtype: int) -> str:
+        return self("Expand", self.constant(value, dtype), shape)
+
+    def where(self, condition: str, x: str, y: str, dtype: int) -> str:
+        wider = VarType.INT32 if dtype == VarType.BOOL else WIDER.get(dtype)
+        if wider is None:
+            return self("Where", condition, x, y)
+        return self.cast(self("Where", condition, self.cast(x, wider), self.cast(y, wider)), dtype)
+
+    def reshape(self, x: str, *sizes: Integer | Sequence[int]) -> str:
+        """A size of 0 means 0. One size may be -1, if none of the others can be 0."""
+        return self("Reshape", x, self.join(*sizes), allowzero=1)
 
     def unsqueeze(self, x: str, axes: Sequence[int]) -> str:
         return self("Unsqueeze", x, self.constant(list(axes))) if axes else x
@@ -174,40 +91,79 @@ class Graph:
     def squeeze(self, x: str, axes: Sequence[int]) -> str:
         return self("Squeeze", x, self.constant(list(axes))) if axes else x
 
-    def sizes(self, x: str, start: int, stop: int) -> str:
-        return self("Shape", x, start=start, end=stop)
-
-    def join(self, *parts: str | Sequence[int]) -> str:
-        """A shape made of tensors of sizes and lists of numbers."""
-        names = [part if isinstance(part, str) else self.constant(part) for part in parts]
-        return self("Concat", *names, axis=0)
-
-    def slice(self, x: str, axis: int, start: int, stop: int, step: int = 1) -> str:
-        return self("Slice", x, *(self.constant([n]) for n in (start, stop, axis, step)))
-
     def swap(self, x: str, rank: int, first: int = 0) -> str:
         """Exchange the axis `first` with the next."""
         return self("Transpose", x, perm=[*range(first), first + 1, first, *range(first + 2, rank)])
 
-    def size(self, x: str, axis: int) -> str:
-        """A scalar."""
-        return self.squeeze(self.sizes(x, axis, axis + 1), [0])
+    def slice(
+        self, x: str, axis: int, start: Integer, stop: Integer = END, step: Integer = 1
+    ) -> str:
+        """Python's `start:stop:step` along `axis`, whatever the bounds.
 
-    def positions(self, count: str) -> str:
-        return self("Range", self.constant(0), count, self.constant(1))
+        Going backwards, ONNX clamps its bounds otherwise than Python. So that is a forward slice
+        of the flipped tensor, in which position `i` has become `-1 - i`.
+        """
+        if isinstance(step, str):
+            is_backward = self("Less", step, self.constant(0))
 
-    def reshape(self, x: str, *sizes: str | Sequence[int]) -> str:
-        """A size of 0 means 0 here, so an empty batch keeps its shape."""
-        return self("Reshape", x, self.join(*sizes), allowzero=1)
+            def by_direction(backward: Integer, forward: Integer) -> str:
+                return self("Where", is_backward, self.vector(backward), self.vector(forward))
 
-    def full(self, shape: str, value: Any, dtype: int) -> str:
-        return self("Expand", self.constant(value, dtype), shape)
+            whole = by_direction(-1, 0), by_direction(-END, END)
+            x = self("Slice", x, *whole, self.vector(axis), self("Sign", step))
+            start, stop = (by_direction(self._mirrored(end), end) for end in (start, stop))
+            step = self("Abs", step)
+        elif step < 0:
+            x, step = self.flip(x, axis), -step
+            start, stop = self._mirrored(start), self._mirrored(stop)
+        return self("Slice", x, *map(self.vector, (start, stop, axis, step)))
 
-    def where(self, condition: str, x: str, y: str, dtype: int) -> str:
-        if dtype not in NARROW:
-            return self("Where", condition, x, y)
-        wide = (self.cast(name, VarType.INT32) for name in (x, y))
-        return self.cast(self("Where", condition, *wide), dtype)
+    def _mirrored(self, position: Integer) -> Integer:
+        if isinstance(position, int):
+            return -1 - position
+        return self("Sub", self.constant(-1), position)
+
+    def flip(self, x: str, axis: int) -> str:
+        return self("Slice", x, *map(self.vector, (-1, -END, axis, -1)))
+
+    def pad(
+        self,
+        x: str,
+        dtype: int,
+        margins: Sequence[tuple[Integer, Integer]],
+        value: float = 0,
+        mode: str = "constant",
+    ) -> str:
+        """`margins` has what comes before and after each axis."""
+        if dtype in WIDER:
+            wider = WIDER[dtype]
+            return self.cast(self.pad(self.cast(x, wider), wider, margins, value, mode), dtype)
+        before, after = zip(*margins, strict=True)
+        return self("Pad", x, self.join(*before, *after), self.constant(value, dtype), mode=mode)
+
+    def nonempty(self, x: str, rank: int, dtype: int, axes: Sequence[int]) -> str:
+        """With one slice of zeros along each of `axes` whose size is 0."""
+        margins: list[tuple[Integer, Integer]] = [(0, 0)] * rank
+        for axis in axes:
+            is_empty = self("Equal", self.sizes(x, axis, axis + 1), self.constant(0))
+            margins[axis] = 0, self.cast(is_empty, VarType.INT64)
+        return self.pad(x, dtype, margins)
+
+    def in_range(self, index: str, size: Integer, what: str) -> str:
+        """`index` as int64. The run fails unless all of it is in `range(size)`."""
+        index = self.cast(index, VarType.INT64)
+        is_negative = self("Less", index, self.constant(0))
+        is_outside = self("Or", is_negative, self("GreaterOrEqual", index, self.vector(size)))
+        return self.checked(index, is_outside, f"{what} is out of range")
+
+    def gather(self, x: str, index: str, axis: int = 0, what: str = "") -> str:
+        """An index that may be out of range needs `what`, its name in the error.
+
+        Unchecked, a negative one counts from the end, and OpenVINO gives zeros for a large one.
+        """
+        if what:
+            index = self.in_range(index, self.sizes(x, axis, axis + 1), what)
+        return self("Gather", x, index, axis=axis)
 
     def from_each_row(self, x: str, rank: int, positions: str) -> str:
         """`out[i, k] = x[i, positions[i, k]]`."""
@@ -215,7 +171,7 @@ class Graph:
         rest = [self.sizes(x, 2, rank)] if rank > 2 else []
         firsts = self.unsqueeze(self("Mul", self.positions(batch), width), [1])
         rows = self.reshape(x, self("Mul", batch, width), *rest)
-        return self("Gather", rows, self("Add", positions, firsts))
+        return self.gather(rows, self("Add", positions, firsts))
 
     def reversed_within(self, x: str, rank: int, lengths: str) -> str:
         """Each row of `[batch, time, ...]` backwards from its length."""
@@ -243,32 +199,21 @@ class Graph:
         places = self("NonZero", self.below(self.sizes(x.name, 1, 2), x.lengths))
         return Tensor(self("GatherND", x.name, self.swap(places, 2)), x.shape, x.dtype)
 
+    def with_lengths(self, x: Tensor, lengths: str) -> Tensor:
+        """Sequences that must have these lengths, or the run fails."""
+        if x.lengths == lengths:
+            return x
+        problem = "sequences that go together differ in length"
+        name = self.checked(x.name, self.differs(x.lengths, lengths), problem, x.dtype)
+        return replace(x.like(name), lengths=lengths)
+
+    def checked_lengths(self, lengths: str, padded: str, what: str = "a length") -> str:
+        """One for each row of `[batch, time, ...]`, from 0 to `time`, or the run fails."""
+        limit = self("Add", self.sizes(padded, 1, 2), self.constant(1))
+        return self.in_range(self.reshape(lengths, self.sizes(padded, 0, 1)), limit, what)
+
     def clamped_lengths(self, lengths: Tensor, padded: str) -> str:
+        """The same for a recurrence, which takes any number as the nearest of those."""
         whole = self("Ceil", lengths.name) if lengths.dtype in FLOATS else lengths.name
-        flat = self("Reshape", self.cast(whole, VarType.INT64), self.constant([-1]))
+        flat = self.reshape(self.cast(whole, VarType.INT64), self.sizes(padded, 0, 1))
         return self("Min", self("Max", flat, self.constant(0)), self.sizes(padded, 1, 2))
-
-
-# Gives the ONNX name of each output, or a whole Tensor if its LoD or value needs saying.
-Converter = Callable[[Graph, Call], Any]
-CONVERTERS: dict[str, Converter] = {}
-# The input slots that each converter reads, and those in which it can take sequences.
-SLOTS: dict[str, tuple[list[str], list[str]]] = {}
-
-
-def converts(kinds: str, slots: str = "X*") -> Callable[[Converter], Converter]:
-    """Declare the converter of these operators. `X*` is a slot that may hold sequences."""
-
-    def declare(converter: Converter) -> Converter:
-        words = slots.split()
-        for kind in kinds.split():
-            CONVERTERS[kind] = converter
-            SLOTS[kind] = [w.rstrip("*") for w in words], [w[:-1] for w in words if "*" in w]
-        return converter
-
-    return declare
-
-
-def require(condition: Any, problem: str) -> None:
-    if not condition:
-        raise UnsupportedError(problem)

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fluidc.graph.dtypes import VarType
-from fluidc.onnx.graph import Body, Graph, Tensor, require
+from fluidc.onnx.graph import Graph
+from fluidc.onnx.nodes import Body
+from fluidc.onnx.tensors import Tensor, require
 
 
 class Step(NamedTuple):
@@ -46,6 +48,15 @@ def either(first: Tensor, second: Tensor) -> Tensor:
     require(first.lengths == second.lengths, "a variable changes its sequences")
     sizes = zip(first.shape, second.shape, strict=True)
     return replace(first, shape=tuple(a if a == b else -1 for a, b in sizes))
+
+
+def chosen(g: Graph, is_second: str, first: Tensor, second: Tensor) -> Tensor:
+    """One of two tensors, which may differ in their sizes. `is_second` has the shape [1]."""
+    branches = {}
+    for key, x in (("else_branch", first), ("then_branch", second)):
+        with g.body() as branches[key]:
+            branches[key].outputs.append(x.declared_as(g("Identity", x.name)))
+    return either(first, second).like(g("If", g.squeeze(is_second, [0]), **branches))
 
 
 def _body(g: Graph, forms: Sequence[Tensor], step: StepFunction) -> tuple[Body, Step]:

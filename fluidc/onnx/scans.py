@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from fluidc.graph.dtypes import VarType
 from fluidc.ir import graph as ir
-from fluidc.onnx.graph import END, Graph, Tensor, require
-from fluidc.onnx.repetition import Step, counted_back, repeat
+from fluidc.onnx.graph import Graph
+from fluidc.onnx.repetition import Step, chosen, counted_back, repeat
+from fluidc.onnx.tensors import Tensor, require
 
 # Converts a body, given a tensor for each of its params, and returns its results.
 RunBody = Callable[[ir.Graph, Sequence[Tensor]], list[Tensor]]
@@ -37,12 +38,21 @@ class PaddedScan(_Scan):
         g, first = self.g, self.inputs[0]
         require(not any(x.lengths for x in self.inputs), "its input is not a padded batch")
         self.axis = int(self.scan.attrs["layout"] == "batch_major")
-        self.count = g.size(first.name, self.axis)
+        self.steps = g.sizes(first.name, self.axis, self.axis + 1)
+        # As in fluidc, a loop of no steps takes one on zeros, which gives the outputs their shapes.
+        self.inputs = [
+            x.like(g.nonempty(x.name, x.rank, x.dtype, [self.axis])) for x in self.inputs
+        ]
+        self.count = g.size(self.inputs[0].name, self.axis)
         self.limits = ""
         if self.lengths:
             batch_major = first.name if self.axis else g.swap(first.name, first.rank)
             self.limits = g.clamped_lengths(self.lengths[0], batch_major)
         finals, stacked = repeat(g, self.initial + self.carried, self._step, self.count)
+        if not self.limits and first.shape[self.axis] < 1:
+            is_idle = g("Equal", self.steps, g.constant(0))
+            for position, start in enumerate(self.initial):
+                finals[position] = chosen(g, is_idle, finals[position], start)
         return [*map(self._laid_out, stacked), *finals]
 
     def _step(self, number: str, states: list[Tensor]) -> Step:
@@ -60,14 +70,14 @@ class PaddedScan(_Scan):
     def _at(self, x: Tensor, time: str) -> Tensor:
         shape = x.shape[: self.axis] + x.shape[self.axis + 1 :]
         place = time if shape else self.g.unsqueeze(time, [0])
-        return Tensor(self.g("Gather", x.name, place, axis=self.axis), shape or (1,), x.dtype)
+        return Tensor(self.g.gather(x.name, place, self.axis), shape or (1,), x.dtype)
 
     def _advanced(self, is_running: str, old: Tensor, new: Tensor) -> Tensor:
         rows = self.g.unsqueeze(is_running, range(1, old.rank))
         return old.like(self.g.where(rows, new.name, old.name, old.dtype))
 
     def _laid_out(self, x: Tensor) -> Tensor:
-        name = self.g.slice(x.name, 0, -1, -END, -1) if self.reverse else x.name
+        name = self.g.slice(self.g.flip(x.name, 0) if self.reverse else x.name, 0, 0, self.steps)
         steps = self.inputs[0].shape[self.axis]
         if not self.axis:
             return Tensor(name, (steps, *x.shape[1:]), x.dtype)
@@ -87,7 +97,7 @@ class RaggedScan(_Scan):
         keys = g("Sub", g("Mul", self.limits, batch), self.rows)
         self.order = g.several(2, "TopK", keys, batch)[1]
         ranks = g.several(2, "TopK", self.order, batch, largest=0)[1]
-        self.steps = [self._time_major(x) for x in self.inputs]
+        self.steps = [self._time_major(g.with_lengths(x, self.limits)) for x in self.inputs]
         self.sorted_statics = [self._taken(x, self.order) for x in self.statics]
         initial = [
             x if position in self.scan.attrs["presorted"] else self._taken(x, self.order)
@@ -101,20 +111,22 @@ class RaggedScan(_Scan):
     def _time_major(self, x: Tensor) -> str:
         g = self.g
         name = g.reversed_within(x.name, x.rank, self.limits) if self.reverse else x.name
-        return g.swap(g("Gather", name, self.order), x.rank)
+        # The one row that runs if every sequence is empty reads these zeros.
+        name = g.nonempty(g.filled(x.like(name), 0), x.rank, x.dtype, [1])
+        return g.swap(g.gather(name, self.order), x.rank)
 
     def _taken(self, x: Tensor, rows: str) -> Tensor:
-        lengths = x.lengths and self.g("Gather", x.lengths, rows)
-        return Tensor(self.g("Gather", x.name, rows), (-1, *x.shape[1:]), x.dtype, lengths)
+        lengths = x.lengths and self.g.gather(x.lengths, rows)
+        return Tensor(self.g.gather(x.name, rows), (-1, *x.shape[1:]), x.dtype, lengths)
 
     def _step(self, time: str, states: list[Tensor]) -> Step:
         g, old, carried = self.g, states[: len(self.initial)], states[len(self.initial) :]
         is_running = g.cast(g("Less", time, self.limits), VarType.INT64)
         # If every sequence is empty, one row runs, which gives the outputs their shapes.
         count = g("Max", g("ReduceSum", is_running), g.constant(1))
-        running = g("Slice", self.rows, g.constant([0]), count)
+        running = g.slice(self.rows, 0, 0, count)
         inputs = [
-            Tensor(g("Gather", steps, time), x.shape, x.dtype)
+            Tensor(g.gather(steps, time), x.shape, x.dtype)
             for x, steps in zip(self.inputs, self.steps, strict=True)
         ]
         params = [self._taken(x, running) for x in inputs + old + self.sorted_statics]
@@ -126,6 +138,6 @@ class RaggedScan(_Scan):
 
     def _restored(self, x: Tensor, times: str, ranks: str) -> Tensor:
         g = self.g
-        name = g("Gather", g.swap(g("Gather", x.name, times), x.rank), ranks)
+        name = g.gather(g.swap(g.gather(x.name, times), x.rank), ranks)
         name = g.reversed_within(name, x.rank, self.limits) if self.reverse else name
         return replace(x, _name=name, shape=x.shape[1:], lengths=self.limits)

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fluidc.graph.dtypes import FLOATS, VarType
-from fluidc.onnx.graph import Call, Graph, Tensor, converts, require
+from fluidc.graph.dtypes import FLOATS, NUMPY_DTYPES, VarType
+from fluidc.onnx.along_axes import extreme, floored_softmax, total
+from fluidc.onnx.graph import Graph, Integer
+from fluidc.onnx.tensors import Call, Tensor, converts, require
 
 
 def sequences_in(call: Call, slot: str = "X") -> Tensor:
@@ -13,31 +15,37 @@ def sequences_in(call: Call, slot: str = "X") -> Tensor:
     return call(slot)
 
 
+def _with_a_step(g: Graph, x: Tensor) -> str:
+    return g.nonempty(x.name, x.rank, x.dtype, [1])
+
+
 @converts("sequence_pool")
 def sequence_pool(g: Graph, call: Call) -> Tensor:
-    x, kind, time = sequences_in(call), call.attrs["pooltype"], g.constant([1])
+    x, kind = sequences_in(call), call.attrs["pooltype"]
     require(x.dtype in FLOATS or kind in ("FIRST", "LAST"), "it pools integers")
-    lengths = g.unsqueeze(x.lengths, range(1, x.rank - 1))
+    lengths = g.unsqueeze(x.lengths, range(1, x.rank))
     if kind == "MAX":
-        pooled = g("ReduceMax", g.filled(x, -np.inf), axes=[1], keepdims=0)
+        pooled = extreme(g, "max", g.filled(x, -np.inf), x.dtype, [1])
     elif kind == "FIRST":
-        pooled = g("Gather", x.name, g.constant(0), axis=1)
+        pooled = g.slice(_with_a_step(g, x), 1, 0, 1)
     elif kind == "LAST":
         last = g("Max", g("Sub", x.lengths, g.constant(1)), g.constant(0))
-        pooled = g.squeeze(g.from_each_row(x.name, x.rank, g.unsqueeze(last, [1])), [1])
+        pooled = g.from_each_row(_with_a_step(g, x), x.rank, g.unsqueeze(last, [1]))
     else:
         require(kind in ("SUM", "AVERAGE", "SQRT"), f"its pool type is {kind}")
-        pooled, count = g("ReduceSum", g.filled(x, 0), time, keepdims=0), g.cast(lengths, x.dtype)
+        pooled, count = total(g, g.filled(x, 0), x.dtype, [1], [-1]), g.cast(lengths, x.dtype)
         if kind != "SUM":
             pooled = g("Div", pooled, g("Sqrt", count) if kind == "SQRT" else count)
     is_empty, padding = g("Equal", lengths, g.constant(0)), call.attrs["pad_value"]
     pooled = g.where(is_empty, g.constant(padding, x.dtype), pooled, x.dtype)
-    return Tensor(pooled, (-1, *x.shape[1:]), x.dtype)
+    return Tensor(g.squeeze(pooled, [1]), (-1, *x.shape[1:]), x.dtype)
 
 
 @converts("sequence_softmax")
 def sequence_softmax(g: Graph, call: Call) -> str:
-    return g("Softmax", g.filled(sequences_in(call), -np.inf), axis=1)
+    x = sequences_in(call)
+    floor = g.constant(1024 * np.finfo(NUMPY_DTYPES[x.dtype]).tiny, x.dtype)
+    return floored_softmax(g, g("Softmax", g.filled(x, -np.inf), axis=1), floor, 1)
 
 
 @converts("sequence_reverse")
@@ -51,11 +59,11 @@ def sequence_conv(g: Graph, call: Call) -> str:
     x, start, width = sequences_in(call), call.attrs["contextstart"], call.attrs["contextlength"]
     require(len(x.shape) == 2 and call.attrs["contextstride"] == 1, "its rows are not vectors")
     before, after = max(-start, 0), max(start + width - 1, 0)
-    padded = g("Pad", g.filled(x, 0), g.constant([0, before, 0, 0, after, 0]))
+    padded = g.pad(g.filled(x, 0), x.dtype, [(0, 0), (before, after), (0, 0)])
     # A product, since onnxruntime's Conv has no float64.
     firsts = [g.constant([before + start + offset]) for offset in range(width)]
-    steps, time = g.sizes(x.name, 1, 2), g.constant([1])
-    shifted = (g("Slice", padded, first, g("Add", first, steps), time) for first in firsts)
+    steps = g.sizes(x.name, 1, 2)
+    shifted = (g.slice(padded, 1, first, g("Add", first, steps)) for first in firsts)
     return g("MatMul", g("Concat", *shifted, axis=2), call("Filter").name)
 
 
@@ -63,6 +71,8 @@ def sequence_conv(g: Graph, call: Call) -> str:
 def sequence_expand(g: Graph, call: Call) -> Tensor:
     x, y = call(), sequences_in(call, "Y")
     shape = g.join(g.sizes(y.name, 0, 2), [1] * (x.rank - 1))
+    is_other = g.differs(g.sizes(x.name, 0, 1), g.sizes(y.name, 0, 1))
+    shape = g.checked(shape, is_other, "there is not one row to expand for each sequence")
     spread = g("Expand", g.unsqueeze(x.name, [1]), shape)
     is_bare = call.type == "sequence_expand"
     return Tensor(spread, (-1, *x.shape[1:]), x.dtype, y.lengths, has_lost_lod=is_bare)
@@ -77,23 +87,29 @@ def sequence_state(g: Graph, call: Call) -> Tensor:
 
 @converts("sequence_mask", "X MaxLenTensor")
 def sequence_mask(g: Graph, call: Call) -> str:
-    lengths = g.cast(call().name, VarType.INT64)
+    lengths = call() if call().dtype in FLOATS else g.converted(call(), VarType.INT64)
+    flat = g.reshape(g.cast(lengths.name, VarType.INT64), -1)
+    longest, count = g("ReduceMax", g.join(flat, 0)), g.vector(call.attrs["maxlen"])
     if given := call.optional("MaxLenTensor"):
         count = g.cast(given.name, VarType.INT64)
-    elif call.attrs["maxlen"] >= 0:
-        count = g.constant([call.attrs["maxlen"]])
-    else:
-        count = g("Reshape", g("ReduceMax", lengths), g.constant([1]))
-    return g.cast(g.below(count, lengths), call.attrs["out_dtype"])
+        count = g("Where", g("Less", count, g.constant(0)), longest, count)
+    elif call.attrs["maxlen"] < 0:
+        count = longest
+    times = g.cast(g.positions(g.squeeze(count, [0])), lengths.dtype)
+    return g.cast(g("Less", times, g.unsqueeze(lengths.name, [-1])), call.attrs["out_dtype"])
 
 
 @converts("sequence_pad", "X* PadValue")
 def sequence_pad(g: Graph, call: Call) -> list[Tensor]:
     x, given = sequences_in(call), call.attrs["padded_length"]
-    longest = g("ReduceMax", g.join(x.lengths, [0]), keepdims=0)
-    times = g.positions(longest if given < 0 else g.constant(given))
-    last = g("Sub", g.size(x.name, 1), g.constant(1))
-    steps = g("Gather", x.name, g("Min", times, last), axis=1)
+    longest = g("ReduceMax", g.join(x.lengths, [0]))
+    count = longest
+    if given >= 0:
+        is_short = g("Less", g.constant(given), longest)
+        count = g.checked(g.vector(given), is_short, "a sequence is longer than maxlen")
+    margins: list[tuple[Integer, Integer]] = [(0, 0)] * x.rank
+    margins[1] = 0, g("Max", g("Sub", count, g.sizes(x.name, 1, 2)), g.constant(0))
+    steps = g.slice(g.pad(x.name, x.dtype, margins), 1, 0, count)
     padded = g.within(steps, x.rank, x.lengths, call("PadValue").name, x.dtype)
     lengths = Tensor(x.lengths, (-1,), VarType.INT64)
     return [Tensor(padded, (-1, given, *x.shape[1:]), x.dtype), lengths]
@@ -103,7 +119,7 @@ def sequence_pad(g: Graph, call: Call) -> list[Tensor]:
 def sequence_unpad(g: Graph, call: Call) -> Tensor:
     x = call()
     name = g.unsqueeze(x.name, [2] if x.rank == 2 else [])
-    lengths = g.clamped_lengths(call("Length"), name)
+    lengths = g.checked_lengths(call("Length").name, name)
     return Tensor(name, (-1, *(x.shape[2:] or [1])), x.dtype, lengths)
 
 

@@ -1,12 +1,14 @@
 """From the graph to the bytes of an ONNX file."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fluidc._version import __version__
 from fluidc.errors import UnsupportedError
-from fluidc.onnx.graph import Body, Declaration, require
+from fluidc.onnx.nodes import Body
+from fluidc.onnx.tensors import Declaration, require
 from fluidc.ops.values import Array
 
 OPSET, IR_VERSION = 17, 8
@@ -38,11 +40,12 @@ def serialized(model: Body, constants: dict[str, Array]) -> bytes:
     def declared(declarations: list[Declaration]) -> list[Any]:
         return [helper.make_tensor_value_info(n, attribute(t), s) for n, t, s in declarations]
 
+    def node(kind: str, inputs: Sequence[str], outputs: Sequence[str], attrs: Any) -> Any:
+        attrs = {key: attribute(value) for key, value in attrs.items()}
+        return helper.make_node(kind, inputs, outputs, name=outputs[0], **attrs)
+
     def graph(body: Body, name: str, weights: list[Any]) -> Any:
-        nodes = [
-            helper.make_node(kind, inputs, outputs, **{k: attribute(v) for k, v in attrs.items()})
-            for kind, inputs, outputs, attrs in body.nodes
-        ]
+        nodes = [node(*parts) for parts in body.nodes]
         inputs, outputs = declared(body.inputs), declared(body.outputs)
         return helper.make_graph(nodes, name, inputs, outputs, weights)
 

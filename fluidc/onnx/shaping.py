@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fluidc.graph.dtypes import VarType
 from fluidc.onnx.formulas import Traced
-from fluidc.onnx.graph import END, NARROW, Call, Graph, Tensor, converts, require
+from fluidc.onnx.graph import END, Graph, Integer
+from fluidc.onnx.tensors import Call, Tensor, converts, require
 
 
 def integers_of(g: Graph, call: Call, attribute: str, whole: str, each: str) -> str:
@@ -32,31 +33,44 @@ def stack(g: Graph, call: Call) -> str:
 
 @converts("unstack")
 def unstack(g: Graph, call: Call) -> list[str]:
-    x = call()
-    places = [g.constant(n if x.rank > 1 else [n]) for n in range(call.attrs["num"])]
-    return [g("Gather", x.name, place, axis=x.axis(call.attrs["axis"])) for place in places]
+    x, count, axis = call(), call.attrs["num"], call.attrs["axis"]
+    parts = g.several(count, "Split", x.name, g.constant([1] * count), axis=x.axis(axis))
+    return [_without_axes(g, part, x, [axis]) for part in parts]
 
 
 @converts("split")
 def split(g: Graph, call: Call) -> list[str]:
-    x, axis = call(), call.attrs["axis"]
-    sizes = [spec.shape[axis] for spec in call.specs]
-    require(call.attrs["num"] or min(sizes) >= 0, "the size of a section is unknown")
-    given = [] if call.attrs["num"] else [g.constant(sizes)]
-    return g.several(len(sizes), "Split", x.name, *given, axis=x.axis(axis))
+    x, axis = call(), call().axis(call.attrs["axis"])
+    if count := call.attrs["num"]:
+        return g.several(count, "Split", x.name, axis=axis)
+    sections = call.attrs["sections"]
+    given = sum(size for size in sections if size >= 0)
+    rest = g("Sub", g.sizes(x.name, axis, axis + 1), g.constant(given))
+    sizes = g.join(*(size if size >= 0 else rest for size in sections))
+    return g.several(len(sections), "Split", x.name, sizes, axis=axis)
+
+
+def _sizes_for(g: Graph, x: Tensor, target: str, rank: int) -> str:
+    """`target`, which has `rank` entries, with the sizes of `x` that its 0s and its -1 mean."""
+    one, width = g.constant(1), max(rank, x.rank)
+    own = g.join(g("Shape", x.name), [1] * (width - x.rank))
+    target = g.join(target, [1] * (width - rank))
+    is_copied = g("Equal", target, g.constant(0))
+    total, given = (g("ReduceProd", g("Where", is_copied, one, sizes)) for sizes in (own, target))
+    rest = g("Div", total, g("Abs", given))
+    sizes = g("Where", g("Equal", target, g.constant(-1)), rest, g("Where", is_copied, own, target))
+    return g.slice(sizes, 0, 0, rank)
 
 
 @converts("reshape2 reshape", "X* Shape ShapeTensor")
 def reshape(g: Graph, call: Call) -> Tensor | str:
     x = Traced(g, call())
-    if len(call.inputs) > 1:
-        require(not call().lengths, "it changes the rows of sequences")
-        return g("Reshape", call().name, integers_of(g, call, "shape", "ShapeTensor", "Shape"))
-    shape = [size or x.shape[axis] for axis, size in enumerate(call.attrs["shape"])]
-    if call.attrs["shape"][0] == 0 and -1 in call.attrs["shape"] and -1 not in call().shape[1:]:
-        # An empty batch would leave the size of -1 open.
-        shape[shape.index(-1, 1)] = math.prod(x.shape[1:]) // -math.prod(shape[1:])
-    return x.reshape(shape).tensor
+    if len(call.inputs) == 1:
+        return x.reshape([size or x.shape[a] for a, size in enumerate(call.attrs["shape"])]).tensor
+    require(not call().lengths, "it changes the rows of sequences")
+    target, rank = integers_of(g, call, "shape", "ShapeTensor", "Shape"), len(call.specs[0].shape)
+    require(rank, "the length of its shape is unknown")
+    return g.reshape(call().name, _sizes_for(g, call(), target, rank))
 
 
 @converts("flatten2 flatten")
@@ -101,7 +115,7 @@ def unsqueeze(g: Graph, call: Call) -> str:
 @converts("reverse flip")
 def reverse(g: Graph, call: Call) -> str:
     axes = set(map(call().axis, call.attrs["axis" if call.type == "reverse" else "dims"]))
-    return functools.reduce(lambda x, a: g.slice(x, a, -1, -END, -1), sorted(axes), call().name)
+    return functools.reduce(g.flip, sorted(axes), call().name)
 
 
 @converts("roll")
@@ -109,8 +123,9 @@ def roll(g: Graph, call: Call) -> str:
     name = call().name
     for shift, axis in zip(call.attrs["shifts"], map(call().axis, call.attrs["dims"]), strict=True):
         size = g.size(name, axis)
-        sources = g("Mod", g("Sub", g.positions(size), g.constant(shift)), size)
-        name = g("Gather", name, sources, axis=axis)
+        period = g("Max", size, g.constant(1))
+        sources = g("Mod", g("Sub", g.positions(size), g.constant(shift)), period)
+        name = g.gather(name, sources, axis)
     return name
 
 
@@ -124,26 +139,57 @@ def triangle(g: Graph, call: Call) -> str:
     return g.where(is_kept, x.name, g.constant(0, x.dtype), x.dtype)
 
 
-def is_last_step(type: str, attrs: dict[str, object]) -> bool:
+def is_last_step(type: str, attrs: dict[str, object], slots: Collection[str]) -> bool:
     """Whether the operator is `x[-1]`."""
     wanted = {"axes": [0], "starts": [-1], "decrease_axis": [0]}
-    return type == "slice" and all(attrs[key] in (v, tuple(v)) for key, v in wanted.items())
+    is_fixed = type == "slice" and len(slots) == 1
+    return is_fixed and all(attrs[key] in (v, tuple(v)) for key, v in wanted.items())
 
 
-@converts("slice strided_slice", "Input*")
+def _bounds(g: Graph, call: Call, attribute: str) -> Sequence[Integer]:
+    """A slice's starts, ends or strides: one for each of its axes."""
+    whole, count = attribute.title() + "Tensor", len(call.attrs["axes"])
+    if whole not in call.inputs and whole + "List" not in call.inputs:
+        return call.attrs.get(attribute) or [1] * count
+    joined = integers_of(g, call, attribute, whole, whole + "List")
+    return [g.slice(joined, 0, position, position + 1) for position in range(count)]
+
+
+def _element(g: Graph, name: str, axis: int, size: int, index: Integer) -> str:
+    """`index` counts from the end if it is negative. The axis stays, with a size of 1."""
+    if isinstance(index, int) and -size <= index < size:
+        return g.slice(name, axis, index % size, index % size + 1)
+    index = g.vector(index)
+    from_end = g("Add", index, g.sizes(name, axis, axis + 1))
+    place = g("Where", g("Less", index, g.constant(0)), from_end, index)
+    return g.gather(name, place, axis, what="a slice's index")
+
+
+def _stop(g: Graph, end: Integer, step: Integer) -> Integer:
+    """Going backwards, Fluid takes an end of -1 for the place before the first element."""
+    if isinstance(step, int) and (step > 0 or isinstance(end, int)):
+        return -END if step < 0 and end == -1 else end
+    end, is_backward = g.vector(end), g("Less", g.vector(step), g.constant(0))
+    is_open = g("And", is_backward, g("Equal", end, g.constant(-1)))
+    return g("Where", is_open, g.vector(-END), end)
+
+
+@converts(
+    "slice strided_slice",
+    "Input* StartsTensor EndsTensor StridesTensor "
+    "StartsTensorList EndsTensorList StridesTensorList",
+)
 def window(g: Graph, call: Call) -> Tensor | str:
-    x, attrs = call("Input"), call.attrs
-    if x.last_step and is_last_step(call.type, attrs):
+    x, dropped = call("Input"), call.attrs["decrease_axis"]
+    if x.last_step and is_last_step(call.type, call.attrs, call.inputs):
         return x.last_step
-    name, strides = x.name, attrs.get("strides") or [1] * len(attrs["axes"])
-    bounds = zip(attrs["axes"], attrs["starts"], attrs["ends"], strides, strict=True)
-    for axis, start, end, step in bounds:
-        if axis in attrs["decrease_axis"]:
-            end, step = start + 1 or END, 1
-        elif step < 0 and end == -1:
-            end = -END
-        name = g.slice(name, x.axis(axis), start, end, step)
-    return _without_axes(g, name, x, attrs["decrease_axis"])
+    name, bounds = x.name, [_bounds(g, call, key) for key in ("starts", "ends", "strides")]
+    for axis, start, end, step in zip(call.attrs["axes"], *bounds, strict=True):
+        if axis in dropped:
+            name = _element(g, name, x.axis(axis), x.shape[axis], start)
+        else:
+            name = g.slice(name, x.axis(axis), start, _stop(g, end, step), step)
+    return _without_axes(g, name, x, dropped)
 
 
 @converts("expand", "X* ExpandTimes expand_times_tensor")
@@ -159,17 +205,17 @@ def expand(g: Graph, call: Call) -> str:
 @converts("expand_as", "X target_tensor")
 def expand_as(g: Graph, call: Call) -> str:
     own = g("Max", g("Shape", call().name), g.constant(1))
-    return g("Tile", call().name, g("Div", g("Shape", call("target_tensor").name), own))
+    wanted = g("Shape", call("target_tensor").name)
+    tiled = g("Tile", call().name, g("Div", wanted, own))
+    is_short = g.differs(g("Shape", tiled), wanted)
+    return g.checked(tiled, is_short, "copies do not fill the target", call().dtype)
 
 
 def _padded(g: Graph, x: Tensor, paddings: Sequence[int], value: float, mode: str) -> str:
     """`paddings` has a size before and a size after each of Fluid's axes."""
     require(not (x.lengths and any(paddings[:2])), "it changes the rows of sequences")
-    sizes = [0, 0] * x.lod_level + list(paddings)
-    dtype = VarType.INT32 if x.dtype in NARROW else x.dtype
-    margins = g.constant(sizes[::2] + sizes[1::2])
-    padded = g("Pad", g.cast(x.name, dtype), margins, g.constant(value, dtype), mode=mode)
-    return g.cast(padded, x.dtype)
+    margins = [(0, 0)] * x.lod_level + list(zip(paddings[::2], paddings[1::2], strict=True))
+    return g.pad(x.name, x.dtype, margins, value, mode)
 
 
 @converts("pad")

@@ -1,9 +1,12 @@
 """Padding, dtypes and shapes on which an exported graph could fail to load, or go wrong."""
 
+import numpy as np
 import pytest
-from onnx_support import LENGTHS, compare
+import saved_models
+from onnx_support import EACH_RUNTIME, LENGTHS, compare, expected, in_onnxruntime, onnx_feed
 from saved_models import export
 
+import fluidc as fluid
 from fluidc import layers
 
 
@@ -136,3 +139,61 @@ def test_channels_last(check, padding):
         ]
 
     check(build)
+
+
+def test_tails_keep_their_digits(check):
+    def build(given):
+        x = given.values([-80, -50, -20, -9, -1e-6, 15], "float32")
+        logarithms = [layers.log(f(x)) for f in (layers.sigmoid, layers.softplus, layers.softmax)]
+        return [*logarithms, layers.log(-layers.logsigmoid(-x)), layers.log(1 - layers.sigmoid(x))]
+
+    check(build)
+
+
+def test_a_large_mean_leaves_the_variance_its_digits(check):
+    check(lambda given: [layers.layer_norm(given.values([[4096, 4097, 4099, 4100]], "float32"))])
+
+
+def test_long_sums_keep_their_digits(check):
+    def build(given):
+        x = given.values(np.full((50_000, 2), 1 + 2**-10), "float32", [[50_000]])
+        rows = given.values(np.full((50_000, 2), 1 + 2**-10), "float32")
+        return [layers.sequence_pool(x, "sum"), layers.reduce_sum(rows, 0), layers.cumsum(rows, 0)]
+
+    check(build)
+
+
+def test_a_range_of_floats_has_fluidcs_length(check):
+    def build(given):
+        return [layers.range(0, given.values([0.3], "float32"), 0.1, "float32")]
+
+    check(build)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "message"),
+    [
+        ({"input0": np.full((2, 4, 1), -1)}, "embedding's id is out of range"),
+        ({"input0": np.full((2, 4, 1), 6)}, "embedding's id is out of range"),
+        ({"input0_lengths": np.array([2, 5])}, "length in input0_lengths is out of range"),
+        ({"input0_lengths": np.array([-1, 3])}, "length in input0_lengths is out of range"),
+    ],
+)
+@pytest.mark.parametrize("runtime", EACH_RUNTIME)
+def test_a_run_that_fails_names_the_cause(tmp_path, runtime, flaw, message):
+    feed = export(saved_models.tagger, tmp_path)
+    fluid.io.export_onnx(tmp_path, tmp_path / "out.onnx")
+    with pytest.raises(Exception, match=message):
+        runtime(tmp_path / "out.onnx", onnx_feed(feed) | flaw)
+
+
+def test_names_like_the_generated_ones(tmp_path):
+    names = [f"{kind}:{number}" for kind in ("MatMul", "constant", "Add") for number in range(6)]
+    *feeds, output = names
+    total = layers.sums([layers.fc(fluid.data(name, [-1, 2]), 2) for name in feeds])
+    fluid.Executor().run(fluid.default_startup_program())
+    fluid.io.save_inference_model(tmp_path, feeds, [total], None)
+    fluid.io.export_onnx(tmp_path, tmp_path / "out.onnx", output_names=[output])
+    feed = {name: np.full((1, 2), number, "float32") for number, name in enumerate(feeds)}
+    found = in_onnxruntime(tmp_path / "out.onnx", feed)
+    np.testing.assert_allclose(found, expected(tmp_path, feed), 1e-5)

@@ -154,7 +154,7 @@ def test_stacked_cells(check):
         state_shape = ([2], ([3], [3]))
 
         def call(self, x, states):
-            hidden, lower = layers.GRUCell(2, activation=layers.softsign)(x, states[0])
+            hidden, lower = layers.GRUCell(2, activation=layers.relu)(x, states[0])
             hidden, upper = layers.LSTMCell(3, bias_attr=False)(
                 layers.dropout(hidden, 0.5), states[1]
             )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import saved_models
-from onnx_support import HAS_OPENVINO, LENGTHS, compare, in_onnxruntime, in_openvino
+from onnx_support import EACH_RUNTIME, LENGTHS, compare
 from recipe_support import record_of, run, write_corpus
 from saved_models import PADDLE_MODELS, export
 
@@ -14,10 +14,8 @@ import fluidc as fluid
 from fluidc import layers
 from fluidc.recipes.word_inputs import WordInputs
 
-NEEDS_OPENVINO = pytest.mark.skipif(not HAS_OPENVINO, reason="needs openvino")
 
-
-@pytest.fixture(params=[in_onnxruntime, pytest.param(in_openvino, marks=NEEDS_OPENVINO)])
+@pytest.fixture(params=EACH_RUNTIME)
 def runtime(request):
     return request.param
 
@@ -82,6 +80,34 @@ def test_lod_layers(check, reverse):
         ]
 
     assert check(build).count("Loop") == 2
+
+
+@pytest.mark.parametrize("name", ["softsign", "relu"])
+def test_other_activations_in_cells(check, name):
+    def build(given):
+        x, activation = given.floats(4, 5, 3), getattr(layers, name)
+        cells = [
+            layers.GRUCell(2, activation=activation),
+            layers.LSTMCell(2, activation=activation),
+        ]
+        cells.append(layers.GRUCell(2, gate_activation=activation))
+        return [layers.rnn(cell, x)[0] for cell in cells]
+
+    assert ("Loop" in check(build)) == (name == "softsign")
+
+
+def test_a_state_that_grows(check):
+    class Growing(layers.RNNCell):
+        def call(self, x, seen):
+            seen = layers.concat([seen, x], 1)
+            return layers.reduce_sum(seen, 1, keep_dim=True), seen
+
+    def build(given):
+        x, seen = given.floats(4, 3, 2), given.floats(4, 2)
+        x.shape, seen.shape = (-1, -1, 2), (-1, -1)
+        return list(layers.rnn(Growing(), x, seen))
+
+    check(build)
 
 
 def test_static_rnn(check):

@@ -122,7 +122,7 @@ SAMPLES = {
         layers.kron(g.floats(2, 3), g.floats(2, 1, 2)),
         layers.cross(g.floats(2, 3, 2), g.floats(2, 3, 2)),
     ],
-    "dist": lambda g: [layers.dist(g.floats(2, 1), g.floats(3), p) for p in (0.5, 2, np.inf)],
+    "dist": lambda g: [layers.dist(g.floats(2, 1, 1), g.floats(3, 2), p) for p in (0.5, 2, np.inf)],
     "meshgrid": lambda g: layers.meshgrid([g.floats(2), g.floats(3), g.floats(2)])[:2],
     "regions": lambda g: [
         layers.crop(g.floats(3, 4), [2, 2], [1, 0]),

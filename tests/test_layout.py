@@ -12,7 +12,10 @@ EXEMPT |= {"_C", "_are_functorch_transforms_active", "_current_level", "_functor
 EXEMPT |= {"_len_torch_dispatch_stack", "_flat_weights", "_update_flat_weights", "_schema"}
 EXEMPT |= {"_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"}
 EXEMPT |= {"_backward_pre_hooks", "_global_backward_hooks", "_global_backward_pre_hooks"}
-EXEMPT |= {"_global_forward_hooks", "_global_forward_pre_hooks"}
+EXEMPT |= {"_global_forward_hooks", "_global_forward_pre_hooks", "_modules"}
+EXEMPT |= {"_get_tracing_state", "_len_torch_function_stack", "_get_function_stack_at"}
+EXEMPT |= {"_push_on_torch_dispatch_stack", "_pop_torch_dispatch_stack", "_is_alias_of"}
+EXEMPT |= {"_is_fwd_grad_enabled", "_autograd", "_saved_tensors_hooks_is_enabled"}
 
 
 def defined_by(node):

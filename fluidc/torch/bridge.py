@@ -1,14 +1,18 @@
-"""A fluidc program as a node of PyTorch's autograd. Tensors and arrays share their memory."""
+"""A fluidc program as a node of PyTorch's autograd. Tensors and arrays share their memory.
+
+The rest of the package builds and runs its programs only through `compiled` and `run`.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,17 +23,18 @@ from fluidc.graph.program import Program
 from fluidc.graph.variable import Variable
 from fluidc.layers.inputs import checked_data
 from fluidc.runtime.functions import Function
+from fluidc.torch import obstacles
 from fluidc.training.backward import gradients
 
 Result = TypeVar("Result")
-DTYPES = {torch.float32: "float32", torch.float64: "float64"}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# For each output, the positions of the inputs that its gradient reaches.
+Reach = Sequence[Set[int]]
 # Layers build into the default program, of which a process has one.
 _building = threading.Lock()
 
 
 class Input(NamedTuple):
-    """A tensor as a program declares it."""
+    """A tensor as a program declares it. A size of -1 may change from call to call."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -40,16 +45,15 @@ class Native(NamedTuple):
     function: Function
     # The positions of the inputs that the function gives gradients for.
     differentiated: list[int]
+    # The same function in PyTorch, for the gradients that fluidc cannot give.
+    plain: Callable[..., Sequence[Tensor]]
 
 
-def declared(tensor: Tensor, open_axes: int = 0) -> Input:
-    """Its first `open_axes` sizes may change from call to call."""
-    shape = (-1,) * open_axes + tuple(tensor.shape[open_axes:])
-    needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    return Input(shape, DTYPES.get(tensor.dtype, "int64"), needs_gradient)
-
-
-def compiled(inputs: Sequence[Input], build: Callable[[list[Variable]], list[Variable]]) -> Native:
+def compiled(
+    inputs: Sequence[Input],
+    build: Callable[[list[Variable]], list[Variable]],
+    plain: Callable[..., Sequence[Tensor]],
+) -> Native:
     """`build` makes the outputs, with layers, from a variable for each input."""
     program = Program()
     with _building, program_guard(program, Program()), unique_name.guard():
@@ -64,27 +68,7 @@ def compiled(inputs: Sequence[Input], build: Callable[[list[Variable]], list[Var
         p: gradient for p, gradient in zip(wanted, found, strict=True) if gradient is not None
     }
     names = ([v.name for v in group] for group in (given, outputs, seeds, reached.values()))
-    return Native(Function(program, *names), list(reached))
-
-
-def obstacle(tensors: Sequence[Any]) -> str | None:
-    """Why these floating-point tensors need PyTorch's own code here and now."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        return "a torch.func transform or forward-mode differentiation is active"
-    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
-        return "it is being traced"
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
-            return f"it was given a {type(tensor).__name__} that is not a plain dense tensor"
-        if not tensor.is_cpu:
-            return f"a tensor is on {tensor.device}"
-        if tensor.dtype not in DTYPES or tensor.dtype != tensors[0].dtype:
-            return f"a tensor is {tensor.dtype}, and all must be float32 or all float64"
-        if not tensor.numel():
-            return "a tensor is empty"
-    return None
+    return Native(Function(program, *names), list(reached), plain)
 
 
 def unseen_by_dynamo(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -92,92 +76,137 @@ def unseen_by_dynamo(function: Callable[..., Result]) -> Callable[..., Result]:
     disabled = functools.cache(lambda: torch.compiler.disable(function))
 
     @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Result:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(function)(*arguments, **options)
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*arguments, **options)
+    def call(*arguments: Any) -> Result:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*arguments)
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*arguments)
 
     return call
 
 
-@contextlib.contextmanager
-def _pytorchs_threads() -> Iterator[None]:
+def run(
+    native: Native, tensors: Sequence[Any], lengths: Tensor | None, reach: Reach | None = None
+) -> tuple[Tensor, ...]:
+    """The lengths, if any, are the last input. Without `reach`, each output reaches every input."""
+    counts = [] if lengths is None else [lengths]
+    if native.differentiated:
+        return _Differentiated.apply(native, counts, reach, *tensors)
+    return _forward(native, [*tensors, *counts])[0]
+
+
+def _on_pytorchs_threads(function: Callable[..., Result], *arguments: Any) -> Result:
     own, wanted = threads.get_count(), torch.get_num_threads()
     if own == wanted:
-        yield
-        return
+        return function(*arguments)
     threads.set_count(wanted)
     try:
-        yield
+        return function(*arguments)
     finally:
         threads.set_count(own)
 
 
 def _arrays(tensors: Sequence[Any]) -> list[Any]:
-    arrays = (t.numpy(force=True) if isinstance(t, Tensor) else t for t in tensors)
+    arrays = [t if type(t) is np.ndarray else t.numpy(force=True) for t in tensors]
     return [array if array.ndim else array[None] for array in arrays]
 
 
-def _forward(native: Native, tensors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], list[Any]]:
-    with _pytorchs_threads():
-        outputs, residuals = native.function.forward(_arrays(tensors))
+def _forward(native: Native, tensors: Sequence[Any]) -> tuple[tuple[Tensor, ...], list[Any]]:
+    outputs, residuals = _on_pytorchs_threads(native.function.forward, _arrays(tensors))
     return tuple(map(torch.from_numpy, outputs)), residuals
 
 
-def run(
-    native: Native, plain: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor]
-) -> tuple[Tensor, ...]:
-    """`plain` is the same function in PyTorch, for the gradients that fluidc cannot give."""
-    if native.differentiated:
-        return _Differentiated.apply(native, plain, *tensors)
-    return _forward(native, tensors)[0]
+class _Keeper(np.ndarray):
+    """The memory of a saved tensor. The residuals that it keeps are freed when that tensor is.
+
+    A saved-tensor hook sees only an ordinary number. If it gives back the same memory, or what
+    `checkpoint` has computed again, the residuals are found by the address.
+    """
+
+    residuals: list[Any]
+
+
+_keepers: weakref.WeakValueDictionary[int, _Keeper] = weakref.WeakValueDictionary()
+
+
+def _carrying(residuals: list[Any]) -> Tensor:
+    keeper = np.ones(1, np.float32).view(_Keeper)
+    keeper.residuals = residuals
+    carrier = torch.from_numpy(keeper)
+    _keepers[carrier.data_ptr()] = keeper
+    return carrier
 
 
 class _Differentiated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, native: Native, plain: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        # On a saved tensor, the residuals are freed when PyTorch frees its own.
-        carrier: Any = torch.empty(0)
-        outputs, carrier.residuals = _forward(native, tensors)
-        ctx.native, ctx.plain = native, plain
-        ctx.save_for_backward(carrier, *tensors)
+    def forward(
+        ctx: Any, native: Native, counts: list[Tensor], reach: Reach | None, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs, residuals = _forward(native, [*tensors, *counts])
+        # Lengths are not saved as tensors, since a hook might round them.
+        ctx.native, ctx.counts, ctx.reach = native, counts, reach
+        ctx.save_for_backward(_carrying(residuals), *tensors)
+        if reach is not None:
+            ctx.set_materialize_grads(False)
+            ctx.shapes = [output.shape for output in outputs]
+            pairs = zip(outputs, reach, strict=True)
+            ctx.mark_non_differentiable(*(output for output, found in pairs if not found))
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         native, (carrier, *tensors) = ctx.native, ctx.saved_tensors
-        sources = [tensors[position] for position in native.differentiated]
-        is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, seeds))
-        needs_graph = torch.is_grad_enabled()
-        if needs_graph or is_batched or obstacle(seeds) or not hasattr(carrier, "residuals"):
-            found = _by_pytorch(ctx.plain, tensors, native.differentiated, seeds, needs_graph)
-        else:
-            with _pytorchs_threads():
-                arrays = native.function.backward(_arrays(seeds), carrier.residuals)
-            found = [
-                torch.from_numpy(a.reshape(s.shape)) for a, s in zip(arrays, sources, strict=True)
-            ]
+        found = None
+        if not _needs_pytorch([seed for seed in seeds if seed is not None], tensors):
+            found = _by_fluidc(ctx, carrier, tensors, seeds)
+        if found is None:
+            found = _by_pytorch(native, tensors + ctx.counts, seeds)
         by_position = dict(zip(native.differentiated, found, strict=True))
-        return None, None, *map(by_position.get, range(len(tensors)))
+        if ctx.reach is not None:
+            pairs = zip(ctx.reach, seeds, strict=True)
+            reached = set().union(*(sources for sources, seed in pairs if seed is not None))
+            by_position = {position: by_position.get(position) for position in reached}
+        return None, None, None, *map(by_position.get, range(len(tensors)))
+
+
+def _by_fluidc(
+    ctx: Any, carrier: Tensor, tensors: list[Tensor], seeds: Sequence[Tensor | None]
+) -> Sequence[Tensor | None] | None:
+    """None if the zeros that stand for a missing seed may have met an infinite derivative."""
+    native, keeper = ctx.native, _keepers.get(carrier.data_ptr())
+    residuals = _forward(native, tensors + ctx.counts)[1] if keeper is None else keeper.residuals
+    filled = [
+        tensors[0].new_zeros(ctx.shapes[position]) if seed is None else seed
+        for position, seed in enumerate(seeds)
+    ]
+    arrays = _on_pytorchs_threads(native.function.backward, _arrays(filled), residuals)
+    is_unused = any(seed is None and ctx.reach[position] for position, seed in enumerate(seeds))
+    if is_unused and any(np.isnan(array.max()) for array in arrays):
+        return None
+    pairs = zip(native.differentiated, arrays, strict=True)
+    return [torch.from_numpy(array.reshape(tensors[position].shape)) for position, array in pairs]
+
+
+def _needs_pytorch(seeds: list[Tensor], tensors: list[Tensor]) -> bool:
+    if torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, seeds)):
+        return True
+    return bool(obstacles.of_context() or obstacles.of_tensors(tensors + seeds))
 
 
 def _by_pytorch(
-    plain: Callable[..., Sequence[Tensor]],
-    tensors: list[Tensor],
-    sources: list[int],
-    seeds: Sequence[Tensor],
-    needs_graph: bool,
+    native: Native, tensors: list[Tensor], seeds: Sequence[Tensor | None]
 ) -> Sequence[Tensor | None]:
+    needs_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # A tensor that comes twice, or that another comes from, must count once in each place.
-        for position in sources:
+        for position in native.differentiated:
             tensor = tensors[position]
             tensors[position] = (
                 tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
             )
-        pairs = [pair for pair in zip(plain(*tensors), seeds, strict=True) if pair[0].requires_grad]
-        outputs, seeds = zip(*pairs, strict=True)
-        wanted = [tensors[position] for position in sources]
+        pairs = zip(native.plain(*tensors), seeds, strict=True)
+        seeded = [(y, seed) for y, seed in pairs if seed is not None and y.requires_grad]
+        outputs, seeds = [y for y, _ in seeded], [seed for _, seed in seeded]
+        wanted = [tensors[position] for position in native.differentiated]
         return torch.autograd.grad(
             outputs, wanted, seeds, create_graph=needs_graph, allow_unused=True
         )

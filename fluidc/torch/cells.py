@@ -12,9 +12,12 @@ from fluidc.graph.unique_name import generate
 from fluidc.graph.variable import Variable
 from fluidc.ops.values import Array
 from fluidc.params.initializer import NumpyArrayInitializer
-from fluidc.torch import bridge, equations
+from fluidc.torch import equations
+from fluidc.torch.modules import KINDS, has_own_forward
+from fluidc.torch.obstacles import DTYPES
 
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
+_CELLS = (nn.GRUCell, nn.LSTMCell, nn.RNNCell)
 
 
 def as_cell(module: nn.Module, layer: int | None = None, reverse: bool = False) -> layers.RNNCell:
@@ -23,10 +26,10 @@ def as_cell(module: nn.Module, layer: int | None = None, reverse: bool = False) 
     `module` is an `nn.GRU`, `nn.LSTM` or `nn.RNN`, or one of their cells. `layer` picks one of
     several layers, and `reverse` the second direction. An LSTM's states are `[h, c]`.
     """
-    if isinstance(module, nn.RNNBase):
+    if isinstance(module, KINDS):
         mode, count, has_two = module.mode, module.num_layers, module.bidirectional
         suffix = f"_l{layer or 0}" + "_reverse" * reverse
-    elif isinstance(module, nn.GRUCell | nn.LSTMCell | nn.RNNCell):
+    elif isinstance(module, _CELLS):
         mode = "GRU" if isinstance(module, nn.GRUCell) else "LSTM"
         mode = f"RNN_{module.nonlinearity.upper()}" if isinstance(module, nn.RNNCell) else mode
         count, has_two, suffix = 1, False, ""
@@ -36,13 +39,27 @@ def as_cell(module: nn.Module, layer: int | None = None, reverse: bool = False) 
         raise ValueError(f"layer must be one of {list(range(count))}, but is {layer}")
     if reverse and not has_two:
         raise ValueError("reverse needs a bidirectional module")
+    _check_is_plain(module)
     tensors = {name: getattr(module, name + suffix, None) for name in _NAMES}
+    if (dtype := getattr(module, "weight_ih" + suffix).dtype) not in DTYPES:
+        raise ValueError(f"the weights must be float32 or float64, not {dtype}")
     weights = {name: t.numpy(force=True).copy() for name, t in tensors.items() if t is not None}
-    if weights["weight_ih"].dtype.name not in bridge.DTYPES.values():
-        raise ValueError(
-            f"the weights must be float32 or float64, not {weights['weight_ih'].dtype}"
-        )
     return _Cell(mode, weights, module.hidden_size)
+
+
+def _check_is_plain(module: nn.Module) -> None:
+    """A cell has only PyTorch's equations, and the weights as they are before any hook runs."""
+    kind = next(kind for kind in (*KINDS, *_CELLS) if isinstance(module, kind))
+    if has_own_forward(module, kind):
+        raise ValueError(
+            f"as_cell cannot follow the forward of {type(module).__name__}: if only its weights "
+            f"matter, load them into an nn.{kind.__name__} and pass that"
+        )
+    if module._forward_pre_hooks or module._forward_hooks:
+        raise ValueError(
+            f"as_cell cannot run the hooks of this {type(module).__name__}: remove them first, "
+            "as prune.remove and remove_weight_norm do"
+        )
 
 
 class _Cell(layers.RNNCell):

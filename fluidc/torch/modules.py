@@ -1,66 +1,56 @@
-"""PyTorch's recurrent modules, with a `forward` that runs on fluidc where it can."""
+"""The `forward` of PyTorch's recurrent modules, which runs a marked module on fluidc.
+
+An accelerated module differs from another only in one string among its attributes. So it keeps its
+type, whatever copies it copies the mark, and its pickle names nothing of fluidc's. Importing this
+file wraps the `forward` of PyTorch's three classes, which `super().forward` reaches too.
+"""
 
 from __future__ import annotations
 
+import functools
+import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fluidc.torch import bridge
-from fluidc.torch.stack import run_layers
+from fluidc.torch import bridge, obstacles
+from fluidc.torch.precision import WithoutGradient, in_8_bits
+from fluidc.torch.stack import Stack, run_layers, weight_shapes
 
-# Why a module's last call ran on PyTorch's code. It is kept here so that no pickle has it.
-last_obstacles: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-_MISFIT = "its input or its state does not fit"
-
-
-class Accelerated(nn.RNNBase):
-    """Comes before one of PyTorch's three classes among a module's bases."""
-
-    # That of the weights' products. `accelerate` sets it.
-    precision = "float32"
-
-    def forward(self, input: Any, hx: Any = None) -> Any:
-        if isinstance(input, fx.Proxy) and _is_only_a_layer(self):
-            # `symbolic_trace` keeps only PyTorch's own classes whole.
-            tracer: Any = input.tracer
-            if path := tracer.path_of_module(self):
-                return tracer.create_proxy("call_module", path, (input, hx), {})
-        result = None if torch.compiler.is_exporting() else _on_fluidc(self, input, hx)
-        return super().forward(input, hx) if result is None else result
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript gets PyTorch's own class, on the same parameters."""
-        plain: Any = object.__new__(type(self).__bases__[-1])
-        plain.__dict__.update(self.__dict__)
-        return plain
+KINDS = (nn.GRU, nn.LSTM, nn.RNN)
+# The attribute whose value is the precision. Pickles have it, so its name must stay.
+MARK = "fluidc_precision"
+# Why a module's last call ran on PyTorch's code, or None. It is kept here so that no pickle has it.
+last_obstacles: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
+# PyTorch's `forward` calls these, and ours does not.
+_HELPERS = ("check_input", "check_forward_args", "check_hidden_size", "permute_hidden")
 
 
-class GRU(Accelerated, nn.GRU):
-    """`torch.nn.GRU`, with the same arguments, parameters and results."""
-
-    __module__ = "fluidc.torch"
-
-
-class LSTM(Accelerated, nn.LSTM):
-    """`torch.nn.LSTM`, with the same arguments, parameters and results."""
-
-    __module__ = "fluidc.torch"
+def precision_of(module: nn.Module) -> str | None:
+    """None if the module is not accelerated."""
+    return vars(module).get(MARK)
 
 
-class RNN(Accelerated, nn.RNN):
-    """`torch.nn.RNN`, with the same arguments, parameters and results."""
-
-    __module__ = "fluidc.torch"
+def kind_of(module: nn.Module) -> Any:
+    return next(kind for kind in KINDS if isinstance(module, kind))
 
 
-def _is_only_a_layer(module: nn.Module) -> bool:
-    """Whether calling it runs nothing of the user's."""
-    has_hooks = module._forward_hooks or module._forward_pre_hooks
-    return getattr(module.forward, "__func__", None) is Accelerated.forward and not has_hooks
+def has_own_forward(module: nn.Module, kind: Any) -> bool:
+    return "forward" in vars(module) or type(module).forward is not kind.forward
+
+
+def standing_obstacle(module: nn.RNNBase) -> str | None:
+    """Why it needs PyTorch's code, whatever its input."""
+    if type(module) not in KINDS:
+        kind = kind_of(module)
+        for name in _HELPERS:
+            if getattr(type(module), name) is not getattr(kind, name):
+                return f"it has a {name} of its own"
+    return None
 
 
 @bridge.unseen_by_dynamo
@@ -68,28 +58,24 @@ def _on_fluidc(module: nn.RNNBase, input: Any, hx: Any) -> Any:
     """None if PyTorch must compute it, or say what is wrong with it."""
     is_packed = isinstance(input, PackedSequence)
     x = input.data if is_packed else input
-    given = [] if hx is None else list(hx) if isinstance(hx, tuple | list) else [hx]
-    reason = bridge.obstacle([x, *given])
+    states = [] if hx is None else list(hx) if isinstance(hx, (tuple, list)) else [hx]
+    reason = obstacles.of_context() or standing_obstacle(module)
     if reason is None:
         module._update_flat_weights()
-        reason = bridge.obstacle([x, *module._flat_weights]) or _misfit(module, input, hx, given)
+        stack = Stack.of(module)
+        reason = obstacles.of_tensors([x, *states, *module._flat_weights])
+        reason = reason or _misfit(module, stack, input, hx, states)
+    last_obstacles[module] = reason
     if reason is not None:
-        last_obstacles[module] = reason
         return None
-    if last_obstacles:
-        last_obstacles.pop(module, None)
     run = _run_packed if is_packed else _run_padded
-    output, finals = run(module, input, given)
-    return output, tuple(finals) if module.mode == "LSTM" else finals[0]
+    output, finals = run(module, stack, input, states)
+    return output, tuple(finals) if stack.mode == "LSTM" else finals[0]
 
 
-def _state_shapes(module: nn.RNNBase, *batch: int) -> list[tuple[int, ...]]:
-    widths = [module.proj_size or module.hidden_size]
-    widths += [module.hidden_size] if module.mode == "LSTM" else []
-    return [(module.num_layers * (1 + module.bidirectional), *batch, width) for width in widths]
-
-
-def _misfit(module: nn.RNNBase, input: Any, hx: Any, given: list[Tensor]) -> str | None:
+def _misfit(
+    module: nn.RNNBase, stack: Stack, input: Any, hx: Any, states: list[Tensor]
+) -> str | None:
     if isinstance(input, PackedSequence):
         x, sizes = input.data, input.batch_sizes.tolist()
         is_whole = sizes == sorted(sizes, reverse=True) and sum(sizes) == len(x) and sizes[-1] > 0
@@ -98,20 +84,29 @@ def _misfit(module: nn.RNNBase, input: Any, hx: Any, given: list[Tensor]) -> str
         x, fits = input, input.dim() in (2, 3)
         batch = [x.shape[not module.batch_first]] if x.dim() == 3 else []
     if hx is not None:
-        fits &= isinstance(hx, Tensor) != (module.mode == "LSTM")
-        fits &= [state.shape for state in given] == _state_shapes(module, *batch)
-    return None if fits and x.shape[-1] == module.input_size else _MISFIT
+        fits &= isinstance(hx, Tensor) != (stack.mode == "LSTM")
+        fits &= [state.shape for state in states] == stack.state_shapes(*batch)
+    if not fits or x.shape[-1] != stack.input_size:
+        return "its input or its state does not fit"
+    if [weight.shape for weight in module._flat_weights] != weight_shapes(stack):
+        return "its weights do not have the shapes that its sizes imply"
+    if precision_of(module) == "int8" and x.dtype != torch.float32:
+        return f"int8 needs float32 weights, but they are {x.dtype}"
+    return None
 
 
-def _run_padded(module: nn.RNNBase, x: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    is_batched, swaps = x.dim() == 3, x.dim() == 3 and module.batch_first
+def _run_padded(
+    module: nn.RNNBase, stack: Stack, x: Tensor, states: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    is_batched = x.dim() == 3
+    swaps = is_batched and module.batch_first
     if not is_batched:
         x, states = x.unsqueeze(1), [state.unsqueeze(1) for state in states]
     x = x.transpose(0, 1) if swaps else x
     # PyTorch keeps a copy too, so a script may go on with `x += output`.
     x = x.contiguous() if torch.is_grad_enabled() else x
-    states = states or [x.new_zeros(shape) for shape in _state_shapes(module, x.shape[1])]
-    output, finals = run_layers(module, x, states, None)
+    states = states or [x.new_zeros(shape) for shape in stack.state_shapes(x.shape[1])]
+    output, finals = _run(module, stack, x, states, None)
     if not is_batched:
         return output.squeeze(1), [final.squeeze(1) for final in finals]
     # In place, as in PyTorch, since a view would refuse `detach_`.
@@ -119,15 +114,52 @@ def _run_padded(module: nn.RNNBase, x: Tensor, states: list[Tensor]) -> tuple[Te
 
 
 def _run_packed(
-    module: nn.RNNBase, input: PackedSequence, states: list[Tensor]
+    module: nn.RNNBase, stack: Stack, input: PackedSequence, states: list[Tensor]
 ) -> tuple[PackedSequence, list[Tensor]]:
     x, batch_sizes, order, way_back = input
     count = int(batch_sizes[0])
     lengths = batch_sizes.bincount().flip(0).cumsum(0)[:count].flip(0)
     if order is not None:
         states = [state.index_select(1, order) for state in states]
-    states = states or [x.new_zeros(shape) for shape in _state_shapes(module, count)]
-    output, finals = run_layers(module, x, states, lengths)
+    states = states or [x.new_zeros(shape) for shape in stack.state_shapes(count)]
+    output, finals = _run(module, stack, x, states, lengths)
     if way_back is not None:
         finals = [final.index_select(1, way_back) for final in finals]
     return PackedSequence(output, batch_sizes, order, way_back), finals
+
+
+def _run(
+    module: nn.RNNBase, stack: Stack, x: Tensor, states: list[Tensor], lengths: Tensor | None
+) -> tuple[Tensor, list[Tensor]]:
+    weights, dropout = module._flat_weights, module.dropout if module.training else 0
+    if precision_of(module) != "int8":
+        return run_layers(stack, x, states, weights, lengths, dropout)
+    with torch.no_grad():
+        output, finals = run_layers(stack, x, states, in_8_bits(module, weights), lengths, dropout)
+    if torch.is_grad_enabled():
+        output, *finals = (
+            WithoutGradient.apply(y, x, *states, *weights) for y in (output, *finals)
+        )
+    return output, finals
+
+
+def _switching(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Where Dynamo may take recurrent layers into its graph, it gets PyTorch's operator."""
+    mark, ours, in_graph = MARK, _on_fluidc, torch.compiler.is_dynamo_compiling
+
+    def forward(self: Any, input: Any, hx: Any = None) -> Any:
+        result = ours(self, input, hx) if self.__dict__.get(mark) and not in_graph() else None
+        return plain(self, input, hx) if result is None else result
+
+    # PyTorch's tools must take the wrapper for PyTorch's own. Dynamo goes by its file. TorchScript
+    # compiles the wrapped source with the wrapper's globals, so our names are in the closure.
+    place = plain.__code__
+    code = forward.__code__.replace(
+        co_filename=place.co_filename, co_firstlineno=place.co_firstlineno - 2
+    )
+    wrapper = types.FunctionType(code, plain.__globals__, None, (None,), forward.__closure__)
+    return functools.update_wrapper(wrapper, plain)
+
+
+for _kind in KINDS:
+    _kind.forward = _switching(_kind.forward)

@@ -20,15 +20,21 @@ from fluidc.layers.builder import emit
 from fluidc.torch import equations
 
 
+def _fits_attribute(value: float, like: Variable) -> bool:
+    """An operator's attribute is rounded to float32."""
+    with np.errstate(over="ignore"):
+        return like.dtype != VarType.FP64 or float(np.float32(value)) == value
+
+
+def _variable(value: Any, like: Variable) -> Variable:
+    return value if isinstance(value, Variable) else layers.fill_constant([1], like.dtype, value)
+
+
 def _number(value: Any, like: Variable) -> Any:
-    """An operator's attribute would round it to float32."""
-    if (
-        isinstance(value, Variable)
-        or like.dtype != VarType.FP64
-        or float(np.float32(value)) == value
-    ):
+    """It stays a number if that loses no digit."""
+    if isinstance(value, Variable) or _fits_attribute(value, like):
         return value
-    return layers.fill_constant([1], like.dtype, value)
+    return _variable(value, like)
 
 
 def _times(x: Any, factor: float) -> Any:
@@ -40,7 +46,7 @@ def _times(x: Any, factor: float) -> Any:
 def _divide(x: Variable, y: Any, rounding_mode: str | None = None) -> Variable:
     if rounding_mode is not None:
         raise NoCompiledForm("it rounds")
-    return x / y if isinstance(y, Variable) else x / layers.fill_constant([1], x.dtype, y)
+    return x / _variable(y, x)
 
 
 def _power(x: Any, y: Any) -> Variable:
@@ -48,14 +54,38 @@ def _power(x: Any, y: Any) -> Variable:
 
 
 def _clamp(x: Variable, low: Any = None, high: Any = None) -> Variable:
+    result = x
     for bound, choose in ((low, layers.elementwise_max), (high, layers.elementwise_min)):
+        if isinstance(bound, float) and math.isnan(bound):
+            raise NoCompiledForm("a bound is NaN")
         if bound is not None:
-            limit = (
-                bound if isinstance(bound, Variable) else layers.fill_constant([1], x.dtype, bound)
-            )
             # A tie gives the gradient to the second operand.
-            x = choose(limit, x)
-    return x
+            result = choose(_variable(bound, x), result)
+    if isinstance(low, Variable) and isinstance(high, Variable):
+        # Below two equal bounds, PyTorch gives the gradient to neither.
+        is_stuck = layers.logical_and(x < low, layers.equal(low, high))
+        result = layers.where(is_stuck, _detached(result), result)
+    return result
+
+
+def _hardtanh(x: Variable, low: float = -1, high: float = 1) -> Variable:
+    if _fits_attribute(low, x) and _fits_attribute(high, x):
+        return layers.clip(x, low, high)
+    bottom, top = _variable(low, x), _variable(high, x)
+    return layers.where(x <= bottom, bottom, layers.where(x >= top, top, x))
+
+
+def _lerp(start: Variable, end: Variable, weight: Any) -> Variable:
+    """From the nearer end, so that a weight of 0 or 1 gives that end exactly."""
+    if isinstance(weight, Variable):
+        is_near_start = layers.abs(weight) < 0.5
+        nearer = layers.where(is_near_start, start, end)
+        return nearer + (end - start) * layers.where(is_near_start, weight, weight - 1)
+    if start.dtype == VarType.FP32:
+        weight = float(np.float32(weight))
+    if abs(weight) < 0.5:
+        return start + _times(end - start, weight)
+    return end + _times(end - start, weight - 1)
 
 
 def _extreme(choose: Any, x: Variable, y: Any = None) -> Variable:
@@ -76,18 +106,34 @@ def _matmul(x: Variable, y: Variable) -> Variable:
     return layers.matmul(x, y)
 
 
+def _linear(x: Variable, weight: Variable, bias: Variable | None = None) -> Variable:
+    if len(weight.shape) == 1:
+        return _affine(_matmul(x, weight), None, bias)
+    return equations.linear(x, weight, bias)
+
+
+def _addmm(bias: Variable, x: Variable, y: Variable, beta: float = 1, alpha: float = 1) -> Variable:
+    if not beta:
+        raise NoCompiledForm("its beta is 0")
+    return _times(layers.matmul(x, y), alpha) + _times(bias, beta)
+
+
 def _elu(x: Variable, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Variable:
-    if input_scale != 1:
-        raise NoCompiledForm("it scales its input")
-    if isinstance(_number(alpha, x), Variable):
-        return _times(layers.relu(x) + _times(layers.elu(_clamp(x, None, 0)), alpha), scale)
-    return _times(layers.elu(x, alpha), scale)
+    if input_scale <= 0:
+        raise NoCompiledForm("it reverses its input")
+    if input_scale == 1 and _fits_attribute(alpha, x):
+        return _times(layers.elu(x, alpha), scale)
+    below = layers.elu(_times(_clamp(x, None, 0), input_scale))
+    return _times(layers.relu(x) + _times(below, alpha), scale)
 
 
 def _softplus(x: Variable, beta: float = 1, threshold: float = 20) -> Variable:
-    if threshold < 20:
-        raise NoCompiledForm("its threshold is below 20")
-    return _times(layers.softplus(_times(x, beta)), 1 / beta)
+    scaled = _times(x, beta)
+    smooth = _times(layers.softplus(scaled), 1 / beta)
+    if threshold >= 20 and x.dtype == VarType.FP32:
+        # There the curve already rounds to the line.
+        return smooth
+    return layers.where(scaled > _variable(threshold, x), x, smooth)
 
 
 def _split(x: Variable, sizes: int | Sequence[int], dim: int = 0) -> list[Variable]:
@@ -129,7 +175,12 @@ def _layer_norm(
     eps: float = 1e-5,
     *_: Any,
 ) -> Variable:
-    return _affine(layers.layer_norm(x, False, False, len(x.shape) - len(shape), eps), weight, bias)
+    if _fits_attribute(eps, x):
+        normal = layers.layer_norm(x, False, False, len(x.shape) - len(shape), eps)
+    else:
+        mean = layers.reduce_mean(x, list(range(-len(shape), 0)), keep_dim=True)
+        normal = _rms_norm(x - mean, shape, None, eps)
+    return _affine(normal, weight, bias)
 
 
 def _rms_norm(x: Variable, shape: Sequence[int], weight: Any = None, eps: Any = None) -> Variable:
@@ -141,12 +192,6 @@ def _rms_norm(x: Variable, shape: Sequence[int], weight: Any = None, eps: Any = 
 
 def _reduced(layer: Any, x: Variable, dim: Any = None, keepdim: bool = False) -> Variable:
     return layer(x, dim or None, keepdim)
-
-
-def _dropout(x: Variable, probability: float, train: bool) -> Variable:
-    if train and probability:
-        raise NoCompiledForm("its masks must come from PyTorch's generator")
-    return x
 
 
 def _detached(x: Variable) -> Variable:
@@ -173,6 +218,9 @@ RESHAPES = {
     "unflatten",
     "view_as",
 }
+# Their operands broadcast against each other.
+BROADCASTING = {"add", "sub", "rsub", "mul", "div", "pow", "lerp", "addcmul", "maximum", "minimum"}
+BROADCASTING |= {"max", "min", "clamp", "clip", "clamp_min", "clamp_max"}
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(layers, name) for name in _OF_ONE_NAME.split()},
     "add": lambda x, y, alpha=1: x + _number(_times(y, alpha), x),
@@ -182,19 +230,19 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "neg": lambda x: -x,
     "pow": _power,
-    "lerp": lambda start, end, weight: start + (end - start) * _number(weight, start),
+    "lerp": _lerp,
     "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
     **dict.fromkeys(("maximum", "max"), partial(_extreme, layers.elementwise_max)),
     **dict.fromkeys(("minimum", "min"), partial(_extreme, layers.elementwise_min)),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
     "clamp_max": lambda x, high: _clamp(x, None, high),
-    "hardtanh": lambda x, low=-1, high=1: layers.clip(x, low, high),
+    "hardtanh": _hardtanh,
     "relu6": layers.relu6,
     "hardsigmoid": lambda x: _divide(layers.relu6(x + 3), 6),
     "leaky_relu": lambda x, slope=0.01: layers.relu(x) + _times(_clamp(x, None, 0), slope),
     "hardswish": lambda x: x * _divide(layers.relu6(x + 3), 6),
     "elu": _elu,
-    "celu": lambda x, alpha=1: _times(layers.elu(_divide(x, alpha)), alpha),
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
     "selu": lambda x: _elu(x, 1.6732632423543772, 1.0507009873554805),
     "glu": _glu,
     "gelu": lambda x, approximate="none": layers.gelu(x, approximate == "tanh"),
@@ -207,9 +255,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "rms_norm": _rms_norm,
     "sum": partial(_reduced, layers.reduce_sum),
     "mean": partial(_reduced, layers.reduce_mean),
-    "linear": equations.linear,
+    "linear": _linear,
     **dict.fromkeys(("matmul", "mm", "bmm", "mv"), _matmul),
-    "addmm": lambda bias, x, y: layers.matmul(x, y) + bias,
+    "addmm": _addmm,
     **dict.fromkeys(("cat", "concat"), lambda parts, dim=0: layers.concat(list(parts), dim)),
     "stack": lambda parts, dim=0: layers.stack(list(parts), dim),
     "chunk": lambda x, count, dim=0: _split(x, math.ceil(x.shape[dim] / count), dim),
@@ -224,7 +272,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "permute": lambda x, order: layers.transpose(x, [axis % len(order) for axis in order]),
     **dict.fromkeys(("alias", "clone", "contiguous"), lambda x, memory_format=None: x),
     "detach": _detached,
-    "dropout": _dropout,
+    # A trace has it only where it drops nothing.
+    "dropout": lambda x, probability, train: x,
     "gru_cell": partial(_cell, "GRU"),
     "lstm_cell": partial(_cell, "LSTM"),
     "rnn_tanh_cell": partial(_cell, "RNN_TANH"),

@@ -1,12 +1,17 @@
-"""Running a user's own cell over a sequence."""
+"""Running a user's own cell over a sequence.
+
+The first step always runs in PyTorch, and is recorded. If the record stands for every step, the
+whole sequence runs on fluidc. Otherwise a Python loop goes on from there, so whatever the cell
+does besides computing happens once in each step.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,27 +19,15 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fluidc.errors import NoCompiledForm, warn_once
-from fluidc.graph.variable import Variable
-from fluidc.layers.recurrence import Recurrence, unroll
-from fluidc.torch import bridge, tracing
-from fluidc.torch.survey import Survey
+from fluidc.torch import bridge, obstacles, survey
+from fluidc.torch.loops import CompiledLoop, PythonLoop
+from fluidc.torch.recording import Audit, Record, Recorder, saving_as_usual
 
-_MOST_FORMS = 64
+# For each cell, the steps that have passed an audit and repeated the step before them.
+_repeated: weakref.WeakKeyDictionary[nn.Module, set[object]] = weakref.WeakKeyDictionary()
+_MOST_REMEMBERED = 256
 # The line that built one of a trace's layers is none of the user's.
 _PLACE = re.compile(r" at .+?:\d+")
-
-
-class _Form(NamedTuple):
-    """A cell, compiled for one signature."""
-
-    native: bridge.Native
-    trace: Callable[..., list[Tensor]]
-    constants: list[Tensor]
-    outputs: pytree.TreeSpec
-
-
-_forms: weakref.WeakKeyDictionary[nn.Module, OrderedDict[object, _Form | str]]
-_forms = weakref.WeakKeyDictionary()
 
 
 def scan(
@@ -70,11 +63,12 @@ def scan(
         raise TypeError("inputs and state must each be a tensor, or a tuple of tensors")
     if batch_first:
         steps = [x.transpose(0, 1) if x.dim() > 1 else x for x in steps]
-    job = _Scan(cell, input_tree, state_tree, _checked_lengths(steps, states, lengths), reverse)
-    found = None if torch.compiler.is_exporting() else _on_fluidc(job, steps, states)
+    loop = PythonLoop(steps, states, _checked_lengths(steps, states, lengths), reverse)
+    step = functools.partial(_step, cell, input_tree, state_tree)
+    found = None if torch.compiler.is_exporting() else _on_fluidc(cell, step, loop)
     if isinstance(found, str):
         warn_once(f"scan runs {type(cell).__name__} as a Python loop, because {found}")
-    outputs, finals = found if isinstance(found, tuple) else job.in_python(steps, states)
+    outputs, finals = found if isinstance(found, tuple) else loop.finish(step)
     if batch_first:
         outputs = pytree.tree_map(lambda y: y.transpose(0, 1), outputs)
     return outputs, pytree.tree_unflatten(finals, state_tree)
@@ -97,166 +91,124 @@ def _checked_lengths(steps: list[Tensor], states: list[Tensor], lengths: Any) ->
     if (
         lengths.shape != (batch,)
         or lengths.is_floating_point()
+        or lengths.dtype == torch.bool
         or ((lengths < 0) | (lengths > count)).any()
     ):
         raise ValueError(f"lengths must be {batch} integers from 0 to {count}, but is {lengths}")
-    return lengths.long()
+    # The backward pass may read them again.
+    return lengths.to(torch.int64, copy=True)
 
 
-class _Scan(NamedTuple):
-    cell: nn.Module
-    input_tree: pytree.TreeSpec
-    state_tree: pytree.TreeSpec
-    lengths: Tensor | None
-    reverse: bool
-
-    def step(
-        self, call: Any, x: Sequence[Tensor], old: Sequence[Tensor]
-    ) -> tuple[Any, list[Tensor]]:
-        """The output, and the tensors of the new state."""
-        result = call(
-            pytree.tree_unflatten(x, self.input_tree), pytree.tree_unflatten(old, self.state_tree)
-        )
-        output, new = None, pytree.tree_leaves(result)
-        if len(new) > len(old) and isinstance(result, tuple | list) and len(result) == 2:
-            output, result = result
-            new = pytree.tree_leaves(result)
-        if isinstance(result, dict):
-            # Its keys may come in another order.
-            new = self.state_tree.flatten_up_to(result)
-        shapes = [[list(getattr(s, "shape", ())) for s in group] for group in (old, new)]
-        if shapes[0] != shapes[1]:
-            raise ValueError(
-                f"the cell took a state of {shapes[0]}, but returned one of {shapes[1]}"
-            )
-        return new[0] if output is None else output, new
-
-    def in_python(self, steps: list[Tensor], states: list[Tensor]) -> tuple[Any, list[Tensor]]:
-        return self.looped(functools.partial(self.step, self.cell), steps, states)
-
-    def looped(
-        self, step: Any, steps: list[Tensor], states: list[Tensor]
-    ) -> tuple[Any, list[Tensor]]:
-        outputs, order = [], -1 if self.reverse else 1
-        for time, x in list(enumerate(zip(*(x.unbind() for x in steps), strict=True)))[::order]:
-            if self.lengths is None:
-                output, states = step(x, states)
-            else:
-                choose = functools.partial(_where, self.lengths.to(x[0].device) > time)
-                # Padding of NaN must not reach a gradient.
-                output, new = step(list(map(choose, x)), states)
-                output, states = pytree.tree_map(choose, output), list(map(choose, new, states))
-            outputs.append(output)
-        return pytree.tree_map(lambda *parts: torch.stack(parts), *outputs[::order]), states
+def _step(
+    cell: nn.Module,
+    input_tree: pytree.TreeSpec,
+    state_tree: pytree.TreeSpec,
+    x: Sequence[Tensor],
+    old: Sequence[Tensor],
+) -> tuple[Any, list[Tensor]]:
+    """The output, and the tensors of the new state."""
+    result = cell(pytree.tree_unflatten(x, input_tree), pytree.tree_unflatten(old, state_tree))
+    leaves, output = pytree.tree_leaves(result), None
+    if len(leaves) > len(old) and isinstance(result, tuple | list) and len(result) == 2:
+        output, result = result
+    # A tree of its own, since the cell may have changed the containers that it was given.
+    new = _leaves_in_order(result, pytree.tree_unflatten(old, state_tree))
+    returned = new if output is None else [*pytree.tree_leaves(output), *new]
+    if not all(isinstance(leaf, Tensor) for leaf in returned):
+        kinds = [type(leaf).__name__ for leaf in returned]
+        raise TypeError(f"the cell must return tensors, but returned {kinds}")
+    shapes = [[list(state.shape) for state in group] for group in (old, new)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"the cell took a state of {shapes[0]}, but returned one of {shapes[1]}")
+    return new[0] if output is None else output, new
 
 
-def _where(running: Tensor, new: Tensor, old: Tensor | None = None) -> Tensor:
-    mask = running.reshape(-1, *[1] * (new.dim() - 1))
-    return torch.where(mask, new, new.new_zeros(()) if old is None else old)
+def _leaves_in_order(new: Any, old: Any) -> list[Any]:
+    """Those of `new`, whose dicts may have their keys in another order than those of `old`."""
+    if isinstance(new, Mapping) and isinstance(old, Mapping):
+        if new.keys() != old.keys():
+            raise ValueError(f"the cell took a state of {list(old)}, but returned {list(new)}")
+        pairs = [(new[key], old[key]) for key in old]
+    elif isinstance(new, tuple | list) and isinstance(old, tuple | list) and len(new) == len(old):
+        pairs = list(zip(new, old, strict=True))
+    else:
+        return pytree.tree_leaves(new)
+    return [leaf for pair in pairs for leaf in _leaves_in_order(*pair)]
 
 
 @bridge.unseen_by_dynamo
 def _on_fluidc(
-    job: _Scan, steps: list[Tensor], states: list[Tensor]
+    cell: nn.Module, step: Callable[..., Any], loop: PythonLoop
 ) -> tuple[Any, list[Tensor]] | str | None:
     """The results; or why the cell needs a Python loop; or None if this one call does."""
-    if bridge.obstacle([*states, *(x for x in steps if x.is_floating_point())]):
+    if loop.count == 1 or obstacles.of_context() or not loop.states[0].shape[0]:
         return None
     try:
-        return _run(job, steps, states)
+        return _run(cell, step, loop)
     except NoCompiledForm as reason:
         return _PLACE.sub("", str(reason))
 
 
-def _run(job: _Scan, steps: list[Tensor], states: list[Tensor]) -> tuple[Any, list[Tensor]]:
-    survey = Survey(job.cell)
-    tensors = [*steps, *states, *survey.tensors.values()]
-    if reason := bridge.obstacle([*states, *tensors]):
+def _run(cell: nn.Module, step: Callable[..., Any], loop: PythonLoop) -> tuple[Any, list[Tensor]]:
+    _refuse(obstacles.of_tensors([*loop.states, *loop.steps]) or survey.hook_in(cell))
+    first = _recorded(cell, step, loop, is_audited=False)
+    compiled = CompiledLoop(first.record, loop, first.fixed)
+    known = _repeated.setdefault(cell, set())
+    second = None
+    if (compiled.signature, first.fixed_calls) not in known:
+        second = _recorded(cell, step, loop, is_audited=True)
+        if not _repeats(first, second):
+            raise NoCompiledForm("its second step does not repeat its first")
+    outputs, finals = compiled.run()
+    if second is not None:
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        # The first step may have had further fixed calls, as under `parametrize.cached`.
+        known.add((compiled.signature, second.fixed_calls))
+    return pytree.tree_unflatten(outputs, first.outputs), finals
+
+
+def _refuse(reason: str | None) -> None:
+    if reason:
         raise NoCompiledForm(reason)
-    inputs = [*(bridge.declared(x, 1) for x in steps), *map(bridge.declared, tensors[len(steps) :])]
-    trees = job.input_tree, job.state_tree, job.lengths is None, job.reverse
-    key = *inputs, *survey.tensors, *survey.settings.items(), *trees, torch.is_grad_enabled()
-    forms = _forms.setdefault(job.cell, OrderedDict())
-    if (form := forms.pop(key, None)) is None:
-        try:
-            form = _compile(job, steps, states, survey, inputs)
-        except NoCompiledForm as error:
-            form = str(error)
-    forms[key] = form
-    if len(forms) > _MOST_FORMS:
-        forms.popitem(last=False)
-    if isinstance(form, str):
-        raise NoCompiledForm(form)
-    first_weight = len(steps) + len(states)
-
-    def on_pytorch(*given: Tensor) -> list[Tensor]:
-        def step(x: Sequence[Tensor], old: Sequence[Tensor]) -> Any:
-            results = form.trace(*x, *old, *given[first_weight : len(tensors)])
-            return results[: -len(old)], results[-len(old) :]
-
-        outputs, finals = job.looped(
-            step, list(given[: len(steps)]), list(given[len(steps) : first_weight])
-        )
-        return [*outputs, *finals]
-
-    lengths = [] if job.lengths is None else [job.lengths]
-    results = bridge.run(form.native, on_pytorch, [*tensors, *form.constants, *lengths])
-    return pytree.tree_unflatten(results[: -len(states)], form.outputs), list(
-        results[-len(states) :]
-    )
 
 
-def _compile(
-    job: _Scan,
-    steps: list[Tensor],
-    states: list[Tensor],
-    survey: Survey,
-    inputs: list[bridge.Input],
-) -> _Form:
-    weights = survey.tensors
-    first_state, first_weight, trees = len(steps), len(steps) + len(states), []
+class _Step(NamedTuple):
+    record: Record
+    fixed: list[Tensor]
+    fixed_calls: tuple[object, ...]
+    outputs: pytree.TreeSpec
 
-    def step(*given: Tensor) -> list[Tensor]:
-        own = dict(zip(weights, given[first_weight:], strict=True))
 
-        def call(*arguments: Any) -> Any:
-            return survey.call_with(own, arguments)
+def _recorded(
+    cell: nn.Module, step: Callable[..., Any], loop: PythonLoop, is_audited: bool
+) -> _Step:
+    """Take the loop's next step."""
+    before = survey.Survey(cell)
+    _refuse(before.refusal)
+    with saving_as_usual():
+        x, old = loop.next_arguments()
+        recorder = Recorder([*x, *old])
+        with recorder, Audit(recorder) if is_audited else contextlib.nullcontext():
+            output, new = step(x, old)
+        loop.accept(output, new)
+    outputs, tree = pytree.tree_flatten(output)
+    record = recorder.record([*outputs, *new])
+    _refuse(recorder.refusal or before.change())
+    _refuse(obstacles.of_tensors([*old, *new, *outputs, *recorder.fixed]))
+    return _Step(record, recorder.fixed, tuple(recorder.fixed_calls), tree)
 
-        output, new = job.step(call, given[:first_state], given[first_state:first_weight])
-        outputs, tree = pytree.tree_flatten(output)
-        trees.append(tree)
-        return [*outputs, *new]
 
-    examples = [*(x[0] for x in steps), *states, *weights.values()]
-    # After the first step, a state has the gradient of whatever it was made from.
-    needs = [x.needs_gradient for x in inputs]
-    needs[first_state:first_weight] = [any(needs)] * len(states)
-    tracing.rehearse(step, examples, needs)
-    trace = tracing.traced(step, examples)
-    constants = tracing.constants_of(trace)
-    if any(constant.requires_grad for constant in constants) or bridge.obstacle(
-        [states[0], *constants]
-    ):
-        raise NoCompiledForm(
-            "it reads a tensor that is neither an argument nor the cell's attribute"
-        )
+def _repeats(first: _Step, second: _Step) -> bool:
+    if (second.record, second.outputs) != (first.record, first.outputs):
+        return False
+    return all(map(_are_equal, first.fixed, second.fixed))
 
-    def build(variables: list[Variable]) -> list[Variable]:
-        def call(x: list[Variable], old: list[Variable]) -> Any:
-            given = [*x, *old, *variables[first_weight : len(inputs)]]
-            results = tracing.replay(trace, given, variables[len(inputs) :])
-            return results[: -len(old)], results[-len(old) :]
 
-        loop = Recurrence("scan", "time_major")
-        loop.lengths, loop.attrs["reverse"] = (
-            None if job.lengths is None else variables[-1],
-            job.reverse,
-        )
-        outputs, finals = unroll(
-            loop, call, variables[:first_state], variables[first_state:first_weight], {}
-        )
-        return [*outputs, *finals]
-
-    more = [*map(bridge.declared, constants)]
-    more += [] if job.lengths is None else [bridge.declared(job.lengths)]
-    return _Form(bridge.compiled(inputs + more, build), trace.forward, constants, trees[0])
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
+    # Two parameters that happen to be equal have gradients of their own.
+    if first.shape != second.shape or (first.requires_grad and first.is_leaf):
+        return False
+    return torch.allclose(first.detach(), second.detach(), rtol=0, atol=0, equal_nan=True)

@@ -14,7 +14,47 @@ from fluidc.graph.variable import Variable
 from fluidc.layers.recurrence import Recurrence, unroll
 from fluidc.ops.control.walks import PACKED
 from fluidc.torch import bridge, equations
-from fluidc.torch.precision import WithoutGradient, in_8_bits
+from fluidc.torch.obstacles import DTYPES
+
+
+class Stack(NamedTuple):
+    """A module's sizes, which are all that its layers need of it."""
+
+    mode: str
+    input_size: int
+    hidden_size: int
+    proj_size: int
+    bias: bool
+    num_layers: int
+    directions: int
+
+    @staticmethod
+    def of(module: torch.nn.RNNBase) -> Stack:
+        sizes = module.input_size, module.hidden_size, module.proj_size
+        directions = 2 if module.bidirectional else 1
+        return Stack(module.mode, *sizes, module.bias, module.num_layers, directions)
+
+    def state_shapes(self, *batch: int) -> list[tuple[int, ...]]:
+        count = self.num_layers * self.directions
+        h = (count, *batch, self.proj_size or self.hidden_size)
+        return [h, (count, *batch, self.hidden_size)] if self.mode == "LSTM" else [h]
+
+
+@functools.lru_cache(maxsize=256)
+def weight_shapes(stack: Stack) -> list[tuple[int, ...]]:
+    """In PyTorch's order."""
+    gates = stack.hidden_size * {"LSTM": 4, "GRU": 3}.get(stack.mode, 1)
+    width = stack.proj_size or stack.hidden_size
+    shapes: list[tuple[int, ...]] = []
+    for number in range(stack.num_layers):
+        input_size = width * stack.directions if number else stack.input_size
+        own: list[tuple[int, ...]] = [(gates, input_size), (gates, width)]
+        if stack.bias:
+            own += [(gates,), (gates,)]
+        if stack.proj_size:
+            own.append((width, stack.hidden_size))
+        shapes += own * stack.directions
+    return shapes
 
 
 class Layer(NamedTuple):
@@ -65,7 +105,7 @@ class Layer(NamedTuple):
         )
         function = getattr(torch, self.mode.lower())
         if self.is_packed:
-            batch_sizes = (lengths > torch.arange(lengths[0])[:, None]).sum(1)
+            batch_sizes = (lengths > torch.arange(lengths[0], device="cpu")[:, None]).sum(1)
             output, *finals = function(x, batch_sizes, *common)
         else:
             output, *finals = function(x, *common, False)
@@ -78,49 +118,47 @@ def _share(values: list[Any], index: int, count: int) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _native(layer: Layer, inputs: tuple[bridge.Input, ...]) -> bridge.Native:
-    return bridge.compiled(inputs, layer.build)
+def _native(
+    stack: Stack, is_first: bool, is_packed: bool, dtype: torch.dtype, needs: tuple[bool, ...]
+) -> bridge.Native:
+    """One layer. `needs` says which of its tensors need gradients."""
+    weights = _share(weight_shapes(stack), 0 if is_first else 1, stack.num_layers)
+    x = (-1, weights[0][1]) if is_packed else (-1, -1, weights[0][1])
+    states = [shape[1:] for shape in stack.state_shapes(-1)] * stack.directions
+    shapes = [x, *states, *weights]
+    inputs = [
+        bridge.Input(shape, DTYPES[dtype], need) for shape, need in zip(shapes, needs, strict=True)
+    ]
+    if is_packed:
+        inputs.append(bridge.Input((-1,), "int64", False))
+    layer = Layer(stack.mode, stack.directions, is_packed)
+    return bridge.compiled(inputs, layer.build, layer.on_pytorch)
 
 
 def run_layers(
-    module: torch.nn.RNNBase, x: Tensor, states: list[Tensor], lengths: Tensor | None
-) -> tuple[Tensor, list[Tensor]]:
-    """`x` is time-major, or packed with these lengths. A state is `[layers * directions, ...]`."""
-    weights = module._flat_weights
-    if module.precision != "int8":
-        return _run(module, x, states, weights, lengths)
-    with torch.no_grad():
-        output, finals = _run(module, x, states, in_8_bits(module, weights), lengths)
-    if torch.is_grad_enabled():
-        output, *finals = (
-            WithoutGradient.apply(y, x, *states, *weights) for y in (output, *finals)
-        )
-    return output, finals
-
-
-def _run(
-    module: torch.nn.RNNBase,
+    stack: Stack,
     x: Tensor,
     states: list[Tensor],
-    factors: list[Any],
+    weights: list[Any],
     lengths: Tensor | None,
+    dropout: float,
 ) -> tuple[Tensor, list[Tensor]]:
-    layer = Layer(module.mode, 1 + module.bidirectional, lengths is not None)
+    """`x` is time-major, or packed with these lengths. A state is `[layers * directions, ...]`.
+
+    Without gradients, a weight may be an array that is held in 8 bits.
+    """
     by_direction = [
         state for group in zip(*(s.unbind() for s in states), strict=True) for state in group
     ]
+    has_gradients = torch.is_grad_enabled()
     finals: list[Tensor] = []
-    for number in range(module.num_layers):
-        if number and module.training and module.dropout:
-            x = torch.dropout(x, module.dropout, True)
-        own_states = _share(by_direction, number, module.num_layers)
-        own_weights = _share(module._flat_weights, number, module.num_layers)
-        tensors = [x, *own_states, *_share(factors, number, module.num_layers)]
-        inputs = [bridge.declared(x, x.dim() - 1), *(bridge.declared(s, 1) for s in own_states)]
-        inputs += map(bridge.declared, own_weights)
-        if lengths is not None:
-            tensors.append(lengths)
-            inputs.append(bridge.declared(lengths, 1))
-        x, *last = bridge.run(_native(layer, tuple(inputs)), layer.on_pytorch, tensors)
+    for number in range(stack.num_layers):
+        if number and dropout:
+            x = torch.dropout(x, dropout, True)
+        own_states = _share(by_direction, number, stack.num_layers)
+        tensors = [x, *own_states, *_share(weights, number, stack.num_layers)]
+        needs = tuple([has_gradients and tensor.requires_grad for tensor in tensors])
+        native = _native(stack, number == 0, lengths is not None, x.dtype, needs)
+        x, *last = bridge.run(native, tensors, lengths)
         finals += last
     return x, [torch.stack(finals[kind :: len(states)]) for kind in range(len(states))]

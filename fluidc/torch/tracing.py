@@ -1,4 +1,4 @@
-"""One step of a user's cell: traced with `torch.fx`, and replayed with fluidc's layers."""
+"""A step as a graph of ATen's operators, and that graph in fluidc's layers."""
 
 from __future__ import annotations
 
@@ -8,121 +8,140 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.autograd.function import BackwardCFunction
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from fluidc import layers
 from fluidc.errors import NoCompiledForm
 from fluidc.graph.variable import Variable
-from fluidc.torch.operations import OPERATIONS, RESHAPES
+from fluidc.torch.dispatch import OperatorMode, is_random
+from fluidc.torch.operations import BROADCASTING, OPERATIONS, RESHAPES
 
-Step = Callable[..., list[Tensor]]
-
-
-class _Watch(TorchFunctionMode):
-    """Handles the uses of a tensor that would leave no mark in a trace."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.register_hook, Tensor.retain_grad):
-            raise NoCompiledForm(f"it calls {func.__name__}, which must happen in every step")
-        if getattr(func, "__self__", None) is Tensor.data:
-            if func.__name__ != "__get__":
-                raise NoCompiledForm("it assigns to a tensor's data")
-            return args[0].detach()
-        return func(*args, **kwargs or {})
+_CHANGE_METADATA = {"t_", "transpose_", "detach_"}
 
 
-def rehearse(step: Step, examples: Sequence[Tensor], need_gradients: Sequence[bool]) -> None:
-    """Raises the step's own errors, and refuses gradients that its operations do not imply."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        pairs = zip(examples, need_gradients, strict=True)
-        copies = [x.detach().clone().requires_grad_(needs).clone() for x, needs in pairs]
-        with _Watch():
-            results = step(*copies)
-    if not all(isinstance(result, Tensor) for result in results):
-        kinds = [type(result).__name__ for result in results]
-        raise TypeError(f"the cell must return tensors, but returned {kinds}")
-    pending: list[Any] = [result.grad_fn for result in results]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            if isinstance(node, BackwardCFunction):
-                name = type(node).__name__.removesuffix("Backward")
-                raise NoCompiledForm(f"{name} has a backward of its own")
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-
-
-def traced(step: Step, examples: Sequence[Tensor]) -> fx.GraphModule:
-    """Tracing changes neither the examples nor PyTorch's random numbers."""
-
-    def watched(*given: Tensor) -> list[Tensor]:
-        with _Watch():
-            return step(*given)
-
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+def traced(
+    step: Callable[..., list[Tensor]], shapes: Sequence[Sequence[int]], dtype: torch.dtype
+) -> fx.Graph:
+    """Unlike `make_fx`, this patches nothing that another thread could be using."""
+    # Without autograd, operators such as `linear` and `gru_cell` arrive whole.
+    with torch.inference_mode():
+        examples = [torch.zeros(shape, dtype=dtype, device="cpu") for shape in shapes]
+        tracer = _Tracer(examples)
         try:
-            trace = make_fx(watched, pre_dispatch=True)(*(x.detach().clone() for x in examples))
+            with tracer:
+                results = step(*examples)
         except RuntimeError as error:
-            raise NoCompiledForm(
-                f"it cannot be traced: {str(error).partition('!')[0]:.120}"
-            ) from None
-    for found, wanted in zip(*(_elsewhere(f, examples) for f in (trace, step)), strict=True):
-        if not torch.allclose(found, wanted, 1e-4, 1e-6, equal_nan=True):
-            raise NoCompiledForm("it depends on something that a trace does not see")
-    return trace
+            raise NoCompiledForm(f"it cannot be traced: {error!s:.120}") from None
+    tracer.graph.output([tracer.node_of(result) for result in results])
+    return tracer.graph
 
 
-def _elsewhere(step: Step, examples: Sequence[Tensor]) -> list[Tensor]:
-    """Its results for other numbers, which show if a trace took an example for a constant."""
-    # The trace of a `no_grad` block ends by turning gradients on.
-    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(torch.is_grad_enabled()):
-        others = (x.detach().nan_to_num(0, 0, 0) for x in examples)
-        return step(*(torch.lerp(x, torch.rand_like(x), 0.1) for x in others))
+class _Tracer(OperatorMode):
+    def __init__(self, examples: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self._nodes: dict[int, fx.Node] = {}
+        for number, example in enumerate(examples):
+            self._bind(self.graph.placeholder(f"given{number}"), example)
+
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        if id(tensor) not in self._nodes:
+            raise NoCompiledForm("one of its functions makes a tensor of its own")
+        return self._nodes[id(tensor)]
+
+    def _bind(self, node: fx.Node, value: Any) -> None:
+        node.meta["val"] = value
+        if isinstance(value, Tensor):
+            self._nodes[id(value)] = node
+            return
+        for position, part in enumerate(value):
+            self._bind(self.graph.call_function(operator.getitem, (node, position)), part)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        plain_name = name.removesuffix("_")
+        if func.namespace != "aten" or not (plain_name in OPERATIONS or plain_name in RESHAPES):
+            raise NoCompiledForm(f"{name} is not supported")
+        if is_random(func, args):
+            raise NoCompiledForm(f"{name} must draw from PyTorch's generator")
+        arguments, options = pytree.tree_map_only(Tensor, self.node_of, (args, kwargs))
+        result = func(*args, **kwargs)
+        self._bind(self.graph.call_function(func, arguments, options), result)
+        return result
 
 
-def constants_of(trace: fx.GraphModule) -> list[Tensor]:
-    """The tensors that the cell reads from elsewhere than its arguments and its module."""
-    return [getattr(trace, str(node.target)) for node in trace.graph.nodes if node.op == "get_attr"]
+def gradient_sources(graph: fx.Graph) -> list[frozenset[int]]:
+    """For each result, the positions of the inputs that its gradient reaches."""
+    sources: dict[fx.Node, frozenset[int]] = {}
+    *nodes, output = graph.nodes
+    for position, node in enumerate(nodes):
+        if node.op == "placeholder":
+            sources[node] = frozenset([position])
+        elif _name(node) == "detach":
+            sources[node] = frozenset()
+        elif _name(node) in RESHAPES:
+            sources[node] = sources[node.args[0]]
+        else:
+            sources[node] = frozenset().union(*(sources[each] for each in node.all_input_nodes))
+    return [sources[result] for result in output.args[0]]
 
 
-def replay(
-    trace: fx.GraphModule, given: Sequence[Variable], constants: Sequence[Variable]
-) -> list[Variable]:
-    sources = {"placeholder": iter(given), "get_attr": iter(constants)}
-    values: dict[fx.Node, Any] = {}
-    for node in trace.graph.nodes:
+def replay(graph: fx.Graph, given: Sequence[Variable]) -> list[Variable]:
+    *nodes, output = graph.nodes
+    values: dict[fx.Node, Any] = dict(zip(nodes[: len(given)], given, strict=True))
+    for node in nodes[len(given) :]:
         arguments, options = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.op == "output":
-            return list(arguments[0])
-        if node.op in sources:
-            values[node] = next(sources[node.op])
-        elif node.target is operator.getitem:
+        if node.target is operator.getitem:
             values[node] = operator.getitem(*arguments)
         else:
             values[node] = _apply(node, arguments, options)
-    raise AssertionError("a trace ends with its output")
+    return [values[result] for result in output.args[0]]
+
+
+def _name(node: fx.Node) -> str:
+    return node.target.__name__.partition(".")[0]
 
 
 def _apply(node: fx.Node, arguments: Any, options: Any) -> Any:
-    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-    if name.endswith("_") and _is_temporary(node.args[0], node):
+    name, wanted = _name(node), node.meta["val"]
+    if name.endswith("_"):
+        if name[:-1] in RESHAPES or name in _CHANGE_METADATA:
+            raise NoCompiledForm(f"{name} is not supported")
+        if not _is_temporary(node.args[0], node):
+            raise NoCompiledForm(f"{name} is not supported on an input or on shared memory")
         name = name[:-1]
-    if name == "lift_fresh_copy":
-        return arguments[0]
-    if name in RESHAPES and node.meta["val"].dtype == node.args[0].meta["val"].dtype:
-        return layers.reshape(arguments[0], list(node.meta["val"].shape) or [1])
-    if name not in OPERATIONS:
-        raise NoCompiledForm(f"{name} is not supported")
+    tensors = pytree.tree_leaves(wanted)
+    dtype = node.all_input_nodes[0].meta["val"].dtype
+    if any(tensor.dtype != dtype or not tensor.numel() for tensor in tensors):
+        raise NoCompiledForm(f"{name} is not supported: its result is empty or of another dtype")
     try:
-        result = OPERATIONS[name](*arguments, **options)
-    except (TypeError, ValueError, AttributeError, NoCompiledForm) as error:
+        if name in BROADCASTING:
+            arguments = _lined_up(arguments)
+        if name in RESHAPES:
+            result = layers.reshape(arguments[0], list(wanted.shape) or [1])
+        else:
+            result = OPERATIONS[name](*arguments, **options)
+    except (TypeError, ValueError, AttributeError, ArithmeticError, NoCompiledForm) as error:
         why = error if isinstance(error, NoCompiledForm) else "not with these arguments"
         raise NoCompiledForm(f"{name} is not supported: {why}") from None
-    if isinstance(result, Variable) and result.shape != (tuple(node.meta["val"].shape) or (1,)):
+    shapes = [tuple(tensor.shape) or (1,) for tensor in tensors]
+    if [variable.shape for variable in layers.utils.flatten(result)] != shapes:
         raise NoCompiledForm(f"{name} is not supported: not with these shapes")
     return result
+
+
+def _lined_up(arguments: Sequence[Any]) -> list[Any]:
+    """Beside a column, all get one rank. Layers take `[B, 1]` with `[B]` for a mistake."""
+    shapes = [argument.shape for argument in arguments if isinstance(argument, Variable)]
+    if not any(len(shape) > 1 and shape[-1] == 1 for shape in shapes):
+        return list(arguments)
+    rank = max(map(len, shapes))
+    return [
+        layers.reshape(x, [1] * (rank - len(x.shape)) + list(x.shape))
+        if isinstance(x, Variable) and len(x.shape) < rank and x.shape != (1,)
+        else x
+        for x in arguments
+    ]
 
 
 def _is_view(node: Any) -> bool:

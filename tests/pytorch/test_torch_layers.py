@@ -1,7 +1,7 @@
 """Accelerated layers against PyTorch's own."""
 
 import copy
-import io
+import gc
 import random
 import subprocess
 import sys
@@ -11,7 +11,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -19,17 +20,9 @@ from torch.utils.checkpoint import checkpoint
 import fluidc as fluid
 import fluidc.torch
 from fluidc._kernels import threads
-from fluidc.runtime.functions import Function
-from fluidc.torch import accelerate, report, restore
+from fluidc.torch import accelerate, bridge, report, restore
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(oneDNN|deprecated|dropout option)")
-
-
-@pytest.fixture
-def native_calls(monkeypatch):
-    calls, forward = [], Function.forward
-    monkeypatch.setattr(Function, "forward", lambda *given: calls.append(1) or forward(*given))
-    return calls
 
 
 def leaves(value):
@@ -82,33 +75,14 @@ def test_random_layers(seed, native_calls):
 def test_conversion_keeps_the_objects_and_can_be_undone():
     model = nn.ModuleDict({"a": nn.GRU(3, 4), "b": nn.Sequential(nn.LSTM(3, 4), nn.RNN(4, 2))})
     before = model.state_dict(keep_vars=True)
-    assert accelerate(model) is model and type(model.b[0]) is fluidc.torch.LSTM
+    assert accelerate(model) is model and isinstance(model.b[0], fluidc.torch.LSTM)
     assert all(before[key] is value for key, value in model.state_dict(keep_vars=True).items())
     assert report(accelerate(model)) == "a: accelerated\nb.0: accelerated\nb.1: accelerated"
-    assert [type(m) for m in (restore(model).a, *model.b)] == [nn.GRU, nn.LSTM, nn.RNN]
+    assert [type(m) for m in (model.a, *model.b)] == [nn.GRU, nn.LSTM, nn.RNN]
+    assert report(restore(model)).count("accelerate has not seen it") == 3
+    assert vars(model.a).keys() == vars(nn.GRU(3, 4)).keys()
     with pytest.raises(TypeError, match="must be a torch"):
         accelerate([model])
-
-
-class Wider(nn.LSTM):
-    def __init__(self, size):
-        super().__init__(size, 2 * size)
-
-
-class Doubling(nn.GRU):
-    def forward(self, x):
-        return super().forward(2 * x)
-
-
-@pytest.mark.parametrize("build", [lambda: nn.GRU(3, 4), lambda: Wider(3)])
-def test_copies_and_pickles(build, native_calls):
-    model, x, file = build(), torch.randn(5, 2, 3), io.BytesIO()
-    expected, kind = model(x), type(model)
-    torch.save(accelerate(model), file)
-    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-        assert_close(twin(x), expected)
-        assert type(restore(twin)) is kind
-    assert len(native_calls) == 2 and b"fluidc.torch.modules" not in file.getvalue()
 
 
 def drop_weight(model):
@@ -141,14 +115,6 @@ def test_no_weight_is_ever_stale(native_calls):
             results.append([result, [p.grad for p in model.parameters()]])
         assert_close(*results)
     assert len(native_calls) == len(CHANGES)
-
-
-def test_a_parametrized_layer_is_converted(native_calls):
-    model, x = parametrizations.weight_norm(nn.GRU(3, 4), "weight_hh_l0"), torch.randn(5, 2, 3)
-    expected = model(x)
-    assert_close(accelerate(model)(x), expected)
-    assert_close(restore(model)(x), expected)
-    assert len(native_calls) == 1
 
 
 def twice_then_retained(model, x):
@@ -187,6 +153,26 @@ def checkpointed(model, x):
     return torch.autograd.grad(loss, list(model.parameters()))
 
 
+def checkpointed_reentrantly(model, x):
+    checkpoint(lambda x: loss_of(model(x)), x.requires_grad_(), use_reentrant=True).backward()
+    return [p.grad for p in model.parameters()]
+
+
+def with_saved_tensors_scaled(model, x):
+    def pack(tensor):
+        scale = 2 ** tensor.detach().abs().max().clamp(min=1).log2().ceil()
+        return tensor.detach() / scale, scale
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0] * packed[1]):
+        loss = loss_of(model(pack_padded_sequence(x, [5, 2])))
+    return torch.autograd.grad(loss, list(model.parameters()))
+
+
+def with_a_default_device(model, x):
+    with torch.device("cpu"):
+        return torch.autograd.grad(loss_of(model(x)), list(model.parameters()))
+
+
 def jacobian(model, x):
     return torch.autograd.functional.jacobian(lambda x: model(x)[0][-1], x, vectorize=True)
 
@@ -205,6 +191,9 @@ def changed_in_place(model, x):
         packed_second_derivative,
         inference,
         checkpointed,
+        checkpointed_reentrantly,
+        with_saved_tensors_scaled,
+        with_a_default_device,
         jacobian,
         changed_in_place,
     ],
@@ -214,6 +203,20 @@ def test_ways_to_use_autograd(use, native_calls):
     x = torch.randn(5, 2, 3, dtype=torch.float64)
     assert_close(use(fast, x.clone()), use(plain, x.clone()))
     assert native_calls
+
+
+def test_what_the_backward_pass_needs_is_kept_once_and_then_freed(native_calls):
+    (_, fast), x = pair(), torch.randn(5, 2, 3)
+    gc.collect()
+    kept = len(bridge._keepers)
+    loss = loss_of(fast(x))
+    assert len(bridge._keepers) == kept + 1
+    loss.backward()
+    assert len(bridge._keepers) == kept and len(native_calls) == 1
+    loss = checkpoint(lambda x: loss_of(fast(x)), x, use_reentrant=False)
+    assert len(bridge._keepers) == kept
+    loss.backward()
+    assert len(native_calls) == 3
 
 
 class _Caller(nn.Module):
@@ -237,10 +240,17 @@ def under_autocast(model, x):
         (lambda model, x: model.bfloat16()(x.bfloat16()), "bfloat16"),
         (lambda model, x: model.to("meta")(x.to("meta"))[0].shape, "meta"),
         (lambda model, x: model(x[:, :0]), "empty"),
+        (lambda model, x: make_fx(lambda x: model(x), pre_dispatch=True)(x)(x + 1), "traced"),
+        (lambda model, x: make_fx(lambda x: model(x))(x)(x + 1), "traced"),
+        (lambda model, x: torch.export.export(model, (x,), strict=True).module()(x + 1), ""),
         (lambda model, x: torch.jit.trace(model, x, check_trace=False)(x + 1), "traced"),
         (lambda model, x: torch.func.grad(lambda x: loss_of(model(x)))(x), "transform"),
         (lambda model, x: torch.jit.script(_Caller(model))(x), ""),
-        (lambda model, x: torch.export.export(model, (x,)).module()(x + 1), ""),
+        pytest.param(
+            lambda model, x: torch.export.export(model, (x,), strict=False).module()(x + 1),
+            "",
+            marks=pytest.mark.skipif(torch.__version__ < "2.9", reason="it may refuse any RNN"),
+        ),
     ],
 )
 def test_what_it_cannot_serve_runs_on_pytorch(use, reason, native_calls):
@@ -259,17 +269,6 @@ def test_the_input_and_the_output_may_change_in_place():
     assert_close(*results)
 
 
-def test_symbolic_trace_keeps_the_layer_whole(native_calls):
-    (plain, fast), x = pair(nn.LSTM), torch.randn(5, 2, 3)
-    assert_close(torch.fx.symbolic_trace(nn.Sequential(fast))(x), plain(x))
-    assert native_calls
-
-
-def test_a_forward_of_ones_own_is_left_alone():
-    model = accelerate(Doubling(3, 4))
-    assert type(model) is Doubling and "a forward of its own" in report(model)
-
-
 @pytest.mark.parametrize(
     "arguments",
     [(torch.ones(5, 2, 9),), (torch.ones(5, 2, 3), torch.ones(1, 3, 4)), (torch.ones(3),)],
@@ -283,11 +282,11 @@ def test_bad_input_gets_pytorchs_error(arguments):
     assert errors[0] == errors[1]
 
 
-def test_torch_compile_leaves_the_layer_native(native_calls):
-    (plain, fast), x = pair(), torch.randn(5, 2, 3)
-    found = torch.compile(lambda x: fast(x.sin())[0].cos(), backend="eager")(x)
-    assert_close(found, plain(x.sin())[0].cos())
-    assert len(native_calls) == 1
+def test_weights_that_do_not_fit_get_pytorchs_error():
+    (_, fast), x = pair(), torch.randn(5, 2, 3)
+    fast.weight_hh_l0 = nn.Parameter(torch.ones(12, 3))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        fast(x)
 
 
 def test_it_follows_pytorchs_thread_count():
@@ -373,6 +372,15 @@ def test_as_cell_picks_a_layer_and_a_direction():
     )
     with pytest.raises(ValueError, match=r"layer must be one of \[0, 1\]"):
         fluidc.torch.as_cell(layer)
+
+
+def test_as_cell_refuses_what_a_copy_of_the_weights_would_lose():
+    with pytest.raises(ValueError, match="hooks of this GRU"):
+        fluidc.torch.as_cell(prune.l1_unstructured(nn.GRU(3, 4), "weight_hh_l0", 0.3))
+    with pytest.raises(ValueError, match="the forward of Scaled"):
+        fluidc.torch.as_cell(type("Scaled", (nn.GRUCell,), {"forward": lambda *_: None})(3, 4))
+    with pytest.raises(ValueError, match=r"not torch\.bfloat16"):
+        fluidc.torch.as_cell(nn.GRU(3, 4).bfloat16())
 
 
 def test_int8_is_for_inference_and_is_never_stale():

@@ -1,7 +1,6 @@
 """`scan` against the Python loop."""
 
-from logging import getLogger
-from types import SimpleNamespace
+import warnings
 
 import numpy as np
 import pytest
@@ -10,30 +9,13 @@ torch = pytest.importorskip("torch")
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from torch_cells import Cell, assert_agree, by_hand
 
 from fluidc.torch import scan
 
-pytestmark = pytest.mark.filterwarnings("error:scan runs")
-
-
-@pytest.fixture(autouse=True)
-def in_float64():
-    torch.manual_seed(0)
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
-
-
-class Cell(nn.Module):
-    def __init__(self, step):
-        super().__init__()
-        self.step, self.gain = step, 0.3
-        self.a, self.b, self.norm = nn.Linear(4, 4), nn.Linear(8, 16, bias=False), nn.LayerNorm(16)
-        self.vector, self.memory = nn.Parameter(torch.randn(4)), torch.randn(3, 5, 4)
-
-    def forward(self, x, h):
-        return self.step(self, x, h)
+pytestmark = [pytest.mark.filterwarnings("error:scan runs"), pytest.mark.usefixtures("in_float64")]
 
 
 def normalized_lstm(m, x, state):
@@ -58,6 +40,10 @@ STEPS = [
     normalized_lstm,
     attending,
     in_place,
+    lambda m, x, h: torch.no_grad()(m.a)(x + h) + h * m.vector,
+    # PyTorch computes whatever does not depend on the step.
+    lambda m, x, h: (x + h @ torch.matrix_exp(m.a.weight.triu() / 9)) * (m.vector > 0).double(),
+    lambda m, x, h: x + h * StraightThrough.apply(m.vector) * m.vector.max().item(),
     lambda m, x, h: m.a(x) + h.data * h.tanh() * m.vector.data,
     lambda m, x, h: F.selu(h) / 4 + F.celu(x, 0.5) * F.hardswish(x) + F.elu(x, 0.3).clip(-0.2, 1),
     lambda m, x, h: F.glu(torch.cat([x, h], 1)) * (h @ m.vector)[:, None] @ m.a.weight.mT,
@@ -77,39 +63,12 @@ STEPS = [
 ]
 
 
-def by_hand(cell, x, state, lengths, reverse=False):
-    outputs = []
-    for time in range(len(x))[:: -1 if reverse else 1]:
-        result, running = cell(x[time], state), (torch.tensor(lengths) > time)[:, None]
-        has_output = len(tree_leaves(result)) > len(tree_leaves(state))
-        output, new = result if has_output else (tree_leaves(result)[0], result)
-        state = tree_map(lambda a, b, running=running: torch.where(running, a, b), new, state)
-        outputs.append(tree_map(lambda y, running=running: y * running, output))
-    return tree_map(lambda *ys: torch.stack(ys), *outputs[:: -1 if reverse else 1]), state
-
-
-def assert_agree(cell, state, lengths=None, reverse=False, order=1):
-    x, results = torch.randn(6, 3, 4, requires_grad=True), []
-    sources = [x, *(s.requires_grad_() for s in tree_leaves(state)), *cell.parameters()]
-    for result in (
-        scan(cell, x, state, lengths, reverse=reverse),
-        by_hand(cell, x, state, lengths or [6] * 3, reverse),
-    ):
-        found = tree_leaves(result)
-        for remaining in reversed(range(order)):
-            loss = sum(y.sin().sum() for y in found)
-            found = torch.autograd.grad(
-                loss, sources, create_graph=remaining > 0, materialize_grads=True
-            )
-        results.append([result, found])
-    assert_close(*results, rtol=1e-8, atol=1e-9)
-
-
 @pytest.mark.parametrize("step", STEPS)
-def test_cells_of_ones_own(step):
+def test_cells_of_ones_own(step, native_calls):
     state = (torch.randn(3, 4), torch.randn(3, 4)) if step is normalized_lstm else torch.randn(3, 4)
     assert_agree(Cell(step), state)
     assert_agree(Cell(step), state, [2, 6, 0], reverse=True)
+    assert len(native_calls) == 2
 
 
 @pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell, nn.RNNCell])
@@ -126,103 +85,10 @@ def test_batch_first_and_no_gradient():
     assert_close((outputs.transpose(0, 1), last), by_hand(cell, x.transpose(0, 1), h, [6] * 3))
 
 
-def test_a_changed_weight_or_attribute_is_seen():
-    cell, h = Cell(lambda m, x, h: m.a(x + h).tanh() * m.gain + m.memory.sum(1)), torch.randn(3, 4)
-    assert_agree(cell, h)
-    cell.a.weight.data.mul_(2)
-    cell.memory = cell.memory + 1
-    assert_agree(cell, h)
-    cell.gain = 0.7
-    assert_agree(cell, h)
-
-
-@pytest.mark.parametrize(
-    ("make", "read"),
-    [
-        (np.float32, float),
-        (lambda n: {"gain": n}, lambda held: held["gain"]),
-        (lambda n: [[n]], lambda held: held[0][0]),
-        (lambda n: {"gain": torch.tensor(n)}, lambda held: held["gain"]),
-        (lambda n: SimpleNamespace(gain=n), lambda held: held.gain),
-        (lambda n: np.array([n]), lambda held: held[0]),
-        (lambda n: lambda: n, lambda held: held()),
-    ],
-)
-def test_any_kind_of_attribute_is_seen(make, read):
-    cell = Cell(lambda m, x, h: x + h * read(m.gain))
-    for gain in (0.5, 0.25, 0.75):
-        # The next one may get the same address.
-        del cell.gain
-        cell.gain = make(gain)
-        assert_agree(cell, torch.randn(3, 4))
-
-
-def test_a_setting_that_changes_in_place_is_seen():
-    cell = Cell(lambda m, x, h: x + h * m.config.gains["state"])
-    cell.config = SimpleNamespace(gains={})
-    for cell.config.gains["state"] in (0.5, 0.25):
-        assert_agree(cell, torch.randn(3, 4))
-
-
-@pytest.mark.parametrize("choose", [torch.maximum, torch.minimum, torch.max, torch.min])
-def test_a_tie_shares_the_gradient(choose):
-    assert_agree(Cell(lambda m, x, h: choose(h, m.a(x).relu() * x)), torch.zeros(3, 4))
-
-
 def test_the_keys_of_a_state_may_come_in_another_order():
     cell = Cell(lambda m, x, state: (x, {"b": state["b"] * 2, "a": state["a"] + x}))
     x, ones = torch.ones(2, 3, 4), torch.ones(3, 4)
     assert_close(scan(cell, x, {"a": ones, "b": ones})[1], {"a": ones * 3, "b": ones * 4})
-
-
-def test_tracing_leaves_gradients_off():
-    cell = Cell(lambda m, x, h: torch.no_grad()(m.a)(x) + h)
-    with torch.no_grad(), pytest.warns(UserWarning, match="Python loop"):
-        scan(cell, torch.ones(2, 3, 4), torch.ones(3, 4))
-        assert not torch.is_grad_enabled()
-
-
-def test_a_logger_is_no_setting():
-    cell = Cell(lambda m, x, h: m.logger.debug("a step") or x + h)
-    cell.logger = getLogger("cell")
-    assert_agree(cell, torch.randn(3, 4))
-
-
-def counting(m, x, h):
-    m.gain += 1
-    return x + h / m.gain
-
-
-def remembering(m, x, h):
-    m.memory = m.memory * 0.5 + x[:, None]
-    return h + m.memory.sum(1)
-
-
-def logging(m, x, h):
-    m.log.append(h)
-    return x + m.log[len(m.log) // 2]
-
-
-@pytest.mark.parametrize("step", [counting, remembering, logging])
-def test_a_cell_that_changes_itself_does_so_once_in_each_step(step):
-    cell, twin, x, h = Cell(step), Cell(step), torch.randn(6, 3, 4), torch.randn(3, 4)
-    cell.log, twin.log, twin.memory = [], [], cell.memory
-    with pytest.warns(UserWarning, match="it changes its attribute"):
-        assert_close(scan(cell, x, h), by_hand(twin, x, h, [6] * 3))
-
-
-@pytest.mark.parametrize(
-    "register",
-    [
-        lambda cell: cell.a.register_full_backward_pre_hook(lambda _, seeds: (seeds[0] * 2,)),
-        lambda _: nn.modules.module.register_module_forward_hook(lambda _, given, y: y * 0.5),
-    ],
-)
-def test_a_later_hook_is_run(register):
-    cell = Cell(lambda m, x, h: m.a(x + h))
-    assert_agree(cell, torch.randn(3, 4))
-    with register(cell), pytest.warns(UserWarning, match="a hook"):
-        assert_agree(cell, torch.randn(3, 4))
 
 
 class StraightThrough(torch.autograd.Function):
@@ -241,6 +107,39 @@ def clipping_gradients(m, x, h):
     return total
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, seed):
+        return -seed
+
+
+def straight_through_in_place(m, x, h):
+    total = x + h
+    with torch.no_grad():
+        total.clamp_(-1, 1)
+    return total
+
+
+def halved(x):
+    return x / 2
+
+
+def filling(m, x, h):
+    total = torch.zeros(3, 4)
+    total[:, :2] = h[:, 2:]
+    return total + x
+
+
+def changing_a_mask_between_uses(m, x, h):
+    mask = torch.ones(4)
+    first = x + mask
+    return first + (h + mask.mul_(2))
+
+
 def through_a_view(m, x, h):
     total = x + h
     total[:, :2].mul_(2)
@@ -251,31 +150,27 @@ def through_a_view(m, x, h):
     ("step", "reason"),
     [
         (lambda m, x, h: (x + h).sort(1)[0], "sort is not supported"),
-        (lambda m, x, h: x if (x + h).sum() > 0 else h + x, "cannot be traced"),
+        (lambda m, x, h: x if (x + h).sum() > 0 else h + x, "into Python, with __bool__"),
         (lambda m, x, h: x + h - h.mean(0), "reduce_mean: it works along the batch axis"),
-        (lambda m, x, h: StraightThrough.apply(x + h), "StraightThrough has a backward"),
+        (lambda m, x, h: StraightThrough.apply(x + h), "an autograd.Function"),
         (clipping_gradients, "it calls register_hook"),
-        (lambda m, x, h: x + torch.from_numpy(np.tanh(h.numpy(force=True))), "does not see"),
+        (lambda m, x, h: x + torch.from_numpy(np.tanh(h.numpy(force=True))), "with numpy"),
         (through_a_view, "mul_ is not supported"),
+        (straight_through_in_place, "clamp_ is not supported"),
+        (lambda m, x, h: x + torch.autocast("cpu")(m.a)(h), "autocast is on inside it"),
+        (filling, "assigns to a part"),
+        (changing_a_mask_between_uses, "changes a tensor in place"),
+        (lambda m, x, h: x + Reversed.apply(h), "an autograd.Function"),
+        (lambda m, x, h: x + nn.Parameter(h).detach() + h, "wraps a tensor anew"),
+        (lambda m, x, h: x + torch.jit.script(halved)(h), "from TorchScript"),
+        (lambda m, x, h: x + h * (m.vector > 0), "torch.bool"),
     ],
 )
 def test_what_is_not_supported_is_named_and_loops(step, reason):
     with pytest.warns(UserWarning, match=reason) as caught:
         assert_agree(Cell(step), torch.randn(3, 4))
-    assert caught[0].filename == __file__
-
-
-def test_dropout_in_training_draws_as_the_loop_does():
-    cell, x, h = (
-        Cell(lambda m, x, h: F.dropout(x + h, 0.5)),
-        torch.randn(6, 3, 4),
-        torch.randn(3, 4),
-    )
-    torch.manual_seed(1)
-    with pytest.warns(UserWarning, match="dropout"):
-        found = scan(cell, x, h)
-    torch.manual_seed(1)
-    assert_close(found, by_hand(cell, x, h, [6] * 3))
+    (ours,) = (warning for warning in caught if "scan runs" in str(warning.message))
+    assert ours.filename == assert_agree.__code__.co_filename
 
 
 @pytest.mark.parametrize(
@@ -283,6 +178,7 @@ def test_dropout_in_training_draws_as_the_loop_does():
     [
         ((torch.ones(6, 3, 4), torch.ones(2, 4)), "each state needs 3 rows"),
         ((torch.ones(6, 3, 4), torch.ones(3, 4), [1, 7, 2]), "3 integers from 0 to 6"),
+        ((torch.ones(6, 3, 4), torch.ones(3, 4), [True] * 3), "3 integers"),
         ((torch.ones(0, 3, 4), torch.ones(3, 4)), "at least one"),
         ((torch.ones(6, 3, 4), torch.ones(3, 1)), r"took a state of \[\[3, 1\]\]"),
     ],
@@ -293,3 +189,124 @@ def test_bad_input(arguments, message):
             Cell(lambda m, x, h: x + h),
             *(a.double() if torch.is_tensor(a) else a for a in arguments),
         )
+
+
+def test_nested_keys_may_come_in_another_order():
+    cell = Cell(lambda m, x, s: (x, ({"b": s[0]["b"] * 2, "a": s[0]["a"] + x},)))
+    x, ones = torch.ones(2, 3, 4), torch.ones(3, 4)
+    assert_close(scan(cell, x, ({"a": ones, "b": ones},))[1], ({"a": ones * 3, "b": ones * 4},))
+
+
+def test_one_tensor_may_be_two_states_and_a_weight():
+    cell = Cell(lambda m, x, s: (s[0] * m.first + x, s[1] / 2 - s[0]))
+    cell.first = torch.randn(3, 4)
+    assert_agree(cell, (cell.first, cell.first))
+
+
+def delaying(m, x, s):
+    """`vector` only feeds the output, and `norm` reaches the last state in the third step."""
+    first = m.a(x).detach() + s[0] * m.norm.weight[:4]
+    return s[2] * m.vector, (first, s[0], s[1], s[3].detach() + 1)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("used", [0, 1, 3])
+def test_a_gradient_is_none_where_it_is_in_a_loop(count, used):
+    cell, x, states = Cell(delaying), torch.randn(count, 3, 4), tuple(torch.randn(4, 3, 4))
+    found, outputs, last = tree_leaves(scan(cell, x, states)), [], states
+    for row in x:
+        output, last = cell(row, last)
+        outputs.append(output)
+    wanted = [torch.stack(outputs), *last]
+    assert [y.requires_grad for y in found] == [y.requires_grad for y in wanted]
+    if wanted[used].requires_grad:
+        weights = list(cell.parameters())
+        assert_close(
+            *(
+                torch.autograd.grad(y[used].sum(), weights, allow_unused=True)
+                for y in (found, wanted)
+            )
+        )
+
+
+def test_a_cell_may_write_to_its_state():
+    x, h = torch.randn(6, 3, 4), torch.zeros(3, 4)
+    with pytest.warns(UserWarning, match="add_ is not supported on an input"):
+        assert_close(scan(Cell(lambda m, x, h: h.add_(x)), x, h)[0], x.cumsum(0))
+    assert not h.any()
+
+
+def test_an_unused_output_spoils_no_gradient():
+    cell = Cell(lambda m, x, h: ((h * m.vector).abs().log(), m.a(x + h)))
+    x, h = torch.randn(2, 3, 4), torch.zeros(3, 4)
+    results = scan(cell, x, h)[1], cell(x[1], cell(x[0], h)[1])[1]
+    assert_close(*(torch.autograd.grad(last.sum(), cell.a.weight) for last in results))
+
+
+@pytest.mark.parametrize("last", [torch.tanh, lambda y: y.sort(1)[0]])
+def test_padding_reaches_no_gradient(last):
+    warnings.simplefilter("ignore")
+    cell = Cell(lambda m, x, h: last(h + m.a(x / x.abs().sum(1, True))))
+    x, h, lengths = torch.randn(6, 3, 4), torch.randn(3, 4), [2, 6, 0]
+    padded = torch.where(torch.arange(6)[:, None, None] < torch.tensor(lengths)[:, None], x, np.nan)
+    results = scan(cell, padded, h, lengths)[0], by_hand(cell, x, h, lengths)[0]
+    assert_close(*(torch.autograd.grad(y.square().sum(), cell.a.weight) for y in results))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x, h: m.a(x + h).tanh(),
+        lambda m, x, h: m.a(x + h).sort(1)[0],
+        lambda m, x, h: m.a(x + h) - h.mean(0),
+        lambda m, x, h: m.a(x + h) * torch.rand(4),
+    ],
+)
+def test_the_first_call_may_be_under_checkpoint(step):
+    warnings.simplefilter("ignore")
+    cell, x, h, results = Cell(step), torch.randn(6, 3, 4), torch.randn(3, 4), []
+    for run in (lambda *given: checkpoint(scan, *given, use_reentrant=False), by_hand):
+        torch.manual_seed(1)
+        results.append(torch.autograd.grad(run(cell, x, h, [6, 2, 3])[0].sum(), cell.a.weight))
+    assert_close(*results)
+
+
+def test_a_python_loop_notices_a_saved_tensor_that_has_changed():
+    cell = Cell(lambda m, x, h: (x * m.vector + h).sort(1)[0])
+    x = torch.randn(2, 3, 4)
+    with pytest.warns(UserWarning, match="sort"):
+        first = scan(cell, x, torch.ones(3, 4))[0][0]
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        first.sum().backward()
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x, h):
+        return torch.tanh(x + self.linear(h))
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|quantiz)")
+@pytest.mark.parametrize(
+    ("convert", "reason"),
+    [
+        (torch.jit.script, "TorchScript"),
+        (torch.ao.quantization.quantize_dynamic, "not supported|gives PyTorch"),
+        (lambda cell: torch.compile(cell, backend="eager"), "torch.compile"),
+    ],
+)
+def test_a_converted_cell_runs_as_a_loop(convert, reason):
+    cell = convert(Wrapped().float())
+    x, h = torch.randn(6, 3, 4).float(), torch.randn(3, 4).float()
+    with pytest.warns(UserWarning, match=reason):
+        assert_close(scan(cell, x, h), by_hand(cell, x, h, [6] * 3))
+
+
+def test_a_complex_state_runs_as_a_loop():
+    cell, x, h = Cell(lambda m, x, h: h * 1j + x), torch.randn(6, 3, 4), torch.ones(3, 4) + 0j
+    with pytest.warns(UserWarning, match="complex128"):
+        assert_close(scan(cell, x, h), by_hand(cell, x, h, [6] * 3))

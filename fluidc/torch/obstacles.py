@@ -1,0 +1,46 @@
+"""Why a call needs PyTorch's own code. Each function gives the reason, or None."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._device import DeviceContext
+
+DTYPES = {torch.float32: "float32", torch.float64: "float64"}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def of_transforms() -> str | None:
+    """Something changes what PyTorch's operations do."""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode differentiation is active"
+    return "autocast is on" if torch.is_autocast_enabled("cpu") else None
+
+
+def of_context() -> str | None:
+    """Something is watching or changing PyTorch's operations, and would not see fluidc's."""
+    if torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack():
+        return "it is being traced"
+    for position in range(torch._C._len_torch_function_stack()):
+        # `torch.set_default_device` leaves a mode on, which has no bearing on given tensors.
+        if not isinstance(torch._C._get_function_stack_at(position), DeviceContext):
+            return "it is being traced"
+    return of_transforms()
+
+
+def of_tensors(tensors: Sequence[Any]) -> str | None:
+    """fluidc takes dense tensors on the CPU, all float32 or all float64."""
+    dtype = getattr(tensors[0], "dtype", None)
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
+            return f"it was given a {type(tensor).__name__} that is not a plain dense tensor"
+        if not tensor.is_cpu:
+            return f"a tensor is on {tensor.device}"
+        if tensor.dtype is not dtype or dtype not in DTYPES:
+            return f"a tensor is {tensor.dtype}, and all must be float32 or all float64"
+        if not tensor.numel():
+            return "a tensor is empty"
+    return None

@@ -104,7 +104,8 @@ def _tiled_spec(x: Spec, *, beam_size: int) -> Spec:
 
 @operator("tile_beams", infer=_tiled_spec)
 def tile_beams(x: Array, *, beam_size: int) -> Array:
-    return x.repeat(beam_size, 0)
+    # Along an axis of its own: NumPy does not check the product of a length and a count.
+    return x[:, None].repeat(beam_size, 1).reshape(len(x) * beam_size, *x.shape[1:])
 
 
 @tile_beams.gradient("X")

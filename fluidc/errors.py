@@ -8,6 +8,8 @@ from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
+DAMAGED = "it is damaged, or was changed after it was saved: its checksum differs"
+
 # What `warnings` has shown, by file. An origin may name a line whose frame is long gone.
 _registries: dict[str, dict[Any, Any]] = {}
 

@@ -16,7 +16,7 @@ from fluidc.io.checkpoints import RANDOM_STEP, Checkpoint, read_training_files, 
 from fluidc.io.folders import Files, write_files
 from fluidc.io.snapshots import Snapshot, read_folder
 from fluidc.io.variables import get_program_persistable_vars
-from fluidc.runtime.scope import scope_guard
+from fluidc.runtime.scope import private_scope_guard
 
 FORMAT, VERSION = "fluidc training", 2
 RECORD, LAST, BEST, LOG = "training.json", "last", "best", "metrics.csv"
@@ -192,7 +192,7 @@ def write_run(
     """Save the global scope's variables as the last ones, with the files in `more`."""
     files = training_files(program, LAST)
     if new_best is not None:
-        with scope_guard(scope_with(new_best)):
+        with private_scope_guard(scope_with(new_best)):
             files |= training_files(program, BEST)
     unchanged = {name: digest for name, digest in record.files.items() if name not in files}
     record.files = dict(sorted((unchanged | checksums_of(files)).items()))

@@ -26,7 +26,7 @@ from fluidc.fitting.state import copy_of_state, scope_with
 from fluidc.fitting.steps import Batch, Steps, check_ranks_agree, checked_batch
 from fluidc.fitting.task import Task
 from fluidc.io.variables import current_values
-from fluidc.runtime.scope import global_scope, scope_guard
+from fluidc.runtime.scope import global_scope, private_scope_guard
 
 SECONDS_BETWEEN_CHECKPOINTS = 60
 _CURVE_POINTS = 20
@@ -150,7 +150,7 @@ class Run:
         record = self._record
         if self.valid is None or self._best is None or record.validation_data is None:
             return
-        with scope_guard(scope_with(self._best)):
+        with private_scope_guard(scope_with(self._best)):
             scores, found = self._validate(self.valid, takes_fingerprint=True)
         resuming.check_data(folder, "validation", record.validation_data, found)
         # A `score` function may have set variables between the validation and the save.
@@ -331,7 +331,7 @@ class Run:
         self._is_best_saved = True
 
     def _write(self, folder: Path) -> None:
-        with scope_guard(global_scope() if self._best is None else scope_with(self._best)):
+        with private_scope_guard(global_scope() if self._best is None else scope_with(self._best)):
             more = self.task.more_files(self._record)
         new_best = None if self._is_best_saved else self._best
         write_run(folder, self.steps.program, self._record, new_best, more)

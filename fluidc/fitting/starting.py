@@ -11,6 +11,7 @@ from fluidc.graph.variable import Parameter, Variable
 from fluidc.io.variables import get_program_persistable_vars
 from fluidc.ops.values import Array, describe
 from fluidc.runtime.executor import Executor
+from fluidc.runtime.loaded_models import before_writing
 from fluidc.runtime.scope import Scope, global_scope
 
 # The arrays that any Trainer has left, by their ids. Updates work in place, while starting, loading
@@ -56,6 +57,7 @@ class Starter:
         """Run the startup program, for the variables that are not kept."""
         Executor().run(default_startup_program(), scope=(fresh := Scope()))
         scope = global_scope()
+        before_writing(fresh.tensors.keys() - self._kept, scope)
         for name, tensor in fresh.tensors.items():
             if name not in self._kept:
                 scope.tensor_to_write(name).adopt(tensor.array, tensor.offsets)

@@ -9,7 +9,7 @@ from fluidc.graph.program import Program
 from fluidc.io.checkpoints import Checkpoint
 from fluidc.io.variables import Tensors, assign, current_values, get_program_persistable_vars
 from fluidc.ops.values import Item
-from fluidc.runtime.scope import Scope, global_scope, scope_guard
+from fluidc.runtime.scope import Scope, global_scope, private_scope_guard
 from fluidc.runtime.tensor import LoDTensor
 
 
@@ -60,6 +60,6 @@ def own_random_stream() -> Iterator[None]:
 
 def scope_with(state: Checkpoint) -> Scope:
     """A new scope that shares these arrays, for saving them."""
-    with scope_guard(scope := Scope()):
+    with private_scope_guard(scope := Scope()):
         state.restore()
     return scope

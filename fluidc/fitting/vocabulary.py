@@ -11,7 +11,9 @@ import numpy as np
 from fluidc.fitting.checks import check_count
 from fluidc.fitting.stored import json_writer, parse_json, validated
 from fluidc.graph.pickling import State, Versioned
+from fluidc.io.file_kinds import Kind
 from fluidc.io.folders import PathLike, write_files
+from fluidc.io.replacing import check_kinds
 from fluidc.io.snapshots import Snapshot, read_folder
 from fluidc.ops.values import Array, describe
 
@@ -165,6 +167,7 @@ class Vocabulary(Versioned):
             path: The file. Missing folders are made.
         """
         writer = json_writer(FORMAT, VERSION, {"unknown": self._unknown, "tokens": self._tokens})
+        check_kinds(Path(path).parent, {Path(path).name: Kind.VOCABULARY})
         write_files(Path(path).parent, {Path(path).name: writer})
 
     @classmethod

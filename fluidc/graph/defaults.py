@@ -3,35 +3,32 @@
 import contextlib
 from collections.abc import Iterator
 
+from fluidc.graph.guarded import Guarded
 from fluidc.graph.name_scopes import name_scope as name_scope
 from fluidc.graph.program import Program
 
-_main = Program()
-_startup = Program()
+_main = Guarded("main program", Program())
+_startup = Guarded("startup program", Program())
 
 
 def default_main_program() -> Program:
     """The program that layers append their operators to."""
-    return _main
+    return _main.get()
 
 
 def default_startup_program() -> Program:
     """The program that gives parameters their first values."""
-    return _startup
+    return _startup.get()
 
 
 def switch_main_program(program: Program) -> Program:
     """Make `program` the default main program, and return the one that was."""
-    global _main
-    previous, _main = _main, _checked(program, "program")
-    return previous
+    return _main.switch(_checked(program, "program"))
 
 
 def switch_startup_program(program: Program) -> Program:
     """Make `program` the default startup program, and return the one that was."""
-    global _startup
-    previous, _startup = _startup, _checked(program, "program")
-    return previous
+    return _startup.switch(_checked(program, "program"))
 
 
 def _checked(program: Program, argument: str) -> Program:
@@ -42,15 +39,12 @@ def _checked(program: Program, argument: str) -> Program:
 
 @contextlib.contextmanager
 def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
-    """Make these the default programs inside the `with` block."""
-    global _main, _startup
-    startup_program = _startup if startup_program is None else startup_program
-    previous = _main, _startup
-    _main, _startup = (
-        _checked(main_program, "main_program"),
-        _checked(startup_program, "startup_program"),
-    )
-    try:
+    """Make these the default programs inside the `with` block, for this thread or asyncio task.
+
+    Threads that the main thread starts inside the block have them too.
+    """
+    startup_program = _startup.get() if startup_program is None else startup_program
+    _checked(main_program, "main_program")
+    _checked(startup_program, "startup_program")
+    with _main.guard(main_program), _startup.guard(startup_program):
         yield
-    finally:
-        _main, _startup = previous

@@ -3,28 +3,34 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
+
+from fluidc.graph.guarded import Guarded
 
 ROOT = "/"
 
-_path = ROOT
-# How often each prefix has been used directly inside the current scope.
-_uses: Counter[str] = Counter()
+
+class _NameScope(NamedTuple):
+    path: str
+    # How often each prefix has been used directly inside it.
+    uses: Counter[str]
+
+
+_current = Guarded("name scope", _NameScope(ROOT, Counter()))
 
 
 def current_path() -> str:
-    return _path
+    return _current.get().path
 
 
 @contextlib.contextmanager
 def name_scope(prefix: str | None = None) -> Iterator[None]:
     """Label the operators built inside, as `op.attr("op_namescope")`. No result depends on it."""
-    global _path, _uses
-    outer = _path, _uses
+    scope = _current.get()
     if prefix:
-        _path += f"{prefix}_{_uses[prefix]}/" if _uses[prefix] else f"{prefix}/"
-        _uses[prefix] += 1
-        _uses = Counter()
-    try:
+        count = scope.uses[prefix]
+        scope.uses[prefix] += 1
+        label = f"{prefix}_{count}" if count else prefix
+        scope = _NameScope(f"{scope.path}{label}/", Counter())
+    with _current.guard(scope):
         yield
-    finally:
-        _path, _uses = outer

@@ -29,6 +29,13 @@ class Quirks(NamedTuple):
     memory_is_not_reordered: bool = False
     # `switch_case` builds its branches, and so numbers their parameters, from the last one on.
     builds_branches_backwards: bool = False
+    # The main thread's guards also hold for threads without one that were running before.
+    guards_reach_older_threads: bool = False
+    # A loaded model and the programs that were built beside it share the weights of the same name,
+    # and so do the models in one folder.
+    weights_go_by_name: bool = False
+    # A load sets the variables that it finds, and a model is saved without inputs that it needs.
+    files_may_be_incomplete: bool = False
 
 
 PADDLES = Quirks(*[True] * len(Quirks._fields))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import hashlib
+import re
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fluidc.errors import UnsupportedError, warn_once
+from fluidc.errors import DAMAGED, UnsupportedError
 from fluidc.graph import quirks
 from fluidc.graph.attributes import read_attribute, write_attribute
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
+from fluidc.graph.later_releases import check_later_program
 from fluidc.graph.messages import (
     MOST_AXES,
     MOST_LOD_LEVELS,
@@ -25,6 +28,11 @@ if TYPE_CHECKING:
 # Raise this when an operator or a field of our own changes its meaning.
 FORMAT_VERSION = 1
 _PADDLE_VERSION = 1_008_005
+# The seal opens the file: field 1002, with 64 digits that are the SHA-256 of the rest. A tool that
+# edits the program writes that field last, or not at all, and then it does not count.
+SEAL_TAG = b"\xd2\x3e\x40"
+_SEAL_BYTES = len(SEAL_TAG) + 64
+_SEAL_WITH_ANY_TAG = re.compile(rb".{3}[0-9a-f]{64}", re.DOTALL)
 _ROLE_BITS = {Role.SCHEDULE: 16, Role.OPTIMIZE: 2, Role.BACKWARD: 1}
 _TENSOR_FIELDS = {VarType.LOD_TENSOR: "lod_tensor", VarType.LOD_TENSOR_ARRAY: "tensor_array"}
 
@@ -47,8 +55,10 @@ def set_operator_rules(rules: OperatorRules) -> None:
     _rules = rules
 
 
-def serialize_program(program: Program) -> bytes:
-    message = new_message("ProgramDesc", fluidc_format=FORMAT_VERSION)
+def serialize_program(program: Program, tensor_checksums: Sequence[str] = ()) -> bytes:
+    message = new_message(
+        "ProgramDesc", fluidc_format=FORMAT_VERSION, fluidc_tensor_checksums=tensor_checksums
+    )
     message.version.version = _PADDLE_VERSION
     for block in program.blocks:
         described = message.blocks.add(idx=block.idx, parent_idx=block.parent_idx)
@@ -56,11 +66,18 @@ def serialize_program(program: Program) -> bytes:
             _write_variable(described.vars.add(), variable)
         for op in block.ops:
             _write_operator(described.ops.add(), op)
-    return message.SerializeToString()
+    return _sealed(message.SerializeToString())
+
+
+def _sealed(data: bytes) -> bytes:
+    return SEAL_TAG + hashlib.sha256(data).hexdigest().encode() + data
 
 
 def parse_into(program: Program, data: bytes) -> Program:
     """Fill a new `program` with what `data` describes, check every part, and return it."""
+    has_seal = data.startswith(SEAL_TAG) or _SEAL_WITH_ANY_TAG.match(data)
+    if has_seal and data != _sealed(data[_SEAL_BYTES:]):
+        raise ValueError(DAMAGED)
     message = parse_message("ProgramDesc", data)
     if message.fluidc_format > FORMAT_VERSION:
         raise UnsupportedError(
@@ -72,15 +89,12 @@ def parse_into(program: Program, data: bytes) -> Program:
     release = later_release(message)
     try:
         _read_program(message, program)
+        if release:
+            check_later_program(program, release)
     except (ValueError, UnsupportedError) as error:
         if release:
             raise UnsupportedError(f"Paddle {release} wrote it: {error}") from None
         raise
-    if release:
-        warn_once(
-            f"this model is from Paddle {release}, but its operators run as in Fluid 1.8. "
-            "Compare its results with Paddle's"
-        )
     return program
 
 

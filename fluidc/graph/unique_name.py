@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fluidc.graph.guarded import Guarded
+
 __all__ = ["generate", "guard", "switch"]
 
 
@@ -16,8 +18,10 @@ class UniqueNameGenerator:
         self.ids: Counter[str] = Counter()
 
     def __call__(self, key: str) -> str:
-        self.ids[key] += 1
-        return f"{self.prefix}{key}_{self.ids[key] - 1}"
+        # With the key in place no Python code runs in the count, so threads get distinct names.
+        self.ids.setdefault(key, 0)
+        count = self.ids[key] = self.ids[key] + 1
+        return f"{self.prefix}{key}_{count - 1}"
 
 
 class Numbering(NamedTuple):
@@ -31,29 +35,29 @@ class Numbering(NamedTuple):
         return self.generator(key)
 
 
-_generator = UniqueNameGenerator()
+_generator = Guarded("name generator", UniqueNameGenerator())
 
 
 def current_generator() -> UniqueNameGenerator:
-    return _generator
+    return _generator.get()
 
 
 def generate(key: str) -> str:
     """`key_0` on the first call, then `key_1`, and so on."""
-    return _generator(key)
+    return _generator.get()(key)
 
 
 def switch(
     new_generator: UniqueNameGenerator | Numbering | None = None, new_para_name_checker: None = None
 ) -> Numbering:
     """Number names afresh, or with `new_generator`. The result, or its two halves, switch back."""
-    global _generator
     if new_para_name_checker is not None:
         raise TypeError(f"new_para_name_checker must be None, but is {new_para_name_checker!r}")
-    if isinstance(new_generator, Numbering):
-        new_generator = new_generator.generator
-    previous, _generator = _generator, new_generator or UniqueNameGenerator()
-    return Numbering(previous)
+    return Numbering(_generator.switch(_as_generator(new_generator)))
+
+
+def _as_generator(given: UniqueNameGenerator | Numbering | None) -> UniqueNameGenerator:
+    return given.generator if isinstance(given, Numbering) else given or UniqueNameGenerator()
 
 
 @contextlib.contextmanager
@@ -65,8 +69,5 @@ def guard(
         new_generator = new_generator.decode()
     if isinstance(new_generator, str):
         new_generator = UniqueNameGenerator(new_generator)
-    previous = switch(new_generator)
-    try:
+    with _generator.guard(_as_generator(new_generator)):
         yield
-    finally:
-        switch(previous)

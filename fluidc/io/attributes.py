@@ -1,8 +1,7 @@
 """Which of a model file's attributes our operators accept."""
 
-import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -53,34 +52,30 @@ _SWITCHED_OFF: dict[str, Any] = {
 }
 
 
-def _options(annotation: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    options = typing.get_args(annotation) if is_union else (annotation,)
-    return tuple(option for option in options if option is not type(None))
-
-
-def _item_annotation(annotation: Any) -> Any:
-    """`int` for `list[int]` and the like; None if `annotation` is not a sequence."""
-    is_sequence = typing.get_origin(annotation) in (list, tuple, Sequence)
-    return typing.get_args(annotation)[0] if is_sequence else None
-
-
 def _declared_kind(annotation: Any) -> type | None:
-    kinds = {_item_annotation(option) or option for option in _options(annotation)}
-    return kinds.pop() if len(kinds) == 1 and kinds <= {bool, int, float, str} else None
+    """`int` for `int`, `list[int]` and `Sequence[int]`."""
+    if typing.get_origin(annotation) in (list, Sequence):
+        (annotation,) = typing.get_args(annotation)
+    return annotation if annotation in (bool, int, float, str) else None
+
+
+@cache
+def _validator(annotation: Any) -> Callable[[Any], Any]:
+    import pydantic
+
+    config = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
+    return pydantic.TypeAdapter(annotation, config=config).validate_python
 
 
 def _conforms(value: Any, annotation: Any) -> bool:
-    for option in _options(annotation):
-        if item := _item_annotation(option):
-            found = isinstance(value, list) and all(_conforms(v, item) for v in value)
-        elif option in (bool, float):
-            found = isinstance(value, int | option)
-        else:
-            found = option is Any or type(value) is option
-        if found:
-            return True
-    return False
+    # Paddle stores whatever Python gave it, so a flag may be 0 or 1.
+    if annotation in (bool, float) and isinstance(value, int):
+        return True
+    try:
+        _validator(annotation)(value)
+    except ValueError:
+        return False
+    return True
 
 
 @cache

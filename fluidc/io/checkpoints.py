@@ -7,7 +7,6 @@ files before it sets any variable. The `executor` arguments have no work to do h
 import contextlib
 import io
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -15,22 +14,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc.graph import branch_order
+from fluidc.errors import EnforceNotMet
+from fluidc.graph import branch_order, quirks
 from fluidc.graph.program import Program
 from fluidc.graph.serialization import serialize_program
 from fluidc.graph.variable import Variable
 from fluidc.io import variables
+from fluidc.io.completeness import SAME_NAMES, check_folder, check_state, some_of
 from fluidc.io.disk import Writer
 from fluidc.io.file_kinds import Kind, hint_at, kind_of
 from fluidc.io.folders import PathLike, write_files
 from fluidc.io.pickles import read_state, write_state
+from fluidc.io.replacing import check_kinds, check_other_models
 from fluidc.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.io.tensor_files import write_tensors
 from fluidc.io.variables import is_belong_to_optimizer, is_parameter, is_persistable
 from fluidc.ops import OPERATORS
 from fluidc.ops.values import Array, Item, describe
 from fluidc.runtime.executor import plain_program
-from fluidc.runtime.scope import global_scope
+from fluidc.runtime.loaded_models import before_writing, scope_for
+from fluidc.runtime.scope import Scope, global_scope
 
 __all__ = [
     "load",
@@ -65,11 +68,14 @@ class Checkpoint(NamedTuple):
     # The program whose training goes on from here, if any.
     resumed: Program | None
 
-    def restore(self) -> None:
-        variables.assign(self.tensors, global_scope())
+    def restore(self, program: Program | None = None) -> None:
+        """Set the variables in the global scope, or where `program` has them."""
+        scope = global_scope() if program is None else scope_for(program, is_load=True)
+        before_writing(self.tensors, scope)
+        variables.assign(self.tensors, scope)
         is_seeded = self.resumed is not None and _draws_seeded_numbers(self.resumed)
         if self.step is not None or is_seeded:
-            global_scope().random_step = self.step or 0
+            scope.random_step = self.step or 0
 
 
 def save_vars(
@@ -93,18 +99,17 @@ def save_vars(
     Returns:
         None, or if `dirname` and `filename` are both None, the bytes of that one file.
     """
-    program = plain_program(main_program)
-    tensors = variables.current_values(_chosen(program, vars, predicate), global_scope())
-    if not tensors:
-        warnings.warn("there are no variables to save", stacklevel=2)
-        return None
+    program, chosen = _to_move("save", main_program, vars, predicate)
+    tensors = variables.current_values(chosen, scope := scope_for(program))
     if dirname is None and filename is None:
         write_tensors(tensors.values(), memory := io.BytesIO())
         return memory.getvalue()
     folder, combined = _location(dirname, filename)
     files = variables.tensor_writers(tensors, combined)
     if vars is None and predicate is is_persistable:
-        files |= _random_step_file(program, combined)
+        files |= _random_step_file(program, scope, combined)
+    check_kinds(folder, dict.fromkeys(files, Kind.TENSOR))
+    check_other_models(folder, tensors, combined)
     write_files(folder, files)
     return None
 
@@ -132,21 +137,17 @@ def load_vars(
     filename: str | bytes | None = None,
 ) -> None:
     """Load what `save_vars` saved. If `dirname` is None, `filename` holds the file's bytes."""
-    program = plain_program(main_program)
-    chosen = _chosen(program, vars, predicate)
-    if not chosen:
-        return
+    program, chosen = _to_move("load", main_program, vars, predicate)
     if isinstance(filename, bytes):
         memory = io.BytesIO(filename)
         with blaming("the parameters in memory", memory, variables.kind_holding(chosen)):
             tensors = variables.read_combined(memory, chosen)
-        variables.assign(tensors, global_scope())
+        Checkpoint(tensors, None, None).restore(program)
         return
     resumed = program if vars is None and predicate is is_persistable else None
     folder, combined = _location(dirname, filename)
-    read_folder(
-        folder, lambda files: _read_tensor_files(files, chosen, combined, resumed)
-    ).restore()
+    read = partial(_read_tensor_files, chosen=chosen, combined=combined, resumed=resumed)
+    read_folder(folder, read).restore(program)
 
 
 def load_params(
@@ -171,21 +172,26 @@ def load_persistables(
 
 def save(program: Any, model_path: PathLike) -> None:
     """Write `model_path` + `.pdparams` (parameters), `.pdopt` (other state) and `.pdmodel`."""
-    program = plain_program(program)
+    program, _ = _to_move("save", program, None, is_persistable)
+    scope = scope_for(program)
     folder, prefix = os.path.split(model_path)
     if not prefix:
         raise ValueError(f"model_path must end in a file name, but is '{model_path}'")
 
     def arrays(predicate: Predicate) -> dict[str, Array]:
-        tensors = variables.current_values(_chosen(program, None, predicate), global_scope())
+        tensors = variables.current_values(_chosen(program, None, predicate), scope)
         return {name: item.array for name, item in tensors.items()}
 
     description = serialize_program(program)
+    others = arrays(is_belong_to_optimizer) | _random_state(program, scope)
     files: dict[str, Writer] = {
         ".pdparams": partial(write_state, arrays(is_parameter)),
-        ".pdopt": partial(write_state, arrays(is_belong_to_optimizer) | _random_state(program)),
+        ".pdopt": partial(write_state, others),
         ".pdmodel": lambda file: file.write(description),
     }
+    kinds = dict.fromkeys(files, Kind.PICKLE)
+    kinds[".pdmodel"] = kind_of(io.BytesIO(description)) or Kind.PROGRAM
+    check_kinds(folder, {prefix + suffix: kind for suffix, kind in kinds.items()})
     write_files(folder, {prefix + suffix: writer for suffix, writer in files.items()})
 
 
@@ -197,41 +203,45 @@ def load(
 ) -> None:
     """Load what `save` wrote, a folder of tensor files, or a combined file that holds `var_list`.
 
-    From a folder, the variables that have a file are loaded. As in Fluid, `var_list` matters for a
-    combined file only.
+    With `var_list`, only those variables are loaded. Without it, a folder must have a file for
+    each parameter, and other variables are loaded if it has theirs.
     """
-    program = plain_program(program)
+    program, _ = _to_move("load", program, None, is_persistable)
     listed = None if var_list is None else list(var_list)
+    only = _selection(listed)
     folder, name, prefix = _split_model_path(model_path)
+
+    if only is not None:
+        _check_declared(program, only)
 
     def from_file(files: Snapshot) -> Checkpoint | None:
         if files.has(prefix + ".pdparams"):
-            return _read_pickles(files, prefix, program)
+            return _read_pickles(files, prefix, program, only)
         if not name or not files.has(name):
             return None
         chosen = _combined_variables(files, name, listed)
-        declared = {variable.name for variable in program.list_vars()}
-        if strangers := [v.name for v in chosen if v.name not in declared]:
-            raise LookupError(f"var_list has {strangers}, which the program does not")
+        _check_declared(program, chosen)
         resumes = files.has(name + RANDOM_STEP)
         return _read_tensor_files(files, chosen, name, program if resumes else None)
 
     def from_folder(files: Snapshot) -> Checkpoint:
         names = set(files.names())
-        chosen = [variable for variable in program.list_vars() if variable.name in names]
+        chosen = only or [variable for variable in program.list_vars() if variable.name in names]
         if not chosen:
             raise FileNotFoundError(
                 f"'{model_path}' has no file for any of the program's variables"
                 + hint_at(files.folder, but=Kind.TENSOR)
             )
-        return _read_tensor_files(files, chosen, None, program if RANDOM_STEP in names else None)
+        resumes = RANDOM_STEP in names and _is_everything(program, only)
+        checkpoint = _read_tensor_files(files, chosen, None, program if resumes else None)
+        if only is None:
+            check_folder(f"'{model_path}'", program, names)
+        return checkpoint
 
     checkpoint = read_folder(folder, from_file)
     if checkpoint is None:
         checkpoint = read_folder(_existing_folder(model_path), from_folder)
-        if absent := sorted({p.name for p in program.all_parameters()} - checkpoint.tensors.keys()):
-            warnings.warn(f"'{model_path}' has no file for {', '.join(absent)}", stacklevel=2)
-    checkpoint.restore()
+    checkpoint.restore(program)
 
 
 def load_program_state(
@@ -247,7 +257,11 @@ def load_program_state(
             for part in filter(files.has, [prefix + ".pdparams", prefix + ".pdopt"]):
                 with files.open(part, Kind.PICKLE) as file:
                     state |= read_state(file)
-            return state
+            if (only := _selection(listed)) is None:
+                return state
+            if absent := [v.name for v in only if v.name not in state]:
+                raise EnforceNotMet(f"'{model_path}' has no value for {some_of(absent)}")
+            return {v.name: state[v.name] for v in only}
         if not name or not files.has(name):
             return None
         tensors = variables.read_tensors(files, _combined_variables(files, name, listed), name)
@@ -262,25 +276,39 @@ def load_program_state(
         return {key: item.array for key, item in tensors.items()}
 
     state = read_folder(folder, from_file)
-    return read_folder(_existing_folder(model_path), from_folder) if state is None else state
+    if state is None:
+        state = read_folder(_existing_folder(model_path), from_folder)
+    if not state:
+        raise EnforceNotMet(f"there is nothing to load from '{model_path}'")
+    return state
 
 
 def set_program_state(program: Any, state_dict: Mapping[str, Any]) -> None:
-    """Set each persistable variable that `state_dict` names; other entries get a warning."""
+    """Set each persistable variable that `state_dict` names.
+
+    It may lack some of the program's weights, or have further ones. Both at once is an error, since
+    the two then name their weights differently.
+    """
     program = plain_program(program)
     chosen = [v for v in variables.get_program_persistable_vars(program) if v.name in state_dict]
+    if not chosen:
+        declared = (v.name for v in variables.get_program_persistable_vars(program))
+        raise EnforceNotMet(
+            f"there is nothing to set: state_dict has {some_of(map(str, state_dict))}, and the "
+            f"program has {some_of(declared)}. {SAME_NAMES}"
+        )
     with blaming("state_dict"):
         tensors = variables.from_state(state_dict, chosen)
         step = _checked_step(state_dict.get(RANDOM_STEP))
-    if unused := [name for name in state_dict if name not in tensors and name != RANDOM_STEP]:
-        warnings.warn(f"the program has no persistable variables {unused}", stacklevel=2)
-    Checkpoint(tensors, step, None).restore()
+    check_state(program, [str(key) for key in state_dict if hasattr(state_dict[key], "__array__")])
+    Checkpoint(tensors, step, None).restore(program)
 
 
 def training_files(program: Program, combined: str) -> dict[str, Writer | None]:
     """What `save_persistables` writes, for a save that has other files too."""
-    tensors = variables.current_values(_chosen(program, None, is_persistable), global_scope())
-    return variables.tensor_writers(tensors, combined) | _random_step_file(program, combined)
+    scope = scope_for(program)
+    tensors = variables.current_values(_chosen(program, None, is_persistable), scope)
+    return variables.tensor_writers(tensors, combined) | _random_step_file(program, scope, combined)
 
 
 def read_training_files(files: Snapshot, program: Program, combined: str) -> Checkpoint:
@@ -294,6 +322,48 @@ def _chosen(
     return variables.in_name_order(
         filter(predicate, program.list_vars()) if given is None else given
     )
+
+
+def _to_move(
+    verb: str, main_program: Any, given: Iterable[Variable] | None, predicate: Predicate | None
+) -> tuple[Program, list[Variable]]:
+    """The program, and its variables to save or to load. There must be some."""
+    program = plain_program(main_program)
+    chosen = _chosen(program, given, predicate)
+    if chosen:
+        return chosen[0].block.program, chosen
+    which = "the default main program" if main_program is None else "the program"
+    if given is not None:
+        problem = "vars is empty"
+    elif not (kept := [v.name for v in variables.get_program_persistable_vars(program)]):
+        problem = f"{which} has no persistable variables. Pass the program that holds the model"
+    elif predicate is is_parameter:
+        problem = f"{which} has no parameters. For a loaded model, use {verb}_persistables"
+    else:
+        problem = f"the predicate is false for each variable of {which}: {some_of(kept)}"
+    raise EnforceNotMet(f"there is nothing to {verb}: {problem}")
+
+
+def _selection(var_list: list[Variable] | None) -> list[Variable] | None:
+    """The variables to which `var_list` limits a load. Paddle heeds it for a combined file only."""
+    if var_list is None or quirks.active.files_may_be_incomplete:
+        return None
+    if not var_list:
+        raise EnforceNotMet("there is nothing to load: var_list is empty")
+    return variables.in_name_order(var_list)
+
+
+def _check_declared(program: Program, var_list: list[Variable]) -> None:
+    declared = {variable.name for variable in program.list_vars()}
+    if strangers := [v.name for v in var_list if v.name not in declared]:
+        raise LookupError(f"var_list has {strangers}, which the program does not")
+
+
+def _is_everything(program: Program, only: list[Variable] | None) -> bool:
+    """Whether a load of these variables resumes the program's training."""
+    if only is None:
+        return True
+    return {v.name for v in only} >= {v.name for v in _chosen(program, None, is_persistable)}
 
 
 def _location(dirname: PathLike | None, filename: str | None) -> tuple[PathLike, str | None]:
@@ -375,21 +445,25 @@ def _read_tensor_files(
     return Checkpoint(tensors, step, resumed)
 
 
-def _read_pickles(files: Snapshot, prefix: str, program: Program) -> Checkpoint:
+def _read_pickles(
+    files: Snapshot, prefix: str, program: Program, only: list[Variable] | None
+) -> Checkpoint:
+    wanted = only or _chosen(program, None, is_persistable)
+    resumed = program if _is_everything(program, only) else None
     if branch_order.depends_on_order(program) and files.has(prefix + ".pdmodel"):
         with files.open(prefix + ".pdmodel") as file:
             branch_order.check_same_order(program, file.read())
     with files.open(prefix + ".pdparams", Kind.PICKLE) as file:
         weights = read_state(file)
         with _advising("fluid.load_program_state shows what the file holds"):
-            tensors = variables.from_state(weights, program.all_parameters())
-    others, step = _chosen(program, None, is_belong_to_optimizer), None
-    if others or (_draws_seeded_numbers(program) and files.has(prefix + ".pdopt")):
+            tensors = variables.from_state(weights, filter(is_parameter, wanted))
+    others, step = list(filter(is_belong_to_optimizer, wanted)), None
+    if others or (resumed and _draws_seeded_numbers(program) and files.has(prefix + ".pdopt")):
         with _advising(_WEIGHTS_FROM_PICKLE), files.open(prefix + ".pdopt", Kind.PICKLE) as file:
             state = read_state(file)
             tensors |= variables.from_state(state, _needed(others, state.__contains__))
-            step = _checked_step(state.get(RANDOM_STEP))
-    return Checkpoint(tensors, step, program)
+            step = _checked_step(state.get(RANDOM_STEP)) if resumed else None
+    return Checkpoint(tensors, step, resumed)
 
 
 def _draws_seeded_numbers(program: Program) -> bool:
@@ -401,15 +475,17 @@ def _draws_seeded_numbers(program: Program) -> bool:
     )
 
 
-def _random_state(program: Program) -> dict[str, Array]:
-    step = global_scope().random_step
+def _random_state(program: Program, scope: Scope) -> dict[str, Array]:
+    step = scope.random_step
     is_needed = step and _draws_seeded_numbers(program)
     return {RANDOM_STEP: np.array([step], np.int64)} if is_needed else {}
 
 
-def _random_step_file(program: Program, combined: str | None) -> dict[str, Writer | None]:
+def _random_step_file(
+    program: Program, scope: Scope, combined: str | None
+) -> dict[str, Writer | None]:
     """Without a position to keep, the file of an earlier save is removed."""
-    step = [Item(array, ()) for array in _random_state(program).values()]
+    step = [Item(array, ()) for array in _random_state(program, scope).values()]
     return {(combined or "") + RANDOM_STEP: partial(write_tensors, step) if step else None}
 
 

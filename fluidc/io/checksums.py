@@ -9,10 +9,12 @@ import json
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+from fluidc.errors import DAMAGED
 from fluidc.io.disk import Writer
 
 # The entry in which a JSON object holds the checksum of its other entries.
 JSON_KEY = "sha256"
+DIGITS = 64
 
 
 def checksum(data: bytes) -> str:
@@ -29,14 +31,19 @@ def checksum_of_file(file: BinaryIO) -> str:
 
 def checksum_of_writer(writer: Writer) -> str:
     """Of the file that `writer` would write. Its bytes are not kept."""
-    sink = _Digesting()
+    return write_with_checksum(writer, None)
+
+
+def write_with_checksum(writer: Writer, file: BinaryIO | None) -> str:
+    """Let `writer` write to `file`, and return the checksum of what it wrote."""
+    sink = _Digesting(file)
     writer(sink)  # type: ignore[arg-type]
     return sink.digest.hexdigest()
 
 
 def verify(found: str, expected: object) -> None:
     if found != expected:
-        raise ValueError("it is damaged, or was changed after it was saved: its checksum differs")
+        raise ValueError(DAMAGED)
 
 
 def with_checksum(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,9 +65,11 @@ def _checksum_of_entries(entries: Mapping[str, Any]) -> str:
 
 
 class _Digesting(io.RawIOBase):
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
+    def __init__(self, file: BinaryIO | None) -> None:
+        self.digest, self._file = hashlib.sha256(), file
 
     def write(self, data: Any) -> int:
         self.digest.update(data)
+        if self._file is not None:
+            self._file.write(data)
         return memoryview(data).nbytes

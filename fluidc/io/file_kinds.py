@@ -1,7 +1,4 @@
-"""Telling Paddle's kinds of file apart, so that an error can name the call that reads one.
-
-Nothing here runs unless a load has already failed.
-"""
+"""Telling kinds of file apart: to name the call that reads one, or to see what a save replaces."""
 
 import contextlib
 import enum
@@ -11,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fluidc.graph.messages import parse_message
-from fluidc.graph.serialization import later_release
+from fluidc.graph.serialization import SEAL_TAG, later_release
 from fluidc.io.tensor_files import TensorReader
 
 
@@ -28,6 +25,10 @@ class Kind(enum.Enum):
     )
     MODEL = (
         "the program of an inference model",
+        "fluid.io.load_inference_model(folder, exe, model_filename=...) reads it",
+    )
+    INT8_MODEL = (
+        "the program of a quantized model",
         "fluid.io.load_inference_model(folder, exe, model_filename=...) reads it",
     )
     DYGRAPH_STATE = (
@@ -60,9 +61,17 @@ class Kind(enum.Enum):
         "the notes that Paddle's jit.save keeps on its parameters",
         "it has no weights, and only paddle.jit.load reads it",
     )
+    STREAM = ("the states of streams", "Stream.restore reads it")
+    VOCABULARY = ("a vocabulary", "Vocabulary.load reads it")
+    RECORD = ("a record of training", "Trainer or fluidc.trained reads its folder")
+    NUMPY = ("an array of NumPy's", "numpy.load reads it")
     ONNX = ("an ONNX model", "an ONNX runtime reads it")
     ARCHIVE = ("an archive", "unpack it first")
     LFS_POINTER = ("a Git LFS pointer", "fetch the file itself with `git lfs pull`")
+
+    @property
+    def noun(self) -> str:
+        return self.value[0]
 
     def __str__(self) -> str:
         return "{}; {}".format(*self.value)
@@ -73,10 +82,14 @@ _SIGNATURES = {
     rb"version https://git-lfs": Kind.LFS_POINTER,
     rb'\{\s*"base_code"': Kind.JSON_MODEL,
     rb"\x08[\x03-\x1f]\x12": Kind.ONNX,
+    rb"fluidc stream\n": Kind.STREAM,
+    rb'\{\s*"format": "fluidc vocabulary': Kind.VOCABULARY,
+    rb'\{\s*"format": "fluidc ': Kind.RECORD,
+    rb"\x93NUMPY": Kind.NUMPY,
 }
 _SAME_FORMAT = (
     {Kind.TENSOR, Kind.COMBINED},
-    {Kind.MODEL, Kind.LATER_MODEL, Kind.PROGRAM},
+    {Kind.MODEL, Kind.INT8_MODEL, Kind.LATER_MODEL, Kind.PROGRAM},
     {Kind.PICKLE, Kind.DYGRAPH_STATE},
 )
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\(dp|\}q|ccollections\n")
@@ -84,9 +97,11 @@ _SUFFIXES = (".pdparams", ".pdmodel", ".json", ".pdiparams", ".pdopt")
 _MOST_FILES = 40
 _MOST_HINTS = 3
 _TAIL_BYTES = 2**20
+# A longer file that starts like a program is a text whose first line is empty.
+_MOST_PROGRAM_BYTES = 2**26
 
 
-def kind_of(file: BinaryIO) -> Kind | None:
+def kind_of(file: BinaryIO, skips_tensors: bool = False) -> Kind | None:
     """None for a file that is damaged, or of no known kind."""
     file.seek(0)
     head = file.read(512)
@@ -96,11 +111,22 @@ def kind_of(file: BinaryIO) -> Kind | None:
     with contextlib.suppress(ValueError):
         if _PICKLE_START.match(head):
             return _pickle_kind(file)
-        if head.startswith(b"\n"):
+        if head.startswith((b"\n", SEAL_TAG)):
             return _program_kind(file)
-        if head.startswith(bytes(4)):
+        if head.startswith(bytes(4)) and not skips_tensors:
             return _tensor_kind(file)
     return None
+
+
+def kind_at(path: Path, skips_tensors: bool = False) -> Kind | None:
+    """None also if there is no file to read."""
+    if not os.path.isfile(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            return kind_of(file, skips_tensors)
+    except OSError:
+        return None
 
 
 def _pickle_kind(file: BinaryIO) -> Kind:
@@ -114,14 +140,18 @@ def _pickle_kind(file: BinaryIO) -> Kind:
 
 
 def _program_kind(file: BinaryIO) -> Kind | None:
+    if file.seek(0, os.SEEK_END) > _MOST_PROGRAM_BYTES:
+        return None
     file.seek(0)
     message = parse_message("ProgramDesc", file.read())
     if not message.blocks or not message.blocks[0].vars:
         return None
     if later_release(message):
         return Kind.LATER_MODEL
-    has_targets = any(op.type == "fetch" for op in message.blocks[0].ops)
-    return Kind.MODEL if has_targets else Kind.PROGRAM
+    types = {op.type for op in message.blocks[0].ops}
+    if "fetch" not in types:
+        return Kind.PROGRAM
+    return Kind.INT8_MODEL if "dequantize_weight" in types else Kind.MODEL
 
 
 def _tensor_kind(file: BinaryIO) -> Kind:
@@ -136,7 +166,7 @@ def _tensor_kind(file: BinaryIO) -> Kind:
 def explained(error: Exception, file: BinaryIO, expected: Kind) -> str:
     """The reader's error, or what the file is if it was not meant for that reader."""
     found = kind_of(file)
-    if found is None or found is expected:
+    if found is None or found is expected or (found, expected) == (Kind.INT8_MODEL, Kind.MODEL):
         return str(error)
     if any({found, expected} <= family for family in _SAME_FORMAT):
         return f"{error}. It is {found}"
@@ -147,9 +177,8 @@ def hint_at(path: Path, but: Kind | None = None) -> str:
     """Sentences to add to an error: what the file, the folder or the prefix `path` holds."""
     found: dict[Kind, Path] = {}
     for candidate in _files_at(path):
-        with contextlib.suppress(OSError), candidate.open("rb") as file:
-            if kind := kind_of(file):
-                found.setdefault(kind, candidate)
+        if kind := kind_at(candidate):
+            found.setdefault(kind, candidate)
     kinds = [kind for kind in Kind if kind in found and kind is not but]
     return "".join(f". '{found[kind]}' is {kind}" for kind in kinds[:_MOST_HINTS])
 
@@ -160,7 +189,7 @@ def _files_at(path: Path) -> list[Path]:
         # The telling files come first, since a folder may hold thousands of tensors.
         members = sorted(path.iterdir(), key=lambda member: (_rank(member), member))
         paths += members[:_MOST_FILES]
-    return list(filter(os.path.isfile, paths))
+    return paths
 
 
 def _rank(path: Path) -> int:

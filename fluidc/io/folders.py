@@ -19,7 +19,7 @@ from fluidc.io import disk
 from fluidc.io.disk import Writer
 from fluidc.io.journals import journal_bytes, member_path, read_journal, staging_folders
 from fluidc.io.staging import Staging, claim, held_here, new_staging
-from fluidc.mpi.ranks import may_save
+from fluidc.mpi.ranks import may_save, world
 
 PathLike = str | os.PathLike[str]
 # None in place of a writer removes that file.
@@ -28,6 +28,9 @@ Files = Mapping[str, Writer | None]
 # How long a save waits while another one moves files of the same names.
 PATIENCE_SECONDS = 30.0
 
+# The files that this rank has left to rank 0, under the count of meetings at that time.
+_left_to_primary: dict[int, set[str]] = {}
+
 
 def write_files(folder: PathLike, files: Files) -> None:
     """Replace all of these files, or raise and replace none. A writer may be called twice.
@@ -35,6 +38,10 @@ def write_files(folder: PathLike, files: Files) -> None:
     The ranks of an MPI job have the same parameters, so only the first one writes.
     """
     if not may_save():
+        paths = _left_to_primary.get(world().meetings, set())
+        paths.update(os.path.abspath(Path(folder, name)) for name in files)
+        _left_to_primary.clear()
+        _left_to_primary[world().meetings] = paths
         return
     folder = Path(folder)
     places = {name: member_path(folder, name) for name in files}
@@ -51,6 +58,15 @@ def write_files(folder: PathLike, files: Files) -> None:
             with contextlib.suppress(OSError):
                 path.rmdir()
         raise
+
+
+def check_arrived(path: Path) -> None:
+    """Refuse to read a file that rank 0 may not have saved yet."""
+    if not may_save() and os.path.abspath(path) in _left_to_primary.get(world().meetings, ()):
+        raise RuntimeError(
+            f"rank {world().rank} cannot load '{path}' yet: rank 0 may still be saving it. Call "
+            "distributed.barrier() on every rank between the save and the load"
+        )
 
 
 def _targets(places: Mapping[str, Path], files: Files) -> dict[str, Path]:

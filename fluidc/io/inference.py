@@ -2,33 +2,30 @@
 
 import io
 import os
-import warnings
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from fluidc.errors import UnsupportedError, warn_once
+from fluidc.errors import UnsupportedError
 from fluidc.graph import unique_name
 from fluidc.graph.dtypes import VarType
+from fluidc.graph.messages import parse_message
 from fluidc.graph.program import Program, name_of
-from fluidc.graph.serialization import parse_into, serialize_program
+from fluidc.graph.serialization import SEAL_TAG, parse_into, serialize_program
 from fluidc.graph.variable import Variable
-from fluidc.io import variables
+from fluidc.io import checksums, variables
+from fluidc.io.completeness import refuse_incomplete
 from fluidc.io.disk import Writer
-from fluidc.io.file_kinds import Kind
+from fluidc.io.file_kinds import Kind, kind_of
 from fluidc.io.folders import PathLike, write_files
 from fluidc.io.program_checks import marked_names
 from fluidc.io.pruning import pruned_for_inference, reads_and_writes
+from fluidc.io.replacing import check_kinds, check_other_models
 from fluidc.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.runtime.executor import plain_program
-from fluidc.runtime.scope import Scope, global_scope
+from fluidc.runtime.loaded_models import place_model, scope_for
+from fluidc.runtime.scope import global_scope
 
 __all__ = ["load_inference_model", "save_inference_model"]
-
-# For each scope, the model that last set each of its variables.
-_sources: weakref.WeakKeyDictionary[Scope, dict[str, object]] = weakref.WeakKeyDictionary()
 
 
 class Model(NamedTuple):
@@ -38,6 +35,51 @@ class Model(NamedTuple):
     feeds: list[str]
     targets: list[str]
     tensors: variables.Tensors
+
+
+class Description(NamedTuple):
+    """What a model's file holds."""
+
+    program: Program
+    # In the order of the tensors' names. Only a quantized model has them.
+    tensor_checksums: list[str]
+
+
+class ModelFiles(NamedTuple):
+    """A model that is ready to be written."""
+
+    description: bytes
+    model_name: str
+    tensors: variables.Tensors
+    params_name: str | None
+
+    @classmethod
+    def of(
+        cls, program: Program, model_name: str, tensors: variables.Tensors, params_name: str | None
+    ) -> "ModelFiles":
+        tensors = dict(sorted(tensors.items()))
+        # Paddle and `save_params` may replace the weights of other models, so those get none.
+        checked = tensors.values() if is_quantized(program) else []
+        description = serialize_program(program, list(map(variables.checksum_of_tensor, checked)))
+        return cls(description, model_name, tensors, params_name)
+
+    def writers(self) -> dict[str, Writer | None]:
+        files = variables.tensor_writers(self.tensors, self.params_name) if self.tensors else {}
+        if self.model_name in files:
+            raise ValueError(
+                f"the program and the parameters cannot share the file '{self.model_name}'"
+            )
+        return {**files, self.model_name: lambda file: file.write(self.description)}
+
+    def write(self, folder: PathLike) -> None:
+        files, kind = self.writers(), kind_of(io.BytesIO(self.description)) or Kind.MODEL
+        check_kinds(folder, dict.fromkeys(files, Kind.TENSOR) | {self.model_name: kind})
+        check_other_models(folder, self.tensors, self.params_name, self.model_name)
+        write_files(folder, files)
+
+
+def is_quantized(program: Program) -> bool:
+    return any(op.type == "dequantize_weight" for op in program.global_block().ops)
 
 
 def save_inference_model(
@@ -80,7 +122,7 @@ def save_inference_model(
         >>> inputs, result.shape
         (['x'], (5, 2))
     """
-    files, outputs = model_files(
+    files, outputs = _exported(
         feeded_var_names,
         target_vars,
         main_program,
@@ -89,11 +131,19 @@ def save_inference_model(
         export_for_deployment,
         program_only,
     )
-    write_files(dirname, files)
+    files.write(dirname)
     return outputs
 
 
 def model_files(
+    feeds: Sequence[str], targets: Sequence[Variable], program: Program
+) -> tuple[dict[str, Writer | None], list[str]]:
+    """What `save_inference_model` writes and returns, for a save that has other files too."""
+    files, outputs = _exported(feeds, targets, program)
+    return files.writers(), outputs
+
+
+def _exported(
     feeded_var_names: str | Sequence[str],
     target_vars: Variable | Sequence[Variable],
     main_program: Any,
@@ -101,8 +151,7 @@ def model_files(
     params_filename: str | None = None,
     export_for_deployment: bool = True,
     program_only: bool = False,
-) -> tuple[dict[str, Writer | None], list[str]]:
-    """What `save_inference_model` writes, and what it returns."""
+) -> tuple[ModelFiles, list[str]]:
     feeds = [feeded_var_names] if isinstance(feeded_var_names, str) else list(feeded_var_names)
     targets = [target_vars] if isinstance(target_vars, Variable) else list(target_vars)
     if not all(isinstance(name, str) for name in feeds) or len(set(feeds)) != len(feeds):
@@ -116,18 +165,14 @@ def model_files(
         program = pruned_for_inference(program, feeds, outputs)
         _check_feeds(program, feeds)
         _mark(program, feeds, outputs)
-    description = serialize_program(program)
-    if export_for_deployment:
-        _check_loadable(description)
     else:
         model_name += ".main_program"
-    files = {}
     saved = [] if program_only else variables.get_program_persistable_vars(program)
-    if tensors := variables.current_values(saved, global_scope()):
-        files = variables.tensor_writers(tensors, _base_name(params_filename))
-    if model_name in files:
-        raise ValueError(f"the program and the parameters cannot share the file '{model_name}'")
-    return {**files, model_name: lambda file: file.write(description)}, outputs
+    tensors = variables.current_values(saved, scope_for(program))
+    files = ModelFiles.of(program, model_name, tensors, _base_name(params_filename))
+    if export_for_deployment:
+        _check_loadable(files.description)
+    return files, outputs
 
 
 def load_inference_model(
@@ -139,7 +184,8 @@ def load_inference_model(
 ) -> list[Any]:
     """Load what `save_inference_model` saved, here or in Paddle.
 
-    The parameters go into the global scope, so load each model under a `scope_guard` of its own.
+    The program always computes with its own weights. They also go into the global scope, unless
+    that has others of the same names which were trained, set or used. `load_params` replaces those.
 
     Args:
         dirname: The folder. If it is None, the two file names are the files' contents, as bytes.
@@ -154,12 +200,9 @@ def load_inference_model(
         raise UnsupportedError("parameter servers are not supported")
     if dirname is None:
         model = model_from_memory(model_filename, params_filename)
-        source: object = hash(model_filename), hash(params_filename)
     else:
-        source = os.path.realpath(dirname), model_filename or "__model__", params_filename
         model = read_model(dirname, _base_name(model_filename), _base_name(params_filename))
-    _note_source(model.tensors, source)
-    variables.assign(model.tensors, global_scope())
+    place_model(model.program, model.tensors, global_scope())
     return [model.program, model.feeds, list(map(model.program.global_block().var, model.targets))]
 
 
@@ -172,48 +215,46 @@ def read_model(
     return read_folder(folder, read)
 
 
-def read_program(files: Snapshot, filename: str | None) -> Program:
+def read_program(files: Snapshot, filename: str | None) -> Description:
     with files.open(filename or "__model__", Kind.MODEL) as file:
-        return parse_into(Program(), file.read())
+        return _parse_description(file.read())
 
 
-def read_parameters(files: Snapshot, program: Program, filename: str | None) -> Model:
-    wanted = variables.get_program_persistable_vars(program)
-    return _model(program, variables.read_tensors(files, wanted, filename) if wanted else {})
+def _parse_description(data: bytes) -> Description:
+    program = parse_into(Program(), data)
+    # A tool that has edited the program may have changed its weights too.
+    if not data.startswith(SEAL_TAG) or not is_quantized(program):
+        return Description(program, [])
+    return Description(program, list(parse_message("ProgramDesc", data).fluidc_tensor_checksums))
 
 
-def model_from_memory(description: bytes, parameters: bytes) -> Model:
-    if not isinstance(description, bytes) or not isinstance(parameters, bytes):
+def read_parameters(files: Snapshot, description: Description, filename: str | None) -> Model:
+    wanted = variables.get_program_persistable_vars(description.program)
+    tensors = variables.read_tensors(files, wanted, filename) if wanted else {}
+    _verify(tensors, description, lambda name: f"'{files.folder / (filename or name)}'")
+    return _model(description.program, tensors)
+
+
+def model_from_memory(model_bytes: bytes, parameters: bytes) -> Model:
+    if not isinstance(model_bytes, bytes) or not isinstance(parameters, bytes):
         raise ValueError("without a folder, the program and the parameters must be given as bytes")
-    with blaming("the model in memory", io.BytesIO(description), Kind.MODEL):
-        program = parse_into(Program(), description)
-    wanted, memory = variables.get_program_persistable_vars(program), io.BytesIO(parameters)
-    with blaming("the model in memory", memory, variables.kind_holding(wanted)):
-        return _model(program, variables.read_combined(memory, wanted))
+    source, memory = "the model in memory", io.BytesIO(parameters)
+    with blaming(source, io.BytesIO(model_bytes), Kind.MODEL):
+        description = _parse_description(model_bytes)
+    wanted = variables.get_program_persistable_vars(description.program)
+    with blaming(source, memory, variables.kind_holding(wanted)):
+        tensors = variables.read_combined(memory, wanted)
+    _verify(tensors, description, lambda name: source)
+    return _model(description.program, tensors)
 
 
-def _note_source(tensors: variables.Tensors, source: object) -> None:
-    """Warn if these tensors are about to replace the different ones of another loaded model."""
-    replaced = []
-    for name, item in tensors.items():
-        scope = _scope_holding(name)
-        sources, tensor = _sources.setdefault(scope, {}), scope.find_tensor(name)
-        is_anothers = sources.get(name, source) != source
-        if is_anothers and tensor is not None and not np.array_equal(tensor.array, item.array):
-            replaced.append(name)
-        sources[name] = source
-    if replaced:
-        warn_once(
-            f"this model replaces weights of one that was loaded earlier, such as '{replaced[0]}'. "
-            "To use both, load and run each under its own fluid.scope_guard(fluid.Scope())"
-        )
-
-
-def _scope_holding(name: str) -> Scope:
-    scope: Scope | None = global_scope()
-    while scope is not None and name not in scope.tensors:
-        scope = scope.parent
-    return scope or global_scope()
+def _verify(
+    tensors: variables.Tensors, description: Description, source_of: Callable[[str], str]
+) -> None:
+    if description.tensor_checksums:
+        for name, expected in zip(sorted(tensors), description.tensor_checksums, strict=True):
+            with blaming(source_of(name)):
+                checksums.verify(variables.checksum_of_tensor(tensors[name]), expected)
 
 
 def _model(program: Program, tensors: variables.Tensors) -> Model:
@@ -248,7 +289,10 @@ def _check_feeds(program: Program, feeds: list[str]) -> None:
     read = {name for op in block.ops for name in reads_and_writes(op)[0]}
     inputs = {name for name, v in block.vars.items() if v.is_data and not v.persistable}
     if absent := sorted(inputs.intersection(read).difference(feeds)):
-        warnings.warn(f"the targets also need {absent}, which feeded_var_names lacks", stacklevel=4)
+        refuse_incomplete(
+            f"the targets also need {absent}, which feeded_var_names lacks",
+            "Add them, or choose targets that need no labels",
+        )
 
 
 def _mark(program: Program, feeds: list[str], outputs: list[str]) -> None:

@@ -3,6 +3,7 @@
 It lies in the save's staging folder and lists names. For the name at position N:
 
 - Version 2 undoes a save. The name stands for the file `N.old`, or for no file if `N.none` exists.
+- Version 3 does the same, and has a checksum.
 - Version 1 completes a save. The name stands for the file `N`; names under "removed" for no file.
 
 Where there is no such file, the name stands for what is in its place.
@@ -15,10 +16,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fluidc.errors import EnforceNotMet
-from fluidc.io import disk
+from fluidc.io import checksums, disk
 
 STAGING = ".fluidc-save"
-JOURNAL_VERSION = 2
+JOURNAL_VERSION = 3
 
 _STAGING_NAME = re.compile(r"\.fluidc-save(-[0-9]+)?")
 # How many staging folders are looked for in a folder that cannot be listed.
@@ -94,7 +95,8 @@ def _may_replace(user: int, folder: Path, owner: int) -> bool:
 
 
 def journal_bytes(names: list[str]) -> bytes:
-    return json.dumps({"version": JOURNAL_VERSION, "files": names}).encode()
+    entries = checksums.with_checksum({"version": JOURNAL_VERSION, "files": names})
+    return json.dumps(entries).encode()
 
 
 def read_journal(staging: Path) -> Journal | None:
@@ -119,7 +121,9 @@ def _entries(path: Path, data: bytes) -> dict[str, Entry]:
     try:
         journal = json.loads(data)
         version = journal["version"]
-        if version not in (1, JOURNAL_VERSION):
+        if version == JOURNAL_VERSION or checksums.JSON_KEY in journal:
+            checksums.verified_entries(journal)
+        if version not in range(1, JOURNAL_VERSION + 1):
             raise ValueError(f"it has version {version}; a newer fluidc wrote it")
         for position, name in enumerate(journal["files"]):
             place = member_path(folder, name)
@@ -131,6 +135,13 @@ def _entries(path: Path, data: bytes) -> dict[str, Entry]:
         if version == 1:
             for name in journal["removed"]:
                 entries[name] = Entry(member_path(folder, name), None, path)
-    except (KeyError, TypeError, AttributeError, RecursionError):
+    except (
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        json.JSONDecodeError,
+        UnicodeError,
+    ):
         raise ValueError("it is damaged, or a newer fluidc wrote it") from None
     return entries

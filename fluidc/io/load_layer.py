@@ -25,7 +25,8 @@ class _Reading(NamedTuple):
     def __call__(self, inputs: list[Item | None]) -> list[Item | None]:
         try:
             with open(self.path, "rb") as file:
-                array, lod = TensorReader(file).read()
+                array, lod = (reader := TensorReader(file)).read()
+                reader.expect_end()
         except (OSError, ValueError) as error:
             raise ValueError(f"cannot load '{self.name}' from {self.path}: {error}") from None
         array = array.astype(np.float16) if self.as_half else array

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Sequence
 
+from fluidc.io.file_kinds import Kind
 from fluidc.io.folders import PathLike, write_files
 from fluidc.io.inference import read_model
+from fluidc.io.replacing import check_kinds
 from fluidc.onnx import onnx_bytes
 
 
@@ -29,4 +31,5 @@ def export_onnx(
     model = read_model(model_dir, model_filename, params_filename)
     data = onnx_bytes(model.program, model.feeds, model.targets, model.tensors, output_names)
     folder, name = os.path.split(path)
+    check_kinds(folder, {name: Kind.ONNX})
     write_files(folder, {name: lambda file: file.write(data)})

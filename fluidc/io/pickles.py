@@ -17,12 +17,16 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fluidc.graph.messages import MOST_AXES
+from fluidc.io import checksums
 from fluidc.ops.values import Array
 
 _LITERAL = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|NONE|STRING|UNICODE|BYTES|BYTEARRAY)\d?")
 _EMPTY = {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple}
 _NUMPY_CORE = re.compile(r"^numpy\._?core\.")
 _NUMERIC_CODE = re.compile(r"b1|[iu][1248]|f[248]")
+# After a pickle of ours, where `pickle.load` has stopped, come this and the pickle's checksum.
+_TRAILER = b"\nfluidc sha256 "
+_TRAILER_BYTES = len(_TRAILER) + checksums.DIGITS
 
 
 class _Pickler(pickle.Pickler):
@@ -34,11 +38,17 @@ class _Pickler(pickle.Pickler):
 
 
 def write_state(state: Mapping[str, Array], file: BinaryIO) -> None:
-    _Pickler(file, protocol=2).dump(dict(state))
+    written = checksums.write_with_checksum(
+        lambda target: _Pickler(target, protocol=2).dump(dict(state)), file
+    )
+    file.write(_TRAILER + written.encode())
 
 
 def read_state(file: BinaryIO) -> dict[str, Any]:
     data = file.read()
+    if data[-_TRAILER_BYTES:].startswith(_TRAILER):
+        data, expected = data[:-_TRAILER_BYTES], data[-checksums.DIGITS :]
+        checksums.verify(checksums.checksum(data), expected.decode("latin-1"))
     machine = _Machine(len(data))
     try:
         for name, argument in _opcodes(data):
@@ -68,6 +78,8 @@ def _opcodes(data: bytes) -> Iterator[tuple[str, Any]]:
         opcode, argument, _ = next(opcodes)
         yield opcode.name, argument
         if opcode.name == "STOP":
+            if stream.read().strip():
+                raise ValueError("it is damaged: bytes follow the end of its pickle")
             return
 
 

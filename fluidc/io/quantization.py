@@ -3,14 +3,15 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Operator, Program
-from fluidc.graph.serialization import serialize_program
 from fluidc.graph.variable import Variable
-from fluidc.io import variables
-from fluidc.io.folders import PathLike, write_files
-from fluidc.io.inference import Model, read_model
+from fluidc.io.file_kinds import Kind, kind_at
+from fluidc.io.folders import PathLike
+from fluidc.io.inference import Model, ModelFiles, is_quantized, read_model
+from fluidc.mpi.ranks import may_save
 from fluidc.ops.nn.quantized import VERSION, Layout, quantize
 from fluidc.ops.values import Item
 
@@ -42,7 +43,7 @@ def quantize_model(
 
     Args:
         source_dir: A folder that `save_inference_model` wrote.
-        target_dir: Another folder, for the copy.
+        target_dir: Another folder, for the copy. It may hold an earlier quantized model.
         exclude: The parameters or the layers, as in `fc_0.w_0` or `fc_0`, that stay as they are.
         model_filename, params_filename: As for `load_inference_model`, in both folders.
 
@@ -54,7 +55,7 @@ def quantize_model(
     model_name = os.path.basename(model_filename or "__model__")
     params_name = params_filename and os.path.basename(params_filename)
     model = read_model(source_dir, model_name, params_name)
-    if any(op.type == "dequantize_weight" for op in model.program.global_block().ops):
+    if is_quantized(model.program):
         raise ValueError(f"'{source_dir}' is quantized already")
     excluded = _named(exclude, list(model.tensors))
     layouts = _layouts(model.program)
@@ -65,10 +66,22 @@ def quantize_model(
         raise ValueError(
             f"'{source_dir}' has no float32 weight of {_FEWEST_ELEMENTS} elements to quantize"
         )
-    description = serialize_program(model.program)
-    files = variables.tensor_writers(dict(sorted(model.tensors.items())), params_name)
-    write_files(target_dir, {**files, model_name: lambda file: file.write(description)})
+    files = ModelFiles.of(model.program, model_name, model.tensors, params_name)
+    _check_target(Path(target_dir), files)
+    files.write(target_dir)
     return done
+
+
+def _check_target(folder: Path, files: ModelFiles) -> None:
+    """Weights without a model file are a checkpoint. Other checks know what else may be there."""
+    if os.path.isfile(folder / files.model_name) or not may_save():
+        return
+    for name in files.writers():
+        if kind_at(folder / name) in (Kind.TENSOR, Kind.COMBINED):
+            raise FileExistsError(
+                f"cannot save '{folder / name}': it holds weights that are not a quantized "
+                "model's. Choose another folder"
+            )
 
 
 def _named(exclude: str | Iterable[str], names: list[str]) -> set[str]:

@@ -78,6 +78,7 @@ class Snapshot:
     def has(self, name: str) -> bool:
         if name in self._copies:
             return self._copies[name] is not None
+        folders.check_arrived(self.folder / name)
         stamp = _stamp_at(self._source(name))
         self._note(name, stamp)
         return stamp is not None

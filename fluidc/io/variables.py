@@ -12,6 +12,7 @@ from fluidc.graph.dependencies import with_nested
 from fluidc.graph.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph.program import Program, Role
 from fluidc.graph.variable import Parameter, Variable
+from fluidc.io.checksums import checksum_of_writer
 from fluidc.io.disk import Writer
 from fluidc.io.file_kinds import Kind
 from fluidc.io.snapshots import Snapshot
@@ -79,6 +80,11 @@ def tensor_writers(tensors: Tensors, combined: str | None) -> dict[str, Writer |
     if combined is not None:
         return {combined: partial(write_tensors, tensors.values())}
     return {name: partial(write_tensors, [item]) for name, item in tensors.items()}
+
+
+def checksum_of_tensor(item: Item) -> str:
+    """That of a file which holds it alone."""
+    return checksum_of_writer(partial(write_tensors, [item]))
 
 
 def read_tensors(files: Snapshot, variables: Iterable[Variable], combined: str | None) -> Tensors:

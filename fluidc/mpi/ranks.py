@@ -35,6 +35,8 @@ class World:
     """A job of one process, in which every exchange gives back what it was given."""
 
     rank, size = 0, 1
+    # How often all ranks have met.
+    meetings = 0
 
     def is_own_process(self) -> bool:
         """False in a process that was forked from a rank, which cannot take part in exchanges."""
@@ -94,6 +96,7 @@ class MpiWorld(World):
         sums = np.zeros(3 + _SPARE_NUMBERS)
         sums[1 : 3 + len(numbers)] = tag, tag * tag, *numbers
         self._ranks.Allreduce(self._mpi.IN_PLACE, sums)
+        self.meetings += 1
         gone, tags, squares, *totals = sums.tolist()
         if gone:
             raise RuntimeError(f"{gone:.0f} of {self.size} ranks exited while this one went on")

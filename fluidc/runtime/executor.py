@@ -14,11 +14,12 @@ from fluidc.runtime import explain, flags
 from fluidc.runtime.attached import LOADERS
 from fluidc.runtime.dataset_runs import FeedSource, FetchHandler, Reports, for_inference, run_pass
 from fluidc.runtime.freezing import as_frozen_now
+from fluidc.runtime.loaded_models import note_initial_values, note_use, scope_for
 from fluidc.runtime.places import CPUPlace, check_place
 from fluidc.runtime.plan import Plan
 from fluidc.runtime.pruning import pruned
 from fluidc.runtime.scalars import with_number_rows
-from fluidc.runtime.scope import Scope, global_scope
+from fluidc.runtime.scope import Scope
 from fluidc.runtime.tensor import LoDTensor, LoDTensorArray
 
 PLANS: ProgramCache[Plan] = ProgramCache(capacity=64)
@@ -97,11 +98,12 @@ class Executor:
         """
         if program is None:
             program = default_main_program()
-        if scope is None:
-            scope = global_scope()
+        if not isinstance(program, Program) and not isinstance(program, WrappedProgram):
+            raise TypeError(f"program must be a Program, but is a {type(program).__name__}")
+        plain = program if isinstance(program, Program) else program.unwrapped()
+        scope = scope_for(plain, scope)
+        note_use(plain, scope)
         if not isinstance(program, Program):
-            if not isinstance(program, WrappedProgram):
-                raise TypeError(f"program must be a Program, but is a {type(program).__name__}")
             return program.run_with(
                 self, feed, fetch_list, scope, return_numpy, return_merged, use_prune
             )
@@ -111,6 +113,8 @@ class Executor:
             feed = {**reader.next_feed(feed), **feed}
         plan = plan_for(program, tuple(feed), fetch_list, use_prune)
         values, lods = plan.run(feed, scope, program.random_seed)
+        if program.is_startup:
+            note_initial_values(program, scope)
         as_they_are = return_numpy and not any(lods) and not flags.options.number_arrays
         if as_they_are and TensorArray not in map(type, values):
             return values

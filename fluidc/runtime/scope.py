@@ -2,7 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
 
+from fluidc.graph.guarded import Guarded
 from fluidc.graph.pickling import State, Versioned
 from fluidc.runtime.tensor import LoDTensor
 
@@ -32,6 +35,7 @@ class Scope(Versioned):
     """
 
     _STORED = ("tensors", "parent", "random_step", "_depth")
+    _TRANSIENT = ("initial", "loans")
 
     # How many scopes `new_scope` has put above it.
     _depth = 0
@@ -41,6 +45,15 @@ class Scope(Versioned):
         self.parent: Scope | None = None
         # How many seeded runs have drawn random numbers since the startup program ran.
         self.random_step = 0
+
+    @cached_property
+    def initial(self) -> dict[str, Any]:
+        """This and `loans` belong to loaded_models.py, and say where values came from."""
+        return {}
+
+    @cached_property
+    def loans(self) -> dict[str, Any]:
+        return {}
 
     def __getstate__(self) -> State:
         """Pickling parent after parent would recurse once for each. So a scope first lists some of
@@ -54,11 +67,15 @@ class Scope(Versioned):
             scope = scope.parent
         return version, {"above": above[::-1], **fields}, added
 
-    def find_tensor(self, name: str) -> LoDTensor | None:
-        scope = self
-        while name not in scope.tensors and scope.parent is not None:
+    def holder_of(self, name: str) -> "Scope":
+        """The nearest scope that has the variable `name`; this one if none has."""
+        scope: Scope | None = self
+        while scope is not None and name not in scope.tensors:
             scope = scope.parent
-        return scope.tensors.get(name)
+        return self if scope is None else scope
+
+    def find_tensor(self, name: str) -> LoDTensor | None:
+        return self.holder_of(name).tensors.get(name)
 
     def _create(self, name: str) -> LoDTensor:
         tensor = LoDTensor()
@@ -92,22 +109,33 @@ class Scope(Versioned):
         return list(self.tensors)
 
 
-_current = Scope()
+SCOPES = Guarded[Scope | str]("scope", Scope())
 
 
 def global_scope() -> Scope:
     """The scope that `Executor.run` uses unless it is given another."""
-    return _current
+    scope = SCOPES.get()
+    if isinstance(scope, str):
+        raise TypeError(
+            f"scope_guard was given the text {scope!r:.60}, which holds no variables. To run, save "
+            "or load inside it, give it a fluid.Scope()"
+        )
+    return scope
 
 
 @contextlib.contextmanager
-def scope_guard(scope: Scope) -> Iterator[None]:
-    """Make `scope` the global scope, for every thread, inside the `with` block."""
-    global _current
-    if not isinstance(scope, Scope):
+def scope_guard(scope: Scope | str) -> Iterator[None]:
+    """Make `scope` the global scope inside the `with` block, for this thread or asyncio task.
+
+    Threads that the main thread starts inside the block have it too. As in Fluid, `scope` may be
+    a text if the block only builds layers.
+    """
+    if not isinstance(scope, Scope | str):
         raise TypeError(f"scope must be a Scope, but is a {type(scope).__name__}")
-    previous, _current = _current, scope
-    try:
+    with SCOPES.guard(scope):
         yield
-    finally:
-        _current = previous
+
+
+def private_scope_guard(scope: Scope) -> contextlib.AbstractContextManager[None]:
+    """For fluidc's own use, so that the user's other threads go on as before."""
+    return SCOPES.guard(scope, is_private=True)

@@ -8,7 +8,7 @@ import numpy as np
 from fluidc._kernels.weights import hold
 from fluidc.errors import UnsupportedError
 from fluidc.graph.dtypes import as_numpy_dtype
-from fluidc.graph.pickling import PICKLE_VERSION, State, check_version
+from fluidc.graph.pickling import State, check_state, new_state
 from fluidc.ops.values import Array, Lod, lod_problem, offsets_of
 from fluidc.runtime.places import CPUPlace, check_place
 
@@ -52,11 +52,11 @@ class LoDTensor:
 
     def __getstate__(self) -> State:
         fields = {"array": self.array, "offsets": self.offsets, "in_scope": self._in_scope}
-        return PICKLE_VERSION, fields, {}
+        return new_state(fields, {})
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if isinstance(state[0], int):
-            check_version(self, state[0])
+            check_state(self, state)
             array, lod, in_scope = (state[1][name] for name in ("array", "offsets", "in_scope"))
         else:
             # The first release wrote no version.

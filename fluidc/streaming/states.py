@@ -1,15 +1,22 @@
 """What a model carries from step to step, and each stream's share of it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fluidc.ops.sizes import with_size
 from fluidc.ops.values import Array, Shape
+from fluidc.runtime.locks import fork_safe_lock
 
 # An array for each state of the model, for one stream or for a batch.
 Arrays = list[Array]
+Keys = tuple[Hashable, ...]
+# For each stream, its states. None is the share of one that is open, but at its start.
+Shares = Mapping[Hashable, Arrays | None]
+
+# It is never held while a model computes.
+_bookkeeping = fork_safe_lock()
 
 
 class State(NamedTuple):
@@ -46,3 +53,95 @@ def join(states: Sequence[State], shares: Sequence[Arrays]) -> Arrays:
         return shares[0]
     by_state = zip(states, zip(*shares, strict=True), strict=True)
     return [np.concatenate(arrays, state.batch_axis) for state, arrays in by_state]
+
+
+class Batch(NamedTuple):
+    """The streams of one step, with their states joined."""
+
+    keys: Keys
+    arrays: Arrays
+    # Whether they were given no keys, and so are all that is open.
+    is_unnamed: bool
+    # An object that stands for this step alone.
+    stamp: object
+
+
+class _Share(NamedTuple):
+    arrays: Arrays | None
+    # That of the step or the reset that made these states.
+    stamp: object
+
+
+_NO_BATCH = Batch((), [], False, None)
+
+
+class OpenStreams:
+    """The states that streams have reached. Threads can share it.
+
+    A step reads states and their stamps, computes without a lock, and then asks to `advance`. That
+    fails if another thread has changed one of its streams meanwhile. No array is ever written to.
+    """
+
+    def __init__(self, states: Sequence[State]) -> None:
+        self._states = states
+        # The streams of the last step stay joined, as the same ones often come next.
+        self.last = _NO_BATCH
+        # Where a stream is in both, `last` has its newer state.
+        self._resting: dict[Hashable, _Share] = {}
+
+    def keys(self) -> list[Hashable]:
+        with _bookkeeping:
+            return list(self._resting | dict.fromkeys(self.last.keys))
+
+    def shares(self) -> Shares:
+        with _bookkeeping:
+            self._rest()
+            return {key: share.arrays for key, share in self._resting.items()}
+
+    def read(self, keys: Keys) -> tuple[list[Arrays | None], list[object]]:
+        """The share and the stamp of each of these streams. Both are None if it is not open."""
+        with _bookkeeping:
+            self._rest()
+            found = [self._resting.get(key, _Share(None, None)) for key in keys]
+        return [share.arrays for share in found], [share.stamp for share in found]
+
+    def advance(self, batch: Batch, stamps: list[object]) -> bool:
+        """Keep the states of `batch`, if its streams still have these stamps."""
+        with _bookkeeping:
+            last = self.last
+            if last.keys == batch.keys:
+                is_current = stamps.count(last.stamp) == len(stamps)
+            else:
+                is_current = self.read(batch.keys)[1] == stamps
+            if is_current and batch.is_unnamed and not self.last.is_unnamed:
+                is_current = set(batch.keys).issuperset(self.keys())
+            if is_current:
+                self.last = batch
+            return is_current
+
+    def put(self, shares: Shares, closes_others: bool) -> None:
+        stamp = object()
+        given = {key: _Share(arrays, stamp) for key, arrays in shares.items()}
+        with _bookkeeping:
+            if closes_others:
+                self._resting, self.last = given, _NO_BATCH
+            else:
+                self._rest()
+                self._resting.update(given)
+
+    def close(self, key: Hashable) -> None:
+        with _bookkeeping:
+            if key in self.last.keys:
+                self._rest()
+            if key not in self._resting:
+                raise KeyError(f"no stream {key!r} is open")
+            del self._resting[key]
+
+    def _rest(self) -> None:
+        """Split up the last batch."""
+        last = self.last
+        for key, arrays in zip(
+            last.keys, split(self._states, last.arrays, len(last.keys)), strict=True
+        ):
+            self._resting[key] = _Share(arrays, last.stamp)
+        self.last = _NO_BATCH

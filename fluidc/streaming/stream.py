@@ -4,44 +4,33 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from fluidc.graph.dtypes import VarType
 from fluidc.graph.program import Program, name_of
 from fluidc.graph.variable import Variable
 from fluidc.io.folders import PathLike
 from fluidc.io.inference import read_model
-from fluidc.io.variables import assign
+from fluidc.io.pruning import pruned_for_inference
+from fluidc.io.variables import assign, get_program_persistable_vars
 from fluidc.ops.values import describe
 from fluidc.runtime import flags
 from fluidc.runtime.executor import plain_program
-from fluidc.runtime.scope import Scope, global_scope
+from fluidc.runtime.loaded_models import note_use, scope_for
+from fluidc.runtime.scope import Scope
 from fluidc.streaming.one_step import one_step_model
-from fluidc.streaming.state_files import read_states, write_states
-from fluidc.streaming.states import Arrays, join, split
+from fluidc.streaming.state_files import read_states, weight_checksums, write_states
+from fluidc.streaming.states import Arrays, Batch, Keys, OpenStreams, join, split
 from fluidc.streaming.whole_sequences import whole_sequence_model
 
-Keys = tuple[Hashable, ...]
 Name = Variable | str
-
-
-class _Batch(NamedTuple):
-    """The streams of the last step. Their states stay joined, as the same ones often come next."""
-
-    keys: Keys
-    arrays: Arrays
-    # Whether they were given no keys, and so are all that is open.
-    is_unnamed: bool
-
-
-_NO_BATCH = _Batch((), [], False)
 
 
 class Stream:
     """Runs a model on frames as they arrive, and carries its states from call to call.
 
     In a program over whole sequences, the states of recurrences and causal convolutions are found.
-    One thread at a time may use a Stream; `clone` makes one for another.
+    Threads can share a Stream, and steps for different keys run at the same time.
 
     Args:
         program: The model. It runs in inference mode.
@@ -57,10 +46,6 @@ class Stream:
         [1.0, 3.0, 6.0]
     """
 
-    # Where a stream is in both, the batch has its newer state. None is the state at the start.
-    _resting: dict[Hashable, Arrays | None]
-    _batch: _Batch
-
     def __init__(
         self,
         program: Program,
@@ -72,13 +57,17 @@ class Stream:
         if scope is not None and not isinstance(scope, Scope):
             raise TypeError(f"scope must be a Scope, but is a {type(scope).__name__}")
         fetches = _fetch_names(program, fetch_list)
+        pairs = {}
         if states is not None:
             pairs = {name_of(old): name_of(new) for old, new in _checked(states).items()}
             self._model = one_step_model(program, fetches, pairs)
         else:
             self._model = whole_sequence_model(program, fetches)
-        self._scope = scope or global_scope()
-        self._keep({})
+        needed = pruned_for_inference(program, [], [*fetches, *pairs.values()])
+        self._weights = [variable.name for variable in get_program_persistable_vars(needed)]
+        self._scope = scope_for(program, scope)
+        note_use(needed, self._scope)
+        self._streams = OpenStreams(self._model.states)
 
     @classmethod
     def from_model(
@@ -119,33 +108,30 @@ class Stream:
         Returns:
             A list with a value for each fetch. Those of a frame have no time axis.
         """
-        model, batch = self._model, self._batch
+        model, streams = self._model, self._streams
         if (type(feed) is not dict and not isinstance(feed, Mapping)) or feed.keys() != model.feeds:
             _reject_feed(feed, model.feeds, "step")
         feed = dict(feed)
         count, is_frame = model.framing.prepare(feed)
-        if keys is None and batch.is_unnamed and count in (len(batch.keys), None):
-            names, old = batch.keys, batch.arrays
+        last = streams.last
+        if keys is None and last.is_unnamed and count in (len(last.keys), None):
+            names = last.keys
         else:
             names = self._name_rows(keys, count)
-            old = batch.arrays if names == batch.keys else self._gather(names, feed)
-        feed.update(zip(model.state_feeds, old, strict=True))
-        if model.options is not flags.options:
-            model.compile()
-        results, lods = model.plan.run(feed, self._scope, model.seed)
-        new = results[model.fetch_count :]
-        for before, after, state in zip(old, new, model.states, strict=True):
-            if before.shape != after.shape:
-                raise ValueError(
-                    f"the state '{state.feed}' went from {describe(before)} to {describe(after)}"
+        while True:
+            old, stamps = self._states_of(names, feed)
+            results, new = self._compute(feed, old, is_frame)
+            if streams.advance(Batch(names, new, keys is None, object()), stamps):
+                return results
+            if keys is None:
+                raise RuntimeError(
+                    "another thread used this Stream during a step without keys. Give each signal "
+                    "a key of its own, or each thread a clone()"
                 )
-        results = model.framing.finish(results[: model.fetch_count], lods, is_frame)
-        self._batch = _Batch(names, new, keys is None)
-        return results
 
     def keys(self) -> list[Hashable]:
         """The streams that are open."""
-        return list(self._resting | dict.fromkeys(self._batch.keys))
+        return self._streams.keys()
 
     def reset(
         self, keys: Iterable[Hashable] | None = None, feed: Mapping[str, Any] | None = None
@@ -164,41 +150,34 @@ class Stream:
             names = names or tuple(range(model.streams_in_start_feed(feed)))
             first = model.first_states(len(names), feed, self._scope)
             fresh = dict(zip(names, split(model.states, first, len(names)), strict=True))
-        self._keep(fresh if keys is None else self._shares() | fresh)
+        self._streams.put(fresh, closes_others=keys is None)
 
     def close(self, key: Hashable) -> None:
         """Forget a stream. A later step with this key starts a new one."""
-        if key in self._batch.keys:
-            self._rest_batch()
-        if key not in self._resting:
-            raise KeyError(f"no stream {key!r} is open")
-        del self._resting[key]
+        self._streams.close(key)
 
     def save(self, path: PathLike) -> None:
         """Write the states of all open streams to a file, wholly or not at all."""
-        write_states(path, self._model.states, self._shares())
+        write_states(path, self._model.states, self._streams.shares(), self._weight_checksums())
 
-    def restore(self, path: PathLike) -> None:
-        """Replace all streams with those that `save` wrote for the same model."""
-        self._keep(read_states(path, self._model.states))
+    def restore(self, path: PathLike, check_weights: bool = True) -> None:
+        """Replace all streams with those that `save` wrote for the same model and weights.
+
+        Args:
+            path: The file.
+            check_weights: False also takes states that other weights computed.
+        """
+        weights = self._weight_checksums() if check_weights else None
+        self._streams.put(read_states(path, self._model.states, weights), closes_others=True)
 
     def clone(self) -> Stream:
         """A Stream with the same weights and plan, and no open streams."""
         twin = copy.copy(self)
-        twin._keep({})
+        twin._streams = OpenStreams(self._model.states)
         return twin
 
-    def _keep(self, shares: dict[Hashable, Arrays | None]) -> None:
-        self._resting, self._batch = shares, _NO_BATCH
-
-    def _rest_batch(self) -> None:
-        keys, arrays, _ = self._batch
-        self._resting.update(zip(keys, split(self._model.states, arrays, len(keys)), strict=True))
-        self._batch = _NO_BATCH
-
-    def _shares(self) -> dict[Hashable, Arrays | None]:
-        self._rest_batch()
-        return self._resting
+    def _weight_checksums(self) -> dict[str, str]:
+        return weight_checksums(self._weights, self._scope)
 
     def _name_rows(self, keys: Iterable[Hashable] | None, count: int | None) -> Keys:
         if count == 0:
@@ -217,14 +196,36 @@ class Stream:
             )
         return names
 
-    def _gather(self, keys: Keys, feed: Mapping[str, Any]) -> Arrays:
-        model, known = self._model, self._shares()
+    def _states_of(self, keys: Keys, feed: Mapping[str, Any]) -> tuple[Arrays, list[object]]:
+        """The joined states of these streams, and the stamp of each."""
+        model, last = self._model, self._streams.last
+        if keys == last.keys:
+            return last.arrays, [last.stamp] * len(keys)
         model.check_count(len(keys))
-        shares = [known.get(key) for key in keys]
+        shares, stamps = self._streams.read(keys)
         first: list[Arrays] = []
         if None in shares:
             first = split(model.states, model.first_states(len(keys), feed, self._scope), len(keys))
-        return join(model.states, [first[n] if s is None else s for n, s in enumerate(shares)])
+        known = [first[row] if share is None else share for row, share in enumerate(shares)]
+        return join(model.states, known), stamps
+
+    def _compute(
+        self, feed: dict[str, Any], old: Arrays, is_frame: bool
+    ) -> tuple[list[Any], Arrays]:
+        """The fetches and the next states."""
+        model = self._model
+        feed = feed.copy()
+        feed.update(zip(model.state_feeds, old, strict=True))
+        if model.options is not flags.options:
+            model.compile()
+        results, lods = model.plan.run(feed, self._scope, model.seed)
+        new = results[model.fetch_count :]
+        for before, after, state in zip(old, new, model.states, strict=True):
+            if before.shape != after.shape:
+                raise ValueError(
+                    f"the state '{state.feed}' went from {describe(before)} to {describe(after)}"
+                )
+        return model.framing.finish(results[: model.fetch_count], lods, is_frame), new
 
 
 def _fetch_names(program: Program, fetch_list: Any) -> list[str]:

@@ -154,7 +154,7 @@ def test_a_reader_never_sees_a_save_in_progress(tmp_path):
 @pytest.mark.parametrize(
     ("journal", "message"),
     [
-        ('{"version": 3}', "newer fluidc"),
+        ('{"version": 4}', "newer fluidc"),
         ('{"version": 1, "files": ["../out"], "removed": []}', "inside"),
         ('{"version": 1, "files": [], "removed": ["../out"]}', "inside"),
         ("[", "journal"),

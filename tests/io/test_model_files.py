@@ -10,6 +10,7 @@ from support import Given
 import fluidc as fluid
 from fluidc import layers
 from fluidc.errors import UnsupportedError
+from fluidc.graph import quirks
 from fluidc.graph.attributes import read_attribute, write_attribute
 from fluidc.graph.messages import new_message, parse_message
 from fluidc.graph.program import MOST_NESTING
@@ -69,10 +70,14 @@ def test_export_drops_unused_loops_and_can_feed_one_of_several_outputs(tmp_path)
     assert np.all(np.array(found) == 6)
 
 
-def test_export_warns_of_a_missing_feed(tmp_path):
+def test_export_refuses_to_leave_out_an_input(tmp_path):
     total = fluid.data("a", [1]) + fluid.data("b", [1])
+    with pytest.raises(ValueError, match=r"also need \['b'\].*Add them"):
+        fluid.io.save_inference_model(tmp_path / "model", ["a"], [total], None)
+    assert not (tmp_path / "model").exists()
+    quirks.follow_paddle()
     with pytest.warns(UserWarning, match="'b'"):
-        fluid.io.save_inference_model(tmp_path, ["a"], [total], None)
+        fluid.io.save_inference_model(tmp_path / "model", ["a"], [total], None)
 
 
 def test_python_code_is_not_exported(tmp_path):
@@ -81,6 +86,8 @@ def test_python_code_is_not_exported(tmp_path):
     with pytest.raises(UnsupportedError, match="py_func"):
         fluid.io.save_inference_model(tmp_path / "model", ["x"], [out], None)
     assert not (tmp_path / "model").exists()
+    layers.create_parameter([1], "float32")
+    fluid.Executor().run(fluid.default_startup_program())
     fluid.save(fluid.default_main_program(), tmp_path / "checkpoint")
 
 
@@ -132,6 +139,8 @@ def test_a_bad_model_is_refused_at_load_time(tmp_path, message):
         assert not scope.local_var_names()
 
 
-def test_importing_fluidc_loads_neither_protobuf_nor_onnx():
-    check = "import sys, fluidc; assert not {'google.protobuf', 'onnx'} & set(sys.modules)"
+def test_importing_fluidc_loads_no_heavy_package():
+    check = (
+        "import sys, fluidc; assert not {'google.protobuf', 'onnx', 'pydantic'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -2,12 +2,11 @@
 
 import pickle
 import struct
-import warnings
 
 import numpy as np
 import pytest
 from saved_models import trainer
-from support import fresh_state, tensor_named
+from support import fresh_state
 
 import fluidc as fluid
 from fluidc import layers
@@ -110,11 +109,23 @@ def test_a_missing_file_is_explained_by_what_is_there(root):
         fluid.io.load_inference_model(root / "separate", None)
 
 
-def test_a_model_from_paddle_2_that_fits_loads_with_a_warning(root):
+@pytest.mark.filterwarnings("error")
+def test_a_model_from_paddle_2_that_fits_loads(root):
     path = root / "separate" / "__model__"
     path.write_bytes(as_paddle_2(path.read_bytes()))
-    with pytest.warns(UserWarning, match=r"Paddle 2\.6"):
-        assert fluid.io.load_inference_model(path.parent, None)[1] == ["x"]
+    assert fluid.io.load_inference_model(path.parent, None)[1] == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "message"), [("round", [-1], "round may compute"), ("mean", [], "no axes")]
+)
+def test_a_model_from_paddle_2_that_would_differ_is_refused(tmp_path, layer, shape, message):
+    out = getattr(layers, layer)(fluid.data("x", [-1]))
+    out.shape = tuple(shape)
+    fluid.io.save_inference_model(tmp_path, ["x"], [out], None)
+    (path := tmp_path / "__model__").write_bytes(as_paddle_2(path.read_bytes()))
+    with pytest.raises(UnsupportedError, match=rf"__model__.*Paddle 2\.6.*{message}"):
+        fluid.io.load_inference_model(tmp_path, None)
 
 
 def test_other_optimizer_state_points_to_the_weights_alone(tmp_path):
@@ -131,16 +142,3 @@ def test_other_optimizer_state_points_to_the_weights_alone(tmp_path):
     (tmp_path / "m.pdopt").unlink()
     with pytest.raises(FileNotFoundError, match=r"alone.*set_program_state"):
         fluid.load(fluid.default_main_program(), tmp_path / "m")
-
-
-def test_a_second_model_warns_only_if_it_replaces_other_weights(root):
-    with warnings.catch_warnings(action="error"):
-        fluid.io.load_inference_model(root / "separate", None)
-        fluid.io.load_inference_model(root / "combined", None, params_filename="params")
-        tensor_named("fc_0.w_0").set(np.full((2, 1), 7, "float32"))
-        fluid.io.save_params(None, root / "combined", filename="params")
-        fluid.io.load_inference_model(root / "combined", None, params_filename="params")
-        with fluid.scope_guard(fluid.Scope()):
-            fluid.io.load_inference_model(root / "separate", None)
-    with pytest.warns(UserWarning, match=r"fc_0\.w_0.*scope_guard"):
-        fluid.io.load_inference_model(root / "separate", None)

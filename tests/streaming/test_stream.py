@@ -2,12 +2,13 @@
 
 import errno
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Given
+from support import Given, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
@@ -203,7 +204,7 @@ def test_a_file_that_does_not_fit_changes_nothing(tmp_path):
     add(stream, [1])
     damaged = {
         b"hello": "not a file that Stream.save wrote",
-        data[:14] + b"\2" + data[15:]: "version 2, and this release reads version 1",
+        data[:14] + b"\3" + data[15:]: "version 3, and this release reads up to version 2",
         data + b"\0": "bytes follow",
         data.replace(b'"new"', b"7    "): "list of streams is damaged",
         data.replace(b"total2", b"total3"): r"\['total2'\], but the file has \['total3'\]",
@@ -237,3 +238,97 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         stream.save("state")
     stream.restore("state")
     assert stream.keys() == []
+
+
+def test_a_file_knows_its_weights(tmp_path):
+    stream = summed_windows()
+    stream.step({"x": [[[1], [10]]]})
+    stream.save(path := tmp_path / "state")
+    (weight, _) = fluid.default_main_program().all_parameters()
+    tensor_named(weight.name).set(np.full(weight.shape, 2, "float32"))
+    other = stream.clone()
+    with pytest.raises(ValueError, match=f"{path}.*other weights: '{weight.name}'"):
+        other.restore(path)
+    assert other.keys() == []
+    other.restore(path, check_weights=False)
+    assert other.step({"x": [[100]]})[0].tolist() == [[12 + 2 * 111]]
+
+
+def test_a_file_suits_a_stream_of_the_same_weights_that_fetches_more(tmp_path):
+    hidden, _ = layers.rnn(layers.GRUCell(2), fluid.data("x", [-1, -1, 1]))
+    head, main = layers.fc(hidden, 1, 2), fluid.default_main_program()
+    fluid.Executor().run(fluid.default_startup_program())
+    fluid.io.save_inference_model(tmp_path / "model", ["x"], [hidden, head], None)
+    small, large = fluid.Stream(main, hidden), fluid.Stream.from_model(tmp_path / "model")
+    small.step({"x": [[1]]})
+    small.save(tmp_path / "state")
+    large.restore(tmp_path / "state")
+    np.testing.assert_allclose(large.step({"x": [[2]]})[0], small.step({"x": [[2]]})[0], 1e-6)
+
+
+class Interrupted:
+    """An adder, in the middle of whose next step another thread runs `action` to its end."""
+
+    def __init__(self):
+        self.action = None
+        total, x = fluid.data("total2", [-1, 2]), fluid.data("x2", [-1, 2])
+        passed = x.block.create_var("passed", shape=[-1, 2])
+        layers.py_func(self.pass_on, x, passed)
+        self.stream = fluid.Stream(x.block.program, new := total + passed, {total: new})
+
+    def pass_on(self, x):
+        action, self.action = self.action, None
+        if action is not None:
+            pool = ThreadPoolExecutor(1)
+            pool.submit(action, self.stream).result(timeout=20)
+            pool.shutdown()
+        return np.array(x)
+
+
+@pytest.mark.parametrize(
+    ("action", "totals"),
+    [
+        (lambda stream: add(stream, [100], ["c"]), [3, 30, 100]),
+        (lambda stream: add(stream, [100, 100], ["a", "b"]), [103, 130, 0]),
+        (lambda stream: add(stream, [100, 100], ["c", "b"]), [3, 130, 100]),
+        (lambda stream: stream.close("a"), [2, 30, 0]),
+        (lambda stream: stream.reset(["b"], {"total2": np.float32([[5, 5]])}), [3, 25, 0]),
+        (lambda stream: stream.reset(), [2, 20, 0]),
+    ],
+    ids=["other key", "same keys", "one in common", "close", "reset one", "reset all"],
+)
+def test_another_thread_neither_waits_for_a_step_nor_is_undone_by_it(action, totals):
+    adding = Interrupted()
+    add(adding.stream, [1, 10], ["a", "b"])
+    adding.action = action
+    assert add(adding.stream, [2, 20], ["a", "b"]) == totals[:2]
+    assert add(adding.stream, [0, 0, 0], ["a", "b", "c"]) == totals
+
+
+def test_threads_that_step_without_keys_at_once_are_told_to_give_some():
+    adding = Interrupted()
+    adding.action = lambda stream: add(stream, [100])
+    with pytest.raises(RuntimeError, match="a key of its own"):
+        add(adding.stream, [1])
+    assert add(adding.stream, [0]) == [100]
+
+
+def test_many_threads_share_a_stream(tmp_path):
+    stream = adder()
+
+    def client(key):
+        for count in range(1, 101):
+            assert add(stream, [key, 1], [key, "all"])[0] == key * count
+            if count == 50:
+                stream.save(tmp_path / f"state{key}")
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(client, range(1, 5)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert add(stream, [0], ["all"]) == [400]
+    stream.restore(tmp_path / "state3")
+    assert add(stream, [0], [3]) == [150]

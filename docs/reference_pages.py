@@ -31,7 +31,7 @@ PRIVATE = {
     "ParamAttr": "is_only_a_name to_attr",
     "Parameter": "set_training",
     "Program": "append_block in_block in_role mark_changed",
-    "Scope": "find_tensor tensor_to_write",
+    "Scope": "find_tensor holder_of tensor_to_write",
     "Variable": "last_writer trainable",
 }
 

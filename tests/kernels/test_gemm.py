@@ -160,3 +160,21 @@ def test_large_sums_and_concatenations(kernel_variant, axis):
     parts = [x, x.take([], axis), x.take([3], axis), x[::-1, :, ::-1]]
     np.testing.assert_array_equal(dense.concatenate(parts, axis), np.concatenate(parts, axis))
     np.testing.assert_array_equal(pointwise.add(x, x * 2), x + x * 2)
+
+
+def test_a_deep_product_adds_to_its_output(kernel_variant):
+    rng = np.random.default_rng(0)
+    a, b, out = (
+        rng.integers(-3, 4, s).astype("float32") for s in [(70_001, 3), (70_001, 5), (3, 5)]
+    )
+    expected = out + a.T.astype("float64") @ b
+    np.testing.assert_array_equal(gemm.product(a.T, b, out, out), expected)
+
+
+def test_a_long_product_in_blocks_of_rows():
+    """Each column of `b` picks one of `a`, so the expected result costs nothing."""
+    rng = np.random.default_rng(0)
+    a, addend = rng.integers(-9, 9, (2, 1601, 2400)).astype("float64")
+    picks = rng.permutation(2400)
+    b = gemm.Prepared(np.eye(2400)[:, picks])
+    np.testing.assert_array_equal(gemm.product(a, b, addend), a[:, picks] + addend)

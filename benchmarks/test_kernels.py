@@ -5,7 +5,7 @@ import pytest
 
 from fluidc._kernels import backend, dispatch, gemm, rowwise
 from fluidc._kernels.runtime import run_isolated
-from fluidc.ops.algebra.axes import softmax
+from fluidc.graph_compiler.ops.algebra.axes import softmax
 
 # m, k, n, and whether it is a weight gradient: a transposed, and b not packed beforehand.
 PRODUCTS = {

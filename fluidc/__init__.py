@@ -3,43 +3,44 @@
 The public API is what docs/api.md lists. Every other name is private, and may change.
 """
 
-from fluidc import contrib, distributed, io, layers, nets
 from fluidc._kernels.cores import get_num_threads, set_num_threads
 from fluidc._version import __version__
-from fluidc.compat.api import *
-from fluidc.data.feeder import *
-from fluidc.fitting.buckets import batch_by_length
-from fluidc.fitting.seeding import seed_everything
-from fluidc.fitting.summary import summary
-from fluidc.fitting.trainer import Trainer
-from fluidc.fitting.vocabulary import Vocabulary
-from fluidc.graph import unique_name
-from fluidc.graph.defaults import (
-    default_main_program,
-    default_startup_program,
-    name_scope,
-    program_guard,
-)
-from fluidc.graph.program import Program
-from fluidc.graph.variable import Variable
-from fluidc.layers.inputs import checked_data as data
-from fluidc.layers.lookups import embedding_v2 as embedding
-from fluidc.layers.lookups import one_hot_v2 as one_hot
-from fluidc.params import initializer
-from fluidc.params.param_attr import ParamAttr, WeightNormParamAttr
-from fluidc.runtime import profiler
-from fluidc.runtime.executor import Executor
-from fluidc.runtime.flags import get_flags, set_flags
-from fluidc.runtime.places import CPUPlace, cpu_places
-from fluidc.runtime.scope import Scope, global_scope, scope_guard
-from fluidc.runtime.tensor import (
+from fluidc.fluid_api import contrib, distributed, io, layers, nets
+from fluidc.fluid_api.compat.api import *
+from fluidc.fluid_api.data.feeder import *
+from fluidc.fluid_api.execution import profiler
+from fluidc.fluid_api.execution.executor import Executor
+from fluidc.fluid_api.execution.flags import get_flags, set_flags
+from fluidc.fluid_api.execution.places import CPUPlace, cpu_places
+from fluidc.fluid_api.execution.scope import Scope, global_scope, scope_guard
+from fluidc.fluid_api.execution.tensor import (
     LoDTensor,
     LoDTensorArray,
     create_lod_tensor,
     create_random_int_lodtensor,
 )
+from fluidc.fluid_api.layers.inputs import checked_data as data
+from fluidc.fluid_api.layers.lookups import embedding_v2 as embedding
+from fluidc.fluid_api.layers.lookups import one_hot_v2 as one_hot
+from fluidc.fluid_api.optimizers import backward, clip, optimizer, regularizer
+from fluidc.fluid_api.optimizers.backward import append_backward, gradients
+from fluidc.fluid_api.params import initializer
+from fluidc.fluid_api.params.param_attr import ParamAttr, WeightNormParamAttr
+from fluidc.fluid_api.programs import unique_name
+from fluidc.fluid_api.programs.defaults import (
+    default_main_program,
+    default_startup_program,
+    name_scope,
+    program_guard,
+)
+from fluidc.fluid_api.programs.program import Program
+from fluidc.fluid_api.programs.variable import Variable
+from fluidc.fluid_api.scores import average, evaluator, metrics
 from fluidc.streaming import Stream
-from fluidc.training import average, backward, clip, evaluator, metrics, optimizer, regularizer
-from fluidc.training.backward import append_backward, gradients
+from fluidc.trainer.buckets import batch_by_length
+from fluidc.trainer.seeding import seed_everything
+from fluidc.trainer.summary import summary
+from fluidc.trainer.trainer import Trainer
+from fluidc.trainer.vocabulary import Vocabulary
 
 Tensor = LoDTensor

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fluidc as fluid
-from fluidc import layers
 from fluidc._kernels import backend, ceiling, cores
+from fluidc.fluid_api import layers
 
 Step = Callable[[], object]
 Feed = dict[str, np.ndarray[Any, Any]]

@@ -16,8 +16,8 @@ import numpy as np
 import fluidc as fluid
 from fluidc import bench
 from fluidc._kernels import backend, int8
-from fluidc.compat import commands
 from fluidc.errors import UnsupportedError
+from fluidc.fluid_api.compat import commands
 from fluidc.recipes import tagger_commands
 from fluidc.recipes.folder import verify_inference_model
 from fluidc.recipes.language_model import LanguageModel

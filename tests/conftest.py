@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, settings
 from support import fresh_state
 
 import fluidc as fluid
-from fluidc import passes
 from fluidc._kernels import backend, dispatch, threads
-from fluidc.graph import quirks
-from fluidc.ops.algebra.dimensions import Dimensions
+from fluidc.fluid_api.programs import quirks
+from fluidc.graph_compiler import passes
+from fluidc.runtime.dimensions import Dimensions
 
 settings.register_profile(
     "seeded",

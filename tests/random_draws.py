@@ -6,8 +6,8 @@ import signal
 import numpy as np
 
 import fluidc as fluid
-from fluidc import passes
 from fluidc._kernels import threads
+from fluidc.graph_compiler import passes
 
 # Of processor time, which a busy machine does not use up.
 SECONDS_FOR_A_DRAW = 20

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from fluidc import layers
-from fluidc.graph.dtypes import NUMPY_DTYPES
+from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
 from fluidc.layer_helper import LayerHelper
 
 UNARY = """abs acos asin atan brelu ceil cos elu erf exp floor gelu hard_shrink hard_sigmoid

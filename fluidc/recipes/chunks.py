@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fluidc.ops.sequence.tagging import chunk_ends
+from fluidc.graph_compiler.ops.sequence.tagging import chunk_ends
 
 # A chunk's first word, its end (exclusive) and its type.
 Chunk = tuple[int, int, str]

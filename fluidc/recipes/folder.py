@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fluidc.fitting.stored import checksums_of, json_writer, parse_json, validated, verify_files
-from fluidc.io.folders import Files
-from fluidc.io.snapshots import Snapshot, blaming, read_folder
+from fluidc.fluid_api.io.folders import Files
+from fluidc.fluid_api.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.recipes.recipe import WEIGHTS_FOLDER, Model, Settings, Vocabulary
+from fluidc.trainer.stored import checksums_of, json_writer, parse_json, validated, verify_files
 
 FORMAT, VERSION = "fluidc recipe", 3
 DESCRIPTION, METRICS, PLOT = "recipe.json", "metrics.json", "loss.png"

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import fluidc as fluid
-from fluidc.fitting.stored import validated, verify_files
-from fluidc.io import variables
-from fluidc.io.inference import read_parameters, read_program
-from fluidc.io.snapshots import Snapshot, blaming, read_folder
+from fluidc.fluid_api.io import variables
+from fluidc.fluid_api.io.inference import read_parameters, read_program
+from fluidc.fluid_api.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.recipes.folder import DESCRIPTION, Description, model_for, read_entries
 from fluidc.recipes.language_model import Text
 from fluidc.recipes.older_folders import OlderFolder, older_folder
 from fluidc.recipes.recipe import Corpus, Model
 from fluidc.recipes.treebank import Treebank
+from fluidc.trainer.stored import validated, verify_files
 
 RECIPES: dict[str, type[Corpus[Any]]] = {"lm": Text, "tagger": Treebank}
 

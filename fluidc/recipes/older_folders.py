@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 import fluidc as fluid
-from fluidc.fitting.folder import Record, Saved
-from fluidc.fitting.stored import validated
-from fluidc.io.checkpoints import Checkpoint, read_training_files
-from fluidc.io.snapshots import Snapshot, blaming
+from fluidc.fluid_api.io.checkpoints import Checkpoint, read_training_files
+from fluidc.fluid_api.io.snapshots import Snapshot, blaming
 from fluidc.recipes.folder import DESCRIPTION, Description
 from fluidc.recipes.recipe import Corpus, Model, Settings, Vocabulary
+from fluidc.trainer.folder import Record, Saved
+from fluidc.trainer.stored import validated
 
 _STATE = re.compile(r"training-state-[0-9]+")
 # What the tagger gained in version 2, as it was before.

@@ -12,8 +12,8 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import distributed, layers
-from fluidc.io.disk import Writer
-from fluidc.io.inference import model_files
+from fluidc.fluid_api.io.disk import Writer
+from fluidc.fluid_api.io.inference import model_files
 
 Array = np.ndarray[Any, Any]
 Feed = dict[str, Any]

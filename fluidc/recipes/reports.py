@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fluidc.fitting.folder import Record, storable_scores
-from fluidc.io.folders import write_files
+from fluidc.fluid_api.io.folders import write_files
 from fluidc.recipes.folder import PLOT, Description
 from fluidc.recipes.recipe import Corpus
+from fluidc.trainer.folder import Record, storable_scores
 
 
 def metrics(description: Description, record: Record, corpus: Corpus[Any]) -> bytes:

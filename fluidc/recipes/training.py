@@ -9,15 +9,9 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import distributed
-from fluidc.fitting.display import say
-from fluidc.fitting.folder import BEST, Record, Saved, Settings, holds_a_run, new_record, read_run
-from fluidc.fitting.guards import on_primary
-from fluidc.fitting.resuming import refusal
-from fluidc.fitting.steps import Batch, Steps
-from fluidc.fitting.task import Task
-from fluidc.io.checkpoints import RANDOM_STEP
-from fluidc.io.folders import Files
-from fluidc.io.snapshots import Snapshot
+from fluidc.fluid_api.io.checkpoints import RANDOM_STEP
+from fluidc.fluid_api.io.folders import Files
+from fluidc.fluid_api.io.snapshots import Snapshot
 from fluidc.recipes import reports
 from fluidc.recipes.folder import (
     METRICS,
@@ -29,6 +23,12 @@ from fluidc.recipes.folder import (
 from fluidc.recipes.loading import Stored, read_recipe
 from fluidc.recipes.older_folders import remove_older_state
 from fluidc.recipes.recipe import WEIGHTS_FOLDER, Array, Corpus, Model
+from fluidc.trainer.display import say
+from fluidc.trainer.folder import BEST, Record, Saved, Settings, holds_a_run, new_record, read_run
+from fluidc.trainer.guards import on_primary
+from fluidc.trainer.resuming import refusal
+from fluidc.trainer.steps import Batch, Steps
+from fluidc.trainer.task import Task
 
 
 def train(corpus_type: type[Corpus[Any]], args: argparse.Namespace) -> None:

@@ -1,1 +1,1 @@
-"""What runs a program: tensors, scopes, plans and the executor."""
+"""What a compiled graph runs on. It knows arrays and tasks, and nothing of graphs."""

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from fluidc.ir.graph import Node, Value
-from fluidc.ops.tensor.shaping import unsqueezed
+from fluidc.graph_compiler.ir.graph import Node, Value
+from fluidc.graph_compiler.ops.tensor.shaping import unsqueezed
 
 
 class Axis(NamedTuple):

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fluidc.graph.program import Arguments, Block, Operator
-from fluidc.graph.variable import Variable
+from fluidc.fluid_api.programs.program import Arguments, Block, Operator
+from fluidc.fluid_api.programs.variable import Variable
 
 # A type, inputs, outputs and attributes.
 Call = tuple[str, Arguments, Arguments, Mapping[str, Any]]

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc.ops.values import Lod, describe
-from fluidc.runtime.executor import as_tensor
-from fluidc.runtime.feeds import Feed
-from fluidc.runtime.tensor import LoDTensor
+from fluidc.fluid_api.execution.executor import as_tensor
+from fluidc.fluid_api.execution.feeds import Feed
+from fluidc.fluid_api.execution.tensor import LoDTensor
+from fluidc.graph_compiler.ops.values import Lod, describe
 
 
 class Input(NamedTuple):

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fluidc.graph.program import Program
-from fluidc.io.pruning import pruned_for_inference
-from fluidc.ir.graph import Graph, Value
-from fluidc.ops.values import describe
-from fluidc.passes.lower import lower
-from fluidc.runtime import flags
-from fluidc.runtime.executor import plan_for
-from fluidc.runtime.scope import Scope
+from fluidc.fluid_api.execution import flags
+from fluidc.fluid_api.execution.executor import plan_for
+from fluidc.fluid_api.execution.lowering import lower
+from fluidc.fluid_api.execution.scope import Scope
+from fluidc.fluid_api.io.pruning import pruned_for_inference
+from fluidc.fluid_api.programs.program import Program
+from fluidc.graph_compiler.ir.graph import Graph, Value
+from fluidc.graph_compiler.ops.values import describe
 from fluidc.streaming.frames import Input, Steps
 from fluidc.streaming.normal_form import drop_statistics_updates
 from fluidc.streaming.refusals import refuse

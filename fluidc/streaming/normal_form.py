@@ -1,6 +1,6 @@
 """Rewriting a program so that each loop is a `recurrence`, and every frame that is fed counts."""
 
-from fluidc.graph.program import Block, Operator, Program
+from fluidc.fluid_api.programs.program import Block, Operator, Program
 from fluidc.streaming.editing import Call, new_variable, replace
 from fluidc.streaming.paddle_loops import convert_dynamic_rnn, convert_static_rnn
 

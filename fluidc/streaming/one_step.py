@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from fluidc.graph.dtypes import NUMPY_DTYPES
-from fluidc.graph.program import Program
-from fluidc.graph.variable import Variable
-from fluidc.ir.graph import Graph, Value
-from fluidc.runtime.feeds import Feed
+from fluidc.fluid_api.execution.feeds import Feed
+from fluidc.fluid_api.programs.program import Program
+from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
+from fluidc.graph_compiler.ir.graph import Graph, Value
 from fluidc.streaming.axis_links import Axis, axes_of
 from fluidc.streaming.frames import Input, Steps
 from fluidc.streaming.model import StepModel, graph_and_feeds, needed_part

@@ -1,6 +1,6 @@
 """The recurrences in Paddle's model files, as the `recurrence` operator that fluidc builds."""
 
-from fluidc.graph.program import Block, Operator
+from fluidc.fluid_api.programs.program import Block, Operator
 from fluidc.streaming.editing import replace
 
 _BOOKKEEPING = ("read_from_array", "write_to_array", "shrink_rnn_memory")

@@ -3,7 +3,7 @@
 import math
 from typing import NoReturn
 
-from fluidc.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.streaming.axis_links import RULES, Axis, axes_of, image_of, links_of
 from fluidc.streaming.roles import (
     RECURRENCES,

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from fluidc.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.streaming.axis_links import CONVOLUTIONS, Axis, Links, axes_of, image_axes, links_of
 from fluidc.streaming.windows import causal_window
 

@@ -11,15 +11,15 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from fluidc.io import checksums
-from fluidc.io.file_kinds import Kind
-from fluidc.io.folders import PathLike, write_files
-from fluidc.io.replacing import check_kinds
-from fluidc.io.snapshots import Snapshot, read_folder
-from fluidc.io.tensor_files import TensorReader, write_tensors
-from fluidc.io.variables import checksum_of_tensor
-from fluidc.ops.values import Item, describe
-from fluidc.runtime.scope import Scope
+from fluidc.fluid_api.execution.scope import Scope
+from fluidc.fluid_api.io import checksums
+from fluidc.fluid_api.io.file_kinds import Kind
+from fluidc.fluid_api.io.folders import PathLike, write_files
+from fluidc.fluid_api.io.replacing import check_kinds
+from fluidc.fluid_api.io.snapshots import Snapshot, read_folder
+from fluidc.fluid_api.io.tensor_files import TensorReader, write_tensors
+from fluidc.fluid_api.io.variables import checksum_of_tensor
+from fluidc.graph_compiler.ops.values import Item, describe
 from fluidc.streaming.states import Shares, State
 
 SIGNATURE, VERSION = b"fluidc stream\n", 2

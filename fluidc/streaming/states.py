@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc.ops.sizes import with_size
-from fluidc.ops.values import Array, Shape
-from fluidc.runtime.locks import fork_safe_lock
+from fluidc.fluid_api.execution.locks import fork_safe_lock
+from fluidc.graph_compiler.ops.sizes import with_size
+from fluidc.graph_compiler.ops.values import Array, Shape
 
 # An array for each state of the model, for one stream or for a batch.
 Arrays = list[Array]

@@ -6,18 +6,18 @@ import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from fluidc.graph.dtypes import VarType
-from fluidc.graph.program import Program, name_of
-from fluidc.graph.variable import Variable
-from fluidc.io.folders import PathLike
-from fluidc.io.inference import read_model
-from fluidc.io.pruning import pruned_for_inference
-from fluidc.io.variables import assign, get_program_persistable_vars
-from fluidc.ops.values import describe
-from fluidc.runtime import flags
-from fluidc.runtime.executor import plain_program
-from fluidc.runtime.loaded_models import note_use, scope_for
-from fluidc.runtime.scope import Scope
+from fluidc.fluid_api.execution import flags
+from fluidc.fluid_api.execution.executor import plain_program
+from fluidc.fluid_api.execution.loaded_models import note_use, scope_for
+from fluidc.fluid_api.execution.scope import Scope
+from fluidc.fluid_api.io.folders import PathLike
+from fluidc.fluid_api.io.inference import read_model
+from fluidc.fluid_api.io.pruning import pruned_for_inference
+from fluidc.fluid_api.io.variables import assign, get_program_persistable_vars
+from fluidc.fluid_api.programs.program import Program, name_of
+from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.dtypes import VarType
+from fluidc.graph_compiler.ops.values import describe
 from fluidc.streaming.one_step import one_step_model
 from fluidc.streaming.state_files import read_states, weight_checksums, write_states
 from fluidc.streaming.states import Arrays, Batch, Keys, OpenStreams, join, split

@@ -1,12 +1,12 @@
 """The model of a program over whole sequences: its hidden states become feeds and fetches."""
 
-from fluidc.graph.dtypes import NUMPY_DTYPES
-from fluidc.graph.program import Operator, Program
-from fluidc.graph.variable import Variable
-from fluidc.ir.graph import Node, Value
-from fluidc.ops.sizes import with_size
-from fluidc.ops.values import Shape
-from fluidc.runtime.feeds import Feed
+from fluidc.fluid_api.execution.feeds import Feed
+from fluidc.fluid_api.programs.program import Operator, Program
+from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
+from fluidc.graph_compiler.ir.graph import Node, Value
+from fluidc.graph_compiler.ops.sizes import with_size
+from fluidc.graph_compiler.ops.values import Shape
 from fluidc.streaming.axis_links import CONVOLUTIONS, image_axes
 from fluidc.streaming.editing import insert_before, new_variable
 from fluidc.streaming.frames import Input, Padded, Ragged, Steps

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fluidc.ir.graph import Node
+from fluidc.graph_compiler.ir.graph import Node
 from fluidc.streaming.axis_links import CONVOLUTIONS, image_axes
 
 SLIDING = (*CONVOLUTIONS, "pool2d")

@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from fluidc._kernels import threads
-from fluidc.graph import unique_name
-from fluidc.graph.defaults import program_guard
-from fluidc.graph.program import Program
-from fluidc.graph.variable import Variable
-from fluidc.layers.inputs import checked_data
-from fluidc.runtime.functions import Function
+from fluidc.fluid_api.execution.functions import Function
+from fluidc.fluid_api.layers.inputs import checked_data
+from fluidc.fluid_api.optimizers.backward import gradients
+from fluidc.fluid_api.programs import unique_name
+from fluidc.fluid_api.programs.defaults import program_guard
+from fluidc.fluid_api.programs.program import Program
+from fluidc.fluid_api.programs.variable import Variable
 from fluidc.torch import obstacles
-from fluidc.training.backward import gradients
 
 Result = TypeVar("Result")
 # For each output, the positions of the inputs that its gradient reaches.

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from fluidc import layers
-from fluidc.graph.defaults import default_main_program
-from fluidc.graph.unique_name import generate
-from fluidc.graph.variable import Variable
-from fluidc.ops.values import Array
-from fluidc.params.initializer import NumpyArrayInitializer
+from fluidc.fluid_api import layers
+from fluidc.fluid_api.params.initializer import NumpyArrayInitializer
+from fluidc.fluid_api.programs.defaults import default_main_program
+from fluidc.fluid_api.programs.unique_name import generate
+from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.ops.values import Array
 from fluidc.torch import equations
 from fluidc.torch.modules import KINDS, has_own_forward
 from fluidc.torch.obstacles import DTYPES

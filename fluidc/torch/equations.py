@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fluidc import layers
-from fluidc.graph.variable import Variable
+from fluidc.fluid_api import layers
+from fluidc.fluid_api.programs.variable import Variable
 
 
 class Weights(NamedTuple):

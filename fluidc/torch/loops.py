@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fluidc.errors import NoCompiledForm
-from fluidc.graph.variable import Variable
-from fluidc.layers.recurrence import Recurrence, unroll
+from fluidc.fluid_api.layers.recurrence import Recurrence, unroll
+from fluidc.fluid_api.programs.variable import Variable
 from fluidc.torch import bridge, tracing
 from fluidc.torch.obstacles import DTYPES
 from fluidc.torch.recording import Record

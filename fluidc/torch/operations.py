@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from fluidc import layers
 from fluidc.errors import NoCompiledForm
-from fluidc.graph.dtypes import VarType
-from fluidc.graph.variable import Variable
-from fluidc.layers.builder import emit
+from fluidc.fluid_api import layers
+from fluidc.fluid_api.layers.builder import emit
+from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.dtypes import VarType
 from fluidc.torch import equations
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fluidc._kernels.weights import are_same, hold
-from fluidc.ops.values import Array
+from fluidc.graph_compiler.ops.values import Array
 
 PRECISIONS = ("float32", "int8")
 _copies: weakref.WeakKeyDictionary[nn.Module, list[Array | None]] = weakref.WeakKeyDictionary()

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fluidc import layers
-from fluidc.graph.variable import Variable
-from fluidc.layers.recurrence import Recurrence, unroll
-from fluidc.ops.control.walks import PACKED
+from fluidc.fluid_api import layers
+from fluidc.fluid_api.layers.recurrence import Recurrence, unroll
+from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.ops.control.walks import PACKED
 from fluidc.torch import bridge, equations
 from fluidc.torch.obstacles import DTYPES
 

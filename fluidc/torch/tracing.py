@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from fluidc import layers
 from fluidc.errors import NoCompiledForm
-from fluidc.graph.variable import Variable
+from fluidc.fluid_api import layers
+from fluidc.fluid_api.programs.variable import Variable
 from fluidc.torch.dispatch import OperatorMode, is_random
 from fluidc.torch.operations import BROADCASTING, OPERATIONS, RESHAPES
 

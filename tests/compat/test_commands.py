@@ -5,7 +5,7 @@ import sys
 import pytest
 from saved_models import PADDLE_MODELS
 
-from fluidc.compat.commands import add_commands
+from fluidc.fluid_api.compat.commands import add_commands
 
 LAUNCHER = """
 import argparse, sys

@@ -9,8 +9,8 @@ import pytest
 from test_import_paths import paddle  # noqa: F401
 
 import fluidc as fluid
-from fluidc.compat.remedies import remedy_for
 from fluidc.errors import UnsupportedError
+from fluidc.fluid_api.compat.remedies import remedy_for
 
 pytestmark = pytest.mark.usefixtures("paddle")
 

@@ -12,7 +12,7 @@ import pytest
 
 import fluidc
 from fluidc.errors import UnsupportedError
-from fluidc.runtime import flags
+from fluidc.fluid_api.execution import flags
 
 IN_USE = {
     "paddle": "batch reader.shuffle __version__ version.commit enable_static",

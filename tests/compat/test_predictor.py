@@ -8,7 +8,7 @@ from saved_models import export, tagger
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.compat.core import AnalysisConfig, PaddleTensor, create_paddle_predictor
+from fluidc.fluid_api.compat.core import AnalysisConfig, PaddleTensor, create_paddle_predictor
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import fluidc as fluid
-from fluidc.graph import pickling
-from fluidc.runtime.attached import RANK
+from fluidc.fluid_api.execution.attached import RANK
+from fluidc.fluid_api.programs import pickling
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "pickles"
 SAMPLES = runpy.run_path(str(FOLDER / "record.py"))["read_samples"]()

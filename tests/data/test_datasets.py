@@ -9,8 +9,8 @@ import pytest
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.data import pipes
 from fluidc.errors import UnsupportedError
+from fluidc.fluid_api.data import pipes
 
 CLEAN = "2 5 6 2 0.5 1\n1 7 2 2 3\n3 8 9 4 2 -4 5e0\n"
 EXPECTED = [([5, 6], [0.5, 1]), ([7], [2, 3]), ([8, 9, 4], [-4, 5])]

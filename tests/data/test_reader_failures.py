@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fluidc as fluid
-from fluidc.data import readers
+from fluidc.fluid_api.data import readers
 
 
 def numbers():

@@ -11,7 +11,7 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import distributed, layers
-from fluidc.mpi import ranks
+from fluidc.runtime.mpi import ranks
 
 VOCABULARY = 12
 

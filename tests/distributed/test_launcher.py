@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from fluidc.mpi import launcher
+from fluidc.runtime.mpi import launcher
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import pytest
 import fluidc as fluid
 from fluidc import distributed, layers
 from fluidc._kernels import cores, host
-from fluidc.distributed.joined_loss import join_ranks, joined_loss, read_loss
 from fluidc.errors import UnsupportedError
-from fluidc.mpi import launcher
+from fluidc.fluid_api.distributed.joined_loss import join_ranks, joined_loss, read_loss
+from fluidc.runtime.mpi import launcher
 
 WITHOUT_MPI = """
 import sys

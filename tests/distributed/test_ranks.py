@@ -15,7 +15,7 @@ import rank_jobs
 
 import fluidc
 from fluidc._kernels import cores
-from fluidc.ops.optim import collectives
+from fluidc.graph_compiler.ops.optim import collectives
 
 SEARCHED = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
 MPIEXEC = shutil.which("mpiexec", path=SEARCHED)

@@ -1,4 +1,4 @@
-from fluidc.layers.builder import emit
+from fluidc.fluid_api.layers.builder import emit
 
 SAMPLES = {
     "sum over ranks": lambda g: emit("join_ranks", {"X": g.floats(3)}),

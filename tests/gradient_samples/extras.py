@@ -2,7 +2,7 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import contrib, layers
-from fluidc.layers.builder import emit
+from fluidc.fluid_api.layers.builder import emit
 
 
 def frozen(outputs, *words):

@@ -1,5 +1,5 @@
 from fluidc import layers
-from fluidc.layers.builder import emit
+from fluidc.fluid_api.layers.builder import emit
 
 
 def number(g, value):

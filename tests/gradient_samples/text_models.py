@@ -1,6 +1,6 @@
 import fluidc as fluid
 from fluidc import layers
-from fluidc.layers.builder import Layer
+from fluidc.fluid_api.layers.builder import Layer
 
 
 def depthwise(g):

@@ -12,9 +12,9 @@ import pytest
 from saved_models import state, trainer
 
 import fluidc as fluid
-from fluidc.io.folders import write_files
-from fluidc.io.journals import STAGING
-from fluidc.io.snapshots import read_folder
+from fluidc.fluid_api.io.folders import write_files
+from fluidc.fluid_api.io.journals import STAGING
+from fluidc.fluid_api.io.snapshots import read_folder
 
 STEPS = ("mkdir", "fsync", "replace", "unlink", "rmdir", "chmod", "link")
 FORMATS = {

@@ -13,12 +13,12 @@ from saved_models import FIXTURES, state, trainer
 from support import fresh_state, tensor_named
 
 import fluidc as fluid
-from fluidc.graph.dtypes import NUMPY_DTYPES
-from fluidc.graph.messages import new_message
-from fluidc.io.pickles import read_state, write_state
-from fluidc.io.tensor_files import TensorReader, write_tensors
-from fluidc.mpi import ranks
-from fluidc.ops.values import Item
+from fluidc.fluid_api.io.pickles import read_state, write_state
+from fluidc.fluid_api.io.tensor_files import TensorReader, write_tensors
+from fluidc.fluid_api.programs.messages import new_message
+from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
+from fluidc.graph_compiler.ops.values import Item
+from fluidc.runtime.mpi import ranks
 
 RESUME = """
 import sys, fluidc as fluid, saved_models

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from fluidc.io import checksums
+from fluidc.fluid_api.io import checksums
 
 ABC = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
 

@@ -9,8 +9,8 @@ import pytest
 from saved_models import FIXTURES, trainer
 
 import fluidc as fluid
-from fluidc.graph.messages import parse_message
-from fluidc.io.pickles import read_state, write_state
+from fluidc.fluid_api.io.pickles import read_state, write_state
+from fluidc.fluid_api.programs.messages import parse_message
 
 # Of each file, about this many places are tried, and all those near its ends.
 PLACES, NEAR = 12, 8

@@ -15,10 +15,10 @@ from saved_models import FIXTURES, state, trainer
 from support import fresh_state
 
 import fluidc as fluid
-from fluidc.io import folders
-from fluidc.io.folders import write_files
-from fluidc.io.journals import STAGING
-from fluidc.io.snapshots import read_folder
+from fluidc.fluid_api.io import folders
+from fluidc.fluid_api.io.folders import write_files
+from fluidc.fluid_api.io.journals import STAGING
+from fluidc.fluid_api.io.snapshots import read_folder
 
 STEPS = ("mkdir", "open", "fsync", "link", "replace", "unlink", "rmdir", "chmod", "chown")
 OLD = {"a": b"old a", "sub/b": b"old b", "gone": b"old"}

@@ -5,7 +5,7 @@ import pytest
 from saved_models import PADDLE_MODELS, export, recurrent, run_saved, trainer
 
 import fluidc as fluid
-from fluidc.compat import core
+from fluidc.fluid_api.compat import core
 
 
 def test_a_tensor_file_cut_off_inside_its_data_is_an_error(tmp_path):

@@ -11,11 +11,11 @@ from saved_models import MODELS, decoder, export
 
 import fluidc as fluid
 from fluidc.errors import UnsupportedError
-from fluidc.graph.messages import parse_message
-from fluidc.io.pickles import read_state, write_state
-from fluidc.io.tensor_files import TensorReader, write_tensors
-from fluidc.ops import OPERATORS
-from fluidc.ops.values import Item, lod_problem
+from fluidc.fluid_api.io.pickles import read_state, write_state
+from fluidc.fluid_api.io.tensor_files import TensorReader, write_tensors
+from fluidc.fluid_api.programs.messages import parse_message
+from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.values import Item, lod_problem
 
 ROUNDS = int(os.environ.get("FLUIDC_FUZZ_ROUNDS", 150))
 # Sizes are small or impossible: one in between would be a valid request for gigabytes.

@@ -12,7 +12,7 @@ from support import fresh_state, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.runtime import loaded_models
+from fluidc.fluid_api.execution import loaded_models
 
 FEED = {"x": np.ones((2, 1), "float32")}
 

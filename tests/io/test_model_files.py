@@ -10,10 +10,10 @@ from support import Given
 import fluidc as fluid
 from fluidc import layers
 from fluidc.errors import UnsupportedError
-from fluidc.graph import quirks
-from fluidc.graph.attributes import read_attribute, write_attribute
-from fluidc.graph.messages import new_message, parse_message
-from fluidc.graph.program import MOST_NESTING
+from fluidc.fluid_api.programs import quirks
+from fluidc.fluid_api.programs.attributes import read_attribute, write_attribute
+from fluidc.fluid_api.programs.messages import new_message, parse_message
+from fluidc.fluid_api.programs.program import MOST_NESTING
 
 
 @pytest.mark.parametrize("build", MODELS)

@@ -9,8 +9,8 @@ from support import Given, fresh_state, tensor_named
 
 import fluidc as fluid
 from fluidc import io, layers
-from fluidc.graph import quirks
-from fluidc.mpi import ranks
+from fluidc.fluid_api.programs import quirks
+from fluidc.runtime.mpi import ranks
 
 
 def contents(folder):

@@ -10,10 +10,10 @@ from support import fresh_state
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.compat.predictor import create_paddle_predictor
-from fluidc.compat.predictor_config import AnalysisConfig
 from fluidc.errors import UnsupportedError
-from fluidc.graph.messages import parse_message
+from fluidc.fluid_api.compat.predictor import create_paddle_predictor
+from fluidc.fluid_api.compat.predictor_config import AnalysisConfig
+from fluidc.fluid_api.programs.messages import parse_message
 
 # What the error says of each file.
 KINDS = {

@@ -2,11 +2,11 @@
 
 import pytest
 
-from fluidc.ir.graph import Graph, Node, Value
-from fluidc.ir.patterns import Op, Var
-from fluidc.ir.rewriting import Nodes, Rule, rewrite
-from fluidc.ir.verify import InvalidGraphError, verify
-from fluidc.ops import OPERATORS
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ir.patterns import Op, Var
+from fluidc.graph_compiler.ir.rewriting import Nodes, Rule, rewrite
+from fluidc.graph_compiler.ir.verify import InvalidGraphError, verify
+from fluidc.graph_compiler.ops import OPERATORS
 
 
 def node(type, x, out):

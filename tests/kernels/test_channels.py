@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fluidc._kernels import channels
-from fluidc.ops import OPERATORS
+from fluidc.graph_compiler.ops import OPERATORS
 
 
 def in_any_layout(rng, shape, dtype):

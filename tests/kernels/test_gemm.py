@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fluidc._kernels import dense, gemm
-from fluidc.ops.algebra import pointwise
+from fluidc.graph_compiler.ops.algebra import pointwise
 
 DTYPES = st.sampled_from(["float32", "float64"])
 SIZES = st.sampled_from([0, 1, 2, 5, 6, 7, 13, 16, 17, 33, 64, 65, 130])

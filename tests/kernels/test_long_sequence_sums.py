@@ -5,7 +5,13 @@ import pytest
 
 import fluidc as fluid
 from fluidc._kernels import alignment, crf, segments, tables, updates
-from fluidc.ops import convolution, pooling, sequence_filters, sequence_ids, sequence_layout
+from fluidc.graph_compiler.ops import (
+    convolution,
+    pooling,
+    sequence_filters,
+    sequence_ids,
+    sequence_layout,
+)
 
 SIDE = 500
 TERMS = SIDE * SIDE

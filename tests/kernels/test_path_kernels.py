@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax, logsumexp
 
 from fluidc._kernels import alignment, beams, crf
-from fluidc.ops.values import offsets_of
+from fluidc.graph_compiler.ops.values import offsets_of
 
 pytestmark = pytest.mark.usefixtures("thread_count")
 

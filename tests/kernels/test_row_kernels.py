@@ -12,8 +12,8 @@ from support import Given, fresh_state
 
 import fluidc as fluid
 from fluidc._kernels import dense, dispatch, rowwise
-from fluidc.ops.algebra import axes
-from fluidc.ops.algebra.primitives import PRIMITIVES
+from fluidc.graph_compiler.ops.algebra import axes
+from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES
 
 # A twin takes the kernel's inputs, and by keyword the scalars that it uses.
 SCALARS = {"s0": 0.25, "s1": 0.75, "s2": 0.5, "s3": 0.125}

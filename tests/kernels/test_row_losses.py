@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fluidc.ops import OPERATORS
-from fluidc.ops.nn import cross_entropy
+from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.nn import cross_entropy
 
 matrices = given(
     rows=st.sampled_from([0, 1, 2, 13]),

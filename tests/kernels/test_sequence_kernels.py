@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fluidc._kernels import row_copies, segments
-from fluidc.ops.values import offsets_of
+from fluidc.graph_compiler.ops.values import offsets_of
 
 pytestmark = pytest.mark.usefixtures("thread_count")
 

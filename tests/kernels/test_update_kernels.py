@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fluidc._kernels import updates
-from fluidc.ops.values import SelectedRows
+from fluidc.graph_compiler.ops.values import SelectedRows
 
 DTYPES = st.sampled_from(["float32", "float64"])
 SHAPES = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 70)), min_size=1, max_size=4)

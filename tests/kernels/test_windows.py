@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fluidc._kernels import dense, windows
-from fluidc.ops import OPERATORS
-from fluidc.ops.nn.sliding import Slide
+from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.nn.sliding import Slide
 
 SEEDS = st.integers(0, 2**32)
 

@@ -8,9 +8,9 @@ from support import Given, check_gradients, fresh_state
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.ops import OPERATORS
-from fluidc.ops.math.elementwise import aligned_shapes
-from fluidc.ops.values import SelectedRows
+from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.math.elementwise import aligned_shapes
+from fluidc.graph_compiler.ops.values import SelectedRows
 
 SPARSE = SelectedRows(np.array([3, 1, 3]), np.array([[1.0, 2], [-3, 4], [5, -6]]), 5)
 NEEDS_WIDE_FLOATS = {"addmm", "cast"}

@@ -9,8 +9,8 @@ from support import Given, fresh_state
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.graph import quirks
-from fluidc.graph.messages import parse_message
+from fluidc.fluid_api.programs import quirks
+from fluidc.fluid_api.programs.messages import parse_message
 
 
 def test_the_alias_turns_every_quirk_on():

@@ -9,7 +9,7 @@ from support import Given, fresh_state
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.graph import quirks
+from fluidc.fluid_api.programs import quirks
 
 
 def names():

@@ -8,8 +8,8 @@ from support import Given
 import fluidc as fluid
 from fluidc import layers
 from fluidc.errors import UnsupportedError
-from fluidc.ops import OPERATORS
-from fluidc.ops.values import SelectedRows
+from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.values import SelectedRows
 
 SAMPLES = {**shaping.SAMPLES, **text_models.SAMPLES, **losses.SAMPLES}
 

@@ -8,8 +8,8 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.layers.builder import emit
-from fluidc.ops import OPERATORS
+from fluidc.fluid_api.layers.builder import emit
+from fluidc.graph_compiler.ops import OPERATORS
 
 N, M = "N", "M"
 # The first size of an input of N sequences, whose lengths go up to M; and of one with others.

@@ -17,13 +17,13 @@ from support import Given, flags, fresh_state, tensor_named
 import fluidc as fluid
 from fluidc import layers
 from fluidc.errors import EnforceNotMet, UnsupportedError
-from fluidc.onnx import onnx_bytes
-from fluidc.onnx.formulas import is_formula
-from fluidc.onnx.tensors import CONVERTERS
-from fluidc.ops import OPERATORS
-from fluidc.ops.values import Item
-from fluidc.passes.composites import expand_composites
-from fluidc.passes.lower import lower
+from fluidc.fluid_api.execution.lowering import lower
+from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.values import Item
+from fluidc.graph_compiler.passes.composites import expand_composites
+from fluidc.onnx.exporting import onnx_bytes
+from fluidc.onnx.exporting.formulas import is_formula
+from fluidc.onnx.exporting.tensors import CONVERTERS
 
 DTYPES = ["float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool"]
 TOLERANCES = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-11}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fluidc.errors import NoCompiledForm
-from fluidc.ops.algebra.dimensions import Dimensions
-from fluidc.ops.tensor.shaping import reshaped
+from fluidc.graph_compiler.ops.tensor.shaping import reshaped
+from fluidc.runtime.dimensions import Dimensions
 
 
 def arrays(*shapes):

@@ -8,8 +8,8 @@ import pytest
 from support import Given, check_gradients, fresh_state
 
 import fluidc as fluid
-from fluidc.ops import OPERATORS
-from fluidc.runtime.executor import PLANS
+from fluidc.fluid_api.execution.executor import PLANS
+from fluidc.graph_compiler.ops import OPERATORS
 
 SAMPLES = {
     f"{module.name}.{name}": build

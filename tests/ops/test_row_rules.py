@@ -6,10 +6,10 @@ from support import Given, check_gradients, flags
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.layers.builder import emit
-from fluidc.ops import OPERATORS
-from fluidc.ops.algebra.formulas import formula
-from fluidc.ops.algebra.pointwise import exp, softplus
+from fluidc.fluid_api.layers.builder import emit
+from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.algebra.formulas import formula
+from fluidc.graph_compiler.ops.algebra.pointwise import exp, softplus
 
 # Families whose operators work across rows, on sequences, on parameters or on control.
 OTHER_FAMILIES = ("control", "optim", "sequence")

@@ -5,7 +5,7 @@ from operator import add
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fluidc.ops.sparse_list import SparseList
+from fluidc.graph_compiler.ops.sparse_list import SparseList
 
 POSITIONS = [0, 1, 15, 16, 17, 255, 256, 4096, 2**40]
 WRITES = st.lists(st.tuples(st.sampled_from(POSITIONS), st.none() | st.integers(0, 9)))

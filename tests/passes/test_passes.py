@@ -6,7 +6,7 @@ from support import Given, flags, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.passes import OPTIONAL_PASSES
+from fluidc.graph_compiler.passes import OPTIONAL_PASSES
 
 
 class Cell(layers.RNNCell):

@@ -8,7 +8,7 @@ from support import Given, flags
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.ops.nn import vocabulary
+from fluidc.graph_compiler.ops.nn import vocabulary
 
 CLASSES = 515
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fluidc.runtime.functions import Function
+from fluidc.fluid_api.execution.functions import Function
 
 
 @pytest.fixture

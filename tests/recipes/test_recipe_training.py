@@ -14,10 +14,10 @@ import pytest
 from recipe_support import error_of, metrics_of, record_of, run, run_of, variables_of, write_corpus
 
 import fluidc as fluid
-from fluidc.fitting.guards import claimed
-from fluidc.fitting.steps import Steps
 from fluidc.recipes import language_model
 from fluidc.recipes.loading import RECIPES
+from fluidc.trainer.guards import claimed
+from fluidc.trainer.steps import Steps
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "recipes-v1"
 TAGGED = "Mary\tB-PER\nAnn\tI-PER\nsaw\tO\n北京\tB-LOC\n\nZoë\tB-PER\nleft\tO\nParis\tB-LOC\n\n"

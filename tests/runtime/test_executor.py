@@ -9,7 +9,7 @@ from support import Given, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.runtime.executor import PLANS
+from fluidc.fluid_api.execution.executor import PLANS
 
 
 def test_new_shapes_need_no_new_plan_and_no_new_loop(compilations):

@@ -9,7 +9,7 @@ import pytest
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc.graph.program import MOST_NESTING
+from fluidc.fluid_api.programs.program import MOST_NESTING
 
 
 def integer(value):

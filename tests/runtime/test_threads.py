@@ -12,7 +12,7 @@ from serving import PATIENCE, Model, batch, linux_only, load_predictor, predict,
 
 import fluidc as fluid
 from fluidc._kernels import backend, cores, dense, runtime, threads
-from fluidc.ops.algebra.axes import softmax
+from fluidc.graph_compiler.ops.algebra.axes import softmax
 
 THREADS = 8
 BATCHES = [batch(1 + seed % 7, 1 + seed % 11, seed) for seed in range(24)]

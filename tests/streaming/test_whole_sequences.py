@@ -11,7 +11,7 @@ from support import Given, flags
 import fluidc as fluid
 from fluidc import layers
 from fluidc.contrib.layers import basic_gru, basic_lstm
-from fluidc.ops import OPERATORS
+from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.streaming.axis_links import RULES
 
 PADDLE_MODELS = Path(__file__).parents[1] / "parity" / "models"

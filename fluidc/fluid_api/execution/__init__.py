@@ -1,0 +1,1 @@
+"""What runs a program: tensors, scopes, plans and the executor."""

@@ -1,0 +1,79 @@
+"""Process-wide switches, set by `set_flags` or by environment variables of the same names."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fluidc.graph_compiler.passes import OPTIONAL_PASSES
+
+# Paddle's allocator and scheduler settings: accepted, since they cannot change a result.
+_HINTS = frozenset(
+    "FLAGS_" + name
+    for name in [
+        "eager_delete_tensor_gb",
+        "fast_eager_deletion_mode",
+        "memory_fraction_of_eager_deletion",
+        "allocator_strategy",
+        "use_system_allocator",
+        "free_idle_chunk",
+        "free_when_no_cache_hit",
+        "use_mkldnn",
+        "cpu_deterministic",
+        "paddle_num_threads",
+    ]
+)
+
+
+class Options(NamedTuple):
+    """The switches that a plan depends on."""
+
+    disabled_passes: frozenset[str] = frozenset()
+    check_nan_inf: bool = False
+    # Whether a fetch of one element is a NumberArray.
+    number_arrays: bool = False
+    # Wraps each operator's function, given also its type and the user's line.
+    tracer: Callable[[Callable[..., Any], str, str], Callable[..., Any]] | None = None
+
+
+options = Options()
+_hints: dict[str, Any] = {}
+
+
+def update(**changes: Any) -> None:
+    global options
+    options = options._replace(**changes)
+
+
+def set_flags(flags: Mapping[str, Any]) -> None:
+    """Set `FLAGS_check_nan_inf` (a bool) or `FLAGS_disable_passes` (names joined by commas)."""
+    if not isinstance(flags, Mapping):
+        raise TypeError(f"flags must be a dict, but is a {type(flags).__name__}")
+    for flag, value in flags.items():
+        if flag == "FLAGS_check_nan_inf":
+            update(check_nan_inf=str(value).lower() not in ("", "0", "false", "none"))
+        elif flag == "FLAGS_disable_passes":
+            listed = value.replace(",", " ").split() if isinstance(value, str) else value
+            names = frozenset(OPTIONAL_PASSES if list(listed) == ["all"] else listed)
+            if unknown := sorted(names.difference(OPTIONAL_PASSES)):
+                raise ValueError(f"{flag} takes 'all' or some of {OPTIONAL_PASSES}, not {unknown}")
+            update(disabled_passes=names)
+        elif flag in _HINTS:
+            _hints[flag] = value
+        else:
+            raise ValueError(f"there is no flag {flag}")
+
+
+def get_flags(flags: str | Sequence[str]) -> dict[str, Any]:
+    """The current value of each named flag."""
+    values = {
+        **{name: _hints.get(name) for name in _HINTS},
+        "FLAGS_check_nan_inf": options.check_nan_inf,
+        "FLAGS_disable_passes": ",".join(sorted(options.disabled_passes)),
+    }
+    names = [flags] if isinstance(flags, str) else list(flags)
+    if unknown := [name for name in names if name not in values]:
+        raise ValueError(f"there is no flag {unknown[0]}")
+    return {name: values[name] for name in names}
+
+
+set_flags({f: v for f in ("FLAGS_check_nan_inf", "FLAGS_disable_passes") if (v := os.getenv(f))})

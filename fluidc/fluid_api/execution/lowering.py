@@ -1,0 +1,313 @@
+"""From a Program, whose variables are overwritten, to a Graph, whose values are not."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fluidc.errors import EnforceNotMet, UnsupportedError
+from fluidc.fluid_api.programs.program import Block, Operator, Program
+from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.dtypes import VarType
+from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
+from fluidc.graph_compiler.ops import OPERATORS
+
+
+@dataclass
+class Lowered:
+    """`graph` takes the feeds and scope variables that its params name.
+
+    It returns the fetches, and then a new value for each name in `stores`.
+    """
+
+    graph: Graph
+    stores: list[str]
+
+
+def lower(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Lowered:
+    unknown = {op.type for block in program.blocks for op in block.ops} - set(OPERATORS)
+    if unknown := unknown - {"feed", "fetch"}:
+        raise UnsupportedError(f"fluidc does not have the operators {', '.join(sorted(unknown))}")
+    block = program.global_block()
+    root = _BlockLowering(block, None, frozenset(feeds))
+    for op in block.ops:
+        root.add(op)
+    for name in fetches:
+        if not block.has_var(name):
+            raise ValueError(f"cannot fetch '{name}': the program's global block has no such name")
+    written = dict.fromkeys([*(name for name in feeds if block.has_var(name)), *root.written])
+    stores = [name for name in written if block.var(name).persistable]
+    root.graph.results = [root.read(name) for name in [*fetches, *stores]]
+    return Lowered(root.graph, stores)
+
+
+def _value_for(variable: Variable) -> Value:
+    return Value(variable.name, variable.shape, variable.dtype, variable.lod_level, variable.type)
+
+
+def _is_adaptive_average(op: Operator) -> bool:
+    """Fluid spells it as a `pool2d`, though it has no window that slides."""
+    if op.type != "pool2d" or not op.attrs.get("adaptive") or op.attrs.get("global_pooling"):
+        return False
+    return op.attrs.get("pooling_type") == "avg" and op.attrs.get("data_format") != "NHWC"
+
+
+def _lowered_type(op: Operator) -> str:
+    if op.type == "clip" and (op.inputs.get("Min") or op.inputs.get("Max")):
+        return "clip_by_tensors"
+    return "adaptive_average" if _is_adaptive_average(op) else op.type
+
+
+def _error_clips(program: Program) -> dict[str, tuple[float, float]]:
+    """The bounds that requests for gradients set on those of intermediate results."""
+    requests = [op.attrs for block in program.blocks for op in block.ops if op.type == "backward"]
+    return {
+        name: (low, high)
+        for attrs in requests
+        if "clipped" in attrs
+        for name, low, high in zip(attrs["clipped"], attrs["lows"], attrs["highs"], strict=True)
+    }
+
+
+class _BlockLowering:
+    """Turns one block's operators into nodes, tracking the latest value of each name."""
+
+    def __init__(self, block: Block, parent: _BlockLowering | None, feeds: frozenset[str]) -> None:
+        self.block, self.parent, self.feeds = block, parent, feeds
+        self.graph = Graph()
+        self.latest: dict[str, Value] = {}
+        self.versions: defaultdict[str, list[Value]] = defaultdict(list)
+        self.written: list[str] = []
+        self.streams: itertools.count[int] = parent.streams if parent else itertools.count()
+        self.drawn_shapes: Counter[tuple[int, ...]] = parent.drawn_shapes if parent else Counter()
+        self.error_clips: dict[str, tuple[float, float]]
+        self.error_clips = parent.error_clips if parent else _error_clips(block.program)
+
+    def read(self, name: str, may_be_unset: bool = False) -> Value:
+        if name in self.latest:
+            return self.latest[name]
+        if self.parent is not None and name not in self.block.vars:
+            return self.parent.read(name, may_be_unset)
+        variable = self.block.var(name)
+        is_given = name in self.feeds or variable.persistable or variable.is_data
+        if variable.type == VarType.LOD_TENSOR_ARRAY and not (is_given and name in self.feeds):
+            self.graph.nodes.append(Node(OPERATORS["empty_array"], {}, {"Out": [self.bind(name)]}))
+        elif self.parent is not None and self.block.program.global_block().has_var(name):
+            return self.parent.read(name, may_be_unset)
+        elif self.parent is not None or (may_be_unset and not is_given):
+            return NOTHING
+        else:
+            self.graph.params.append(self.bind(name))
+            self.latest[name].in_scope = variable.persistable and name not in self.feeds
+        return self.latest[name]
+
+    def bind(self, name: str) -> Value:
+        self.latest[name] = value = _value_for(self.block.visible_var(name))
+        self.versions[name].append(value)
+        return value
+
+    def write(self, name: str) -> Value:
+        self.written.append(name)
+        return self.bind(name)
+
+    def read_all(self, names: Iterable[str], may_be_unset: bool = False) -> list[Value]:
+        return [self.read(name, may_be_unset) for name in names]
+
+    def all_versions(self, name: str) -> list[Value]:
+        return (self.parent.all_versions(name) if self.parent else []) + self.versions[name]
+
+    def add(self, op: Operator) -> None:
+        if op.type in ("feed", "fetch"):
+            return
+        special = {
+            "backward": self._backward,
+            "while": self._while,
+            "conditional_block": self._conditional_block,
+            "recurrent": self._recurrent,
+            "recurrence": self._recurrence,
+        }
+        try:
+            node = special.get(op.type, self._plain)(op)
+        except EnforceNotMet:
+            raise
+        except (ValueError, IndexError, KeyError) as error:
+            where = f"\n  built at {op.origin}" if op.origin else ""
+            raise EnforceNotMet(f"{op.type}: {error}{where}") from None
+        node.label, node.origin, node.role = op.attrs.get("layer", op.type), op.origin, op.role
+        node.update_captures()
+        self.graph.nodes.append(node)
+        if self.error_clips:
+            self._clip_errors(node)
+
+    def _clip_errors(self, writer: Node) -> None:
+        for value in writer.writes:
+            if value.name in self.error_clips:
+                low, high = self.error_clips[value.name]
+                slots = {"X": [value]}, {"Out": [self.bind(value.name)]}
+                self.graph.nodes.append(writer.derived("error_clip", *slots, min=low, max=high))
+
+    def _plain(self, op: Operator) -> Node:
+        definition = OPERATORS[_lowered_type(op)]
+        inputs = {
+            slot: self.read_all(names, may_be_unset=op.type == "select_input")
+            for slot, names in op.inputs.items()
+            # cuDNN's handles never have a value here.
+            if names and (op.type, slot) != ("cudnn_lstm", "Cache")
+        }
+        if extra := set(inputs) - {slot.name for slot in definition.inputs}:
+            raise ValueError(f"the input {', '.join(sorted(extra))} is not supported")
+        for slot in definition.inputs:
+            count = len(inputs.get(slot.name, ()))
+            if (count == 0 and not slot.optional) or (count > 1 and not slot.many):
+                raise ValueError(f"the input {slot.name} cannot hold {count} variables")
+        if op.type == "write_to_array":
+            inputs["Array"] = self.read_all(op.outputs["Out"])
+        if op.type == "reshape2":
+            self._restore_shape(op, inputs["X"][0])
+        outputs = {
+            slot.name: [self.write(name) for name in op.outputs[slot.name]]
+            for slot in definition.outputs
+            if op.outputs.get(slot.name)
+        }
+        node = Node(definition, inputs, outputs, definition.complete(op.attrs))
+        for source, result in zip(definition.in_place, definition.outputs, strict=False):
+            # Only the scope's own array may change: any other could be a feed, or be shared.
+            targets = outputs.get(result.name, [])
+            for position, value in enumerate(inputs.get(source, [])):
+                if not value.in_scope or [t.name for t in targets[position:][:1]] != [value.name]:
+                    inputs[source][position] = self._private_copy(value)
+            for target in targets:
+                target.in_scope = True
+        if definition.is_random:
+            node.stream = self._stream(op)
+        return node
+
+    def _stream(self, op: Operator) -> int:
+        """The number that sets this operator's random values apart from the others' in a run."""
+        results = map(self.block.visible_var, op.output_arg_names)
+        kept = next((variable for variable in results if variable.persistable), None)
+        if kept is None:
+            return next(self.streams)
+        # A parameter's first values depend on its shape and on how many of that shape came before.
+        # Names would not do: they change when a model is built a second time.
+        self.drawn_shapes[kept.shape] += 1
+        return 2**32 + zlib.crc32(f"{kept.shape} {self.drawn_shapes[kept.shape]}".encode())
+
+    def _restore_shape(self, op: Operator, before: Value) -> None:
+        """A reshape in place has changed its input's declaration; XShape has the earlier one."""
+        if op.inputs["X"] == op.outputs["Out"] and op.outputs.get("XShape"):
+            recorded = self.block.visible_var(op.outputs["XShape"][0]).shape[1:]
+            before.shape = recorded or before.shape
+
+    def _private_copy(self, value: Value) -> Value:
+        copy = value.renamed(value.name)
+        self.graph.nodes.append(Node(OPERATORS["private_copy"], {"X": [value]}, {"Out": [copy]}))
+        return copy
+
+    def _backward(self, op: Operator) -> Node:
+        names = op.input("Sources")
+        inputs = {
+            "Targets": self.read_all(op.input("Targets")),
+            "Seeds": self.read_all(op.input("Seeds")),
+            "Sources": [value for name in names for value in self.all_versions(name)],
+        }
+        outputs = {"Gradients": [self.write(name) for name in op.output("Gradients")]}
+        return Node(OPERATORS["backward"], inputs, outputs, {**op.attrs, "sources": names})
+
+    def _body(
+        self,
+        op: Operator,
+        params: Sequence[str],
+        results: Sequence[str],
+        shared: Sequence[str] = (),
+    ) -> Graph:
+        """The operator's block as a function. `shared` params stand for outer variables."""
+        inner = _BlockLowering(self.block.program.blocks[op.attrs["sub_block"]], self, self.feeds)
+        inner.graph.params = [inner.bind(name) for name in params]
+        for name in shared:
+            inner.latest[name].in_scope = self.read(name, may_be_unset=True).in_scope
+        for inner_op in inner.block.ops:
+            inner.add(inner_op)
+        inner.graph.results = inner.read_all(results)
+        return inner.graph
+
+    def _written_by(self, op: Operator) -> list[str]:
+        return self.block.program.blocks[op.attrs["sub_block"]].outer_names()[1]
+
+    def _loop(self, body: Graph, condition: list[str], carried: list[str], once: bool) -> Node:
+        inputs = {
+            "Condition": self.read_all(condition),
+            "Carried": self.read_all(carried, may_be_unset=True),
+        }
+        outputs = {"Out": [self.write(name) for name in carried]}
+        for before, inside, after in zip(
+            inputs["Carried"], body.results, outputs["Out"], strict=False
+        ):
+            after.in_scope = before.in_scope and inside.in_scope
+        return Node(OPERATORS["loop"], inputs, outputs, {"once": once}, body=body)
+
+    def _while(self, op: Operator) -> Node:
+        carried, condition = self._written_by(op), op.inputs["Condition"]
+        body = self._body(op, carried, carried + condition, shared=carried)
+        return self._loop(body, condition, carried, once=False)
+
+    def _conditional_block(self, op: Operator) -> Node:
+        carried = self._written_by(op)
+        node = self._loop(self._body(op, [], carried), op.inputs["Cond"], carried, once=True)
+        if not op.attrs.get("is_scalar_condition"):
+            # A side of Paddle's IfElse: its condition is a mask, and it runs whatever that holds.
+            always = Value("always", (1,), VarType.BOOL)
+            attrs = {"shape": [1], "dtype": int(VarType.BOOL), "value": 1.0}
+            self.graph.nodes.append(node.derived("fill_constant", {}, {"Out": [always]}, **attrs))
+            node.inputs["Condition"] = [always]
+        return node
+
+    def _recurrent(self, op: Operator) -> Node:
+        """Paddle's time-major loop, whose block declares the outer names again."""
+        inputs, outputs = op.input("inputs"), op.output("outputs")
+        params = inputs + list(op.attrs.get("ex_states", []))
+        results = outputs + list(op.attrs.get("states", []))
+        slots = {"Inputs": inputs, "InitialStates": op.input("initial_states")}
+        options = {"layout": "time_major", "reverse": bool(op.attrs.get("reverse"))}
+        return self._scan(op, slots, {"Outputs": outputs}, params, results, options)
+
+    def _recurrence(self, op: Operator) -> Node:
+        attrs = OPERATORS["recurrence"].complete(op.attrs)
+        params = attrs["step_inputs"] + attrs["old_states"] + attrs["static_inputs"]
+        results = attrs["step_outputs"] + attrs["new_states"]
+        slots = {s: op.input(s) for s in ("Inputs", "InitialStates", "StaticInputs", "Lengths")}
+        outputs = {slot: op.output(slot) for slot in ("Outputs", "FinalStates")}
+        options = {
+            key: attrs[key] for key in ("layout", "reverse", "hold_outputs", "presorted", "level")
+        }
+        return self._scan(op, slots, outputs, params, results, options)
+
+    def _scan(
+        self,
+        op: Operator,
+        input_names: dict[str, list[str]],
+        output_names: dict[str, list[str]],
+        params: list[str],
+        results: list[str],
+        options: dict[str, Any],
+    ) -> Node:
+        inputs = {slot: self.read_all(names) for slot, names in input_names.items() if names}
+        states = inputs.get("InitialStates", [])
+        given = len(inputs["Inputs"]) + len(states) + len(inputs.get("StaticInputs", []))
+        if len(params) != given or len(results) != len(output_names["Outputs"]) + len(states):
+            raise ValueError("its block does not match its inputs, states and outputs")
+        if len(output_names.get("FinalStates", [])) not in (0, len(states)):
+            raise ValueError("its final states do not match its initial states")
+        carried = self._written_by(op)
+        body = self._body(op, params + carried, results + carried)
+        inputs["Carried"] = self.read_all(carried, may_be_unset=True)
+        outputs = {slot: [self.write(n) for n in names] for slot, names in output_names.items()}
+        outputs["CarriedOut"] = [self.write(name) for name in carried]
+        if len(outputs.get("FinalStates", [])) != len(states):
+            outputs["FinalStates"] = [state.renamed(state.name + "@final") for state in states]
+        scan = OPERATORS["scan"]
+        return Node(scan, inputs, outputs, scan.complete(options), body=body)

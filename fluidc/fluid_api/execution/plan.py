@@ -1,0 +1,186 @@
+"""A plan: one program, compiled for a set of feeds and fetches, and for any shapes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from fluidc._kernels.runtime import run_isolated
+from fluidc._kernels.shortcuts import collect
+from fluidc._kernels.weights import all_detached
+from fluidc.errors import EnforceNotMet, EOFException
+from fluidc.fluid_api.execution.attached import RANK
+from fluidc.fluid_api.execution.feeds import Feed
+from fluidc.fluid_api.execution.flags import Options
+from fluidc.fluid_api.execution.lowering import lower
+from fluidc.fluid_api.execution.misfits import Misfits
+from fluidc.fluid_api.execution.scope import Scope
+from fluidc.fluid_api.programs.program import Program
+from fluidc.graph_compiler.codegen import compile_graph, failures
+from fluidc.graph_compiler.ir.graph import Value
+from fluidc.graph_compiler.ops.entropy import mix
+from fluidc.graph_compiler.ops.optim.collectives import agreed_random_step
+from fluidc.graph_compiler.ops.values import Lod, SelectedRows, TensorArray, describe
+from fluidc.graph_compiler.passes import OPTIONAL_PASSES, optimize
+
+
+class Plan:
+    """Holds no value of any run, so any number of threads can run it at once."""
+
+    def __init__(
+        self,
+        program: Program,
+        feeds: Sequence[str],
+        fetches: Sequence[str],
+        options: Options,
+    ) -> None:
+        lowered = lower(program, feeds, fetches)
+        self.graph, self.stores, self.fetches = lowered.graph, lowered.stores, fetches
+        # Unfused, the operator that is blamed for a NaN is one that the user wrote.
+        disabled = OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes
+        self.changes = optimize(self.graph, disabled)
+        block, used = program.global_block(), self.graph.use_counts()
+        given = set(feeds)
+        fed = [value for value in self.graph.params if value.name in given]
+        stored = [v for v in self.graph.params if v.name not in given and v in used]
+        self.graph.params = fed + stored
+        self.feeds = [Feed(block.var(value.name)) for value in fed]
+        self._misfits = Misfits(block, [value.name for value in fed], [*fetches, *self.stores])
+        self._entries = [(f.name, f.pattern, self._misfits.converter(f)) for f in self.feeds]
+        self.scope_names = [value.name for value in stored]
+        self.persistable = {name for name in self.scope_names if block.var(name).persistable}
+        nodes = [node for graph in self.graph.walk() for node in graph.nodes]
+        self.is_random = any(
+            node.op.is_random and not node.bodies and not node.attrs.get("is_test")
+            for node in nodes
+        )
+        self.rank = RANK.get(program)
+        self.joins_ranks = any(node.type == "agree_on_state" for node in nodes)
+        self.is_startup = not feeds and self._starts_a_model(program)
+        if not any(node.type == "private_copy" for node in nodes):
+            self._drop_stores_in_place()
+        self.function = compile_graph(self.graph, options)
+
+    def _starts_a_model(self, program: Program) -> bool:
+        if program.is_startup is not None:
+            return program.is_startup
+        # Judge by what it does: it reads nothing, and sets parameters or stores random values.
+        sets_parameters = not {p.name for p in program.all_parameters()}.isdisjoint(self.stores)
+        return not self.graph.params and bool(self.stores) and (sets_parameters or self.is_random)
+
+    def _drop_stores_in_place(self) -> None:
+        """What was updated in the scope's own array needs no storing."""
+        count = len(self.fetches)
+        pairs = zip(self.stores, self.graph.results[count:], strict=True)
+        stored = {name: value for name, value in pairs if not value.in_scope or value.name != name}
+        self.stores, self.graph.results[count:] = list(stored), stored.values()
+
+    def run(self, feed: Mapping[str, Any], scope: Scope, seed: int) -> tuple[list[Any], list[Lod]]:
+        """The fetches, which are the caller's own, and their LoDs."""
+        given = collect(self._entries, feed, self.scope_names, scope.tensors)
+        if given is None:
+            given = collect(self._entries, feed, self.scope_names, self._stored(scope, feed))
+        assert given is not None
+        if self._misfits.has_seen_one:
+            self._misfits.check(given[0])
+        if self.is_startup:
+            scope.random_step = 0
+        entropy = self._entropy(scope, seed) if self.is_random else 0
+        return run_isolated(self._compute, *given, entropy, scope)
+
+    def _stored(self, scope: Scope, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The tensors that it reads, from the scope or its parents."""
+        tensors = {name: scope.find_tensor(name) for name in self.scope_names}
+        for name, tensor in tensors.items():
+            if tensor is None or tensor.array is None:
+                raise self._missing(name, feed)
+        return tensors
+
+    def _compute(
+        self, values: list[Any], lods: list[Lod], entropy: int, scope: Scope
+    ) -> tuple[list[Any], list[Lod]]:
+        try:
+            results, lods = self.function(values, lods, entropy)
+        except (MemoryError, EOFException) as error:
+            raise error.with_traceback(None) from None
+        except Exception as error:
+            self._raise_explained(error)
+        fed = values[: len(self.feeds)]
+        if not self.stores:
+            return all_detached(results, fed, _copy_of), lods
+        # Copy everything first: if memory runs out, the scope is still as it was.
+        count, tensors = len(self.fetches), list(map(scope.tensor_to_write, self.stores))
+        new = [i for i, tensor in enumerate(tensors, count) if results[i] is not tensor.array]
+        owned = all_detached(results[:count] + [results[i] for i in new], fed, _copy_of)
+        for position, value in zip(new, owned[count:], strict=True):
+            results[position] = value
+        for tensor, value, lod in zip(tensors, results[count:], lods[count:], strict=True):
+            tensor.adopt(value, lod)
+        return owned[:count], lods[:count]
+
+    def _entropy(self, scope: Scope, seed: int) -> int:
+        if self.joins_ranks:
+            scope.random_step = agreed_random_step(scope.random_step, bool(seed))
+        if not seed:
+            return int.from_bytes(os.urandom(8))
+        if self.is_startup:
+            return mix(seed, -1)
+        scope.random_step += 1
+        return mix(seed, scope.random_step + (self.rank << 48))
+
+    def _missing(self, name: str, feed: Mapping[str, Any]) -> EnforceNotMet:
+        if name in self.persistable:
+            message = f"'{name}' has no value: run the startup program, or load it, first"
+        else:
+            message = f"'{name}' is needed but was not fed; the feed has {sorted(feed)}"
+        reader = next((n for n in self.graph.nodes if any(v.name == name for v in n.reads)), None)
+        if reader is not None and reader.origin:
+            message += f"\n  read by {reader.label}, built at {reader.origin}"
+        return EnforceNotMet(message)
+
+    def _raise_explained(self, error: Exception) -> NoReturn:
+        stack = failures(error.__traceback__)
+        if not stack:
+            raise error
+        node, values = stack[-1]
+        lines = [f"{node.label}: {error}"]
+        unset = [v.name for v, given in values.items() if given is None and v.name != "None"]
+        if unset and isinstance(error, AttributeError | TypeError):
+            lines = [f"{node.label}: '{unset[0]}' has no value: no operator has written it yet"]
+        for slot, inputs in node.inputs.items():
+            for value in (v for v in inputs[:4] if v in values and slot != "Captured"):
+                feeds = ", ".join(f"'{name}'" for name in self._feeds_behind(value)[:3])
+                source = f", from feed {feeds}" if feeds else ""
+                lines.append(f"  {slot} = '{value.name}', {describe(values[value])}{source}")
+        lines += [f"  {note}" for note in getattr(error, "__notes__", ())]
+        if node.origin:
+            lines.append(f"  built at {node.origin}")
+        # An operator's own ValueError says it all; any other is worth its traceback.
+        is_expected = type(error) is ValueError and not node.op.effects
+        raise EnforceNotMet("\n".join(lines)) from (None if is_expected else error)
+
+    def _feeds_behind(self, value: Value) -> list[str]:
+        sources: dict[Value, list[Value]] = {}
+        for graph in self.graph.walk():
+            for node in graph.nodes:
+                sources.update(dict.fromkeys(node.writes, node.reads))
+                steps = node.body.params if node.body else ()
+                sources.update(
+                    (p, [v]) for p, v in zip(steps, node.inputs.get("Inputs", ()), strict=False)
+                )
+        seen, pending = {value}, [value]
+        while pending:
+            fresh = set(sources.get(pending.pop(), ())) - seen
+            seen |= fresh
+            pending += fresh
+        return [v.name for v in self.graph.params[: len(self.feeds)] if v in seen]
+
+
+def _copy_of(value: Any) -> Any:
+    """Of a result that is not an array."""
+    if isinstance(value, SelectedRows):
+        return value.to_dense()
+    if isinstance(value, TensorArray):
+        return TensorArray([item._replace(array=item.array.copy()) for item in value.items()])
+    return value

@@ -1,0 +1,146 @@
+"""Rewriting an inference model with 8-bit weights."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fluidc.fluid_api.io.file_kinds import Kind, kind_at
+from fluidc.fluid_api.io.folders import PathLike
+from fluidc.fluid_api.io.inference import Model, ModelFiles, is_quantized, read_model
+from fluidc.fluid_api.programs.program import Operator, Program
+from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.dtypes import VarType
+from fluidc.graph_compiler.ops.nn.quantized import VERSION, Layout, quantize
+from fluidc.graph_compiler.ops.values import Item
+from fluidc.runtime.mpi.ranks import may_save
+
+# Smaller weights would save nothing, and narrower ones would only lose precision.
+_FEWEST_ELEMENTS, _NARROWEST = 1024, 2
+_COLUMNS, _ROWS, _TABLE = Layout("columns", True), Layout("rows", True), Layout("rows", False)
+_LAYOUTS = {
+    ("mul", "Y"): _COLUMNS,
+    ("matmul", "Y"): _COLUMNS,
+    ("lstm", "Weight"): _COLUMNS,
+    ("lstmp", "Weight"): _COLUMNS,
+    ("lstmp", "ProjWeight"): _COLUMNS,
+    ("sequence_conv", "Filter"): _COLUMNS,
+    ("gru", "Weight"): Layout("gru", True),
+    ("gru_unit", "Weight"): Layout("gru", True),
+    ("lookup_table", "W"): _TABLE,
+    ("lookup_table_v2", "W"): _TABLE,
+}
+
+
+def quantize_model(
+    source_dir: PathLike,
+    target_dir: PathLike,
+    exclude: str | Iterable[str] = (),
+    model_filename: str | None = None,
+    params_filename: str | None = None,
+) -> list[str]:
+    """Copy an inference model, with its float32 weights of 1,024 elements or more in 8 bits.
+
+    Args:
+        source_dir: A folder that `save_inference_model` wrote.
+        target_dir: Another folder, for the copy. It may hold an earlier quantized model.
+        exclude: The parameters or the layers, as in `fc_0.w_0` or `fc_0`, that stay as they are.
+        model_filename, params_filename: As for `load_inference_model`, in both folders.
+
+    Returns:
+        The names of the weights that were quantized.
+    """
+    if os.path.realpath(source_dir) == os.path.realpath(target_dir):
+        raise ValueError(f"the target must be another folder than the source, '{source_dir}'")
+    model_name = os.path.basename(model_filename or "__model__")
+    params_name = params_filename and os.path.basename(params_filename)
+    model = read_model(source_dir, model_name, params_name)
+    if is_quantized(model.program):
+        raise ValueError(f"'{source_dir}' is quantized already")
+    excluded = _named(exclude, list(model.tensors))
+    layouts = _layouts(model.program)
+    done = [
+        name for name in layouts if name not in excluded and _replace(model, name, layouts[name])
+    ]
+    if not done:
+        raise ValueError(
+            f"'{source_dir}' has no float32 weight of {_FEWEST_ELEMENTS} elements to quantize"
+        )
+    files = ModelFiles.of(model.program, model_name, model.tensors, params_name)
+    _check_target(Path(target_dir), files)
+    files.write(target_dir)
+    return done
+
+
+def _check_target(folder: Path, files: ModelFiles) -> None:
+    """Weights without a model file are a checkpoint. Other checks know what else may be there."""
+    if os.path.isfile(folder / files.model_name) or not may_save():
+        return
+    for name in files.writers():
+        if kind_at(folder / name) in (Kind.TENSOR, Kind.COMBINED):
+            raise FileExistsError(
+                f"cannot save '{folder / name}': it holds weights that are not a quantized "
+                "model's. Choose another folder"
+            )
+
+
+def _named(exclude: str | Iterable[str], names: list[str]) -> set[str]:
+    is_list = isinstance(exclude, Iterable) and not isinstance(exclude, str | Variable)
+    prefixes = list(exclude) if is_list else [exclude]
+    if not all(isinstance(prefix, str) for prefix in prefixes):
+        raise TypeError(f"exclude must be names of layers or parameters, but is {exclude!r}")
+    found = set()
+    for prefix in prefixes:
+        own = {n for n in names if n == prefix or n.startswith((f"{prefix}.", f"{prefix}/"))}
+        if not own:
+            shown = ", ".join(sorted({name.rpartition(".")[0] or name for name in names})[:20])
+            raise ValueError(f"there is no layer or parameter {prefix!r} to exclude, only {shown}")
+        found |= own
+    return found
+
+
+def _layouts(program: Program) -> dict[str, Layout]:
+    """For each parameter that no operator changes, by the first product or lookup that reads it."""
+    ops = [op for block in program.blocks for op in block.ops]
+    written = {name for op in ops for name in op.output_arg_names}
+    uses = defaultdict(list)
+    for name, layout in (use for op in ops for use in _uses(op)):
+        uses[name].append(layout)
+    first = {name: max(found, key=lambda use: use.is_multiplied) for name, found in uses.items()}
+    return {name: layout for name, layout in first.items() if name not in written}
+
+
+def _uses(op: Operator) -> Iterator[tuple[str, Layout]]:
+    for slot, names in op.inputs.items():
+        for weight in map(op.block.visible_var, names):
+            layout = _LAYOUTS.get((op.type, slot))
+            if op.type in ("conv2d", "depthwise_conv2d", "unsqueeze2") and len(weight.shape) > 2:
+                yield weight.name, _TABLE
+            elif layout and len(weight.shape) == 2:
+                is_transposed = op.attrs.get("transpose_Y") or op.attrs.get("transpose_y")
+                yield weight.name, _ROWS if is_transposed else layout
+
+
+def _replace(model: Model, name: str, layout: Layout) -> bool:
+    """Make the parameter the result of its codes and scales, if that is worth it."""
+    block = model.program.global_block()
+    if name not in model.tensors or block.var(name).dtype != VarType.FP32:
+        return False
+    weight = model.tensors[name].array
+    is_small = weight.size < _FEWEST_ELEMENTS or (
+        weight.ndim == 2 and min(weight.shape) < _NARROWEST
+    )
+    if is_small or (stored := quantize(weight, layout)) is None:
+        return False
+    inputs = {"Codes": f"{name}.int8", "Scales": f"{name}.scales"}
+    if any(map(block.has_var, inputs.values())):
+        raise ValueError(f"cannot quantize '{name}': the model has one of {list(inputs.values())}")
+    for own, array in zip(inputs.values(), stored, strict=True):
+        block.create_var(own, shape=array.shape, dtype=array.dtype, persistable=True)
+        model.tensors[own] = Item(array, ())
+    del model.tensors[name]
+    for declaring in (other for other in model.program.blocks if other.has_var(name)):
+        declaring.var(name).persistable = False
+    attrs = {"version": VERSION, **layout._asdict()}
+    block.insert_op(len(model.feeds), "dequantize_weight", inputs, {"Out": name}, attrs)
+    return True

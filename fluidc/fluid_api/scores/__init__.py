@@ -1,0 +1,1 @@
+"""Fluid's running scores, such as accuracy over an epoch."""

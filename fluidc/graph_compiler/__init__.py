@@ -1,0 +1,1 @@
+"""From a typed graph to a function that runs natively. It knows no front end."""

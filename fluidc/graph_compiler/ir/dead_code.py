@@ -1,0 +1,64 @@
+"""Dropping work that no result needs."""
+
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+
+
+def drop_dead_code(graph: Graph) -> None:
+    """Remove nodes, gradients and loop outputs that nothing uses."""
+    live = set(graph.results)
+    kept = []
+    for node in reversed(graph.nodes):
+        if live.isdisjoint(node.writes) and not node.has_effects:
+            continue
+        if node.type == "backward":
+            _trim_gradients(node, live)
+        elif node.type == "scan" and not node.recording:
+            _trim_step_outputs(node, live)
+        elif node.type == "loop" and not node.recording:
+            _trim_carried(node, live)
+        for body in node.bodies:
+            drop_dead_code(body)
+        node.update_captures()
+        live.update(node.reads)
+        kept.append(node)
+    graph.nodes = kept[::-1]
+
+
+def _trim_gradients(node: Node, live: set[Value]) -> None:
+    pairs = zip(node.attrs["sources"], node.outputs["Gradients"], strict=True)
+    used = {name: gradient for name, gradient in pairs if gradient in live}
+    node.attrs["sources"], node.outputs["Gradients"] = list(used), list(used.values())
+    node.inputs["Sources"] = [value for value in node.inputs["Sources"] if value.name in used]
+
+
+def _trim_step_outputs(node: Node, live: set[Value]) -> None:
+    (body,), outputs = node.bodies, node.outputs["Outputs"]
+    if node.attrs["hold_outputs"] and not live.isdisjoint(outputs):
+        # These go with the states by position.
+        return
+    steps = [result for result, out in zip(body.results, outputs, strict=False) if out in live]
+    body.results = steps + body.results[len(outputs) :]
+    node.outputs["Outputs"] = [out for out in outputs if out in live]
+
+
+def _trim_carried(node: Node, live: set[Value]) -> None:
+    """Keep what is read after the loop, and what a later step needs for that or to go on."""
+    (body,), outputs = node.bodies, node.outputs["Out"]
+    makers = body.producers()
+    following = dict(zip(body.params, body.results, strict=False))
+    pending = [result for result, out in zip(body.results, outputs, strict=False) if out in live]
+    pending += body.results[len(outputs) :]
+    pending += (value for inner in body.nodes if inner.has_effects for value in inner.reads)
+    needed: set[Value] = set()
+    while pending:
+        if (value := pending.pop()) not in needed:
+            needed.add(value)
+            pending += makers[value].reads if value in makers else ()
+            pending += [following[value]] if value in following else ()
+    # A branch has no params.
+    kept = [i for i, out in enumerate(outputs) if out in live or needed & {*body.params[i : i + 1]}]
+    body.params = [body.params[i] for i in kept] if body.params else []
+    body.results = [body.results[i] for i in kept] + body.results[len(outputs) :]
+    node.inputs["Carried"] = [node.inputs["Carried"][i] for i in kept]
+    node.outputs["Out"] = [outputs[i] for i in kept]
+    node.attrs["unread"] = [i for i, out in enumerate(node.outputs["Out"]) if out not in live]

@@ -1,0 +1,134 @@
+"""Declaring an operator from its mathematics alone.
+
+    @formula("swish")
+    def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
+        return x * sigmoid(beta * x)
+
+That is its computation, its gradient, and its rule for compiled rows.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fluidc.graph_compiler.ops.algebra import tape
+from fluidc.graph_compiler.ops.algebra.primitives import Pointwise, Tensor
+from fluidc.graph_compiler.ops.algebra.tape import Taped
+from fluidc.graph_compiler.ops.algebra.terms import Term, together
+from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, numeric, on_floats
+from fluidc.graph_compiler.ops.registry import Function, Wanted, operator, parameter_name
+from fluidc.graph_compiler.ops.sizes import check_shape
+from fluidc.graph_compiler.ops.values import Array
+
+
+class _Saved(NamedTuple):
+    result: Taped
+    # One for each differentiable slot; None for an input that is absent.
+    sources: list[Any]
+
+
+def formula(
+    type: str,
+    inputs: str = "X",
+    output: str = "Out",
+    *,
+    differentiable: str = "X",
+    integers: bool = False,
+    **declaration: Any,
+) -> Callable[[Function], Function]:
+    """The function takes a tensor for each of `inputs`, all of one dtype, and stays as it is.
+
+    With `integers` it also serves for them. `declaration` is passed on to `operator`.
+    """
+    slots = [word.rstrip("?") for word in inputs.split()]
+    positions = [slots.index(slot) for slot in differentiable.split()]
+    declaration.setdefault("lod", slots[0])
+
+    def declare(function: Function) -> Function:
+        def compute(*arguments: Any, **attrs: Any) -> tuple[Array, _Saved | None]:
+            *given, training = arguments
+            operands, dtype = _computable(given, integers)
+            if not training:
+                return function(*operands, **attrs).astype(dtype, copy=False), None
+            taped = [None if array is None else Taped(array) for array in operands]
+            result = function(*taped, **attrs)
+            saved = _Saved(result, [taped[position] for position in positions])
+            return result.array.astype(dtype, copy=False), saved
+
+        def gradient(saved: _Saved, d_result: Array, wanted: Wanted) -> Any:
+            sources = [s for s, is_wanted in zip(saved.sources, wanted, strict=True) if is_wanted]
+            wide = d_result.astype(saved.result.dtype, copy=False)
+            found = dict(zip(sources, tape.gradients(saved.result, wide, sources), strict=True))
+            parts = [found.get(source) for source in saved.sources]
+            parts = [None if p is None else p.astype(d_result.dtype, copy=False) for p in parts]
+            return parts if len(parts) > 1 else parts[0]
+
+        parameters = list(inspect.signature(function).parameters.values())
+        _ask_for(compute, [*map(parameter_name, slots), "training"], parameters[len(slots) :])
+        _ask_for(gradient, ["saved", "d_" + parameter_name(output), "wanted"])
+        compute.__annotations__, compute.__doc__ = function.__annotations__, function.__doc__
+        definition = operator(type, inputs, output + " saved", **declaration)(compute)
+        definition.row_rule(maps=True)(function)
+        if positions:
+            definition.gradient(differentiable)(gradient)
+        return function
+
+    return declare
+
+
+def of_one_shape(*tensors: Tensor) -> list[Tensor]:
+    """The tensors, any of which may be None, once they are known to have one shape."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    if isinstance(present[0], Term):
+        present = together(present)
+    for other in present[1:]:
+        check_shape("every input", other.shape, present[0].shape)
+    lined_up = iter(present)
+    return [None if tensor is None else next(lined_up) for tensor in tensors]
+
+
+def _ask_for(
+    function: Function, names: Sequence[str], attributes: Sequence[inspect.Parameter] = ()
+) -> None:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [*(inspect.Parameter(name, kind) for name in names), *attributes]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+
+
+def _computable(given: list[Any], integers: bool) -> tuple[list[Any], np.dtype[Any]]:
+    """Dense arrays, of float32 if they were of float16; and the dtype that they came in."""
+    x = given[0]
+    if len(given) == 1 and type(x) is np.ndarray and x.dtype.char in "fd":
+        return given, x.dtype
+    arrays: list[Any] = [numeric(x), *map(dense_form, given[1:])]
+    dtype = arrays[0].dtype
+    if dtype.kind != "f" and not integers:
+        raise ValueError(f"expected floating-point numbers, but got {dtype}: cast it first")
+    for other in arrays[1:]:
+        if other is not None:
+            check_same_dtype(arrays[0], other)
+    if dtype.char == "e":
+        arrays = [None if array is None else array.astype(np.float32) for array in arrays]
+    return arrays, dtype
+
+
+def unary_operator(primitive: Pointwise, *, integers: bool = False) -> None:
+    """Declare the operator that is just this primitive, which needs no tape."""
+
+    def of_numbers(x: Array) -> Array:
+        return primitive.compute((numeric(x),))
+
+    def of_floats(x: Array) -> Array:
+        return primitive.compute((x,))
+
+    rule = primitive.gradients[0]
+    definition = operator(primitive.name, lod="X")(of_numbers if integers else on_floats(of_floats))
+    definition.row_rule(maps=True)(lambda x: primitive(x))
+    if rule is None:
+        definition.gradient("X")(lambda d_out: None)
+    elif "out" in primitive.needs:
+        definition.gradient("X")(on_floats(lambda out, d_out: rule(d=d_out, out=out)))
+    else:
+        definition.gradient("X")(on_floats(lambda x, d_out: rule(d=d_out, x=x)))

@@ -1,0 +1,141 @@
+"""How a primitive is declared.
+
+    tanh = Pointwise("tanh", np.tanh, lambda d, out: tanh_grad(out, d))
+
+The name is that of its C kernel, which is also its rule for compiled rows. The NumPy twin takes the
+operands and then the scalars. There is one gradient for each operand, or None, written in
+primitives. It asks by name for `d`, the operands `x`, `y` and `z`, the result `out`, a second
+result `extra`, the `scalars`, or its operand's `shape`. It may return the result's shape; the
+caller sums it over the axes that were broadcast.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fluidc._kernels import dense, rowwise
+from fluidc.graph_compiler.ops.values import Array
+
+# An array, or a Symbolic that stands for one.
+Tensor = Any
+Rule = Callable[..., Tensor]
+NEVER = math.inf
+# Those that have one kernel, by its name.
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+class Symbolic(ABC):
+    """Stands for an array, and decides what it means to apply a primitive to it."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def apply(self, primitive: Primitive, operands: Sequence[Any], scalars: Sequence[Any]) -> Any:
+        """One of `operands` is this; the others may be plain numbers."""
+
+
+class Primitive:
+    def __init__(self, name: str, twin: Callable[..., Any], *gradients: Rule | None) -> None:
+        self.name, self.twin, self.gradients = name, twin, gradients
+        self.arity = len(gradients)
+        self._asked = [tuple(inspect.signature(g).parameters) if g else () for g in gradients]
+        # What any of the gradients asks for.
+        self.needs = frozenset(name for names in self._asked for name in names)
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        operands, scalars = arguments[: self.arity], arguments[self.arity :]
+        for operand in operands:
+            if type(operand) is not np.ndarray and isinstance(operand, Symbolic):
+                return operand.apply(self, operands, scalars)
+        return self.compute(operands, scalars)
+
+    def compute(self, operands: Sequence[Any], scalars: Sequence[Any] = ()) -> Array:
+        return self.twin(*operands, *scalars)
+
+    def compute_with_extra(
+        self, operands: Sequence[Any], scalars: Sequence[Any]
+    ) -> tuple[Array, Array | None]:
+        return self.compute(operands, scalars), None
+
+    def gradient(self, position: int, **known: Any) -> Tensor:
+        rule = self.gradients[position]
+        return None if rule is None else rule(*[known[name] for name in self._asked[position]])
+
+
+class Pointwise(Primitive):
+    """Each element comes from the same element of the operands, which broadcast.
+
+    Arrays of `kernel_from` elements or more go to the kernel, and smaller ones to the twin.
+    """
+
+    def __init__(
+        self, name: str, twin: Callable[..., Any], *gradients: Rule | None, kernel_from: float = 0
+    ) -> None:
+        super().__init__(name, twin, *gradients)
+        self.kernel_from = kernel_from
+        PRIMITIVES[name] = self
+
+    def compute(self, operands: Sequence[Any], scalars: Sequence[Any] = ()) -> Array:
+        x = operands[0]
+        is_worth_it = type(x) is np.ndarray and x.size >= self.kernel_from and x.dtype.char in "fd"
+        if is_worth_it and (self.arity == 1 or self._are_alike(operands)):
+            return rowwise.elementwise(self.name, tuple(operands), tuple(scalars))
+        return self.twin(*operands, *scalars)
+
+    def _are_alike(self, operands: Sequence[Any]) -> bool:
+        x = operands[0]
+        for other in operands:
+            if type(other) is not np.ndarray or other.shape != x.shape or other.dtype != x.dtype:
+                return False
+            # The kernel would need a copy, which costs as much as the twin's arithmetic.
+            if self.kernel_from and not other.flags.c_contiguous:
+                return False
+        return True
+
+
+class Predicate(Pointwise):
+    """Of two operands. Its result is bool, which compiled rows hold as 0 and 1."""
+
+    def __init__(self, name: str, twin: Callable[..., Any]) -> None:
+        super().__init__(name, twin, None, None, kernel_from=NEVER)
+
+
+class AlongLines(Primitive):
+    """Works along the last axis. With `has_extra`, it also gives one number for each line."""
+
+    def __init__(
+        self, name: str, twin: Callable[..., Any], *gradients: Rule | None, has_extra: bool = False
+    ) -> None:
+        super().__init__(name, twin, *gradients)
+        self.has_extra = has_extra
+        PRIMITIVES[name] = self
+
+    def compute(self, operands: Sequence[Any], scalars: Sequence[Any] = ()) -> Array:
+        return self.compute_with_extra(operands, scalars)[0]
+
+    def compute_with_extra(
+        self, operands: Sequence[Any], scalars: Sequence[Any]
+    ) -> tuple[Array, Array | None]:
+        x = operands[0]
+        if not dense.is_compiled_dtype(x):
+            results = self.twin(*operands, *scalars)
+            return results if self.has_extra else (results, None)
+        out = np.empty(x.shape, x.dtype)
+        extras = [np.empty((*x.shape[:-1], 1), x.dtype)] if self.has_extra else []
+        if out.size:
+            lines = [array.reshape(-1, array.shape[-1]) for array in (out, *extras, *operands)]
+            rowwise.apply(self.name, tuple(lines), tuple(scalars))
+        return out, extras[0] if extras else None
+
+
+class Reduction(Primitive):
+    """Its one scalar is a sorted tuple of axes, which the result keeps with a size of 1.
+
+    Its kernels are `<name>_cols`, along the last axis, and `<name>_mids`, along the one before.
+    """

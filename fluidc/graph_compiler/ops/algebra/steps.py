@@ -1,0 +1,179 @@
+"""A region as one row of the batch sees it: each value is a flat row, made by a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fluidc.graph_compiler.ops.algebra.primitives import Primitive
+
+# A step sees a row as (folds, mids, cols). An operand may lack some of those axes: it broadcasts.
+Grid = tuple[int, int, int]
+Presence = tuple[bool, bool, bool]
+ALL: Presence = (True, True, True)
+ONE_A_LINE: Presence = (True, True, False)
+ONE_A_ROW: Presence = (False, False, False)
+# Names an array that a run supplies, such as ("input", 0) or ("d_state", 1).
+Key = tuple[str, int]
+
+
+@dataclass(eq=False)
+class Row:
+    """Made by a step, or else stored in the array `key`, or else one number."""
+
+    width: int
+    maker: Step | None = None
+    key: Key | None = None
+    # For a stored row: whether each sequence, or each row of a map, has its own.
+    is_own: bool = False
+    number: float | None = None
+
+
+class Use(NamedTuple):
+    row: Row
+    axes: Presence = ALL
+
+
+class Weight(NamedTuple):
+    """A block of a captured matrix."""
+
+    captured: int
+    top: int
+    bottom: int
+    left: int
+    right: int
+    transposed: bool
+
+    @property
+    def area(self) -> int:
+        return (self.bottom - self.top) * (self.right - self.left)
+
+    def overlaps(self, other: Weight) -> bool:
+        in_rows = self.top < other.bottom and other.top < self.bottom
+        return in_rows and self.left < other.right and other.left < self.right
+
+
+class Window(NamedTuple):
+    """Elements of a row, by their strides along a grid."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Step:
+    """A kernel by its name, or one of the types below, with what `detail` holds.
+
+    gather, scatter  a token's row of an outer array: its Key
+    read, write      a state
+    store            the row of a map's result
+    add_to           a stored row, which belongs to the sequence or to all of them
+    keep             rows that must outlive the loop
+    product          inputs[0] @ weight (+ inputs[1]), for each fold: the Weight
+    matmul           of two rows: whether each is transposed
+    slice, concat    along cols: for a slice, its first column and the input's cols
+    pick, place      reading a Window of the input, and writing one of an output of zeros
+    stop             the same row, without a gradient
+    """
+
+    type: str
+    grid: Grid
+    inputs: list[Use]
+    outputs: list[Use]
+    scalars: tuple[float, ...] = ()
+    detail: Any = None
+    primitive: Primitive | None = None
+
+    @property
+    def reads(self) -> list[Row]:
+        return [use.row for use in self.inputs]
+
+    @property
+    def writes(self) -> list[Row]:
+        return [use.row for use in self.outputs]
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether its operands match element for element."""
+        return all(use.axes == ALL for use in self.inputs + self.outputs)
+
+    @property
+    def is_view(self) -> bool:
+        return self.type in ("slice", "stop") and self.grid[1] == 1
+
+
+def flat(width: int) -> Grid:
+    return 1, 1, width
+
+
+def sizes_along(grid: Grid, axes: Presence) -> Grid:
+    folds, mids, cols = (size if present else 1 for size, present in zip(grid, axes, strict=True))
+    return folds, mids, cols
+
+
+def make(
+    kind: str | Primitive,
+    grid: Grid,
+    inputs: Iterable[Row | Use],
+    scalars: Sequence[float] = (),
+    detail: Any = None,
+    outputs: Sequence[Presence] = (ALL,),
+) -> Step:
+    uses = [given if isinstance(given, Use) else Use(given) for given in inputs]
+    if isinstance(kind, str):
+        step = Step(kind, grid, uses, [], tuple(scalars), detail)
+    else:
+        step = Step(kind.name, grid, uses, [], tuple(scalars), detail, kind)
+    step.outputs = [Use(Row(math.prod(sizes_along(grid, axes)), step), axes) for axes in outputs]
+    return step
+
+
+def compute(
+    kind: str | Primitive,
+    grid: Grid,
+    *inputs: Row | Use,
+    scalars: Sequence[float] = (),
+    detail: Any = None,
+) -> Row:
+    return make(kind, grid, inputs, scalars, detail).writes[0]
+
+
+def elementwise(kind: str | Primitive, *rows: Row) -> Row:
+    return compute(kind, flat(rows[0].width), *rows)
+
+
+def filled(width: int, value: float = 0.0) -> Row:
+    return compute("fill", flat(width), scalars=(value,))
+
+
+def gathered(key: Key, width: int) -> Row:
+    return compute("gather", flat(width), detail=key)
+
+
+def sliced(row: Row, mids: int, start: int, size: int) -> Row:
+    cols = row.width // mids
+    return row if size == cols else compute("slice", (1, mids, size), row, detail=(start, cols))
+
+
+def joined(rows: Sequence[Row], mids: int = 1) -> Row:
+    cols = sum(row.width for row in rows) // mids
+    return rows[0] if len(rows) == 1 else compute("concat", (1, mids, cols), *rows)
+
+
+def underlying(row: Row) -> Row:
+    """The row that this one is a view of."""
+    while row.maker and row.maker.is_view:
+        row = row.maker.reads[0]
+    return row
+
+
+def product(row: Row, weight: Weight, folds: int = 1) -> Row:
+    cols = weight.bottom - weight.top if weight.transposed else weight.right - weight.left
+    return compute("product", (folds, 1, cols), row, detail=weight)
+
+
+def sink(type: str, *rows: Row, target: Row | None = None, detail: Any = None) -> Step:
+    outputs = [] if target is None else [Use(target)]
+    return Step(type, flat(rows[0].width), [Use(row) for row in rows], outputs, detail=detail)

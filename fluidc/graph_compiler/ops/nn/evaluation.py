@@ -1,0 +1,80 @@
+"""Metrics that are computed inside a program."""
+
+import numpy as np
+
+from fluidc.graph_compiler.ops.registry import Spec, operator
+from fluidc.graph_compiler.ops.sizes import check_shape
+from fluidc.graph_compiler.ops.values import Array, Shape
+
+
+def _accuracy_specs() -> tuple[Spec, ...]:
+    return Spec((1,), "float32"), Spec((1,), "int32"), Spec((1,), "int32")
+
+
+@operator("accuracy", "Out Indices Label", "Accuracy Correct Total", infer=_accuracy_specs)
+def accuracy(indices: Array, label: Array) -> tuple[Array, ...]:
+    check_shape("the top classes", indices.shape, (-1, -1))
+    check_shape("the label", label.shape, (len(indices), 1))
+    if label.dtype.kind not in "iu" or (label < 0).any():
+        raise ValueError("each label must be a class: an integer that is not negative")
+    correct, total = np.count_nonzero((indices == label).any(1)), len(label)
+    share = np.array([correct / max(total, 1)], np.float32)
+    return share, np.array([correct], np.int32), np.array([total], np.int32)
+
+
+def histogram_shape(num_thresholds: int, slide_steps: int) -> Shape:
+    """One histogram; or, flat, one per recent batch, their sum, and the number of batches seen."""
+    if num_thresholds < 1 or slide_steps < 0:
+        raise ValueError(
+            f"num_thresholds must be positive and slide_steps not negative, but they are "
+            f"{num_thresholds} and {slide_steps}"
+        )
+    bins = num_thresholds + 1
+    return ((slide_steps + 1) * bins + 1,) if slide_steps else (1, bins)
+
+
+def _with_batch(state: Array, counts: Array, slide_steps: int) -> tuple[Array, Array]:
+    """The state after one more batch, and the histogram that it then stands for."""
+    if not slide_steps:
+        state = state + counts
+        return state, state[0]
+    state = state.copy()
+    histograms = state[:-1].reshape(slide_steps + 1, len(counts))
+    histograms[state[-1] % slide_steps] = counts
+    histograms[-1] = histograms[:-1].sum(0)
+    state[-1] += 1
+    return state, histograms[-1]
+
+
+def _auc_specs(stat_pos: Spec) -> tuple[Spec, ...]:
+    return Spec((1,), "float64"), Spec(stat_pos.shape, "int64"), Spec(stat_pos.shape, "int64")
+
+
+@operator("auc", "Predict Label StatPos StatNeg", "AUC StatPosOut StatNegOut", infer=_auc_specs)
+def auc(
+    predict: Array,
+    label: Array,
+    stat_pos: Array,
+    stat_neg: Array,
+    *,
+    num_thresholds: int = 4095,
+    slide_steps: int = 1,
+) -> tuple[Array, ...]:
+    if predict.shape[1:] not in ((1,), (2,)) or label.size != len(predict):
+        raise ValueError("expected probabilities [N, 1] or [N, 2], and N labels")
+    for state in (stat_pos, stat_neg):
+        check_shape("the histograms", state.shape, histogram_shape(num_thresholds, slide_steps))
+    scores, label = predict[:, -1], label.ravel()
+    if not ((scores >= 0) & (scores <= 1)).all():
+        raise ValueError(
+            f"probabilities must be in [0, 1], but span {scores.min()}, {scores.max()}"
+        )
+    bins = np.minimum((scores * scores.dtype.type(num_thresholds)).astype(np.int64), num_thresholds)
+    (stat_pos, positives), (stat_neg, negatives) = (
+        _with_batch(state, np.bincount(bins[chosen], minlength=num_thresholds + 1), slide_steps)
+        for state, chosen in ((stat_pos, label > 0), (stat_neg, label == 0))
+    )
+    # A positive beats the negatives in lower bins, and half of those in its own.
+    wins = (positives * (negatives.cumsum() - negatives / 2)).sum()
+    pairs = int(positives.sum()) * int(negatives.sum())
+    return np.array([wins / max(pairs, 1)], np.float64), stat_pos, stat_neg

@@ -1,0 +1,164 @@
+"""What `dynamic_decode` does at each step. Beams are the second axis of `[batch, beams, ...]`."""
+
+import numpy as np
+
+from fluidc._kernels import beams
+from fluidc.errors import NoCompiledForm
+from fluidc.graph_compiler.ops.algebra import axes
+from fluidc.graph_compiler.ops.algebra.checked import INT64, arithmetic, exact_limit, sampled, taken
+from fluidc.graph_compiler.ops.algebra.pointwise import add, either, equal, where
+from fluidc.graph_compiler.ops.algebra.primitives import Tensor
+from fluidc.graph_compiler.ops.algebra.steps import ONE_A_LINE, Use, make
+from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.entropy import key_for, mix
+from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
+from fluidc.graph_compiler.ops.sequence.ragged import one_integer_each
+from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
+from fluidc.graph_compiler.ops.tensor.random_tensors import sampling_id
+from fluidc.graph_compiler.ops.values import Array, Shape, describe
+
+
+def _step_specs(logits: Spec, log_probs: Spec) -> list[Spec]:
+    if len(logits.shape) != 3:
+        raise ValueError("the logits must be [batch, beam_size, vocabulary]")
+    dtypes = logits.dtype, "int64", "int64", "bool", "int64"
+    return [Spec(log_probs.shape, dtype) for dtype in dtypes]
+
+
+@operator(
+    "beam_step",
+    "Logits LogProbs Finished Lengths",
+    "Scores Tokens Parents NewFinished NewLengths",
+    infer=_step_specs,
+)
+def beam_step(
+    logits: Array, log_probs: Array, finished: Array, lengths: Array, *, end_token: int
+) -> tuple[Array, ...]:
+    """Extend each beam by each token, and keep the likeliest. See `beams.step`."""
+    steps = axes.log_softmax(logits)
+    return beams.step(steps, log_probs, finished, lengths, end_token)
+
+
+@beam_step.gradient("Logits LogProbs")
+def beam_step_grad(
+    logits: Array, finished: Array, tokens: Array, parents: Array, d_scores: Array
+) -> tuple[Array, Array]:
+    d_steps = np.zeros(logits.shape, logits.dtype)
+    d_steps[np.arange(len(logits))[:, None], parents, tokens] = d_scores
+    d_log_probs = d_steps.sum(2)
+    d_steps -= axes.softmax(logits) * d_log_probs[..., None]
+    d_steps[finished] = 0
+    return d_steps, d_log_probs
+
+
+@beam_step.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def beam_step_rows(
+    logits: Term, log_probs: Term, finished: Term, lengths: Term, *, end_token: int
+) -> tuple[Term, ...]:
+    region = logits.region
+    folds, shape = logits.around(1)[0], log_probs.shape
+    dtypes = [term.dtype for term in (logits, log_probs, finished, lengths)]
+    if dtypes != [region.dtype, region.dtype, bool, INT64] or logits.ndim != 3:
+        raise NoCompiledForm("its inputs are not those of a beam search")
+    words = logits.shape[2]
+    if not logits.shape[:2] == shape == finished.shape == lengths.shape:
+        raise NoCompiledForm("its inputs differ in shape")
+    if not 0 <= end_token < words <= exact_limit(region.dtype):
+        raise NoCompiledForm("end_token is not in the vocabulary")
+    inputs = [Use(axes.log_softmax(logits).row)]
+    inputs += [Use(log_probs.row, ONE_A_LINE), Use(finished.row, ONE_A_LINE)]
+    grid, scalars = (folds, shape[1], words), (end_token, beams.IMPOSSIBLE)
+    rows = make("choose_beams", grid, inputs, scalars, outputs=[ONE_A_LINE] * 3).writes
+    scores, tokens, parents = log_probs.like(rows[0]), *map(lengths.like, rows[1:])
+    had_finished = gather_beams_rows(finished, parents)
+    grown = equal(had_finished, 0).seen_as(INT64)
+    lengths = arithmetic(add, gather_beams_rows(lengths, parents), grown)
+    return scores, tokens, parents, either(had_finished, equal(tokens, end_token)), lengths
+
+
+@operator("gather_beams", "X Parents")
+def gather_beams(x: Array, parents: Array) -> Array:
+    """`out[i, k] = x[i, parents[i, k]]`."""
+    if parents.shape != x.shape[:2] or parents.ndim != 2 or parents.dtype.kind != "i":
+        raise ValueError(f"expected a parent for each beam of X, but got {describe(parents)}")
+    return x[np.arange(len(x))[:, None], checked_indices(parents, x.shape[1], "parent")]
+
+
+@gather_beams.gradient("X")
+def gather_beams_grad(parents: Array, d_out: Array) -> Array:
+    d_x = np.zeros(d_out.shape, d_out.dtype)
+    np.add.at(d_x, (np.arange(len(d_x))[:, None], parents), d_out)
+    return d_x
+
+
+@gather_beams.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def gather_beams_rows(x: Term, parents: Term) -> Term:
+    if parents.shape != x.shape[:2] or parents.ndim != 2:
+        raise NoCompiledForm("it needs a parent for each beam")
+    return taken(x, 1, parents, x.shape)
+
+
+def _tiled_spec(x: Spec, *, beam_size: int) -> Spec:
+    return Spec((max(x.shape[0] * beam_size, -1), *x.shape[1:]))
+
+
+@operator("tile_beams", infer=_tiled_spec)
+def tile_beams(x: Array, *, beam_size: int) -> Array:
+    # Along an axis of its own: NumPy does not check the product of a length and a count.
+    return x[:, None].repeat(beam_size, 1).reshape(len(x) * beam_size, *x.shape[1:])
+
+
+@tile_beams.gradient("X")
+def tile_beams_grad(x_shape: Shape, d_out: Array, *, beam_size: int) -> Array:
+    return d_out.reshape(x_shape[0], beam_size, *x_shape[1:]).sum(1)
+
+
+def _tree_spec(ids: Spec, parents: Spec) -> Spec:
+    sizes = zip(ids.shape, parents.shape, strict=False)
+    is_alike = len(parents.shape) == 3 and all(a == b or -1 in (a, b) for a, b in sizes)
+    if len(ids.shape) != 3 or not is_alike:
+        raise ValueError("ids and parents must have one shape, [time, batch, beam_size]")
+    return Spec(ids.shape)
+
+
+@operator("gather_tree", "Ids Parents", infer=_tree_spec)
+def gather_tree(ids: Array, parents: Array) -> Array:
+    return beams.trace_back(ids, parents)
+
+
+def _leading(finished: Tensor, like: Tensor) -> Tensor:
+    """`finished`, shaped to broadcast over the trailing axes of `like`."""
+    return finished.reshape(finished.shape + (1,) * (like.ndim - finished.ndim))
+
+
+@operator("freeze_finished", "New Old Finished")
+def freeze_finished(new: Array, old: Array, finished: Array) -> Array:
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise ValueError(f"a state changed from {describe(old)} to {describe(new)}")
+    return np.where(_leading(finished, new), old, new)
+
+
+@freeze_finished.gradient("New Old")
+def freeze_finished_grad(finished: Array, d_out: Array) -> tuple[Array, Array]:
+    mask = _leading(finished, d_out)
+    return np.where(mask, 0, d_out), np.where(mask, d_out, 0)
+
+
+@freeze_finished.row_rule(any_dtype=True)
+def freeze_finished_rows(new: Term, old: Term, finished: Term) -> Term:
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise NoCompiledForm("a state changes its shape or its dtype")
+    return where(_leading(finished, new), old, new).seen_as(new.dtype)
+
+
+@operator("seeded_sampling_id", "X Time", infer=lambda x: Spec(x.shape[:1], "int64"))
+def seeded_sampling_id(x: Array, time: Array, *, seed: int) -> Array:
+    """`sampling_id` with a seed would draw the same numbers at every step; these vary with Time."""
+    return sampling_id(x, mix(key_for(0, seed), one_integer_each(time, 1, "Time").item()))
+
+
+@seeded_sampling_id.row_rule(any_dtype=True, reach=Reach.CHECKED)
+def seeded_sampling_id_rows(x: Term, time: Term, *, seed: int) -> Term:
+    if x.dtype != x.region.dtype or time.dtype.kind != "i" or time.shape != (1,):
+        raise NoCompiledForm("it needs probabilities, and one integer as the time")
+    return sampled(x, 0.0, 1.0, seed, 0, time)

@@ -1,0 +1,97 @@
+"""Named rewrites of a private copy of the program, in the order in which they run."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from fluidc.graph_compiler.ir.dead_code import drop_dead_code
+from fluidc.graph_compiler.ir.graph import Graph
+from fluidc.graph_compiler.ir.verify import InvalidGraphError, verify
+from fluidc.graph_compiler.passes.composites import expand_composites
+from fluidc.graph_compiler.passes.conv_fusion import fuse_conv
+from fluidc.graph_compiler.passes.differentiate import differentiate
+from fluidc.graph_compiler.passes.fixed_states import hoist_fixed_states
+from fluidc.graph_compiler.passes.fusion import drop_identities, fuse_fc
+from fluidc.graph_compiler.passes.group_updates import group_updates
+from fluidc.graph_compiler.passes.loops import (
+    compile_loops,
+    find_unread_padding,
+    hoist_invariants,
+    hoist_lookups,
+    sink_projections,
+    skip_padding,
+)
+from fluidc.graph_compiler.passes.maps import fuse_maps
+from fluidc.graph_compiler.passes.paired_loops import pair_loops
+from fluidc.graph_compiler.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
+from fluidc.graph_compiler.passes.steps import fuse_steps
+from fluidc.graph_compiler.passes.vocabulary import fuse_vocabulary
+
+
+class Pass(NamedTuple):
+    rewrite: Callable[[Graph], None]
+    optional: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.rewrite.__name__
+
+
+PASSES = (
+    Pass(adapt_sparse_gradients, optional=False),
+    Pass(expand_composites, optional=False),
+    Pass(drop_dead_code, optional=False),
+    Pass(drop_identities),
+    Pass(hoist_fixed_states),
+    Pass(hoist_invariants),
+    Pass(hoist_lookups),
+    Pass(drop_dead_code, optional=False),
+    Pass(fuse_fc),
+    Pass(fuse_conv),
+    Pass(sink_projections),
+    Pass(fuse_vocabulary),
+    Pass(find_unread_padding, optional=False),
+    Pass(skip_padding),
+    Pass(compile_loops),
+    Pass(fuse_steps),
+    Pass(fuse_maps),
+    Pass(differentiate, optional=False),
+    Pass(drop_dead_code, optional=False),
+    Pass(sparsify_tables),
+    Pass(group_updates),
+    Pass(pair_loops),
+)
+OPTIONAL_PASSES = tuple(dict.fromkeys(p.name for p in PASSES if p.optional))
+# The tests turn this on.
+verifies_each_pass = False
+
+
+def _census(graph: Graph) -> Counter[str]:
+    counts = Counter(node.type for node in graph.nodes)
+    inner = (node for body in graph.walk() if body is not graph for node in body.nodes)
+    return counts + Counter(node.type + " in a body" for node in inner)
+
+
+def _verify_after(step: Pass, graph: Graph) -> None:
+    try:
+        verify(graph)
+    except InvalidGraphError as error:
+        error.add_note(f"after {step.name}:\n{graph}")
+        raise
+
+
+def optimize(graph: Graph, disabled: Collection[str] = ()) -> list[tuple[str, Counter[str]]]:
+    """Rewrite `graph`. Returns the operators that each optional pass added and removed."""
+    changes, after = [], _census(graph)
+    for step in PASSES:
+        if step.name in disabled:
+            continue
+        step.rewrite(graph)
+        graph.update_captures()
+        if verifies_each_pass:
+            _verify_after(step, graph)
+        before, after = after, _census(graph)
+        change = Counter({k: after[k] - before[k] for k in before | after if after[k] != before[k]})
+        if step.optional and change:
+            changes.append((step.name, change))
+    return changes

@@ -1,0 +1,120 @@
+"""Finding groups of neighbouring operators, and making a `map` of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+
+from fluidc.errors import NoCompiledForm
+from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.graph_compiler.ir.row_form import RowForm, obstacle, plausible_shape
+from fluidc.graph_compiler.ops.algebra.terms import Region, Term
+from fluidc.runtime.dimensions import Dimensions
+
+# A longer chain's rows would not stay in the cache.
+MOST_NODES = 64
+
+
+def general_graphs(graph: Graph) -> Iterator[Graph]:
+    """The graphs that may run operator by operator: all but the bodies of compiled recurrences."""
+    for node in graph.nodes:
+        if node.body and not (
+            node.type == "scan" and node.is_compiled and not obstacle(node.body.nodes)
+        ):
+            yield from general_graphs(node.body)
+    yield graph
+
+
+def gradient_sources(root: Graph) -> set[Value]:
+    """The gradient of such a value must count all its readers, so none may be in its own map."""
+    return {value for node in gradient_requests(root) for value in node.inputs["Sources"]}
+
+
+def has_only_tensors(node: Node) -> bool:
+    values = [*node.reads, *node.writes]
+    return len(values) <= MOST_NODES and all(
+        v.type == VarType.LOD_TENSOR and v.shape for v in values
+    )
+
+
+def signature(node: Node) -> object:
+    """Nodes that have the same one compile alike."""
+    values = [*node.reads, *node.writes]
+    return node.type, repr(node.attrs), tuple(node.inputs), *((v.shape, v.dtype) for v in values)
+
+
+def results_by_row(node: Node, leader: Value) -> list[Term] | None:
+    """At the declared shapes; None unless it treats the first axis of `leader` row by row."""
+    real = next((value for value in (*node.reads, *node.writes) if value.is_real), None)
+    if real is None or real.dtype == VarType.FP16:
+        return None
+    rows = plausible_shape(leader, node.reads)[0]
+    form = RowForm(Region(NUMPY_DTYPES[real.dtype], Dimensions(), (rows,), is_loop=False))
+    for position, value in enumerate(dict.fromkeys(node.reads)):
+        form.capture(value, position, plausible_shape(value, node.reads), NUMPY_DTYPES[value.dtype])
+    try:
+        form.add(node)
+        return [form.term_of(value).per_row() for value in node.writes]
+    except NoCompiledForm:
+        return None
+
+
+def find_chains(
+    graph: Graph,
+    members: set[Node],
+    continues: Callable[[Value, Node], bool],
+    followers: Collection[Node] = (),
+) -> list[list[Node]]:
+    """Groups that can each run where their last node is.
+
+    A chain stays open until another node reads one of its values, or changes something in place.
+    The members that are `followers` may only extend one.
+    """
+    chains: list[list[Node]] = []
+    open_chains: dict[Value, list[Node]] = {}
+
+    def close(chain: list[Node]) -> None:
+        for member in chain:
+            for value in member.writes:
+                open_chains.pop(value, None)
+
+    for node in graph.nodes:
+        if node.overwritten:
+            open_chains.clear()
+        for value in node.reads:
+            if value in open_chains and not (node in members and continues(value, node)):
+                close(open_chains[value])
+        if node not in members or (node in followers and node.reads[0] not in open_chains):
+            continue
+        chain: list[Node] = []
+        chains.append(chain)
+        for value in node.reads:
+            earlier = open_chains.get(value, [])
+            close(earlier)
+            if len(chain) + len(earlier) < MOST_NODES:
+                chain += earlier
+                earlier.clear()
+        chain.append(node)
+        open_chains.update((value, chain) for member in chain for value in member.writes)
+    return [chain for chain in chains if chain]
+
+
+def replace_by_maps(graph: Graph, chains: list[list[Node]], **attrs: bool) -> None:
+    uses = graph.use_counts()
+    regions = {}
+    for chain in chains:
+        body = Graph(nodes=chain)
+        inner_uses = body.use_counts()
+        outputs = [v for node in chain for v in node.writes if uses[v] > inner_uses[v]]
+        inside = {value: value.renamed(value.name) for value in outputs}
+        body.results = outputs
+        body.replace_values(inside)
+        for node in chain:
+            node.outputs = {s: [inside.get(v, v) for v in vs] for s, vs in node.outputs.items()}
+        region = chain[-1].derived("map", {}, {"Out": outputs}, **attrs)
+        region.label = " + ".join(dict.fromkeys(node.label for node in chain))
+        region.body, region.is_compiled = body, True
+        region.update_captures()
+        regions[chain[-1]] = region
+    absorbed = {node for chain in chains for node in chain[:-1]}
+    graph.nodes = [regions.get(node, node) for node in graph.nodes if node not in absorbed]

@@ -1,0 +1,78 @@
+"""Grouping chains of row-wise operators into maps, which run fused and on all threads."""
+
+from __future__ import annotations
+
+import enum
+import math
+
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value, changed_before_a_gradient
+from fluidc.graph_compiler.ir.row_form import obstacle, plausible_shape
+from fluidc.graph_compiler.ops.algebra.primitives import Pointwise
+from fluidc.graph_compiler.ops.algebra.steps import underlying
+from fluidc.graph_compiler.passes.chains import (
+    find_chains,
+    general_graphs,
+    gradient_sources,
+    has_only_tensors,
+    replace_by_maps,
+    results_by_row,
+    signature,
+)
+
+# Counters and learning rates are not worth a compilation.
+_FEWEST_ELEMENTS = 9
+
+
+class _Fitness(enum.Enum):
+    UNFIT = enum.auto()
+    # One kernel, which runs as well without a map.
+    IN_A_CHAIN = enum.auto()
+    EVEN_ALONE = enum.auto()
+
+
+def fuse_maps(root: Graph) -> None:
+    """Run each chain of element-wise and along-a-row operators as one region, and its gradient too.
+
+    The gradient computes the chain again, so only its inputs and results are stored.
+    """
+    asked_for = gradient_sources(root)
+    unsteady = changed_before_a_gradient(root)
+    known: dict[object, _Fitness] = {}
+    for graph in general_graphs(root):
+        fitness = {node: _fitness(node, known) for node in graph.nodes}
+        members = {n for n, fit in fitness.items() if fit is not _Fitness.UNFIT}
+        members -= {node for node in members if not unsteady.isdisjoint(node.reads)}
+        chains = find_chains(graph, members, lambda v, n: v not in asked_for and _continues(v, n))
+        replace_by_maps(graph, [c for c in chains if c[1:] or fitness[c[0]] is _Fitness.EVEN_ALONE])
+
+
+def _fitness(node: Node, known: dict[object, _Fitness]) -> _Fitness:
+    if node.op.rows is None or not node.op.rows.maps or obstacle([node]):
+        return _Fitness.UNFIT
+    values = [*node.reads, *node.writes]
+    is_small = all(-1 not in v.shape and math.prod(v.shape) < _FEWEST_ELEMENTS for v in values)
+    if is_small or not has_only_tensors(node):
+        return _Fitness.UNFIT
+    if (key := signature(node)) not in known:
+        known[key] = _try_rule(node)
+    return known[key]
+
+
+def _try_rule(node: Node) -> _Fitness:
+    shapes = {value: plausible_shape(value, node.reads) for value in node.reads}
+    results = results_by_row(node, max(shapes, key=lambda v: (len(shapes[v]), shapes[v][0])))
+    if results is None:
+        return _Fitness.UNFIT
+    step = results[0].row.maker
+    if step is None:
+        return _Fitness.IN_A_CHAIN
+    has_several_steps = any(underlying(row).maker for row in step.reads)
+    stretches = len(set(shapes.values())) > 1 and isinstance(step.primitive, Pointwise)
+    return _Fitness.EVEN_ALONE if has_several_steps or stretches else _Fitness.IN_A_CHAIN
+
+
+def _continues(value: Value, reader: Node) -> bool:
+    """Whether the rows of `value` are those that `reader` works on."""
+    is_widest = len(value.shape) == max(len(other.shape) for other in reader.reads)
+    is_stretched = value.shape[0] == 1 and reader.writes[0].shape[0] != 1
+    return is_widest and not is_stretched

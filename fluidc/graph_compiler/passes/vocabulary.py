@@ -1,0 +1,86 @@
+"""Merging the projection onto a vocabulary with its cross-entropy."""
+
+from fluidc.graph_compiler.ir.dead_code import drop_dead_code
+from fluidc.graph_compiler.ir.graph import (
+    Graph,
+    Node,
+    Value,
+    changed_before_a_gradient,
+    gradient_requests,
+    stopped_names,
+)
+from fluidc.graph_compiler.ir.patterns import Match, Op, Var
+from fluidc.graph_compiler.ir.rewriting import Nodes, Rule, rewrite
+
+# With fewer classes, the logits are too small to be worth hiding.
+_FEWEST_CLASSES = 512
+_PROJECTED = Op("fc", where=lambda node: not node.attrs["activation"]).named("projected")
+_PATTERNS = [
+    Op("softmax_with_cross_entropy", logits.named("logits"), Var("label")).named("softmax")
+    for logits in (_PROJECTED, Op("reshape2", _PROJECTED))
+]
+
+
+def fuse_vocabulary(graph: Graph) -> None:
+    """fc (+ reshape to rows) + softmax_with_cross_entropy becomes one `fc_cross_entropy`."""
+    nodes, uses, makers = Nodes(graph), graph.use_counts(), graph.producers()
+    stopped, unsteady = stopped_names(graph), changed_before_a_gradient(graph)
+
+    def fused(match: Match) -> list[Node] | None:
+        fc, reshape, loss = (makers[match[name]] for name in ("projected", "logits", "softmax"))
+        hidden: set[Value] = {match["projected"], match["logits"]}
+        if uses[match["softmax"]] or any(uses[v] > 1 or v.name in stopped for v in hidden):
+            return None
+        width, classes = fc.input("W").shape
+        is_along_classes = loss.attrs["axis"] in (-1, len(match["logits"].shape) - 1)
+        if classes < _FEWEST_CLASSES or loss.attrs["soft_label"] or not is_along_classes:
+            return None
+        if not unsteady.isdisjoint([*fc.reads, match["label"]]):
+            return None
+        new, x, row_axes = [], fc.input(), fc.attrs["row_axes"]
+        if reshape is not fc:
+            if list(reshape.attrs["shape"]) != [-1, classes] or len(x.shape) != row_axes + 1:
+                return None
+            rows = Value(x.name + "@rows", (-1, width), x.dtype, match["logits"].lod_level)
+            new = [fc.derived("reshape2", {"X": [x]}, {"Out": [rows]}, shape=[-1, width])]
+            x, row_axes = rows, 1
+        inputs = {**fc.inputs, "X": [x], "Label": [match["label"]]}
+        attrs = {"row_axes": row_axes, "ignore_index": loss.attrs["ignore_index"]}
+        outputs = {"Loss": loss.outputs["Loss"]}
+        return [*new, loss.derived("fc_cross_entropy", inputs, outputs, **attrs)]
+
+    rewrite(nodes, [Rule(pattern, fused) for pattern in _PATTERNS])
+    nodes.finish()
+    drop_dead_code(graph)
+    for node in [node for node in graph.nodes if node.type == "fc_cross_entropy"]:
+        _give_mask(node, graph)
+
+
+def _give_mask(fused: Node, graph: Graph) -> None:
+    """If the loss is only multiplied by a constant, its rows of 0 need not be computed."""
+    readers, uses = graph.readers(), graph.use_counts()
+    chain, shape = [fused], []
+
+    def only_reader() -> Node | None:
+        result = chain[-1].writes[0]
+        return readers[result][0] if uses[result] == 1 == len(readers[result]) else None
+
+    if (node := only_reader()) and len(node.reads) == 1 and (shape := _new_shape(node)):
+        chain.append(node)
+    if (product := only_reader()) is None or product.type != "elementwise_mul":
+        return
+    (mask,) = (value for value in product.reads if value is not chain[-1].writes[0])
+    start, stop = graph.nodes.index(fused), graph.nodes.index(product)
+    is_constant = all(mask.name in node.attrs["stopped"] for node in gradient_requests(graph))
+    if not is_constant or any(node.overwritten for node in graph.nodes[start:stop]):
+        return
+    fused.inputs["Mask"], fused.attrs["masked_shape"] = [mask], shape
+    graph.nodes[start:stop] = [n for n in graph.nodes[start:stop] if n not in chain] + chain
+
+
+def _new_shape(node: Node) -> list[int]:
+    """As `reshape2` takes it; empty for any other operator."""
+    rank = len(node.reads[0].shape)
+    if node.type == "squeeze2" and rank > 1 and list(node.attrs["axes"]) in ([-1], [rank - 1]):
+        return [0] * (rank - 1)
+    return list(node.attrs["shape"]) if node.type == "reshape2" else []

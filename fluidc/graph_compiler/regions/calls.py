@@ -1,0 +1,111 @@
+"""The kernel calls that do a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fluidc.graph_compiler.ops.algebra.primitives import Pointwise
+from fluidc.graph_compiler.ops.algebra.steps import Grid, Row, Step, Use, Weight, flat, sizes_along
+from fluidc.graph_compiler.regions.gates import FUSED
+
+_POINTWISE = {"fill", "accumulate_product", *FUSED, *(name + "_grad" for name in FUSED)}
+
+
+class Operand(NamedTuple):
+    """A row's elements, by their strides along a call's grid."""
+
+    row: Row
+    offset: int
+    strides: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    """Outputs come first among the operands."""
+
+    kernel: str
+    grid: Grid
+    operands: list[Operand]
+    scalars: tuple[float, ...] = ()
+    weight: Weight | None = None
+    is_pointwise: bool = False
+    # Whether a `While` skips it for idle rows.
+    may_rest: bool = False
+
+
+def _dense(grid: Grid, use: Use) -> Operand:
+    _, mids, cols = sizes_along(grid, use.axes)
+    strides = zip((mids * cols, cols, 1), use.axes, strict=True)
+    return Operand(use.row, 0, tuple(stride if present else 0 for stride, present in strides))
+
+
+def _copy(grid: Grid, target: Operand, source: Operand) -> Call:
+    if target.strides[2] == source.strides[2] == 1:
+        return Call("copy", grid, [target, source], is_pointwise=True)
+    return Call("copy_strided", grid, [target, source])
+
+
+def calls_of(step: Step) -> Iterator[Call]:
+    """A copy is listed even if its two sides may turn out to be the same memory."""
+    grid, cols = step.grid, step.grid[2]
+    operands = [_dense(grid, use) for use in step.outputs + step.inputs]
+    if step.is_view:
+        return
+    match step.type:
+        case "keep":
+            pass
+        case "gather" | "scatter":
+            outer = Operand(Row(cols, key=step.detail), 0, (0, 0, 1))
+            yield Call(step.type, grid, [*operands, outer])
+        case "read" | "write" | "store":
+            yield _copy(grid, *operands)
+        case "add_to" if step.writes[0].is_own:
+            yield Call("accumulate", grid, operands, is_pointwise=True)
+        case "add_to":
+            yield Call("add_rows", grid, operands)
+        case "slice":
+            start, whole = step.detail
+            yield _copy(grid, operands[0], Operand(step.reads[0], start, (0, whole, 1)))
+        case "concat":
+            mids, start = grid[1], 0
+            for row in step.reads:
+                size = row.width // mids
+                target = Operand(step.writes[0], start, (0, cols, 1))
+                yield _copy((1, mids, size), target, Operand(row, 0, (0, size, 1)))
+                start += size
+        case "pick":
+            yield _copy(grid, operands[0], Operand(step.reads[0], *step.detail))
+        case "place":
+            (whole_row,) = step.writes
+            if whole_row.width != math.prod(grid):
+                zeros = [Operand(whole_row, 0, (0, 0, 1))]
+                yield Call("fill", flat(whole_row.width), zeros, (0,), is_pointwise=True)
+            yield _copy(grid, Operand(whole_row, *step.detail), operands[1])
+        case "product":
+            operands[1] = Operand(step.reads[0], 0, (step.reads[0].width // grid[0], 0, 1))
+            yield Call("product", grid, operands, weight=step.detail)
+        case "take":
+            operands[1] = Operand(step.reads[0], 0, (step.reads[0].width // grid[0], 0, 1))
+            yield Call("take", grid, operands, step.scalars)
+        case "sample":
+            operands[2] = Operand(step.reads[1], 0, (0, step.reads[1].width // grid[1], 0))
+            yield Call("sample", grid, operands)
+        case "matmul":
+            yield _matmul_call(step)
+        case _:
+            is_pointwise = step.type in _POINTWISE or isinstance(step.primitive, Pointwise)
+            yield Call(step.type, grid, operands, step.scalars, is_pointwise=is_pointwise)
+
+
+def _matmul_call(step: Step) -> Call:
+    (folds, m, n), (flip_a, flip_b) = step.grid, step.detail
+    k: int = step.scalars[0]  # type: ignore[assignment]
+    a = Operand(step.reads[0], 0, (m * k, 1, m) if flip_a else (m * k, k, 1))
+    b = Operand(step.reads[1], 0, (k * n, 1, k) if flip_b else (k * n, n, 1))
+    if n == 1:
+        # The kernel vectorises along the result's columns, so compute its transpose.
+        a, b = (x._replace(strides=(x.strides[0], x.strides[2], x.strides[1])) for x in (b, a))
+        m, n = n, m
+    out = Operand(step.writes[0], 0, (m * n, n, 1))
+    return Call("matmul", (folds, m, n), [out, a, b], step.scalars)

@@ -1,0 +1,54 @@
+"""Adding to a product without storing it: attention's sums, and the bias of a row of beams."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+
+from fluidc.graph_compiler.ops.algebra.steps import ALL, ONE_A_LINE, Row, Step, Use
+
+
+def with_dots(steps: list[Step], kept: Collection[Row]) -> list[Step]:
+    """These have no gradient, so the steps are only listed anew: each row keeps its maker."""
+    uses = Counter([*kept, *(row for step in steps for row in step.reads)])
+    products = {s.writes[0]: s for s in steps if s.type in _MERGES and uses[s.writes[0]] == 1}
+    merged: dict[Step, Step | None] = {}
+    for step in steps:
+        product = products.get(step.reads[0]) if step.reads else None
+        if product and (new := _MERGES[product.type](product, step)):
+            merged.update({product: None, step: new})
+    return [new for step in steps if (new := merged.get(step, step))]
+
+
+def _biased(product: Step, reader: Step) -> Step | None:
+    folds, _, cols = product.grid
+    if reader.type != "add" or len(product.inputs) > 1 or reader.grid != (1, folds, cols):
+        return None
+    if reader.inputs[0].axes != ALL or reader.inputs[1].axes != (True, False, True):
+        return None
+    inputs = [*product.inputs, Use(reader.reads[1], (False, True, True))]
+    return replace(product, inputs=inputs, outputs=[Use(reader.writes[0])])
+
+
+def _summed(product: Step, reader: Step) -> Step | None:
+    x, y = product.inputs
+    if reader.type == "add_to" and reader.writes[0].is_own:
+        return Step("accumulate_product", product.grid, [x, y], reader.outputs)
+    if reader.type not in ("sum_cols", "sum_mids"):
+        return None
+    grid = reader.grid
+    if product.is_flat and reader.type == "sum_cols":
+        return replace(reader, type="dot_cols", inputs=[Use(x.row), Use(y.row)])
+    if product.grid not in (grid, (1, grid[0] * grid[1], grid[2])):
+        return None
+    if reader.type == "sum_cols":
+        fits = product.grid == grid and x.axes[2] and y.axes[2]
+        return replace(reader, type="dot_cols", inputs=[x, y]) if fits else None
+    lines, factors = (x, y) if x.axes == ALL else (y, x)
+    if lines.axes != ALL or factors.axes != ONE_A_LINE:
+        return None
+    return replace(reader, type="dot_mids", inputs=[lines, factors])
+
+
+_MERGES = {"mul": _summed, "product": _biased}

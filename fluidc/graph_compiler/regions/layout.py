@@ -1,0 +1,258 @@
+"""Where each row lives, and which calls run together.
+
+Between two products, calls form a chain that runs on a strip of a few rows at a time, in the
+nearest cache. A row lives in the smallest buffer that reaches all its readers. For the step
+`h = tanh(x @ W + h @ U)`, with no gradient:
+
+    phase    chain    call                     result lives in
+    before   0        x = gather(input)        CHUNK     a product reads many steps at once
+    before   1        a = x @ W                CHUNK     a later phase reads it
+    in loop  2        b = h @ U + a            STEP      `h` is read in place, in SEQUENCE
+    in loop  3        new = tanh(b)            STRIP     only this chain reads it
+    in loop  3        scatter(new), h = new    OUTER, SEQUENCE
+
+With a gradient, x, h and new would be TOKEN rows instead, which the backward program is given.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fluidc._kernels import loop
+from fluidc._kernels.calls import CallList
+from fluidc.graph_compiler.ops.algebra.steps import Key, Row, Step
+from fluidc.graph_compiler.ops.algebra.terms import Region
+from fluidc.graph_compiler.regions.calls import Call, calls_of
+from fluidc.graph_compiler.regions.dots import with_dots
+from fluidc.graph_compiler.regions.phases import IN_LOOP, phases_of
+from fluidc.graph_compiler.regions.step_graph import StepGraph
+from fluidc.runtime.dimensions import frozen
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory for rows. `kind`, one of `loop`'s constants, says how many rows and whose they are."""
+
+    kind: int
+    width: int
+    key: Key | None = None
+
+
+class Place(NamedTuple):
+    buffer: Buffer
+    offset: int
+
+
+class Chain(NamedTuple):
+    """A product is a chain of its own."""
+
+    phase: int
+    calls: list[Call]
+
+
+@dataclass
+class _Lifetime:
+    """The chains that touch a computed row, and the first and last calls that do."""
+
+    first: int
+    last: int = 0
+    chains: set[int] = field(default_factory=set)
+
+
+class Layout:
+    """`kept` rows get a row for each token. `given` says where an earlier program left its own.
+
+    With `needed_when_idle`, a `While` computes no other rows for a sequence that is idle.
+    """
+
+    def __init__(
+        self,
+        graph: StepGraph,
+        region: Region,
+        kept: Collection[Row] = (),
+        given: Mapping[Row, Place] | None = None,
+        needed_when_idle: set[Row] | None = None,
+    ) -> None:
+        self.region, self._given, self._needed = region, given or {}, needed_when_idle
+        # The roles of the arrays that have other rows in each step of a `While`.
+        self._per_step = ("written", "keys", "draws") if region.failure else ()
+        steps = graph.operations()
+        kept = [*kept, *(row for step in steps if step.type == "keep" for row in step.reads)]
+        steps = with_dots(steps, kept)
+        phases = phases_of(steps) if region.is_loop else dict.fromkeys(steps, IN_LOOP)
+        # 1. Find the rows that are parts of others, and where in them.
+        self._inside = _shared_memory(graph, steps)
+        self._read_states_in_place(steps, phases, kept)
+        # 2. List the calls, less the copies that this has made needless.
+        self.chains = self._chains(steps, phases)
+        self.calls = [call for chain in self.chains for call in chain.calls]
+        # 3. Give each outermost row a buffer.
+        self._constants = Buffer(loop.SHARED, 0, ("constants", 0))
+        self._numbers: list[float] = []
+        self._homes: dict[Row, Place] = {}
+        self._place_computed_rows(kept)
+        self.weights = list(dict.fromkeys(call.weight for call in self.calls if call.weight))
+        rows = [*(operand.row for call in self.calls for operand in call.operands), *kept]
+        used = dict.fromkeys(self.place(row).buffer for row in rows)
+        used.pop(self._constants, None)
+        self.buffers = [*used, self._constants]
+
+    def _outermost(self, row: Row) -> tuple[Row, int]:
+        offset = 0
+        while row in self._inside:
+            row, more = self._inside[row]
+            offset += more
+        return row, offset
+
+    def place(self, row: Row) -> Place:
+        outermost, offset = self._outermost(row)
+        home = self._given.get(outermost) or self._homes.get(outermost)
+        if home is None:
+            home = self._homes[outermost] = self._stored_place(outermost)
+        return Place(home.buffer, home.offset + offset)
+
+    def _stored_place(self, row: Row) -> Place:
+        if row.key is None:
+            assert row.number is not None
+            self._numbers.append(row.number)
+            self._constants.width += 1
+            return Place(self._constants, len(self._numbers) - 1)
+        shared_kinds = {"captured": loop.SHARED, "d_captured": loop.PARTIAL_SUM}
+        own_kind = loop.TOKEN if row.key[0] in self._per_step else loop.SEQUENCE
+        kind = own_kind if row.is_own else shared_kinds.get(row.key[0], loop.OUTER)
+        return Place(Buffer(kind, row.width, row.key), 0)
+
+    def _read_states_in_place(
+        self, steps: list[Step], phases: Mapping[Step, int], kept: list[Row]
+    ) -> None:
+        """A state needs no copy if all its readers run before it is overwritten."""
+        late = [step for step in steps if step.type == "write" or phases[step] != IN_LOOP]
+        read_late = [*kept, *(row for step in late for row in step.reads)]
+        outlasting = {self._outermost(row)[0] for row in read_late}
+        for step in steps:
+            if step.type == "read" and step.writes[0] not in outlasting:
+                self._inside.setdefault(step.writes[0], (step.reads[0], 0))
+
+    def _chains(self, steps: list[Step], phases: Mapping[Step, int]) -> list[Chain]:
+        chains: list[Chain] = []
+        for step in sorted(steps, key=lambda step: (phases[step], step.type == "write")):
+            for call in itertools.filterfalse(self._copies_onto_itself, calls_of(step)):
+                last = chains[-1] if chains else None
+                if (
+                    last is None
+                    or last.phase != phases[step]
+                    or call.weight
+                    or last.calls[0].weight
+                ):
+                    chains.append(Chain(phases[step], []))
+                may_rest = self._needed is not None and self._needed.isdisjoint(step.writes)
+                chains[-1].calls.append(call._replace(may_rest=may_rest))
+        return chains
+
+    def _copies_onto_itself(self, call: Call) -> bool:
+        if call.kernel != "copy" or call.grid[:2] != (1, 1):
+            return False
+        (target, to), (source, start) = (self._outermost(o.row) for o in call.operands)
+        return target is source and to + call.operands[0].offset == start + call.operands[1].offset
+
+    def _place_computed_rows(self, kept: list[Row]) -> None:
+        for row in kept:
+            outermost, _ = self._outermost(row)
+            if outermost.maker and outermost not in self._given:
+                self._homes.setdefault(outermost, Place(Buffer(loop.TOKEN, outermost.width), 0))
+        # Scratch of one kind and width is used again once its last reader has run.
+        made: defaultdict[object, list[tuple[int, Buffer]]] = defaultdict(list)
+        for row, lifetime in self._lifetimes().items():
+            kind = self._scratch_kind(lifetime)
+            alike = made[kind, frozen(row.width)]
+            if alike and alike[0][0] < lifetime.first:
+                _, buffer = alike.pop(0)
+            else:
+                buffer = Buffer(kind, row.width)
+            bisect.insort(alike, (lifetime.last, buffer), key=lambda pair: pair[0])
+            self._homes[row] = Place(buffer, 0)
+
+    def _lifetimes(self) -> dict[Row, _Lifetime]:
+        """Of the computed rows that have no place yet, in the order in which they start."""
+        lifetimes: dict[Row, _Lifetime] = {}
+        calls = ((n, call) for n, chain in enumerate(self.chains) for call in chain.calls)
+        for position, (chain, call) in enumerate(calls):
+            for operand in call.operands:
+                row, _ = self._outermost(operand.row)
+                if row.maker and row not in self._given and row not in self._homes:
+                    lifetime = lifetimes.setdefault(row, _Lifetime(position))
+                    lifetime.last = position
+                    lifetime.chains.add(chain)
+        return lifetimes
+
+    def _scratch_kind(self, lifetime: _Lifetime) -> int:
+        chains = [self.chains[number] for number in lifetime.chains]
+        # A product takes all rows at once, so its operands cannot live in a strip.
+        if len(chains) == 1 and not chains[0].calls[0].weight:
+            return loop.STRIP
+        return loop.STEP if all(chain.phase == IN_LOOP for chain in chains) else loop.CHUNK
+
+    def call_list(self) -> CallList:
+        for_kernels = self.region.dimensions.for_kernels
+        numbers = {buffer: number for number, buffer in enumerate(self.buffers)}
+        weights = {weight: number for number, weight in enumerate(self.weights)}
+
+        def encoded(call: Call) -> tuple[object, ...]:
+            operands = []
+            for operand in call.operands:
+                buffer, offset = self.place(operand.row)
+                sizes = map(for_kernels, (offset + operand.offset, *operand.strides))
+                operands.append((numbers[buffer], *sizes))
+            grid, scalars = ([*map(for_kernels, part)] for part in (call.grid, call.scalars))
+            weight = weights[call.weight] if call.weight else -1
+            return call.kernel, call.is_pointwise, call.may_rest, grid, scalars, operands, weight
+
+        def touched(chain: Chain) -> int:
+            rows = {operand.row for call in chain.calls for operand in call.operands}
+            return sum(row.width for row in rows)
+
+        # Without gaps between its rows, one product can take all their folds.
+        folded = (c for c in self.calls if c.weight and c.grid[0] != 1)
+        dense = {self.place(operand.row).buffer for call in folded for operand in call.operands}
+        dense = {buffer for buffer in dense if buffer.kind in loop.SCRATCH_KINDS}
+        return CallList(
+            [(b.kind, for_kernels(b.width), b.key is not None or b in dense) for b in self.buffers],
+            [(c.phase, for_kernels(touched(c)), list(map(encoded, c.calls))) for c in self.chains],
+            list(map(for_kernels, self._numbers)),
+            self.region.dtype,
+        )
+
+    def elements(self) -> int:
+        """Per token, in the kernels other than products."""
+        return sum(math.prod(c.grid) * len(c.operands) for c in self.calls if not c.weight)
+
+    def work(self) -> list[int]:
+        """Where a run finds, among its sizes, what `costs_of` needs to know of one token."""
+        products = (call for call in self.calls if call.weight)
+        multiply_adds = sum(call.operands[1].row.width * call.grid[2] for call in products)
+        elements = self.elements()
+        in_loop = [chain.calls[0] for chain in self.chains if chain.phase == IN_LOOP]
+        weights = sum(call.weight.area for call in in_loop if call.weight)
+        return self.region.dimensions.positions((multiply_adds, weights, elements, len(in_loop)))
+
+
+def _shared_memory(graph: StepGraph, steps: list[Step]) -> dict[Row, tuple[Row, int]]:
+    """Slices are views. A map's results, and the parts of a concat, are computed where they go."""
+    inside: dict[Row, tuple[Row, int]] = {}
+    for step in steps:
+        if step.is_view:
+            inside[step.writes[0]] = step.reads[0], step.detail[0] if step.detail else 0
+    for step in reversed(steps):
+        if step.type == "store" or (step.type == "concat" and step.grid[1] == 1):
+            start = 0
+            for row in step.reads:
+                if graph.maker(row) and row not in inside:
+                    inside[row] = step.writes[0], start
+                start += row.width
+    return inside

@@ -1,0 +1,211 @@
+"""One step of a `While` as rows, with the flags that tell the native loop when to stop.
+
+Each row works out its own part of the condition. For `not reduce_all(finished) and time < limit`,
+a row is running if it has not finished and the time is below the limit; the loop goes on while any
+row is. What all rows share, such as the time, each has a copy of.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from fluidc.errors import NoCompiledForm
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ir.row_form import RowForm, describe_node
+from fluidc.graph_compiler.ops.algebra import axes, checked, steps
+from fluidc.graph_compiler.ops.algebra.steps import Row, Step, sink, underlying
+from fluidc.graph_compiler.ops.algebra.terms import Region, Term
+from fluidc.graph_compiler.regions.gates import fuse_gates
+from fluidc.graph_compiler.regions.layout import Layout
+from fluidc.graph_compiler.regions.step_graph import StepGraph
+from fluidc.graph_compiler.regions.sums import fold_sums
+from fluidc.graph_compiler.regions.variants import Argument, stored
+
+RUNNING, FAILED, IDLE = (("flag", number) for number in range(3))
+COMPARISONS = ("less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal")
+_REDUCTIONS = {"reduce_all": axes.smallest, "reduce_any": axes.largest}
+_OPPOSITE = {"reduce_all": "reduce_any", "reduce_any": "reduce_all"}
+# The connective that two such verdicts can be joined by, row by row.
+_DISTRIBUTES = {"reduce_all": "logical_and", "reduce_any": "logical_or"}
+# What all rows share is worth a copy for each only up to this size.
+_WIDEST_COPY = 64
+
+
+class Carried(NamedTuple):
+    """What a `While`'s body does with the values that it carries, by their positions."""
+
+    # The body without its writes to tensor arrays.
+    nodes: list[Node]
+    # The tensors that a step reads, and those that it only writes.
+    states: list[int]
+    lasts: list[int]
+    # For each tensor array, the node that writes to it.
+    arrays: dict[int, Node]
+    # The captured integers that are only compared, which a float may therefore round.
+    bounds: list[int]
+
+
+class _Form(RowForm):
+    """Also takes verdicts on the whole batch. Each row holds its own share of one."""
+
+    def __init__(self, region: Region, bounds: Collection[Value]) -> None:
+        super().__init__(region)
+        self._bounds = bounds
+        self.verdicts: dict[Value, str] = {}
+
+    def add(self, node: Node) -> None:
+        if node.type in _REDUCTIONS and self._spans_the_batch(node):
+            row = self.term_of(node.input()).row
+            whole = _REDUCTIONS[node.type](Term(row, (row.width,), self.region), (0,))
+            self.define(node.output(), whole.seen_as(self.term_of(node.input()).dtype))
+            self.verdicts[node.output()] = node.type
+            return
+        if not self.verdicts.keys().isdisjoint(node.reads):
+            self.verdicts[node.output()] = self._joined_verdict(node)
+        if node.type in COMPARISONS:
+            for bound, other in (node.reads, node.reads[::-1]):
+                if bound in self._bounds:
+                    checked.require_exact(self.term_of(other))
+        super().add(node)
+
+    def _spans_the_batch(self, node: Node) -> bool:
+        x, attrs = self.term_of(node.input()), node.attrs
+        is_whole = attrs["reduce_all"] or {axis % x.ndim for axis in attrs["dim"]} in (
+            set(),
+            set(range(x.ndim)),
+        )
+        return x.has_rows and x.dtype == bool and is_whole and not attrs["keep_dim"]
+
+    def _joined_verdict(self, node: Node) -> str:
+        kind, *others = (self.verdicts[value] for value in node.reads if value in self.verdicts)
+        if all(self.term_of(value).shape == (1,) for value in node.reads):
+            if node.type == "logical_not":
+                return _OPPOSITE[kind]
+            if node.type in ("assign", *_DISTRIBUTES.values()) and not others:
+                return kind
+            if others == [kind] and node.type == _DISTRIBUTES[kind]:
+                return kind
+        raise NoCompiledForm(f"{describe_node(node)} mixes the rows of the batch")
+
+
+class WhileStep:
+    """Raises NoCompiledForm if the body cannot be compiled for these arguments.
+
+    They are the states, and then the captured values.
+    """
+
+    def __init__(
+        self, node: Node, body: Graph, carried: Carried, region: Region, arguments: list[Argument]
+    ) -> None:
+        self.region, captured = region, node.inputs["Captured"]
+        region.failure = Row(1, number=0)
+        form = _Form(region, {captured[position] for position in carried.bounds})
+        olds = dict(zip(carried.states, map(self._state, carried.states, arguments), strict=False))
+        for position, old in olds.items():
+            form.define(body.params[position], old)
+        self.captured = arguments[len(olds) :]
+        for position, (value, argument) in enumerate(zip(captured, self.captured, strict=True)):
+            form.capture(value, position, *argument)
+        for inner in carried.nodes:
+            form.add(inner)
+
+        *results, condition = body.results
+        running = form.term_of(condition)
+        if running.dtype != bool or math.prod(running.shape) != 1:
+            raise NoCompiledForm("its condition is not one bool")
+        if form.verdicts.pop(condition, "reduce_any") != "reduce_any":
+            raise NoCompiledForm("one row can stop all the others")
+        # The rows' shares of the condition all end up false, and so does the whole.
+        shares = {*form.verdicts, *([condition] if region.batch else [])}
+        lasts = [results[position] for position in carried.lasts]
+        written = [write.input(slot) for write in carried.arrays.values() for slot in "XI"]
+        kept = [*(results[position] for position in olds), *written]
+        if not shares.isdisjoint(kept) or not form.verdicts.keys().isdisjoint(lasts):
+            raise NoCompiledForm("it keeps a verdict on the whole batch")
+        self.states = {p: _next_state(old, form.term_of(results[p])) for p, old in olds.items()}
+        self.states |= dict(zip(carried.lasts, map(form.term_of, lasts), strict=True))
+        self.written = list(map(form.term_of, written))
+        if any(i.dtype.kind != "i" or math.prod(i.shape) != 1 for i in self.written[1::2]):
+            raise NoCompiledForm("an array's index is not one integer")
+        self.clocks = [self._clock(draws.time, olds) for draws in region.draws]
+
+        writes = {
+            position: _write(new.row, ("state", position), olds.get(position))
+            for position, new in self.states.items()
+        }
+        always = [stored(term.row, "written", i) for i, term in enumerate(self.written)]
+        always += [_write(running.row, RUNNING), _write(region.failure, FAILED)]
+        idle, unneeded = self._finished_beams(form, carried.nodes, olds)
+        always += [_write(idle.row, IDLE)] if idle is not None else []
+        graph = StepGraph([*always, *writes.values()])
+        fuse_gates(graph, ())
+        fold_sums(graph)
+        always += [step for p, step in writes.items() if p not in node.attrs["unread"]]
+        needed = _needed(always, writes, unneeded) if unneeded else None
+        self.layout = Layout(graph, region, needed_when_idle=needed)
+
+    def _state(self, position: int, argument: Argument) -> Term:
+        region, (shape, dtype) = self.region, argument
+        if dtype != region.dtype and dtype.kind not in "biu":
+            raise NoCompiledForm("its states differ in dtype")
+        has_rows = bool(region.batch) and shape[:1] == region.extent
+        width = math.prod(shape[has_rows:])
+        if region.batch and not has_rows and width > _WIDEST_COPY:
+            raise NoCompiledForm("its states differ in batch size")
+        row = steps.elementwise("read", Row(width, key=("state", position), is_own=True))
+        return Term(row, (*region.batch, *shape[1:]) if has_rows else shape, region, dtype)
+
+    def _clock(self, time: Row | None, olds: dict[int, Term]) -> int | None:
+        """The state that `time` is, once it is checked to count the steps."""
+        if time is None:
+            return None
+        for position, old in olds.items():
+            if underlying(time) is old.row:
+                checked.require(self.states[position] - old, 1, 2)
+                return position
+        raise NoCompiledForm("its random numbers depend on a time that it does not count")
+
+    def _finished_beams(
+        self, form: RowForm, nodes: list[Node], olds: dict[int, Term]
+    ) -> tuple[Term | None, Step | None]:
+        """Whether all of a row's beams have finished, and the step that then ignores its logits."""
+        for node in (node for node in nodes if node.type == "beam_step"):
+            old, new = (
+                form.term_of(node.input("Finished")),
+                form.term_of(node.output("NewFinished")),
+            )
+            if any(
+                underlying(old.row) is s.row and self.states[p].row is new.row
+                for p, s in olds.items()
+            ):
+                all_ended = axes.smallest(Term(new.row, (new.row.width,), self.region), (0,))
+                return all_ended, form.term_of(node.output("Scores")).row.maker
+        return None, None
+
+
+def _next_state(old: Term, new: Term) -> Term:
+    new = new.per_row() if old.has_rows else new
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        raise NoCompiledForm("a state changes its shape or its dtype")
+    return new
+
+
+def _write(row: Row, key: steps.Key, old: Term | None = None) -> Step:
+    home = old.row.maker.reads[0] if old is not None and old.row.maker else None
+    return sink("write", row, target=home or Row(row.width, key=key, is_own=True))
+
+
+def _needed(sinks: list[Step], writes: dict[int, Step], without_logits: Step) -> set[Row]:
+    """The rows that these sinks depend on, in this step or in a later one."""
+    seen: set[Step] = set()
+    pending = list(sinks)
+    while pending:
+        if (step := pending.pop()) in seen:
+            continue
+        seen.add(step)
+        for row in step.reads[step is without_logits :]:
+            pending += [row.maker] if row.maker else []
+            pending += [writes[row.key[1]]] if row.key and row.key[0] == "state" else []
+    return {row for step in seen for row in step.writes}

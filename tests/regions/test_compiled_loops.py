@@ -1,0 +1,138 @@
+"""How a compiled loop divides its work, and what that leaves unchanged."""
+
+import os
+
+import numpy as np
+import pytest
+from support import Given, tensor_named
+
+import fluidc as fluid
+from fluidc import layers
+from fluidc._kernels import ceiling, threads
+from fluidc._kernels.schedule import Schedule
+from fluidc.graph_compiler.regions.division import Costs, divide
+
+
+@pytest.mark.parametrize("count", [8, 32, 64])
+def test_many_threads_get_equal_shares_of_a_ragged_batch(count):
+    lengths = np.clip(np.random.default_rng(0).gamma(1.9, 8.6, 512).astype("int64") + 1, 1, 100)
+    starts = np.concatenate([[0], np.cumsum(lengths)])
+    schedule = Schedule(512, starts[-1], lengths, starts, 0, False, count, count)
+    tokens, steps = np.array(schedule.work_per_part()).T
+    assert len(tokens) == count and tokens.sum() == lengths.sum()
+    shares = tokens + steps
+    assert max(shares) <= 1.03 * np.mean(shares)
+
+
+@pytest.mark.parametrize("count", [8, 32, 64])
+def test_work_is_divided_by_sequence_or_by_column(count):
+    narrow, wide = Costs(1000, 750, 4, 200_000), Costs(63000, 50000, 4, 12_000_000)
+    fluid.set_num_threads(count)
+    try:
+        assert divide(narrow, 512, 512 * 32, 32) == (count, count)
+        parts, workers = divide(wide, 2, 64, 32)
+        assert parts <= 2 and 0.75 * count < workers <= count
+        assert divide(Costs(20, 10, 4, 3000), 1, 32, 32) == (1, 1)
+        assert divide(narrow, 512, 512 * 32, 32, loops=2) == (count // 2, count // 2)
+        parts, workers = divide(Costs(16000, 12000, 4, 3_000_000), count // 4, count * 8, 32)
+        assert 1 < parts < workers == count
+    finally:
+        fluid.set_num_threads(None)
+
+
+@pytest.fixture
+def oversubscribed():
+    """A real thread for each that is asked for, and even the smallest job split among them."""
+    smallest, allowed = threads.set_smallest_part(1), threads.set_oversubscribed(True)
+    threads.take_most_threads_run()
+    yield
+    fluid.set_num_threads(None)
+    threads.set_smallest_part(smallest)
+    threads.set_oversubscribed(allowed)
+
+
+def test_a_rehearsal_runs_every_part_on_one_thread(oversubscribed):
+    given, rehearsed = Given("float32"), []
+    outputs, _ = layers.rnn(layers.GRUCell(70), given.floats(3, 5, 40))
+    fluid.set_num_threads(8)
+    given.start()
+    threads.take_most_threads_run()
+    # Meetings that take an hour show in the estimate, whatever the clock says.
+    assert threads.rehearse(lambda: rehearsed.extend(given.run(outputs)), 3600e9) > 3600
+    assert threads.take_most_threads_run() == 1
+    np.testing.assert_array_equal(rehearsed, given.run(outputs))
+
+
+def test_threads_beyond_the_cores_start_only_when_tests_ask(oversubscribed):
+    count = os.cpu_count() + 1
+    fluid.set_num_threads(count)
+    ceiling.multiply_adds(1, count)
+    assert threads.take_most_threads_run() == count
+    threads.set_oversubscribed(False)
+    ceiling.multiply_adds(1, count)
+    assert threads.take_most_threads_run() < count
+
+
+@pytest.mark.parametrize("count", [8, 32, 64])
+@pytest.mark.parametrize("batch", [1, 3, 70])
+def test_many_threads_give_the_results_of_one(oversubscribed, count, batch):
+    given = Given("float32")
+    x, lengths = given.floats(batch, 5, 40), given.ints(batch, high=6)
+    outputs, _ = layers.rnn(layers.LSTMCell(100), x, sequence_length=lengths)
+    _, state = layers.rnn(layers.GRUCell(70), outputs, sequence_length=lengths, is_reverse=True)
+    pairs = fluid.append_backward(layers.reduce_sum(layers.fc(state, 200, act="tanh")))
+    fetches = [state, x.grad_name, *(gradient for _, gradient in pairs)]
+    fluid.set_num_threads(1)
+    expected = given.run(*fetches)
+    assert threads.take_most_threads_run() == 1
+    fluid.set_num_threads(count)
+    first, second = given.run(*fetches), given.run(*fetches)
+    # Three sequences get equal crews, which leaves up to two threads out.
+    assert count - 2 <= threads.take_most_threads_run() <= count
+    for got, again, wanted in zip(first, second, expected, strict=True):
+        np.testing.assert_array_equal(got, again)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max(initial=1))
+
+
+@pytest.mark.parametrize("count", [8, 32, 64])
+def test_many_threads_that_help_one_leader_change_no_bit(oversubscribed, count):
+    given = Given("float32")
+    # All threads but one finish at once, and enlist with that one while it posts its errands.
+    x, lengths = given.floats(16, 10, 24), fluid.data("lengths", [16], "int64")
+    given.feed["lengths"] = np.array([10] + [1] * 15)
+    outputs, _ = layers.rnn(layers.LSTMCell(72), x, sequence_length=lengths)
+    pairs = fluid.append_backward(layers.reduce_sum(layers.sin(outputs)))
+    fetches = [outputs, *(gradient for _, gradient in pairs)]
+    fluid.set_num_threads(count)
+    helped = given.run(*fetches)
+    assert threads.take_most_threads_run() == count
+    threads.set_oversubscribed(False)
+    for got, expected in zip(helped, given.run(*fetches), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+def test_help_from_a_finished_thread_changes_no_bit(kernel_variant):
+    given = Given("float32")
+    # One thread's share is far longer than the others', so they are soon free to help it.
+    x, lengths = given.floats(13, 60, 24), fluid.data("lengths", [13], "int64")
+    given.feed["lengths"] = np.array([60] * 5 + [9] * 8)
+    outputs, _ = layers.rnn(layers.LSTMCell(72), x, sequence_length=lengths)
+    pairs = fluid.append_backward(layers.reduce_sum(layers.sin(outputs)))
+    fetches = [outputs, *(gradient for _, gradient in pairs)]
+    first = given.run(*fetches)
+    for _ in range(10):
+        for got, expected in zip(given.run(*fetches), first, strict=True):
+            np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("cell", [layers.GRUCell, layers.LSTMCell])
+def test_a_nan_weight_shows_in_the_first_step_from_a_state_of_zeros(kernel_variant, cell):
+    given = Given("float32")
+    outputs, _ = layers.rnn(cell(19), given.floats(5, 1, 3))
+    given.start()
+    for parameter in fluid.default_main_program().all_parameters():
+        if len(parameter.shape) == 2:
+            weight = np.array(tensor_named(parameter.name))
+            weight[3:] = np.nan
+            tensor_named(parameter.name).set(weight)
+    assert np.isnan(given.run(outputs)[0]).all()

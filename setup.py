@@ -79,8 +79,10 @@ class BuildKernels(build_ext):
 
 
 def headers_of(source):
-    """The C headers that a Cython module declares, itself or through any .pxd file."""
+    """The C headers that a Cython module declares, itself, through a .pxd file or in a header."""
     text = "".join(path.read_text("utf-8") for path in [source, *KERNELS.glob("*.pxd")])
+    headers = [header for header in C_SOURCES.glob("*.h") if f'"{header.name}"' in text]
+    text += "".join(header.read_text("utf-8") for header in headers)
     return [header for header in C_SOURCES.glob("*.h") if f'"{header.name}"' in text]
 
 

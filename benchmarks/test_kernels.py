@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from fluidc._kernels import backend, dispatch, gemm, rowwise
+from fluidc._kernels import backend, dispatch
 from fluidc._kernels.runtime import run_isolated
+from fluidc._kernels.weights import hold
 from fluidc.graph_compiler.ops.algebra.axes import softmax
+from fluidc.runtime import arrays, products
 
 # m, k, n, and whether it is a weight gradient: a transposed, and b not packed beforehand.
 PRODUCTS = {
@@ -34,8 +36,8 @@ def random(*shape):
 def test_product(measure, variant, name):
     m, k, n, is_gradient = PRODUCTS[name]
     a, b = (random(k, m).T if is_gradient else random(m, k)), random(k, n)
-    right = b if is_gradient else gemm.Prepared(b)
-    out = measure(lambda: run_isolated(gemm.product, a, right), 2 * m * k * n)
+    right = b if is_gradient else hold(b)
+    out = measure(lambda: run_isolated(products.product, a, right), 2 * m * k * n)
     np.testing.assert_allclose(out[0, 0], np.sum(a[0] * b[:, 0]), rtol=1e-4)
 
 
@@ -43,7 +45,7 @@ def test_product(measure, variant, name):
 @pytest.mark.parametrize("name", ["sigmoid", "tanh", "exp"])
 def test_activation(measure, name):
     x = random(256, 1024)
-    assert measure(lambda: run_isolated(rowwise.elementwise, name, (x,))).min() >= 0
+    assert measure(lambda: run_isolated(arrays.elementwise, name, (x,))).min() >= 0
 
 
 @pytest.mark.benchmark(group="row kernels")

@@ -7,6 +7,7 @@ from fluidc._kernels.cores import get_num_threads, set_num_threads
 from fluidc._version import __version__
 from fluidc.fluid_api import contrib, distributed, io, layers, nets
 from fluidc.fluid_api.compat.api import *
+from fluidc.fluid_api.compat.import_paths import register_package_names as _register_package_names
 from fluidc.fluid_api.data.feeder import *
 from fluidc.fluid_api.execution import profiler
 from fluidc.fluid_api.execution.executor import Executor
@@ -44,3 +45,4 @@ from fluidc.trainer.trainer import Trainer
 from fluidc.trainer.vocabulary import Vocabulary
 
 Tensor = LoDTensor
+_register_package_names()

@@ -13,7 +13,8 @@ import fluidc as fluid
 from fluidc._kernels import backend, dispatch, threads
 from fluidc.fluid_api.programs import quirks
 from fluidc.graph_compiler import passes
-from fluidc.runtime.dimensions import Dimensions
+from fluidc.graph_compiler.interpreter import native_nodes
+from fluidc.runtime.traced import TracedFunction
 
 settings.register_profile(
     "seeded",
@@ -24,7 +25,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-passes.verifies_each_pass = True
+passes.verifies_each_pass = native_nodes.raises_faults = True
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -64,7 +65,7 @@ def kernel_variant(request, thread_count):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """Grows by one whenever a loop or a map is compiled."""
-    made, fit = [], Dimensions.fit
-    monkeypatch.setattr(Dimensions, "fit", lambda self: made.append(self) or fit(self))
+    """Grows by one whenever a graph, or a region on its own, is traced."""
+    made, trace = [], TracedFunction.trace
+    monkeypatch.setattr(TracedFunction, "trace", lambda *given: made.append(1) or trace(*given))
     return made

@@ -1,4 +1,4 @@
-"""Compiles fluidc/graph/formats.proto to descriptor.py. Needs `pip install grpcio-tools`.
+"""Compiles formats.proto to descriptor.py. Needs `pip install grpcio-tools`.
 
 protoc's own Python output is tied to one release of protobuf, and registers its messages for the
 whole process. A bare descriptor loads in every release, and into a pool of our own.
@@ -11,7 +11,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-GRAPH = Path(__file__).resolve().parent.parent / "fluidc" / "graph"
+GRAPH = Path(__file__).resolve().parent.parent / "fluidc" / "fluid_api" / "programs"
 TEMPLATE = '''"""formats.proto, compiled by tools/generate_descriptor.py. Do not edit."""
 
 SOURCE_SHA256 = "{digest}"

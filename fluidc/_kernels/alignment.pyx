@@ -13,7 +13,6 @@ from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for
 
 import numpy as np
 
-from fluidc._kernels.rowwise import elementwise
 
 cnp.import_array()
 
@@ -212,7 +211,7 @@ def ctc(
     cdef Py_ssize_t parts = parts_for(nanoseconds, job.frames.count)
     cdef cnp.ndarray scratch = np.empty((parts, 2, job.scratch_size, sizeof(Chance)), np.uint8)
     cdef cnp.ndarray losses = np.empty(job.frames.count)
-    cdef cnp.ndarray gradient = elementwise("exp", (log_probs,)) if with_gradient else None
+    cdef cnp.ndarray gradient = np.exp(log_probs) if with_gradient else None
     job.is_double = cnp.PyArray_TYPE(log_probs) == cnp.NPY_DOUBLE
     job.log_probs, job.labels = cnp.PyArray_DATA(log_probs), integers(targets)
     job.gradient = cnp.PyArray_DATA(gradient) if with_gradient else NULL

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fluidc._kernels import dispatch, gemm, int8, weights
+from fluidc._kernels import dispatch, formats, int8, weights
 
 
 def _thread_setter(library: Any) -> Callable[[int], Any]:
@@ -59,6 +59,8 @@ class BlasLimit:
 # Set while products go to BLAS. The packed product never calls it, and leaves it alone.
 blas_limit: BlasLimit | None = None
 _only_limit: list[BlasLimit] = []
+# Called after each choice, which outdates whatever has been compiled or packed.
+on_change: list[Callable[[], None]] = []
 
 
 def select(isa: str | None = None, product: str | None = None) -> None:
@@ -78,9 +80,11 @@ def select(isa: str | None = None, product: str | None = None) -> None:
         _only_limit[:] = _only_limit or [BlasLimit()]
         blas_limit = _only_limit[0]
     else:
-        gemm.use_packed()
+        formats.use_own_kernels()
         blas_limit = None
-    weights.forget_all_packed()
+    weights.forget_all()
+    for function in on_change:
+        function()
 
 
 def selected() -> tuple[str, str]:

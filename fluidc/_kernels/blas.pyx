@@ -1,11 +1,16 @@
 """The matrix product on SciPy's BLAS. This module alone knows Fortran's conventions."""
 
 from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport PTRDIFF_MAX
 from libc.string cimport memcpy
 from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
 
-from fluidc._kernels.dispatch cimport fc_product
-from fluidc._kernels.gemm cimport use_blas
+from fluidc._kernels.dispatch cimport MustStop, fc_format, fc_product, kernels_of
+from fluidc._kernels.formats cimport FULL, set_format
+
+ctypedef fused real:
+    float
+    double
 
 
 cdef int leading_size(
@@ -50,6 +55,8 @@ cdef void product(
     cdef double one = 1, beta = p.addend != NULL
     cdef float single_one = 1, single_beta = beta
     cdef ptrdiff_t i
+    if m <= 0 or n <= 0:
+        return
     if p.addend and p.addend != p.c:
         for i in range(p.m):
             memcpy(
@@ -70,5 +77,64 @@ cdef void product(
         )
 
 
+cdef inline void pack(
+    real *packed, const real *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row, ptrdiff_t b_col
+) noexcept nogil:
+    """Column after column, so that it can be cut anywhere."""
+    cdef ptrdiff_t i, j
+    for j in range(n):
+        for i in range(k):
+            packed[j * k + i] = b[i * b_row + j * b_col]
+
+
+cdef void pack_32(
+    char *packed, const char *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row, ptrdiff_t b_col
+) noexcept nogil:
+    pack(<float *>packed, <float *>b, k, n, b_row, b_col)
+
+
+cdef void pack_64(
+    char *packed, const char *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row, ptrdiff_t b_col
+) noexcept nogil:
+    pack(<double *>packed, <double *>b, k, n, b_row, b_col)
+
+
+cdef void multiply_32(const fc_product *p) noexcept nogil:
+    product(p, 1, p.k, 4)
+
+
+cdef void multiply_64(const fc_product *p) noexcept nogil:
+    product(p, 1, p.k, 8)
+
+
+cdef void multiply_unpacked_32(
+    const fc_product *products, ptrdiff_t count, ptrdiff_t b_row, ptrdiff_t b_col, char *scratch,
+    MustStop must_stop,
+) noexcept nogil:
+    cdef ptrdiff_t i
+    for i in range(count):
+        product(products + i, b_row, b_col, 4)
+
+
+cdef void multiply_unpacked_64(
+    const fc_product *products, ptrdiff_t count, ptrdiff_t b_row, ptrdiff_t b_col, char *scratch,
+    MustStop must_stop,
+) noexcept nogil:
+    cdef ptrdiff_t i
+    for i in range(count):
+        product(products + i, b_row, b_col, 8)
+
+
+cdef ptrdiff_t no_scratch(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k) noexcept nogil:
+    return 0
+
+
 def install():
-    use_blas(product)
+    """Make BLAS the format of products in full precision."""
+    cdef fc_format single = kernels_of(4).format, wide = kernels_of(8).format
+    single.pack, single.multiply, single.multiply_unpacked = pack_32, multiply_32, multiply_unpacked_32
+    wide.pack, wide.multiply, wide.multiply_unpacked = pack_64, multiply_64, multiply_unpacked_64
+    single.scratch_size = wide.scratch_size = no_scratch
+    single.exact_cuts_from = wide.exact_cuts_from = PTRDIFF_MAX
+    set_format(FULL, &single)
+    set_format(FULL, &wide)

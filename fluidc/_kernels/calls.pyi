@@ -1,15 +1,16 @@
-from typing import Any
+GATHER: int
+SCATTER: int
+PRODUCT: int
+STRIP: int
+STEP: int
+CHUNK: int
+TOKEN: int
+SEQUENCE: int
+SHARED: int
+PARTIAL_SUM: int
+OUTER: int
+BEFORE: int
+IN_LOOP: int
+AFTER: int
 
-import numpy as np
-
-class Later:
-    def __init__(self, position: int) -> None: ...
-
-class CallList:
-    def __init__(
-        self,
-        buffers: list[tuple[int, float | Later, bool]],
-        chains: list[tuple[int, float | Later, list[Any]]],
-        constants: list[float | Later],
-        dtype: np.dtype[Any],
-    ) -> None: ...
+def spread_width(width: int, itemsize: int) -> int: ...

@@ -1,14 +1,14 @@
-"""A region's kernel calls, and the tables that they become once its sizes are known."""
+"""A region's list of kernel calls: laying out its scratch memory, and running it on some rows."""
 
-from libc.stddef cimport ptrdiff_t
+from libc.string cimport memcpy, memset
 
-from fluidc._kernels.dispatch cimport row_kernel_index
-from fluidc._kernels.loop cimport CHUNK, GATHER, PRODUCT, SCATTER, STRIP
-from fluidc._kernels.sizes cimport check_size
-
-import numpy as np
-
-cnp.import_array()
+from fluidc._kernels.dispatch cimport fc_call, fc_operand, fc_product, kernels_of
+from fluidc._kernels.division cimport time_of
+from fluidc._kernels.formats cimport format_for
+from fluidc._kernels.gemm cimport multiply
+from fluidc._kernels.launch cimport job_for
+from fluidc._kernels.tasks cimport Tensor, step_of
+from fluidc._kernels.threads cimport must_stop, parallel_for, parts_for, share
 
 cdef enum:
     # What a chain touches in one strip should stay in the first-level cache, and a chunk of steps
@@ -17,162 +17,317 @@ cdef enum:
     CHUNK_BYTES = 256 << 10
     # Below this many elements, a call costs more than the cache misses that it avoids.
     SMALLEST_STRIP = 2048
-
-cdef dict special_calls = {"gather": GATHER, "scatter": SCATTER, "product": PRODUCT}
-
-
-cdef class Later:
-    """A size that only a run knows: the one at this position in its list of sizes."""
-
-    cdef Py_ssize_t position
-
-    def __init__(self, Py_ssize_t position):
-        self.position = position
+    # Between the rows of two parts, so that they share no cache line.
+    GAP = 128
+    # Asking whether to stop reads the clock.
+    ELEMENTS_BETWEEN_LOOKS = 1 << 22
 
 
-# Where a size goes: a byte of the tables, and its position among the sizes.
-cdef struct Patch:
-    ptrdiff_t offset, position, is_real
+cdef inline const Operand *operands_of(const Call *call) noexcept nogil:
+    return <const Operand *>(call + 1)
 
 
-cdef put(CallList source, void *field, object number, bint is_real=False):
-    """Write a number into the first tables, or note where later ones get it."""
-    if type(number) is Later:
-        offset = <char *>field - <char *>cnp.PyArray_DATA(source.first.storage)
-        source.patches += [offset, (<Later>number).position, is_real]
-    elif is_real:
-        (<double *>field)[0] = number
-    else:
-        (<ptrdiff_t *>field)[0] = number
+cdef inline ptrdiff_t whole_lines(ptrdiff_t size) noexcept nogil:
+    return (size + 63) // 64 * 64
 
 
-cdef ptrdiff_t stride_of(int kind, ptrdiff_t width, bint is_dense, ptrdiff_t itemsize) noexcept:
-    """In elements. Rows that products read get an odd number of cache lines, to spread them out."""
+cpdef ptrdiff_t spread_width(ptrdiff_t width, ptrdiff_t itemsize) noexcept nogil:
+    """The distance for rows that products read: an odd number of cache lines, to spread them out."""
     cdef ptrdiff_t line = 64 // itemsize, lines = (width + line - 1) // line
-    if is_dense or kind == STRIP:
-        return width
     if lines == 1:
         # Even, so that a 64-bit key is aligned.
         return width + width % 2
     return (lines | 1 if lines >= 8 else lines) * line
 
 
-cdef class Calls:
-    """Immutable tables for `loop.pyx`. `sizes` is None if they hold for any sizes."""
-
-
-cdef class CallList:
-    """Any number of threads can run it at once. Each size or scalar may be a `Later`.
-
-    buffers    (kind, width, whether its rows must follow each other without a gap)
-    chains     (phase, the elements that it touches in a row, calls)
-    a call     (kernel, whether it is pointwise, whether idle rows skip it, grid,
-               scalars, operands, the weight's number)
-    operand    (buffer, offset, and strides along the grid)
-    constants  the numbers in the array that the last buffer stands for
-    """
-
-    def __init__(self, list buffers, list chains, list constants, cnp.dtype dtype not None):
-        cdef Py_ssize_t i, count = 0
-        for _, _, calls in chains:
-            count += len(calls)
-        cdef Py_ssize_t size = (
-            len(buffers) * sizeof(Buffer) + len(chains) * sizeof(Chain) + count * sizeof(Call)
-        )
-        cdef Calls tables = laid_out(np.zeros(size, np.uint8), len(buffers), len(chains))
-        self.first, self.patches, self.constants, self.dtype = tables, [], constants, dtype
-        # Until the sizes are known, a stride says whether the rows are dense, and a strip has the
-        # elements that its chain touches.
-        for i, (kind, width, is_dense) in enumerate(buffers):
-            tables.buffers[i].kind, tables.buffers[i].stride = kind, is_dense
-            put(self, &tables.buffers[i].width, width)
-        count = 0
-        for i, (phase, touched, calls) in enumerate(chains):
-            tables.chains[i] = Chain(phase, 0, count, count + len(calls), 0)
-            put(self, &tables.chains[i].strip, touched)
-            for call in calls:
-                fill_call(self, &tables.calls[count], call)
-                count += 1
-        self.patch_table = np.array(self.patches, np.intp)
-        if Later not in map(type, constants):
-            tables.constants = constants_for(self, [])
-
-    cdef Calls sized(self, list sizes):
-        cdef Calls tables = self.latest
-        if tables is None or (tables.sizes is not None and tables.sizes != sizes):
-            self.latest = tables = new_tables(self, sizes)
-        return tables
-
-
-cdef Calls laid_out(cnp.ndarray storage, Py_ssize_t buffer_count, Py_ssize_t chain_count):
-    cdef Calls tables = Calls.__new__(Calls)
-    tables.storage, tables.buffer_count, tables.chain_count = storage, buffer_count, chain_count
-    tables.buffers = <Buffer *>cnp.PyArray_DATA(storage)
-    tables.chains = <Chain *>(tables.buffers + buffer_count)
-    tables.calls = <Call *>(tables.chains + chain_count)
-    return tables
-
-
-cdef fill_call(CallList source, Call *call, tuple given):
-    cdef Py_ssize_t k
-    name, call.is_pointwise, call.may_rest, grid, scalars, operands, call.weight = given
-    call.kernel = special_calls[name] if name in special_calls else row_kernel_index(name)
-    call.operand_count = len(operands)
-    put(source, &call.folds, grid[0])
-    put(source, &call.mids, grid[1])
-    put(source, &call.cols, grid[2])
-    for k, scalar in enumerate(scalars):
-        put(source, &call.scalars[k], scalar, True)
-    for k, (buffer, offset, fold, mid, step) in enumerate(operands):
-        call.operands[k].buffer = buffer
-        put(source, &call.operands[k].offset, offset)
-        put(source, &call.operands[k].fold, fold)
-        put(source, &call.operands[k].mid, mid)
-        put(source, &call.operands[k].step, step)
-
-
-cdef cnp.ndarray constants_for(CallList source, list sizes):
-    numbers = [sizes[(<Later>n).position] if type(n) is Later else n for n in source.constants]
-    return np.array(numbers, np.float64).astype(source.dtype)
-
-
-cdef Calls new_tables(CallList source, list sizes):
-    cdef Calls first = source.first, tables = laid_out(
-        cnp.PyArray_NewCopy(first.storage, cnp.NPY_CORDER), first.buffer_count, first.chain_count
-    )
-    cdef Py_ssize_t i, chunk_width = 0, itemsize = source.dtype.itemsize
-    cdef Patch *patches = <Patch *>cnp.PyArray_DATA(source.patch_table)
-    cdef Buffer *buffer
-    cdef char *field
-    for i in range(len(source.patches) // 3):
-        field = <char *>tables.buffers + patches[i].offset
-        if patches[i].is_real:
-            (<double *>field)[0] = sizes[patches[i].position]
-        else:
-            (<ptrdiff_t *>field)[0] = sizes[patches[i].position]
-    for i in range(tables.buffer_count):
-        buffer = &tables.buffers[i]
-        check_size(buffer.width, "a compiled row")
-        buffer.stride = stride_of(buffer.kind, buffer.width, buffer.stride, itemsize)
-        chunk_width += buffer.stride if buffer.kind == CHUNK else 0
-    tables.chunk_rows = min(max(CHUNK_BYTES // (chunk_width * itemsize + 1), 48), 192)
-    for i in range(tables.chain_count):
-        choose_strip(tables, &tables.chains[i], tables.chains[i].strip * itemsize)
-    tables.constants = constants_for(source, sizes) if first.constants is None else first.constants
-    tables.sizes = sizes if source.patches or first.constants is None else None
-    return tables
-
-
-cdef void choose_strip(Calls tables, Chain *chain, ptrdiff_t row_bytes) noexcept:
+cdef void choose_strip(Region *region, Chain *chain, ptrdiff_t row_bytes) noexcept nogil:
     cdef ptrdiff_t index, k, widest = 1
-    cdef Call *call
+    cdef const Call *call
     cdef Buffer *buffer
     for index in range(chain.first, chain.stop):
-        call = &tables.calls[index]
+        call = region.calls[index]
         widest = max(widest, call.folds * call.mids * call.cols)
         chain.elements += call.folds * call.mids * call.cols * call.operand_count
     chain.strip = max(1, STRIP_BYTES // max(row_bytes, 1), SMALLEST_STRIP // widest)
+    if chain.strip > 32:
+        chain.strip -= chain.strip % 16
+    chain.strip = min(chain.strip, max(region.header.tokens, 1))
     for index in range(chain.first, chain.stop):
-        for k in range(tables.calls[index].operand_count):
-            buffer = &tables.buffers[tables.calls[index].operands[k].buffer]
+        for k in range(region.calls[index].operand_count):
+            buffer = &region.buffers[operands_of(region.calls[index])[k].buffer]
             buffer.phase, buffer.strip = chain.phase, max(buffer.strip, chain.strip)
+
+
+cdef void read_lists(Region *region) noexcept nogil:
+    cdef const Header *header = region.header
+    cdef const ListedBuffer *buffers = <const ListedBuffer *>(header + 1)
+    cdef ptrdiff_t i, stride, count = 0, itemsize = header.work.itemsize
+    region.factors = <const ListedFactor *>(buffers + header.buffer_count)
+    cdef const ListedChain *chains = <const ListedChain *>(region.factors + header.factor_count)
+    cdef const Call *call = <const Call *>(chains + header.chain_count)
+    for i in range(header.buffer_count):
+        stride = buffers[i].width
+        if not buffers[i].is_dense and buffers[i].kind != STRIP:
+            stride = spread_width(stride, itemsize)
+        memset(region.buffers + i, 0, sizeof(Buffer))
+        region.buffers[i].listed, region.buffers[i].stride = buffers[i], stride * itemsize
+    for i in range(header.call_count):
+        region.calls[i] = call
+        call = <const Call *>(operands_of(call) + call.operand_count)
+    for i in range(header.chain_count):
+        region.chains[i] = Chain(chains[i].phase, 0, count, count + chains[i].call_count, 0)
+        choose_strip(region, region.chains + i, chains[i].touched * itemsize)
+        count += chains[i].call_count
+
+
+cdef double lay_out_workspace(Region *region) noexcept nogil:
+    """Each part's tables, each thread's strips, and then the larger buffers. Returns its size."""
+    cdef const Header *header = region.header
+    cdef Buffer *buffer
+    cdef ptrdiff_t i
+    cdef double rows, size = 0
+    region.tables_size = whole_lines(
+        header.buffer_count * sizeof(Memory) + header.factor_count * sizeof(Factor)
+    )
+    for i in range(header.buffer_count):
+        buffer = region.buffers + i
+        if buffer.listed.kind == STRIP:
+            buffer.offset = <ptrdiff_t>size
+            size = min(size + whole_lines(buffer.strip * buffer.stride), 1e15)
+    region.strips_size = <ptrdiff_t>size
+    size = header.parts * (region.tables_size + header.sharers * size)
+    for i in range(header.buffer_count):
+        buffer = region.buffers + i
+        if buffer.listed.kind == CHUNK:
+            rows = header.sequences + header.parts * region.chunk_rows
+        elif buffer.listed.kind == STEP:
+            rows = header.sequences
+        elif buffer.listed.is_sum:
+            # Its totals, in double precision.
+            rows = 2 * header.sequences
+        else:
+            continue
+        buffer.offset = <ptrdiff_t>min(size, 1e18)
+        size += header.parts * GAP + whole_lines(<ptrdiff_t>min(rows * buffer.stride, 1e18))
+    return size
+
+
+cdef Region *prepare_region(Task *task, ptrdiff_t most_chunk_rows) noexcept nogil:
+    cdef const Header *header = <const Header *>task.integers
+    cdef const ListedFactor *factor
+    cdef ptrdiff_t i, chunk_bytes = 0, scratch_size
+    cdef double weight_bytes = 0, workspace_size
+    cdef Region *region = <Region *>job_for(
+        task,
+        sizeof(Region) + header.buffer_count * sizeof(Buffer) + header.chain_count * sizeof(Chain)
+        + header.call_count * sizeof(Call *),
+    )
+    if region == NULL:
+        return NULL
+    region.header, region.kernels, region.scalars = header, kernels_of(header.work.itemsize), task.numbers
+    region.buffers = <Buffer *>(region + 1)
+    region.chains = <Chain *>(region.buffers + header.buffer_count)
+    region.calls = <const Call **>(region.chains + header.chain_count)
+    read_lists(region)
+    for i in range(header.buffer_count):
+        chunk_bytes += region.buffers[i].stride if region.buffers[i].listed.kind == CHUNK else 0
+    region.chunk_rows = min(max(CHUNK_BYTES // (chunk_bytes + 1), 48), 192, most_chunk_rows)
+    for i in range(header.factor_count):
+        factor = region.factors + i
+        weight_bytes += <double>factor.n * format_for(factor.precision, header.work.itemsize).column_bytes(factor.k)
+        if not factor.is_packed:
+            scratch_size = format_for(factor.precision, header.work.itemsize).scratch_size(
+                1 << 20, factor.n, factor.k
+            )
+            task.scratch_size = max(task.scratch_size, scratch_size)
+    region.weights_are_cached = weight_bytes < 512 << 10
+    if (workspace_size := lay_out_workspace(region)) >= 1e15:
+        return NULL
+    task.workspace_size = <ptrdiff_t>workspace_size
+    task.parts, task.threads = header.parts, header.parts * header.sharers
+    task.nanoseconds = time_of(&header.work, header.tokens, header.longest, 1, 1)
+    return region
+
+
+cdef void begin_part(Rows *rows, Task *task, ptrdiff_t part, ptrdiff_t first_sequence) noexcept nogil:
+    """Point the part's buffers and factors at the task's tensors and workspace."""
+    cdef const Region *region = <Region *>task.job
+    cdef const Header *header = region.header
+    cdef char *strips = task.workspace + header.parts * region.tables_size
+    cdef const Buffer *buffer
+    cdef const ListedFactor *factor
+    cdef const Tensor *tensor
+    cdef Memory *memory
+    cdef ptrdiff_t i, first_row
+    memset(rows, 0, sizeof(Rows))
+    rows.region, rows.memory = region, <Memory *>(task.workspace + part * region.tables_size)
+    rows.factors = <Factor *>(rows.memory + header.buffer_count)
+    rows.first[<int>SEQUENCE] = first_sequence
+    for i in range(header.buffer_count):
+        buffer, memory = region.buffers + i, rows.memory + i
+        memory[0] = Memory(NULL, buffer.listed.kind, buffer.stride, 0)
+        if memory.kind == STRIP:
+            memory.other = region.strips_size
+            memory.data = strips + part * header.sharers * memory.other + buffer.offset
+        elif memory.kind == STEP or memory.kind == CHUNK:
+            first_row = first_sequence + (part * region.chunk_rows if memory.kind == CHUNK else 0)
+            memory.data = task.workspace + buffer.offset + first_row * buffer.stride + part * GAP
+        else:
+            tensor = task.tensors + buffer.listed.tensor
+            memory.data, memory.stride = tensor.data, 0 if memory.kind == SHARED else tensor.strides[0]
+            if memory.kind == OUTER:
+                memory.other = tensor.strides[1]
+            elif memory.kind == PARTIAL_SUM:
+                memory.stride, memory.other = 0, tensor.strides[0]
+                memory.data += part * header.sharers * memory.other
+                memset(memory.data, 0, header.sharers * memory.other)
+    for i in range(header.factor_count):
+        factor = region.factors + i
+        tensor = task.tensors + factor.tensor
+        rows.factors[i] = Factor(
+            format_for(factor.precision, header.work.itemsize), tensor.data, factor.k, factor.n, 0, 0,
+            factor.is_packed,
+        )
+        if not factor.is_packed:
+            rows.factors[i].row, rows.factors[i].col = step_of(tensor, 0), step_of(tensor, 1)
+
+
+cdef inline char *address(
+    const Rows *rows, const Operand *operand, ptrdiff_t skipped, ptrdiff_t sharer, ptrdiff_t fold
+) noexcept nogil:
+    cdef const Memory *memory = rows.memory + operand.buffer
+    cdef char *data = memory.data + (operand.offset + fold * operand.fold) * rows.region.kernels.itemsize
+    if memory.kind == STRIP or memory.kind == PARTIAL_SUM:
+        return data + sharer * memory.other
+    return data + (rows.first[memory.kind] + skipped) * memory.stride
+
+
+cdef inline bint folds_as_rows(const Rows *rows, const Call *call) noexcept nogil:
+    """Whether the folds of all rows are evenly spaced, so that one product can take them all."""
+    cdef ptrdiff_t k, size = call.folds * rows.region.kernels.itemsize
+    for k in range(call.operand_count if rows.count > 1 and call.folds > 1 else 0):
+        if rows.memory[operands_of(call)[k].buffer].stride != operands_of(call)[k].fold * size:
+            return False
+    return call.folds > 1
+
+
+cdef void run_product(Rows *rows, const Call *call) noexcept nogil:
+    cdef const Operand *operands = operands_of(call)
+    cdef fc_product p
+    cdef bint has_addend = call.operand_count > 2
+    cdef ptrdiff_t fold, folds = call.folds, shift = 2 if rows.region.kernels.itemsize == 4 else 3
+    p.m, p.a_col, p.addend, p.addend_row = rows.count, 1, NULL, 0
+    p.upcoming, p.b_is_cached = &rows.upcoming, rows.region.weights_are_cached
+    p.last_panel_first = rows.is_odd_step
+    p.c_row = rows.memory[operands[0].buffer].stride >> shift
+    p.a_row = rows.memory[operands[1].buffer].stride >> shift
+    if has_addend:
+        p.addend_row = rows.memory[operands[2].buffer].stride >> shift
+    if folds_as_rows(rows, call):
+        p.m, folds = p.m * folds, 1
+        p.c_row, p.a_row = operands[0].fold, operands[1].fold
+        p.addend_row = operands[2].fold if has_addend else 0
+    for fold in range(folds):
+        p.c = address(rows, operands, 0, 0, fold)
+        p.a = address(rows, operands + 1, 0, 0, fold)
+        if has_addend:
+            p.addend = address(rows, operands + 2, 0, 0, fold)
+        multiply(p, rows.factors + call.factor, rows.region.header.sharers)
+
+
+cdef inline void join_rows(fc_call *call, ptrdiff_t operands, ptrdiff_t itemsize) noexcept nogil:
+    """Make one long line of rows that follow each other, so that narrow ones fill the vectors."""
+    cdef ptrdiff_t k
+    cdef fc_operand *operand
+    for k in range(operands):
+        operand = &call.operands[k]
+        if call.cols == 1:
+            if operand.row != 0 and operand.row != itemsize:
+                return
+        elif operand.row != operand.step * call.cols * itemsize:
+            return
+    for k in range(operands):
+        call.operands[k].step = call.operands[k].row != 0
+    call.rows, call.cols = 1, call.rows * call.cols
+
+
+cdef void copy_outer_rows(
+    const Rows *rows, const Call *call, ptrdiff_t skipped, ptrdiff_t count, ptrdiff_t sharer
+) noexcept nogil:
+    cdef const Operand *operands = operands_of(call)
+    cdef char *near = address(rows, operands, skipped, sharer, 0)
+    cdef char *far
+    cdef ptrdiff_t k, size = call.cols * rows.region.kernels.itemsize
+    for k in range(count):
+        far = outer_row(rows, rows.memory + operands[1].buffer, rows.first[<int>TOKEN] + skipped + k)
+        if call.kernel == GATHER:
+            memcpy(near, far, size)
+        else:
+            memcpy(far, near, size)
+        near += rows.memory[operands[0].buffer].stride
+
+
+cdef void run_call(
+    const Rows *rows, ptrdiff_t index, ptrdiff_t skipped, ptrdiff_t count, ptrdiff_t sharer
+) noexcept nogil:
+    cdef const Call *call = rows.region.calls[index]
+    cdef const Operand *operands = operands_of(call)
+    cdef fc_call arguments
+    cdef ptrdiff_t k, fold, size = rows.region.kernels.itemsize
+    if call.kernel < 0:
+        copy_outer_rows(rows, call, skipped, count, sharer)
+        return
+    memcpy(arguments.scalars, rows.region.scalars + index * FC_SCALARS, sizeof(arguments.scalars))
+    for fold in range(call.folds):
+        arguments.rows, arguments.mids, arguments.cols = count, call.mids, call.cols
+        for k in range(call.operand_count):
+            arguments.operands[k].data = address(rows, operands + k, skipped, sharer, fold)
+            arguments.operands[k].row = rows.memory[operands[k].buffer].stride
+            arguments.operands[k].mid = operands[k].mid * size
+            arguments.operands[k].step = operands[k].step
+        if call.is_pointwise and call.mids == 1 and count > 1:
+            join_rows(&arguments, call.operand_count, size)
+        rows.region.kernels.row_kernels[call.kernel].run(&arguments)
+
+
+cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept nogil:
+    cdef const Rows *rows = <Rows *>job
+    cdef ptrdiff_t index, count, elements = 0
+    cdef ptrdiff_t done = share(rows.count, piece, pieces), stop = share(rows.count, piece + 1, pieces)
+    while done < stop:
+        count = min(rows.chain.strip, stop - done)
+        for index in range(rows.chain.first, rows.chain.stop):
+            if not (rows.are_idle and rows.region.calls[index].may_rest):
+                run_call(rows, index, done, count, piece)
+        done += count
+        elements += count * rows.chain.elements
+        if elements > ELEMENTS_BETWEEN_LOOKS:
+            elements = 0
+            if must_stop():
+                return
+
+
+cdef void run_phase(
+    Rows *rows, int phase, ptrdiff_t first, ptrdiff_t stop, ptrdiff_t chunk_start
+) noexcept nogil:
+    """Run the chains of a phase on the tokens from `first` to `stop`."""
+    cdef const Region *region = rows.region
+    cdef const Call *call
+    cdef ptrdiff_t index, sharers = region.header.sharers
+    cdef double nanoseconds
+    rows.count = stop - first
+    rows.first[<int>TOKEN], rows.first[<int>CHUNK] = first, first - chunk_start
+    for index in range(region.header.chain_count):
+        rows.chain = region.chains + index
+        if rows.chain.phase != phase:
+            continue
+        call = region.calls[rows.chain.first]
+        if call.kernel == PRODUCT:
+            if not (rows.are_idle and call.may_rest):
+                run_product(rows, call)
+        elif sharers > 1 and rows.count > 1:
+            # Half, since the rows must travel to the other cores and back.
+            nanoseconds = rows.count * rows.chain.elements * region.kernels.element_time / 2
+            parallel_for(run_strips, rows, parts_for(nanoseconds, min(rows.count, sharers)))
+        else:
+            run_strips(rows, 0, 1)

@@ -11,7 +11,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from fluidc._kernels.dispatch cimport fc_product
-from fluidc._kernels.gemm cimport Prepared, Weights, multiply
+from fluidc._kernels.formats cimport FULL, format_for
+from fluidc._kernels.gemm cimport Factor, multiply
 from fluidc._kernels.ragged cimport (
     Sequences, as_integers, as_reals, check_range, checked_sequences, doubles, first_sequence,
     integers, longest, real, shaped,
@@ -19,8 +20,6 @@ from fluidc._kernels.ragged cimport (
 from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for
 
 import numpy as np
-
-from fluidc._kernels import gemm
 
 cnp.import_array()
 
@@ -161,7 +160,7 @@ cdef struct Chain:
     const double *weights
     const int64_t *labels
     # exp(transition weights - shift): [from, to] going forwards, and [to, from] going back.
-    Weights factors
+    Factor factors
     double shift
     double *trellis
     double *costs  # going back, their gradients
@@ -292,6 +291,14 @@ cdef void chain_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept n
             sequence_grad(job, begin, end, job.costs[i], job.d_weights + own)
 
 
+cdef cnp.ndarray packed(cnp.ndarray matrix, Factor *factor):
+    cdef Py_ssize_t n = len(matrix)
+    cdef cnp.ndarray storage = np.empty((n + 64, n))
+    factor[0] = Factor(format_for(FULL, 8), <char *>doubles(storage), n, n, 0, 0, True)
+    factor.format.pack(<char *>doubles(storage), <char *>doubles(matrix), n, n, n, 1)
+    return storage
+
+
 cdef class Likelihood:
     """The `costs` (negative log-likelihoods) of labelled sequences, and later their gradients."""
 
@@ -317,27 +324,27 @@ cdef class Likelihood:
         self.trellis = np.empty((tokens, TRELLIS_ROWS, n))
         cdef cnp.ndarray costs = np.empty(job.sequences.count)
         job.emission, job.weights = doubles(self.emission), doubles(self.weights)
-        cdef Prepared factors = Prepared(self.factors)
-        job.labels, job.factors = integers(self.labels), factors.weights
+        factors = packed(self.factors, &job.factors)
+        job.labels = integers(self.labels)
         job.trellis, job.costs = doubles(self.trellis), doubles(costs)
         self.nanoseconds = tokens * n * (8 + 0.05 * n)
         self.parts = parts_for(self.nanoseconds, job.sequences.count)
         interruptible_for(chain_part, job, self.parts, self.nanoseconds)
         self.costs = costs.astype(emission.dtype, copy=False)
 
-    def gradients(self, d_costs):
+    def gradients(self, d_costs, product):
         """The gradients of `sum(costs * d_costs)` in the emissions and the weights."""
         cdef Chain job = self.job
         cdef cnp.ndarray seeds = shaped(np.array(d_costs, np.float64), (job.sequences.count,))
-        cdef Prepared factors = Prepared(self.factors.T)
+        factors = packed(self.factors.T.copy(), &job.factors)
         cdef cnp.ndarray d_emission = np.empty((len(self.emission), job.tags))
         cdef cnp.ndarray ratios = np.empty((len(self.emission), job.tags))
         cdef cnp.ndarray shares = np.zeros((self.parts, job.tags + 2, job.tags))
-        job.costs, job.factors, job.ratios = doubles(seeds), factors.weights, doubles(ratios)
+        job.costs, job.ratios = doubles(seeds), doubles(ratios)
         job.d_emission, job.d_weights = doubles(d_emission), doubles(shares)
         interruptible_for(chain_part, &job, self.parts, self.nanoseconds)
         total, dtype = shares.sum(0), self.costs.dtype
         # Each token's ratios meet the alphas of the token before it.
-        pairs = gemm.product(self.trellis[: len(ratios) - 1, ALPHA].T, ratios[1:])
+        pairs = product(self.trellis[: len(ratios) - 1, ALPHA].T, ratios[1:])
         d_weights = np.concatenate([total[:2], total[2:].T + pairs * self.factors], dtype=dtype)
         return d_emission.astype(dtype, copy=False), d_weights

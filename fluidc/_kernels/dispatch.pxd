@@ -1,6 +1,8 @@
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 
+ctypedef bint (*MustStop)() noexcept nogil
+
 cdef extern from "kernels.h" nogil:
     enum:
         FC_OPERANDS
@@ -41,17 +43,25 @@ cdef extern from "kernels.h" nogil:
         fc_upcoming *upcoming
         bint b_is_cached, last_panel_first
 
-    ctypedef struct fc_kernels:
-        ptrdiff_t itemsize, panel
-        double multiply_add_time, weight_time, element_time
-        double (*multiply_adds)(ptrdiff_t, double, double) noexcept nogil
+    ctypedef struct fc_format:
+        ptrdiff_t itemsize, tile_rows, panel
+        double multiply_add_time, weight_time, row_cost
+        ptrdiff_t exact_cuts_from
+        ptrdiff_t (*column_bytes)(ptrdiff_t) noexcept nogil
         void (*pack)(char *, const char *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*multiply)(const fc_product *) noexcept nogil
-        void (*multiply_large)(
-            const fc_product *, ptrdiff_t, ptrdiff_t, ptrdiff_t, char *, bint (*)() noexcept nogil
+        void (*multiply_unpacked)(
+            const fc_product *, ptrdiff_t, ptrdiff_t, ptrdiff_t, char *, MustStop
         ) noexcept nogil
-        ptrdiff_t (*large_scratch)(ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        ptrdiff_t (*scratch_size)(ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+
+    ctypedef struct fc_kernels:
+        ptrdiff_t itemsize
+        double element_time
+        double (*multiply_adds)(ptrdiff_t, double, double) noexcept nogil
+        fc_format format
         const fc_named_kernel *row_kernels
 
+cdef const fc_kernels *kernels_of(ptrdiff_t itemsize) noexcept nogil
 cdef const fc_kernels *kernels_for(cnp.ndarray array) except NULL
 cdef Py_ssize_t row_kernel_index(str name) except -1

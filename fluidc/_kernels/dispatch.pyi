@@ -1,4 +1,4 @@
-ROW_KERNELS: tuple[str, ...]
+ROW_KERNELS: dict[str, int]
 USABLE_ISAS: tuple[str, ...]
 
 def get_isa() -> str: ...

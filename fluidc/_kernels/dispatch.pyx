@@ -19,7 +19,8 @@ while current.float32.row_kernels[len(row_kernel_indices)].name:
     _index = len(row_kernel_indices)
     row_kernel_indices[current.float32.row_kernels[_index].name.decode()] = _index
 
-ROW_KERNELS = tuple(row_kernel_indices)
+# The number of each row kernel, by its name.
+ROW_KERNELS = dict(row_kernel_indices)
 USABLE_ISAS = tuple([variants[i].name.decode() for i in range(variant_count)])
 
 
@@ -32,10 +33,8 @@ def set_isa(str name):
     current = &variants[<int>USABLE_ISAS.index(name)]
 
 
-def unit_times(Py_ssize_t itemsize):
-    """Rough nanoseconds for a multiply-add, for reading a weight, and for a row's element."""
-    cdef const fc_kernels *kernels = current.float32 if itemsize == 4 else current.float64
-    return kernels.multiply_add_time, kernels.weight_time, kernels.element_time
+cdef const fc_kernels *kernels_of(ptrdiff_t itemsize) noexcept nogil:
+    return current.float32 if itemsize == 4 else current.float64
 
 
 cdef const fc_kernels *kernels_for(cnp.ndarray array) except NULL:

@@ -4,9 +4,8 @@
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 
-from fluidc._kernels.dispatch cimport fc_product
-from fluidc._kernels.gemm cimport new_bytes
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
+from fluidc._kernels.dispatch cimport fc_format, fc_product, kernels_of
+from fluidc._kernels.formats cimport INT8, set_format
 
 import numpy as np
 
@@ -23,7 +22,7 @@ cdef extern from "int8.h" nogil:
         void (*multiply)(const fc_product *) noexcept nogil
 
     int fc_int8_kernels(fc_int8_kernel *kernels)
-    ptrdiff_t fc_int8_column_bytes(ptrdiff_t k)
+    ptrdiff_t fc_int8_column_bytes(ptrdiff_t k) noexcept
     void fc_pack_int8(char *, const float *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t)
 
 # It builds on "int8_kernel.h" and "int8_amx.h".
@@ -34,7 +33,7 @@ DEEPEST = FC_INT8_DEEPEST
 
 
 def select(str name):
-    """Use this kernel for weights that are packed from now on; None picks the fastest."""
+    """Use this kernel from now on; None picks the fastest."""
     global chosen
     if name is not None and name not in USABLE:
         raise ValueError(f"FLUIDC_INT8 is '{name}', but this CPU runs {USABLE}")
@@ -57,52 +56,35 @@ cdef trial(int index):
     cdef cnp.ndarray b = rng.integers(-64, 65, (35, 83)).astype(np.float32)
     cdef cnp.ndarray c = np.zeros((7, 83), np.float32)
     a[:, :8], b[:8] = [127, 125, -127, -125, 0, 0, 0, 0], rng.choice([-64, 64], 83)
-    cdef Weights weights
-    weights.data, weights.k, weights.n = <char *>cnp.PyArray_DATA(b), 35, 83
-    weights.row, weights.col = 83, 1
-    storage = packed(&weights)
+    cdef cnp.ndarray packed = np.empty(96 * fc_int8_column_bytes(35) + FC_INT8_SLACK, np.uint8)
+    pack(<char *>cnp.PyArray_DATA(packed), <char *>cnp.PyArray_DATA(b), 35, 83, 83, 1)
     cdef fc_product p = fc_product(
-        7, 83, 35, <char *>cnp.PyArray_DATA(a), 35, 1, weights.data, <char *>cnp.PyArray_DATA(c),
-        83, NULL, 0, NULL, False, False,
+        7, 83, 35, <char *>cnp.PyArray_DATA(a), 35, 1, <char *>cnp.PyArray_DATA(packed),
+        <char *>cnp.PyArray_DATA(c), 83, NULL, 0, NULL, False, False,
     )
     kernels[index].multiply(&p)
     return c
 
 
-cdef struct Packing:
-    Weights source
-    char *packed
-
-
-cdef void pack_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Packing *job = <Packing *>shared
-    cdef Weights *b = &job.source
-    cdef ptrdiff_t panel, left, panels = (b.n + PANEL - 1) // PANEL
-    for panel in range(share(panels, part, parts), share(panels, part + 1, parts)):
-        left = panel * PANEL
+cdef void pack(
+    char *packed, const char *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row, ptrdiff_t b_col
+) noexcept nogil:
+    cdef ptrdiff_t left = 0
+    while left < n:
         fc_pack_int8(
-            job.packed + left * fc_int8_column_bytes(b.k), <const float *>b.data + left * b.col,
-            b.k, min(<ptrdiff_t>PANEL, b.n - left), b.row, b.col,
+            packed + left * fc_int8_column_bytes(k), <const float *>b + left * b_col, k,
+            min(<ptrdiff_t>PANEL, n - left), b_row, b_col,
         )
+        left += PANEL
 
 
-cdef object packed(Weights *weights):
-    cdef ptrdiff_t panels = (weights.n + PANEL - 1) // PANEL
-    cdef ptrdiff_t size = panels * PANEL * fc_int8_column_bytes(weights.k)
-    cdef cnp.ndarray storage = new_bytes(size + FC_INT8_SLACK)
-    cdef Packing job = Packing(weights[0], <char *>cnp.PyArray_DATA(storage))
-    with nogil:
-        parallel_for(pack_part, &job, parts_for(10.0 * weights.k * weights.n, panels))
-    weights.data, weights.blas = job.packed, NULL
-    weights.panel, weights.column_bytes = PANEL, fc_int8_column_bytes(weights.k)
-    return storage
-
-
-cdef object pack_int8(Weights *weights):
-    """Pack a finite float32 matrix, and point `weights` at that. Returns its memory, or None if
-    the matrix is too deep."""
-    if weights.k > FC_INT8_DEEPEST:
-        return None
-    selected()
-    weights.int8 = kernels[chosen].multiply
-    return packed(weights)
+def install():
+    """Fill in the format, which takes a trial of the kernels the first time."""
+    cdef fc_format format = kernels_of(4).format
+    format.panel, format.column_bytes, format.pack = PANEL, fc_int8_column_bytes, pack
+    format.multiply = kernels[<int>USABLE.index(selected())].multiply
+    format.multiply_unpacked, format.scratch_size = NULL, NULL
+    format.multiply_add_time, format.weight_time = format.multiply_add_time / 2, format.weight_time / 2
+    # Giving a row its codes is not cheap.
+    format.row_cost, format.exact_cuts_from = 256, 4
+    set_format(INT8, &format)

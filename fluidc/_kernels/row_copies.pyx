@@ -7,7 +7,7 @@ from libc.string cimport memcpy, memset
 from fluidc._kernels.ragged cimport (
     Sequences, as_integers, checked_sequences, integers, sequence_of, shaped,
 )
-from fluidc._kernels.threads cimport Task, parallel_for, parts_for, share
+from fluidc._kernels.threads cimport Piece, parallel_for, parts_for, share
 
 import numpy as np
 
@@ -66,7 +66,7 @@ cdef void unfold_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept 
         memset(window + high * size, 0, (length - high) * size)
 
 
-cdef void run_job(Task task, Job *job, Py_ssize_t bytes_per_row) noexcept:
+cdef void run_job(Piece task, Job *job, Py_ssize_t bytes_per_row) noexcept:
     cdef Py_ssize_t rows = job.runs.offsets[job.runs.count]
     with nogil:
         parallel_for(task, job, parts_for(rows * (2 + 0.04 * bytes_per_row), rows))

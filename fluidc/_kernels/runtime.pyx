@@ -21,15 +21,17 @@ cdef extern from "float_mode.h":
     void fc_set_float_mode(uint64_t mode)
 
 cdef extern from "pool.h":
-    object pool_create()
+    object pool_create(bint for_arenas)
     void pool_begin_run()
     void pool_end_run()
+    bint pool_has_surplus()
 
+cdef object pool = pool_create(False), pool_of_arenas = pool_create(True)
 cdef object callers_context = contextvars.ContextVar("callers_context")
 
 
 def _enter_quiet_pool():
-    PyDataMem_SetHandler(pool_create())
+    PyDataMem_SetHandler(pool)
     np.seterr(all="ignore")
 
 
@@ -39,6 +41,38 @@ cdef object run_context = contextvars.Context()
 cdef bint errors_are_per_thread = np.__version__.startswith("1.")
 with np.errstate(**np.geterr()):
     run_context.run(_enter_quiet_pool)
+
+
+cdef void begin_run() noexcept:
+    pool_begin_run()
+
+
+cdef void end_run() noexcept:
+    pool_end_run()
+
+
+cdef bint keeps_much_memory() noexcept:
+    """If so, even the smallest runs must be counted, for the pool to shrink again."""
+    return pool_has_surplus()
+
+
+cdef object array_from(handler, int rank, cnp.npy_intp *shape, int type):
+    previous = PyDataMem_SetHandler(handler)
+    try:
+        return cnp.PyArray_EMPTY(rank, shape, type, 0)
+    finally:
+        PyDataMem_SetHandler(previous)
+
+
+cdef object pooled_array(int rank, cnp.npy_intp *shape, int type):
+    return array_from(pool, rank, shape, type)
+
+
+cdef object new_arena(cnp.npy_intp size):
+    try:
+        return array_from(pool_of_arenas, 1, &size, cnp.NPY_UINT8)
+    except MemoryError:
+        raise MemoryError(f"cannot allocate {size / 2**30:.3g} GiB for the values of a run") from None
 
 
 def _call_quietly(function, *arguments):

@@ -1,9 +1,1 @@
-from typing import Any
-
-import numpy as np
-
-_Array = np.ndarray[Any, Any]
-
-def checked_ids(ids: _Array, height: int) -> _Array: ...
-def gather_rows(table: _Array, ids: _Array, padding: int = -1) -> _Array: ...
-def sum_rows(ids: _Array, values: _Array, height: int, padding: int = -1) -> _Array: ...
+# It only registers kernels.

@@ -1,175 +1,197 @@
-"""Reading rows of a table by id, and adding to them."""
+"""Reading rows of a table by id, and adding up the rows that have one id.
 
-cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t
+The ids are dense int64 that have been checked against the table. A negative one names no row.
+"""
+
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from fluidc._kernels.long_sums cimport LONGEST_RUN
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
-
-import numpy as np
-
-from fluidc._kernels.updates import merge_rows
-
-cnp.import_array()
-
-ctypedef fused real:
-    float
-    double
+from fluidc._kernels.dispatch cimport fc_call, fc_operand, fc_row_kernel, kernels_of, row_kernel_index
+from fluidc._kernels.launch cimport divide, register
+from fluidc._kernels.long_sums cimport LONGEST_RUN, sum_in_runs
+from fluidc._kernels.tasks cimport Task, Tensor
+from fluidc._kernels.threads cimport share
 
 cdef enum:
-    # Threads add to alternate bands of at least this many bytes, so that frequent ids, which are
-    # usually neighbours, are spread over all of them and no cache line has many writers.
-    BAND_BYTES = 2048
+    DIGIT_BITS = 8
+    DIGITS = 1 << DIGIT_BITS
+    FEW_IDS = 32
+
+cdef Py_ssize_t add_kernel = row_kernel_index("add")
 
 
-cdef struct Job:
-    char *table
-    char *rows
-    const int64_t *ids
-    int64_t padding
-    Py_ssize_t count, height, row_bytes
-    int band_shift
-    bint is_double
-    # After adding the id at position run_ends[k], its row moves to runs[k] and restarts from zero.
-    const int64_t *run_ends
-    char *runs
+cdef inline int64_t *integers_in(const Task *task, ptrdiff_t position) noexcept nogil:
+    return <int64_t *>task.tensors[position].data
 
 
-cpdef cnp.ndarray checked_ids(cnp.ndarray ids, Py_ssize_t height):
-    """`ids` as contiguous int64, each of which is one of `height` rows."""
-    if not cnp.PyArray_ISINTEGER(ids):
-        raise ValueError(f"ids must be integers, but are {ids.dtype}")
-    if cnp.PyArray_TYPE(ids) != cnp.NPY_INT64 or not cnp.PyArray_ISCARRAY_RO(ids):
-        ids = np.array(ids, np.int64, order="C")
-    cdef const int64_t *data = <const int64_t *>cnp.PyArray_DATA(ids)
-    cdef Py_ssize_t i
-    for i in range(cnp.PyArray_SIZE(ids)):
-        if not 0 <= data[i] < height:
-            position = [int(p) for p in np.unravel_index(i, (<object>ids).shape)]
-            fix = "Ids cannot be negative" if data[i] < 0 else f"It needs {data[i] + 1} rows for that"
-            raise ValueError(
-                f"id {data[i]} at position {position} is outside the table, whose valid range is "
-                f"[0, {height}). {fix}; map unknown words to an id in that range"
-            )
-    return ids
+cdef int prepare_gather(Task *task) noexcept nogil:
+    """(out [count, width], table [height, width], ids [count]). The rows of both are dense."""
+    cdef const Tensor *out = task.tensors
+    return divide(task, out.shape[0] * (5 + 0.05 * out.shape[1] * out.itemsize), out.shape[0])
 
 
-cdef void start_job(
-    Job *job, cnp.ndarray table, cnp.ndarray rows, cnp.ndarray ids, int64_t padding
-) noexcept:
-    job.table, job.rows = <char *>cnp.PyArray_DATA(table), <char *>cnp.PyArray_DATA(rows)
-    job.ids, job.count = <const int64_t *>cnp.PyArray_DATA(ids), cnp.PyArray_SIZE(ids)
-    job.height, job.padding = cnp.PyArray_DIM(table, 0), padding
-    job.row_bytes = cnp.PyArray_NBYTES(table) // max(job.height, 1)
-
-
-cdef void gather_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Job *job = <Job *>shared
-    cdef Py_ssize_t i, size = job.row_bytes
-    for i in range(share(job.count, part, parts), share(job.count, part + 1, parts)):
-        if job.ids[i] == job.padding:
-            memset(job.rows + i * size, 0, size)
+cdef int run_gather(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Tensor *out = task.tensors
+    cdef const Tensor *table = task.tensors + 1
+    cdef const int64_t *ids = integers_in(task, 2)
+    cdef ptrdiff_t i, size = out.shape[1] * out.itemsize
+    for i in range(share(out.shape[0], part, task.parts), share(out.shape[0], part + 1, task.parts)):
+        if ids[i] < 0:
+            memset(out.data + i * out.strides[0], 0, size)
         else:
-            memcpy(job.rows + i * size, job.table + job.ids[i] * size, size)
+            memcpy(out.data + i * out.strides[0], table.data + ids[i] * table.strides[0], size)
+    return 0
 
 
-def gather_rows(cnp.ndarray table not None, cnp.ndarray ids not None, int64_t padding=-1):
-    """`table[ids]`, for a numeric table and ids of any shapes. The id `padding` reads zeros."""
-    cdef Job job
-    if not cnp.PyArray_ISNUMBER(table):
-        raise ValueError(f"a table must hold numbers, but holds {table.dtype}")
-    ids, table = checked_ids(ids, len(table)), cnp.PyArray_GETCONTIGUOUS(table)
-    rows = np.empty((<object>ids).shape + (<object>table).shape[1:], table.dtype)
-    start_job(&job, table, rows, ids, padding)
-    with nogil:
-        parallel_for(gather_part, &job, parts_for(job.count * (5 + 0.05 * job.row_bytes), job.count))
-    return rows
+cdef int prepare_group(Task *task) noexcept nogil:
+    """(distinct [count], order [count], starts [count + 1], ids [count]), with the table's height.
 
-
-cdef inline void add_row(real *total, const real *row, Py_ssize_t row_bytes) noexcept nogil:
-    cdef Py_ssize_t j
-    for j in range(row_bytes // <Py_ssize_t>sizeof(real)):
-        total[j] += row[j]
-
-
-cdef void sum_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    """Each row has one owner, who adds in the order of the ids, whatever the number of parts."""
-    cdef Job *job = <Job *>shared
-    cdef Py_ssize_t i, size = job.row_bytes, band = <Py_ssize_t>1 << job.band_shift
-    cdef Py_ssize_t first = part * band, run = 0
-    cdef int64_t row
-    while first < job.height:
-        memset(job.table + first * size, 0, min(band, job.height - first) * size)
-        first += parts * band
-    for i in range(job.count):
-        row = job.ids[i]
-        if i > job.run_ends[run]:
-            run += 1
-        if row == job.padding or (parts > 1 and (row >> job.band_shift) % parts != part):
-            continue
-        if job.is_double:
-            add_row(<double *>(job.table + row * size), <double *>(job.rows + i * size), size)
-        else:
-            add_row(<float *>(job.table + row * size), <float *>(job.rows + i * size), size)
-        if i == job.run_ends[run]:
-            memcpy(job.runs + run * size, job.table + row * size, size)
-            memset(job.table + row * size, 0, size)
-
-
-cdef Py_ssize_t find_run_ends(const Job *job, int64_t *ends) except -1:
-    """Count and list the positions where an id completes a run; `job.count` closes the list."""
-    cdef Py_ssize_t i, found = 0
-    cdef cnp.ndarray counts
-    cdef uint8_t *seen
-    cdef int64_t row
-    if job.count > LONGEST_RUN:
-        counts = np.zeros(job.height, np.uint8)
-        seen = <uint8_t *>cnp.PyArray_DATA(counts)
-        for i in range(job.count):
-            row = job.ids[i]
-            if seen[row] < LONGEST_RUN - 1:
-                seen[row] += 1
-            elif row != job.padding:
-                seen[row], ends[found] = 0, i
-                found += 1
-    ends[found] = job.count
-    return found
-
-
-def sum_rows(
-    cnp.ndarray ids not None, cnp.ndarray values not None, Py_ssize_t height, int64_t padding=-1
-):
-    """`height` rows, each the sum of the `values[i]` whose `ids[i]` names it, except `padding`.
-
-    The shape of `values` is that of `ids` followed by that of a row.
+    `distinct` ascends, and ends in -1s. Its k-th id is at `order[starts[k]:starts[k + 1]]`.
     """
-    cdef Job job
-    cdef double nanoseconds
-    ids_shape, shape = (<object>ids).shape, (<object>values).shape
-    if shape[:len(ids_shape)] != ids_shape:
-        raise ValueError(f"the ids {list(ids_shape)} do not match the rows {list(shape)}")
-    ids, values = checked_ids(ids, height), cnp.PyArray_GETCONTIGUOUS(values)
-    table = np.empty((height, *shape[len(ids_shape):]), values.dtype)
-    if table.size == 0 or cnp.PyArray_TYPE(values) not in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64):
-        table.fill(0)
-        np.add.at(table, ids[ids != padding], values[ids != padding])
-        return table
-    start_job(&job, table, values, ids, padding)
-    job.is_double, job.band_shift = cnp.PyArray_TYPE(values) == cnp.NPY_FLOAT64, 0
-    while job.row_bytes << job.band_shift < BAND_BYTES:
-        job.band_shift += 1
-    nanoseconds = job.row_bytes * (0.03 * height + 0.08 * job.count)
+    task.nanoseconds, task.workspace_size = 8.0 * task.tensors[3].shape[0], 8 * task.tensors[3].shape[0]
+    return 0
+
+
+cdef void sort_by_id(
+    int64_t *order, int64_t *spare, ptrdiff_t count, const int64_t *ids, int64_t height
+) noexcept nogil:
+    """Stable, a digit at a time."""
+    cdef ptrdiff_t places[DIGITS]
+    cdef ptrdiff_t i, j, total, shift = 0
+    cdef int64_t position
+    if count <= FEW_IDS:
+        for i in range(1, count):
+            position, j = order[i], i
+            while j and ids[order[j - 1]] > ids[position]:
+                order[j] = order[j - 1]
+                j -= 1
+            order[j] = position
+        return
+    while shift < 63 and (height - 1) >> shift:
+        memset(places, 0, sizeof(places))
+        for i in range(count):
+            places[ids[order[i]] >> shift & DIGITS - 1] += 1
+        total = 0
+        for i in range(DIGITS):
+            places[i], total = total, total + places[i]
+        for i in range(count):
+            j = ids[order[i]] >> shift & DIGITS - 1
+            spare[places[j]] = order[i]
+            places[j] += 1
+        memcpy(order, spare, 8 * count)
+        shift += DIGIT_BITS
+
+
+cdef int run_group(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef int64_t *distinct = integers_in(task, 0)
+    cdef int64_t *order = integers_in(task, 1)
+    cdef int64_t *starts = integers_in(task, 2)
+    cdef const int64_t *ids = integers_in(task, 3)
+    cdef ptrdiff_t i, count = task.tensors[3].shape[0], used = 0, found = 0
+    for i in range(count):
+        if ids[i] >= 0:
+            order[used] = i
+            used += 1
+    sort_by_id(order, <int64_t *>task.workspace, used, ids, task.integers[0])
+    for i in range(used):
+        if not found or ids[order[i]] != distinct[found - 1]:
+            distinct[found], starts[found] = ids[order[i]], i
+            found += 1
+    for i in range(found, count):
+        distinct[i], starts[i] = -1, used
+    starts[count] = used
+    return 0
+
+
+cdef int prepare_add_groups(Task *task) noexcept nogil:
+    """(out, values [count, width], distinct, order, starts), all dense, with whether `out` is the table.
+
+    If it is, the sums go to the rows that their ids name. If not, row k gets that of the k-th id.
+    Other rows get zeros.
+    """
+    cdef const Tensor *values = task.tensors + 1
+    cdef double rows = values.shape[0] + 0.3 * task.tensors[0].shape[0]
+    return divide(task, rows * (5 + 0.025 * values.shape[1] * values.itemsize), values.shape[0])
+
+
+cdef void add_group(char *out, const Tensor *values, const int64_t *order, ptrdiff_t count) noexcept nogil:
+    cdef ptrdiff_t k, width = values.shape[1], size = width * values.itemsize
+    cdef fc_row_kernel add = kernels_of(values.itemsize).row_kernels[add_kernel].run
+    cdef fc_call call
     # A frequent id is summed in runs, or its total would soon be too large to notice a term.
-    cdef cnp.ndarray runs, ends = np.empty(job.count // LONGEST_RUN + 1, np.int64)
-    cdef Py_ssize_t run_count = find_run_ends(&job, <int64_t *>cnp.PyArray_DATA(ends))
-    job.run_ends, job.runs = <int64_t *>cnp.PyArray_DATA(ends), NULL
-    if run_count:
-        runs = np.empty((run_count, *shape[len(ids_shape):]), values.dtype)
-        job.runs = <char *>cnp.PyArray_DATA(runs)
-    with nogil:
-        parallel_for(sum_part, &job, parts_for(nanoseconds, (height >> job.band_shift) + 1))
-    if run_count:
-        frequent, totals = merge_rows(ids.take(ends[:run_count]), runs, height)
-        table[frequent] += totals
-    return table
+    if count > LONGEST_RUN and values.itemsize == 8:
+        sum_in_runs(<double *>out, <double *>values.data, order, count, width)
+    elif count > LONGEST_RUN:
+        sum_in_runs(<float *>out, <float *>values.data, order, count, width)
+    else:
+        memcpy(out, values.data + order[0] * size, size)
+        call.rows, call.mids, call.cols = 1, 1, width
+        call.operands[0] = call.operands[1] = fc_operand(out, 0, 0, 1)
+        for k in range(1, count):
+            call.operands[2] = fc_operand(values.data + order[k] * size, 0, 0, 1)
+            add(&call)
+
+
+cdef inline ptrdiff_t groups_before(const int64_t *starts, ptrdiff_t count, int64_t position) noexcept nogil:
+    cdef ptrdiff_t middle, low = 0, high = count
+    while low < high:
+        middle = (low + high) // 2
+        if starts[middle] < position:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef int run_add_groups(Task *task, ptrdiff_t part) noexcept nogil:
+    """A part takes the groups that start in its share of the values."""
+    cdef const Tensor *out = task.tensors
+    cdef const Tensor *values = task.tensors + 1
+    cdef const int64_t *distinct = integers_in(task, 2)
+    cdef const int64_t *starts = integers_in(task, 4)
+    cdef ptrdiff_t count = values.shape[0], used = starts[count], size = values.shape[1] * values.itemsize
+    cdef ptrdiff_t groups = groups_before(starts, count, used), k, row, written
+    cdef bint is_table = task.integers[0]
+    for k in range(
+        groups_before(starts, count, share(used, part, task.parts)),
+        groups_before(starts, count, share(used, part + 1, task.parts)),
+    ):
+        row = distinct[k] if is_table else k
+        if is_table:
+            written = distinct[k - 1] + 1 if k else 0
+            memset(out.data + written * size, 0, (row - written) * size)
+        add_group(out.data + row * size, values, integers_in(task, 3) + starts[k], starts[k + 1] - starts[k])
+    written = distinct[groups - 1] + 1 if is_table and groups else groups
+    row = share(out.shape[0] - written, part, task.parts)
+    k = share(out.shape[0] - written, part + 1, task.parts)
+    memset(out.data + (written + row) * size, 0, (k - row) * size)
+    return 0
+
+
+cdef int prepare_choice(Task *task) noexcept nogil:
+    return divide(task, 2.0 * task.tensors[0].shape[0], 1)
+
+
+cdef int run_choice(Task *task, ptrdiff_t part) noexcept nogil:
+    """(the chosen rows, the place of each row, their number, a bool for each row), all dense."""
+    cdef int64_t *chosen = <int64_t *>task.tensors[0].data
+    cdef int64_t *places = <int64_t *>task.tensors[1].data
+    cdef const char *flags = task.tensors[3].data
+    cdef ptrdiff_t row, count = 0, rows = task.tensors[0].shape[0]
+    cdef bint takes_all = True
+    for row in range(rows):
+        takes_all &= not flags[row]
+    for row in range(rows):
+        chosen[row] = places[row] = -1
+        if takes_all or flags[row]:
+            chosen[count], places[row] = row, count
+            count += 1
+    (<int64_t *>task.tensors[2].data)[0] = count
+    return 0
+
+
+register("choose_rows", prepare_choice, run_choice)
+register("gather_rows", prepare_gather, run_gather)
+register("group_ids", prepare_group, run_group)
+register("add_groups", prepare_add_groups, run_add_groups)

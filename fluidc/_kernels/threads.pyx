@@ -1,4 +1,4 @@
-"""The one OpenMP loop that every kernel's work goes through.
+"""The one OpenMP loop that every run of tasks goes through. See c/scheduler.h.
 
 A kernel splits its job into parts by the configured thread count alone. How many threads then run
 those parts depends on the load, and changes no result.
@@ -7,9 +7,11 @@ those parts depends on the load, and changes no result.
 import os
 
 from cython.parallel cimport prange
-from libc.math cimport log2
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
+from libc.string cimport memset
+
+from fluidc._kernels.tasks cimport MOST_PARTS, Kernel, Task
 
 cdef extern from "float_mode.h" nogil:
     uint64_t FC_FLUSH_BITS
@@ -17,8 +19,11 @@ cdef extern from "float_mode.h" nogil:
     uint64_t fc_flush_denormals()
     void fc_set_float_mode(uint64_t mode)
 
-cdef extern from "team.h" nogil:
+cdef extern from "scheduler.h" nogil:
+    enum:
+        LARGEST_TEAM "FC_MOST_THREADS"
     bint fc_oversubscribes
+    void *fc_self
     int omp_get_num_procs()
     int omp_get_num_threads()
     int omp_get_proc_bind()
@@ -27,34 +32,27 @@ cdef extern from "team.h" nogil:
     void omp_get_place_proc_ids(int place, int *cpus)
     int omp_get_max_threads()
     int omp_get_thread_limit()
-    int64_t fc_next_part(int64_t *untaken)
     int64_t fc_now()
+    void fc_enter()
+    void fc_leave()
     bint fc_take_team(int64_t now, int size)
-    void fc_return_team(int64_t start, int64_t longest_share)
+    void fc_return_team(int64_t start, int64_t lost)
     void fc_prepare_for_forks()
-
-cdef extern from "watch.h" nogil:
-    ctypedef struct fc_watch:
-        pass
-
-    fc_watch *fc_watched
-    void fc_start_watch(fc_watch *watch)
+    void fc_open_run(Run *run)
+    void fc_before_team(Run *run)
+    void fc_after_team(Run *run)
+    void fc_work_in_team(Run *run, ptrdiff_t index)
+    void fc_work_alone(Run *run)
+    void fc_share_out(Piece function, void *job, Py_ssize_t pieces)
+    Py_ssize_t fc_helpers_at_hand()
+    char *fc_scratch()
     bint fc_must_stop()
-
-cdef extern from "crew.h" nogil:
-    enum:
-        LARGEST_TEAM "FC_LARGEST_TEAM"
-    void fc_form_crews(Py_ssize_t leaders, Py_ssize_t threads)
-    void fc_start_leading(Py_ssize_t thread)
-    int64_t fc_stop_leading()
-    bint fc_is_leading()
-    Py_ssize_t fc_helper_count()
-    void fc_share_out(Task task, void *job, Py_ssize_t parts)
-    void fc_help(Py_ssize_t thread, Py_ssize_t leaders, Py_ssize_t threads)
+    bint fc_wait_for(const int64_t *counter, int64_t target)
+    void fc_count_to(int64_t *counter, int64_t value)
 
 MOST_THREADS = LARGEST_TEAM
 
-cdef Py_ssize_t thread_count = 1, team_size = 1, most_threads_run = 1
+cdef Py_ssize_t thread_count = 1, team_size = 1, most_threads_run = 1, version = 0
 # Waking the team costs a microsecond or two, and moving data to another core's cache more.
 cdef double smallest_part = 5000
 
@@ -76,8 +74,10 @@ def get_count():
 
 
 def set_count(Py_ssize_t count):
-    global thread_count, team_size
-    thread_count = max(1, min(count, LARGEST_TEAM))
+    global thread_count, team_size, version
+    count = max(1, min(count, LARGEST_TEAM))
+    version += count != thread_count
+    thread_count = count
     # More threads than cores would only wait for each other; the parts stay as they are.
     team_size = max(1, min(thread_count, omp_get_num_procs()))
 
@@ -105,7 +105,8 @@ def cpus_before_binding():
 
 def set_smallest_part(double nanoseconds):
     """Tests lower this so that small jobs are split too. Returns the previous value."""
-    global smallest_part
+    global smallest_part, version
+    version += 1
     previous, smallest_part = smallest_part, nanoseconds
     return previous
 
@@ -125,9 +126,13 @@ def take_most_threads_run():
     return most
 
 
-def settings():
-    """All that the division of a job depends on, besides the job."""
-    return thread_count, smallest_part
+cdef Py_ssize_t configured_count() noexcept nogil:
+    return thread_count
+
+
+cdef Py_ssize_t settings_version() noexcept nogil:
+    """It changes with anything that the division of a job depends on, besides the job."""
+    return version
 
 
 def count_parts(double nanoseconds, Py_ssize_t most):
@@ -140,9 +145,27 @@ cdef Py_ssize_t parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil:
     return <Py_ssize_t>parts if parts >= 1 else 1
 
 
-cdef Py_ssize_t helper_count() noexcept nogil:
-    """How many threads now wait on this one. It depends on timing, so it must change no result."""
-    return fc_helper_count()
+cdef Py_ssize_t helpers_at_hand() noexcept nogil:
+    """How many threads could now help this one. It depends on timing, so it must change no result."""
+    return fc_helpers_at_hand()
+
+
+cdef char *thread_scratch() noexcept nogil:
+    """The `scratch_size` bytes that a task has asked for, for the thread that is running it."""
+    return fc_scratch()
+
+
+cdef bint must_stop() noexcept nogil:
+    """A long kernel asks this now and then, and gives up if so."""
+    return fc_must_stop()
+
+
+cdef bint wait_for(const int64_t *counter, int64_t target) noexcept nogil:
+    return fc_wait_for(counter, target)
+
+
+cdef void count_to(int64_t *counter, int64_t value) noexcept nogil:
+    fc_count_to(counter, value)
 
 
 cdef Py_ssize_t allowed_team() noexcept nogil:
@@ -157,159 +180,113 @@ cdef Py_ssize_t allowed_team() noexcept nogil:
     return min(team, openmp_count)
 
 
-cdef struct Loop:
-    Task task
-    void *job
-    Py_ssize_t parts, threads
-    int64_t untaken
-    bint offers_help
-    fc_watch *watch
-
-
-cdef int64_t run_thread(Loop *loop, Py_ssize_t thread) noexcept nogil:
-    """Run a part, and then whichever are left; returns the time worked. A thread's first part is
-    always the same one, so its data stays in that core's cache from call to call."""
-    global fc_watched
-    cdef int64_t start = fc_now(), worked = 0
-    cdef uint64_t mode = fc_flush_denormals()
-    cdef Py_ssize_t part = thread
-    cdef fc_watch *outer = fc_watched
-    fc_watched = loop.watch
-    if part < loop.parts:
-        if loop.offers_help:
-            fc_start_leading(thread)
-        while part < loop.parts:
-            loop.task(loop.job, part, loop.parts)
-            part = fc_next_part(&loop.untaken)
-        worked = fc_now() - start - (fc_stop_leading() if loop.offers_help else 0)
-    if loop.offers_help:
-        fc_help(thread, min(loop.parts, loop.threads), loop.threads)
-    fc_set_float_mode(mode)
-    fc_watched = outer
-    return worked
-
-
 cdef inline void count_threads(Py_ssize_t running) noexcept nogil:
     global most_threads_run
     if running > most_threads_run:
         most_threads_run = running
 
 
-# Not 0 in a rehearsal: the threads that the next loop has. Then the cost of a meeting of two, and
-# the time that the threads would have saved so far, in nanoseconds.
-cdef Py_ssize_t rehearsed_threads = 0
-cdef double meeting_time, time_saved
-
-
-def rehearse(function, double meeting):
-    """Estimate the seconds that `function` would take if each thread had a core of its own.
-
-    Its parts run here, one by one, and each is booked on the thread that would be free first. A
-    loop on n threads costs `meeting * log2(n)` nanoseconds more. Nothing else may run meanwhile.
-    """
-    global rehearsed_threads, meeting_time, time_saved
-    rehearsed_threads, meeting_time, time_saved = thread_count, meeting, 0
+cdef void work_in_team(Run *run, Py_ssize_t thread, int64_t *callers_time) noexcept nogil:
+    cdef uint64_t mode = fc_flush_denormals()
     cdef int64_t start = fc_now()
-    try:
-        function()
-    finally:
-        rehearsed_threads = 0
-    return (fc_now() - start - time_saved) / 1e9
+    fc_work_in_team(run, thread)
+    if thread == 0:
+        count_threads(min(run.threads, omp_get_num_threads()))
+        callers_time[0] = fc_now() - start
+    fc_set_float_mode(mode)
 
 
-cdef inline double rehearsed_time() noexcept nogil:
-    return fc_now() - time_saved
-
-
-cdef void rehearse_loop(Loop *loop) noexcept nogil:
-    global rehearsed_threads, time_saved
-    cdef double busy[LARGEST_TEAM]
-    cdef double start = rehearsed_time(), begun, longest = 0
-    cdef Py_ssize_t part, i, idlest, available = rehearsed_threads
-    cdef Py_ssize_t threads = min(loop.parts, available)
-    rehearsed_threads = max(min(loop.threads, available) // loop.parts, 1)
-    for part in range(loop.parts):
-        idlest = part if part < threads else 0
-        for i in range(threads if part >= threads else 0):
-            idlest = i if busy[i] < busy[idlest] else idlest
-        begun = rehearsed_time()
-        loop.task(loop.job, part, loop.parts)
-        busy[idlest] = (busy[idlest] if part >= threads else 0) + rehearsed_time() - begun
-        longest = max(longest, busy[idlest])
-    rehearsed_threads = available
-    time_saved += rehearsed_time() - start - longest - meeting_time * log2(threads)
-
-
-cdef void run_loop(Loop *loop) noexcept nogil:
-    cdef int64_t worked[LARGEST_TEAM]
-    cdef int64_t start = fc_now(), longest = 0
-    cdef uint64_t mode
+cdef bint run_in_team(Run *run) noexcept nogil:
+    """False if the team is not to be had."""
+    cdef int64_t start = fc_now()
+    cdef int64_t callers_time[1]
+    cdef uint64_t mode = fc_float_mode()
     # Always the whole team: libgomp ends the threads that a smaller team leaves out.
     cdef Py_ssize_t thread, team = allowed_team()
-    if rehearsed_threads:
-        rehearse_loop(loop)
-        return
-    loop.threads = min(loop.threads, team)
-    if loop.threads < 2 or not fc_take_team(start, team):
-        loop.untaken, loop.offers_help = 1, False
-        run_thread(loop, 0)
-        return
-    loop.untaken = loop.threads
-    if loop.offers_help:
-        fc_form_crews(min(loop.parts, loop.threads), loop.threads)
+    run.threads = min(run.threads, team)
+    if run.threads < 2 or not fc_take_team(start, team):
+        return False
+    fc_before_team(run)
     # A new worker inherits this mode for good, and other libraries may share the workers.
-    mode = fc_float_mode()
     fc_set_float_mode(mode & ~FC_FLUSH_BITS)
-    for thread in prange(loop.threads, num_threads=team, schedule="static"):
-        if thread == 0:
-            count_threads(min(loop.threads, omp_get_num_threads()))
-        worked[thread] = run_thread(loop, thread)
+    for thread in prange(run.threads, num_threads=team, schedule="static"):
+        work_in_team(run, thread, callers_time)
     fc_set_float_mode(mode)
-    for thread in range(loop.threads):
-        longest = max(longest, worked[thread])
-    fc_return_team(start, longest)
+    fc_after_team(run)
+    fc_return_team(start, fc_now() - start - callers_time[0] + run.time_stalled)
+    return True
 
 
-cdef void parallel_for(Task task, void *job, Py_ssize_t parts) noexcept nogil:
-    cdef Loop loop
-    if parts == 1:
-        task(job, 0, 1)
-    elif fc_is_leading():
-        fc_share_out(task, job, parts)
+cdef void execute(Run *run, bint is_brief) noexcept nogil:
+    """Run the tasks on up to `run.threads` threads, with denormals flushed."""
+    cdef uint64_t mode
+    fc_open_run(run)
+    if not is_brief:
+        fc_enter()
+    if run.threads < 2 or run.part_times or not run_in_team(run):
+        run.threads = 1
+        mode = fc_flush_denormals()
+        fc_work_alone(run)
+        fc_set_float_mode(mode)
+    if not is_brief:
+        fc_leave()
+
+
+cdef struct Pieces:
+    Piece function
+    void *job
+
+
+cdef int run_piece(Task *task, ptrdiff_t part) noexcept nogil:
+    (<Pieces *>task.job).function((<Pieces *>task.job).job, part, task.parts)
+    return 0
+
+
+cdef Kernel pieces_kernel = Kernel(NULL, run_piece)
+
+
+cdef extern from "Python.h":
+    int check_signals "PyErr_CheckSignals"()
+
+
+cdef int handle_signals() noexcept nogil:
+    """What a handler raises stays the calling thread's pending exception."""
+    with gil:
+        return check_signals()
+
+
+cdef bint run_pieces(Piece function, void *job, Py_ssize_t pieces, bint is_long) noexcept nogil:
+    """Returns whether a signal's handler has raised."""
+    cdef Pieces shared = Pieces(function, job)
+    cdef Task task
+    cdef Run run
+    cdef uint64_t ready[2]
+    memset(&task, 0, sizeof(Task))
+    memset(&run, 0, sizeof(Run))
+    task.kernel, task.job, task.parts, task.gate = &pieces_kernel, &shared, pieces, -1
+    run.tasks, run.count, run.threads, run.ready = &task, 1, pieces, <void *>ready
+    if is_long:
+        run.handle_signals = handle_signals
+    execute(&run, False)
+    return run.was_interrupted
+
+
+cdef void parallel_for(Piece function, void *job, Py_ssize_t pieces) noexcept nogil:
+    """Within a task, idle threads help with the pieces. Elsewhere, they are a run of their own."""
+    if pieces == 1:
+        function(job, 0, 1)
+    elif fc_self:
+        fc_share_out(function, job, pieces)
     else:
-        # A caller that offers help handles signals meanwhile. In OpenMP's barrier it could not.
-        loop = Loop(task, job, parts, parts, 0, fc_watched != NULL, fc_watched)
-        run_loop(&loop)
+        run_pieces(function, job, pieces, False)
 
 
-cdef void parallel_for_with_help(
-    Task task, void *job, Py_ssize_t parts, Py_ssize_t threads
-) noexcept nogil:
-    """Threads that have no part left share the `parallel_for`s of those that have."""
-    cdef Loop loop = Loop(task, job, parts, max(parts, threads), 0, True, fc_watched)
-    if loop.threads == 1:
-        task(job, 0, 1)
-    else:
-        run_loop(&loop)
+cdef int interruptible_for(Piece function, void *job, Py_ssize_t pieces, double nanoseconds) except -1:
+    """`parallel_for` outside any task, for a job of about this length that may be left half done.
 
-
-cdef int interruptible_for(Task task, void *job, Py_ssize_t parts, double nanoseconds) except -1:
-    """`parallel_for` without the GIL, for a job of about this length that may be left half done.
-
-    Raises what a signal's handler has raised meanwhile. Its tasks learn of that from `must_stop`.
+    Raises what a signal's handler has raised meanwhile. Its pieces learn of that from `must_stop`.
     """
-    global fc_watched
-    cdef fc_watch watch
-    cdef bint has_stopped
-    if nanoseconds > 1e6:
-        fc_start_watch(&watch)
+    cdef bint was_interrupted
     with nogil:
-        parallel_for(task, job, parts)
-        has_stopped = fc_must_stop()
-    fc_watched = NULL
-    return -1 if has_stopped else 0
-
-
-cdef bint must_stop() noexcept nogil:
-    """Whether an `interruptible_for` was interrupted. It may read the clock."""
-    return fc_must_stop()
+        was_interrupted = run_pieces(function, job, pieces, nanoseconds > 1e6)
+    return -1 if was_interrupted else 0

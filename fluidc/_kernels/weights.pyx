@@ -1,15 +1,12 @@
-"""Which arrays a scope holds, and their packed copies.
+"""Which arrays are weights, and what has been derived from them, such as their packed copies.
 
-A held array changes only through an operator that declares `in_place`, after which the plan calls
-`forget_packed`. Every other write to a scope replaces the array, and its entry goes with it.
+A held array changes only through an operator that declares `in_place`, after which it is forgotten
+here. Every other write to a scope replaces the array, and its entry goes with it.
 """
 
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 from libc.string cimport memcmp
-
-from fluidc._kernels.gemm cimport Prepared, fill, part_in_place
-from fluidc._kernels.int8 cimport pack_int8
 
 import weakref
 
@@ -18,7 +15,7 @@ import numpy as np
 cnp.import_array()
 
 cdef enum:
-    MOST_FORMS = 32
+    MOST_FORMS = 64
 
 cdef dict held = {}
 cdef object ndarray = np.ndarray
@@ -26,8 +23,10 @@ cdef object ndarray = np.ndarray
 
 cdef class Entry:
     cdef object key, watch
-    cdef dict packed
-    cdef bint is_int8
+    # It is replaced whenever the array changes.
+    cdef object stamp
+    # For each key: the result, and the stamps of its other sources.
+    cdef dict derived
 
     def __call__(self, watch):
         held.pop(self.key, None)
@@ -39,94 +38,69 @@ cdef inline size_t owner_of(cnp.ndarray array) noexcept:
     return <size_t>(base if base else <PyObject *>array)
 
 
-def hold(cnp.ndarray array not None, bint as_int8=False):
-    """Register an array that only a scope refers to; returns the array that it should keep.
+cdef inline Entry entry_of(array):
+    return held.get(<size_t><PyObject *>array)
 
-    With `as_int8`, products with it or with its views are in 8 bits, if it is finite float32.
-    """
+
+def hold(cnp.ndarray array not None):
+    """Register an array that nobody else can change; returns the array that should be kept."""
     cdef Entry entry = Entry()
     if cnp.PyArray_BASE(array) or not cnp.PyArray_IS_C_CONTIGUOUS(array):
         array = array.copy()
-    entry.key, entry.packed, entry.watch = owner_of(array), {}, weakref.ref(array, entry)
-    entry.is_int8 = as_int8 and array.dtype == np.float32 and np.isfinite(array).all()
+    entry.key, entry.watch = owner_of(array), weakref.ref(array, entry)
+    entry.stamp, entry.derived = object(), {}
     held[entry.key] = entry
     return array
 
 
-def forget_packed(*arrays):
-    cdef Entry entry
-    for array in arrays:
-        entry = held.get(<size_t><PyObject *>array)
-        if entry is not None and entry.packed:
-            entry.packed = {}
+cpdef forget(array):
+    """Say that `array` has changed in place."""
+    cdef Entry entry = entry_of(array)
+    if entry is not None:
+        entry.stamp, entry.derived = object(), {}
 
 
-def forget_all_packed():
+def forget_all():
     for entry in list(held.values()):
-        (<Entry>entry).packed = {}
+        (<Entry>entry).stamp, (<Entry>entry).derived = object(), {}
 
 
 cpdef bint is_held(cnp.ndarray array):
+    """Whether it is a held array, or a view of one."""
     return owner_of(array) in held
 
 
-def is_int8(cnp.ndarray array not None):
-    cdef Entry entry = held.get(owner_of(array))
-    return entry is not None and entry.is_int8
+cdef class Derivation:
+    """`build(*sources)`, which is kept as long as the sources are held and unchanged.
 
-
-def derived(cnp.ndarray source not None, other, build):
-    """`build()`, which is kept while the held `source` is unchanged and `other` is the same."""
-    cdef Entry entry = held.get(<size_t><PyObject *>source)
-    cdef dict cache = {} if entry is None else entry.packed
-    known = cache.get("derived")
-    if known is None or known[0] is not other:
-        cache["derived"] = known = other, build()
-    return known[1]
-
-
-cdef bint fill_int8(Prepared target, cnp.ndarray matrix, tuple part) except -1:
-    target.weights = part_in_place(matrix, part)
-    target.storage = pack_int8(&target.weights)
-    return target.storage is not None
-
-
-def prepared_blocks(list matrices, list blocks):
-    """For each (index, part, a name for the part), that part of a matrix as the right side of products.
-
-    A parameter, or a view of one, is packed only once. A part is None for the whole, or
-    (top, bottom, left, right, transposed). A convolution's filters count as a row each.
+    The sources are at these positions among a run's arrays. Those with one `key` share a result.
     """
-    cdef cnp.ndarray matrix
-    cdef Entry entry
-    cdef dict cache
-    cdef list found = [], requests = [], places = []
-    for index, part, key in blocks:
-        matrix = <cnp.ndarray?>matrices[index]
-        entry = held.get(owner_of(matrix))
-        cache = {} if entry is None else entry.packed
-        if cnp.PyArray_BASE(matrix):
-            view = <object>matrix
-            key = <size_t>cnp.PyArray_DATA(matrix), view.shape, view.strides, key
-        if (target := cache.get(key)) is None:
-            if cnp.PyArray_NDIM(matrix) > 2:
-                matrix = matrix.reshape(len(matrix), -1)
-            target = Prepared.__new__(Prepared)
-            if entry is None or not entry.is_int8 or not fill_int8(target, matrix, part):
-                requests.append((target, matrix, part))
-            places.append((cache, key, target))
-        found.append(target)
-    if requests:
-        fill(requests)
-    for cache, key, target in places:
-        if len(cache) >= MOST_FORMS:
-            del cache[next(iter(cache))]
-        cache[key] = target
-    return found
 
+    def __init__(self, list positions not None, str key not None, build):
+        self.positions, self.key, self.build = positions, key, build
 
-def prepared(matrix):
-    return prepared_blocks([matrix], [(0, None, None)])[0]
+    cdef list stamps_of_others(self, list arrays):
+        """None if one is not held."""
+        cdef list stamps = []
+        cdef Entry entry
+        for position in self.positions[1:]:
+            if (entry := entry_of(arrays[position])) is None:
+                return None
+            stamps.append(entry.stamp)
+        return stamps
+
+    cpdef object result_for(self, list arrays):
+        cdef Entry entry = entry_of(arrays[self.positions[0]])
+        stamps = () if len(self.positions) == 1 else self.stamps_of_others(arrays)
+        # If the array changes while the result is being built, this dict is dropped.
+        cdef dict derived = {} if entry is None or stamps is None else entry.derived
+        cdef tuple known = derived.get(self.key)
+        if known is None or known[1] != stamps:
+            known = self.build(*[arrays[position] for position in self.positions]), stamps
+            if len(derived) >= MOST_FORMS:
+                derived.pop(next(iter(derived)), None)
+            derived[self.key] = known
+        return known[0]
 
 
 def unshared(value):

@@ -20,7 +20,6 @@ from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for, sh
 
 import numpy as np
 
-from fluidc._kernels.copies import contiguous
 
 cnp.import_array()
 
@@ -423,7 +422,7 @@ cdef cnp.ndarray image_gradient(Job *job, cnp.ndarray d):
 
 
 cdef cnp.ndarray dense_gradient(cnp.ndarray d):
-    return contiguous(aligned_reals(d, 4, d))
+    return np.ascontiguousarray(aligned_reals(d, 4, d))
 
 
 def patches(cnp.ndarray x not None, down, across, Py_ssize_t groups=1):

@@ -2,6 +2,9 @@
 
 import enum
 
+# After a variable's name, it names its gradient.
+GRAD_SUFFIX = "@GRAD"
+
 
 class Role(enum.Enum):
     """Why an operator is in its program."""

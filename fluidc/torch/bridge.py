@@ -39,6 +39,7 @@ class Input(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     needs_gradient: bool
+    is_in_8_bits: bool = False
 
 
 class Native(NamedTuple):
@@ -67,7 +68,8 @@ def compiled(
     reached = {
         p: gradient for p, gradient in zip(wanted, found, strict=True) if gradient is not None
     }
-    names = ([v.name for v in group] for group in (given, outputs, seeds, reached.values()))
+    coded = [v for v, x in zip(given, inputs, strict=True) if x.is_in_8_bits]
+    names = ([v.name for v in group] for group in (given, outputs, seeds, reached.values(), coded))
     return Native(Function(program, *names), list(reached), plain)
 
 

@@ -29,7 +29,7 @@ def _current(weight: Tensor, known: Array | None) -> Array | None:
     if weight.dim() != 2:
         return None
     values = weight.numpy(force=True)
-    return known if known is not None and are_same(values, known) else hold(values.copy(), True)
+    return known if known is not None and are_same(values, known) else hold(values.copy())
 
 
 class WithoutGradient(torch.autograd.Function):

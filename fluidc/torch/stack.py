@@ -119,7 +119,12 @@ def _share(values: list[Any], index: int, count: int) -> list[Any]:
 
 @functools.lru_cache(maxsize=256)
 def _native(
-    stack: Stack, is_first: bool, is_packed: bool, dtype: torch.dtype, needs: tuple[bool, ...]
+    stack: Stack,
+    is_first: bool,
+    is_packed: bool,
+    dtype: torch.dtype,
+    needs: tuple[bool, ...],
+    is_in_8_bits: bool,
 ) -> bridge.Native:
     """One layer. `needs` says which of its tensors need gradients."""
     weights = _share(weight_shapes(stack), 0 if is_first else 1, stack.num_layers)
@@ -129,6 +134,8 @@ def _native(
     inputs = [
         bridge.Input(shape, DTYPES[dtype], need) for shape, need in zip(shapes, needs, strict=True)
     ]
+    for position in range(1 + len(states), len(inputs) if is_in_8_bits else 0):
+        inputs[position] = inputs[position]._replace(is_in_8_bits=len(shapes[position]) == 2)
     if is_packed:
         inputs.append(bridge.Input((-1,), "int64", False))
     layer = Layer(stack.mode, stack.directions, is_packed)
@@ -151,6 +158,7 @@ def run_layers(
         state for group in zip(*(s.unbind() for s in states), strict=True) for state in group
     ]
     has_gradients = torch.is_grad_enabled()
+    is_in_8_bits = not isinstance(weights[0], Tensor)
     finals: list[Tensor] = []
     for number in range(stack.num_layers):
         if number and dropout:
@@ -158,7 +166,7 @@ def run_layers(
         own_states = _share(by_direction, number, stack.num_layers)
         tensors = [x, *own_states, *_share(weights, number, stack.num_layers)]
         needs = tuple([has_gradients and tensor.requires_grad for tensor in tensors])
-        native = _native(stack, number == 0, lengths is not None, x.dtype, needs)
+        native = _native(stack, number == 0, lengths is not None, x.dtype, needs, is_in_8_bits)
         x, *last = bridge.run(native, tensors, lengths)
         finals += last
     return x, [torch.stack(finals[kind :: len(states)]) for kind in range(len(states))]

@@ -9,7 +9,7 @@ from fluidc.fluid_api.compat.commands import add_commands
 
 LAUNCHER = """
 import argparse, sys
-from fluidc.compat.commands import add_commands
+from fluidc.fluid_api.compat.commands import add_commands
 add_commands((parser := argparse.ArgumentParser()).add_subparsers())
 sys.exit((args := parser.parse_args()).handler(args))
 """

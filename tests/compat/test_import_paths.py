@@ -171,7 +171,7 @@ def test_data_is_the_function_although_a_package_has_its_name():
     script = """
 import fluidc
 fluidc.install_as_paddle()
-import fluidc.data.workers
+import fluidc.fluid_api.data.workers
 import paddle.fluid.data
 from paddle.fluid.data import data
 from paddle.fluid.layers.io import py_reader

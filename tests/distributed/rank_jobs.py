@@ -11,6 +11,7 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import distributed, layers
+from fluidc.graph_compiler.ops.optim import collectives
 from fluidc.runtime.mpi import ranks
 
 VOCABULARY = 12
@@ -91,7 +92,7 @@ def training(folder):
     results = {loss: Tagger(loss).train() for loss in LOSSES}
     results["weighted"] = Tagger("sum over count", weighted=True).train()
     results["lazy adam"] = Tagger(optimizer="lazy adam").train()
-    fluid.ops.collectives.BUCKET_BYTES = 400
+    collectives.BUCKET_BYTES = 400
     results["adam"] = Tagger(optimizer="adam", sparse=False).train()
     return results
 

@@ -3,9 +3,10 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_calls import row_kernel
 from numpy.testing import assert_array_equal
 
-from fluidc._kernels import draws, rowwise
+from fluidc.runtime.keys import uniform
 
 DTYPES = st.sampled_from(["float32", "float64"])
 WIDTHS = st.sampled_from([1, 2, 3, 7, 8, 17, 63, 64, 65, 130, 259])
@@ -20,7 +21,7 @@ def with_ties(rng, shape, dtype):
 
 def applied(name, inputs, scalars=(), width=1):
     out = np.full((*inputs[-1].shape[:2], width), 99, inputs[0].dtype)
-    rowwise.apply(name, (out, *inputs), scalars)
+    row_kernel(name, (out, *inputs), scalars)
     return out
 
 
@@ -60,7 +61,7 @@ def test_choose_beams(kernel_variant, beams, words, dtype, rng):
     totals = rng.choice([0, -1, -2, -1e9], (3, beams, 1)).astype(dtype)
     finished = rng.random((3, beams, 1)) < 0.4
     results = [np.empty((3, beams, 1), dtype) for _ in range(3)]
-    rowwise.apply("choose_beams", (*results, steps, totals, finished.astype(dtype)), (end, -1e9))
+    row_kernel("choose_beams", (*results, steps, totals, finished.astype(dtype)), (end, -1e9))
     ended = np.where(np.arange(words) == end, 0, -1e9).astype(dtype)
     scores = (totals + np.where(finished, ended, steps)).reshape(3, -1)
     best = np.lexsort([-np.where(np.isnan(scores), 0, scores), ~np.isnan(scores)])[:, :beams]
@@ -70,6 +71,6 @@ def test_choose_beams(kernel_variant, beams, words, dtype, rng):
 
 @given(st.lists(st.integers(0, 2**64 - 1), max_size=4), st.integers(0, 9))
 def test_draws_are_those_of_numpy(keys, count):
-    found = draws.uniform(np.array(keys, np.uint64), count)
+    found = uniform(np.array(keys, np.uint64), count, 0, 1)
     for row, key in zip(found, keys, strict=True):
         assert_array_equal(row, np.random.Generator(np.random.PCG64(key)).random(count))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import erf, expit
 
-from fluidc._kernels import rowwise
+from fluidc.runtime import arrays
 
 MAGNITUDES = np.concatenate([np.linspace(0, 87, 300_001), np.geomspace(1e-30, 87, 200_000)])
 SWEEP = np.concatenate([MAGNITUDES, -MAGNITUDES])
@@ -30,7 +30,7 @@ def test_worst_error(kernel_variant, name):
     function, points, worst = EXACT[name]
     x = points.astype(np.float32)
     exact = function(x.astype(np.float64))
-    error = np.abs(rowwise.elementwise(name, (x,)) - exact)
+    error = np.abs(arrays.elementwise(name, (x,)) - exact)
     assert (error / np.spacing(np.abs(exact).astype(np.float32))).max() <= worst
 
 
@@ -47,4 +47,4 @@ def test_worst_error(kernel_variant, name):
 def test_extremes(kernel_variant, name, expected):
     x = np.array([np.nan, -np.inf, -3e38, -110, 0, 89, 3e38, np.inf], np.float32)
     smallest_normal = np.finfo(np.float32).tiny
-    np.testing.assert_allclose(rowwise.elementwise(name, (x,)), expected, 0, smallest_normal)
+    np.testing.assert_allclose(arrays.elementwise(name, (x,)), expected, 0, smallest_normal)

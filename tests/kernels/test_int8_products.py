@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fluidc._kernels import dense, int8, weights
+from fluidc._kernels import int8, weights
+from fluidc.runtime.products import product
+from fluidc.runtime.tracing import current
 
 SIZES = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 63, 64, 65, 130])
 
@@ -14,12 +16,13 @@ SIZES = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 63, 64, 65, 130])
 @pytest.fixture(params=int8.USABLE)
 def kernel(request, thread_count):
     int8.select(request.param)
-    yield
+    with current.in_precision("int8"):
+        yield
     int8.select(None)
 
 
 def in_8_bits(b):
-    return weights.hold(np.array(b, np.float32), True)
+    return weights.hold(np.array(b, np.float32))
 
 
 def on_a_grid(rng, k, n):
@@ -52,7 +55,7 @@ def test_against_the_twin(kernel, m, k, n, orders):
     # An element within rounding of a tie may take either code.
     ties = np.abs(a / step % 1 - 0.5) < 1e-4
     slack = (ties * step + 1e-6 * np.abs(a)) @ np.abs(b) + 1e-6
-    assert (np.abs(dense.product(a, held, addend) - (rounded @ b + addend)) <= slack).all()
+    assert (np.abs(product(a, held, addend) - (rounded @ b + addend)) <= slack).all()
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -62,7 +65,7 @@ def test_against_the_twin(kernel, m, k, n, orders):
 def test_the_largest_codes_do_not_saturate(kernel, row, sign):
     a = sign * np.tile(np.float32(row), (5, int8.DEEPEST // 8))
     b = np.tile([1, -1], (int8.DEEPEST, 9))
-    assert_allclose(dense.product(a, in_8_bits(b)), a @ b, rtol=0.01)
+    assert_allclose(product(a, in_8_bits(b)), a @ b, rtol=0.01)
 
 
 @pytest.mark.parametrize("size", [0, 1e-30, 1e-10, 1e30, np.inf, -np.inf, np.nan])
@@ -70,9 +73,9 @@ def test_extreme_rows_come_out_and_leave_the_others_alone(kernel, size):
     rng = np.random.default_rng(0)
     a, b = rng.uniform(0.5, 1, (6, 21)).astype(np.float32), on_a_grid(rng, 21, 40)
     held = in_8_bits(b)
-    alone = [dense.product(row[None], held)[0] for row in a]
+    alone = [product(row[None], held)[0] for row in a]
     a[2, slice(None) if np.isfinite(size) else 20] *= size
-    found = dense.product(a, held)
+    found = product(a, held)
     with np.errstate(invalid="ignore"):
         expected = (a[2, :, None].astype(np.float64) * b).sum(0)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
@@ -85,15 +88,15 @@ def test_a_row_has_the_same_bits_alone_and_in_a_batch(kernel, k):
     rng = np.random.default_rng(k)
     a, held = rng.normal(size=(50, k)).astype(np.float32), in_8_bits(on_a_grid(rng, k, 83))
     bias = rng.normal(size=83).astype(np.float32)
-    alone = [dense.product(row[None], held, bias)[0] for row in a]
-    assert_array_equal(dense.product(a, held, bias), alone)
+    alone = [product(row[None], held, bias)[0] for row in a]
+    assert_array_equal(product(a, held, bias), alone)
 
 
-def test_weights_that_have_no_codes_stay_float():
+def test_weights_that_have_no_codes_stay_float(kernel):
     a = np.random.default_rng(0).normal(size=(2, int8.DEEPEST + 1)).astype(np.float32)
     b = np.ones((a.shape[1], 3))
-    assert_allclose(dense.product(a, in_8_bits(b)), a @ b, rtol=1e-4)
-    assert np.isnan(dense.product(a[:, :1], in_8_bits([[1, np.nan]]))).tolist() == [[0, 1]] * 2
+    assert_allclose(product(a, in_8_bits(b)), a @ b, rtol=1e-4)
+    assert np.isnan(product(a[:, :1], in_8_bits([[1, np.nan]]))).tolist() == [[0, 1]] * 2
 
 
 def test_the_default_is_the_best_that_agrees_with_the_plain_kernel():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fluidc as fluid
-from fluidc._kernels import alignment, crf, segments, tables, updates
+from fluidc._kernels import alignment, crf, segments
 from fluidc.graph_compiler.ops import (
     convolution,
     pooling,
@@ -12,6 +12,7 @@ from fluidc.graph_compiler.ops import (
     sequence_ids,
     sequence_layout,
 )
+from fluidc.runtime import lines, products, tables
 
 SIDE = 500
 TERMS = SIDE * SIDE
@@ -55,8 +56,8 @@ SUMS = {
     "sequence_conv": sequence_conv_filter_gradient,
     "row_conv": lambda x: segments.filter_weights_grad(x, WHOLE, np.ones_like(x), 2)[0],
     "dense_embedding": lambda x: tables.sum_rows(SAME_ID, x, 1),
-    "sparse_embedding": lambda x: updates.merge_rows(SAME_ID, x, 1)[1],
-    "norm": lambda x: np.float32([updates.norm([np.sqrt(column)]) ** 2 for column in x.T]),
+    "sparse_embedding": lambda x: tables.merge_rows(SAME_ID, x, 1)[1],
+    "norm": lambda x: np.float32([lines.norm([np.sqrt(column)]).item() ** 2 for column in x.T]),
     "pool2d": lambda x: pooled_image(x) * COUNT,
     "conv2d": conv2d_filter_gradient,
 }
@@ -82,10 +83,12 @@ def test_every_term_counts_once_around_the_end_of_a_run(thread_count, width, dty
     d_filter = segments.filter_weights_grad(x, offsets, np.ones_like(x), 1)
     np.testing.assert_array_equal(d_filter[0], expected.sum(0))
     order = rng.permutation(len(ids))
-    rows, merged = updates.merge_rows(ids[order], x[order], len(lengths))
+    rows, merged = tables.merge_rows(ids[order], x[order], len(lengths))
     np.testing.assert_array_equal(merged, expected[rows])
     expected[4] = 0
-    np.testing.assert_array_equal(tables.sum_rows(ids[order], x[order], len(lengths), 4), expected)
+    np.testing.assert_array_equal(
+        tables.add_up_rows(np.where(ids == 4, -1, ids)[order], x[order], len(lengths)), expected
+    )
 
 
 def test_long_sums_have_the_same_bits_on_any_number_of_threads(thread_count):
@@ -94,7 +97,7 @@ def test_long_sums_have_the_same_bits_on_any_number_of_threads(thread_count):
 
     def sums():
         pooled = segments.pool(x, np.array([0, 900, 2000, 3000]))
-        return np.vstack([pooled, tables.sum_rows(ids, x, 5), updates.merge_rows(ids, x, 5)[1]])
+        return np.vstack([pooled, tables.sum_rows(ids, x, 5), tables.merge_rows(ids, x, 5)[1]])
 
     shared = sums()
     fluid.set_num_threads(1)
@@ -114,7 +117,7 @@ def test_crf_of_a_long_sequence():
     emission, weights = np.zeros((TERMS, 2), "float32"), np.zeros((4, 2), "float32")
     likelihood = crf.Likelihood(emission, weights, SAME_ID, WHOLE)
     assert likelihood.costs[0] == pytest.approx(TERMS * np.log(2), rel=1e-6)
-    d_moves = likelihood.gradients([1.0])[1][2:]
+    d_moves = likelihood.gradients([1.0], products.product)[1][2:]
     np.testing.assert_allclose(d_moves / (TERMS - 1), [[-0.75, 0.25], [0.25, 0.25]], rtol=1e-6)
 
 

@@ -11,6 +11,7 @@ from scipy.special import log_softmax, logsumexp
 
 from fluidc._kernels import alignment, beams, crf
 from fluidc.graph_compiler.ops.values import offsets_of
+from fluidc.runtime.products import product
 
 pytestmark = pytest.mark.usefixtures("thread_count")
 
@@ -78,7 +79,7 @@ def test_crf_cost_and_gradients(spreads, offsets, tags, dtype, rng):
             costs[i], d_rows, d_own = crf_by_enumeration(*exact)
             d_emission[s], d_weights = seeds[i] * d_rows, d_weights + seeds[i] * d_own
     likelihood = crf.Likelihood(emission, weights, labels, offsets)
-    found = likelihood.costs, *likelihood.gradients(seeds)
+    found = likelihood.costs, *likelihood.gradients(seeds, product)
     for value, expected in zip(found, (costs, d_emission, d_weights), strict=True):
         assert value.dtype == dtype
         np.testing.assert_allclose(value, expected, rtol=1e-6, atol=1e-9)
@@ -88,7 +89,7 @@ def test_crf_with_forbidden_moves_and_tags():
     emission, weights = np.arange(12.0).reshape(4, 3) % 5, np.ones((5, 3))
     weights[0, 2] = weights[2:, 0] = weights[3, 2] = emission[2, 2] = -np.inf
     likelihood = crf.Likelihood(emission, weights, [0, 2, 1, 1], offsets_of([4]))
-    found = likelihood.costs, *likelihood.gradients([1.0])
+    found = likelihood.costs, *likelihood.gradients([1.0], product)
     expected = crf_by_enumeration(emission, weights, [0, 2, 1, 1])
     for value, exact in zip(found, expected, strict=True):
         np.testing.assert_allclose(value, exact, atol=1e-12, equal_nan=False)

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_calls import row_kernel
 from scipy import special
 from scipy.special import expit as sigmoid
 from support import Given, fresh_state
 
 import fluidc as fluid
-from fluidc._kernels import dense, dispatch, rowwise
+from fluidc._kernels import dispatch
 from fluidc.graph_compiler.ops.algebra import axes
 from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES
+from fluidc.runtime import keys, lines, products
 
 # A twin takes the kernel's inputs, and by keyword the scalars that it uses.
 SCALARS = {"s0": 0.25, "s1": 0.75, "s2": 0.5, "s3": 0.125}
@@ -171,12 +173,7 @@ ALONG_LINES = {
     "normalize": normalize,
     "normalize_grad": normalize_grad,
 }
-# These add to their first input.
-SUMS = {
-    "accumulate": lambda total, x: total + x,
-    "accumulate_product": lambda total, x, y: total + x * y,
-}
-TWINS = {**POINTWISE, **UPDATES, **SUMS, **ALONG_LINES}
+TWINS = {**POINTWISE, **UPDATES, **ALONG_LINES}
 TESTED_ALONE = {"fill", "dropout_mask", "matmul", "prod_cols", "cumsum", "copy_strided", "add_rows"}
 # These have their twins in test_update_kernels.py.
 TESTED_ALONE |= {"adamax", "adadelta", "decayed_adagrad", "rmsprop", "centered_rmsprop", "ftrl"}
@@ -227,7 +224,7 @@ def check_applied(name, inputs):
     expected = twin_results(name, np.broadcast_arrays(*inputs) if name in POINTWISE else inputs)
     rooms = [np.full((*e.shape[:2], e.shape[2] + 1), 99, inputs[0].dtype) for e in expected]
     outputs = [room[..., :-1] for room in rooms]
-    rowwise.apply(name, (*outputs, *inputs), tuple(SCALARS.values()))
+    row_kernel(name, (*outputs, *inputs), tuple(SCALARS.values()))
     check(name, outputs, expected)
     assert all((room[..., -1] == 99).all() for room in rooms), name
 
@@ -260,7 +257,7 @@ def test_pointwise_kernels_may_overwrite_their_inputs(kernel_variant, shape, dty
         inputs = inputs_for(name, shape, dtype)
         expected = twin_results(name, inputs)
         outputs = [*inputs, np.empty(shape, dtype)][: len(expected)]
-        rowwise.elementwise(name, tuple(inputs), tuple(SCALARS.values()), tuple(outputs))
+        row_kernel(name, (*outputs, *inputs), tuple(SCALARS.values()))
         check(name, outputs, expected)
 
 
@@ -292,25 +289,15 @@ def test_updates(kernel_variant, shape, dtype, s2):
         *state, g = inputs_for(name, shape, dtype)
         state = [np.abs(array) for array in state]
         expected = twin_results(name, [*state, g], scalars)
-        rowwise.elementwise(name, (g,), tuple(scalars.values()), tuple(state))
+        row_kernel(name, (*state, g), tuple(scalars.values()))
         check(name, state, expected)
-
-
-@few_examples
-@given(shape=SHAPES, dtype=DTYPES)
-def test_running_totals(kernel_variant, shape, dtype):
-    for name in SUMS:
-        operands = inputs_for(name, shape, dtype)
-        expected = twin_results(name, operands)
-        rowwise.apply(name, tuple(operands))
-        check(name, operands[:1], expected)
 
 
 @few_examples
 @given(shape=SHAPES, dtype=DTYPES)
 def test_fill(kernel_variant, shape, dtype):
     room = np.zeros((*shape[:2], shape[2] + 1), dtype)
-    rowwise.apply("fill", (room[..., :-1],), (1.5,))
+    row_kernel("fill", (room[..., :-1],), (1.5,))
     assert (room[..., :-1] == 1.5).all() and not room[..., -1].any()
 
 
@@ -326,9 +313,9 @@ def dropout_mask_twin(keys, columns, probability, kept):
 @few_examples
 @given(shape=SHAPES, dtype=DTYPES, probability=st.floats(0, 1), key=st.integers(0, 2**64 - 1))
 def test_dropout_mask(kernel_variant, shape, dtype, probability, key):
-    mask = dense.dropout_mask(np.empty(shape, dtype), probability, 2.0, key).reshape(shape[0], -1)
-    keys = dense.dropout_keys(key, shape[0])
-    np.testing.assert_array_equal(mask, dropout_mask_twin(keys, mask.shape[1], probability, 2.0))
+    mask = keys.dropout_mask(np.empty(shape, dtype), probability, 2.0, key).reshape(shape[0], -1)
+    column = keys.mix(key, np.arange(shape[0], dtype=np.uint64))[:, None]
+    np.testing.assert_array_equal(mask, dropout_mask_twin(column, mask.shape[1], probability, 2.0))
 
 
 @given(shape=SHAPES, depth=WIDTHS, dtype=DTYPES, orders=st.text("CF", min_size=2, max_size=2))
@@ -337,7 +324,7 @@ def test_matmul_adds_to_its_output(kernel_variant, shape, depth, dtype, orders):
     a = rng.integers(-4, 5, (rows, mids, depth)).astype(dtype, order=orders[0])
     b = rng.integers(-4, 5, (rows, depth, cols)).astype(dtype, order=orders[1])
     out = np.ones(shape, dtype)
-    rowwise.apply("matmul", (out, a, b), (depth, 0.5, 1))
+    row_kernel("matmul", (out, a, b), (depth, 0.5, 1))
     np.testing.assert_array_equal(out, 1 + 0.5 * a @ b)
 
 
@@ -346,7 +333,7 @@ def test_a_sparse_product(kernel_variant, thread_count, shape, depth, dtype, ord
     rng = np.random.default_rng(depth)
     a = (rng.integers(-4, 5, (shape[0], depth)) * (rng.random(depth) < 0.3)).astype(dtype, order)
     b = rng.integers(-4, 5, (depth, shape[2])).astype(dtype, order)
-    np.testing.assert_array_equal(dense.sparse_product(a, b), a @ b)
+    np.testing.assert_array_equal(products.sparse_product(a, b), a @ b)
 
 
 @given(mids=st.sampled_from([31, 32, 33, 100]), cols=WIDTHS, dtype=DTYPES)
@@ -372,7 +359,7 @@ def test_running_sums_and_products_of_lines(kernel_variant, shape, dtype, exclus
     wanted = axes.cumsum.twin(x, exclusive, reverse)
     np.testing.assert_array_equal(axes.cumsum(x, exclusive, reverse), wanted)
     factors, out = 1 + x / 64, np.empty((*shape[:2], 1), dtype)
-    rowwise.apply("prod_cols", (out, factors))
+    row_kernel("prod_cols", (out, factors))
     check("prod_cols", [out], [along_lines(np.prod, factors.astype("float64"))])
 
 
@@ -401,7 +388,7 @@ def test_strided_copies_and_sums_of_rows_in_a_loop(kernel_variant, shape, dtype,
 
 
 def test_a_row_in_parts_gets_the_same_dropout_mask(kernel_variant):
-    whole = dense.dropout_mask(np.empty((3, 5 * 19), "float32"), 0.5, 2.0, 2**64 - 9)
+    whole = keys.dropout_mask(np.empty((3, 5 * 19), "float32"), 0.5, 2.0, 2**64 - 9)
     parts = np.empty((3 * 5, 19), "float32")
-    rowwise.apply("dropout_mask", (parts, dense.dropout_keys(2**64 - 9, 3, 5, 19)), (0.5, 2.0))
+    lines.along_lines("dropout_mask", [parts], [keys.row_keys(2**64 - 9, 3, 5, 19)], (0.5, 2.0))
     np.testing.assert_array_equal(parts.reshape(whole.shape), whole)

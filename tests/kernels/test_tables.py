@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fluidc._kernels.tables import gather_rows, sum_rows
+from fluidc.runtime.tables import add_up_rows, checked_ids, choose_rows, gather_rows, sum_rows
 
 problems = given(
     height=st.sampled_from([1, 2, 17, 700]),
@@ -36,7 +36,7 @@ def test_sum_rows_adds_in_order(thread_count, height, row, ids_shape, dtype, pad
     values, ids = strided(rng, ids_shape + row, dtype), rng.integers(height, size=ids_shape)
     expected = np.zeros((height, *row), dtype)
     np.add.at(expected, ids[ids != padding], values[ids != padding])
-    summed = sum_rows(ids.astype("int32"), values, height, padding)
+    summed = add_up_rows(checked_ids(ids.astype("int32"), height, padding), values, height)
     np.testing.assert_array_equal(summed, expected, strict=True)
 
 
@@ -47,6 +47,15 @@ def test_an_id_outside_the_table_is_named(bad):
         gather_rows(np.ones((3, 2)), ids)
     with pytest.raises(ValueError, match=message):
         sum_rows(ids, np.ones((2, 2, 5)), 3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "chosen", "places"),
+    [([0, 1, 0, 1], [1, 3, -1, -1], [-1, 0, -1, 1]), ([0, 0], [0, 1], [0, 1]), ([], [], [])],
+)
+def test_choosing_rows(flags, chosen, places):
+    found = [part.tolist() for part in choose_rows(np.array(flags, bool))]
+    assert found == [chosen, places, [sum(row >= 0 for row in chosen)]]
 
 
 def test_ids_must_be_integers_and_match_the_rows():

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fluidc._kernels import updates
+from fluidc.graph_compiler.ops.optim import updates
 from fluidc.graph_compiler.ops.values import SelectedRows
+from fluidc.runtime import lines
 
 DTYPES = st.sampled_from(["float32", "float64"])
 SHAPES = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 70)), min_size=1, max_size=4)
@@ -155,7 +156,11 @@ def test_updates_equal_their_equations(kernel_variant, rule, shapes, dtype, lazy
 
 def step_eagerly(twin, states, gradients, rates, settings, powers=()):
     if twin in (lamb, lars_momentum):
-        getattr(updates, twin.__name__)(*states, gradients, rates, *settings)
+        operator = getattr(updates, twin.__name__)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            operator(
+                *states, gradients, rates, **dict(zip(operator.attributes, settings, strict=True))
+            )
     else:
         updates.update(twin.__name__, states, gradients, rates, settings, False, powers)
 
@@ -194,22 +199,15 @@ def test_eager_updates_equal_their_equations(kernel_variant, dtype, is_sparse):
 def test_a_refused_eager_update_changes_nothing(twin, count, settings):
     states = tuple([np.full((3, 2), 0.5), np.full((3, 2), 0.5)] for _ in range(count))
     gradients = [np.ones((3, 2)), SelectedRows(np.array([3]), np.ones((1, 2)), 3)]
-    with pytest.raises(ValueError, match="has row 3"):
+    with pytest.raises(ValueError, match=r"id 3 .* outside"):
         step_eagerly(twin, states, gradients, [np.ones(1)] * 2, settings)
     assert (np.array(states) == 0.5).all()
-
-
-def test_scaling_many_arrays(kernel_variant):
-    rng = np.random.default_rng(0)
-    arrays = [rng.random(s).astype(t).T for s in AWKWARD_SHAPES for t in ("float32", "float64")]
-    for actual, array in zip(updates.scaled(arrays, 0.3), arrays, strict=True):
-        np.testing.assert_array_equal(actual, array * 0.3, strict=True)
 
 
 @given(SHAPES, DTYPES, st.integers(0, 99))
 def test_merged_rows_are_distinct_and_add_up(kernel_variant, shapes, dtype, seed):
     gradient = random_rows(np.random.default_rng(seed), shapes[0], dtype)
-    rows, values = updates.merge_rows(*gradient)
+    rows, values, *_ = gradient.merged()
     np.testing.assert_array_equal(rows, np.unique(gradient.rows))
     assert_close(values, gradient.to_dense()[rows])
 
@@ -219,7 +217,7 @@ def test_norm_of_many_arrays(kernel_variant, layouts):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=size).astype(dtype)[::-1] for size, dtype in layouts]
     expected = np.sqrt(sum(np.sum(np.square(array, dtype="float64")) for array in arrays))
-    assert updates.norm(arrays) == pytest.approx(expected, rel=1e-6)
+    assert lines.norm(arrays).item() == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fluidc._kernels import dense, windows
+from fluidc._kernels import windows
 from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.nn.sliding import Slide
+from fluidc.runtime import products
 
 SEEDS = st.integers(0, 2**32)
 
@@ -154,9 +155,9 @@ def test_a_gradient_of_mostly_zeros_gives_the_same(thread_count, monkeypatch, ed
     x[1, 1, 9, 2] = edge
     out, saved = conv(x, filter)
     d_out = rng.normal(size=out.shape) * (rng.random(out.shape) < 0.03)
-    assert dense.is_mostly_zeros(d_out.transpose(0, 2, 3, 1).reshape(-1, 7))
+    assert products.is_mostly_zeros(d_out.transpose(0, 2, 3, 1).reshape(-1, 7))
     arguments, options = (filter, saved, d_out, (True, True)), {"groups": 1, "data_format": "NCHW"}
     sparse = conv.backward(*arguments, **options)
-    monkeypatch.setattr(dense, "is_mostly_zeros", lambda _: False)
+    monkeypatch.setattr(products, "is_mostly_zeros", lambda _: False)
     for got, expected in zip(sparse, conv.backward(*arguments, **options), strict=True):
         assert_allclose(got, expected, atol=1e-12)

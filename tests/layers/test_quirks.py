@@ -16,7 +16,7 @@ from fluidc.fluid_api.programs.messages import parse_message
 def test_the_alias_turns_every_quirk_on():
     script = """
 import fluidc
-from fluidc.graph import quirks
+from fluidc.fluid_api.programs import quirks
 assert not any(quirks.active)
 fluidc.install_as_paddle()
 assert all(quirks.active)

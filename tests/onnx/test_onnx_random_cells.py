@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from onnx_support import expected, in_onnxruntime, onnx_feed
 from random_steps import RandomStep
-from rows.test_random_cells import BUILDERS, GivenWithEdges
+from regions.test_random_cells import BUILDERS, GivenWithEdges
 from support import fresh_state
 
 import fluidc as fluid

@@ -5,48 +5,48 @@ import pytest
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.tensor.shaping import reshaped
-from fluidc.runtime.dimensions import Dimensions
+from fluidc.runtime.dimensions import Dimensions, Undecided
+from fluidc.runtime.traced import Input, TracedFunction
 
 
-def arrays(*shapes):
-    return [np.empty(shape) for shape in shapes]
+def of_shape(rule):
+    """`rule` of an array's shape, traced."""
+    function = TracedFunction(lambda values, _: rule(*values[0].shape), [Input("x", (-1, -1))])
+    return function, lambda *shape: function.call([np.empty(shape)])
 
 
 def test_an_operators_shape_rule_applies_to_named_dimensions():
     dimensions = Dimensions()
-    (batch,), (length, width) = (
-        dimensions.batch(1),
-        dimensions.shape_of("x", np.empty((7, 6)), (-1, 6)),
-    )
-    shape = reshaped((batch, length + 1, width), [0, -1, 2])
-    assert repr(shape) == "(batch, 3*x[0] + 3, 2)"
-    positions = dimensions.positions(shape[1:])
-    sizes = dimensions.fit().measure(arrays((100, 6)), 1)
-    assert [sizes[position] for position in positions] == [303, 2]
+    (batch,), length = dimensions.batch(1), dimensions.named("length", 7, least=1)
+    assert repr(reshaped((batch, length + 1, 6), [0, -1, 2])) == "(batch, 3*length + 3, 2)"
+
+
+def test_each_run_computes_the_sizes_anew():
+    function, call = of_shape(lambda a, b: [3 * a * b + 1, a // 2, (a + b) % 3, abs(a - b)])
+    for a, b in [(7, 2), (100, 6), (1, 9)]:
+        assert call(a, b) == [3 * a * b + 1, a // 2, (a + b) % 3, abs(a - b)]
+    assert len(function.variants) == 1
 
 
 def test_a_comparison_becomes_a_condition():
-    dimensions = Dimensions()
-    a, b = dimensions.shape_of("x", np.empty((4, 4)), (-1, -1))
-    assert a == b and a < 10
-    fit = dimensions.fit()
-    assert fit.measure(arrays((9, 9)), 1) == []
-    for shape in [(9, 8), (10, 10), (0, 0), (9, 9, 1)]:
-        assert fit.measure(arrays(shape), 1) is None
-    assert fit.measure([np.empty((9, 9), "float32")], 1) is None
+    function, call = of_shape(lambda a, b: a == b and a < 10)
+    assert call(4, 4) and call(9, 9) and len(function.variants) == 1
+    assert not (call(9, 8) or call(10, 10)) and len(function.variants) == 3
+    assert call(0, 0)
 
 
-def test_a_division_with_a_rest_ties_the_result_to_the_present_size():
+def test_without_examples_only_what_always_holds_is_known():
     dimensions = Dimensions()
-    (length,) = dimensions.shape_of("x", np.empty(7), (-1,))
-    assert length // 2 == 3
-    assert [dimensions.fit().measure(arrays(n), 1) for n in (7, 6)] == [[], None]
+    a, b = dimensions.named("a", least=1), dimensions.named("b", least=1)
+    assert a != b and a + b > a
+    with pytest.raises(Undecided):
+        assert a < b
 
 
 def test_the_batch_equals_nothing_but_itself():
-    dimensions = Dimensions(sequence_count=5)
+    dimensions = Dimensions()
     (batch,) = dimensions.batch(1)
-    assert batch == batch * 6 // 6 and batch != 5 and batch != dimensions.sequence_count
+    assert batch == batch * 6 // 6 and batch != 5 and batch != dimensions.named("rows", 5)
     assert batch > 2**62
     with pytest.raises(NoCompiledForm):
         batch // 2

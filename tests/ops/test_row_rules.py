@@ -37,7 +37,7 @@ WITHOUT_A_RULE = {
 
 def test_every_operator_compiles_or_has_a_reason():
     def family(operator):
-        return operator.compute.__module__.split(".")[2]
+        return operator.compute.__module__.split(".")[3]
 
     found = {
         name

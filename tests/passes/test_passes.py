@@ -93,7 +93,7 @@ CASES = [
     ("sink_projections", projection, "+1 fc in a body"),
     ("skip_padding", unpadded, "skip_padding=True"),
     ("compile_loops", projection, "in each step: "),
-    ("fuse_steps", direct_cell, "gru_update_grad"),
+    ("fuse_steps", direct_cell, "In Python: nothing"),
     ("fuse_vocabulary", vocabulary, "+1 fc_cross_entropy"),
     ("pair_loops", two_directions, "side by side"),
     ("fuse_maps", lambda g: layers.elu(g.floats(4, 5) * g.floats(4, 1)), ": fused, on "),
@@ -157,7 +157,10 @@ def test_a_fetched_intermediate_or_its_gradient_is_not_fused_away():
 
 @pytest.mark.parametrize(
     ("cell", "kernels"),
-    [(layers.GRUCell, ["gru_reset", "gru_update_grad"]), (layers.LSTMCell, ["lstm", "lstm_grad"])],
+    [
+        (layers.GRUCell, ["gru_reset", "In Python: nothing"]),
+        (layers.LSTMCell, ["lstm", "lstm_grad"]),
+    ],
 )
 def test_built_in_cells_fuse_their_gates_and_project_before_the_loop(cell, kernels):
     outputs, _ = layers.rnn(cell(8), fluid.data("x", [-1, -1, 5]))

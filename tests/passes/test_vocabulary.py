@@ -9,6 +9,7 @@ from support import Given, flags
 import fluidc as fluid
 from fluidc import layers
 from fluidc.graph_compiler.ops.nn import vocabulary
+from fluidc.runtime import tables
 
 CLASSES = 515
 
@@ -52,12 +53,13 @@ def test_blocks_masks_and_ignored_labels(monkeypatch, thread_count, rows, counte
     ],
 )
 def test_masked_rows_are_never_computed(monkeypatch, reshaped, mask_shape, edge):
-    g, counts, probabilities = Given(), [], vocabulary._probabilities
-    monkeypatch.setattr(
-        vocabulary,
-        "_probabilities",
-        lambda x, *rest: counts.append(len(x)) or probabilities(x, *rest),
-    )
+    g, counts, choose_rows = Given(), [], tables.choose_rows
+
+    def watched(flags):
+        counts.append((choice := choose_rows(flags)).total)
+        return choice
+
+    monkeypatch.setattr(tables, "choose_rows", watched)
     x = g.floats(4, 6, 3)
     g.feed[x.name] = np.array(g.feed[x.name])
     g.feed[x.name][0, 0, 0] = edge
@@ -69,7 +71,10 @@ def test_masked_rows_are_never_computed(monkeypatch, reshaped, mask_shape, edge)
     for got, expected in fused_and_plain(g, masked, *fluid.gradients(masked, sources)):
         np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-12)
     # The last mask broadcasts, so every row counts.
-    assert counts == [24 if mask_shape == (1, 24) else 16 + np.isnan(edge)]
+    counts.clear()
+    with flags(disable_passes="fuse_steps"):
+        g.run(masked)
+    assert counts == ([] if mask_shape == (1, 24) else [16 + np.isnan(edge)])
 
 
 def test_a_mask_that_has_a_gradient_sees_every_loss():

@@ -9,7 +9,7 @@ from google.protobuf import descriptor_pool
 from fluidc.fluid_api.programs import descriptor
 from fluidc.fluid_api.programs.messages import new_message
 
-SOURCE = Path(__file__).parents[2] / "fluidc" / "graph" / "formats.proto"
+SOURCE = Path(__file__).parents[2] / "fluidc" / "fluid_api" / "programs" / "formats.proto"
 
 
 def test_the_descriptor_is_up_to_date():

@@ -23,7 +23,7 @@ needs_mpi = pytest.mark.skipif(
 SIGNALLED = """
 import itertools, signal, sys
 from fluidc import distributed
-from fluidc.fitting import run, steps
+from fluidc.trainer import run, steps
 from fluidc import cli
 
 step, count = steps.Steps.update, itertools.count(1)

@@ -9,6 +9,7 @@ from support import Given, check_gradients, flags, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
+from fluidc.graph_compiler.ops import OPERATORS
 
 BOTH_PATHS = pytest.mark.parametrize("disabled", ["", "compile_loops", "all"])
 
@@ -102,17 +103,15 @@ def test_a_new_length_of_a_source_compiles_nothing(compilations):
     assert len(compilations) == 1
 
 
-def test_compiled_forms_are_dropped_one_at_a_time(compilations):
+def test_half_of_an_unknown_size_stays_unknown(compilations):
     given = Given("float32")
     source = fluid.data("source", [-1, -1])
-    # Halving an unknown size ties the result to it.
     step = lambda x, h: layers.reduce_sum((source + h)[:, ::2], 1, keep_dim=True) + x  # noqa: E731
     out = last_state(step, given.floats(2, 3, 1), given.floats(2, 1))
-    for length in range(3, 103):
-        for each in (2, length):
-            given.feed["source"] = np.ones((2, each), "float32")
-            given.run(out)
-    assert len(compilations) == 101
+    for length in range(4, 103):
+        given.feed["source"] = np.ones((2, length), "float32")
+        given.run(out)
+    assert len(compilations) == 1
 
 
 def test_integers_that_a_float_cannot_hold_are_still_told_apart():
@@ -152,17 +151,17 @@ def test_an_interrupted_update_leaves_no_stale_packed_weight(monkeypatch):
     out = layers.fc(x, 2, param_attr="w", bias_attr=False)
     test = fluid.default_main_program().clone(for_test=True)
     fluid.optimizer.SGD(1.0).minimize(layers.reduce_sum(out))
-    update = fluid.ops.OPERATORS["sgd"].compute
+    update = OPERATORS["sgd"].compute
 
     def interrupted(*arguments):
         update(*arguments)
         signal.raise_signal(signal.SIGINT)
 
     interrupted.__wrapped__ = update
-    monkeypatch.setattr(fluid.ops.OPERATORS["sgd"], "compute", interrupted)
+    monkeypatch.setattr(OPERATORS["sgd"], "compute", interrupted)
     given.start()
     before = np.array(tensor_named("w"))
-    with pytest.raises(KeyboardInterrupt):
+    with flags(disable_passes="fuse_steps"), pytest.raises(KeyboardInterrupt):
         given.run()
     np.testing.assert_allclose(fluid.Executor().run(test, given.feed, [out])[0], before - 1)
 

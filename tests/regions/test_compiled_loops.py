@@ -8,34 +8,44 @@ from support import Given, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
-from fluidc._kernels import ceiling, threads
-from fluidc._kernels.schedule import Schedule
-from fluidc.graph_compiler.regions.division import Costs, divide
+from fluidc._kernels import ceiling, formats, threads, token_order
+from fluidc.graph_compiler.regions.batches import Batch, TokenOrder
+from fluidc.graph_compiler.regions.launching import Division
+from fluidc.runtime.dimensions import computed
 
 
 @pytest.mark.parametrize("count", [8, 32, 64])
 def test_many_threads_get_equal_shares_of_a_ragged_batch(count):
     lengths = np.clip(np.random.default_rng(0).gamma(1.9, 8.6, 512).astype("int64") + 1, 1, 100)
     starts = np.concatenate([[0], np.cumsum(lengths)])
-    schedule = Schedule(512, starts[-1], lengths, starts, 0, False, count, count)
-    tokens, steps = np.array(schedule.work_per_part()).T
-    assert len(tokens) == count and tokens.sum() == lengths.sum()
+    batch = Batch(token_order.END_TO_END, 512, int(starts[-1]), ends=starts)
+    table = TokenOrder(batch, Division(count), is_reversed=False).table
+    first_steps = table[count + 2 : 2 * count + 3]
+    steps, tokens = (
+        np.diff(first_steps),
+        np.diff(table[2 * count + 3 + 2 * starts[-1] :][first_steps]),
+    )
+    assert tokens.sum() == lengths.sum()
     shares = tokens + steps
     assert max(shares) <= 1.03 * np.mean(shares)
 
 
+def divide(width, sequences, loops=1):
+    """For 32 steps of an LSTM."""
+    work = 4, formats.FULL, 8 * width * width, 30 * width, 4 * width * width, 2
+    question = *work, sequences, 32 * sequences, 32, loops, False
+    return computed("parts_of_loop", *question), computed("sharers_of_loop", *question)
+
+
 @pytest.mark.parametrize("count", [8, 32, 64])
 def test_work_is_divided_by_sequence_or_by_column(count):
-    narrow, wide = Costs(1000, 750, 4, 200_000), Costs(63000, 50000, 4, 12_000_000)
     fluid.set_num_threads(count)
     try:
-        assert divide(narrow, 512, 512 * 32, 32) == (count, count)
-        parts, workers = divide(wide, 2, 64, 32)
-        assert parts <= 2 and 0.75 * count < workers <= count
-        assert divide(Costs(20, 10, 4, 3000), 1, 32, 32) == (1, 1)
-        assert divide(narrow, 512, 512 * 32, 32, loops=2) == (count // 2, count // 2)
-        parts, workers = divide(Costs(16000, 12000, 4, 3_000_000), count // 4, count * 8, 32)
-        assert 1 < parts < workers == count
+        assert divide(64, 512) == (count, 1)
+        assert divide(64, 512, loops=2) == (count // 2, 1)
+        parts, sharers = divide(1024, 2)
+        assert parts <= 2 and 0.75 * count < parts * sharers <= count
+        assert divide(16, 1) == (1, 1)
     finally:
         fluid.set_num_threads(None)
 
@@ -49,18 +59,6 @@ def oversubscribed():
     fluid.set_num_threads(None)
     threads.set_smallest_part(smallest)
     threads.set_oversubscribed(allowed)
-
-
-def test_a_rehearsal_runs_every_part_on_one_thread(oversubscribed):
-    given, rehearsed = Given("float32"), []
-    outputs, _ = layers.rnn(layers.GRUCell(70), given.floats(3, 5, 40))
-    fluid.set_num_threads(8)
-    given.start()
-    threads.take_most_threads_run()
-    # Meetings that take an hour show in the estimate, whatever the clock says.
-    assert threads.rehearse(lambda: rehearsed.extend(given.run(outputs)), 3600e9) > 3600
-    assert threads.take_most_threads_run() == 1
-    np.testing.assert_array_equal(rehearsed, given.run(outputs))
 
 
 def test_threads_beyond_the_cores_start_only_when_tests_ask(oversubscribed):

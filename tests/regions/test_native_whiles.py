@@ -214,7 +214,7 @@ def test_explain_says_why_a_loop_stays_in_python():
         [counter(), given.floats(2, 3)],
     )
     report = fluid.Executor().explain(None, given.feed, [x])
-    assert "general path, because argsort at " in report and "gru_update" in report
+    assert "general path, because argsort at " in report
     on_both_paths(given, x, is_native=False)
 
 

@@ -16,7 +16,7 @@ from support import Given, flags, fresh_state
 import fluidc as fluid
 from fluidc import layers
 from fluidc.fluid_api.layers import utils
-from fluidc.graph_compiler.regions.whiles import CompiledWhile
+from fluidc.graph_compiler.regions.whiles import WhileCompiler
 
 
 def decoded(seed, dtype, with_integers):
@@ -78,12 +78,12 @@ def decoded(seed, dtype, with_integers):
 
 @contextlib.contextmanager
 def native_runs():
-    runs, run = [], CompiledWhile.run
-    CompiledWhile.run = lambda *arguments: runs.append(run(*arguments)) or runs[-1]
+    runs, run = [], WhileCompiler.run
+    WhileCompiler.run = lambda *arguments: runs.append(run(*arguments)) or runs[-1]
     try:
         yield runs
     finally:
-        CompiledWhile.run = run
+        WhileCompiler.run = run
 
 
 def check_draw(seed, dtype="float64", tolerance=1e-7):

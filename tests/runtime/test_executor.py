@@ -165,9 +165,9 @@ def test_profiler_prints_a_table_and_writes_a_trace(tmp_path, capsys):
         g.run(out)
     g.run(out)
     rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[1:]]
-    assert rows == [["step", "2"], ["argsort", "2"]]
+    assert rows == [["fc", "2"], ["softmax", "2"], ["argsort", "2"]]
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [event["name"] for event in events] == ["step", "argsort"] * 2
+    assert [event["name"] for event in events] == ["fc", "softmax", "argsort"] * 2
     assert all(e["ph"] == "X" and __file__ in e["args"]["built at"] for e in events)
 
 

@@ -77,7 +77,7 @@ def nested_conds(depth, holds, x):
 
 
 def test_the_deepest_nesting_is_read_back_and_runs(monkeypatch):
-    monkeypatch.setattr("fluidc.passes.verifies_each_pass", False)
+    monkeypatch.setattr("fluidc.graph_compiler.passes.verifies_each_pass", False)
     y = nested_conds(MOST_NESTING, integer(0) < integer(1), variable([1]))
     program = fluid.Program.parse_from_string(fluid.default_main_program().serialize_to_string())
     assert run([y.name], program, x=np.float32([2])) == [[6]]

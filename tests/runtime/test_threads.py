@@ -11,8 +11,9 @@ import threadpoolctl
 from serving import PATIENCE, Model, batch, linux_only, load_predictor, predict, run_alone, status
 
 import fluidc as fluid
-from fluidc._kernels import backend, cores, dense, runtime, threads
+from fluidc._kernels import backend, cores, runtime, threads
 from fluidc.graph_compiler.ops.algebra.axes import softmax
+from fluidc.runtime.products import product as multiply
 
 THREADS = 8
 BATCHES = [batch(1 + seed % 7, 1 + seed % 11, seed) for seed in range(24)]
@@ -97,16 +98,16 @@ def lets_another_thread_run(kernel, call):
     return seen
 
 
-@pytest.mark.parametrize("call", ["gemm.product(", "rowwise.apply(", "run_loops("])
-def test_kernels_release_the_gil(call, switch_interval):
-    x, model, ids = np.ones((300, 300), "float32"), Model(), batch(32, 50)
+@pytest.mark.parametrize("name", ["product", "softmax", "model"])
+def test_kernels_release_the_gil(name, switch_interval):
+    x, model, ids = np.ones((900, 900), "float32"), Model(), batch(32, 50)
     kernels = {
-        "gemm.product(": lambda: dense.product(x, x),
-        "rowwise.apply(": lambda: softmax(x),
-        "run_loops(": lambda: model.infer(ids),
+        "product": (lambda: multiply(x, x), "launch_now("),
+        "softmax": (lambda: softmax(x), "launch_now("),
+        "model": (lambda: model.infer(ids), "traced.call("),
     }
     switch_interval(PATIENCE)
-    assert lets_another_thread_run(kernels[call], call)
+    assert lets_another_thread_run(*kernels[name])
 
 
 @pytest.mark.parametrize("product", ["blas"], indirect=True)

@@ -263,7 +263,7 @@ def test_a_failed_save_leaves_the_run_and_other_files_as_they_were(tmp_path, mon
     (tmp_path / "notes.txt").write_text("mine")
     make_trainer().fit(batches(8), 1, valid=batches(8), folder=tmp_path)
     before = contents(tmp_path)
-    monkeypatch.setattr("fluidc.fitting.folder.json_writer", lambda *_: full_disk)
+    monkeypatch.setattr("fluidc.trainer.folder.json_writer", lambda *_: full_disk)
     with pytest.raises(OSError, match="No space"):
         make_trainer().fit(batches(8), 2, valid=batches(8), folder=tmp_path, resume=True)
     assert contents(tmp_path) == before and before["notes.txt"] == b"mine"

@@ -35,6 +35,8 @@ INLINE void transpose_block(real *to, ptrdiff_t to_row, const real *from, ptrdif
 #endif
 }
 
+static ptrdiff_t column_bytes(ptrdiff_t k) { return k * sizeof(real); }
+
 static void pack(char *packed, const char *source, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
                  ptrdiff_t b_col) {
     ptrdiff_t first = 0;

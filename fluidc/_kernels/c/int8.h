@@ -41,7 +41,7 @@ static double fc_column_step(const float *column, ptrdiff_t k) {
     return largest / (FC_LARGEST_WEIGHT + 0.49);
 }
 
-/* One panel, from `n` finite columns. */
+/* One panel, from `n` columns. One that is not finite gives NaN in every product. */
 static inline void fc_pack_int8(char *packed, const float *b, ptrdiff_t k, ptrdiff_t n,
                                 ptrdiff_t b_row, ptrdiff_t b_col) {
     fc_int8_panel *panel = (fc_int8_panel *)packed;
@@ -49,6 +49,12 @@ static inline void fc_pack_int8(char *packed, const float *b, ptrdiff_t k, ptrdi
     memset(panel, 0, FC_INT8_PANEL * fc_int8_column_bytes(k));
     for (ptrdiff_t j = 0; j < n; j++) {
         for (ptrdiff_t p = 0; p < k; p++) column[p] = b[p * b_row + j * b_col];
+        int is_finite = 1;
+        for (ptrdiff_t p = 0; p < k; p++) is_finite &= isfinite(column[p]);
+        if (!is_finite) {
+            panel->scales[j] = NAN;
+            continue;
+        }
         const double step = fc_column_step(column, k);
         panel->scales[j] = step;
         for (ptrdiff_t p = 0; p < k; p++)

@@ -7,6 +7,7 @@
 #include "ceiling.h"
 #include "gemm.h"
 #include "large_gemm.h"
+#include "thin_gemm.h"
 #include "rows.h"
 #include "pointwise.h"
 #include "reductions.h"
@@ -26,7 +27,7 @@ static const fc_named_kernel row_kernels[] = {
     K(greater), K(greater_equal), K(equal), K(not_equal), K(both), K(either),
     K(sigmoid_grad), K(tanh_grad), K(relu_grad), K(clip_grad), K(mul_add), K(select),
     K(gru_reset), K(gru_reset_grad), K(gru_update), K(gru_update_grad), K(lstm), K(lstm_grad),
-    K(accumulate), K(accumulate_product), K(add_scaled), K(dropout_mask), K(sum_squares),
+    K(add_scaled), K(dropout_mask), K(sum_squares),
     K(sum_cols), K(max_cols), K(min_cols), K(prod_cols), K(sum_mids), K(max_mids), K(min_mids),
     K(prod_mids), K(add_rows), K(cumsum), K(copy_strided), K(softmax), K(softmax_grad),
     K(log_softmax), K(cross_entropy), K(cross_entropy_grad), K(normalize), K(normalize_grad),
@@ -40,14 +41,20 @@ static const fc_named_kernel row_kernels[] = {
 
 const fc_kernels TABLE(ISA, REAL_BITS) = {
     .itemsize = sizeof(real),
-    .panel = PANEL,
-    .large_scratch = large_scratch,
-    .multiply_add_time = 0.16 / LANES,
-    .weight_time = (VECTOR_BYTES == 64 ? 0.005 : 0.015) * sizeof(real),
     .element_time = 0.64 / LANES,
     .multiply_adds = multiply_adds,
-    .pack = pack,
-    .multiply = multiply,
-    .multiply_large = multiply_large,
+    .format = {
+        .itemsize = sizeof(real),
+        .tile_rows = TILE_ROWS,
+        .panel = PANEL,
+        .multiply_add_time = 0.16 / LANES,
+        .weight_time = (VECTOR_BYTES == 64 ? 0.005 : 0.015) * sizeof(real),
+        .exact_cuts_from = 4,
+        .column_bytes = column_bytes,
+        .pack = pack,
+        .multiply = multiply,
+        .multiply_unpacked = multiply_unpacked,
+        .scratch_size = large_scratch,
+    },
     .row_kernels = row_kernels,
 };

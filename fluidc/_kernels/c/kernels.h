@@ -56,23 +56,36 @@ typedef struct {
     int last_panel_first;
 } fc_product;
 
+/* A way to multiply: in some precision, by some implementation. */
 typedef struct {
+    /* Of a, of c, and of b before it is packed. */
     ptrdiff_t itemsize;
-    /* A packed matrix is a run of panels this many columns wide, each k rows deep. */
-    ptrdiff_t panel;
-    /* Rough nanoseconds on one core: for a multiply-add, for reading a weight from the second-level
-       cache, and for each operand's element in a row kernel. */
-    double multiply_add_time, weight_time, element_time;
-    double (*multiply_adds)(ptrdiff_t rounds, double factor, double step); /* see ceiling.h */
+    /* A product is best cut at multiples of this many rows. A packed matrix is a run of panels this
+       many columns wide, and can be cut between any two. */
+    ptrdiff_t tile_rows, panel;
+    /* Rough nanoseconds on one core: for a multiply-add, and for reading a weight from the
+       second-level cache. Making a row of a ready costs as much as `row_cost` columns do. */
+    double multiply_add_time, weight_time, row_cost;
+    /* From this many rows on, a column's sums have the same bits however the columns are cut. */
+    ptrdiff_t exact_cuts_from;
+    ptrdiff_t (*column_bytes)(ptrdiff_t k);
     void (*pack)(char *packed, const char *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
                  ptrdiff_t b_col);
     void (*multiply)(const fc_product *);
-    /* Several products with one b, which is not packed and has these strides. It gives up
-       once `must_stop` says so. */
-    void (*multiply_large)(const fc_product *, ptrdiff_t count, ptrdiff_t b_row, ptrdiff_t b_col,
-                           char *scratch, int (*must_stop)(void));
-    /* The bytes of scratch that it needs. */
-    ptrdiff_t (*large_scratch)(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k);
+    /* Several products with one b, which is not packed and has these strides; and the bytes of
+       scratch that this needs. It gives up once `must_stop` says so. Both are NULL if b must be
+       packed. */
+    void (*multiply_unpacked)(const fc_product *, ptrdiff_t count, ptrdiff_t b_row,
+                              ptrdiff_t b_col, char *scratch, int (*must_stop)(void));
+    ptrdiff_t (*scratch_size)(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k);
+} fc_format;
+
+typedef struct {
+    ptrdiff_t itemsize;
+    /* Rough nanoseconds on one core, for each operand's element in a row kernel. */
+    double element_time;
+    double (*multiply_adds)(ptrdiff_t rounds, double factor, double step); /* see ceiling.h */
+    fc_format format;
     const fc_named_kernel *row_kernels; /* ends with a NULL name */
 } fc_kernels;
 

@@ -67,10 +67,6 @@ BINARY(tanh_grad, y * (1 - x * x))
 BINARY(relu_grad, choose(x > ZERO, y, ZERO))
 BINARY(clip_grad, choose((x > s0) & (x < s1), y, ZERO))
 
-/* These two add to their output. A long loop watches over its precision: see loop.pyx. */
-UNARY(accumulate, IN(0) + x)
-BINARY(accumulate_product, x * y + IN(0))
-
 BINARY(add_scaled, x + y * s0)
 TERNARY(mul_add, x * y + z)
 TERNARY(select, choose(x != ZERO, y, z))

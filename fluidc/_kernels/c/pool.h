@@ -13,6 +13,7 @@ static const size_t POOL_ALWAYS_KEPT = 16 << 20, POOL_HUGE_PAGE = 2 << 20;
 typedef struct {
     char *start;
     size_t mapped, size;
+    int is_arena;
 } pool_header;
 
 static struct {
@@ -52,7 +53,27 @@ static pool_header pool_map(size_t size) {
     return (pool_header){0};
 }
 
-static void *pool_malloc(void *context, size_t size) {
+/* What a block counts for in the needs of a run. An arena may be far larger than its request. */
+static size_t pool_charge(pool_header block) { return block.is_arena ? block.size : block.mapped; }
+
+/* An arena that is too small is replaced, so that batches of all sizes come to share one. */
+static pool_header pool_take(size_t needed, int is_arena) {
+    size_t best = POOL_SLOTS, outgrown = POOL_SLOTS;
+    for (size_t i = 0; i < pool.count; i++) {
+        const size_t mapped = pool.idle[i].mapped;
+        if (pool.idle[i].is_arena != is_arena || (!is_arena && mapped > 2 * needed)) continue;
+        if (mapped < needed) outgrown = i;
+        else if (best == POOL_SLOTS || mapped <= pool.idle[best].mapped) best = i;
+    }
+    if (best < POOL_SLOTS) return pool_remove(best);
+    if (is_arena && outgrown < POOL_SLOTS) {
+        const pool_header block = pool_remove(outgrown);
+        munmap(block.start, block.mapped);
+    }
+    return pool_map(needed);
+}
+
+static void *pool_allocate(size_t size, int is_arena) {
     if (size > SIZE_MAX / 4) return NULL;
     pool_header block = {0};
     size_t offset = POOL_ALIGN;
@@ -63,14 +84,9 @@ static void *pool_malloc(void *context, size_t size) {
         pthread_mutex_lock(&pool.lock);
         /* Staggered, so that the arrays of one kernel do not all compete for the same cache sets. */
         offset += pool.colour++ * 5 % 32 * POOL_ALIGN;
-        size_t needed = size + 33 * POOL_ALIGN, best = POOL_SLOTS;
-        for (size_t i = 0; i < pool.count; i++) {
-            size_t mapped = pool.idle[i].mapped;
-            if (mapped < needed || mapped > 2 * needed) continue;
-            if (best == POOL_SLOTS || mapped <= pool.idle[best].mapped) best = i;
-        }
-        block = best < POOL_SLOTS ? pool_remove(best) : pool_map(needed);
-        pool.used += block.mapped;
+        block = pool_take(size + 33 * POOL_ALIGN, is_arena);
+        block.size = size, block.is_arena = is_arena;
+        if (block.start) pool.used += pool_charge(block);
         if (pool.used > pool.highest) pool.highest = pool.used;
         pthread_mutex_unlock(&pool.lock);
     }
@@ -80,6 +96,8 @@ static void *pool_malloc(void *context, size_t size) {
     return block.start + offset;
 }
 
+static void *pool_malloc(void *context, size_t size) { return pool_allocate(size, !!context); }
+
 static void pool_free(void *context, void *data, size_t size) {
     if (!data) return;
     pool_header block = ((pool_header *)data)[-1];
@@ -88,7 +106,7 @@ static void pool_free(void *context, void *data, size_t size) {
         return;
     }
     pthread_mutex_lock(&pool.lock);
-    pool.used -= block.mapped;
+    pool.used -= pool_charge(block);
     pool.idle[pool.count++] = block;
     pool.idle_bytes += block.mapped;
     pool_trim(pool.running ? SIZE_MAX : pool.limit, POOL_SLOTS - 1);
@@ -134,6 +152,10 @@ static void pool_end_run(void) {
     pthread_mutex_unlock(&pool.lock);
 }
 
+static int pool_has_surplus(void) {
+    return __atomic_load_n(&pool.limit, __ATOMIC_RELAXED) > POOL_ALWAYS_KEPT;
+}
+
 static void pool_lock(void) { pthread_mutex_lock(&pool.lock); }
 static void pool_unlock(void) { pthread_mutex_unlock(&pool.lock); }
 static void pool_in_child(void) {
@@ -148,14 +170,16 @@ static void *exact_calloc(void *context, size_t count, size_t size) { return cal
 static void *exact_realloc(void *context, void *data, size_t size) { return realloc(data, size); }
 static void exact_free(void *context, void *data, size_t size) { free(data); }
 
-static PyDataMem_Handler pool_handler = {
-    "fluidc", 1, {NULL, exact_malloc, exact_calloc, exact_realloc, exact_free}};
+#define POOL_FUNCTIONS exact_malloc, exact_calloc, exact_realloc, exact_free
 #else
-static PyDataMem_Handler pool_handler = {
-    "fluidc", 1, {NULL, pool_malloc, pool_calloc, pool_realloc, pool_free}};
+#define POOL_FUNCTIONS pool_malloc, pool_calloc, pool_realloc, pool_free
 #endif
 
-static PyObject *pool_create(void) {
-    pthread_atfork(pool_lock, pool_unlock, pool_in_child);
-    return PyCapsule_New(&pool_handler, "mem_handler", NULL);
+/* For arrays, and for arenas, which have a context. */
+static PyDataMem_Handler pool_handlers[] = {
+    {"fluidc", 1, {NULL, POOL_FUNCTIONS}}, {"fluidc", 1, {&pool, POOL_FUNCTIONS}}};
+
+static PyObject *pool_create(int for_arenas) {
+    if (!for_arenas) pthread_atfork(pool_lock, pool_unlock, pool_in_child);
+    return PyCapsule_New(pool_handlers + for_arenas, "mem_handler", NULL);
 }

@@ -40,10 +40,6 @@ static inline int fc_is_stranded(void) {
 #endif
 }
 
-static inline int64_t fc_next_part(int64_t *untaken) {
-    return __atomic_fetch_add(untaken, 1, __ATOMIC_RELAXED);
-}
-
 static inline int64_t fc_now(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
@@ -69,8 +65,21 @@ static int fc_can_start(int count) {
     return started == count;
 }
 
-/* One caller at a time gets the team; the others, and nested loops, work alone. */
+/* The threads that are in a run, and when two of them last were. */
+static atomic_int fc_callers;
+static _Atomic int64_t fc_crowded_at;
+
+static inline void fc_enter(void) {
+    if (fc_callers++) atomic_store_explicit(&fc_crowded_at, fc_now(), memory_order_relaxed);
+}
+
+static inline void fc_leave(void) { fc_callers--; }
+
+/* One caller at a time gets the team; the others work alone. While several threads are serving,
+   the cores are better left to them. */
 static inline int fc_take_team(int64_t now, int size) {
+    const int is_crowded = now - fc_crowded_at < 5 * FC_MS && !fc_oversubscribes;
+    if (is_crowded && 2 * (fc_callers + 1) >= size) return 0;
     if (fc_is_stranded() || atomic_flag_test_and_set(&fc_team_taken)) return 0;
     if (now >= fc_alone_until || fc_oversubscribes) {
         if (size - 1 <= fc_workers || fc_can_start(size - 1 - fc_workers)) {
@@ -85,9 +94,9 @@ static inline int fc_take_team(int64_t now, int size) {
 
 /* When another process has the cores, the team spends its time waiting for a thread that is not
    running. Once that has cost enough, work alone, for twice as long each time that it recurs. */
-static inline void fc_return_team(int64_t start, int64_t longest_share) {
-    int64_t now = fc_now(), elapsed = now - start;
-    fc_time_lost += elapsed - longest_share - longest_share / 3;
+static inline void fc_return_team(int64_t start, int64_t lost) {
+    const int64_t now = fc_now();
+    fc_time_lost += lost - (now - start) / 4;
     if (fc_time_lost < 0 || fc_oversubscribes) fc_time_lost = 0;
     if (fc_time_lost > 12 * FC_MS) {
         int recurs = fc_pause && now - fc_alone_until < 250 * FC_MS;
@@ -149,6 +158,7 @@ static void fc_before_fork(void) {
 
 static void fc_in_child(void) {
     atomic_flag_clear(&fc_team_taken);
+    fc_callers = 0;
     fc_workers_left_behind = !fc_were_dismissed && !fc_survives_forks;
     fc_workers = 0;
 }

@@ -91,6 +91,25 @@ MOVED = {
     "training.initializer": initializer,
     "training.param_attr": param_attr,
 }
+# The public paths of the first five, and what older pickles call the others.
+PACKAGE_NAMES = {
+    "fluid_api.contrib": "contrib",
+    "fluid_api.distributed": "distributed",
+    "fluid_api.io": "io",
+    "fluid_api.layers": "layers",
+    "fluid_api.nets": "nets",
+    "fluid_api.compat.": "compat.",
+    "fluid_api.data.": "data.",
+    "fluid_api.execution.": "runtime.",
+    "fluid_api.optimizers.": "training.",
+    "fluid_api.params.": "params.",
+    "fluid_api.programs.": "graph.",
+    "fluid_api.scores.": "training.",
+    "graph_compiler.dtypes": "graph.dtypes",
+    "graph_compiler.roles": "graph.roles",
+    "graph_compiler.ops.": "ops.",
+    "trainer.": "fitting.",
+}
 # Paths that offer all of a package's names, since Fluid divided them up in another way.
 VIEWS = {
     "": "data executor input",
@@ -136,8 +155,17 @@ _ALIAS_FOLDER = os.path.join(os.path.dirname(__file__), "alias")
 _DATASETS = "cifar common conll05 imdb imikolov mnist movielens sentiment uci_housing wmt14 wmt16"
 
 
+def register_package_names() -> None:
+    """Give each module that has been imported its path in PACKAGE_NAMES as well."""
+    for path, module in list(sys.modules.items()):
+        for package, other in PACKAGE_NAMES.items():
+            if path.startswith(f"fluidc.{package}"):
+                sys.modules.setdefault(path.replace(package, other, 1), module)
+
+
 def register_legacy_paths() -> None:
     """Make every path in the tables importable below `fluidc`."""
+    register_package_names()
     for path, module in MOVED.items():
         sys.modules[f"fluidc.{path}"] = module
     # Fluid counts these loaders among the layers, which themselves know nothing of data.
@@ -186,7 +214,7 @@ def install_as_paddle() -> None:
             f"another paddle is already imported ({getattr(present, '__file__', None)}); "
             "call fluidc.install_as_paddle() before anything imports it"
         )
-    flags.update(number_arrays=True)
+    flags.number_arrays = True
     quirks.follow_paddle()
     restore_old_spellings()
     sys.modules["paddle"] = _new_module(

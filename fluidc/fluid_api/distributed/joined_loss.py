@@ -21,9 +21,9 @@ from fluidc.fluid_api.distributed.batch_flow import (
 )
 from fluidc.fluid_api.layers.builder import Layer, current_block, emit
 from fluidc.fluid_api.programs.program import Operator
+from fluidc.fluid_api.programs.reach import operators_before
 from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.ops import OPERATORS
-from fluidc.graph_compiler.ops.reach import operators_before
 
 # From a part's term, and its count if it is a mean, to the term of the whole batch.
 Join = Callable[[Variable, Variable | None], Variable]

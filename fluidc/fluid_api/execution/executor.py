@@ -121,7 +121,7 @@ class Executor:
         values, lods = plan.run(feed, scope, program.random_seed)
         if program.is_startup:
             note_initial_values(program, scope)
-        as_they_are = return_numpy and not any(lods) and not flags.options.number_arrays
+        as_they_are = return_numpy and not any(lods) and not flags.number_arrays
         if as_they_are and TensorArray not in map(type, values):
             return values
         return list(map(as_numpy if return_numpy else as_tensor, values, lods, plan.fetches))
@@ -176,15 +176,16 @@ class Executor:
     ) -> str:
         """Describe how `run` would compute this: what was fused, what was not, and why.
 
-        Nothing runs: loops are judged by their declared shapes. Without `feed`, every input counts
-        as fed; without `fetch_list`, every result that no operator reads counts as fetched.
+        Nothing runs: loops are judged by the shapes in `feed`. Without it, every input counts as
+        fed, with its declared shape; without `fetch_list`, every result that no operator reads
+        counts as fetched.
         """
         program = plain_program(program)
         feeds = explain.default_feeds(program) if feed is None else tuple(single_feed(feed))
         fetches = explain.default_fetches(program) if fetch_list is None else fetch_list
         program = part_to_run(program, feeds, fetches, False)
         plan = Plan(program, feeds, split_fetches(fetches)[0], flags.options)
-        return explain.explain(plan.graph, plan.changes)
+        return explain.explain(plan, single_feed(feed), flags.options)
 
 
 def plain_program(program: Program | WrappedProgram | None) -> Program:
@@ -272,4 +273,4 @@ def as_numpy(value: Any, lod: Lod, name: str) -> Any:
             f"fetch '{name}' holds sequences (LoD), which a NumPy array cannot describe. Pass "
             "return_numpy=False, then use numpy.array(t) and t.recursive_sequence_lengths()"
         )
-    return with_number_rows(value) if flags.options.number_arrays else value
+    return with_number_rows(value) if flags.number_arrays else value

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels.shortcuts import Pattern
+from fluidc._kernels.feeds import Pattern
 from fluidc.fluid_api.execution.conversions import LostValue, converted
 from fluidc.fluid_api.execution.tensor import LoDTensor
 from fluidc.fluid_api.programs.variable import Variable

@@ -1,9 +1,10 @@
 """Process-wide switches, set by `set_flags` or by environment variables of the same names."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from fluidc.graph_compiler.options import Options
 from fluidc.graph_compiler.passes import OPTIONAL_PASSES
 
 # Paddle's allocator and scheduler settings: accepted, since they cannot change a result.
@@ -24,18 +25,9 @@ _HINTS = frozenset(
 )
 
 
-class Options(NamedTuple):
-    """The switches that a plan depends on."""
-
-    disabled_passes: frozenset[str] = frozenset()
-    check_nan_inf: bool = False
-    # Whether a fetch of one element is a NumberArray.
-    number_arrays: bool = False
-    # Wraps each operator's function, given also its type and the user's line.
-    tracer: Callable[[Callable[..., Any], str, str], Callable[..., Any]] | None = None
-
-
 options = Options()
+# Whether a fetch of one element is a NumberArray.
+number_arrays = False
 _hints: dict[str, Any] = {}
 
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from fluidc.fluid_api.programs import late_settings
 from fluidc.fluid_api.programs.program import Block, Operator, Program, Role
+from fluidc.fluid_api.programs.reach import operators_before, reached_by_gradient
 from fluidc.fluid_api.programs.variable import Parameter, Variable
-from fluidc.graph_compiler.ops.reach import operators_before, reached_by_gradient
 
 _FLAGS = ("trainable", "stop_gradient")
 

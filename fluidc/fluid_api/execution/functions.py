@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fluidc._kernels.runtime import run_isolated
-from fluidc._kernels.weights import all_detached
-from fluidc.fluid_api.execution.flags import Options
 from fluidc.fluid_api.execution.lowering import lower
 from fluidc.fluid_api.programs.program import Program
-from fluidc.graph_compiler.codegen import compile_graph
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value
-from fluidc.graph_compiler.ops.control.control_flow import Body
-from fluidc.graph_compiler.ops.values import Array, Lod
-from fluidc.graph_compiler.passes import optimize
+from fluidc.graph_compiler.compiling import compile, detached
+from fluidc.graph_compiler.ir.graph import Node, Value
+from fluidc.graph_compiler.ops.control.control_flow import pause
+from fluidc.graph_compiler.ops.values import Array
 
 
 class Function:
@@ -30,45 +26,32 @@ class Function:
         outputs: Sequence[str],
         seeds: Sequence[str] = (),
         gradients: Sequence[str] = (),
+        in_8_bits: Sequence[str] = (),
     ) -> None:
         graph = lower(program, [*inputs, *seeds], [*outputs, *gradients]).graph
         for node in (node for node in graph.nodes if node.type == "scan"):
             node.attrs.update(native_only=True, unread_padding=bool(node.inputs.get("Lengths")))
-        optimize(graph)
         params = {value.name: value for value in graph.params}
-        given, seeded = ([params.get(n) or Value(n) for n in names] for names in (inputs, seeds))
-        forward, backward = _split(graph.nodes, seeded)
-        pullback = Graph(seeded, backward, graph.results[len(outputs) :])
-        residuals = pullback.free_values()
-        self._count = len(outputs)
-        results = graph.results[: self._count] + residuals
-        self._forward = compile_graph(Graph(given, forward, results), Options())
-        self._backward = compile_graph(pullback, Options(), residuals)
+        graph.params, seeded = (
+            [params.get(n) or Value(n) for n in names] for names in (inputs, seeds)
+        )
+        for name in in_8_bits:
+            params[name].in_scope = True
+        for node in (node for body in graph.walk() for node in body.nodes if in_8_bits):
+            node.precision = "int8"
+        if gradients:
+            handed, graph.results = graph.results[: len(outputs)], graph.results[len(outputs) :]
+            position = next(i for i, node in enumerate(graph.nodes) if node.type == "backward")
+            graph.nodes.insert(position, Node(pause, {"X": handed}, {"Out": seeded}))
+        self._function = compile(graph)
 
-    def forward(self, inputs: list[Array]) -> tuple[list[Array], list[Any]]:
+    def forward(self, inputs: list[Array]) -> tuple[list[Array], Any]:
         """The outputs, which are the caller's own, and what `backward` needs."""
-        results = run_isolated(_call, self._forward, inputs, self._count)
-        return results[: self._count], results[self._count :]
+        outcome = self._function.run(list(inputs))
+        if type(outcome) is list:
+            return detached(outcome[0], inputs), None
+        return detached(outcome.values, inputs), outcome._replace(values=[])
 
-    def backward(self, seeds: list[Array], residuals: list[Any]) -> list[Array]:
+    def backward(self, seeds: list[Array], residuals: Any) -> list[Array]:
         """The gradients. It can be called again with the same residuals."""
-        return run_isolated(_call, self._backward, seeds + residuals, None)
-
-
-def _split(nodes: list[Node], seeds: list[Value]) -> tuple[list[Node], list[Node]]:
-    """The nodes that need no seed, and the others."""
-    late, early_nodes, late_nodes = set(seeds), [], []
-    for node in nodes:
-        if late.isdisjoint(node.reads):
-            early_nodes.append(node)
-        else:
-            late_nodes.append(node)
-            late.update(node.writes)
-    return early_nodes, late_nodes
-
-
-def _call(body: Body, values: list[Any], owned: int | None) -> list[Any]:
-    no_lods: list[Lod] = [()] * len(values)
-    results, _ = body(values, no_lods, 0)
-    results[:owned] = all_detached(results[:owned], values, lambda value: value)
-    return results
+        return detached(self._function.resume(residuals, seeds)[0], seeds)

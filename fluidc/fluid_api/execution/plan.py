@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from fluidc._kernels.runtime import run_isolated
-from fluidc._kernels.shortcuts import collect
-from fluidc._kernels.weights import all_detached
-from fluidc.errors import EnforceNotMet, EOFException
+from fluidc._kernels.feeds import collect
+from fluidc.errors import EnforceNotMet
 from fluidc.fluid_api.execution.attached import RANK
 from fluidc.fluid_api.execution.feeds import Feed
-from fluidc.fluid_api.execution.flags import Options
 from fluidc.fluid_api.execution.lowering import lower
 from fluidc.fluid_api.execution.misfits import Misfits
 from fluidc.fluid_api.execution.scope import Scope
 from fluidc.fluid_api.programs.program import Program
-from fluidc.graph_compiler.codegen import compile_graph, failures
-from fluidc.graph_compiler.ir.graph import Value
-from fluidc.graph_compiler.ops.entropy import mix
+from fluidc.graph_compiler.compiling import Function, detached
 from fluidc.graph_compiler.ops.optim.collectives import agreed_random_step
-from fluidc.graph_compiler.ops.values import Lod, SelectedRows, TensorArray, describe
-from fluidc.graph_compiler.passes import OPTIONAL_PASSES, optimize
+from fluidc.graph_compiler.ops.values import Lod
+from fluidc.graph_compiler.options import Options
+from fluidc.graph_compiler.passes import optimize
+from fluidc.runtime.keys import mix
 
 
 class Plan:
@@ -37,9 +34,7 @@ class Plan:
     ) -> None:
         lowered = lower(program, feeds, fetches)
         self.graph, self.stores, self.fetches = lowered.graph, lowered.stores, fetches
-        # Unfused, the operator that is blamed for a NaN is one that the user wrote.
-        disabled = OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes
-        self.changes = optimize(self.graph, disabled)
+        self.changes = optimize(self.graph, options)
         block, used = program.global_block(), self.graph.use_counts()
         given = set(feeds)
         fed = [value for value in self.graph.params if value.name in given]
@@ -51,16 +46,13 @@ class Plan:
         self.scope_names = [value.name for value in stored]
         self.persistable = {name for name in self.scope_names if block.var(name).persistable}
         nodes = [node for graph in self.graph.walk() for node in graph.nodes]
-        self.is_random = any(
-            node.op.is_random and not node.bodies and not node.attrs.get("is_test")
-            for node in nodes
-        )
+        self.is_random = any(node.draws for node in self.graph.nodes)
         self.rank = RANK.get(program)
         self.joins_ranks = any(node.type == "agree_on_state" for node in nodes)
         self.is_startup = not feeds and self._starts_a_model(program)
         if not any(node.type == "private_copy" for node in nodes):
             self._drop_stores_in_place()
-        self.function = compile_graph(self.graph, options)
+        self.function = Function(self.graph, options)
 
     def _starts_a_model(self, program: Program) -> bool:
         if program.is_startup is not None:
@@ -87,7 +79,12 @@ class Plan:
         if self.is_startup:
             scope.random_step = 0
         entropy = self._entropy(scope, seed) if self.is_random else 0
-        return run_isolated(self._compute, *given, entropy, scope)
+        values, lods = given
+        fed = values[: len(self.feeds)]
+        results, lods = self.function.run(values, lods, entropy)
+        if not self.stores:
+            return detached(results, fed), lods
+        return self._store(results, lods, fed, scope)
 
     def _stored(self, scope: Scope, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The tensors that it reads, from the scope or its parents."""
@@ -97,22 +94,13 @@ class Plan:
                 raise self._missing(name, feed)
         return tensors
 
-    def _compute(
-        self, values: list[Any], lods: list[Lod], entropy: int, scope: Scope
+    def _store(
+        self, results: list[Any], lods: list[Lod], fed: list[Any], scope: Scope
     ) -> tuple[list[Any], list[Lod]]:
-        try:
-            results, lods = self.function(values, lods, entropy)
-        except (MemoryError, EOFException) as error:
-            raise error.with_traceback(None) from None
-        except Exception as error:
-            self._raise_explained(error)
-        fed = values[: len(self.feeds)]
-        if not self.stores:
-            return all_detached(results, fed, _copy_of), lods
         # Copy everything first: if memory runs out, the scope is still as it was.
         count, tensors = len(self.fetches), list(map(scope.tensor_to_write, self.stores))
         new = [i for i, tensor in enumerate(tensors, count) if results[i] is not tensor.array]
-        owned = all_detached(results[:count] + [results[i] for i in new], fed, _copy_of)
+        owned = detached(results[:count] + [results[i] for i in new], fed)
         for position, value in zip(new, owned[count:], strict=True):
             results[position] = value
         for tensor, value, lod in zip(tensors, results[count:], lods[count:], strict=True):
@@ -138,49 +126,3 @@ class Plan:
         if reader is not None and reader.origin:
             message += f"\n  read by {reader.label}, built at {reader.origin}"
         return EnforceNotMet(message)
-
-    def _raise_explained(self, error: Exception) -> NoReturn:
-        stack = failures(error.__traceback__)
-        if not stack:
-            raise error
-        node, values = stack[-1]
-        lines = [f"{node.label}: {error}"]
-        unset = [v.name for v, given in values.items() if given is None and v.name != "None"]
-        if unset and isinstance(error, AttributeError | TypeError):
-            lines = [f"{node.label}: '{unset[0]}' has no value: no operator has written it yet"]
-        for slot, inputs in node.inputs.items():
-            for value in (v for v in inputs[:4] if v in values and slot != "Captured"):
-                feeds = ", ".join(f"'{name}'" for name in self._feeds_behind(value)[:3])
-                source = f", from feed {feeds}" if feeds else ""
-                lines.append(f"  {slot} = '{value.name}', {describe(values[value])}{source}")
-        lines += [f"  {note}" for note in getattr(error, "__notes__", ())]
-        if node.origin:
-            lines.append(f"  built at {node.origin}")
-        # An operator's own ValueError says it all; any other is worth its traceback.
-        is_expected = type(error) is ValueError and not node.op.effects
-        raise EnforceNotMet("\n".join(lines)) from (None if is_expected else error)
-
-    def _feeds_behind(self, value: Value) -> list[str]:
-        sources: dict[Value, list[Value]] = {}
-        for graph in self.graph.walk():
-            for node in graph.nodes:
-                sources.update(dict.fromkeys(node.writes, node.reads))
-                steps = node.body.params if node.body else ()
-                sources.update(
-                    (p, [v]) for p, v in zip(steps, node.inputs.get("Inputs", ()), strict=False)
-                )
-        seen, pending = {value}, [value]
-        while pending:
-            fresh = set(sources.get(pending.pop(), ())) - seen
-            seen |= fresh
-            pending += fresh
-        return [v.name for v in self.graph.params[: len(self.feeds)] if v in seen]
-
-
-def _copy_of(value: Any) -> Any:
-    """Of a result that is not an array."""
-    if isinstance(value, SelectedRows):
-        return value.to_dense()
-    if isinstance(value, TensorArray):
-        return TensorArray([item._replace(array=item.array.copy()) for item in value.items()])
-    return value

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from fluidc._kernels import variants
 from fluidc.errors import UnsupportedError
 from fluidc.fluid_api.execution import flags
 
@@ -40,6 +41,39 @@ _lock = threading.Lock()
 _thread = threading.local()
 
 
+def _record(name: str, origin: str, start: int, elapsed: int, own: int) -> None:
+    with _lock:
+        entry = _totals[name]
+        entry.calls, entry.total = entry.calls + 1, entry.total + own
+        entry.min, entry.max = min(entry.min, own), max(entry.max, own)
+        if len(_events) < _MOST_TRACE_EVENTS:
+            _events.append((name, origin, threading.get_ident(), start, elapsed))
+
+
+@dataclass
+class _Observer:
+    """Counts the native tasks of each operator as one call. See `_kernels/variants.pyx`."""
+
+    variant: Any = None
+    # Operators that ran side by side would be charged for each other's time.
+    in_order = True
+    times_each_part = False
+
+    def of(self, variant: Any) -> "_Observer":
+        return _Observer(variant)
+
+    def record(self, times: list[tuple[Any, ...]]) -> None:
+        now, last_end = time.perf_counter_ns(), max((ended for _, ended, *_ in times), default=0)
+        spans: defaultdict[Any, list[tuple[int, int]]] = defaultdict(list)
+        for task, (began, ended, *_) in zip(self.variant.tasks, times, strict=True):
+            if task.owner is not None:
+                spans[task.owner].append((now - int(last_end - began), int(ended - began)))
+        for node, own in spans.items():
+            elapsed = sum(duration for _, duration in own)
+            _thread.inner = getattr(_thread, "inner", 0) + elapsed
+            _record(node.type, node.origin, own[0][0], elapsed, elapsed)
+
+
 def _timed(function: Callable[..., Any], name: str, origin: str) -> Callable[..., Any]:
     def timed(*arguments: Any) -> Any:
         before, _thread.inner = getattr(_thread, "inner", 0), 0
@@ -49,12 +83,7 @@ def _timed(function: Callable[..., Any], name: str, origin: str) -> Callable[...
         finally:
             elapsed = time.perf_counter_ns() - start
             own, _thread.inner = elapsed - _thread.inner, before + elapsed
-            with _lock:
-                entry = _totals[name]
-                entry.calls, entry.total = entry.calls + 1, entry.total + own
-                entry.min, entry.max = min(entry.min, own), max(entry.max, own)
-                if len(_events) < _MOST_TRACE_EVENTS:
-                    _events.append((name, origin, threading.get_ident(), start, elapsed))
+            _record(name, origin, start, elapsed, own)
 
     return timed
 
@@ -65,7 +94,8 @@ def start_profiler(state: str = "CPU", tracer_option: str = "Default") -> None:
         raise ValueError(f"state must be 'CPU', 'GPU' or 'All', but is {state!r}")
     if tracer_option not in ("Default", "OpDetail", "AllOpDetail"):
         raise ValueError(f"tracer_option cannot be {tracer_option!r}")
-    flags.update(tracer=_timed)
+    flags.update(timer=_timed)
+    variants.observe(_Observer())
 
 
 def reset_profiler() -> None:
@@ -86,9 +116,10 @@ def stop_profiler(sorted_key: str | None = None, profile_path: Any = "/tmp/profi
     Rows are sorted by `calls`, `total`, `max`, `min` or `ave`, or else in order of first use.
     """
     _check_sort_key(sorted_key)
-    if flags.options.tracer is None:
+    if flags.options.timer is None:
         return
-    flags.update(tracer=None)
+    flags.update(timer=None)
+    variants.observe(None)
     with _lock:
         rows, events = list(_totals.items()), list(_events)
     reset_profiler()

@@ -7,9 +7,9 @@ from fluidc.errors import UnsupportedError
 from fluidc.fluid_api.optimizers.clip import ErrorClipByValue, error_clip_callback
 from fluidc.fluid_api.programs import late_settings, unique_name
 from fluidc.fluid_api.programs.program import Operator, Program, Role, name_of
+from fluidc.fluid_api.programs.reach import operators_before, reached_by_gradient
 from fluidc.fluid_api.programs.variable import Parameter, Variable
 from fluidc.graph_compiler.dtypes import VarType
-from fluidc.graph_compiler.ops.reach import operators_before, reached_by_gradient
 
 __all__ = ["append_backward", "gradients"]
 

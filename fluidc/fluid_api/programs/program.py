@@ -13,6 +13,7 @@ from fluidc.fluid_api.programs.dependencies import needed_operators
 from fluidc.fluid_api.programs.pickling import State, Versioned
 from fluidc.fluid_api.programs.variable import Parameter, Variable, normal_shape
 from fluidc.graph_compiler.dtypes import as_var_type
+from fluidc.graph_compiler.printing import format_call
 from fluidc.graph_compiler.roles import Role as Role
 
 Arguments = Mapping[str, "Variable | str | Sequence[Variable | str] | None"]
@@ -38,20 +39,6 @@ def _names(arguments: Arguments | None) -> dict[str, list[str]]:
         for slot, given in (arguments or {}).items()
         if given is not None
     }
-
-
-def format_call(kind: str, inputs: Mapping[str, Any], outputs: Any, attrs: Any) -> str:
-    """`a, b = kind(X=c, axis=1)`, the form in which operators are printed."""
-    parts = [
-        f"{slot}={names[0] if len(names) == 1 else '[' + ', '.join(names) + ']'}"
-        for slot, names in inputs.items()
-        if names
-    ]
-    for key, value in attrs.items():
-        text = getattr(value, "__name__", None) or repr(value)
-        parts.append(f"{key}={text if len(text) <= 60 else text[:57] + '...'}")
-    call = f"{kind}({', '.join(parts)})"
-    return f"{', '.join(outputs)} = {call}" if outputs else call
 
 
 class Operator(Versioned):

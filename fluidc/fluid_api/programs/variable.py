@@ -9,11 +9,10 @@ from fluidc.fluid_api.programs import quirks, truth
 from fluidc.fluid_api.programs.late_settings import Setting
 from fluidc.fluid_api.programs.pickling import Versioned
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType, as_var_type
+from fluidc.graph_compiler.roles import GRAD_SUFFIX
 
 if TYPE_CHECKING:
     from fluidc.fluid_api.programs.program import Block, Operator
-
-GRAD_SUFFIX = "@GRAD"
 
 
 class Variable(Versioned):

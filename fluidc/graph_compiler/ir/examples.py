@@ -8,19 +8,17 @@ from dataclasses import replace
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.values import Shape
 
-# For an unknown first size, and for any other.
-_BATCH, _OTHER = 3, 13
+_ANY_SIZE = 13
 
 
 class _Shapes(dict[Value, Shape]):
     def __missing__(self, value: Value) -> Shape:
-        sizes = enumerate(value.shape)
-        return tuple(size if size >= 0 else _OTHER if axis else _BATCH for axis, size in sizes)
+        return tuple(size if size >= 0 else _ANY_SIZE for size in value.shape)
 
 
-def example_shapes(graph: Graph) -> dict[Value, Shape]:
+def example_shapes(graph: Graph, known: dict[Value, Shape]) -> dict[Value, Shape]:
     """Each operator's own rule is asked, so that a batch of beams fits its examples."""
-    shapes = _Shapes()
+    shapes = _Shapes(known)
     _follow(graph, shapes)
     return shapes
 

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fluidc.fluid_api.programs.program import Role, format_call
 from fluidc.graph_compiler.dtypes import FLOATS, VarType
 from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.control.control_flow import Recording
 from fluidc.graph_compiler.ops.registry import OpDef, Wanted
+from fluidc.graph_compiler.printing import format_call
+from fluidc.graph_compiler.roles import Role
 
 
 @dataclass(eq=False)
@@ -25,9 +26,20 @@ class Value:
     type: VarType = VarType.LOD_TENSOR
     # It is the scope's own array, so an optimizer may update it in place.
     in_scope: bool = False
+    # It is made from weights alone, and is the same array from run to run.
+    is_derived: bool = False
 
     def renamed(self, name: str) -> Value:
         return Value(name, self.shape, self.dtype, self.lod_level, self.type)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is worth keeping what is made of it, such as its packed form."""
+        return self.in_scope or self.is_derived
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type == VarType.LOD_TENSOR
 
     @property
     def is_real(self) -> bool:
@@ -37,6 +49,16 @@ class Value:
 
 # A gradient that is known to be zero, or a variable that nothing has written. It is None in a run.
 NOTHING = Value("None")
+
+
+@dataclass(eq=False)
+class Group:
+    """Neighbouring loops, or their gradients, that are meant to run at the same time."""
+
+    size: int
+    # Whether each reads the outputs of the one before, rather than being independent of it.
+    is_stacked: bool
+    last: Node
 
 
 @dataclass(eq=False)
@@ -61,8 +83,9 @@ class Node:
     wanted: Wanted | None = None
     # Whether code generation tries to compile the body.
     is_compiled: bool = False
-    # Whether this loop, or this gradient of one, runs side by side with the next node.
-    is_paired: bool = False
+    group: Group | None = None
+    # Of the factors of its products: "int8", or by default their own.
+    precision: str = ""
 
     @property
     def type(self) -> str:
@@ -75,6 +98,19 @@ class Node:
     @property
     def is_gradient(self) -> bool:
         return self.wanted is not None or self.type in ("gradient_of", "accumulate")
+
+    @property
+    def is_native(self) -> bool:
+        """Whether its function can be traced into native tasks."""
+        is_while = self.type.removesuffix("_grad") == "loop" and not self.attrs["once"]
+        return self.op.native and not is_while
+
+    @property
+    def draws(self) -> bool:
+        """Whether its results depend on the run's entropy."""
+        if self.body is not None:
+            return any(node.draws for node in self.body.nodes)
+        return self.op.is_random and not self.attrs.get("is_test")
 
     @property
     def is_update(self) -> bool:
@@ -117,7 +153,9 @@ class Node:
         """A node that does some of this one's work, and so answers for the same user's line."""
         op = OPERATORS[type]
         complete = op.complete(attrs)
-        return Node(op, inputs, outputs, complete, self.label, self.origin, self.role, self.stream)
+        node = Node(op, inputs, outputs, complete, self.label, self.origin, self.role, self.stream)
+        node.precision = self.precision
+        return node
 
     def update_captures(self) -> None:
         """List in the slot `Captured` the outer values that the body uses.
@@ -253,7 +291,7 @@ class _Printer:
                 and value != getattr(node.op.attributes.get(key), "default", None)
             }
             inner.append(format_call(node.type, inputs, self.name_all(node.writes), attrs))
-            if node.is_paired:
+            if node.group and node is not node.group.last:
                 inner[-1] += "  # side by side with the next"
             for body in node.bodies:
                 inner += ["  " + line for line in self.lines(body, "body")]

@@ -13,6 +13,7 @@ from fluidc.graph_compiler.ir.graph import Node, Value
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
 from fluidc.graph_compiler.ops.registry import Reach, parameter_name, parameters_of
 from fluidc.graph_compiler.ops.values import Shape
+from fluidc.runtime.tracing import current
 
 _ANY_SIZE = 13
 
@@ -69,6 +70,14 @@ class RowForm:
             row = self.region.captured(position, math.prod(shape))
             self._terms[value] = Term(row, shape, self.region, dtype)
 
+    def capture_all(self, values: Iterable[Value], operands: Iterable[Any]) -> None:
+        for position, (value, operand) in enumerate(zip(values, operands, strict=True)):
+            self.capture(value, position, operand.shape, operand.dtype)
+
+    def add_all(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.add(node)
+
     def term_of(self, value: Value) -> Term:
         if value not in self._terms:
             raise NoCompiledForm(f"'{value.name}' is empty, or not a {self.region.dtype} tensor")
@@ -76,7 +85,8 @@ class RowForm:
 
     def add(self, node: Node) -> None:
         try:
-            results = self._apply(node)
+            with current.in_precision(node.precision):
+                results = self._apply(node)
         except (ValueError, IndexError, ZeroDivisionError, NoCompiledForm) as error:
             raise NoCompiledForm(f"{describe_node(node)}: {error}") from None
         slots = node.op.outputs

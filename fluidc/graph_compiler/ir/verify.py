@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from fluidc.fluid_api.programs.program import Role
 from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
+from fluidc.graph_compiler.roles import Role
 
 
 class InvalidGraphError(AssertionError):

@@ -7,6 +7,7 @@ import numpy as np
 
 from fluidc.graph_compiler.ops.registry import Function, Spec
 from fluidc.graph_compiler.ops.values import Array, SelectedRows, describe
+from fluidc.runtime import arrays
 
 
 def dense_form(x: Array | SelectedRows) -> Array:
@@ -50,14 +51,14 @@ def on_floats(function: Function) -> Function:
     """Let a function of float32 or float64 arrays take float16 and sparse ones too."""
 
     @functools.wraps(function)
-    def widened(x: Any, *others: Any, **attrs: Any) -> Any:
-        if type(x) is np.ndarray and x.dtype.char in "fd":
+    def on_any_floats(x: Any, *others: Any, **attrs: Any) -> Any:
+        if arrays.is_tensor(x) and arrays.is_real(x):
             return function(x, *others, **attrs)
         x = dense_form(x)
         if x.dtype.kind != "f":
             raise ValueError(f"expected floating-point numbers, but got {x.dtype}: cast it first")
         wide = np.promote_types(x.dtype, np.float32)
-        arrays = (dense_form(array).astype(wide, copy=False) for array in (x, *others))
-        return function(*arrays, **attrs).astype(x.dtype, copy=False)
+        widened = (dense_form(array).astype(wide, copy=False) for array in (x, *others))
+        return function(*widened, **attrs).astype(x.dtype, copy=False)
 
-    return widened
+    return on_any_floats

@@ -103,8 +103,6 @@ class Reach(enum.IntEnum):
     """The regions that a row rule serves. Each kind also takes the rules of those before it."""
 
     ANY = enum.auto()
-    # Those without a gradient.
-    FORWARD = enum.auto()
     # A `While`, whose run can be given up when a check fails.
     CHECKED = enum.auto()
 
@@ -131,8 +129,10 @@ class OpDef:
     spare: tuple[str, ...] = ()
     in_place: tuple[str, ...] = ()
     effects: bool = False
+    collective: bool = False
     composite: bool = False
     internal: bool = False
+    native: bool = False
     backward: Function | None = None
     differentiable: tuple[str, ...] = ()
     partial: tuple[str, ...] = ()
@@ -266,17 +266,22 @@ def operator(
     spare: str = "",
     in_place: str = "",
     effects: bool = False,
+    collective: bool = False,
     composite: bool = False,
     internal: bool = False,
+    native: bool = False,
 ) -> Callable[[Function], OpDef]:
     """Declare an operator.
 
     spare       outputs that Paddle insists on, such as XShape; declared, but never computed
     in_place    inputs that the function updates, in the order of the outputs that return them
     effects     it runs even if nothing uses its outputs
+    collective  all ranks must run it at the same point, so it is never moved or computed ahead
     composite   the function takes a `build` object and symbolic inputs, and expands into other
                 operators before anything runs; their gradients are its gradient
     internal    only passes make it, so a model file cannot name it
+    native      its function and its gradient also work on Deferred arrays, and so become native
+                tasks: see `runtime/arrays.py`. Where they raise NoCompiledForm, Python runs them
     """
 
     def declare(function: Function) -> OpDef:
@@ -286,7 +291,8 @@ def operator(
         definition.lod = {output: source for output, source in shared.items() if source}
         definition.spare, definition.in_place = tuple(spare.split()), tuple(in_place.split())
         definition.effects, definition.composite = effects, composite
-        definition.internal = internal
+        definition.collective = collective
+        definition.internal, definition.native = internal, native
         OPERATORS[type] = definition
         return definition
 

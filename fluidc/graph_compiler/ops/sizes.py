@@ -51,7 +51,7 @@ def integers_from(
 
 
 def lod_if_same_rows(out: Array, x: Array, x_lod: Lod) -> Lod:
-    return x_lod if x_lod and len(out) == len(x) else ()
+    return x_lod if x_lod and out.shape[0] == x.shape[0] else ()
 
 
 def spec_if_same_rows(shape: Shape, x: Spec) -> Spec:

@@ -1,13 +1,12 @@
 """What operators pass to each other besides plain arrays."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import copies
-from fluidc._kernels.tables import sum_rows
 from fluidc.graph_compiler.ops.sparse_list import SparseList
+from fluidc.runtime import arrays, tables
 
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
@@ -19,34 +18,61 @@ LONGEST_RUN = 256
 
 
 class SelectedRows(NamedTuple):
-    """A sparse gradient: `values[i]` adds to row `rows[i]` of `height` rows. Rows may repeat."""
+    """A sparse gradient: `values[i]` adds to row `rows[i]` of `height` rows. Rows may repeat.
+
+    In a trace their number cannot depend on the data, so some may be `tables.NO_ROW`.
+    """
 
     rows: Array
     values: Array
     height: int
+    # Whether the rows ascend. Any that are NO_ROW then come last, and hold zeros.
+    is_merged: bool = False
+
+    @classmethod
+    def from_run(cls, rows: Array, values: Array, height: int, is_merged: bool) -> "SelectedRows":
+        """As Python is given it by native tasks."""
+        is_row = rows != tables.NO_ROW
+        if not is_row.all():
+            rows, values = rows[is_row], values[is_row]
+        return cls(rows, values, height, is_merged)
+
+    def _checked_rows(self) -> Array:
+        """Tasks make rows only of ids that they have checked."""
+        is_checked = arrays.is_deferred(self.rows)
+        return self.rows if is_checked else tables.checked_ids(self.rows, self.height)
+
+    def merged(self) -> "SelectedRows":
+        if self.is_merged:
+            return self
+        rows, values = tables.merge_rows(self._checked_rows(), self.values, self.height)
+        return SelectedRows(rows, values, self.height, is_merged=True)
 
     def to_dense(self) -> Array:
-        return sum_rows(self.rows, self.values, self.height)
+        return tables.add_up_rows(self._checked_rows(), self.values, self.height)
 
 
 def add_rows(table: Array, rows: Array, values: Array) -> None:
     """`table[rows] += values`, where rows may repeat."""
     distinct, slots = np.unique(rows, return_inverse=True)
-    table[distinct] += sum_rows(slots, values, len(distinct))
+    table[distinct] += tables.sum_rows(slots, values, len(distinct))
 
 
 class Pieces(NamedTuple):
-    """A gradient that is zero but for some parts. Each adds itself to a contiguous array."""
+    """A gradient that is zero but for some parts.
+
+    A part is (function, *arguments), and `function(whole, *arguments)` adds it to a dense array.
+    """
 
     shape: Shape
     dtype: np.dtype[Any]
-    parts: list[Callable[[Array], None]]
+    parts: list[tuple[Any, ...]]
 
     def to_dense(self) -> Array:
         is_long = len(self.parts) > 4 * LONGEST_RUN
-        whole = copies.zeros(self.shape, np.dtype(np.float64) if is_long else self.dtype)
-        for add_to in self.parts:
-            add_to(whole)
+        whole = arrays.zeros(self.shape, np.dtype(np.float64) if is_long else self.dtype)
+        for add_to, *arguments in self.parts:
+            add_to(whole, *arguments)
         return whole.astype(self.dtype, copy=False)
 
 
@@ -127,7 +153,7 @@ def innermost_offsets(lod: Lod, slot: str = "X") -> Array:
 def row_offsets(lod: Lod, rows: int, slot: str = "X") -> Array:
     """`innermost_offsets`, checked: a LoD that was only passed on may no longer fit the rows."""
     offsets = innermost_offsets(lod, slot)
-    if offsets[-1] != rows:
+    if offsets[-1].item() != rows:
         raise ValueError(
             f"the sequences of {slot} add up to {offsets[-1]} rows, but it has {rows}. "
             "If an earlier layer changed the rows, give them new sequences with lod_reset"
@@ -162,7 +188,7 @@ def _brief(numbers: Array) -> str:
 
 def describe(value: Any) -> str:
     """`float32[2, 3]` and the like, for error messages."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic | arrays.Deferred):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, TensorArray):
         return f"an array of {len(value)} tensors"

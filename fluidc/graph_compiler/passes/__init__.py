@@ -1,18 +1,20 @@
 """Named rewrites of a private copy of the program, in the order in which they run."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph
 from fluidc.graph_compiler.ir.verify import InvalidGraphError, verify
+from fluidc.graph_compiler.options import DEFAULTS, Options
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.graph_compiler.passes.conv_fusion import fuse_conv
 from fluidc.graph_compiler.passes.differentiate import differentiate
 from fluidc.graph_compiler.passes.fixed_states import hoist_fixed_states
 from fluidc.graph_compiler.passes.fusion import drop_identities, fuse_fc
 from fluidc.graph_compiler.passes.group_updates import group_updates
+from fluidc.graph_compiler.passes.loop_groups import pair_loops
 from fluidc.graph_compiler.passes.loops import (
     compile_loops,
     find_unread_padding,
@@ -22,9 +24,8 @@ from fluidc.graph_compiler.passes.loops import (
     skip_padding,
 )
 from fluidc.graph_compiler.passes.maps import fuse_maps
-from fluidc.graph_compiler.passes.paired_loops import pair_loops
+from fluidc.graph_compiler.passes.precision import mark_precision
 from fluidc.graph_compiler.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
-from fluidc.graph_compiler.passes.steps import fuse_steps
 from fluidc.graph_compiler.passes.vocabulary import fuse_vocabulary
 
 
@@ -53,7 +54,7 @@ PASSES = (
     Pass(find_unread_padding, optional=False),
     Pass(skip_padding),
     Pass(compile_loops),
-    Pass(fuse_steps),
+    Pass(mark_precision, optional=False),
     Pass(fuse_maps),
     Pass(differentiate, optional=False),
     Pass(drop_dead_code, optional=False),
@@ -61,7 +62,8 @@ PASSES = (
     Pass(group_updates),
     Pass(pair_loops),
 )
-OPTIONAL_PASSES = tuple(dict.fromkeys(p.name for p in PASSES if p.optional))
+# The last is the tracing of a graph into native tasks: see `Options`.
+OPTIONAL_PASSES = (*dict.fromkeys(p.name for p in PASSES if p.optional), "fuse_steps")
 # The tests turn this on.
 verifies_each_pass = False
 
@@ -80,8 +82,10 @@ def _verify_after(step: Pass, graph: Graph) -> None:
         raise
 
 
-def optimize(graph: Graph, disabled: Collection[str] = ()) -> list[tuple[str, Counter[str]]]:
+def optimize(graph: Graph, options: Options = DEFAULTS) -> list[tuple[str, Counter[str]]]:
     """Rewrite `graph`. Returns the operators that each optional pass added and removed."""
+    # Unfused, the operator that is blamed for a NaN is one that the user wrote.
+    disabled = OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes
     changes, after = [], _census(graph)
     for step in PASSES:
         if step.name in disabled:

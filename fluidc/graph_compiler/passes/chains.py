@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType
@@ -63,12 +63,10 @@ def find_chains(
     graph: Graph,
     members: set[Node],
     continues: Callable[[Value, Node], bool],
-    followers: Collection[Node] = (),
 ) -> list[list[Node]]:
     """Groups that can each run where their last node is.
 
     A chain stays open until another node reads one of its values, or changes something in place.
-    The members that are `followers` may only extend one.
     """
     chains: list[list[Node]] = []
     open_chains: dict[Value, list[Node]] = {}
@@ -84,7 +82,7 @@ def find_chains(
         for value in node.reads:
             if value in open_chains and not (node in members and continues(value, node)):
                 close(open_chains[value])
-        if node not in members or (node in followers and node.reads[0] not in open_chains):
+        if node not in members:
             continue
         chain: list[Node] = []
         chains.append(chain)
@@ -99,7 +97,7 @@ def find_chains(
     return [chain for chain in chains if chain]
 
 
-def replace_by_maps(graph: Graph, chains: list[list[Node]], **attrs: bool) -> None:
+def replace_by_maps(graph: Graph, chains: list[list[Node]]) -> None:
     uses = graph.use_counts()
     regions = {}
     for chain in chains:
@@ -111,7 +109,7 @@ def replace_by_maps(graph: Graph, chains: list[list[Node]], **attrs: bool) -> No
         body.replace_values(inside)
         for node in chain:
             node.outputs = {s: [inside.get(v, v) for v in vs] for s, vs in node.outputs.items()}
-        region = chain[-1].derived("map", {}, {"Out": outputs}, **attrs)
+        region = chain[-1].derived("map", {}, {"Out": outputs})
         region.label = " + ".join(dict.fromkeys(node.label for node in chain))
         region.body, region.is_compiled = body, True
         region.update_captures()

@@ -10,8 +10,6 @@ from dataclasses import replace
 from functools import cache
 
 from fluidc.errors import UnsupportedError
-from fluidc.fluid_api.programs.program import Role
-from fluidc.fluid_api.programs.variable import GRAD_SUFFIX
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import (
@@ -25,6 +23,7 @@ from fluidc.graph_compiler.ir.graph import (
 from fluidc.graph_compiler.ops.algebra.sweep import Sweep
 from fluidc.graph_compiler.ops.control.control_flow import Recording
 from fluidc.graph_compiler.ops.registry import SAVED, OpDef, Slot, parameter_name, parameters_of
+from fluidc.graph_compiler.roles import GRAD_SUFFIX, Role
 
 # The inputs that a body's params stand for, in order, and those that change from step to step.
 _PARAM_SLOTS = ("Inputs", "InitialStates", "StaticInputs", "Carried")
@@ -157,7 +156,7 @@ class _GraphSweep(Sweep[Value, Node]):
                 self.partial.update(outputs[name] if name in step.op.partial else ())
         node = Node(definition, inputs, outputs, dict(step.attrs), f"the gradient of {step.label}")
         node.origin, node.role, node.stream = step.origin, Role.BACKWARD, step.stream
-        node.body, node.is_compiled = reverse, step.is_compiled
+        node.body, node.is_compiled, node.precision = reverse, step.is_compiled, step.precision
         node.wanted = tuple(name in outputs for name in step.op.differentiable)
         self.emitted.append(node)
 
@@ -268,7 +267,9 @@ def _gradient_op(forward: OpDef) -> OpDef:
                 inputs.append(Slot(role, True, slot.many))
     slots = {slot.name: slot for slot in forward.inputs}
     returns = tuple(slots[name] for name in forward.differentiable)
-    return OpDef(forward.type + "_grad", forward.backward, tuple(inputs), returns, internal=True)
+    definition = OpDef(forward.type + "_grad", forward.backward, tuple(inputs), returns)
+    definition.internal, definition.native = True, forward.native
+    return definition
 
 
 def _take_shapes_early(graph: Graph) -> None:

@@ -10,7 +10,7 @@ from fluidc.graph_compiler.ops.algebra.primitives import Pointwise
 from fluidc.graph_compiler.ops.algebra.steps import Grid, Row, Step, Use, Weight, flat, sizes_along
 from fluidc.graph_compiler.regions.gates import FUSED
 
-_POINTWISE = {"fill", "accumulate_product", *FUSED, *(name + "_grad" for name in FUSED)}
+_POINTWISE = {"fill", *FUSED, *(name + "_grad" for name in FUSED)}
 
 
 class Operand(NamedTuple):
@@ -32,6 +32,12 @@ class Call(NamedTuple):
     is_pointwise: bool = False
     # Whether a `While` skips it for idle rows.
     may_rest: bool = False
+    output_count: int = 1
+
+    @property
+    def outputs(self) -> list[Operand]:
+        """A scatter alone lists the rows that it reads first."""
+        return self.operands[1:] if self.kernel == "scatter" else self.operands[: self.output_count]
 
 
 def _dense(grid: Grid, use: Use) -> Operand:
@@ -61,7 +67,7 @@ def calls_of(step: Step) -> Iterator[Call]:
         case "read" | "write" | "store":
             yield _copy(grid, *operands)
         case "add_to" if step.writes[0].is_own:
-            yield Call("accumulate", grid, operands, is_pointwise=True)
+            yield Call("add", grid, [operands[0], *operands], is_pointwise=True)
         case "add_to":
             yield Call("add_rows", grid, operands)
         case "slice":
@@ -95,7 +101,8 @@ def calls_of(step: Step) -> Iterator[Call]:
             yield _matmul_call(step)
         case _:
             is_pointwise = step.type in _POINTWISE or isinstance(step.primitive, Pointwise)
-            yield Call(step.type, grid, operands, step.scalars, is_pointwise=is_pointwise)
+            call = Call(step.type, grid, operands, step.scalars, is_pointwise=is_pointwise)
+            yield call._replace(output_count=len(step.outputs))
 
 
 def _matmul_call(step: Step) -> Call:

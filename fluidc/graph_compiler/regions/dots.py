@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
+from fluidc.graph_compiler.ops.algebra.pointwise import multiply_add
 from fluidc.graph_compiler.ops.algebra.steps import ALL, ONE_A_LINE, Row, Step, Use
 
 
@@ -34,7 +35,8 @@ def _biased(product: Step, reader: Step) -> Step | None:
 def _summed(product: Step, reader: Step) -> Step | None:
     x, y = product.inputs
     if reader.type == "add_to" and reader.writes[0].is_own:
-        return Step("accumulate_product", product.grid, [x, y], reader.outputs)
+        inputs = [x, y, *reader.outputs]
+        return Step("mul_add", product.grid, inputs, reader.outputs, primitive=multiply_add)
     if reader.type not in ("sum_cols", "sum_mids"):
         return None
     grid = reader.grid

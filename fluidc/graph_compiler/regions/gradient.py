@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -154,7 +155,7 @@ def _pick_grad(step: Step, d: Row) -> list[Row]:
 
 
 def _product_grad(step: Step, d: Row) -> list[Row]:
-    flipped = step.detail._replace(transposed=not step.detail.transposed)
+    flipped = dataclasses.replace(step.detail, transposed=not step.detail.transposed)
     return [steps.product(d, flipped, step.grid[0]), d][: len(step.inputs)]
 
 

@@ -24,8 +24,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fluidc._kernels import loop
-from fluidc._kernels.calls import CallList
+from fluidc._kernels import calls as kinds
 from fluidc.graph_compiler.ops.algebra.steps import Key, Row, Step
 from fluidc.graph_compiler.ops.algebra.terms import Region
 from fluidc.graph_compiler.regions.calls import Call, calls_of
@@ -34,10 +33,14 @@ from fluidc.graph_compiler.regions.phases import IN_LOOP, phases_of
 from fluidc.graph_compiler.regions.step_graph import StepGraph
 from fluidc.runtime.dimensions import frozen
 
+SCRATCH_KINDS = (kinds.STRIP, kinds.STEP, kinds.CHUNK)
+
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory for rows. `kind`, one of `loop`'s constants, says how many rows and whose they are."""
+    """Memory for rows. `kind`, as in `_kernels/calls.pxd`, says how many rows and whose they
+    are.
+    """
 
     kind: int
     width: int
@@ -93,15 +96,26 @@ class Layout:
         self.chains = self._chains(steps, phases)
         self.calls = [call for chain in self.chains for call in chain.calls]
         # 3. Give each outermost row a buffer.
-        self._constants = Buffer(loop.SHARED, 0, ("constants", 0))
-        self._numbers: list[float] = []
+        self.constants = Buffer(kinds.SHARED, 0, ("constants", 0))
+        self.numbers: list[float] = []
         self._homes: dict[Row, Place] = {}
         self._place_computed_rows(kept)
         self.weights = list(dict.fromkeys(call.weight for call in self.calls if call.weight))
         rows = [*(operand.row for call in self.calls for operand in call.operands), *kept]
-        used = dict.fromkeys(self.place(row).buffer for row in rows)
-        used.pop(self._constants, None)
-        self.buffers = [*used, self._constants]
+        self.buffers = list(dict.fromkeys(self.place(row).buffer for row in rows))
+        # Without gaps between its rows, one product can take all their folds.
+        folded = (call for call in self.calls if call.weight and call.grid[0] != 1)
+        self.dense_buffers = {self.place(o.row).buffer for call in folded for o in call.operands}
+        # For `explain`: how many products over all steps give the weights' gradients.
+        self.weight_products = 0
+        # The gradients that each sequence adds up over its steps.
+        self.own_sums = [
+            buffer
+            for buffer in self.buffers
+            if buffer.kind == kinds.SEQUENCE
+            and buffer.key
+            and buffer.key[0] in ("d_static", "d_captured")
+        ]
 
     def _outermost(self, row: Row) -> tuple[Row, int]:
         offset = 0
@@ -120,12 +134,12 @@ class Layout:
     def _stored_place(self, row: Row) -> Place:
         if row.key is None:
             assert row.number is not None
-            self._numbers.append(row.number)
-            self._constants.width += 1
-            return Place(self._constants, len(self._numbers) - 1)
-        shared_kinds = {"captured": loop.SHARED, "d_captured": loop.PARTIAL_SUM}
-        own_kind = loop.TOKEN if row.key[0] in self._per_step else loop.SEQUENCE
-        kind = own_kind if row.is_own else shared_kinds.get(row.key[0], loop.OUTER)
+            self.numbers.append(row.number)
+            self.constants.width += 1
+            return Place(self.constants, len(self.numbers) - 1)
+        shared_kinds = {"captured": kinds.SHARED, "d_captured": kinds.PARTIAL_SUM}
+        own_kind = kinds.TOKEN if row.key[0] in self._per_step else kinds.SEQUENCE
+        kind = own_kind if row.is_own else shared_kinds.get(row.key[0], kinds.OUTER)
         return Place(Buffer(kind, row.width, row.key), 0)
 
     def _read_states_in_place(
@@ -165,7 +179,7 @@ class Layout:
         for row in kept:
             outermost, _ = self._outermost(row)
             if outermost.maker and outermost not in self._given:
-                self._homes.setdefault(outermost, Place(Buffer(loop.TOKEN, outermost.width), 0))
+                self._homes.setdefault(outermost, Place(Buffer(kinds.TOKEN, outermost.width), 0))
         # Scratch of one kind and width is used again once its last reader has run.
         made: defaultdict[object, list[tuple[int, Buffer]]] = defaultdict(list)
         for row, lifetime in self._lifetimes().items():
@@ -195,51 +209,25 @@ class Layout:
         chains = [self.chains[number] for number in lifetime.chains]
         # A product takes all rows at once, so its operands cannot live in a strip.
         if len(chains) == 1 and not chains[0].calls[0].weight:
-            return loop.STRIP
-        return loop.STEP if all(chain.phase == IN_LOOP for chain in chains) else loop.CHUNK
+            return kinds.STRIP
+        return kinds.STEP if all(chain.phase == IN_LOOP for chain in chains) else kinds.CHUNK
 
-    def call_list(self) -> CallList:
-        for_kernels = self.region.dimensions.for_kernels
-        numbers = {buffer: number for number, buffer in enumerate(self.buffers)}
-        weights = {weight: number for number, weight in enumerate(self.weights)}
-
-        def encoded(call: Call) -> tuple[object, ...]:
-            operands = []
-            for operand in call.operands:
-                buffer, offset = self.place(operand.row)
-                sizes = map(for_kernels, (offset + operand.offset, *operand.strides))
-                operands.append((numbers[buffer], *sizes))
-            grid, scalars = ([*map(for_kernels, part)] for part in (call.grid, call.scalars))
-            weight = weights[call.weight] if call.weight else -1
-            return call.kernel, call.is_pointwise, call.may_rest, grid, scalars, operands, weight
-
-        def touched(chain: Chain) -> int:
-            rows = {operand.row for call in chain.calls for operand in call.operands}
-            return sum(row.width for row in rows)
-
-        # Without gaps between its rows, one product can take all their folds.
-        folded = (c for c in self.calls if c.weight and c.grid[0] != 1)
-        dense = {self.place(operand.row).buffer for call in folded for operand in call.operands}
-        dense = {buffer for buffer in dense if buffer.kind in loop.SCRATCH_KINDS}
-        return CallList(
-            [(b.kind, for_kernels(b.width), b.key is not None or b in dense) for b in self.buffers],
-            [(c.phase, for_kernels(touched(c)), list(map(encoded, c.calls))) for c in self.chains],
-            list(map(for_kernels, self._numbers)),
-            self.region.dtype,
-        )
+    def written_buffers(self) -> set[Buffer]:
+        outputs = (operand for call in self.calls for operand in call.outputs)
+        return {self.place(operand.row).buffer for operand in outputs}
 
     def elements(self) -> int:
         """Per token, in the kernels other than products."""
         return sum(math.prod(c.grid) * len(c.operands) for c in self.calls if not c.weight)
 
     def work(self) -> list[int]:
-        """Where a run finds, among its sizes, what `costs_of` needs to know of one token."""
+        """As `_kernels/division.pxd` lists it, from the multiply-adds on."""
         products = (call for call in self.calls if call.weight)
         multiply_adds = sum(call.operands[1].row.width * call.grid[2] for call in products)
         elements = self.elements()
         in_loop = [chain.calls[0] for chain in self.chains if chain.phase == IN_LOOP]
         weights = sum(call.weight.area for call in in_loop if call.weight)
-        return self.region.dimensions.positions((multiply_adds, weights, elements, len(in_loop)))
+        return [multiply_adds, elements, weights, len(in_loop)]
 
 
 def _shared_memory(graph: StepGraph, steps: list[Step]) -> dict[Row, tuple[Row, int]]:

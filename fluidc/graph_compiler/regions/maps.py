@@ -1,4 +1,4 @@
-"""Compiling and running a map: a region without states, whose operands are read where they lie.
+"""Compiling and launching a map: a region without states, whose operands are read where they lie.
 
 Its rows are as many first axes of its widest input as all its operators treat separately. For
 `x * mask + bias` of shapes [8, 50, 64], [8, 50, 1] and [64], those are 400 rows of 64. For
@@ -9,51 +9,61 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
-import numpy as np
-
-from fluidc._kernels import dense, loop
+from fluidc._kernels import calls
 from fluidc.errors import NoCompiledForm
-from fluidc.graph_compiler.ir.graph import Graph, Node
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import RowForm
-from fluidc.graph_compiler.ops.algebra.steps import Row, sink
+from fluidc.graph_compiler.ops.algebra.steps import Key, Row, sink
 from fluidc.graph_compiler.ops.algebra.terms import Region
-from fluidc.graph_compiler.ops.control.control_flow import Body, Recording
 from fluidc.graph_compiler.ops.control.gradients import add_gradients
-from fluidc.graph_compiler.ops.entropy import key_for, mix
-from fluidc.graph_compiler.ops.values import Array, Shape
-from fluidc.graph_compiler.regions import variants
-from fluidc.graph_compiler.regions.gates import fuse_gates
+from fluidc.graph_compiler.ops.control.maps import Results
+from fluidc.graph_compiler.ops.values import Lod, Shape
+from fluidc.graph_compiler.regions.building import forward_body, fuse, numbered, real_dtype, stored
 from fluidc.graph_compiler.regions.gradient import RowSweep
+from fluidc.graph_compiler.regions.launching import Division, Extent, Launch, RegionFunction, report
 from fluidc.graph_compiler.regions.layout import Buffer, Layout, Place
 from fluidc.graph_compiler.regions.step_graph import StepGraph
 from fluidc.graph_compiler.regions.sums import fold_sums
-from fluidc.graph_compiler.regions.variants import Argument, Variants, numbered, stored
-from fluidc.runtime.dimensions import Dimensions
+from fluidc.runtime import arrays
+from fluidc.runtime.keys import as_array, key_for, mix, row_keys
+from fluidc.runtime.traced import Continuation, Input
+from fluidc.runtime.tracing import by_threads, current
+
+# For each operand's element, which also stands for the time that it takes to come from memory.
+_PICOSECONDS = 80
 
 
 class MapCompiler:
-    """Compiles one `map` node's body when it first meets arrays that no compiled form fits."""
+    """Runs one `map` node natively."""
 
     def __init__(self, node: Node) -> None:
-        self._node = node
-        self.variants = Variants(node.inputs["Captured"], self._compile)
+        self._node, self._draws = node, node.draws
+        inputs = [Input(value.name, value.shape) for value in node.inputs["Captured"]]
+        self._function = RegionFunction(self._launch, inputs)
 
-    def run(self, captured: list[Any], entropy: int) -> tuple[list[Array], _Run | None] | None:
-        compiled, sizes = self.variants.find(captured)
-        return None if isinstance(compiled, str) else compiled.run(captured, sizes, entropy)
+    @cached_property
+    def _body(self) -> Graph:
+        return forward_body(self._node)
 
-    def _compile(self, dimensions: Dimensions, arguments: list[Argument]) -> CompiledMap:
-        body = variants.forward_body(self._node)
-        dtype = variants.real_dtype(arguments, body)
-        reason = NoCompiledForm("its inputs have no axes")
-        for extent in _possible_rows([argument.shape for argument in arguments]):
+    def run(self, captured: list[Any], lods: list[Lod], key: Any) -> Results | None:
+        return self._function([*captured, as_array(key) if self._draws else None], [*lods, ()])
+
+    def _launch(self, values: list[Any], lods: list[Any]) -> Results:
+        *captured, key = values
+        assert current.trace is not None
+        dtype, reason = real_dtype(captured, self._body), NoCompiledForm("its inputs have no axes")
+        for extent in _possible_rows([array.shape for array in captured]):
+            region = Region(dtype, current.trace.dimensions, extent, is_loop=False)
             try:
-                region = Region(dtype, dimensions, extent, is_loop=False)
-                return CompiledMap(self._node, body, region, arguments)
+                compiled = CompiledMap(self._node, self._body, region, captured)
             except NoCompiledForm as error:
                 reason = error
+            else:
+                results, saved = compiled.launch(captured, key)
+                return results, compiled.lods_of_results(lods[:-1]), saved
         raise reason
 
 
@@ -61,74 +71,50 @@ def _possible_rows(shapes: list[Shape]) -> Iterator[Shape]:
     """First axes that might be the rows: the most axes first, and of those, the most rows."""
     rank = max(map(len, shapes))
     for count in range(rank, 0, -1):
-        tried: list[Shape] = []
-        extents = [shape[:count] for shape in shapes if len(shape) == rank]
-        for extent in sorted(extents, key=math.prod, reverse=True):
-            if extent not in tried:
-                tried.append(extent)
-                yield extent
+        extents: list[Shape] = []
+        for shape in shapes:
+            if len(shape) == rank and shape[:count] not in extents:
+                extents.append(shape[:count])
+        yield from sorted(extents, key=math.prod, reverse=True)
 
 
 class CompiledMap:
     """Raises NoCompiledForm if the body does not treat the region's rows separately."""
 
-    def __init__(self, node: Node, body: Graph, region: Region, arguments: list[Argument]) -> None:
-        assert region.extent is not None
-        captured, recording, dimensions = node.inputs["Captured"], node.recording, region.dimensions
+    def __init__(self, node: Node, body: Graph, region: Region, operands: list[Any]) -> None:
+        captured, recording = node.inputs["Captured"], node.recording
         form = RowForm(region, recording.stopped if recording else ())
-        for position, (value, argument) in enumerate(zip(captured, arguments, strict=True)):
-            form.capture(value, position, *argument)
-        for inner in body.nodes:
-            form.add(inner)
-        results = [form.term_of(value).per_row() for value in body.results]
-        self.rows = [term.row for term in results]
-        graph = StepGraph([stored(row, "output", i) for i, row in enumerate(self.rows)])
+        form.capture_all(captured, operands)
+        form.add_all(body.nodes)
+        self.region, self._form, self._body, self._captured = region, form, body, captured
+        self.results = [form.term_of(value).per_row() for value in body.results]
+        graph = StepGraph([stored(term.row, "output", i) for i, term in enumerate(self.results)])
         wanted = [i for i, value in enumerate(captured) if recording and value in recording.sources]
         sources = {row: i for (i, _), row in region.captured_rows.items() if i in wanted}
-        seeded = sorted(recording.seeded) if recording else []
+        self.seeded = sorted(recording.seeded) if recording else []
         sweep = RowSweep(graph.operations(), sources, region)
-        fuse_gates(graph, sweep.reached_from(self.rows[position] for position in seeded))
-        fold_sums(graph)
+        fuse(graph, sweep.reached_from(self.results[position].row for position in self.seeded))
+        self.forward = Layout(graph, region)
+        self.backward = self._differentiate(graph, sources) if recording else None
 
-        self.region, self.dtype, self.count = region, region.dtype, len(captured)
-        self.extent = dimensions.positions(region.extent)
-        self.outputs = [
-            (dimensions.positions(tuple(map(region.actual, term.shape))), term.dtype)
-            for term in results
-        ]
-        self.streams = [
-            (stream, seed, dimensions.position(width))
-            for stream, (seed, width) in region.streams.items()
-        ]
-        self.keys = numbered(captured=len(captured), output=len(results))
-        self.keys += [("keys", stream) for stream in region.streams]
-        self.forward_layout = Layout(graph, region)
-        self.forward = variants.binding(self.forward_layout, self.keys)
-        self.backward_layout: Layout | None = None
-        if recording:
-            self._differentiate(graph, sources, recording)
-        self.converted = variants.converted(self.forward_layout, arguments)
-
-    def _differentiate(
-        self, forward: StepGraph, sources: dict[Row, int], recording: Recording
-    ) -> None:
+    def _differentiate(self, forward: StepGraph, sources: dict[Row, int]) -> Layout:
         """The backward program reads the results, and computes the rest of the chain again."""
-        region, forward_steps = self.region, forward.operations()
-        self.seeded = sorted(recording.seeded)
-        sweep = RowSweep(forward_steps, sources, region)
+        forward_steps, rows = forward.operations(), [term.row for term in self.results]
+        sweep = RowSweep(forward_steps, sources, self.region)
         for position in self.seeded:
-            row = self.rows[position]
-            sweep.seed(row, Row(row.width, key=("d_output", position), is_own=True))
+            sweep.seed(
+                rows[position], Row(rows[position].width, key=("d_output", position), is_own=True)
+            )
         sweep.run()
         places = {
-            row: Place(Buffer(loop.SEQUENCE, row.width, ("output", position)), 0)
-            for position, row in enumerate(self.rows)
+            row: Place(Buffer(calls.SEQUENCE, row.width, ("output", position)), 0)
+            for position, row in enumerate(rows)
             if row.maker
         }
         graph = StepGraph(given=places)
-        # The captured values that get a gradient for each row, and the results that pass theirs on.
+        # The captured values that get a gradient for each row; and those that get a result's own.
         self.own_gradients: list[int] = []
-        self.passed_on: list[tuple[int, int]] = []
+        self.passed_on: dict[int, Key] = {}
         for row, position in sources.items():
             if (total := sweep.total(row)) is None:
                 continue
@@ -136,70 +122,89 @@ class CompiledMap:
                 target = Row(row.width, key=("d_captured", position))
                 graph.sinks.append(sink("add_to", total, target=target))
             elif total.key:
-                self.passed_on.append((position, self.seeded.index(total.key[1])))
+                self.passed_on[position] = total.key
             else:
                 self.own_gradients.append(position)
                 graph.sinks.append(stored(total, "d_own", position))
         fold_sums(graph, fixed=set(forward_steps))
-        self.backward_layout = layout = Layout(graph, region, given=places)
-        keys = [*self.keys, *(("d_output", position) for position in self.seeded)]
-        keys += [("d_own", position) for position in self.own_gradients]
-        self.backward = variants.binding(layout, keys, backward=True) if layout.calls else None
-        self.shared_sums = variants.shared_sums(layout)
-        read = variants.keys_read(layout)
-        self.is_needed_later = [key in read for key in self.keys]
+        return Layout(graph, self.region, given=places)
 
-    def run(
-        self, captured: list[Array], sizes: list[int], entropy: int
-    ) -> tuple[list[Array], _Run | None] | None:
-        given: list[Any] = captured[:]
-        if self.converted and not variants.convert(given, self.converted, self.dtype):
-            return None
-        rows = math.prod([sizes[position] for position in self.extent])
-        outputs = [np.empty([sizes[p] for p in shape], self.dtype) for shape, _ in self.outputs]
-        given += outputs
-        for stream, seed, width in self.streams:
-            key, first = key_for(mix(entropy, stream), seed), sizes[self.extent[0]]
-            keys = dense.dropout_keys(key, first, rows // first, sizes[width])
-            given.append(keys.view(self.dtype))
-        self.forward.run_map(rows, sizes, given)
-        for position, (_, dtype) in enumerate(self.outputs):
-            if dtype != self.dtype:
-                outputs[position] = outputs[position].astype(dtype)
-        if self.backward_layout is None:
-            return outputs, None
-        kept = [
-            a if is_needed else None
-            for a, is_needed in zip(given, self.is_needed_later, strict=True)
+    def lods_of_results(self, given: list[Lod]) -> list[Lod]:
+        """An operator that computes its LoD keeps that of its input, unless it changes the rows."""
+        lods = dict(zip(self._captured, given, strict=True))
+        for node in self._body.nodes:
+            for slot, values in node.outputs.items():
+                sources = node.inputs.get(node.op.lod_source(slot) or "")
+                for value in values:
+                    lod = lods.get(sources[0], ()) if sources else ()
+                    if sources and lod and slot not in node.op.lod:
+                        lod = lod if self._rows_of(value) == self._rows_of(sources[0]) else ()
+                    lods[value] = lod
+        return [lods[value] for value in self._body.results]
+
+    def _rows_of(self, value: Value) -> int:
+        return self.region.actual(self._form.term_of(value).shape[0])
+
+    def add_task(self, layout: Layout, given: dict[Any, Any]) -> Launch:
+        rows = math.prod(self.region.extent or ())
+        parts = by_threads("parts", rows, _PICOSECONDS * layout.elements())
+        launch = Launch(layout, given, Extent(rows, rows, 0), Division(parts))
+        launch.add_task("map")
+        return launch
+
+    def launch(self, captured: list[Any], key: Any) -> tuple[list[Any], Continuation | None]:
+        region = self.region
+        assert region.extent is not None
+        shapes = [tuple(map(region.actual, term.shape)) for term in self.results]
+        outputs = [arrays.empty(shape, region.dtype) for shape in shapes]
+        given = numbered("captured", captured) | numbered("output", outputs)
+        for stream, (seed, width) in region.streams.items():
+            first, *others = region.extent
+            keys = row_keys(key_for(mix(key, stream), seed), first, math.prod(others), width)
+            given["keys", stream] = keys.view(region.dtype)
+        self.add_task(self.forward, given)
+        report(self.forward, self.backward)
+        results = [
+            arrays.converted(x, term.dtype) for x, term in zip(outputs, self.results, strict=True)
         ]
-        return outputs, _Run(self, rows, sizes, kept, [array.shape for array in captured])
+        if self.backward is None:
+            return results, None
+        read = {buffer.key for buffer in self.backward.buffers}
+        kept = {key: array for key, array in given.items() if key in read}
+        return results, _Gradient(self, kept, [array.shape for array in captured], shapes)
 
 
-class _Run(NamedTuple):
-    """What one forward run left for its gradient."""
+class _Gradient(Continuation):
+    """From the gradients of a map's results to those of its captured values."""
 
-    compiled: CompiledMap
-    rows: int
-    sizes: list[int]
-    given: list[Array | None]
-    shapes: list[Shape]
+    def __init__(
+        self,
+        compiled: CompiledMap,
+        kept: dict[Key, Any],
+        shapes: list[Shape],
+        result_shapes: list[Shape],
+    ) -> None:
+        self._compiled, self._kept = compiled, kept
+        self._shapes, self._result_shapes = shapes, result_shapes
 
-    def backward(self, d_out: list[Array | None], reverse: Body) -> list[Any]:
-        compiled, dtype = self.compiled, self.compiled.dtype
-        seeds = []
+    def held(self) -> list[Any]:
+        return list(self._kept.values())
+
+    def resume(self, values: list[Any], lods: list[Any]) -> list[Any]:
+        compiled, shapes, given = self._compiled, self._shapes, dict(self._kept)
+        dtype = compiled.region.dtype
         for position in compiled.seeded:
-            seed, (shape, _) = d_out[position], compiled.outputs[position]
-            seeds.append(np.zeros([self.sizes[p] for p in shape], dtype) if seed is None else seed)
-        found: list[Any] = [None] * compiled.count
-        for position, seed_number in compiled.passed_on:
-            found[position] = seeds[seed_number].reshape(self.shapes[position])
-        if compiled.backward is None:
-            return found
+            seed = values[position]
+            given["d_output", position] = (
+                arrays.zeros(self._result_shapes[position], dtype) if seed is None else seed
+            )
+        found: list[Any] = [None] * len(shapes)
+        for position, key in compiled.passed_on.items():
+            found[position] = arrays.reshaped(given[key], shapes[position])
         for position in compiled.own_gradients:
-            found[position] = np.empty(self.shapes[position], dtype)
-        given = [*self.given, *seeds, *(found[position] for position in compiled.own_gradients)]
-        arrays = compiled.backward.run_map(self.rows, self.sizes, given)
-        for buffer, position in compiled.shared_sums:
-            total = variants.summed_over_threads(arrays[buffer], self.shapes[position], dtype)
-            found[position] = add_gradients(found[position], total)
+            found[position] = given["d_own", position] = arrays.empty(shapes[position], dtype)
+        if compiled.backward and compiled.backward.calls:
+            launch = compiled.add_task(compiled.backward, given)
+            for position, total in launch.shared_gradients().items():
+                found[position] = add_gradients(found[position], total.reshape(shapes[position]))
         return found

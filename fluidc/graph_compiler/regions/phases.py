@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 
+from fluidc._kernels.calls import AFTER, BEFORE, IN_LOOP
 from fluidc.graph_compiler.ops.algebra.steps import Step, underlying
-
-BEFORE, IN_LOOP, AFTER = range(3)
 
 
 def phases_of(operations: list[Step]) -> dict[Step, int]:

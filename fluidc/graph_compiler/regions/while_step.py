@@ -17,11 +17,10 @@ from fluidc.graph_compiler.ir.row_form import RowForm, describe_node
 from fluidc.graph_compiler.ops.algebra import axes, checked, steps
 from fluidc.graph_compiler.ops.algebra.steps import Row, Step, sink, underlying
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
-from fluidc.graph_compiler.regions.gates import fuse_gates
+from fluidc.graph_compiler.regions.building import fuse, stored
 from fluidc.graph_compiler.regions.layout import Layout
+from fluidc.graph_compiler.regions.scan_step import Argument
 from fluidc.graph_compiler.regions.step_graph import StepGraph
-from fluidc.graph_compiler.regions.sums import fold_sums
-from fluidc.graph_compiler.regions.variants import Argument, stored
 
 RUNNING, FAILED, IDLE = (("flag", number) for number in range(3))
 COMPARISONS = ("less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal")
@@ -105,11 +104,8 @@ class WhileStep:
         olds = dict(zip(carried.states, map(self._state, carried.states, arguments), strict=False))
         for position, old in olds.items():
             form.define(body.params[position], old)
-        self.captured = arguments[len(olds) :]
-        for position, (value, argument) in enumerate(zip(captured, self.captured, strict=True)):
-            form.capture(value, position, *argument)
-        for inner in carried.nodes:
-            form.add(inner)
+        form.capture_all(captured, arguments[len(olds) :])
+        form.add_all(carried.nodes)
 
         *results, condition = body.results
         running = form.term_of(condition)
@@ -140,8 +136,7 @@ class WhileStep:
         idle, unneeded = self._finished_beams(form, carried.nodes, olds)
         always += [_write(idle.row, IDLE)] if idle is not None else []
         graph = StepGraph([*always, *writes.values()])
-        fuse_gates(graph, ())
-        fold_sums(graph)
+        fuse(graph)
         always += [step for p, step in writes.items() if p not in node.attrs["unread"]]
         needed = _needed(always, writes, unneeded) if unneeded else None
         self.layout = Layout(graph, region, needed_when_idle=needed)

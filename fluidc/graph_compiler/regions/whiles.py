@@ -1,23 +1,36 @@
-"""Running a `While` as native code: a decoder, or any loop of operators that have row rules."""
+"""Running a `While` as native code: a decoder, or any loop of operators that have row rules.
+
+Nobody knows how many steps it will take. So it runs in stretches, each of which is one native call,
+and comes back to Python between them for room and for signals.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import obstacle
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
-from fluidc.graph_compiler.ops.entropy import key_for, mix, uniform
 from fluidc.graph_compiler.ops.registry import Reach
 from fluidc.graph_compiler.ops.values import Array, Item, Shape, TensorArray
-from fluidc.graph_compiler.regions import variants
-from fluidc.graph_compiler.regions.division import Divider
-from fluidc.graph_compiler.regions.variants import Argument, Variants, numbered
+from fluidc.graph_compiler.regions.building import forward_body, numbered, real_dtype
+from fluidc.graph_compiler.regions.launching import (
+    Extent,
+    Launch,
+    RegionFunction,
+    as_floats,
+    division_of,
+    nanoseconds_of,
+    report,
+)
+from fluidc.graph_compiler.regions.scan_step import Argument
 from fluidc.graph_compiler.regions.while_step import (
     COMPARISONS,
     FAILED,
@@ -26,71 +39,144 @@ from fluidc.graph_compiler.regions.while_step import (
     Carried,
     WhileStep,
 )
-from fluidc.runtime.dimensions import Dimensions
+from fluidc.runtime import arrays
+from fluidc.runtime.dimensions import larger, smaller
+from fluidc.runtime.keys import as_array, key_for, mix, uniform
+from fluidc.runtime.traced import Input
+from fluidc.runtime.tracing import current
 
-# The loop comes back to Python for room and for signals: at first after at most this many steps or
-# bytes, then after as many again as it has taken, and always within about this many nanoseconds.
-_FIRST_STEPS, _FIRST_BYTES, _LONGEST_STRETCH = 256, 1 << 20, 1e8
+# The first stretch has at most this many steps or bytes, and a later one as many steps as have been
+# taken. None takes much more than this many nanoseconds.
+_FIRST_STEPS, _FIRST_BYTES, _LONGEST_STRETCH = 256, 1 << 20, 10**8
 _USUAL_STEPS = 32
 
 
+class _Written(NamedTuple):
+    """What the steps of a stretch have written to an array, as `[steps, rows, width]` floats."""
+
+    block: Array
+    shape: Shape
+    dtype: np.dtype[Any]
+    has_rows: bool
+
+    def first(self, count: int) -> Array:
+        own = self.block[:count] if self.has_rows else self.block[:count, 0]
+        return own.astype(self.dtype, copy=False).reshape((count, *self.shape))
+
+
+class _Stretch(NamedTuple):
+    # For each part, the steps that it has taken, which are the same; and for each row, a flag.
+    taken: Array
+    running: Array
+    # The states, and then the values that a step only writes.
+    finals: list[Array]
+    written: list[_Written]
+
+
 class WhileCompiler:
-    """Compiles one `loop` node's body when it first meets arrays that no compiled form fits."""
+    """Runs one `loop` node natively."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
 
     @cached_property
     def _body(self) -> Graph:
-        return variants.forward_body(self._node)
+        return forward_body(self._node)
 
     @cached_property
-    def _carried(self) -> Carried | str:
-        if self._node.recording:
-            return "it has a gradient"
-        carried = _find_uses(self._body, self._node.inputs["Captured"])
-        return obstacle(carried.nodes, Reach.CHECKED) or carried
+    def _carried(self) -> Carried:
+        return _find_uses(self._body, self._node.inputs["Captured"])
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        return (
+            "it has a gradient"
+            if self._node.recording
+            else obstacle(self._carried.nodes, Reach.CHECKED)
+        )
 
     @cached_property
     def _values(self) -> list[Value]:
-        assert isinstance(self._carried, Carried)
         return [
             *(self._body.params[p] for p in self._carried.states),
             *self._node.inputs["Captured"],
         ]
 
     @cached_property
-    def _variants(self) -> Variants[CompiledWhile]:
-        return Variants(self._values, self._compile)
+    def _function(self) -> RegionFunction:
+        inputs = [
+            Input(value.name, value.shape, is_frozen=value.is_fixed) for value in self._values
+        ]
+        return RegionFunction(self._launch, [*inputs, Input("taken", (1,)), Input("key", (1,))])
 
-    def find(
-        self, carried: list[Any], captured: list[Any]
-    ) -> tuple[CompiledWhile | str, list[int]]:
-        """The form for these values, or why there is none; and the sizes that it needs."""
-        if isinstance(self._carried, str):
-            return self._carried, []
-        return self._variants.find([carried[p] for p in self._carried.states] + captured)
+    def stretch(
+        self, carried: list[Any], captured: list[Any], taken: int, key: Any
+    ) -> _Stretch | None:
+        values = [carried[position] for position in self._carried.states]
+        values += *captured, np.array([taken]), as_array(key)
+        return self._function(values, [()] * len(values))
 
-    def run(self, carried: list[Any], captured: list[Any], entropy: int) -> list[Any] | None:
-        compiled, sizes = self.find(carried, captured)
-        return (
-            None if isinstance(compiled, str) else compiled.run(carried, captured, sizes, entropy)
+    def run(self, carried: list[Any], captured: list[Any], key: int) -> list[Any] | None:
+        if self._obstacle:
+            return None
+        finals, taken, stretches = list(carried), 0, []
+        while True:
+            stretch = self.stretch(finals, captured, taken, key)
+            if stretch is None:
+                return None
+            count = stretch.taken.item(0)
+            taken += count
+            for position, final in zip(
+                self._carried.states + self._carried.lasts, stretch.finals, strict=True
+            ):
+                finals[position] = final
+            stretches.append([written.first(count) for written in stretch.written])
+            if not np.count_nonzero(stretch.running):
+                break
+        blocks = [
+            np.concatenate(parts) if len(parts) > 1 else parts[0]
+            for parts in zip(*stretches, strict=True)
+        ]
+        for position, block, indices in zip(
+            self._carried.arrays, blocks[::2], blocks[1::2], strict=True
+        ):
+            finals[position] = _appended(carried[position], block, indices.reshape(-1))
+        return None if any(final is None for final in finals) else finals
+
+    def _launch(self, values: list[Any], lods: list[Any]) -> _Stretch:
+        if self._obstacle:
+            raise NoCompiledForm(self._obstacle)
+        *operands, taken, key = values
+        step = self._compile(operands)
+        report(step.layout)
+        count = len(self._carried.states)
+        return _Launcher(step, self._carried, operands[:count], operands[count:]).stretch(
+            taken.item(), key
         )
 
-    def _compile(self, dimensions: Dimensions, arguments: list[Argument]) -> CompiledWhile:
-        node, body, carried = self._node, self._body, self._carried
-        assert isinstance(carried, Carried)
-        dtype = variants.real_dtype(arguments, body)
+    def _compile(self, operands: list[Any]) -> WhileStep:
+        """For separate rows, or failing that with the batch as one row."""
+        assert current.trace is not None
+        dtype, dimensions = real_dtype(operands, self._body), current.trace.dimensions
+        arguments = [Argument(operand.shape, operand.dtype) for operand in operands]
         # The batch is the smallest first size that the program leaves open, or else the largest.
-        states = list(zip(self._values, arguments[: len(carried.states)], strict=False))
-        unknown = [shape[0] for value, (shape, _) in states if value.shape[:1] == (-1,)]
-        rows = min(unknown) if unknown else max((shape[0] for _, (shape, _) in states), default=1)
+        firsts = [argument.shape[0] for argument in arguments[: len(self._carried.states)]]
+        declared = [value.shape[:1] for value in self._values[: len(firsts)]]
+        unknown = [size for size, first in zip(firsts, declared, strict=True) if first == (-1,)]
+        rows = min(unknown) if unknown else max(firsts, default=1)
 
-        def compile(extent: Shape, arguments: list[Argument]) -> CompiledWhile:
+        def compile(extent: Shape, arguments: list[Argument]) -> WhileStep:
             region = Region(dtype, dimensions, extent, is_loop=False)
-            return CompiledWhile(WhileStep(node, body, carried, region, arguments), carried)
+            return WhileStep(self._node, self._body, self._carried, region, arguments)
 
-        return variants.by_rows_or_whole(rows, arguments, compile)
+        if rows != 1:
+            with contextlib.suppress(NoCompiledForm):
+                return compile((rows,), arguments)
+        # The gates of a single row are found only if its size is known to be 1.
+        return compile(
+            (),
+            [a._replace(shape=(1, *a.shape[1:])) if a.shape[:1] == (1,) else a for a in arguments],
+        )
 
 
 def _find_uses(body: Graph, captured: list[Value]) -> Carried:
@@ -113,123 +199,79 @@ def _find_uses(body: Graph, captured: list[Value]) -> Carried:
     return Carried([n for n in body.nodes if n not in writes], states, lasts, arrays, bounds)
 
 
-class _Result(NamedTuple):
-    """Where a run finds the width and the shape of a value among its sizes."""
+class _Launcher:
+    def __init__(
+        self, step: WhileStep, carried: Carried, states: list[Any], captured: list[Any]
+    ) -> None:
+        self._step, self._region = step, step.region
+        self._rows, dtype = math.prod(step.region.extent or ()), step.region.dtype
+        self._first_states = dict(zip(carried.states, map(arrays.deferred, states), strict=True))
+        self._given: dict[Any, Any] = numbered("captured", captured)
+        for position in carried.bounds:
+            self._given["captured", position] = arrays.converted(captured[position], dtype)
+        for position, term in step.states.items():
+            self._given["state", position] = arrays.empty((self._rows, term.row.width), dtype)
+        for position, state in self._first_states.items():
+            working = self._given["state", position]
+            arrays.copy_into(working, as_floats(state, dtype).reshape((-1, working.shape[1])))
 
-    width: int
-    shape: list[int]
-    dtype: np.dtype[Any]
-    has_rows: bool
+    def _shape_of(self, term: Term) -> Shape:
+        return tuple(map(self._region.actual, term.shape))
 
-    def among(self, rows: Array, sizes: list[int]) -> Array:
-        """From `[..., rows, width]`."""
-        shape = (*rows.shape[:-2], *[sizes[position] for position in self.shape])
-        own = rows if self.has_rows else rows[..., 0, :]
-        return own.astype(self.dtype, copy=False).reshape(shape)
+    def _most_steps(self, taken: int) -> int:
+        step_bytes = (
+            self._rows
+            * sum(term.row.width for term in self._step.written)
+            * self._region.dtype.itemsize
+        )
+        first = smaller(_FIRST_STEPS, _FIRST_BYTES // (step_bytes + 1))
+        step_time = nanoseconds_of(self._step.layout, Extent(self._rows, self._rows, 1))
+        return larger(smaller(larger(first, taken), _LONGEST_STRETCH // (step_time + 100)), 1)
 
-
-class CompiledWhile:
-    def __init__(self, step: WhileStep, carried: Carried) -> None:
-        self.step, self.layout, self._carried = step, step.layout, carried
-        region, dimensions = step.region, step.region.dimensions
-        assert region.extent is not None
-
-        def result(term: Term) -> _Result:
-            shape = dimensions.positions(tuple(map(region.actual, term.shape)))
-            return _Result(dimensions.position(term.row.width), shape, term.dtype, term.has_rows)
-
-        self._dtype, self._rows = region.dtype, dimensions.position(math.prod(region.extent))
-        self._states = {position: result(term) for position, term in step.states.items()}
-        self._written = list(map(result, step.written))
-        self._draws = [(dimensions.position(draws.per_row), draws) for draws in region.draws]
-        self._divider = Divider(region.dtype.itemsize, self.layout.work(), _USUAL_STEPS)
-        converted = variants.converted(self.layout, step.captured)
-        self._exact = [position for position in converted if position not in carried.bounds]
-        self._rounded = [position for position in converted if position in carried.bounds]
-        keys = numbered(captured=len(step.captured)) + [("state", p) for p in self._states]
-        keys += [
-            RUNNING,
-            FAILED,
-            IDLE,
-            *numbered(written=len(step.written), draws=len(region.draws)),
-        ]
-        self._binding = variants.binding(self.layout, keys + [("keys", s) for s in region.streams])
-        buffers = {buffer.key: number for number, buffer in enumerate(self.layout.buffers)}
-        self._flags = tuple(buffers.get(key, -1) for key in (RUNNING, FAILED, IDLE))
-
-    def run(
-        self, carried: list[Any], captured: list[Any], sizes: list[int], entropy: int
-    ) -> list[Any] | None:
-        dtype, rows, given = self._dtype, sizes[self._rows], captured[:]
-        states = self._first_states(carried, rows, sizes)
-        if states is None or not variants.convert(given, self._exact, dtype):
-            return None
-        for position in self._rounded:
-            given[position] = given[position].astype(dtype)
-        running, failed, _ = flags = np.zeros((3, rows), dtype)
-        given += [*states, *flags]
-        division, nanoseconds = self._divider.division(rows, sizes)
-        widths = [sizes[result.width] for result in self._written]
-        first = min(_FIRST_STEPS, _FIRST_BYTES // (rows * sum(widths) * dtype.itemsize + 1))
-        stretches, taken = [], 0
-        while not taken or running.any():
-            most = max(min(max(first, taken), int(_LONGEST_STRETCH / (nanoseconds + 100))), 1)
-            blocks = [np.empty((most, rows, width), dtype) for width in widths]
-            random = self._random(carried, range(taken, taken + most), sizes, entropy)
-            count = self._binding.repeat(
-                rows, division, sizes, given + blocks + random, most, self._flags
-            )
-            if failed.any():
-                return None
-            stretches.append([block[:count] for block in blocks])
-            taken += count
-        finals = carried[:]
-        for (position, result), state in zip(self._states.items(), states, strict=True):
-            finals[position] = result.among(state, sizes)
+    def stretch(self, taken: int, key: Any) -> _Stretch:
+        step, rows, dtype = self._step, self._rows, self._region.dtype
+        most = self._most_steps(taken)
+        blocks = [arrays.empty((most, rows, term.row.width), dtype) for term in step.written]
+        given = self._given | numbered("written", blocks) | self._random(taken, most, key)
+        division = division_of(step.layout, Extent(rows, rows * _USUAL_STEPS, _USUAL_STEPS))
+        launch = Launch(step.layout, given, Extent(rows, rows * most, most), division)
+        buffers = {buffer.key: buffer for buffer in step.layout.buffers}
+        flags = [buffers.get(flag) for flag in (RUNNING, FAILED, IDLE)]
+        first, second = (arrays.empty((division.parts, 1), np.int64) for _ in range(2))
+        launch.add_task("while", [*flags, first], [first], can_refuse=True)
+        launch.add_task("while", [*flags, second, first], [second], can_refuse=True)
+        finals = []
+        for position, term in step.states.items():
+            working = given["state", position]
+            own = working if term.has_rows else working[0]
+            finals.append(arrays.converted(own, term.dtype).reshape(self._shape_of(term)))
         written = [
-            result.among(np.concatenate(parts) if parts[1:] else parts[0], sizes)
-            for result, parts in zip(self._written, zip(*stretches, strict=True), strict=True)
+            _Written(block, self._shape_of(term), term.dtype, term.has_rows)
+            for block, term in zip(blocks, step.written, strict=True)
         ]
-        for position, block, indices in zip(
-            self._carried.arrays, written[::2], written[1::2], strict=True
-        ):
-            finals[position] = _appended(carried[position], block, indices.reshape(-1))
-        return None if any(final is None for final in finals) else finals
+        return _Stretch(second, launch.by_key(RUNNING), finals, written)
 
-    def _first_states(self, carried: list[Any], rows: int, sizes: list[int]) -> list[Array] | None:
-        states, values = [], [carried[position] for position in self._carried.states]
-        inexact = [i for i, value in enumerate(values) if value.dtype.kind in "iu"]
-        if not variants.convert(values, inexact, self._dtype):
-            return None
-        for result in self._states.values():
-            states.append(np.empty((rows, sizes[result.width]), self._dtype))
-        for state, value in zip(states, values, strict=False):
-            state[...] = value.reshape(-1, state.shape[1])
-        return states
+    def _random(self, taken: int, most: int, key: Any) -> dict[Any, Any]:
+        """The draws, and dropout's keys, that the general path would have in these steps."""
+        region, steps, found = self._region, arrays.positions(most), {}
 
-    def _random(
-        self, carried: list[Any], steps: range, sizes: list[int], entropy: int
-    ) -> list[Array]:
-        """The draws, and then dropout's keys, that the general path would have in these steps."""
-        streams, rows = self.step.region.streams, sizes[self._rows]
-        if not self._draws and not streams:
-            return []
-        numbers = np.arange(steps.start, steps.stop, dtype=np.uint64)
+        def keys_of(stream: int, seed: int) -> Any:
+            keys = as_array(key_for(mix(mix(key, steps + taken), stream), seed))
+            return arrays.broadcast_to(keys, (most,))
 
-        def keys(stream: int, seed: int) -> Array:
-            key = key_for(mix(mix(entropy, numbers), stream), seed)
-            return np.broadcast_to(np.asarray(key, np.uint64), numbers.shape)
-
-        found = []
-        for (per_row, draws), clock in zip(self._draws, self.step.clocks, strict=True):
+        for number, (draws, clock) in enumerate(zip(region.draws, self._step.clocks, strict=True)):
             if clock is None:
-                own = keys(draws.stream, draws.seed)
+                keys = keys_of(draws.stream, draws.seed)
             else:
-                own = mix(key_for(0, draws.seed), numbers + carried[clock].astype(np.uint64))
-            found.append(uniform(own, rows * sizes[per_row], draws.low, draws.high))
-        for stream, (seed, _) in streams.items():
-            found.append(mix(keys(stream, seed)[:, None], np.arange(rows, dtype=np.uint64)))
-        return [array.view(self._dtype) for array in found]
+                keys = mix(key_for(0, draws.seed), steps + self._first_states[clock].ravel())
+            found["draws", number] = uniform(
+                keys, self._rows * draws.per_row, draws.low, draws.high
+            )
+        for stream, (seed, _) in region.streams.items():
+            found["keys", stream] = mix(
+                keys_of(stream, seed)[:, None], arrays.positions(self._rows)
+            )
+        return {role: array.view(region.dtype) for role, array in found.items()}
 
 
 def _appended(array: TensorArray, block: Array, indices: Array) -> TensorArray | None:

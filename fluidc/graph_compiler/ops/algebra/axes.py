@@ -1,12 +1,11 @@
 """The primitives that work along an axis."""
 
+import functools
 import math
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense
 from fluidc.graph_compiler.ops.algebra.pointwise import (
     either,
     equal,
@@ -17,18 +16,17 @@ from fluidc.graph_compiler.ops.algebra.pointwise import (
 )
 from fluidc.graph_compiler.ops.algebra.primitives import AlongLines, Reduction, Symbolic, Tensor
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import arrays, lines
 
 Axes = tuple[int, ...]
+_MOST_INTEGER_TERMS = 1 << 24
 
 
 def spread(x: Tensor, shape: Shape) -> Tensor:
     """`x` broadcast to `shape`, which has the same rank."""
     if isinstance(x, Symbolic):
         return x.broadcast_to(shape)  # type: ignore[attr-defined]
-    # As `np.broadcast_to`, in a fraction of its time.
-    x = np.ascontiguousarray(x)
-    strides = [0 if size == 1 else step for size, step in zip(x.shape, x.strides, strict=True)]
-    return np.ndarray(shape, x.dtype, x, 0, strides)
+    return arrays.broadcast_to(x, shape)
 
 
 def sum_to_shape(full: Tensor, shape: Shape) -> Tensor:
@@ -40,7 +38,6 @@ def sum_to_shape(full: Tensor, shape: Shape) -> Tensor:
     return (total(full, axes) if axes else full).reshape(shape)
 
 
-@lru_cache(maxsize=4096)
 def _sums_in_turn(shape: Shape, axes: Axes) -> tuple[list[Shape], Shape]:
     """`[before, summed, after]` for each run of neighbouring axes, and the result's shape."""
     sizes, turns = list(shape), []
@@ -54,30 +51,25 @@ def _sums_in_turn(shape: Shape, axes: Axes) -> tuple[list[Shape], Shape]:
     return turns, tuple(sizes)
 
 
-def _sum(x: Array, axes: Axes) -> Array:
-    if not dense.is_compiled_dtype(x):
-        wide = np.float64 if x.dtype.char == "e" else x.dtype
-        return np.add.reduce(x, axes, wide, keepdims=True).astype(x.dtype, copy=False)
-    turns, kept = _sums_in_turn(x.shape, axes)
-    for blocks in turns:
-        x = dense.sum_middle(x.reshape(blocks))
-    return x.reshape(kept)
-
-
-def _reduced_by(function: np.ufunc) -> Any:
-    return lambda x, axes: function.reduce(x, axes, x.dtype, keepdims=True)
-
-
-def _extreme(kind: str, function: np.ufunc) -> Any:
-    def reduce(x: Array, axes: Axes) -> Array:
-        if not x.size or not dense.is_compiled_dtype(x):
-            return _reduced_by(function)(x, axes)
+def _reduce(kind: str, function: np.ufunc, x: Array, axes: Axes) -> Array:
+    if arrays.is_real(x) and (kind == "sum" or x.size):
         turns, kept = _sums_in_turn(x.shape, axes)
         for blocks in turns:
-            x = dense.reduce_middle(kind, dense.reshaped(x, blocks))
+            x = lines.reduce_middle(kind, arrays.reshaped(x, blocks))
         return x.reshape(kept)
+    if arrays.is_deferred(x) and x.dtype.kind in "biu" and kind != "prod":
+        # A float64 holds these sums exactly.
+        bound = 2**52 // _MOST_INTEGER_TERMS
+        if math.prod(x.shape[axis] for axis in axes) <= _MOST_INTEGER_TERMS:
+            whole = x if x.itemsize < 4 else arrays.checked_integers(x, -bound, bound)
+            result = _reduce(kind, function, arrays.converted(whole, np.float64), axes)
+            return arrays.converted(arrays.converted(result, np.int64), x.dtype)
+    wide = np.float64 if x.dtype.char == "e" and kind == "sum" else x.dtype
+    return function.reduce(np.asarray(x), axes, wide, keepdims=True).astype(x.dtype, copy=False)
 
-    return reduce
+
+def _reduction(kind: str, function: np.ufunc, gradient: Any) -> Reduction:
+    return Reduction(kind, functools.partial(_reduce, kind, function), gradient)
 
 
 def _extreme_grad(d: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -93,10 +85,10 @@ def _product_grad(d: Tensor, x: Tensor, scalars: tuple[Axes]) -> Tensor:
     return where(other_zeros > 0, 0, product(factors, *scalars) / factors) * d
 
 
-total = Reduction("sum", _sum, lambda d, shape: spread(d, shape))
-largest = Reduction("max", _extreme("max", np.maximum), _extreme_grad)
-smallest = Reduction("min", _extreme("min", np.minimum), _extreme_grad)
-product = Reduction("prod", _reduced_by(np.multiply), _product_grad)
+total = _reduction("sum", np.add, lambda d, shape: spread(d, shape))
+largest = _reduction("max", np.maximum, _extreme_grad)
+smallest = _reduction("min", np.minimum, _extreme_grad)
+product = _reduction("prod", np.multiply, _product_grad)
 
 
 def line_total(x: Tensor) -> Tensor:

@@ -9,24 +9,17 @@ That is its computation, its gradient, and its rule for compiled rows.
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fluidc.graph_compiler.ops.algebra import tape
 from fluidc.graph_compiler.ops.algebra.primitives import Pointwise, Tensor
-from fluidc.graph_compiler.ops.algebra.tape import Taped
+from fluidc.graph_compiler.ops.algebra.tape import Tape, Taped
 from fluidc.graph_compiler.ops.algebra.terms import Term, together
 from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, numeric, on_floats
 from fluidc.graph_compiler.ops.registry import Function, Wanted, operator, parameter_name
 from fluidc.graph_compiler.ops.sizes import check_shape
 from fluidc.graph_compiler.ops.values import Array
-
-
-class _Saved(NamedTuple):
-    result: Taped
-    # One for each differentiable slot; None for an input that is absent.
-    sources: list[Any]
 
 
 def formula(
@@ -47,21 +40,19 @@ def formula(
     declaration.setdefault("lod", slots[0])
 
     def declare(function: Function) -> Function:
-        def compute(*arguments: Any, **attrs: Any) -> tuple[Array, _Saved | None]:
+        def compute(*arguments: Any, **attrs: Any) -> tuple[Array, Tape | None]:
             *given, training = arguments
             operands, dtype = _computable(given, integers)
             if not training:
                 return function(*operands, **attrs).astype(dtype, copy=False), None
             taped = [None if array is None else Taped(array) for array in operands]
             result = function(*taped, **attrs)
-            saved = _Saved(result, [taped[position] for position in positions])
+            saved = Tape(result, [taped[position] for position in positions])
             return result.array.astype(dtype, copy=False), saved
 
-        def gradient(saved: _Saved, d_result: Array, wanted: Wanted) -> Any:
-            sources = [s for s, is_wanted in zip(saved.sources, wanted, strict=True) if is_wanted]
-            wide = d_result.astype(saved.result.dtype, copy=False)
-            found = dict(zip(sources, tape.gradients(saved.result, wide, sources), strict=True))
-            parts = [found.get(source) for source in saved.sources]
+        def gradient(saved: Tape, d_result: Array, wanted: Wanted) -> Any:
+            wishes = [is_wanted or None for is_wanted in wanted]
+            parts = saved.resume([d_result, *wishes], [()] * (1 + len(wishes)))
             parts = [None if p is None else p.astype(d_result.dtype, copy=False) for p in parts]
             return parts if len(parts) > 1 else parts[0]
 
@@ -69,7 +60,7 @@ def formula(
         _ask_for(compute, [*map(parameter_name, slots), "training"], parameters[len(slots) :])
         _ask_for(gradient, ["saved", "d_" + parameter_name(output), "wanted"])
         compute.__annotations__, compute.__doc__ = function.__annotations__, function.__doc__
-        definition = operator(type, inputs, output + " saved", **declaration)(compute)
+        definition = operator(type, inputs, output + " saved", native=True, **declaration)(compute)
         definition.row_rule(maps=True)(function)
         if positions:
             definition.gradient(differentiable)(gradient)
@@ -124,7 +115,9 @@ def unary_operator(primitive: Pointwise, *, integers: bool = False) -> None:
         return primitive.compute((x,))
 
     rule = primitive.gradients[0]
-    definition = operator(primitive.name, lod="X")(of_numbers if integers else on_floats(of_floats))
+    definition = operator(primitive.name, lod="X", native=True)(
+        of_numbers if integers else on_floats(of_floats)
+    )
     definition.row_rule(maps=True)(lambda x: primitive(x))
     if rule is None:
         definition.gradient("X")(lambda d_out: None)

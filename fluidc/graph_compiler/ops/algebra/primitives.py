@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense, rowwise
 from fluidc.graph_compiler.ops.values import Array
+from fluidc.runtime import arrays, lines
 
 # An array, or a Symbolic that stands for one.
 Tensor = Any
@@ -71,7 +71,7 @@ class Primitive:
 class Pointwise(Primitive):
     """Each element comes from the same element of the operands, which broadcast.
 
-    Arrays of `kernel_from` elements or more go to the kernel, and smaller ones to the twin.
+    Outside a trace, arrays of fewer than `kernel_from` elements go to the twin.
     """
 
     def __init__(
@@ -82,21 +82,15 @@ class Pointwise(Primitive):
         PRIMITIVES[name] = self
 
     def compute(self, operands: Sequence[Any], scalars: Sequence[Any] = ()) -> Array:
-        x = operands[0]
-        is_worth_it = type(x) is np.ndarray and x.size >= self.kernel_from and x.dtype.char in "fd"
-        if is_worth_it and (self.arity == 1 or self._are_alike(operands)):
-            return rowwise.elementwise(self.name, tuple(operands), tuple(scalars))
+        if arrays.is_deferred(*operands) or self._suit_the_kernel(operands):
+            return arrays.elementwise(self.name, operands, scalars)
         return self.twin(*operands, *scalars)
 
-    def _are_alike(self, operands: Sequence[Any]) -> bool:
+    def _suit_the_kernel(self, operands: Sequence[Any]) -> bool:
         x = operands[0]
-        for other in operands:
-            if type(other) is not np.ndarray or other.shape != x.shape or other.dtype != x.dtype:
-                return False
-            # The kernel would need a copy, which costs as much as the twin's arithmetic.
-            if self.kernel_from and not other.flags.c_contiguous:
-                return False
-        return True
+        if type(x) is not np.ndarray or x.size < self.kernel_from or not arrays.is_real(x):
+            return False
+        return all(type(other) is np.ndarray and other.dtype == x.dtype for other in operands)
 
 
 class Predicate(Pointwise):
@@ -123,15 +117,20 @@ class AlongLines(Primitive):
         self, operands: Sequence[Any], scalars: Sequence[Any]
     ) -> tuple[Array, Array | None]:
         x = operands[0]
-        if not dense.is_compiled_dtype(x):
+        if not arrays.is_real(x):
             results = self.twin(*operands, *scalars)
             return results if self.has_extra else (results, None)
-        out = np.empty(x.shape, x.dtype)
-        extras = [np.empty((*x.shape[:-1], 1), x.dtype)] if self.has_extra else []
+        out = arrays.empty(x.shape, x.dtype)
+        extras = [arrays.empty((*x.shape[:-1], 1), x.dtype)] if self.has_extra else []
         if out.size:
-            lines = [array.reshape(-1, array.shape[-1]) for array in (out, *extras, *operands)]
-            rowwise.apply(self.name, tuple(lines), tuple(scalars))
+            outputs, inputs = (list(map(as_lines, group)) for group in ([out, *extras], operands))
+            lines.along_lines(self.name, outputs, inputs, scalars)
         return out, extras[0] if extras else None
+
+
+def as_lines(x: Array) -> Array:
+    """A matrix with a line for each of those along the last axis."""
+    return arrays.reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 class Reduction(Primitive):

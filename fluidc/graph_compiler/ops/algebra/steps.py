@@ -36,23 +36,28 @@ class Use(NamedTuple):
     axes: Presence = ALL
 
 
-class Weight(NamedTuple):
-    """A block of a captured matrix."""
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A block of a captured tensor, which is seen as a matrix of `matrix_width` columns."""
 
     captured: int
+    matrix_width: int
     top: int
-    bottom: int
+    height: int
     left: int
-    right: int
+    width: int
     transposed: bool
+    precision: str = ""
 
     @property
     def area(self) -> int:
-        return (self.bottom - self.top) * (self.right - self.left)
+        return self.height * self.width
 
     def overlaps(self, other: Weight) -> bool:
-        in_rows = self.top < other.bottom and other.top < self.bottom
-        return in_rows and self.left < other.right and other.left < self.right
+        in_rows = self.top < other.top + other.height and other.top < self.top + self.height
+        return (
+            in_rows and self.left < other.left + other.width and other.left < self.left + self.width
+        )
 
 
 class Window(NamedTuple):
@@ -170,7 +175,7 @@ def underlying(row: Row) -> Row:
 
 
 def product(row: Row, weight: Weight, folds: int = 1) -> Row:
-    cols = weight.bottom - weight.top if weight.transposed else weight.right - weight.left
+    cols = weight.height if weight.transposed else weight.width
     return compute("product", (folds, 1, cols), row, detail=weight)
 
 

@@ -15,10 +15,16 @@ from fluidc.graph_compiler.ops.algebra.primitives import Primitive
 from fluidc.graph_compiler.ops.algebra.sweep import Sweep
 from fluidc.graph_compiler.ops.algebra.symbols import Symbol
 from fluidc.graph_compiler.ops.values import Array
+from fluidc.runtime import arrays
+from fluidc.runtime.traced import Continuation
 
-_reshape = Primitive("reshape", np.reshape, lambda d, shape: d.reshape(shape))
+_reshape = Primitive(
+    "reshape", lambda x, shape: arrays.reshaped(x, tuple(shape)), lambda d, shape: d.reshape(shape)
+)
 _transpose = Primitive(
-    "transpose", np.transpose, lambda d, scalars: d.transpose(np.argsort(scalars[0]))
+    "transpose",
+    lambda x, order: x.transpose(order),
+    lambda d, scalars: d.transpose(np.argsort(scalars[0]).tolist()),
 )
 _ages = itertools.count()
 
@@ -35,7 +41,7 @@ class Taped(Symbol):
 
     def apply(self, primitive: Primitive, operands: Sequence[Any], scalars: Sequence[Any]) -> Taped:
         real = next((o.dtype for o in operands if isinstance(o, Taped) and o.dtype != bool), None)
-        taped = [o if isinstance(o, Taped) else Taped(np.asarray(o, real)) for o in operands]
+        taped = [o if isinstance(o, Taped) else Taped(_as_array(o, real)) for o in operands]
         array, extra = primitive.compute_with_extra([t.array for t in taped], scalars)
         result = Taped(array)
         result.primitive, result.scalars, result.extra = primitive, scalars, extra
@@ -51,6 +57,12 @@ class Taped(Symbol):
     primitive: Primitive
     scalars: Sequence[Any]
     extra: Array | None
+
+
+def _as_array(operand: Any, dtype: Any) -> Array:
+    if arrays.is_deferred(operand):
+        return arrays.as_array(operand, dtype)
+    return np.asarray(operand, dtype)
 
 
 class _TapeSweep(Sweep[Taped, Taped]):
@@ -72,14 +84,30 @@ class _TapeSweep(Sweep[Taped, Taped]):
                 self.seed(operand, sum_to_shape(part, operand.shape))
 
 
-def gradients(result: Taped, d_result: Array, sources: Sequence[Taped]) -> list[Array | None]:
-    steps, pending = set(), [result]
-    while pending:
-        step = pending.pop()
-        if step.operands and step not in steps:
-            steps.add(step)
-            pending += step.operands
-    sweep = _TapeSweep(sorted(steps, key=lambda step: step.age), sources)
-    sweep.seed(result, d_result)
-    sweep.run()
-    return [sweep.total(source) for source in sources]
+class Tape(Continuation):
+    """How `result` came from `sources`, any of which may be None.
+
+    It is resumed with the result's gradient, and with None for each source that needs none.
+    """
+
+    def __init__(self, result: Taped, sources: Sequence[Taped | None]) -> None:
+        self._result, self._sources = result, sources
+        steps, pending = set(), [result]
+        while pending:
+            step = pending.pop()
+            if step.operands and step not in steps:
+                steps.add(step)
+                pending += step.operands
+        self._steps = sorted(steps, key=lambda step: step.age)
+
+    def held(self) -> list[Any]:
+        return [[s.array, s.extra, [operand.array for operand in s.operands]] for s in self._steps]
+
+    def resume(self, values: list[Any], lods: list[Any]) -> list[Array | None]:
+        d_result, *wishes = values
+        pairs = zip(self._sources, wishes, strict=True)
+        sources = [None if wish is None else source for source, wish in pairs]
+        sweep = _TapeSweep(self._steps, [source for source in sources if source is not None])
+        sweep.seed(self._result, arrays.converted(d_result, self._result.dtype))
+        sweep.run()
+        return [None if source is None else sweep.total(source) for source in sources]

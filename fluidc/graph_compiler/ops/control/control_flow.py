@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
+from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.control.gradients import GradientSum
-from fluidc.graph_compiler.ops.entropy import mix
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Lod, describe
+from fluidc.runtime import arrays, size_tensors
+from fluidc.runtime.keys import mix
 
 # (values, their LoDs, entropy) -> (results, their LoDs). Captured values come last.
 Body = Callable[[Sequence[Any], Sequence[Lod], int], tuple[list[Any], list[Lod]]]
@@ -46,12 +46,24 @@ def conditional_block(*, sub_block: int, is_scalar_condition: bool = False) -> N
 
 
 def _holds(condition: Any) -> bool:
-    if not isinstance(condition, np.ndarray) or condition.size != 1 or condition.dtype != bool:
+    if not arrays.is_tensor(condition) or condition.size != 1 or condition.dtype != bool:
         raise ValueError(f"the condition must be one bool, but is {describe(condition)}")
+    is_known = size_tensors.items_of(condition) is not None
+    if not is_known and not condition.buffer.is_input:
+        # All that follows would be traced once for each way through the branches.
+        raise NoCompiledForm("its condition is computed")
     return bool(condition.item())
 
 
-@operator("loop", "Condition Carried*? Captured*?", "Out* Out.lod* saved", internal=True)
+@operator("pause", "X*", "Out*", effects=True, internal=True)
+def pause(x: list[Array]) -> None:
+    """A run hands X to its caller, and is resumed with Out. See `compiling.Function`."""
+    raise AssertionError("only a graph's top level can pause")
+
+
+@operator(
+    "loop", "Condition Carried*? Captured*?", "Out* Out.lod* saved", internal=True, native=True
+)
 def loop(
     condition: Array,
     carried: list[Any],
@@ -128,7 +140,7 @@ def _like_first(x: list[Spec]) -> Spec:
     return Spec(x[0].shape, x[0].dtype, x[0].lod_level)
 
 
-@operator("select_input", "X* Mask", "Out Out.lod", infer=_like_first)
+@operator("select_input", "X* Mask", "Out Out.lod", infer=_like_first, native=True)
 def select_input(x: list[Array], x_lod: list[Lod], mask: Array) -> tuple[Array, Lod]:
     """How a `cond` that Paddle saved picks its result."""
     choice = int(mask.item())
@@ -142,6 +154,6 @@ def select_input_grad(x_shape: list[Any], mask: Array, d_out: Array) -> list[Arr
     return [d_out if position == mask.item() else None for position in range(len(x_shape))]
 
 
-@operator("private_copy", lod="X", internal=True)
+@operator("private_copy", lod="X", internal=True, native=True)
 def private_copy(x: Array) -> Array:
-    return np.array(x, order="C")
+    return arrays.copy_into(arrays.empty(x.shape, x.dtype), x)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense, rowwise
 from fluidc.graph_compiler.ops.algebra import pointwise
 from fluidc.graph_compiler.ops.control.walks import with_ended_rows
 from fluidc.graph_compiler.ops.registry import operator
@@ -23,6 +22,7 @@ from fluidc.graph_compiler.ops.values import (
     Shape,
     describe,
 )
+from fluidc.runtime import arrays
 
 
 @operator("backward", "Targets* Seeds*? Sources*", "Gradients*")
@@ -42,17 +42,15 @@ def backward(
     raise AssertionError("the pass `differentiate` removes this operator")
 
 
-@operator("shape_of", internal=True)
+@operator("shape_of", internal=True, native=True)
 def shape_of(x: Any) -> Shape | None:
     return getattr(x, "shape", None)
 
 
-@operator("seed_gradient", "X Seed?", internal=True)
+@operator("seed_gradient", "X Seed?", internal=True, native=True)
 def seed_gradient(x: Array, seed: Array | None) -> Array:
     if seed is None:
-        ones = np.empty(x.shape, x.dtype)
-        ones.fill(1)
-        return ones
+        return arrays.full(x.shape, 1, x.dtype)
     if seed.shape != x.shape:
         raise ValueError(f"a target gradient must be {describe(x)}, but is {describe(seed)}")
     return seed.astype(x.dtype, copy=False)
@@ -112,10 +110,10 @@ class GradientSum:
             self._items = part if self._items is None else self._items.merged(part, add_gradients)
         elif self._dense is None:
             self._dense = part
-        elif self._is_own and dense.is_compiled_dtype(part) and part.shape == self._dense.shape:
-            rowwise.elementwise("add", (self._dense, part), (), (self._dense,))
+        elif self._is_own and arrays.is_real(part) and part.shape == self._dense.shape:
+            arrays.elementwise("add", (self._dense, part), out=self._dense)
         else:
-            self._dense = np.ascontiguousarray(pointwise.add(self._dense, part))
+            self._dense = pointwise.add(self._dense, part)
             self._is_own = True
 
     def result(self, whole: bool = False) -> Any:
@@ -142,8 +140,8 @@ class GradientSum:
 
 def _joined(parts: list[SelectedRows]) -> SelectedRows:
     rows, values = (
-        np.concatenate([p.rows for p in parts]),
-        np.concatenate([p.values for p in parts]),
+        arrays.concatenate([p.rows for p in parts], 0),
+        arrays.concatenate([p.values for p in parts], 0),
     )
     return SelectedRows(rows, values, parts[0].height)
 
@@ -161,18 +159,18 @@ def add_gradients(a: Any, b: Any) -> Any:
     return sum_of((a, b))
 
 
-@operator("accumulate", "X*", internal=True)
+@operator("accumulate", "X*", internal=True, native=True)
 def accumulate(x: list[Any], *, whole: bool) -> Any:
     return sum_of(x, whole)
 
 
-@operator("gradient_of", "X Gradient?", lod="X", internal=True)
+@operator("gradient_of", "X Gradient?", lod="X", internal=True, native=True)
 def gradient_of(x: Array, gradient: Any, *, sparse: bool) -> Any:
     """A gradient as users see it: never None, with X's LoD, and sparse only if declared so."""
     if gradient is None and sparse:
-        return SelectedRows(np.zeros(0, np.int64), x[:0].copy(), len(x))
+        return SelectedRows(np.zeros(0, np.int64), np.zeros((0, *x.shape[1:]), x.dtype), x.shape[0])
     if gradient is None:
-        return np.zeros(x.shape, x.dtype)
+        return arrays.zeros(x.shape, x.dtype)
     if isinstance(gradient, Pieces) or (isinstance(gradient, SelectedRows) and not sparse):
         return gradient.to_dense()
     return gradient

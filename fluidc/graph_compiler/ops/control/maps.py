@@ -8,56 +8,50 @@ import numpy as np
 
 from fluidc.graph_compiler.ops.control.control_flow import Body, Recording, Residuals, run_reverse
 from fluidc.graph_compiler.ops.registry import operator
-from fluidc.graph_compiler.ops.values import Array, Pieces, Shape
+from fluidc.graph_compiler.ops.values import Array, Lod, Pieces, Shape
+from fluidc.runtime import arrays
 
-
-class MapRun(Protocol):
-    def backward(self, d_out: list[Array | None], reverse: Body) -> list[Any]:
-        """The gradient of each captured value."""
+# The outputs, their LoDs, and what the gradient needs.
+Results = tuple[list[Array], list[Lod], Any]
 
 
 class MapRunner(Protocol):
-    def run(self, captured: list[Any], entropy: int) -> tuple[list[Array], MapRun | None] | None:
-        """The results from native code; None if the body must run operator by operator."""
+    def run(self, captured: list[Any], lods: list[Lod], key: Any) -> Results | None:
+        """None if the body must run operator by operator."""
 
 
-class _PlainRun(NamedTuple):
+class _GeneralRun(NamedTuple):
     residuals: Residuals
-    entropy: int
-    # The shape and dtype of each result that gets a gradient.
-    seeded: dict[int, tuple[Shape, np.dtype[Any]]]
-
-    def backward(self, d_out: list[Array | None], reverse: Body) -> list[Any]:
-        d_results = list(d_out)
-        for position, (shape, dtype) in self.seeded.items():
-            if d_results[position] is None:
-                d_results[position] = np.zeros(shape, dtype)
-        found = run_reverse(reverse, d_results, self.residuals, self.entropy)
-        return [part.to_dense() if isinstance(part, Pieces) else part for part in found]
+    # The position, shape and dtype of each result that gets a gradient.
+    seeded: list[tuple[int, Shape, np.dtype[Any]]]
 
 
-@operator("map", "Captured*", "Out* saved", internal=True)
+@operator("map", "Captured*", "Out* Out.lod* saved", internal=True, native=True)
 def map_rows(
     captured: list[Any],
+    captured_lod: list[Lod],
     entropy: int,
     body: Body,
     recording: Recording | None,
     compiler: MapRunner,
-    *,
-    has_products: bool = False,
-    at_any_size: bool = False,
-) -> tuple[list[Array], MapRun | None]:
-    if compiled := compiler.run(captured, entropy):
+) -> Results:
+    if compiled := compiler.run(captured, captured_lod, entropy):
         return compiled
-    # None of its operators computes with a LoD; the plan passes those on.
-    values, lods = body(captured, [()] * len(captured), entropy)
+    values, lods = body(captured, captured_lod, entropy)
     if recording is None:
-        return values, None
+        return values, lods, None
     count = recording.results
-    seeded = {i: (values[i].shape, values[i].dtype) for i in recording.seeded}
-    return values[:count], _PlainRun((values[count:], lods[count:]), entropy, seeded)
+    seeded = [(i, values[i].shape, values[i].dtype) for i in recording.seeded]
+    return values[:count], lods[:count], _GeneralRun((values[count:], lods[count:]), seeded)
 
 
 @map_rows.gradient("Captured")
-def map_grad(d_out: list[Array | None], saved: MapRun, body: Body) -> list[Any]:
-    return saved.backward(d_out, body)
+def map_grad(d_out: list[Array | None], saved: Any, entropy: int, body: Body) -> list[Any]:
+    if not isinstance(saved, _GeneralRun):
+        return saved.resume(d_out, [()] * len(d_out))
+    d_results = list(d_out)
+    for position, shape, dtype in saved.seeded:
+        if d_results[position] is None:
+            d_results[position] = arrays.zeros(shape, dtype)
+    found = run_reverse(body, d_results, saved.residuals, entropy)
+    return [part.to_dense() if isinstance(part, Pieces) else part for part in found]

@@ -7,37 +7,30 @@ output, states, carried variables). Carried variables are outer ones that the bo
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
-from fluidc._kernels.launch import run_loops
+from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import as_numpy_dtype
 from fluidc.graph_compiler.ops.control.control_flow import Body, Recording
-from fluidc.graph_compiler.ops.control.stepping import run_stepwise
+from fluidc.graph_compiler.ops.control.stepping import Stepwise
 from fluidc.graph_compiler.ops.control.walks import (
     LAYOUTS,
     Gradients,
     Operands,
-    Pending,
     Results,
     Settings,
 )
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Lod, innermost_offsets
+from fluidc.runtime import arrays
+from fluidc.runtime.tracing import current
 
 
 class LoopRunner(Protocol):
-    def run(self, operands: Operands, entropy: int) -> Results | Pending | None:
+    @property
+    def obstacle(self) -> str:
+        """Why its latest trace has failed."""
+
+    def run(self, operands: Operands, key: Any) -> Results | None:
         """The loop's results from native code; None if it must run step by step."""
-
-    def run_again(self, arrays: list[Any]) -> tuple[Any, ...] | None:
-        """The same, at less cost, if these have the shapes of its last run; otherwise None."""
-
-
-def finish_pair(*loops: Any) -> list[Any]:
-    """The results of two paired nodes, of which those that are pending now run side by side."""
-    if launches := [loop.launch for loop in loops if isinstance(loop, Pending)]:
-        run_loops(*launches)
-    return [loop.finish() if isinstance(loop, Pending) else loop for loop in loops]
 
 
 @operator(
@@ -77,7 +70,7 @@ def recurrent(
     raise AssertionError("lowering replaces this operator")
 
 
-@operator("rnn_memory_helper", lod="X")
+@operator("rnn_memory_helper", lod="X", native=True)
 def rnn_memory_helper(x: Array, *, dtype: int = 5) -> Array:
     """How Paddle's StaticRNN names a step's results."""
     return x
@@ -95,15 +88,13 @@ def _state_spec(*, shape: list[int], dtype: int) -> Spec:
     return Spec((-1, *shape), dtype, 0)
 
 
-@operator("sequence_state", infer=_state_spec)
+@operator("sequence_state", infer=_state_spec, native=True)
 def sequence_state(
     x_lod: Lod, *, shape: list[int], dtype: int, value: float = 0.0, level: int = -1
 ) -> Array:
     """A row of `value` for each sequence at this level of X."""
     innermost_offsets(x_lod, "the input")
-    state = np.empty((len(x_lod[level]) - 1, *shape), as_numpy_dtype(dtype))
-    state.fill(value)
-    return state
+    return arrays.full((x_lod[level].shape[0] - 1, *shape), value, as_numpy_dtype(dtype))
 
 
 @operator(
@@ -111,6 +102,7 @@ def sequence_state(
     "Inputs* InitialStates*? StaticInputs*? Lengths? Carried*? Captured*?",
     "Outputs* Outputs.lod* FinalStates* CarriedOut* saved",
     internal=True,
+    native=True,
 )
 def scan(
     inputs: list[Array],
@@ -138,10 +130,6 @@ def scan(
     native_only: bool = False,
 ) -> tuple[Any, ...]:
     """See `walks.Settings` for the attributes. `native_only` raises NoCompiledForm if need be."""
-    if compiler and (
-        again := compiler.run_again(captured + static_inputs + inputs + initial_states)
-    ):
-        return again
     if layout not in LAYOUTS and not native_only:
         raise ValueError(f"layout must be one of {LAYOUTS}, but is '{layout}'")
     operands = Operands(
@@ -158,10 +146,12 @@ def scan(
     )
     if compiler and (results := compiler.run(operands, entropy)):
         return results
+    if current.trace is not None or native_only:
+        raise NoCompiledForm(compiler.obstacle if compiler else "the pass compile_loops is off")
     settings = Settings(
         layout, reverse, hold_outputs, presorted, level, unread_padding, skip_padding
     )
-    return run_stepwise(body, operands, settings, recording, entropy)
+    return Stepwise(body, operands, settings, recording, entropy).forward(carried)
 
 
 @scan.gradient("Inputs InitialStates StaticInputs Carried Captured", partial="Captured")
@@ -171,5 +161,8 @@ def scan_grad(
     d_carried_out: list[Any],
     saved: Any,
     body: Body,
-) -> Gradients | Pending:
-    return saved.backward(d_outputs, d_final_states, d_carried_out, body)
+) -> Gradients:
+    if isinstance(saved, Stepwise):
+        return saved.backward(d_outputs, d_final_states, d_carried_out, body)
+    seeds = d_outputs + d_final_states
+    return saved.resume(seeds, [()] * len(seeds))

@@ -18,8 +18,8 @@ from fluidc.graph_compiler.ops.control.walks import (
     Results,
     Settings,
 )
-from fluidc.graph_compiler.ops.entropy import mix
 from fluidc.graph_compiler.ops.values import Item, Shape
+from fluidc.runtime.keys import mix
 
 
 def _cut(values: list[Any], *counts: int) -> list[list[Any]]:
@@ -28,7 +28,7 @@ def _cut(values: list[Any], *counts: int) -> list[list[Any]]:
     return [values[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
-class _Stepwise:
+class Stepwise:
     """One run of the loop, and what its steps kept for the gradient."""
 
     def __init__(
@@ -208,9 +208,3 @@ class _Stepwise:
 def _are_finite(gradients: Gradients) -> bool:
     arrays = (array for group in gradients for array in group if isinstance(array, np.ndarray))
     return all(np.isfinite(array).all() for array in arrays)
-
-
-def run_stepwise(
-    body: Body, operands: Operands, settings: Settings, recording: Recording | None, entropy: int
-) -> Results:
-    return _Stepwise(body, operands, settings, recording, entropy).forward(operands.carried)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc._kernels.launch import Launch
 from fluidc.graph_compiler.ops.sequence.nesting import (
     Ranking,
     first_items,
@@ -95,13 +94,6 @@ def stepped_level(operands: Operands, level: int) -> int:
         if differs or item_count(array, lod[level + 1 :]) != first[level][-1]:
             raise ValueError("all step inputs must have the same sequence lengths")
     return level
-
-
-class Pending(NamedTuple):
-    """A compiled loop that waits for its partner. `finish` gives its results once it has run."""
-
-    launch: Launch
-    finish: Callable[[], Any]
 
 
 class PaddedWalk:

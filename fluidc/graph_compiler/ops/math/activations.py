@@ -195,7 +195,7 @@ def power_grad(
     x: Array, factor_tensor: Array | None, d_out: Array, *, factor: float
 ) -> Array | None:
     base, exponent = tape.Taped(x), factor if factor_tensor is None else factor_tensor.item()
-    return tape.gradients(_raised(base, exponent), d_out, [base])[0]
+    return tape.Tape(_raised(base, exponent), [base]).resume([d_out, True], [])[0]
 
 
 @power.row_rule(maps=True)

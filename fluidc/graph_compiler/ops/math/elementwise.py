@@ -1,7 +1,6 @@
 """Arithmetic and comparisons between two tensors, broadcast by Fluid's `axis` rule."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, num
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import shapes_agree
 from fluidc.graph_compiler.ops.values import Array, SelectedRows, Shape
+from fluidc.runtime import arrays
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 Gradients = tuple[Array | None, Array | None]
@@ -44,11 +44,10 @@ def _at_one_rank(x_shape: Shape, y_shape: Shape, axis: int) -> tuple[Shape, Shap
     return (padded[:rank], longer) if swapped else (longer, padded[:rank])
 
 
-@lru_cache(maxsize=4096)
 def aligned_shapes(x_shape: Shape, y_shape: Shape, axis: int) -> tuple[Shape, Shape]:
     """Both shapes at one rank, ready for NumPy's broadcasting. A size of -1 fits any other."""
     shapes = _at_one_rank(x_shape, y_shape, axis)
-    if any(a != b and not {a, b} & {1, -1} for a, b in zip(*shapes, strict=True)):
+    if any(a != b and a not in (1, -1) and b not in (1, -1) for a, b in zip(*shapes, strict=True)):
         raise _mismatch(x_shape, y_shape, axis)
     return shapes
 
@@ -94,7 +93,7 @@ def _arithmetic(primitive: Pointwise, of_integers: Binary | None = None) -> None
     is_product = primitive is pointwise.multiply
     infer = _product_spec if is_product else _broadcast_spec
 
-    @operator("elementwise_" + primitive.name, "X Y", infer=infer, lod="X")
+    @operator("elementwise_" + primitive.name, "X Y", infer=infer, lod="X", native=True)
     def compute(x: Any, y: Any, *, axis: int = -1) -> Any:
         if not (type(x) is type(y) is np.ndarray and x.dtype is y.dtype and x.dtype.char != "?"):
             if is_product and type(x) is SelectedRows and getattr(y, "shape", ()) == (1,):
@@ -102,7 +101,7 @@ def _arithmetic(primitive: Pointwise, of_integers: Binary | None = None) -> None
             x, y = numeric(x), numeric(y)
             check_same_dtype(x, y)
         operands = (x, y) if x.shape == y.shape else _aligned(x, y, axis)
-        if of_integers is None or x.dtype.kind == "f":
+        if of_integers is None or x.dtype.kind == "f" or arrays.is_deferred(x, y):
             return primitive.compute(operands)
         if x.size and not y.all():
             raise ValueError("an integer is divided by zero")
@@ -153,7 +152,7 @@ def _are_comparable(x: Tensor, y: Tensor) -> bool:
 
 
 def _predicate(type: str, holds: Binary) -> None:
-    @operator(type, "X Y", infer=_boolean_spec, lod="X")
+    @operator(type, "X Y", infer=_boolean_spec, lod="X", native=True)
     def compute(x: Array, y: Array, *, axis: int = -1) -> Array:
         x, y = dense_form(x), dense_form(y)
         if not _are_comparable(x, y):
@@ -182,7 +181,7 @@ def _is_false(x: Tensor) -> Tensor:
     return pointwise.equal(x, 0)
 
 
-@operator("logical_not", infer=lambda x: Spec(x.shape, VarType.BOOL), lod="X")
+@operator("logical_not", infer=lambda x: Spec(x.shape, VarType.BOOL), lod="X", native=True)
 def logical_not(x: Array) -> Array:
     return _is_false(dense_form(x))
 

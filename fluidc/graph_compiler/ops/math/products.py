@@ -3,9 +3,6 @@
 import functools
 import math
 
-import numpy as np
-
-from fluidc._kernels import dense, rowwise
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra import pointwise, steps
 from fluidc.graph_compiler.ops.algebra.axes import line_total, sum_to_shape
@@ -14,6 +11,9 @@ from fluidc.graph_compiler.ops.algebra.steps import Row, Weight
 from fluidc.graph_compiler.ops.algebra.terms import Term, row_shape
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import arrays, lines
+from fluidc.runtime.products import batched_product, product
+from fluidc.runtime.tracing import current
 
 # The activations that `fc` can apply, since their gradients need only their results.
 FUSED_ACTIVATIONS = ("sigmoid", "tanh", "relu")
@@ -24,7 +24,7 @@ def as_matrix(x: Array, row_axes: int) -> Array:
         return x
     if not 0 < row_axes < x.ndim:
         raise ValueError(f"cannot make rows of the first {row_axes} axes of {list(x.shape)}")
-    return dense.reshaped(x, (math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:])))
+    return arrays.reshaped(x, (math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:])))
 
 
 def _mul_spec(x: Spec, y: Spec, *, x_num_col_dims: int, y_num_col_dims: int) -> Spec:
@@ -39,7 +39,7 @@ def _mul_spec(x: Spec, y: Spec, *, x_num_col_dims: int, y_num_col_dims: int) -> 
 
 
 def _affine(x: Array, y: Array, bias: Array | None, x_rows: int, y_rows: int) -> Array:
-    out = dense.product(as_matrix(x, x_rows), as_matrix(y, y_rows), bias)
+    out = product(as_matrix(x, x_rows), as_matrix(y, y_rows), bias)
     return out.reshape(x.shape[:x_rows] + y.shape[y_rows:])
 
 
@@ -47,11 +47,11 @@ def _affine_grad(
     x: Array, y: Array, d_out: Array, wanted: Wanted, x_rows: int, y_rows: int
 ) -> tuple[Array | None, Array | None]:
     a, b, d = as_matrix(x, x_rows), as_matrix(y, y_rows), as_matrix(d_out, x_rows)
-    d_x = dense.product(d, b.T).reshape(x.shape) if wanted[0] else None
-    return d_x, dense.product(a.T, d).reshape(y.shape) if wanted[1] else None
+    d_x = product(d, b.T).reshape(x.shape) if wanted[0] else None
+    return d_x, product(a.T, d).reshape(y.shape) if wanted[1] else None
 
 
-@operator("mul", "X Y", infer=_mul_spec, lod="X")
+@operator("mul", "X Y", infer=_mul_spec, lod="X", native=True)
 def mul(x: Array, y: Array, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Array:
     return _affine(x, y, None, x_num_col_dims, y_num_col_dims)
 
@@ -82,22 +82,23 @@ def times_weight(x: Term, row_axes: int, matrix: Term, transposed: bool = False)
         raise NoCompiledForm("the factors' shapes do not fit")
     x = x if x.has_rows else x.per_row()
     folds, depth = x.around(row_axes)[0], math.prod(x.shape[row_axes:])
-    height, cols = map(int, matrix.shape[::-1] if transposed else matrix.shape)
+    height, cols = matrix.shape[::-1] if transposed else matrix.shape
     if height != depth:
         raise NoCompiledForm("the factors' shapes do not fit")
     if cols == 1:
         return line_total(x.reshape((*x.shape[:row_axes], depth)) * matrix.reshape((height,)))
     # A product with concat([x, h]) is a sum of products, of which x's needs no state.
-    products, start = [], 0
+    products, start, position = [], 0, matrix.row.key[1]
     for part in _parts_of(x.row) if folds == 1 else [x.row]:
-        stop = start + int(part.width // folds)
-        edges = (0, cols, start, stop) if transposed else (start, stop, 0, cols)
+        size = part.width // folds
+        block = (0, cols, start, size) if transposed else (start, size, 0, cols)
+        weight = Weight(position, matrix.shape[1], *block, transposed, current.precision)
         if steps.underlying(part).maker is None and (x.region.is_loop or not part.is_own):
             # The weight's gradient needs this factor once for each token.
             part = steps.elementwise(pointwise.copy, part)
-        row = steps.product(part, Weight(matrix.row.key[1], *edges, transposed), folds)
+        row = steps.product(part, weight, folds)
         products.append(x.like(row, (*x.shape[:row_axes], cols)))
-        start = stop
+        start += size
     return functools.reduce(pointwise.add, products)
 
 
@@ -112,11 +113,11 @@ def _fc_spec(x: Spec, w: Spec, *, row_axes: int) -> Spec:
     return _mul_spec(x, w, x_num_col_dims=row_axes, y_num_col_dims=1)
 
 
-@operator("fc", "X W Bias", infer=_fc_spec, lod="X", internal=True)
+@operator("fc", "X W Bias", infer=_fc_spec, lod="X", internal=True, native=True)
 def fc(x: Array, w: Array, bias: Array, *, row_axes: int, activation: str = "") -> Array:
     """`activation(x @ w + bias)`: what a pass makes of mul, elementwise_add and an activation."""
     out = _affine(x, w, bias, row_axes, 1)
-    return rowwise.elementwise(activation, (out,), (), (out,)) if activation else out
+    return arrays.elementwise(activation, [out], out=out) if activation else out
 
 
 @fc.gradient("X W Bias")
@@ -134,7 +135,7 @@ def fc_grad(
     if activation:
         d_out = PRIMITIVES[activation].gradient(0, d=d_out, out=out)
     rows = as_matrix(d_out, row_axes)
-    d_bias = dense.sum_middle(rows[None]).reshape(bias_shape) if wanted[2] else None
+    d_bias = lines.sum_middle(rows[None]).reshape(bias_shape) if wanted[2] else None
     return *_affine_grad(x, w, d_out, wanted, row_axes, 1), d_bias
 
 
@@ -158,7 +159,7 @@ def matmul_shape(x: Shape, y: Shape, transpose_x: bool, transpose_y: bool) -> Sh
     rank = max(len(a), len(b))
     batch = []
     for p, q in zip(*((1,) * (rank - len(s)) + s[:-2] for s in (a, b)), strict=True):
-        if p != q and min(p, q) > 1:
+        if p != q and p > 1 and q > 1:
             raise ValueError(f"the batch sizes {list(a[:-2])} and {list(b[:-2])} differ")
         batch.append(q if p == 1 or (p == -1 and q > 1) else p)
     rows = () if len(x) == 1 and a[-2] == 1 else (a[-2],)
@@ -179,16 +180,16 @@ def _factor(x: Array, transpose: bool, is_left: bool) -> Array:
 def _product(a: Array, b: Array, alpha: float) -> Array:
     """`alpha * a @ b`, broadcasting any leading axes."""
     if b.ndim == 2:
-        out = dense.product(as_matrix(a, a.ndim - 1), b).reshape(*a.shape[:-1], b.shape[1])
-        return out if alpha == 1 else rowwise.elementwise("scale", (out,), (alpha,), (out,))
+        out = product(as_matrix(a, a.ndim - 1), b, scale=alpha)
+        return out.reshape(*a.shape[:-1], b.shape[1])
     batch = a.shape[:-2]
     if batch != b.shape[:-2]:
-        batch = np.broadcast_shapes(batch, b.shape[:-2])
-        a, b = (np.broadcast_to(m, batch + m.shape[-2:]) for m in (a, b))
-    return dense.batched_product(a, b, alpha)
+        batch = arrays.broadcast_shapes(batch, b.shape[:-2])
+        a, b = (arrays.broadcast_to(m, batch + m.shape[-2:]) for m in (a, b))
+    return batched_product(a, b, alpha)
 
 
-@operator("matmul", "X Y", infer=_matmul_spec, lod="X")
+@operator("matmul", "X Y", infer=_matmul_spec, lod="X", native=True)
 def matmul(
     x: Array, y: Array, *, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
 ) -> Array:
@@ -217,7 +218,9 @@ def matmul_grad(
     alpha: float,
 ) -> tuple[Array | None, Array | None]:
     a, b = _factor(x, transpose_x, True), _factor(y, transpose_y, False)
-    d = d_out.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    d = d_out.reshape(
+        *arrays.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+    )
     d_x = d_y = None
     if wanted[0]:
         d_x = _gradient_of_factor(_product(d, b.swapaxes(-1, -2), alpha), a, transpose_x, x.shape)

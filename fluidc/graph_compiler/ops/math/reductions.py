@@ -6,7 +6,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from fluidc._kernels import dense
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ops.algebra.axes import Axes, largest, product, smallest, spread, total
@@ -15,6 +14,7 @@ from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, numeric
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape
+from fluidc.runtime import arrays
 
 
 def _reduced_shape(shape: Shape, axes: Axes, keep_dim: bool = True) -> Shape:
@@ -41,8 +41,8 @@ def truncated_quotient(x: Array, y: Array | int) -> Array:
 
 def _averaged(x: Array, axes: Axes) -> Array:
     terms = _term_count(x.shape, axes)
-    if dense.is_compiled_dtype(x):
-        return total(x, axes) / float(terms)
+    if arrays.is_real(x):
+        return total(x, axes) / terms
     if x.dtype.kind == "f":
         return _averaged(x.astype(np.float32), axes).astype(x.dtype)
     if not terms:
@@ -51,8 +51,8 @@ def _averaged(x: Array, axes: Axes) -> Array:
 
 
 def _share(d_out: Array, terms: int) -> Array:
-    if dense.is_compiled_dtype(d_out):
-        return d_out / float(terms or 1)
+    if arrays.is_real(d_out):
+        return d_out / (terms or 1)
     # A count can be too large for float16.
     return (d_out / np.float64(max(terms, 1))).astype(d_out.dtype, copy=False)
 
@@ -78,7 +78,7 @@ def _reduction(
 ) -> None:
     """Declare a reduction. It keeps the LoD if it keeps the rows."""
 
-    @operator(type, outputs="Out Out.lod", infer=_reduced_spec)
+    @operator(type, outputs="Out Out.lod", infer=_reduced_spec, native=True)
     def compute(
         x: Array,
         x_lod: Lod,
@@ -89,7 +89,7 @@ def _reduction(
     ) -> tuple[Array, Lod]:
         x = _boolean(x) if of_bools else numeric(x)
         axes = _sorted_axes(x.ndim, tuple(dim), reduce_all)
-        if of_bools:
+        if of_bools and not arrays.is_deferred(x):
             out = of_bools(x, axes, keepdims=True)
         else:
             out = _averaged(x, axes) if is_mean else primitive.twin(x, axes)
@@ -131,9 +131,9 @@ _reduction("reduce_all", smallest, of_bools=np.all)
 _reduction("reduce_any", largest, of_bools=np.any)
 
 
-@operator("mean", infer=lambda: Spec((1,)))
+@operator("mean", infer=lambda: Spec((1,)), native=True)
 def mean(x: Array) -> Array:
-    return _averaged(numeric(x).reshape(-1), (0,))
+    return _averaged(numeric(x).ravel(), (0,))
 
 
 @mean.gradient("X")

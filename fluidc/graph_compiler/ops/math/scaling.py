@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense, updates
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra import pointwise
@@ -17,20 +16,19 @@ from fluidc.graph_compiler.ops.control.gradients import sum_of
 from fluidc.graph_compiler.ops.math.elementwise import check_same_shape
 from fluidc.graph_compiler.ops.math.products import matmul_shape
 from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, numeric, only_element
+from fluidc.graph_compiler.ops.optim.gradient_edits import join_rows, shrinking_factor
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
-from fluidc.graph_compiler.ops.values import Array, SelectedRows, Shape
+from fluidc.graph_compiler.ops.values import Array, SelectedRows, Shape, describe
+from fluidc.runtime import arrays, lines
 
 Tensor = Array | SelectedRows
-
-# Below this, squares that are too small for float32 could matter to a norm.
-_SMALLEST_NORM = 1e-12
 
 
 def _same_kind_spec(x: Spec) -> Spec:
     return Spec(x.shape, type=x.type)
 
 
-@operator("assign", infer=_same_kind_spec, lod="X")
+@operator("assign", infer=_same_kind_spec, lod="X", native=True)
 def assign(x: Any) -> Any:
     if x is None:
         raise TypeError("its input has no value")
@@ -51,7 +49,7 @@ def _cast_spec(x: Spec, *, out_dtype: int) -> Spec:
     return Spec(x.shape, out_dtype)
 
 
-@operator("cast", infer=_cast_spec, lod="X")
+@operator("cast", infer=_cast_spec, lod="X", native=True)
 def cast(x: Tensor, *, out_dtype: int) -> Array:
     return dense_form(x).astype(as_numpy_dtype(out_dtype), copy=False)
 
@@ -75,20 +73,31 @@ def cast_rows(x: Term, *, out_dtype: int) -> Term:
     return pointwise.where(abs(x) < -lowest, pointwise.truncated(x) + 0.0, lowest).seen_as(dtype)
 
 
-def _affine(x: Any, factor: float, bias: float, bias_after: bool = True) -> Any:
+def _affine(x: Any, factor: Any, bias: float, bias_after: bool = True) -> Any:
     if not bias_after and bias:
         return _affine(_affine(x, 1.0, bias), factor, 0.0)
-    if dense.is_compiled_dtype(x):
+    if arrays.is_tensor(factor):
+        scaled = pointwise.multiply(x, arrays.converted(factor, x.dtype))
+        return _affine(scaled, 1.0, bias) if bias else scaled
+    if arrays.is_real(x):
         # Adding -0.0 changes nothing, not even the sign of a zero.
         return pointwise.scale(x, factor, bias or -0.0)
     if x.dtype.kind == "f":
         return _affine(x.astype(np.float32), factor, bias).astype(x.dtype)
     # As in Fluid, the two numbers are truncated to the tensor's integer type.
-    out = numeric(x) * np.int64(factor) + np.int64(bias)
+    out = arrays.converted(numeric(x), np.int64) * int(factor) + int(bias)
     return out.astype(x.dtype, copy=False)
 
 
-@operator("scale", "X ScaleTensor?", infer=_same_kind_spec, lod="X")
+def _factor(x: Any, scale_tensor: Array | None, scale: float) -> Any:
+    if scale_tensor is None:
+        return scale
+    if arrays.is_deferred(scale_tensor) and arrays.is_tensor(x) and arrays.is_real(x):
+        return scale_tensor.reshape(())
+    return only_element(scale_tensor, "the scale")
+
+
+@operator("scale", "X ScaleTensor?", infer=_same_kind_spec, lod="X", native=True)
 def scale(
     x: Tensor,
     scale_tensor: Array | None,
@@ -97,7 +106,7 @@ def scale(
     bias: float = 0.0,
     bias_after_scale: bool = True,
 ) -> Tensor:
-    factor = scale if scale_tensor is None else only_element(scale_tensor, "the scale")
+    factor = _factor(x, scale_tensor, scale)
     if isinstance(x, SelectedRows):
         if not bias:
             return x._replace(values=_affine(x.values, factor, 0.0))
@@ -107,8 +116,9 @@ def scale(
 
 @scale.gradient("X")
 def scale_grad(scale_tensor: Array | None, d_out: Array, *, scale: float) -> Array:
-    factor = scale if scale_tensor is None else scale_tensor.item()
-    return d_out if factor == 1 else _affine(d_out, factor, 0.0)
+    if scale_tensor is None and scale == 1:
+        return d_out
+    return _affine(d_out, _factor(d_out, scale_tensor, scale), 0.0)
 
 
 @scale.row_rule(any_dtype=True, maps=True)
@@ -122,9 +132,10 @@ def scale_rows(x: Term, *, scale: float, bias: float, bias_after_scale: bool) ->
     return arithmetic(second, arithmetic(first, x))
 
 
-@operator("increment", lod="X")
+@operator("increment", lod="X", native=True)
 def increment(x: Array, *, step: float = 1.0) -> Array:
-    only_element(x, "X")
+    if x.size != 1:
+        raise ValueError(f"X must hold one number, but is {describe(x)}")
     return numeric(x) + x.dtype.type(step)
 
 
@@ -151,7 +162,7 @@ def _checked_sum(a: Array, b: Array) -> Array:
     return pointwise.add(a, b)
 
 
-@operator("sum", "X*", infer=_sum_spec, lod="X")
+@operator("sum", "X*", infer=_sum_spec, lod="X", native=True)
 def sum_all(x: list[Any]) -> Tensor:
     if not all(isinstance(term, SelectedRows) for term in x):
         return functools.reduce(_checked_sum, map(numeric, x))
@@ -171,22 +182,18 @@ def sum_rows(x: list[Term]) -> Term:
     return functools.reduce(pointwise.add, of_one_shape(*x))
 
 
-def _merged(x: SelectedRows) -> SelectedRows:
-    return SelectedRows(*updates.merge_rows(*x), x.height)
-
-
 def _clip_spec(x: Spec, *, min: float, max: float) -> Spec:
     if not min <= max:
         raise ValueError(f"max must not be below min, but they are {max} and {min}")
     return _same_kind_spec(x)
 
 
-@operator("clip", "X Min? Max?", infer=_clip_spec, lod="X")
+@operator("clip", "X Min? Max?", infer=_clip_spec, lod="X", native=True)
 def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     if isinstance(x, SelectedRows):
-        x = _merged(x)
-        return x._replace(values=clip(x.values, min=min, max=max))
-    if dense.is_compiled_dtype(x):
+        x = x.merged()
+        return join_rows(x, clip(x.values, min=min, max=max))
+    if arrays.is_real(x):
         return pointwise.clip(x, min, max)
     out = numeric(x).copy()
     for bound, beyond in ((min, x < min), (max, x > max)):
@@ -215,13 +222,11 @@ def clip_rows(x: Term, *, min: float, max: float) -> Term:
     return pointwise.clip(x, min, max)
 
 
-def _norm(x: Array) -> float:
+def _norm(x: Array) -> Array:
+    """One float64. Squares may overflow or vanish in the tensor's own precision."""
     if x.dtype.kind != "f":
         raise ValueError(f"expected floating-point numbers, but got {x.dtype}")
-    if dense.is_compiled_dtype(x) and _SMALLEST_NORM < (norm := updates.norm([x])) < math.inf:
-        return norm
-    # The squares may have overflowed or vanished in the tensor's own precision.
-    return updates.norm([x.astype(np.float64, copy=False)])
+    return lines.norm([arrays.converted(x, np.float64)])
 
 
 def _clip_by_norm_spec(x: Spec, *, max_norm: float) -> Spec:
@@ -230,18 +235,17 @@ def _clip_by_norm_spec(x: Spec, *, max_norm: float) -> Spec:
     return _same_kind_spec(x)
 
 
-@operator("clip_by_norm", infer=_clip_by_norm_spec, lod="X")
+@operator("clip_by_norm", infer=_clip_by_norm_spec, lod="X", native=True)
 def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
     if isinstance(x, SelectedRows):
-        x = _merged(x)
+        x = x.merged()
         return x._replace(values=clip_by_norm(x.values, max_norm=max_norm))
-    norm = _norm(x)
-    return x if norm <= max_norm else _affine(x, max_norm / norm, 0.0)
+    return _affine(x, shrinking_factor(_norm(x), max_norm), 0.0)
 
 
 @clip_by_norm.gradient("X")
 def clip_by_norm_grad(x: Array, d_out: Array, *, max_norm: float) -> Array:
-    norm = _norm(x)
+    norm = _norm(x).item()
     if norm <= max_norm:
         return d_out
     along_x = float(np.multiply(x, d_out, dtype=np.float64).sum()) / norm**2

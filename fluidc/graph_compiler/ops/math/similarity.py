@@ -1,6 +1,5 @@
 """Scores for pairs of vectors."""
 
-from fluidc._kernels import dense
 from fluidc.graph_compiler.ops.algebra.axes import line_total, total
 from fluidc.graph_compiler.ops.algebra.formulas import formula, of_one_shape
 from fluidc.graph_compiler.ops.algebra.pointwise import maximum, sqrt
@@ -9,6 +8,7 @@ from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.shaping import flattened
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime.products import batched_product, product
 
 # As in Fluid, no row counts as shorter than this, so a row of zeros has a cosine of 0.
 _SHORTEST = 1e-4
@@ -48,9 +48,9 @@ def bilinear_tensor_product(
     check_floats(x, y, weight, bias)
     _bilinear_spec(Spec(x.shape), Spec(y.shape), Spec(weight.shape))
     size, x_width, y_width = weight.shape
-    mapped = dense.product(y, weight.reshape(size * x_width, y_width).T)
+    mapped = product(y, weight.reshape(size * x_width, y_width).T)
     mapped = mapped.reshape(len(y), size, x_width)
-    out = dense.batched_product(mapped, x[:, :, None])[:, :, 0]
+    out = batched_product(mapped, x[:, :, None])[:, :, 0]
     return out if bias is None else out + bias.reshape(size), mapped
 
 
@@ -61,8 +61,8 @@ def bilinear_tensor_product_grad(
     matrix = weight.reshape(flattened(weight.shape, 2))
     d_mapped = (d_out[:, :, None] * x[:, None]).reshape(len(x), len(matrix))
     return (
-        dense.batched_product(d_out[:, None], saved)[:, 0] if wanted[0] else None,
-        dense.product(d_mapped, matrix) if wanted[1] else None,
-        dense.product(d_mapped.T, y).reshape(weight.shape) if wanted[2] else None,
+        batched_product(d_out[:, None], saved)[:, 0] if wanted[0] else None,
+        product(d_mapped, matrix) if wanted[1] else None,
+        product(d_mapped.T, y).reshape(weight.shape) if wanted[2] else None,
         total(d_out, (0,)).reshape(bias_shape) if wanted[3] else None,
     )

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fluidc.graph_compiler.ops.entropy import generator
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.nesting import rows_of_items
 from fluidc.graph_compiler.ops.sequence.ragged import kept_offsets, lengths_of, repeated
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, integer_in
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe, row_offsets
+from fluidc.runtime.keys import generator
 
 # A slot whose count of shows is nearer to 0 than this is empty.
 _LEAST_SHOWS = 1e-7

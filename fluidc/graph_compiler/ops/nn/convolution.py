@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import copies, dense, rowwise, updates, windows
+from fluidc._kernels import windows
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES
 from fluidc.graph_compiler.ops.algebra.terms import Term
@@ -23,6 +23,7 @@ from fluidc.graph_compiler.ops.registry import Reach, Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.rearranging import padded_along
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import arrays, lines, products
 
 Product = Callable[[Array, Array], Array]
 
@@ -80,7 +81,7 @@ def _patches(image: Array, filter: Array, slides: Slides, groups: int) -> Patche
 def _filter_rows(filter: Array, patches: Patches, groups: int) -> Array:
     """A row for each filter, in the order of a patch."""
     if patches.bands == groups:
-        filter = copies.contiguous(filter.transpose(0, 2, 3, 1))
+        filter = arrays.contiguous(filter.transpose(0, 2, 3, 1))
     return filter.reshape(len(filter), math.prod(filter.shape[1:]))
 
 
@@ -91,11 +92,11 @@ def _convolve(
     patches = _patches(image, filter, slides, groups)
     weights = _filter_rows(filter, patches, groups)
     if groups == 1:
-        out = dense.product(patches.rows, weights.T, bias)
+        out = products.product(patches.rows, weights.T, bias)
     else:
         biases = [None] * groups if bias is None else np.split(bias, groups)
         factors = np.hsplit(patches.rows, groups), np.hsplit(weights.T, groups)
-        out = dense.concatenate(list(map(dense.product, *factors, biases)), 1)
+        out = arrays.concatenate(list(map(products.product, *factors, biases)), 1)
     return out.reshape(len(image), slides[0].positions, slides[1].positions, len(filter)), patches
 
 
@@ -106,8 +107,8 @@ def _image_grad(
     if groups == 1:
         d_patches = product(d_rows, weights)
     else:
-        parts = map(dense.product, np.hsplit(d_rows, groups), np.split(weights, groups))
-        d_patches = dense.concatenate(list(parts), 1)
+        parts = map(products.product, np.hsplit(d_rows, groups), np.split(weights, groups))
+        d_patches = arrays.concatenate(list(parts), 1)
     d_patches = d_patches.reshape(*d_out.shape[:3], d_patches.shape[1])
     return windows.patches_grad(d_patches, *patches.slides, patches.bands)
 
@@ -119,16 +120,16 @@ def _filter_grad(
     if groups == 1:
         d_weights = product(d_columns, patches.rows)
     else:
-        parts = map(dense.product, np.split(d_columns, groups), np.hsplit(patches.rows, groups))
+        parts = map(products.product, np.split(d_columns, groups), np.hsplit(patches.rows, groups))
         d_weights = np.concatenate(list(parts))
     if patches.bands != groups:
         return d_weights.reshape(shape)
     count, depth, height, width = shape
-    return copies.contiguous(d_weights.reshape(count, height, width, depth).transpose(0, 3, 1, 2))
+    return arrays.contiguous(d_weights.reshape(count, height, width, depth).transpose(0, 3, 1, 2))
 
 
-def _are_finite(*arrays: Array) -> bool:
-    return math.isfinite(updates.norm([array.ravel("K") for array in arrays]))
+def _are_finite(*tensors: Array) -> bool:
+    return math.isfinite(lines.norm([tensor.ravel("K") for tensor in tensors]).item())
 
 
 def _convolve_grad(
@@ -137,8 +138,8 @@ def _convolve_grad(
     """`d_out` is `[N, H, W, C]`, and contiguous."""
     d_input = d_filter = None
     # Behind a maximum over time, one position of each filter has a gradient.
-    is_sparse = dense.is_mostly_zeros(_as_rows(d_out)) and _are_finite(patches.image, filter)
-    product = dense.sparse_product if is_sparse else dense.product
+    is_sparse = products.is_mostly_zeros(_as_rows(d_out)) and _are_finite(patches.image, filter)
+    product = products.sparse_product if is_sparse else products.product
     if wanted[0]:
         d_input = from_nhwc(_image_grad(filter, patches, d_out, groups, product), data_format)
     if wanted[1]:
@@ -170,7 +171,7 @@ def conv2d(
 def conv2d_grad(
     filter: Array, saved: Patches, d_output: Array, wanted: Wanted, *, groups: int, data_format: str
 ) -> tuple[Array | None, Array | None]:
-    d_out = copies.contiguous(as_nhwc(d_output, data_format))
+    d_out = arrays.contiguous(as_nhwc(d_output, data_format))
     return _convolve_grad(filter, saved, d_out, wanted, groups, data_format)
 
 
@@ -203,7 +204,7 @@ def _convolved_rows(
     return times_weight(input.windows(positions + taps), 3, weights, transposed=True)
 
 
-@conv2d.row_rule(reach=Reach.FORWARD)
+@conv2d.row_rule(reach=Reach.CHECKED)
 def conv2d_rows(
     input: Term,
     filter: Term,
@@ -253,7 +254,7 @@ def biased_conv2d(
     slides = slides_over(image, filter.shape[2:], strides, dilations, paddings, padding_algorithm)
     out, patches = _convolve(as_nhwc(input, data_format), filter, bias, slides, groups)
     if activation:
-        rowwise.elementwise(activation, (out,), (), (out,))
+        arrays.elementwise(activation, [out], out=out)
     return from_nhwc(out, data_format), patches
 
 
@@ -269,14 +270,14 @@ def biased_conv2d_grad(
     data_format: str,
     activation: str,
 ) -> tuple[Array | None, ...]:
-    d_out = copies.contiguous(as_nhwc(d_out, data_format))
+    d_out = arrays.contiguous(as_nhwc(d_out, data_format))
     if activation:
         d_out = PRIMITIVES[activation].gradient(0, d=d_out, out=as_nhwc(out, data_format))
-    d_bias = dense.sum_middle(_as_rows(d_out)[None])[0] if wanted[2] else None
+    d_bias = lines.sum_middle(_as_rows(d_out)[None])[0] if wanted[2] else None
     return *_convolve_grad(filter, saved, d_out, wanted, groups, data_format), d_bias
 
 
-@biased_conv2d.row_rule(reach=Reach.FORWARD)
+@biased_conv2d.row_rule(reach=Reach.CHECKED)
 def biased_conv2d_rows(
     input: Term,
     filter: Term,

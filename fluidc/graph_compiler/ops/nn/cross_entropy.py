@@ -1,14 +1,14 @@
 """Cross-entropy of probabilities and of logits, against class numbers or distributions."""
 
-import numpy as np
-
-from fluidc._kernels import rowwise
 from fluidc.graph_compiler.ops.algebra import axes
+from fluidc.graph_compiler.ops.algebra.pointwise import equal, log, minimum, where
+from fluidc.graph_compiler.ops.algebra.primitives import as_lines
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, with_size
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import arrays, lines, tables
 
 # The row kernels skip a label outside the classes.
 _IGNORED = -1
@@ -18,11 +18,7 @@ _HIGHEST_COST = 1e20
 
 def class_numbers(label: Array, classes: int, ignore_index: int) -> Array:
     """The labels as an int64 column, each a class or `_IGNORED`."""
-    ignored = label == ignore_index
-    if not np.count_nonzero(ignored):
-        return checked_indices(label, classes, "label").reshape(-1, 1)
-    counted = checked_indices(np.where(ignored, 0, label), classes, "label")
-    return np.where(ignored, _IGNORED, counted).reshape(-1, 1)
+    return checked_indices(label, classes, "label", ignore_index).reshape((label.size, 1))
 
 
 def loss_shape(scores: Shape, label: Shape, axis: int, soft_label: bool) -> Shape:
@@ -32,7 +28,11 @@ def loss_shape(scores: Shape, label: Shape, axis: int, soft_label: bool) -> Shap
         return scores[:-1]
     shape = with_size(scores, axis, 1)
     # Fluid reads class numbers in order, so more axes of 1 make no difference to it.
-    if not soft_label and axis == len(scores) - 1 and set(label[len(shape) :]) == {1}:
+    if (
+        not soft_label
+        and axis == len(scores) - 1
+        and all(size == 1 for size in label[len(shape) :])
+    ):
         label = label[: len(shape)]
     check_shape("the label", label, scores if soft_label else shape)
     return shape
@@ -45,11 +45,10 @@ def _cross_entropy_spec(x: Spec, label: Spec, *, soft_label: bool) -> Spec:
 
 
 def _cost(probabilities: Array) -> Array:
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.minimum(-np.log(probabilities), probabilities.dtype.type(_HIGHEST_COST))
+    return minimum(-log(probabilities), probabilities.dtype.type(_HIGHEST_COST))
 
 
-@operator("cross_entropy", "X Label", "Y saved", infer=_cross_entropy_spec, lod="X")
+@operator("cross_entropy", "X Label", "Y saved", infer=_cross_entropy_spec, lod="X", native=True)
 def cross_entropy(
     x: Array, label: Array, *, soft_label: bool = False, ignore_index: int = -100
 ) -> tuple[Array, tuple[Array, Array]]:
@@ -57,10 +56,13 @@ def cross_entropy(
     shape = loss_shape(x.shape, label.shape, x.ndim - 1, soft_label)
     check_floats(x, label if soft_label else None)
     if soft_label:
-        return (label * _cost(x)).sum(-1, keepdims=True), (label, x)
+        return axes.line_total(label * _cost(x)), (label, x)
     classes = class_numbers(label, x.shape[-1], ignore_index).ravel()
-    picked = x.reshape(len(classes), x.shape[-1])[np.arange(len(classes)), classes]
-    picked[classes == _IGNORED] = 1
+    is_ignored = equal(classes, _IGNORED)
+    places = where(
+        is_ignored, tables.NO_ROW, arrays.positions(classes.size) * x.shape[-1] + classes
+    )
+    picked = where(is_ignored, x.dtype.type(1), tables.take_rows(x.ravel(), places))
     return _cost(picked).reshape(shape), (classes, picked)
 
 
@@ -68,13 +70,12 @@ def cross_entropy(
 def cross_entropy_grad(
     x_shape: Shape, saved: tuple[Array, Array], d_y: Array, *, soft_label: bool
 ) -> Array:
-    (label, picked), d_x = saved, np.zeros(x_shape, d_y.dtype)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if soft_label:
-            return np.divide(-d_y * label, picked, out=d_x, where=label != 0)
-        slopes = np.where(label == _IGNORED, 0, -d_y.ravel() / picked)
-    d_x.reshape(len(label), x_shape[-1])[np.arange(len(label)), label] = slopes
-    return d_x
+    label, picked = saved
+    zero = d_y.dtype.type(0)
+    if soft_label:
+        return where(equal(label, 0), zero, -d_y * label / picked)
+    is_label = equal(label[:, None], arrays.positions(x_shape[-1]))
+    return where(is_label, (-d_y.ravel() / picked)[:, None], zero).reshape(x_shape)
 
 
 cross_entropy.also_named("cross_entropy2", spare="MatchX XShape")
@@ -94,6 +95,7 @@ def _softmax_with_cross_entropy_specs(logits: Spec, label: Spec, *, axis: int) -
     "Softmax Loss saved",
     infer=_softmax_with_cross_entropy_specs,
     lod="Logits",
+    native=True,
 )
 def softmax_with_cross_entropy(
     logits: Array,
@@ -118,22 +120,24 @@ def softmax_with_cross_entropy(
         check_floats(logits, label)
         logs = axes.log_softmax(logits)
         softmax = axes.softmax(logits)
-        return softmax, -(label * logs).sum(-1, keepdims=True), label
+        return softmax, -axes.line_total(label * logs), label
     classes = class_numbers(label, logits.shape[-1], ignore_index)
-    rows = logits.reshape(len(classes), logits.shape[-1])
-    softmax, loss = np.empty(rows.shape, rows.dtype), np.empty(classes.shape, rows.dtype)
+    rows = as_lines(logits)
+    softmax, loss = arrays.empty(rows.shape, rows.dtype), arrays.empty(classes.shape, rows.dtype)
     if rows.size:
-        rowwise.apply("cross_entropy", (softmax, loss, rows, classes))
+        lines.along_lines("cross_entropy", (softmax, loss), (rows, classes))
     return softmax.reshape(logits.shape), loss.reshape(shape), classes
 
 
 def _logits_grad(softmax: Array, label: Array, d_loss: Array, soft_label: bool) -> Array:
     if soft_label:
-        return (softmax * label.sum(-1, keepdims=True) - label) * d_loss
-    rows = softmax.reshape(len(label), softmax.shape[-1])
-    d_rows = np.empty(rows.shape, rows.dtype)
+        return (softmax * axes.line_total(label) - label) * d_loss
+    rows = as_lines(softmax)
+    d_rows = arrays.empty(rows.shape, rows.dtype)
     if rows.size:
-        rowwise.apply("cross_entropy_grad", (d_rows, rows, label, d_loss.reshape(-1, 1)))
+        lines.along_lines(
+            "cross_entropy_grad", [d_rows], (rows, label, d_loss.reshape(label.shape))
+        )
     return d_rows.reshape(softmax.shape)
 
 

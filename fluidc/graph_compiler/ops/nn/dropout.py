@@ -1,14 +1,13 @@
 """Dropout."""
 
-from fluidc._kernels import dense, rowwise
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra import steps
-from fluidc.graph_compiler.ops.algebra.pointwise import times
+from fluidc.graph_compiler.ops.algebra.pointwise import multiply, times
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.entropy import key_for
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats
 from fluidc.graph_compiler.ops.values import Array
+from fluidc.runtime.keys import dropout_mask, key_for
 
 
 def dropout_factor(probability: float, implementation: str, is_test: bool) -> float:
@@ -30,7 +29,7 @@ def _dropout_spec(x: Spec, *, dropout_prob: float, dropout_implementation: str) 
     return Spec(x.shape)
 
 
-@operator("dropout", "X", "Out saved", infer=_dropout_spec, lod="X", spare="Mask")
+@operator("dropout", "X", "Out saved", infer=_dropout_spec, lod="X", spare="Mask", native=True)
 def dropout(
     x: Array,
     entropy: int,
@@ -46,8 +45,8 @@ def dropout(
         check_floats(x)
     if is_test or dropout_prob == 0:
         return times(x, kept), None
-    mask = dense.dropout_mask(x, dropout_prob, kept, key_for(entropy, seed if fix_seed else 0))
-    return rowwise.elementwise("mul", (x, mask)), mask
+    mask = dropout_mask(x, dropout_prob, kept, key_for(entropy, seed if fix_seed else 0))
+    return multiply(x, mask), mask
 
 
 @dropout.gradient("X")
@@ -61,7 +60,7 @@ def dropout_grad(
 ) -> Array:
     if saved is None:
         return times(d_out, dropout_factor(dropout_prob, dropout_implementation, is_test))
-    return rowwise.elementwise("mul", (d_out, saved))
+    return multiply(d_out, saved)
 
 
 @dropout.row_rule(maps=True)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from fluidc._kernels.tables import gather_rows
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.checked import require, taken
@@ -12,6 +11,7 @@ from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, integer_in
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Lod, SelectedRows, Shape
+from fluidc.runtime import arrays, tables
 
 NO_PADDING = -1
 
@@ -25,6 +25,10 @@ def _without_last_one(ids: Shape, alternative: str) -> Shape:
     return ids[:-1]
 
 
+def _padding(padding_idx: int) -> int | None:
+    return None if padding_idx == NO_PADDING else padding_idx
+
+
 def _lookup_spec(w: Spec, ids: Spec) -> Spec:
     check_shape("the table", w.shape, (-1, -1))
     return Spec((*_without_last_one(ids.shape, "fluid.embedding"), w.shape[1]))
@@ -35,29 +39,19 @@ def _lookup_v2_spec(w: Spec, ids: Spec) -> Spec:
     return Spec((*ids.shape, w.shape[1]))
 
 
-def _rows_of(w: Array, ids: Array, padding: int) -> Array:
-    if padding < len(w):
-        return gather_rows(w, ids, padding)
-    # As in Fluid, the padding's id needs no row.
-    is_padding = ids == padding
-    rows = gather_rows(w, np.where(is_padding, 0, ids))
-    rows[is_padding] = 0
-    return rows
-
-
-@operator("lookup_table", "W Ids", infer=_lookup_spec, lod="Ids")
+@operator("lookup_table", "W Ids", infer=_lookup_spec, lod="Ids", native=True)
 def lookup_table(
     w: Array, ids: Array, *, padding_idx: int = NO_PADDING, is_sparse: bool = False
 ) -> Array:
     shape = _without_last_one(ids.shape, "fluid.embedding")
-    return _rows_of(w, ids, padding_idx).reshape(shape + w.shape[1:])
+    return tables.gather_rows(w, ids, _padding(padding_idx)).reshape(shape + w.shape[1:])
 
 
-@operator("lookup_table_v2", "W Ids", infer=_lookup_v2_spec, lod="Ids")
+@operator("lookup_table_v2", "W Ids", infer=_lookup_v2_spec, lod="Ids", native=True)
 def lookup_table_v2(
     w: Array, ids: Array, *, padding_idx: int = NO_PADDING, is_sparse: bool = False
 ) -> Array:
-    return _rows_of(w, ids, padding_idx)
+    return tables.gather_rows(w, ids, _padding(padding_idx))
 
 
 @lookup_table.gradient("W", partial="W")
@@ -82,17 +76,16 @@ def table_gradient(
     shape: Shape, ids: Array, d_rows: Array, padding: int = NO_PADDING
 ) -> SelectedRows:
     """The gradient of a table of `shape`, from those of the rows that `ids` read."""
-    rows, values = ids.ravel(), d_rows.reshape(ids.size, *shape[1:])
-    if padding != NO_PADDING:
-        rows, values = rows[rows != padding], values[rows != padding]
-    return SelectedRows(rows.astype(np.int64), values, shape[0])
+    rows = tables.checked_ids(ids.ravel(), shape[0], _padding(padding))
+    gradient = SelectedRows(rows, arrays.reshaped(d_rows, (ids.size, *shape[1:])), shape[0])
+    return gradient if arrays.is_deferred(rows) else SelectedRows.from_run(*gradient)
 
 
 def _one_hot_v2_spec(x: Spec, *, depth: int, dtype: int) -> Spec:
     return Spec((*x.shape, depth), dtype)
 
 
-@operator("one_hot_v2", "X depth_tensor?", infer=_one_hot_v2_spec, lod="X")
+@operator("one_hot_v2", "X depth_tensor?", infer=_one_hot_v2_spec, lod="X", native=True)
 def one_hot_v2(
     x: Array,
     depth_tensor: Array | None,
@@ -104,18 +97,16 @@ def one_hot_v2(
     depth = depth if depth_tensor is None else integer_in(depth_tensor)
     if depth < 1:
         raise ValueError(f"depth must be positive, but is {depth}")
-    inside = (x >= 0) & (x < depth) if allow_out_of_range else np.True_
-    ids = checked_indices(x * inside, depth, "id")
-    out = np.zeros((x.size, depth), as_numpy_dtype(dtype))
-    out[np.arange(x.size), ids.ravel()] = inside.ravel()
-    return out.reshape(*x.shape, depth)
+    ids = x if allow_out_of_range and x.dtype.kind in "iu" else checked_indices(x, depth, "id")
+    is_hot = equal(arrays.converted(ids, np.int64)[..., None], arrays.positions(depth))
+    return arrays.converted(is_hot, as_numpy_dtype(dtype))
 
 
 def _one_hot_spec(x: Spec, *, depth: int, dtype: int) -> Spec:
     return Spec((*_without_last_one(x.shape, "fluid.one_hot"), depth), dtype)
 
 
-@operator("one_hot", "X depth_tensor?", infer=_one_hot_spec, lod="X")
+@operator("one_hot", "X depth_tensor?", infer=_one_hot_spec, lod="X", native=True)
 def one_hot(
     x: Array,
     depth_tensor: Array | None,

@@ -1,13 +1,14 @@
 """Weights that are stored in 8 bits: `weight = code * scale`."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import weights
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.lod_recurrent import gru_weights
 from fluidc.graph_compiler.ops.values import Array, describe
+from fluidc.runtime.derived import derived, is_frozen
 
 VERSION = 1
 
@@ -64,9 +65,10 @@ def dequantize_weight(
 ) -> Array:
     """It is computed once. Any operator can read it; products pack it in 8 bits again."""
     check_version(version)
-    return weights.derived(
-        codes, scales, lambda: weights.hold(_decoded(codes, scales, lines), is_multiplied)
-    )
+    decode = functools.partial(_decoded, lines=lines)
+    if is_frozen(codes) and is_frozen(scales):
+        return derived(f"decoded {lines}", decode, [codes, scales])
+    return decode(codes, scales)
 
 
 def check_version(version: int) -> None:

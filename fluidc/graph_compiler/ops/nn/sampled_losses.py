@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense
-from fluidc._kernels.tables import gather_rows, sum_rows
 from fluidc.graph_compiler.ops.algebra.pointwise import sigmoid, softplus
-from fluidc.graph_compiler.ops.entropy import generator
 from fluidc.graph_compiler.ops.nn.lookups import table_gradient
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sequence.ragged import as_rows
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import products
+from fluidc.runtime.keys import generator
+from fluidc.runtime.tables import gather_rows, sum_rows
 
 SAMPLERS = ("uniform", "log_uniform", "custom_dist")
 # What a sampled class loses if it is a true one too.
@@ -112,7 +112,7 @@ def _scores(x: Array, weight: Array, bias: Array | None, ids: Array) -> Array:
     check_floats(x, weight, bias)
     check_shape("the weight", weight.shape, (-1, -1))
     check_shape("the input", x.shape, (len(ids), weight.shape[1]))
-    scores = dense.batched_product(gather_rows(weight, ids), x[:, :, None])[:, :, 0]
+    scores = products.batched_product(gather_rows(weight, ids), x[:, :, None])[:, :, 0]
     return scores if bias is None else scores + gather_rows(bias.reshape(len(weight)), ids)
 
 
@@ -126,7 +126,7 @@ def _scores_grad(
 ) -> tuple[Any, ...]:
     d_x = d_weight = d_bias = None
     if wanted[0]:
-        d_x = dense.batched_product(d_scores[:, None], gather_rows(weight, ids))[:, 0]
+        d_x = products.batched_product(d_scores[:, None], gather_rows(weight, ids))[:, 0]
     if wanted[1]:
         d_weight = table_gradient(weight.shape, ids, d_scores[:, :, None] * x[:, None])
     if wanted[2]:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fluidc._kernels.tables import sum_rows
 from fluidc.graph_compiler.ops.algebra.pointwise import sigmoid, softplus
 from fluidc.graph_compiler.ops.operands import only_element
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, integer_in
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, describe
+from fluidc.runtime.tables import sum_rows
 
 
 def _one_a_row(label: Array, x: Array) -> Array:

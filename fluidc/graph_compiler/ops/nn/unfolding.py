@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fluidc._kernels import dense, windows
+from fluidc._kernels import windows
 from fluidc.graph_compiler.ops.nn.sliding import (
     Slide,
     Slides,
@@ -18,6 +18,7 @@ from fluidc.graph_compiler.ops.nn.sliding import (
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, offsets_of
+from fluidc.runtime import arrays, products
 
 
 def patch_rows(image: Array, slides: Slides) -> Array:
@@ -181,7 +182,7 @@ def conv2d_transpose(
         image, filter.shape, output_size, strides, paddings, dilations, groups, padding_algorithm
     )
     pixels, weights = _by_group(input, filter, groups, data_format)
-    rows = dense.concatenate(list(map(dense.product, pixels, weights)), 1)
+    rows = arrays.concatenate(list(map(products.product, pixels, weights)), 1)
     return from_nhwc(summed_patches(rows, len(input), slides), data_format), slides
 
 
@@ -200,11 +201,11 @@ def conv2d_transpose_grad(
     d_rows = np.hsplit(patch_rows(as_nhwc(d_output, data_format), saved), groups)
     d_input = d_filter = None
     if wanted[0]:
-        parts = [dense.product(d, w.T) for d, w in zip(d_rows, weights, strict=True)]
-        d_pixels = dense.concatenate(parts, 1).reshape(as_nhwc(input, data_format).shape)
+        parts = [products.product(d, w.T) for d, w in zip(d_rows, weights, strict=True)]
+        d_pixels = arrays.concatenate(parts, 1).reshape(as_nhwc(input, data_format).shape)
         d_input = from_nhwc(d_pixels, data_format)
     if wanted[1]:
-        parts = [dense.product(x.T, d) for x, d in zip(pixels, d_rows, strict=True)]
+        parts = [products.product(x.T, d) for x, d in zip(pixels, d_rows, strict=True)]
         d_filter = np.concatenate(parts).reshape(filter.shape)
     return d_input, d_filter
 

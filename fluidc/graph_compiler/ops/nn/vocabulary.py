@@ -6,62 +6,86 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import copies, dense, gemm, rowwise
-from fluidc._kernels.tables import gather_rows, sum_rows
+from fluidc.graph_compiler.ops.algebra.pointwise import both, either, not_equal
 from fluidc.graph_compiler.ops.math.products import as_matrix
 from fluidc.graph_compiler.ops.nn.cross_entropy import class_numbers, loss_shape
 from fluidc.graph_compiler.ops.registry import Wanted, operator
 from fluidc.graph_compiler.ops.tensor.shaping import reshaped
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import arrays, lines, tables
+from fluidc.runtime.products import Limit, product
 
 # Rows are done in blocks of this many bytes of logits. The gradient computes again those that it
 # finds no room to keep.
 _BLOCK_BYTES, _KEPT_BLOCKS = 32 << 20, 2
 # Each block reads all the weights, which fewer rows would not repay.
 _FEWEST_ROWS = 128
-# With a larger share of the rows left, picking them out costs more than it saves.
-_WORTH_CHOOSING = 0.9
+
+
+class _Block(NamedTuple):
+    start: int
+    size: int
+    # How many of its rows are computed, in an array; None for all.
+    computed: Array | None
+    # Its probabilities, if they are kept. A gradient takes them, to work in place.
+    kept: list[Array]
+
+    def of(self, rows: Array) -> Array:
+        return arrays.narrowed(rows, 0, self.start, self.size)
+
+    def limit(self, of_depth: bool = False) -> Limit | None:
+        return None if self.computed is None else Limit(self.computed, of_depth)
 
 
 class _Saved(NamedTuple):
-    # The rows that were computed, or None for all; then their inputs, labels and losses.
-    chosen: Array | None
+    # Which rows were computed, or None for all; then their inputs and labels.
+    choice: tables.Choice | None
     rows: Array
     classes: Array
-    loss: Array
-    # The probabilities of some blocks, by first row. A gradient takes them, to work in place.
-    kept: dict[int, Array]
+    blocks: list[_Block]
 
 
-def _blocks(rows: int, w: Array) -> list[slice]:
-    most = max(_BLOCK_BYTES // (w.shape[1] * w.itemsize), _FEWEST_ROWS)
-    count = math.ceil(rows / most)
-    return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+def _blocks(rows: int, w: Array, choice: tables.Choice | None) -> list[_Block]:
+    """Their number is a power of two, so that few batches need tasks of their own."""
+    most, number = max(_BLOCK_BYTES // (w.shape[1] * w.itemsize), _FEWEST_ROWS), 1
+    while rows > number * most:
+        number *= 2
+    blocks = []
+    for index in range(number):
+        start = rows * index // number
+        count = None if choice is None else choice.total - start
+        blocks.append(_Block(start, rows * (index + 1) // number - start, count, []))
+    return blocks
 
 
-def _probabilities(x: Array, w: Array, bias: Array, classes: Array, loss: Array) -> Array:
-    logits = dense.product(x, w, bias)
-    rowwise.apply("cross_entropy", (logits, loss, logits, classes))
+def _probabilities(saved: _Saved, block: _Block, w: Array, bias: Array, loss: Array) -> Array:
+    logits = product(block.of(saved.rows), w, bias, limit=block.limit())
+    inputs = logits, block.of(saved.classes)
+    lines.along_lines("cross_entropy", (logits, loss), inputs, limit=block.computed)
     return logits
 
 
-def _may_count(weights: Array, rows: Array) -> Array:
+def _rows_that_count(rows: Array, weights: list[Array]) -> tables.Choice | None:
     """A row of weight 0 adds nothing, unless it is not finite."""
-    counts = weights != 0
-    return (
-        counts if counts.all() else counts | ~np.isfinite(dense.sum_middle(rows[..., None])[:, 0])
-    )
-
-
-def _unmasked(rows: Array, mask: Array | None, shape: Shape) -> Array | None:
-    """The rows to compute; None for all. With none at all, a NaN in the weights would not show."""
-    if mask is None or mask.shape != shape:
+    if not weights:
         return None
-    counted = np.flatnonzero(_may_count(mask.reshape(-1), rows))
-    return counted if 0 < len(counted) < _WORTH_CHOOSING * len(rows) else None
+    counts = both(weights[0], weights[-1])
+    total = lines.sum_middle(rows[..., None])[:, 0]
+    return tables.choose_rows(either(counts, not_equal(total - total, 0)))
 
 
-@operator("fc_cross_entropy", "X W Bias Label Mask?", "Loss saved", lod="X", internal=True)
+def _chosen(rows: Array, choice: tables.Choice | None) -> Array:
+    return rows if choice is None else tables.take_rows(rows, choice.chosen)
+
+
+def _in_their_places(rows: Array, choice: tables.Choice | None) -> Array:
+    """The chosen rows, among zeros."""
+    return rows if choice is None else tables.take_rows(rows, choice.places)
+
+
+@operator(
+    "fc_cross_entropy", "X W Bias Label Mask?", "Loss saved", lod="X", internal=True, native=True
+)
 def fc_cross_entropy(
     x: Array,
     w: Array,
@@ -81,55 +105,51 @@ def fc_cross_entropy(
     rows = as_matrix(x, row_axes)
     shape = loss_shape((*x.shape[:row_axes], w.shape[1]), label.shape, row_axes, False)
     classes = class_numbers(label, w.shape[1], ignore_index)
-    chosen = _unmasked(rows, mask, reshaped(shape, masked_shape) if masked_shape else shape)
-    if chosen is not None:
-        rows, classes = gather_rows(rows, chosen), classes[chosen]
-    loss = np.empty((len(rows), 1), x.dtype)
-    saved = _Saved(chosen, rows, classes, loss, {})
+    weights = [classes.ravel() >= 0] if ignore_index >= 0 else []
+    if mask is not None and mask.shape == (
+        reshaped(shape, masked_shape) if masked_shape else shape
+    ):
+        weights.append(not_equal(mask.ravel(), 0))
+    choice = _rows_that_count(rows, weights)
+    blocks = _blocks(math.prod(shape), w, choice)
+    saved = _Saved(choice, _chosen(rows, choice), _chosen(classes, choice), blocks)
+    losses = [arrays.empty((block.size, 1), x.dtype) for block in blocks]
     # The kept blocks come last, so that no other block is held beside them.
-    for number, block in reversed(list(enumerate(_blocks(len(rows), w)))):
-        saved.kept[block.start] = _probabilities(rows[block], w, bias, classes[block], loss[block])
-        if not training or number >= _KEPT_BLOCKS:
-            saved.kept.clear()
-    return _in_place(loss, chosen, shape), saved
+    for index in reversed(range(len(blocks))):
+        blocks[index].kept.append(_probabilities(saved, blocks[index], w, bias, losses[index]))
+        if not training or index >= _KEPT_BLOCKS:
+            blocks[index].kept.clear()
+    loss = losses[0] if len(losses) == 1 else arrays.concatenate(losses, 0)
+    return _in_their_places(loss, choice).reshape(shape), saved
 
 
-def _in_place(rows: Array, chosen: Array | None, shape: Shape) -> Array:
-    """The chosen rows, among zeros."""
-    if chosen is not None:
-        rows = sum_rows(chosen, rows, math.prod(shape) // rows.shape[1])
-    return rows.reshape(shape)
+def _logits_gradient(saved: _Saved, block: _Block, w: Array, bias: Array, d_loss: Array) -> Array:
+    if not block.kept:
+        unused = arrays.empty((block.size, 1), w.dtype)
+        d_logits = probabilities = _probabilities(saved, block, w, bias, unused)
+    elif isinstance(block.kept[0], np.ndarray) or arrays.can_overwrite(block.kept[0]):
+        d_logits = probabilities = block.kept.pop()
+    else:
+        d_logits, probabilities = arrays.empty(block.kept[0].shape, w.dtype), block.kept[0]
+    inputs = probabilities, block.of(saved.classes), block.of(d_loss)
+    lines.along_lines("cross_entropy_grad", [d_logits], inputs, limit=block.computed)
+    return d_logits
 
 
 @fc_cross_entropy.gradient("X W Bias")
 def fc_cross_entropy_grad(
     x_shape: Shape, w: Array, bias: Array, saved: _Saved, d_loss: Array, wanted: Wanted
 ) -> tuple[Array | None, Array | None, Array | None]:
-    rows, d_loss = saved.rows, d_loss.reshape(-1, 1)
-    if saved.chosen is not None:
-        d_loss = d_loss[saved.chosen]
-    d_rows, d_w, d_bias = copies.zeros(rows.shape, w.dtype), None, np.zeros(bias.shape, w.dtype)
-    for block in _blocks(len(rows), w):
-        d = saved.kept.pop(block.start, None)
-        counts = _may_count(d_loss[block, 0], rows[block]) | ~np.isfinite(saved.loss[block, 0])
-        counted = np.flatnonzero(counts)
-        chosen: slice | Array = block
-        if len(counted) < _WORTH_CHOOSING * (block.stop - block.start):
-            chosen, d = counted + block.start, None if d is None else gather_rows(d, counted)
-        if not len(counted):
-            continue
-        inputs, classes = rows[chosen], saved.classes[chosen]
-        if d is None:
-            d = _probabilities(inputs, w, bias, classes, np.empty(classes.shape, w.dtype))
-        rowwise.apply("cross_entropy_grad", (d, d, classes, d_loss[chosen]))
-        if wanted[0] and chosen is block:
-            gemm.product(d, w.T, out=d_rows[block])
-        elif wanted[0]:
-            d_rows[chosen] = dense.product(d, w.T)
+    d_loss = _chosen(d_loss.reshape(saved.classes.shape), saved.choice)
+    d_rows, d_w, d_bias = arrays.empty(saved.rows.shape, w.dtype), None, None
+    for block in saved.blocks:
+        d_logits = _logits_gradient(saved, block, w, bias, d_loss)
+        if wanted[0]:
+            product(d_logits, w.T, out=block.of(d_rows), limit=block.limit())
         if wanted[1]:
-            d_w = gemm.product(inputs.T, d, d_w, d_w)
+            d_w = product(block.of(saved.rows).T, d_logits, d_w, d_w, limit=block.limit(True))
         if wanted[2]:
-            d_bias += dense.sum_middle(d[None])[0]
-    if wanted[1] and d_w is None:
-        d_w = np.zeros(w.shape, w.dtype)
-    return _in_place(d_rows, saved.chosen, x_shape), d_w, d_bias
+            part = lines.sum_middle(d_logits[None], block.computed).reshape(bias.shape)
+            d_bias = part if d_bias is None else d_bias + part
+    d_x = _in_their_places(d_rows, saved.choice).reshape(x_shape) if wanted[0] else None
+    return d_x, d_w, d_bias

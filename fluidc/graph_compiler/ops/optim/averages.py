@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import rowwise
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array
+from fluidc.runtime import arrays
 
 # Recent values move to a second sum this often, before rounding would swallow new ones.
 _SPILL_PERIOD = 16384
 
 
-@operator("moving_average", "X Average Decay")
+@operator("moving_average", "X Average Decay", native=True)
 def moving_average(x: Array, average: Array, decay: Array) -> Array:
-    return rowwise.elementwise("add_scaled", (average, x - average), (1 - decay.item(),))
+    return average + (x - average) * arrays.converted(1 - decay.reshape(()), x.dtype)
 
 
 @operator("ramped_decay", "Steps", infer=lambda: Spec((1,), "float32"))
@@ -35,7 +35,7 @@ def average_accumulates(
     """Add X to the open window, and let that replace the closed one once it is long enough."""
     recent, earlier, closed = sums
     open_length, closed_length, updates = (count.item() for count in counts)
-    recent = rowwise.elementwise("add", (recent, x))
+    recent = recent + x
     open_length, updates = open_length + 1, updates + 1
     if updates % _SPILL_PERIOD == 0:
         recent, earlier = np.zeros_like(x), earlier + recent

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fluidc._kernels.updates import merge_rows
 from fluidc.graph_compiler.ops.optim.gradient_edits import Gradient, dense_gradient, like_each
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, SelectedRows, describe
+from fluidc.runtime.arrays import size_tensor
 from fluidc.runtime.mpi.ranks import world
 
 BUCKET_BYTES = 32 << 20
@@ -22,7 +22,13 @@ BUCKET_BYTES = 32 << 20
 _agreed: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 
 
-@operator("agree_on_state", "Trained* Other*?", "TrainedOut* OtherOut*", in_place="Trained Other")
+@operator(
+    "agree_on_state",
+    "Trained* Other*?",
+    "TrainedOut* OtherOut*",
+    in_place="Trained Other",
+    collective=True,
+)
 def agree_on_state(trained: list[Array], other: list[Array]) -> tuple[list[Array], list[Array]]:
     """Copy rank 0's values to all ranks, if any rank has a new array for a trained parameter."""
     is_new = any(id(array) not in _agreed for array in trained)
@@ -42,13 +48,13 @@ def agreed_random_step(step: int, is_seeded: bool) -> int:
     return int(offered) if is_offered else step
 
 
-@operator("count_of", infer=lambda: Spec((1,), "int64"))
+@operator("count_of", infer=lambda: Spec((1,), "int64"), native=True)
 def count_of(x: Array, *, axes: list[int]) -> Array:
     """How many elements a reduction over `axes`, or without any over all, takes at a time."""
-    return np.array([math.prod(x.shape[axis] for axis in axes) if axes else x.size], np.int64)
+    return size_tensor([math.prod(x.shape[axis] for axis in axes) if axes else x.size])
 
 
-@operator("join_ranks", "X Weight?", "Out saved")
+@operator("join_ranks", "X Weight?", "Out saved", collective=True)
 def join_ranks(x: Array, weight: Array | None) -> tuple[Array, float]:
     """The sum of X over all ranks, or with Weight its weighted mean."""
     if weight is not None and (weight.size != 1 or not weight.item() >= 0):
@@ -68,7 +74,7 @@ def join_ranks_grad(d_out: Array, saved: float) -> Array:
     return d_out * saved
 
 
-@operator("reduce_gradients", "X* Weight?", "Out*", infer=like_each)
+@operator("reduce_gradients", "X* Weight?", "Out*", infer=like_each, collective=True)
 def reduce_gradients(
     x: list[Gradient], weight: Array | None, *, sparse: list[int]
 ) -> list[Gradient]:
@@ -121,7 +127,7 @@ def _mean_of_rows(gradients: list[Gradient], counts: bool) -> list[Gradient]:
     ]
     parts = []
     for table in tables:
-        rows, values = merge_rows(*table)
+        rows, values, *_ = table.merged()
         kept = len(rows) if counts else 0
         parts += [rows[:kept], values[:kept] * (1 / world().size)]
     joined = world().join_rows("gathering sparse gradients", parts)

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
-from fluidc._kernels import rowwise, updates
-from fluidc._kernels.tables import sum_rows
+from fluidc.graph_compiler.ops.algebra import pointwise
 from fluidc.graph_compiler.ops.operands import dense_form
 from fluidc.graph_compiler.ops.registry import Spec, operator
+from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.values import Array, SelectedRows
+from fluidc.runtime import arrays, lines, tables
 
 Gradient = Array | SelectedRows
 
@@ -17,50 +16,60 @@ def like_each(x: list[Any]) -> list[Spec]:
     return [Spec(each.shape, each.dtype, 0, each.type) for each in x]
 
 
-@operator("dense_gradient", lod="X", internal=True)
+@operator("dense_gradient", lod="X", internal=True, native=True)
 def dense_gradient(x: Gradient) -> Array:
     return dense_form(x)
 
 
-@operator("split_rows", outputs="Merged Values", lod="X", internal=True)
+@operator("split_rows", outputs="Merged Values", lod="X", internal=True, native=True)
 def split_rows(x: Gradient) -> tuple[Gradient, Array]:
     """The gradient without repeated rows, and the numbers that it holds."""
     if not isinstance(x, SelectedRows):
         return x, x
-    rows, values = updates.merge_rows(*x)
-    return SelectedRows(rows, values, x.height), values
+    merged = x.merged()
+    return merged, merged.values
 
 
-@operator("join_rows", "Merged Values", lod="Merged", internal=True)
+@operator("join_rows", "Merged Values", lod="Merged", internal=True, native=True)
 def join_rows(merged: Gradient, values: Array) -> Gradient:
     """`merged`, holding other numbers."""
     if not isinstance(merged, SelectedRows):
         return values
-    return SelectedRows(merged.rows, values, merged.height)
+    if arrays.is_deferred(values):
+        is_row = merged.rows.reshape((-1, *[1] * (values.ndim - 1))) != tables.NO_ROW
+        values = pointwise.where(is_row, values, 0)
+    return merged._replace(values=values)
 
 
-@operator("clip_by_global_norm", "X*", "Out*", infer=like_each)
+def shrinking_factor(norm: Array, max_norm: float) -> Array:
+    return pointwise.where(norm <= max_norm, 1.0, max_norm / norm)
+
+
+@operator("clip_by_global_norm", "X*", "Out*", infer=like_each, native=True)
 def clip_by_global_norm(x: list[Gradient], *, max_norm: float) -> list[Gradient]:
     parts = list(map(split_rows.compute, x))
-    merged, values = [part[0] for part in parts], [part[1] for part in parts]
-    norm = updates.norm(values)
-    if norm <= max_norm:
-        return merged
-    return list(map(join_rows.compute, merged, updates.scaled(values, max_norm / norm)))
+    factor = shrinking_factor(lines.norm([values for _, values in parts]), max_norm)
+    factors = {dtype: arrays.converted(factor, dtype) for dtype in {v.dtype for _, v in parts}}
+    clipped = []
+    for merged, values in parts:
+        scaled = pointwise.multiply(values, factors[values.dtype])
+        clipped.append(
+            merged._replace(values=scaled) if isinstance(merged, SelectedRows) else scaled
+        )
+    return clipped
 
 
-@operator("weight_decay", "X Grad")
+@operator("weight_decay", "X Grad", native=True)
 def weight_decay(x: Array, grad: Gradient, *, coeff: float, l1: bool = False) -> Array:
-    pull = rowwise.elementwise("sign", (x,)) if l1 else x
-    return rowwise.elementwise("add_scaled", (dense_gradient.compute(grad), pull), (coeff,))
+    grad = dense_form(grad)
+    check_floats(x, grad)
+    check_shape("the gradient", grad.shape, x.shape)
+    return arrays.elementwise("add_scaled", (grad, pointwise.sign(x) if l1 else x), (coeff,))
 
 
-@operator("merge_selected_rows", infer=lambda x: like_each([x])[0])
+@operator("merge_selected_rows", infer=lambda x: like_each([x])[0], native=True)
 def merge_selected_rows(x: Gradient) -> Gradient:
-    if not isinstance(x, SelectedRows):
-        return x
-    rows, slots = np.unique(x.rows, return_inverse=True)
-    return SelectedRows(rows, sum_rows(slots, x.values, len(rows)), x.height)
+    return x.merged() if isinstance(x, SelectedRows) else x
 
 
 @operator("get_tensor_from_selected_rows", infer=lambda x: Spec((-1, *x.shape[1:])))
@@ -68,7 +77,7 @@ def get_tensor_from_selected_rows(x: Gradient) -> Array:
     return x.values if isinstance(x, SelectedRows) else x
 
 
-@operator("error_clip", lod="X", internal=True)
+@operator("error_clip", lod="X", internal=True, native=True)
 def error_clip(x: Array, *, min: float, max: float) -> Array:
     """Passes a value on, and clips the gradient that comes back."""
     return x
@@ -76,4 +85,4 @@ def error_clip(x: Array, *, min: float, max: float) -> Array:
 
 @error_clip.gradient("X")
 def error_clip_grad(d_out: Array, *, min: float, max: float) -> Array:
-    return np.clip(d_out, min, max)
+    return pointwise.clip(d_out, min, max)

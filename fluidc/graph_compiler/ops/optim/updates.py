@@ -4,13 +4,16 @@ The equations are in `_kernels/c/updates.h`. Only SGD, Adagrad and lazy Adam ski
 sparse gradient lacks; the others take those rows for zeros.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from fluidc._kernels import updates
-from fluidc._kernels.updates import update
+import numpy as np
+
+from fluidc.graph_compiler.ops.algebra.pointwise import both, where
 from fluidc.graph_compiler.ops.optim.gradient_edits import Gradient
 from fluidc.graph_compiler.ops.registry import Function, OpDef, operator
-from fluidc.graph_compiler.ops.values import Array, describe
+from fluidc.graph_compiler.ops.values import Array, SelectedRows
+from fluidc.runtime import arrays, lines, updates
 
 Arrays = list[Array]
 States = tuple[Arrays, ...]
@@ -21,13 +24,53 @@ def _optimizer(type: str, state: str = "", also: str = "") -> Callable[[Function
     slots = ["Param", *state.split()]
     inputs = " ".join(f"{slot}*" for slot in [*slots, "Grad", "LearningRate"])
     outputs = " ".join(f"{slot}Out*" for slot in slots)
-    return operator(type, f"{inputs} {also}", outputs, in_place=" ".join(slots))
+    return operator(type, f"{inputs} {also}", outputs, in_place=" ".join(slots), native=True)
 
 
-def _number(array: Array, what: str) -> float:
-    if array.size != 1 or array.dtype.kind != "f":
-        raise ValueError(f"{what} must be one float32 or float64, but is {describe(array)}")
-    return float(array.item())
+def _checked_steps(
+    states: States, gradients: list[Gradient], rates: Arrays, powers: States = ()
+) -> list[tuple[Any, ...]]:
+    """For each parameter: its states, its gradient's values and rows, its rate and its powers.
+
+    All are checked before any changes.
+    """
+    if any(len(listed) != len(gradients) for listed in (*states, *powers, rates)):
+        raise ValueError(f"{len(gradients)} gradients need as many parameters, states and rates")
+    steps = []
+    for position, gradient in enumerate(gradients):
+        own_states, own_powers = ([each[position] for each in group] for group in (states, powers))
+        values, rows = gradient, None
+        if isinstance(gradient, SelectedRows):
+            if gradient.height != own_states[0].shape[0]:
+                gradient = SelectedRows(gradient.rows, gradient.values, own_states[0].shape[0])
+            rows, values, *_ = gradient.merged()
+        updates.check_update(own_states, values, is_sparse=rows is not None)
+        updates.check_number(rates[position], "the learning rate")
+        for power in own_powers:
+            updates.check_number(power, "a power of beta", is_written=True)
+        steps.append((own_states, values, rows, rates[position], own_powers))
+    return steps
+
+
+def update(
+    kernel: str,
+    states: States,
+    gradients: list[Gradient],
+    rates: Arrays,
+    settings: Sequence[float] = (),
+    lazy: bool = True,
+    powers: States = (),
+    betas: Sequence[Array | None] = (),
+) -> None:
+    for own, values, rows, rate, own_powers in _checked_steps(states, gradients, rates, powers):
+        scalars = updates.scalars_of_step(rate, settings, own_powers, betas)
+        updates.update(kernel, own, values, rows, scalars, lazy)
+
+
+def _trusted_rate(rate: Array, weight_norm: Array, other_norm: Array, ratio: Array) -> Array:
+    """The rate times `ratio`, unless either norm is 0."""
+    rate = arrays.converted(rate, np.float64).ravel()
+    return where(both(weight_norm > 0, other_norm > 0), rate * ratio, rate)
 
 
 @_optimizer("sgd")
@@ -75,10 +118,12 @@ def adam(
     epsilon: float = 1e-8,
     lazy_mode: bool = False,
 ) -> States:
-    beta1 = beta1 if beta1_tensor is None else _number(beta1_tensor, "beta1")
-    beta2 = beta2 if beta2_tensor is None else _number(beta2_tensor, "beta2")
+    betas = beta1_tensor, beta2_tensor
+    for beta in betas:
+        if beta is not None:
+            updates.check_number(beta, "a beta")
     states, powers = (param, moment1, moment2), (beta1_pow, beta2_pow)
-    update("adam", states, grad, learning_rate, (beta1, beta2, epsilon), lazy_mode, powers)
+    update("adam", states, grad, learning_rate, (beta1, beta2, epsilon), lazy_mode, powers, betas)
     return states + powers
 
 
@@ -163,7 +208,16 @@ def lamb(
     epsilon: float,
     weight_decay: float,
 ) -> States:
-    updates.lamb(param, moment1, moment2, grad, learning_rate, beta1, beta2, epsilon, weight_decay)
+    settings = epsilon, weight_decay
+    for own, values, rows, rate, _ in _checked_steps(
+        (param, moment1, moment2), grad, learning_rate
+    ):
+        scalars = updates.scalars_of_step(rate, (beta1, beta2))
+        updates.update("lamb_moments", own, values, rows, scalars, is_lazy=False)
+        size = lines.norm(own[:1])
+        move = np.sqrt(lines.sum_of_squares(*own, kernel="lamb_squares", scalars=(0, *settings)))
+        scalars = updates.scalars_of_step(_trusted_rate(rate, size, move, size / move), settings)
+        updates.update("lamb", own, values, rows, scalars, is_lazy=False)
     return param, moment1, moment2
 
 
@@ -178,7 +232,12 @@ def lars_momentum(
     lars_coeff: float,
     lars_weight_decay: float,
 ) -> States:
-    updates.lars_momentum(param, velocity, grad, learning_rate, mu, lars_coeff, lars_weight_decay)
+    for own, values, rows, rate, _ in _checked_steps((param, velocity), grad, learning_rate):
+        size, slope = lines.norm(own[:1]), lines.norm([values])
+        ratio = lars_coeff * size / (slope + lars_weight_decay * size)
+        rate = _trusted_rate(rate, size, slope, ratio)
+        scalars = updates.scalars_of_step(rate, (mu, lars_weight_decay))
+        updates.update("lars_momentum", own, values, rows, scalars, is_lazy=False)
     return param, velocity
 
 

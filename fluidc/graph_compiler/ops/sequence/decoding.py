@@ -10,12 +10,12 @@ from fluidc.graph_compiler.ops.algebra.pointwise import add, either, equal, wher
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.steps import ONE_A_LINE, Use, make
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.entropy import key_for, mix
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import one_integer_each
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.tensor.random_tensors import sampling_id
 from fluidc.graph_compiler.ops.values import Array, Shape, describe
+from fluidc.runtime.keys import key_for, mix
 
 
 def _step_specs(logits: Spec, log_probs: Spec) -> list[Spec]:

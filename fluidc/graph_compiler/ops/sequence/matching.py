@@ -5,13 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from fluidc._kernels import dense
 from fluidc.graph_compiler.ops.nn.sliding import Slide, Slides
 from fluidc.graph_compiler.ops.nn.unfolding import patch_rows, summed_patches
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import lengths_of
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.values import Array, Lod, innermost_offsets, offsets_of, row_offsets
+from fluidc.runtime import products
 
 _FLAT = Spec((-1, 1), lod_level=1)
 
@@ -58,13 +58,13 @@ def match_matrix_tensor(
     check_shape("the weight", w.shape, (-1, dim_t, -1))
     left, right = row_offsets(x_lod, len(x), "x"), row_offsets(y_lod, len(y), "y")
     lengths = _paired_lengths(left, right)
-    projected = dense.product(x, w.reshape(len(w), -1))
+    projected = products.product(x, w.reshape(len(w), -1))
     out, lod = _flat_grids(dim_t, *lengths, x)
     for grid, own, other in zip(
         _grids(out, dim_t, *lengths), _spans(left), _spans(right), strict=True
     ):
         if grid.size:
-            scores = dense.product(projected[own].reshape(-1, y.shape[1]), y[other].T)
+            scores = products.product(projected[own].reshape(-1, y.shape[1]), y[other].T)
             grid[...] = scores.reshape(-1, dim_t, grid.shape[2]).swapaxes(0, 1)
     return out, lod, projected.reshape(-1, 1)
 
@@ -80,10 +80,10 @@ def match_matrix_tensor_grad(
     for d_grid, own, other in zip(d_grids, _spans(left), _spans(right), strict=True):
         if d_grid.size:
             d_scores = d_grid.swapaxes(0, 1).reshape(-1, d_grid.shape[2])
-            d_projected[own] = dense.product(d_scores, y[other]).reshape(-1, matrix.shape[1])
-            d_y[other] = dense.product(d_scores.T, projected[own].reshape(-1, y.shape[1]))
-    d_w = dense.product(x.T, d_projected).reshape(w.shape)
-    return dense.product(d_projected, matrix.T), d_y, d_w
+            d_projected[own] = products.product(d_scores, y[other]).reshape(-1, matrix.shape[1])
+            d_y[other] = products.product(d_scores.T, projected[own].reshape(-1, y.shape[1]))
+    d_w = products.product(x.T, d_projected).reshape(w.shape)
+    return products.product(d_projected, matrix.T), d_y, d_w
 
 
 def _centred(size: int, window: int, stride: int) -> Slide:
@@ -120,7 +120,7 @@ def var_conv_2d(
             _, height, width = grid.shape
             slides = _centred(height, kernelh, strideh), _centred(width, kernelw, stridew)
             patches = patch_rows(grid.transpose(1, 2, 0)[None], slides)
-            out[spans[pair], 0] = dense.product(patches, w.T).T.ravel()
+            out[spans[pair], 0] = products.product(patches, w.T).T.ravel()
             saved.append((pair, slides, patches))
     return out, lod, saved
 
@@ -142,8 +142,8 @@ def var_conv_2d_grad(
     spans = _spans(out_lod[0])
     for pair, slides, patches in saved:
         d_grid = d_out[spans[pair]].reshape(len(w), -1)
-        d_w += dense.product(d_grid, patches)
-        d_image = summed_patches(dense.product(d_grid.T, w), 1, slides)
+        d_w += products.product(d_grid, patches)
+        d_image = summed_patches(products.product(d_grid.T, w), 1, slides)
         d_grids[pair][...] = d_image[0].transpose(2, 0, 1)
     return d_x, d_w
 

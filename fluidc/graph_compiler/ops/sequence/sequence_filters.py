@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from fluidc._kernels import dense, segments
+from fluidc._kernels import segments
 from fluidc._kernels.row_copies import copy_runs, unfold
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sequence.ragged import as_rows, lengths_of, repeated
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe, row_offsets
+from fluidc.runtime import products
 
 POOL_TYPES = ("AVERAGE", "SUM", "SQRT", "MAX", "FIRST", "LAST")
 
@@ -107,7 +108,7 @@ def sequence_conv(
 ) -> Array:
     _check_window(x.shape, filter.shape, contextlength, contextstride)
     windows = unfold(x, row_offsets(x_lod, len(x)), contextstart, contextlength)
-    return dense.product(as_rows(windows), filter)
+    return products.product(as_rows(windows), filter)
 
 
 @sequence_conv.gradient("X Filter")
@@ -123,12 +124,12 @@ def sequence_conv_grad(
 ) -> tuple[Array | None, Array | None]:
     d_x = d_filter = None
     if wanted[1]:
-        d_filter = dense.product(
+        d_filter = products.product(
             as_rows(unfold(x, x_lod[-1], contextstart, contextlength)).T, d_out
         )
     if wanted[0]:
         shape = len(x), contextlength, len(filter) // contextlength
-        d_windows = dense.product(d_out, filter.T).reshape(shape)
+        d_windows = products.product(d_out, filter.T).reshape(shape)
         d_x = segments.fold(d_windows, x_lod[-1], contextstart).reshape(x.shape)
     return d_x, d_filter
 

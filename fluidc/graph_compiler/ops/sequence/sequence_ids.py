@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from fluidc._kernels.row_copies import unfold
-from fluidc._kernels.tables import sum_rows
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.terms import Term
@@ -18,6 +17,7 @@ from fluidc.graph_compiler.ops.sequence.ragged import (
     tokens_in,
 )
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe
+from fluidc.runtime.tables import sum_rows
 
 
 def _windows_spec(x: Spec, *, win_size: int) -> Spec:

@@ -16,6 +16,7 @@ from fluidc.graph_compiler.ops.sequence.ragged import (
     unpacked,
 )
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe, offsets_of
+from fluidc.runtime.products import product
 
 
 def _labels_for(label: Array, lod: Lod, tagged: Array, offsets: Array, is_padded: bool) -> Array:
@@ -55,7 +56,7 @@ def linear_chain_crf(
 def linear_chain_crf_grad(
     emission_shape: Shape, length: Array | None, saved: crf.Likelihood, d_log_likelihood: Array
 ) -> tuple[Array, Array]:
-    d_emission, d_transition = saved.gradients(d_log_likelihood.reshape(-1))
+    d_emission, d_transition = saved.gradients(d_log_likelihood.reshape(-1), product)
     if length is not None:
         d_emission = unpacked(d_emission, offsets_of(length.reshape(-1)), emission_shape[1])
     return d_emission.reshape(emission_shape), d_transition

@@ -13,6 +13,7 @@ from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, only_el
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import integers_from
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe
+from fluidc.runtime import arrays
 
 FLOAT32 = VarType.FP32.value
 SHAPE_SLOTS = "ShapeTensor? ShapeTensorList*?"
@@ -27,7 +28,7 @@ def requested_spec(shape_tensor: Spec | None, *, shape: Sequence[int], dtype: in
 def requested_shape(tensor: Array | None, sizes: list[Array], shape: Sequence[int]) -> Shape:
     """The shape in a tensor, or else in a list of tensors, or else in the attribute."""
     shape = integers_from(tensor, sizes, shape)
-    if len(shape) and min(shape) < 0:
+    if any(size < 0 for size in shape):
         raise ValueError(f"a shape cannot have a negative size, but is {list(shape)}")
     return tuple(shape) or (1,)
 
@@ -59,13 +60,13 @@ def _filled(shape: Shape, dtype: np.dtype[Any], value: float) -> Array:
         lowest = -span // 2 if dtype.kind == "i" else 0
         if not lowest <= value < lowest + span:
             raise ValueError(f"{dtype} cannot hold {value}")
-        value = int(value)
-    out = np.empty(shape, dtype)
-    out.fill(value)
-    return out
+        value = value if arrays.is_deferred(value) else int(value)
+    if arrays.is_deferred(value) and tuple(shape) == (1,):
+        return arrays.size_tensor([value], dtype)
+    return arrays.full(shape, value, dtype)
 
 
-@operator("fill_constant", SHAPE_SLOTS + " ValueTensor?", infer=requested_spec)
+@operator("fill_constant", SHAPE_SLOTS + " ValueTensor?", infer=requested_spec, native=True)
 def fill_constant(
     shape_tensor: Array | None,
     shape_tensor_list: list[Array],
@@ -84,7 +85,7 @@ def fill_constant(
     return _filled(sizes, as_numpy_dtype(dtype), value)
 
 
-@operator("fill_constant_batch_size_like", "Input", infer=batch_size_like_spec)
+@operator("fill_constant_batch_size_like", "Input", infer=batch_size_like_spec, native=True)
 def fill_constant_batch_size_like(
     input: Array,
     input_lod: Lod,
@@ -97,10 +98,7 @@ def fill_constant_batch_size_like(
     output_dim_idx: int = 0,
 ) -> Array:
     """The batch size of a LoD tensor is its number of sequences."""
-    like = (len(input_lod[-1]) - 1,) if input_lod and input_dim_idx == 0 else input.shape
-    if input_dim_idx == output_dim_idx == 0 and shape and str_value == "0.0":
-        # A recurrence's usual initial state, which counts in the latency of a small one.
-        return np.zeros((like[0], *shape[1:]), as_numpy_dtype(dtype))
+    like = (input_lod[-1].shape[0] - 1,) if input_lod and input_dim_idx == 0 else input.shape
     sizes = with_batch_size(shape, output_dim_idx, like, input_dim_idx)
     return _filled(sizes, as_numpy_dtype(dtype), _exact(value, str_value))
 
@@ -127,7 +125,7 @@ def fill_constant_batch_size_like_rows(
     return _filled_like(input, sizes, as_numpy_dtype(dtype), _exact(value, str_value))
 
 
-@operator("fill_zeros_like", lod="X")
+@operator("fill_zeros_like", lod="X", native=True)
 def fill_zeros_like(x: Array) -> Array:
     x = dense_form(x)
     return _filled(x.shape, x.dtype, 0)
@@ -142,7 +140,7 @@ def _like_spec(x: Spec, *, dtype: int) -> Spec:
     return Spec(x.shape, None if dtype < 0 else dtype)
 
 
-@operator("fill_any_like", infer=_like_spec, lod="X")
+@operator("fill_any_like", infer=_like_spec, lod="X", native=True)
 def fill_any_like(x: Array, *, value: float = 0.0, dtype: int = -1) -> Array:
     x = dense_form(x)
     return _filled(x.shape, x.dtype if dtype < 0 else as_numpy_dtype(dtype), value)

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from fluidc._kernels.tables import gather_rows, sum_rows
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.checked import taken
 from fluidc.graph_compiler.ops.algebra.terms import Term
@@ -20,22 +19,26 @@ from fluidc.graph_compiler.ops.values import (
     add_rows,
     describe,
 )
+from fluidc.runtime import arrays
+from fluidc.runtime.tables import gather_rows, sum_rows, take_rows
 
 
-def checked_indices(index: Array, size: int, name: str = "index") -> Array:
-    """`index` as int64, each entry of which is in `range(size)`."""
+def checked_indices(
+    index: Array, size: int, name: str = "index", ignored: int | None = None
+) -> Array:
+    """`index` as int64, each entry of which is in `range(size)`. Any that are `ignored` become
+    -1.
+    """
     if index.dtype.kind not in "iu":
         raise ValueError(f"the {name} must hold integers, but is {describe(index)}")
-    index = index.astype(np.int64, copy=False)
-    # Seen as unsigned, a negative entry is a huge one.
-    outside = index.view(np.uint64) >= size
-    if np.count_nonzero(outside):
-        position = np.argwhere(outside)[0].tolist()
-        raise ValueError(
-            f"{name} {index[tuple(position)]} at position {position} is outside the valid range "
-            f"[0, {size})"
-        )
-    return index
+    checked = arrays.checked_integers(index, 0, size - 1, ignored)
+    if checked is not None:
+        return checked
+    position = np.argwhere(((index < 0) | (index >= size)) & (index != ignored))[0].tolist()
+    raise ValueError(
+        f"{name} {index[tuple(position)]} at position {position} is outside the valid range "
+        f"[0, {size})"
+    )
 
 
 def _index_count(shape: Shape) -> int:
@@ -52,14 +55,14 @@ def _gather_spec(x: Spec, index: Spec) -> Spec:
     return Spec(with_size(x.shape, 0, _index_count(index.shape)))
 
 
-@operator("gather", "X Index", infer=_gather_spec)
+@operator("gather", "X Index", infer=_gather_spec, native=True)
 def gather(x: Array, index: Array) -> Array:
-    return gather_rows(x, _vector(index, len(x)))
+    return take_rows(x, _vector(index, x.shape[0]))
 
 
 @gather.gradient("X", partial="X")
 def gather_grad(x_shape: Shape, index: Array, d_out: Array) -> SelectedRows:
-    return SelectedRows(index.ravel().astype(np.int64), d_out, x_shape[0])
+    return SelectedRows(_vector(index, x_shape[0]), d_out, x_shape[0])
 
 
 @gather.row_rule(any_dtype=True, reach=Reach.CHECKED)
@@ -83,7 +86,7 @@ def index_select_grad(x_shape: Shape, index: Array, d_out: Array, *, dim: int) -
     def add_to(whole: Array) -> None:
         add_rows(whole.swapaxes(0, dim), index.ravel(), d_out.swapaxes(0, dim))
 
-    return Pieces(x_shape, d_out.dtype, [add_to])
+    return Pieces(x_shape, d_out.dtype, [(add_to,)])
 
 
 def _addressed(shape: Shape, index: Shape) -> Shape:
@@ -131,7 +134,7 @@ def gather_nd_grad(x_shape: Shape, index: Array, d_out: Array) -> Pieces:
     def add_to(whole: Array) -> None:
         add_rows(whole.reshape(height, width), ids, d_out.reshape(len(ids), width))
 
-    return Pieces(x_shape, d_out.dtype, [add_to])
+    return Pieces(x_shape, d_out.dtype, [(add_to,)])
 
 
 @operator("scatter_nd_add", "X Index Updates", lod="X")

@@ -1,10 +1,10 @@
 """Joining tensors along an axis, and taking them apart."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import dense
 from fluidc.graph_compiler.ops.algebra.terms import Term, concatenate
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Spec, operator
@@ -18,6 +18,7 @@ from fluidc.graph_compiler.ops.sizes import (
 )
 from fluidc.graph_compiler.ops.tensor.shaping import split_sizes, unsqueezed
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, offsets_of
+from fluidc.runtime import arrays
 
 
 def _chosen_axis(axis_tensor: Array | None, axis: int, rank: int) -> int:
@@ -25,16 +26,18 @@ def _chosen_axis(axis_tensor: Array | None, axis: int, rank: int) -> int:
 
 
 def _pieces(x: Array, axis: int, sizes: list[int]) -> list[Array]:
-    leading, start, pieces = (slice(None),) * axis, 0, []
+    start, pieces = 0, []
     for size in sizes:
-        pieces.append(x[(*leading, slice(start, start + size))])
+        pieces.append(arrays.narrowed(x, axis, start, size))
         start += size
     return pieces
 
 
 def _with_zeros(gradients: list[Array | None], shapes: list[Shape]) -> list[Array]:
     dtype = next(gradient.dtype for gradient in gradients if gradient is not None)
-    return [np.zeros(s, dtype) if g is None else g for g, s in zip(gradients, shapes, strict=True)]
+    return [
+        arrays.zeros(s, dtype) if g is None else g for g, s in zip(gradients, shapes, strict=True)
+    ]
 
 
 def _chained(lods: list[Lod]) -> Lod:
@@ -61,13 +64,13 @@ def _concat_spec(x: list[Spec], axis_tensor: Spec | None, *, axis: int) -> Spec:
     return Spec(shape, lod_level=first.lod_level)
 
 
-@operator("concat", "X* AxisTensor?", "Out Out.lod", infer=_concat_spec)
+@operator("concat", "X* AxisTensor?", "Out Out.lod", infer=_concat_spec, native=True)
 def concat(
     x: list[Array], x_lod: list[Lod], axis_tensor: Array | None, *, axis: int = 0
 ) -> tuple[Array, Lod]:
     check_dtypes(*x)
     axis = _chosen_axis(axis_tensor, axis, x[0].ndim)
-    return dense.concatenate(x, axis), x_lod[0] if axis else _chained(x_lod)
+    return arrays.concatenate(x, axis), x_lod[0] if axis else _chained(x_lod)
 
 
 @concat.gradient("X")
@@ -100,7 +103,9 @@ def _split_specs(
     return [Spec(with_size(x.shape, axis, size), lod_level=level) for size in sizes]
 
 
-@operator("split", "X AxisTensor? SectionsTensorList*?", "Out* Out.lod*", infer=_split_specs)
+@operator(
+    "split", "X AxisTensor? SectionsTensorList*?", "Out* Out.lod*", infer=_split_specs, native=True
+)
 def split(
     x: Array,
     x_lod: Lod,
@@ -121,7 +126,7 @@ def split_grad(
     axis_tensor: Array | None, out_shape: list[Shape], d_out: list[Array | None], *, axis: int
 ) -> Array:
     axis = _chosen_axis(axis_tensor, axis, len(out_shape[0]))
-    return dense.concatenate(_with_zeros(d_out, out_shape), axis)
+    return arrays.concatenate(_with_zeros(d_out, out_shape), axis)
 
 
 @split.row_rule(any_dtype=True)
@@ -142,16 +147,29 @@ def _stack_spec(x: list[Spec], *, axis: int) -> Spec:
     return Spec((*shape[:axis], len(x), *shape[axis:]), lod_level=x[0].lod_level)
 
 
-@operator("stack", "X*", "Y Y.lod", infer=_stack_spec)
+def _stacked(parts: list[Array], axis: int) -> Array:
+    axis = checked_axis(axis, parts[0].ndim + 1)
+    for other in parts[1:]:
+        check_shape("every input", other.shape, parts[0].shape)
+    return arrays.concatenate([part[(*[slice(None)] * axis, None)] for part in parts], axis)
+
+
+def _along(x: Array, axis: int) -> list[Array]:
+    axis = checked_axis(axis, x.ndim)
+    before: tuple[Any, ...] = (slice(None),) * axis
+    return [x[(*before, index, ...)] for index in range(x.shape[axis])]
+
+
+@operator("stack", "X*", "Y Y.lod", infer=_stack_spec, native=True)
 def stack(x: list[Array], x_lod: list[Lod], *, axis: int = 0) -> tuple[Array, Lod]:
     check_dtypes(*x)
-    y = np.stack(x, axis)
+    y = _stacked(x, axis)
     return y, lod_if_same_rows(y, x[0], x_lod[0])
 
 
 @stack.gradient("X")
 def stack_grad(d_y: Array, *, axis: int) -> list[Array]:
-    return list(np.moveaxis(d_y, axis, 0))
+    return _along(d_y, axis)
 
 
 @stack.row_rule(any_dtype=True)
@@ -170,16 +188,16 @@ def _unstack_specs(x: Spec, *, axis: int, num: int) -> list[Spec]:
     return [Spec(_unstacked(x.shape, axis, num))] * num
 
 
-@operator("unstack", "X", "Y*", infer=_unstack_specs)
+@operator("unstack", "X", "Y*", infer=_unstack_specs, native=True)
 def unstack(x: Array, *, axis: int = 0, num: int) -> list[Array]:
     shape = _unstacked(x.shape, axis, num)
-    return list(np.moveaxis(x, axis, 0).reshape(num, *shape))
+    return [part.reshape(shape) for part in _along(arrays.narrowed(x, axis % x.ndim, 0, num), axis)]
 
 
 @unstack.gradient("X")
 def unstack_grad(x_shape: Shape, d_y: list[Array | None], *, axis: int, num: int) -> Array:
     shapes = [_unstacked(x_shape, axis, num)] * num
-    return np.stack(_with_zeros(d_y, shapes), axis).reshape(x_shape)
+    return _stacked(_with_zeros(d_y, shapes), axis).reshape(x_shape)
 
 
 @unstack.row_rule(any_dtype=True)

@@ -8,7 +8,6 @@ import numpy as np
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.checked import sampled
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.entropy import generator, key_for, uniform
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.tensor.constants import (
     FLOAT32,
@@ -19,6 +18,7 @@ from fluidc.graph_compiler.ops.tensor.constants import (
     with_batch_size,
 )
 from fluidc.graph_compiler.ops.values import Array, Shape, describe
+from fluidc.runtime.keys import generator, key_for, uniform
 
 INT64 = VarType.INT64.value
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels.copies import copy_into
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra.axes import total
 from fluidc.graph_compiler.ops.algebra.pointwise import where
@@ -20,6 +19,7 @@ from fluidc.graph_compiler.ops.sizes import (
     with_size,
 )
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape
+from fluidc.runtime.arrays import copy_into
 
 Margins = list[tuple[int, int]]
 

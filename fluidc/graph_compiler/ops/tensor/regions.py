@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fluidc._kernels.tables import sum_rows
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_dtypes, check_shape, integers_from
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime.tables import sum_rows
 
 Box = tuple[slice, ...]
 

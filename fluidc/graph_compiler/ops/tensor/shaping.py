@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fluidc._kernels import dense
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import integers_from, lod_if_same_rows, spec_if_same_rows
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape
+from fluidc.runtime import arrays
 
 
 def _with_copied_sizes(shape: Shape, target: Sequence[int]) -> list[int]:
@@ -22,7 +22,7 @@ def _with_copied_sizes(shape: Shape, target: Sequence[int]) -> list[int]:
 
 def reshaped(shape: Shape, target: Sequence[int]) -> Shape:
     """`target`, where 0 copies a size and -1 takes the rest; -1 stays if `shape` has unknowns."""
-    if not target or min(target) < -1 or target.count(-1) > 1:
+    if not target or any(size < -1 for size in target) or target.count(-1) > 1:
         raise ValueError(f"a shape needs sizes, of which one may be -1, but is {list(target)}")
     sizes = _with_copied_sizes(shape, target) if 0 in target else list(target)
     if -1 in shape:
@@ -65,7 +65,7 @@ def split_sizes(total: int, num: int, sections: Sequence[int]) -> list[int]:
             raise ValueError(f"cannot split a size of {total} into {num} equal parts")
         return [total // num] * num
     sizes = list(sections)
-    if not sizes or min(sizes) < -1 or sizes.count(-1) > 1:
+    if not sizes or any(size < -1 for size in sizes) or sizes.count(-1) > 1:
         raise ValueError(f"sections must be sizes, of which one may be -1, but are {sizes}")
     if total < 0:
         return sizes
@@ -77,7 +77,7 @@ def split_sizes(total: int, num: int, sections: Sequence[int]) -> list[int]:
 
 
 def _viewed(x: Array, x_lod: Lod, shape: Shape) -> tuple[Array, Lod]:
-    out = dense.reshaped(x, shape)
+    out = arrays.reshaped(x, shape)
     return out, lod_if_same_rows(out, x, x_lod)
 
 
@@ -91,7 +91,14 @@ def _reshape_spec(
     return spec_if_same_rows(reshaped(x.shape, shape), x)
 
 
-@operator("reshape2", "X Shape? ShapeTensor*?", "Out Out.lod", infer=_reshape_spec, spare="XShape")
+@operator(
+    "reshape2",
+    "X Shape? ShapeTensor*?",
+    "Out Out.lod",
+    infer=_reshape_spec,
+    spare="XShape",
+    native=True,
+)
 def reshape(
     x: Array,
     x_lod: Lod,
@@ -112,7 +119,7 @@ def _squeeze_spec(x: Spec, *, axes: Sequence[int]) -> Spec:
     return spec_if_same_rows(squeezed(shape, axes), x)
 
 
-@operator("squeeze2", "X", "Out Out.lod", infer=_squeeze_spec, spare="XShape")
+@operator("squeeze2", "X", "Out Out.lod", infer=_squeeze_spec, spare="XShape", native=True)
 def squeeze(x: Array, x_lod: Lod, *, axes: Sequence[int] = ()) -> tuple[Array, Lod]:
     return _viewed(x, x_lod, squeezed(x.shape, axes))
 
@@ -134,6 +141,7 @@ def _unsqueeze_spec(
     "Out Out.lod",
     infer=_unsqueeze_spec,
     spare="XShape",
+    native=True,
 )
 def unsqueeze(
     x: Array,
@@ -159,7 +167,7 @@ def _flatten_spec(x: Spec, *, axis: int) -> Spec:
     return spec_if_same_rows(flattened(x.shape, axis), x)
 
 
-@operator("flatten2", "X", "Out Out.lod", infer=_flatten_spec, spare="XShape")
+@operator("flatten2", "X", "Out Out.lod", infer=_flatten_spec, spare="XShape", native=True)
 def flatten(x: Array, x_lod: Lod, *, axis: int = 1) -> tuple[Array, Lod]:
     return _viewed(x, x_lod, flattened(x.shape, axis))
 
@@ -169,7 +177,7 @@ def flatten(x: Array, x_lod: Lod, *, axis: int = 1) -> tuple[Array, Lod]:
 @unsqueeze.gradient("X")
 @flatten.gradient("X")
 def reshape_grad(x_shape: Shape, d_out: Array) -> Array:
-    return dense.reshaped(d_out, x_shape)
+    return arrays.reshaped(d_out, x_shape)
 
 
 @reshape.row_rule(any_dtype=True)
@@ -207,7 +215,7 @@ def _transpose_spec(x: Spec, *, axis: Sequence[int]) -> Spec:
     return Spec(tuple(x.shape[a] for a in axis))
 
 
-@operator("transpose2", infer=_transpose_spec, spare="XShape")
+@operator("transpose2", infer=_transpose_spec, spare="XShape", native=True)
 def transpose(x: Array, *, axis: Sequence[int]) -> Array:
     return x.transpose(axis)
 
@@ -228,11 +236,11 @@ for _current in (reshape, squeeze, unsqueeze, flatten, transpose):
     _current.also_named(_current.type.removesuffix("2"))
 
 
-@operator("shape", "Input", infer=lambda input: Spec((len(input.shape),), "int32"))
+@operator("shape", "Input", infer=lambda input: Spec((len(input.shape),), "int32"), native=True)
 def sizes_of(input: Array) -> Array:
-    return np.array(input.shape, np.int32)
+    return arrays.size_tensor(input.shape, np.int32)
 
 
-@operator("size", "Input", infer=lambda: Spec((1,), "int64"))
+@operator("size", "Input", infer=lambda: Spec((1,), "int64"), native=True)
 def element_count(input: Array) -> Array:
-    return np.array([input.size], np.int64)
+    return arrays.size_tensor([input.size])

@@ -8,6 +8,7 @@ from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import integers_from
 from fluidc.graph_compiler.ops.values import Array, Lod, Pieces, Shape
+from fluidc.runtime.views import run_of
 
 _BOUNDS = "StartsTensor? EndsTensor? StartsTensorList*? EndsTensorList*?"
 _WHOLE = slice(None)
@@ -95,6 +96,7 @@ def _slice_spec(
     f"Input {_BOUNDS} StridesTensor? StridesTensorList*?",
     "Out Out.lod saved",
     infer=_strided_slice_spec,
+    native=True,
 )
 def strided_slice(
     input: Array,
@@ -120,7 +122,7 @@ def strided_slice(
     return input[index], input_lod if index[0] is _WHOLE else (), index
 
 
-@operator("slice", f"Input {_BOUNDS}", "Out Out.lod saved", infer=_slice_spec)
+@operator("slice", f"Input {_BOUNDS}", "Out Out.lod saved", infer=_slice_spec, native=True)
 def plain_slice(
     input: Array,
     input_lod: Lod,
@@ -144,23 +146,12 @@ def plain_slice(
 @plain_slice.gradient("Input", partial="Input")
 @strided_slice.gradient("Input", partial="Input")
 def slice_grad(input_shape: Shape, saved: Index, d_out: Array) -> Pieces:
-    def add_to(whole: Array) -> None:
-        whole[saved] += d_out
-
-    return Pieces(input_shape, d_out.dtype, [add_to])
+    return Pieces(input_shape, d_out.dtype, [(_add_to_window, saved, d_out)])
 
 
-def _run_of(part: slice, size: int) -> tuple[int, int, int]:
-    """The start, the count and the step, as `slice.indices` finds them for a known size."""
-    step = part.step
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def clamped(bound: int) -> int:
-        return max(bound + size, low) if bound < 0 else min(bound, high)
-
-    start, stop = clamped(part.start), low if part.stop is None else clamped(part.stop)
-    distance = stop - start if step > 0 else start - stop
-    return start, (max(distance, 0) + abs(step) - 1) // abs(step), step
+def _add_to_window(whole: Array, index: Index, values: Array) -> None:
+    part = whole[index]
+    part += values
 
 
 @strided_slice.row_rule(any_dtype=True)
@@ -181,7 +172,7 @@ def strided_slice_rows(
             out = out.part(axis, part + size if part < 0 else part, 1)
             continue
         if isinstance(part, slice) and part is not _WHOLE:
-            out = out.part(axis, *_run_of(part, size))
+            out = out.part(axis, *run_of(part, size))
         kept.append(out.shape[axis])
     return out.reshape(kept or [1])
 

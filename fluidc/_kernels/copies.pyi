@@ -1,9 +1,0 @@
-from typing import Any
-
-import numpy as np
-
-_Array = np.ndarray[Any, Any]
-
-def copy_into(target: _Array, source: _Array) -> None: ...
-def contiguous(array: _Array) -> _Array: ...
-def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> _Array: ...

@@ -1,0 +1,3 @@
+ONLY_COPIES: int
+IN_INTEGERS: int
+INTEGER_KERNELS: dict[str, int]

@@ -1,0 +1,12 @@
+from libc.stddef cimport ptrdiff_t
+
+from fluidc._kernels.dispatch cimport fc_format
+
+# The precisions of a product's factors.
+cpdef enum:
+    FULL
+    INT8
+    PRECISION_COUNT
+
+cdef const fc_format *format_for(ptrdiff_t precision, ptrdiff_t itemsize) noexcept nogil
+cdef void set_format(ptrdiff_t precision, const fc_format *format) noexcept

@@ -1,0 +1,4 @@
+FULL: int
+INT8: int
+
+def use_own_kernels() -> None: ...

@@ -1,0 +1,93 @@
+"""Tracing each node of a graph on stand-ins, to tell how it would run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fluidc.errors import NoCompiledForm
+from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
+from fluidc.graph_compiler.interpreter.compiled_graphs import CompiledGraph
+from fluidc.graph_compiler.interpreter.invocations import Frame
+from fluidc.graph_compiler.interpreter.native_nodes import trace_node
+from fluidc.graph_compiler.ir.examples import example_shapes
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ops.values import Item, Shape
+from fluidc.graph_compiler.options import Options
+from fluidc.graph_compiler.regions.layout import Layout
+from fluidc.graph_compiler.regions.whiles import WhileCompiler
+from fluidc.runtime.dimensions import Dimensions
+from fluidc.runtime.traced import Input, stand_in_for
+from fluidc.runtime.tracing import NotYetComputed, Trace, tracing_into
+
+
+class Finding(NamedTuple):
+    # Why Python runs the node; empty if it does not.
+    reason: str
+    # For a region: what it is compiled to, forward and backward; or else why it is not.
+    layouts: Sequence[Layout | None]
+    obstacle: str
+
+
+def dry_run(graph: Graph, options: Options, given: Mapping[Value, Item]) -> dict[Node, Finding]:
+    """It has the nodes of the graph, and those of each body that runs node by node.
+
+    The params that are not `given` get their declared shapes.
+    """
+    shapes = example_shapes(graph, {value: item.array.shape for value, item in given.items()})
+    run = _DryRun(options, shapes, given)
+    with tracing_into(run.trace):
+        run.visit(graph, [])
+    return run.findings
+
+
+class _DryRun:
+    def __init__(
+        self, options: Options, shapes: Mapping[Value, Shape], given: Mapping[Value, Item]
+    ) -> None:
+        self._options, self._shapes, self._given = options, shapes, given
+        self.trace = Trace(Dimensions())
+        self.findings: dict[Node, Finding] = {}
+
+    def visit(self, graph: Graph, captured: list[Value]) -> None:
+        compiled, frame = CompiledGraph(graph, self._options, captured), Frame(0)
+        for value in compiled.schedule.params:
+            self._stand_in(frame, value, compiled.input_for(value).is_frozen)
+        for entry in compiled.schedule.entries:
+            node, trace, reason = entry.node, self.trace, ""
+            trace.layouts, trace.obstacle = (), ""
+            try:
+                trace_node(entry, frame, trace)
+            except NoCompiledForm as error:
+                reason = "" if isinstance(error, NotYetComputed) else str(error)
+                if node.type == "loop" and not node.attrs["once"] and node.is_compiled:
+                    self._trace_while(node, frame)
+                for value in node.writes:
+                    self._stand_in(frame, value)
+            finding = self.findings[node] = Finding(reason, trace.layouts, trace.obstacle)
+            is_general = not finding.layouts or node.attrs.get("once")
+            if node.body and is_general and not node.is_gradient and node.type != "map":
+                self.visit(node.body, node.inputs["Captured"])
+
+    def _trace_while(self, node: Node, frame: Frame) -> None:
+        if any(frame.lods[value] for value in node.reads):
+            self.trace.obstacle = "it works on sequences (LoD)"
+            return
+        carried, captured = (
+            [frame.values[v] for v in node.inputs[s]] for s in ("Carried", "Captured")
+        )
+        WhileCompiler(node).stretch(carried, captured, 0, 0)
+
+    def _stand_in(self, frame: Frame, value: Value, is_frozen: bool = False) -> None:
+        shape = self._shapes[value] or (1,)
+        # Its pages are never touched.
+        array = (
+            np.zeros(shape, NUMPY_DTYPES[value.dtype]) if value.is_tensor and value.shape else ()
+        )
+        array, lod = self._given.get(value, (array, [np.arange(shape[0] + 1)] * value.lod_level))
+        expected = Input(value.name, value.shape, is_frozen=is_frozen)
+        frame.values[value] = stand_in_for(self.trace, expected, array)[1]
+        levels = Input(f"{value.name}.lod")
+        frame.lods[value] = tuple(stand_in_for(self.trace, levels, offsets)[1] for offsets in lod)

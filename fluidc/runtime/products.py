@@ -1,0 +1,201 @@
+"""Matrix products, in the precision of the operator at work."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fluidc._kernels import backend, formats, gemm, int8
+from fluidc.errors import NoCompiledForm
+from fluidc.runtime import arrays, lines
+from fluidc.runtime.derived import derived, is_frozen
+from fluidc.runtime.dimensions import computed, frozen, is_static
+from fluidc.runtime.tracing import current, launch
+from fluidc.runtime.views import Array
+
+MOST_SHARED = gemm.MOST_SHARED
+_BYTES = np.dtype(np.uint8)
+# The small product adds its terms one after another, which loses the late ones of a long sum.
+_DEEPEST_SMALL_PRODUCT = 4096
+_LARGEST_BLAS_SIZE = 2**31 - 1
+
+
+class Factor(NamedTuple):
+    """The right side of products: a matrix, or the bytes of a packed one."""
+
+    data: Any
+    precision: int
+    is_packed: bool
+    k: int
+    n: int
+
+
+class Limit(NamedTuple):
+    """Only the first `count[0] * factor` rows, or terms of each sum, are computed."""
+
+    count: Any
+    of_depth: bool = False
+    factor: int = 1
+
+
+def _readable(x: Any, may_overlap: bool = False) -> Any:
+    """`x`, or a copy if the formats cannot read the strides of its last two axes."""
+    x = arrays.deferred(x)
+    (rows, cols), (row, col), size = x.shape[-2:], x.strides[-2:], x.itemsize
+    uses_blas = backend.blas_limit is not None
+    if uses_blas and any(n > _LARGEST_BLAS_SIZE for n in (rows, cols, row // size, col // size)):
+        raise ValueError(f"BLAS takes sizes up to {_LARGEST_BLAS_SIZE}, but got {list(x.shape)}")
+    if col == size and ((may_overlap and not uses_blas) or row >= cols * size or rows == 1):
+        return x
+    if row == size and col >= rows * size:
+        return x
+    return arrays.copy_into(arrays.empty(x.shape, x.dtype), x)
+
+
+def _precision_for(b: Any) -> int:
+    """Only a weight is worth its codes."""
+    if current.precision == "int8" and b.dtype == np.float32 and is_frozen(b):
+        return formats.INT8 if b.shape[0] <= int8.DEEPEST else formats.FULL
+    return formats.FULL
+
+
+def _pack(precision: int, b: Any) -> Any:
+    size = computed("packed_size", precision, b.itemsize, *b.shape)
+    packed = arrays.empty((size,), _BYTES)
+    launch("pack", [packed], [b], (precision,))
+    return packed
+
+
+def factor_of(b: Any, is_reused: bool = False) -> Factor:
+    """A frozen weight is packed once for all runs. Another matrix is packed if it `is_reused`."""
+    if b.ndim != 2 or not arrays.is_real(b):
+        raise ValueError(f"a product takes matrices of floats, but got {b.dtype}{list(b.shape)}")
+    precision, trace = _precision_for(b), current.trace
+    if precision == formats.INT8:
+        int8.install()
+    if is_frozen(b):
+        result = (computed("packed_size", precision, b.itemsize, *b.shape),), _BYTES
+        packed = derived(f"pack {precision}", functools.partial(_pack, precision), [b], result)
+        return Factor(packed, precision, True, *b.shape)
+    b = _readable(b)
+    if trace is None:
+        return Factor(_pack(precision, b) if is_reused else b, precision, is_reused, *b.shape)
+    geometry = map(frozen, (b.offset, *b.shape, *b.strides))
+    key = "factor", b.buffer, trace.version_of(b.buffer), precision, *geometry
+    # An unrolled loop multiplies by the same weight in each step.
+    is_reused |= key in trace.shared and b.buffer.is_input
+    if not is_reused:
+        trace.shared.setdefault(key, None)
+        return Factor(b, precision, False, *b.shape)
+    if trace.shared.get(key) is None:
+        trace.shared[key] = _pack(precision, b)
+    return Factor(trace.shared[key], precision, True, *b.shape)
+
+
+def _checked_addend(addend: Any, out: Any) -> Any:
+    if addend is None or addend is out:
+        return addend
+    m, n = out.shape
+    if addend.dtype != out.dtype or addend.shape not in ((n,), (1, n), (m, n)):
+        raise ValueError(
+            f"cannot add {addend.dtype}{list(addend.shape)} to {out.dtype}{list(out.shape)}"
+        )
+    return arrays.broadcast_to(arrays.with_dense_lines(addend), (m, n))
+
+
+def _check_factors(a: Any, b: Any) -> None:
+    if a.dtype != b.dtype:
+        raise ValueError(f"both factors must have one dtype, but they are {a.dtype} and {b.dtype}")
+    if not arrays.is_real(a):
+        raise ValueError(f"it computes in float32 or float64, but got {a.dtype}")
+    if a.ndim != b.ndim or a.ndim < 2 or (*a.shape[:-2], a.shape[-1]) != b.shape[:-1]:
+        raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+
+
+def _launch(
+    outs: Sequence[Any],
+    lefts: Sequence[Any],
+    right: Factor,
+    addends: Sequence[Any],
+    scale: float = 1.0,
+    limit: Limit | None = None,
+    fills_gaps: bool = False,
+) -> None:
+    count, of_depth, factor = limit or Limit(None)
+    applies_to = gemm.LIMITS_DEPTH if of_depth else gemm.LIMITS_ROWS
+    integers = len(outs), right.precision, right.is_packed, applies_to, factor
+    inputs = [right.data, *lefts, *addends, count]
+    launch("product", outs, inputs, integers, (scale,), fills_gaps=fills_gaps)
+
+
+def product(
+    a: Any,
+    b: Any,
+    addend: Any = None,
+    out: Any = None,
+    scale: float = 1.0,
+    limit: Limit | None = None,
+) -> Any:
+    """`scale * (a @ b + addend)` for matrices. The addend is one row, or all, or `out` itself."""
+    _check_factors(a, b)
+    shape = a.shape[0], b.shape[1]
+    if out is None:
+        out = arrays.empty(shape, a.dtype)
+    elif (out.shape, out.dtype) != (shape, a.dtype) or arrays.with_dense_lines(out) is not out:
+        raise ValueError(f"the product is {a.dtype}{list(shape)}, which its output cannot hold")
+    left, right = _readable(a, may_overlap=True), factor_of(b)
+    _launch([out], [left], right, [_checked_addend(addend, out)], scale, limit)
+    return out
+
+
+def shared_products(
+    lefts: Sequence[Any], b: Any, outs: Sequence[Any], adds: bool, limit: Limit | None = None
+) -> None:
+    """Set each of `outs` to its `left @ b`, or add that to it. `b` is packed once for them all.
+
+    If they are set, they are parts of new arrays that nothing else has written to.
+    """
+    for left in lefts:
+        _check_factors(left, b)
+    addends = outs if adds else [None] * len(outs)
+    _launch(
+        outs, list(map(_readable, lefts)), factor_of(b), addends, limit=limit, fills_gaps=not adds
+    )
+
+
+def batched_product(a: Any, b: Any, scale: float = 1.0) -> Any:
+    """`scale * a[i] @ b[i]` for `[..., m, k]` and `[..., k, n]`, of any strides."""
+    _check_factors(a, b)
+    (m, k), n, batch = a.shape[-2:], b.shape[-1], a.shape[:-2]
+    out = arrays.empty((*batch, m, n), a.dtype)
+    # Tiles have no use for so few columns, or for so little work.
+    is_small = (is_static(n) and n < 4) or (is_static(m, n, k) and m * n * k < 2000)
+    if is_small and k <= _DEEPEST_SMALL_PRODUCT:
+        count = math.prod(batch)
+        outs, lefts, rights = (arrays.reshaped(x, (count, *x.shape[-2:])) for x in (out, a, b))
+        lines.small_products(outs, lefts, rights, scale)
+    else:
+        _launch(
+            [out], [_readable(a)], Factor(_readable(b), formats.FULL, False, k, n), [None], scale
+        )
+    return out
+
+
+def is_mostly_zeros(a: Array) -> bool:
+    """Judged by some rows from all over it."""
+    if arrays.is_deferred(a):
+        raise NoCompiledForm("it looks at the values of a tensor")
+    sample = a[:: len(a) // 128 | 1]
+    return int(np.count_nonzero(sample != 0)) * 12 < sample.size
+
+
+def sparse_product(a: Any, b: Any) -> Any:
+    """`a @ b`, at the cost of the elements of `a` that are not 0. `b` must be finite."""
+    out = arrays.empty((a.shape[0], b.shape[1]), a.dtype)
+    operands = out[:, None], a[:, None], arrays.contiguous(b)[None]
+    lines.small_products(*operands, kernel="sparse_matmul")
+    return out

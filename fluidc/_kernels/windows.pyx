@@ -1,5 +1,5 @@
 # distutils: extra_compile_args = -ftree-vectorize -fno-trapping-math
-"""Windows that slide over `[batch, height, width, channels]`: patches, pools and their gradients.
+"""Windows that slide over `[batch, height, width, channels]`: patches and their gradient.
 
 Inputs may have any strides, and results are contiguous. `down` and `across` say how the window
 moves: `(size, window, stride, dilation, padding before, positions)`. Each result is computed by one
@@ -7,15 +7,16 @@ thread in a fixed order, so the thread count changes no bit.
 """
 
 cimport numpy as cnp
-from libc.float cimport DBL_MAX, FLT_MAX
-from libc.math cimport INFINITY
-from libc.stdint cimport INT32_MAX, int32_t
+from libc.stdint cimport INT32_MAX
 from libc.string cimport memcpy, memset
 
 from fluidc._kernels.long_sums cimport LONGEST_RUN
 from fluidc._kernels.ragged cimport real, shaped
 from fluidc._kernels.sizes cimport check_size
-from fluidc._kernels.strided cimport Strided, adjacent, aligned_reals, strided
+from fluidc._kernels.sliding cimport (
+    Range, Slide, pixel_at, positions_over, steps_to, taps_inside, taps_on,
+)
+from fluidc._kernels.strided cimport Strided, aligned_reals, strided
 from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for, share
 
 import numpy as np
@@ -24,8 +25,6 @@ import numpy as np
 cnp.import_array()
 
 cdef enum:
-    # The channels that a pool reduces at a time.
-    STRIP = 128
     # Fewer elements than this are not worth a call of memcpy.
     SHORT_RUN = 8
     # From this many elements on, it costs nothing to ask for each window whether to stop.
@@ -35,69 +34,17 @@ cdef enum:
 cdef enum Kind:
     # Threads take positions of the window.
     PATCHES
-    MAX
-    AVERAGE
     # Threads take pixels, and collect from the windows over them, so no two write to one place.
     PATCHES_GRAD
-    MAX_GRAD
-    AVERAGE_GRAD
-
-
-cdef struct Slide:
-    Py_ssize_t size, window, stride, dilation, before, positions
-
-
-cdef struct Range:
-    Py_ssize_t first, stop
 
 
 cdef struct Job:
     Kind kind
-    bint is_double, exclusive
+    bint is_double
     Slide down, across
     Py_ssize_t batch, channels, groups
     Strided source
     void *out
-    int32_t *winners
-
-
-cdef inline Py_ssize_t steps_to(Py_ssize_t distance, Py_ssize_t step) noexcept nogil:
-    """The fewest steps that cover `distance`."""
-    if distance <= 0:
-        return 0
-    return distance if step == 1 else (distance + step - 1) // step
-
-
-cdef inline Py_ssize_t pixel_at(Slide *slide, Py_ssize_t position, Py_ssize_t tap) noexcept nogil:
-    return position * slide.stride - slide.before + tap * slide.dilation
-
-
-cdef inline Range taps_on(Slide *slide, Py_ssize_t position, Range pixels) noexcept nogil:
-    """The taps of one window that fall on these pixels."""
-    cdef Py_ssize_t origin = pixel_at(slide, position, 0)
-    return Range(
-        min(steps_to(pixels.first - origin, slide.dilation), slide.window),
-        min(steps_to(pixels.stop - origin, slide.dilation), slide.window),
-    )
-
-
-cdef inline Range taps_inside(Slide *slide, Py_ssize_t position) noexcept nogil:
-    return taps_on(slide, position, Range(0, slide.size))
-
-
-cdef inline Range positions_over(Slide *slide, Range pixels) noexcept nogil:
-    """The positions at which the window spans any of these pixels."""
-    return Range(
-        steps_to(pixels.first - pixel_at(slide, 0, slide.window - 1), slide.stride),
-        min(steps_to(pixels.stop + slide.before, slide.stride), slide.positions),
-    )
-
-
-cdef inline Py_ssize_t divisor(Job *job, Py_ssize_t row, Py_ssize_t column) noexcept nogil:
-    if not job.exclusive:
-        return job.down.window * job.across.window
-    cdef Range down = taps_inside(&job.down, row), across = taps_inside(&job.across, column)
-    return max((down.stop - down.first) * (across.stop - across.first), 1)
 
 
 cdef inline void copy_run(
@@ -145,95 +92,19 @@ cdef void copy_patch(
                     copy_run(target + j * depth, source + j * tap_step, steps[3], depth)
 
 
-cdef inline void challenge(
-    real *best, int32_t *winners, const real *x, int32_t tap, Py_ssize_t count
-) noexcept nogil:
-    """The first of equal elements stays the winner, and so does the first NaN."""
-    cdef Py_ssize_t k
-    cdef real value, held
-    cdef int32_t winner
-    cdef bint wins
-    for k in range(count):
-        value, held, winner = x[k], best[k], winners[k]
-        wins = (not value <= held) & (held == held)
-        best[k] = value if wins else held
-        winners[k] = tap if wins else winner
-
-
-cdef void take_maximum(
-    Job *job, real *out, int32_t *winners, real *image, Py_ssize_t row, Py_ssize_t column,
-    Py_ssize_t count,
-) noexcept nogil:
-    cdef real spare[STRIP]
-    cdef real padding = -FLT_MAX if real is float else -DBL_MAX
-    cdef Py_ssize_t *steps = job.source.steps
-    cdef Py_ssize_t i, j, k, y, x
-    cdef real *values
-    for k in range(count):
-        out[k], winners[k] = -INFINITY, 0
-    for i in range(job.down.window):
-        y = pixel_at(&job.down, row, i)
-        for j in range(job.across.window):
-            x = pixel_at(&job.across, column, j)
-            if 0 <= y < job.down.size and 0 <= x < job.across.size:
-                values = adjacent(image + y * steps[1] + x * steps[2], steps[3], count, &spare[0])
-            else:
-                values = adjacent(&padding, 0, count, &spare[0])
-            challenge(out, winners, values, <int32_t>(i * job.across.window + j), count)
-
-
-cdef void take_average(
-    Job *job, real *out, real *image, Py_ssize_t row, Py_ssize_t column, Py_ssize_t count
-) noexcept nogil:
-    cdef real spare[STRIP]
-    cdef double totals[STRIP]
-    cdef Range down = taps_inside(&job.down, row), across = taps_inside(&job.across, column)
-    cdef Py_ssize_t *steps = job.source.steps
-    cdef Py_ssize_t i, j, k
-    cdef double terms = divisor(job, row, column)
-    cdef real *values
-    memset(totals, 0, count * sizeof(double))
-    for i in range(down.first, down.stop):
-        for j in range(across.first, across.stop):
-            values = image + pixel_at(&job.down, row, i) * steps[1]
-            values += pixel_at(&job.across, column, j) * steps[2]
-            values = adjacent(values, steps[3], count, &spare[0])
-            for k in range(count):
-                totals[k] += values[k]
-    for k in range(count):
-        out[k] = totals[k] / terms
-
-
-cdef inline Py_ssize_t strips_of(Job *job) noexcept nogil:
-    return 1 if job.kind == PATCHES else steps_to(job.channels, STRIP)
-
-
 cdef void each_position(Job *job, real *out, Range items) noexcept nogil:
-    """An item is one strip of channels at one position."""
-    cdef Py_ssize_t strips = strips_of(job), item, first, count, place
-    cdef Py_ssize_t patch = job.down.window * job.across.window * job.channels
-    cdef Py_ssize_t position = items.first // strips, strip = items.first % strips
-    cdef Py_ssize_t column = position % job.across.positions
-    cdef Py_ssize_t row = position // job.across.positions % job.down.positions
-    cdef Py_ssize_t example = position // job.across.positions // job.down.positions
+    cdef Py_ssize_t position, patch = job.down.window * job.across.window * job.channels
+    cdef Py_ssize_t column = items.first % job.across.positions
+    cdef Py_ssize_t row = items.first // job.across.positions % job.down.positions
+    cdef Py_ssize_t example = items.first // job.across.positions // job.down.positions
     cdef real *image
-    for item in range(items.first, items.stop):
-        if (patch > LARGE_PATCH or item % 256 == 255) and must_stop():
+    for position in range(items.first, items.stop):
+        if (patch > LARGE_PATCH or position % 256 == 255) and must_stop():
             return
-        first = strip * STRIP
-        count, place = min(job.channels - first, <Py_ssize_t>STRIP), position * job.channels + first
         image = <real *>job.source.data + example * job.source.steps[0]
-        image += first * job.source.steps[3]
-        if job.kind == PATCHES:
-            copy_patch(job, out + position * patch, image, row, column)
-        elif job.kind == MAX:
-            take_maximum(job, out + place, job.winners + place, image, row, column, count)
-        else:
-            take_average(job, out + place, image, row, column, count)
+        copy_patch(job, out + position * patch, image, row, column)
         # Counting on is cheaper than dividing again, which shows when patches are small.
-        strip += 1
-        if strip == strips:
-            strip, position, column = 0, position + 1, column + 1
+        column += 1
         if column == job.across.positions:
             column, row = 0, row + 1
         if row == job.down.positions:
@@ -258,34 +129,6 @@ cdef inline void add_patch_row(
                 add_run(out + j * tap_step + group * depth, source + j * depth, depth)
 
 
-cdef inline void add_to_winners(
-    real *out, const real *d, const int32_t *winners, int32_t tap, Py_ssize_t count
-) noexcept nogil:
-    cdef Py_ssize_t k
-    cdef real value, zero = 0
-    for k in range(count):
-        value = d[k]
-        out[k] += value if winners[k] == tap else zero
-
-
-cdef inline void add_pooled_row(
-    Job *job, real *out, Py_ssize_t position, Py_ssize_t i, Range taps, real weight
-) noexcept nogil:
-    """Give these taps of row `i` of a window their share of its gradient."""
-    cdef Py_ssize_t channels = job.channels, j, k
-    cdef real *d = <real *>job.source.data + position * channels
-    cdef real *pixel
-    cdef int32_t tap
-    for j in range(taps.first, taps.stop):
-        pixel = out + (j - taps.first) * job.across.dilation * channels
-        if job.kind == MAX_GRAD:
-            tap = <int32_t>(i * job.across.window + j)
-            add_to_winners(pixel, d, job.winners + position * channels, tap, channels)
-        else:
-            for k in range(channels):
-                pixel[k] += d[k] * weight
-
-
 cdef void collect(
     Job *job, real *line, Py_ssize_t example, Py_ssize_t y, Range pixels
 ) noexcept nogil:
@@ -293,7 +136,6 @@ cdef void collect(
     cdef Range rows = positions_over(&job.down, Range(y, y + 1))
     cdef Range columns = positions_over(&job.across, pixels), down, across
     cdef Py_ssize_t row, column, position, channels = job.channels
-    cdef real weight
     cdef real *out
     memset(
         line + pixels.first * channels, 0, (pixels.stop - pixels.first) * channels * sizeof(real)
@@ -310,11 +152,7 @@ cdef void collect(
                 continue
             position = (example * job.down.positions + row) * job.across.positions + column
             out = line + pixel_at(&job.across, column, across.first) * channels
-            if job.kind == PATCHES_GRAD:
-                add_patch_row(job, out, position, down.first, across)
-            else:
-                weight = 1.0 / divisor(job, row, column) if job.kind == AVERAGE_GRAD else 1.0
-                add_pooled_row(job, out, position, down.first, across, weight)
+            add_patch_row(job, out, position, down.first, across)
 
 
 cdef void each_pixel(Job *job, real *out, Range items) noexcept nogil:
@@ -330,7 +168,7 @@ cdef void each_pixel(Job *job, real *out, Range items) noexcept nogil:
 cdef Py_ssize_t items_of(Job *job) noexcept nogil:
     if job.kind >= PATCHES_GRAD:
         return job.batch * job.down.size * job.across.size
-    return job.batch * job.down.positions * job.across.positions * strips_of(job)
+    return job.batch * job.down.positions * job.across.positions
 
 
 cdef void run_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
@@ -389,8 +227,7 @@ cdef tuple image_shape(Job *job):
 cdef tuple result_shape(Job *job):
     # A Python integer, which cannot overflow.
     cdef object depth = job.channels
-    if job.kind == PATCHES or job.kind == PATCHES_GRAD:
-        depth *= job.down.window * job.across.window
+    depth *= job.down.window * job.across.window
     return job.batch, job.down.positions, job.across.positions, depth
 
 
@@ -439,36 +276,3 @@ def patches_grad(cnp.ndarray d_patches not None, down, across, Py_ssize_t groups
     d_patches = dense_gradient(d_patches)
     cdef Job job = job_for(PATCHES_GRAD, d_patches, down, across, groups)
     return image_gradient(&job, d_patches)
-
-
-def max_pool(cnp.ndarray x not None, down, across):
-    """Each window's maximum, and which of its taps that is. Padding is the least finite number."""
-    x = aligned_reals(x, 4, x)
-    cdef Job job = job_for(MAX, x, down, across)
-    cdef cnp.ndarray winners = np.empty(result_shape(&job), np.int32)
-    job.winners = <int32_t *>cnp.PyArray_DATA(winners)
-    return filled(np.empty(result_shape(&job), x.dtype), &job), winners
-
-
-def max_pool_grad(cnp.ndarray d_out not None, cnp.ndarray winners not None, down, across):
-    d_out = dense_gradient(d_out)
-    cdef Job job = job_for(MAX_GRAD, d_out, down, across)
-    if cnp.PyArray_TYPE(winners) != cnp.NPY_INT32 or not cnp.PyArray_ISCARRAY_RO(winners):
-        raise ValueError("the winners must be contiguous int32")
-    job.winners = <int32_t *>cnp.PyArray_DATA(shaped(winners, result_shape(&job)))
-    return image_gradient(&job, d_out)
-
-
-def average_pool(cnp.ndarray x not None, down, across, bint exclusive):
-    """Each window's mean, summed in float64. With `exclusive`, padding does not count."""
-    x = aligned_reals(x, 4, x)
-    cdef Job job = job_for(AVERAGE, x, down, across)
-    job.exclusive = exclusive
-    return filled(np.empty(result_shape(&job), x.dtype), &job)
-
-
-def average_pool_grad(cnp.ndarray d_out not None, down, across, bint exclusive):
-    d_out = dense_gradient(d_out)
-    cdef Job job = job_for(AVERAGE_GRAD, d_out, down, across)
-    job.exclusive = exclusive
-    return image_gradient(&job, d_out)

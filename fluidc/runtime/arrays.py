@@ -127,6 +127,22 @@ def is_real(x: Any) -> bool:
     return x.dtype.char in "fd"
 
 
+def check_reals(first: Any, *others: Any, rank: int) -> None:
+    """All must have this rank, and the same one of the dtypes that the kernels compute in."""
+    if not is_real(first):
+        raise ValueError(f"expected float32 or float64, but got {first.dtype}")
+    for x in (first, *others):
+        if x.dtype != first.dtype:
+            raise ValueError(f"expected {first.dtype}, but got {x.dtype}")
+        if x.ndim != rank:
+            raise ValueError(f"expected {rank} axes, but got {list(x.shape)}")
+
+
+def check_shaped(x: Any, shape: Shape) -> None:
+    if x.shape != shape:
+        raise ValueError(f"expected the shape {list(shape)}, but got {list(x.shape)}")
+
+
 def is_deferred(*operands: Any) -> bool:
     """Whether any of these has values that only a run knows."""
     return any(isinstance(operand, Deferred | Size) for operand in operands)

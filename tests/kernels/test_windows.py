@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fluidc._kernels import windows
 from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.nn.sliding import Slide
-from fluidc.runtime import products
+from fluidc.runtime import pools, products
 
 SEEDS = st.integers(0, 2**32)
 
@@ -79,13 +79,13 @@ def test_the_first_maximum_or_nan_takes_the_gradient(thread_count, seed):
     x[x == 0], x[x == -4] = rng.choice([np.nan, np.inf, 0]), -np.inf
     taps = unfolded(x, slides, np.finfo(x.dtype).min)
     lines = taps.reshape(*taps.shape[:3], taps.shape[3] * taps.shape[4], x.shape[3])
-    out, winners = windows.max_pool(x, *slides)
+    out, winners = pools.max_pool(x, *slides)
     assert_array_equal(out, lines.max(3), strict=True)
     assert_array_equal(winners, lines.argmax(3))
     d, d_lines = random_gradient(rng, out), np.zeros(lines.shape)
     np.put_along_axis(d_lines, winners[:, :, :, None], d[:, :, :, None], 3)
     expected = folded(d_lines.reshape(taps.shape), slides)
-    assert_array_equal(windows.max_pool_grad(d, winners, *slides), expected)
+    assert_array_equal(pools.pool_grad(d, winners, *slides), expected)
 
 
 @given(SEEDS, st.booleans())
@@ -93,11 +93,11 @@ def test_averages(thread_count, seed, exclusive):
     rng, x, slides = random_image(seed)
     taps, tolerance = unfolded(x, slides), 100 * np.finfo(x.dtype).eps
     counts = np.maximum(unfolded(np.ones(x.shape), slides, not exclusive).sum((3, 4)), 1)
-    out = windows.average_pool(x, *slides, exclusive)
+    out = pools.average_pool(x, *slides, exclusive)
     assert_allclose(out, taps.sum((3, 4)) / counts, atol=tolerance, rtol=0)
     d = random_gradient(rng, out)
     expected = folded(np.broadcast_to((d / counts)[:, :, :, None, None], taps.shape), slides)
-    found = windows.average_pool_grad(d, *slides, exclusive)
+    found = pools.pool_grad(d, None, *slides, exclusive)
     assert_allclose(found, expected, atol=tolerance, rtol=0)
 
 
@@ -116,12 +116,12 @@ REFUSALS = {
     "expected the shape": lambda: windows.patches(IMAGE[:, 1:], PAIRS, PAIRS),
     "but got .1, 4, 4, 3.": lambda: windows.patches_grad(IMAGE, PAIRS, PAIRS),
     "equal groups": lambda: windows.patches(IMAGE, PAIRS, PAIRS, 2),
-    "must be positive": lambda: windows.max_pool(IMAGE, PAIRS._replace(stride=0), PAIRS),
-    "must be in": lambda: windows.max_pool(IMAGE, PAIRS._replace(before=2**62), PAIRS),
-    "may have up to": lambda: windows.max_pool(IMAGE, *[PAIRS._replace(window=2**16)] * 2),
+    "must be positive": lambda: pools.max_pool(IMAGE, PAIRS._replace(stride=0), PAIRS),
+    "must be in": lambda: pools.max_pool(IMAGE, PAIRS._replace(before=2**62), PAIRS),
+    "may have up to": lambda: pools.max_pool(IMAGE, *[PAIRS._replace(window=2**16)] * 2),
     "4 axes": lambda: windows.patches(IMAGE[0], PAIRS, PAIRS),
     "float32 or float64": lambda: windows.patches(IMAGE.astype(int), PAIRS, PAIRS),
-    "int32": lambda: windows.max_pool_grad(IMAGE[:, :2, :2], IMAGE, PAIRS, PAIRS),
+    "int32": lambda: pools.pool_grad(IMAGE[:, :2, :2], IMAGE, PAIRS, PAIRS),
 }
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fluidc._kernels import windows
 from fluidc.graph_compiler.ops.nn.adaptive_pooling import pooled_shape
 from fluidc.graph_compiler.ops.nn.sliding import (
     Slides,
@@ -17,6 +16,7 @@ from fluidc.graph_compiler.ops.nn.sliding import (
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import pools
 
 # How the window moved, and for a maximum, which of its elements won.
 Pooled = tuple[Slides, Array | None]
@@ -52,7 +52,7 @@ def _pool2d_spec(
     return result_spec(image[0], image[1], slides, data_format)
 
 
-@operator("pool2d", "X", "Out saved", infer=_pool2d_spec, lod="X")
+@operator("pool2d", "X", "Out saved", infer=_pool2d_spec, lod="X", native=True)
 def pool2d(
     x: Array,
     *,
@@ -77,9 +77,9 @@ def pool2d(
         slides = slides_over(image, ksize, strides, (1, 1), paddings, padding_algorithm, ceil_mode)
     values, winners = _for_kernel(x, data_format), None
     if pooling_type == "avg":
-        out = windows.average_pool(values, *slides, exclusive)
+        out = pools.average_pool(values, *slides, exclusive)
     else:
-        out, winners = windows.max_pool(values, *slides)
+        out, winners = pools.max_pool(values, *slides)
         if out.dtype != x.dtype:
             # Padding is the least number of the input's own dtype.
             out[out == np.finfo(out.dtype).min] = np.finfo(x.dtype).min
@@ -90,8 +90,5 @@ def pool2d(
 def pool2d_grad(saved: Pooled, d_out: Array, *, exclusive: bool, data_format: str) -> Array:
     """Of equal maxima, the first gets the whole gradient."""
     (slides, winners), d = saved, _for_kernel(d_out, data_format)
-    if winners is None:
-        d_x = windows.average_pool_grad(d, *slides, exclusive)
-    else:
-        d_x = windows.max_pool_grad(d, winners, *slides)
+    d_x = pools.pool_grad(d, winners, *slides, exclusive)
     return from_nhwc(d_x.astype(d_out.dtype, copy=False), data_format)

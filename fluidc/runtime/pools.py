@@ -1,0 +1,82 @@
+"""The maximum or the average of each window over `[batch, height, width, channels]`.
+
+`down` and `across` say how the window moves: `(size, window, stride, dilation, padding before,
+positions)`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import fluidc._kernels.pools  # noqa: F401  # It registers the kernels.
+from fluidc.runtime import arrays
+from fluidc.runtime.dimensions import Shape, is_static, smaller
+from fluidc.runtime.tracing import launch
+
+Slide = tuple[int, int, int, int, int, int]
+# The kernels clip pixels to the image, so any sizes are safe whose products cannot overflow.
+_LARGEST = 2**31 - 1
+# If more windows meet on a pixel, float32 would lose the small terms of its gradient.
+_MOST_OVERLAPS = 256
+
+
+def _shapes(x: Any, down: Slide, across: Slide) -> tuple[Shape, Shape]:
+    """Those of the image and of the result, for an `x` that is like either."""
+    arrays.check_reals(x, rank=4)
+    for slide in (down, across):
+        if not all(0 <= size <= _LARGEST for size in slide):
+            raise ValueError(f"a window's sizes must be in [0, {_LARGEST}], but are {list(slide)}")
+        if any(size < 1 for size in slide[1:4]):
+            raise ValueError("windows, strides and dilations must be positive")
+    if (taps := down[1] * across[1]) > _LARGEST:
+        raise ValueError(f"a window may have up to {_LARGEST} elements, but has {taps}")
+    batch, channels = x.shape[0], x.shape[3]
+    return (batch, down[0], across[0], channels), (batch, down[5], across[5], channels)
+
+
+def _launch(
+    kernel: str, outputs: list[Any], inputs: list[Any], down: Slide, across: Slide, exclusive: bool
+) -> None:
+    if is_static(*across) and (across[0], across[1], across[4], across[5]) == (1, 1, 0, 1):
+        # The kernels are quickest across, so an image of one column is seen as one line.
+        outputs, inputs = (
+            [None if x is None else x.swapaxes(1, 2) for x in group] for group in (outputs, inputs)
+        )
+        down, across = across, down
+    launch(kernel, outputs, inputs, (*down, *across, exclusive))
+
+
+def max_pool(x: Any, down: Slide, across: Slide) -> tuple[Any, Any]:
+    """Each window's maximum, and which of its taps that is. Padding is the least finite number."""
+    image, result = _shapes(x, down, across)
+    arrays.check_shaped(x, image)
+    out, winners = arrays.empty(result, x.dtype), arrays.empty(result, np.int32)
+    _launch("pool", [out, winners], [x], down, across, False)
+    return out, winners
+
+
+def average_pool(x: Any, down: Slide, across: Slide, exclusive: bool) -> Any:
+    """Each window's mean, summed in float64. With `exclusive`, padding does not count."""
+    image, result = _shapes(x, down, across)
+    arrays.check_shaped(x, image)
+    out = arrays.empty(result, x.dtype)
+    _launch("pool", [out, None], [x], down, across, exclusive)
+    return out
+
+
+def pool_grad(d_out: Any, winners: Any, down: Slide, across: Slide, exclusive: bool = False) -> Any:
+    """The gradient of `max_pool`; without its `winners`, that of `average_pool`."""
+    image, result = _shapes(d_out, down, across)
+    arrays.check_shaped(d_out, result)
+    if winners is not None:
+        if winners.dtype != np.int32:
+            raise ValueError(f"the winners must be int32, but are {winners.dtype}")
+        arrays.check_shaped(winners, result)
+        winners = arrays.contiguous(winners)
+    overlaps = smaller(down[1], down[5]) * smaller(across[1], across[5])
+    dtype = d_out.dtype if overlaps <= _MOST_OVERLAPS else arrays.FLOAT64
+    d_image, d_dense = arrays.empty(image, dtype), arrays.contiguous(arrays.converted(d_out, dtype))
+    _launch("pool_grad", [d_image], [winners, d_dense], down, across, exclusive)
+    return arrays.converted(d_image, d_out.dtype)

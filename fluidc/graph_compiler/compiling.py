@@ -28,7 +28,7 @@ def compile(graph: Graph, options: Options = DEFAULTS) -> Function:
 class Function:
     """A graph that has been through the passes. Any number of threads can run it at once.
 
-    Its weights, the params that are `in_scope`, should be held: see `_kernels/weights.pyx`.
+    Its weights, the params that are `is_weight`, should be held: see `_kernels/weights.pyx`.
     """
 
     def __init__(self, graph: Graph, options: Options) -> None:
@@ -63,7 +63,7 @@ class Function:
         return run_isolated(lambda: self.compiled.proceed(outcome.pop(), entropy))
 
     def _raise_explained(self, error: Exception) -> NoReturn:
-        feeds = [value for value in self.graph.params if not value.in_scope]
+        feeds = [value for value in self.graph.params if not value.is_weight]
         raise_explained(error, self.graph, feeds)
 
 

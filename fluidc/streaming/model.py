@@ -35,7 +35,7 @@ def graph_and_feeds(program: Program, fetches: Sequence[str]) -> tuple[Graph, li
     for name in lowered.stores:
         writer = next(node for node in graph.nodes if any(v.name == name for v in node.writes))
         refuse(writer, f"it changes '{name}' in the scope, which all streams share")
-    return graph, [value for value in graph.params if not value.in_scope]
+    return graph, [value for value in graph.params if not value.is_weight]
 
 
 class StepModel:

@@ -15,7 +15,7 @@ def node(type, x, out):
 
 def update(parameter):
     inputs = {"Param": [parameter], "Grad": [parameter], "LearningRate": [parameter]}
-    return Node(OPERATORS["sgd"], inputs, {"ParamOut": [Value("w", in_scope=True)]})
+    return Node(OPERATORS["sgd"], inputs, {"ParamOut": [Value("w", is_weight=True)]})
 
 
 def rewritten(graph, replace):
@@ -28,7 +28,7 @@ def rewritten(graph, replace):
 
 @pytest.mark.parametrize("is_updated_between", [False, True])
 def test_a_read_is_not_moved_across_a_write(is_updated_between):
-    w, a, b = Value("w", in_scope=True), Value("a"), Value("b")
+    w, a, b = Value("w", is_weight=True), Value("a"), Value("b")
     graph = Graph([w], [node("exp", w, a), node("tanh", a, b)], [b])
     graph.nodes.insert(1 if is_updated_between else 2, update(w))
     types = rewritten(graph, lambda match: [node("sin", match["x"], match["outer"])])
@@ -47,7 +47,7 @@ def test_a_cycle_is_refused():
     assert rewritten(graph, lambda match: [node("sin", b, b)]) == ["exp", "tanh", "relu"]
 
 
-W, A, B = Value("w", in_scope=True), Value("a"), Value("b")
+W, A, B = Value("w", is_weight=True), Value("a"), Value("b")
 
 
 @pytest.mark.parametrize(

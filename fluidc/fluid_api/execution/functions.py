@@ -36,7 +36,7 @@ class Function:
             [params.get(n) or Value(n) for n in names] for names in (inputs, seeds)
         )
         for name in in_8_bits:
-            params[name].in_scope = True
+            params[name].is_weight = True
         for node in (node for body in graph.walk() for node in body.nodes if in_8_bits):
             node.precision = "int8"
         if gradients:

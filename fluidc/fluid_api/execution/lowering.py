@@ -102,7 +102,7 @@ class _BlockLowering:
             return NOTHING
         else:
             self.graph.params.append(self.bind(name))
-            self.latest[name].in_scope = variable.persistable and name not in self.feeds
+            self.latest[name].is_weight = variable.persistable and name not in self.feeds
         return self.latest[name]
 
     def bind(self, name: str) -> Value:
@@ -178,10 +178,10 @@ class _BlockLowering:
             # Only the scope's own array may change: any other could be a feed, or be shared.
             targets = outputs.get(result.name, [])
             for position, value in enumerate(inputs.get(source, [])):
-                if not value.in_scope or [t.name for t in targets[position:][:1]] != [value.name]:
+                if not value.is_weight or [t.name for t in targets[position:][:1]] != [value.name]:
                     inputs[source][position] = self._private_copy(value)
             for target in targets:
-                target.in_scope = True
+                target.is_weight = True
         if definition.is_random:
             node.stream = self._stream(op)
         return node
@@ -229,7 +229,7 @@ class _BlockLowering:
         inner = _BlockLowering(self.block.program.blocks[op.attrs["sub_block"]], self, self.feeds)
         inner.graph.params = [inner.bind(name) for name in params]
         for name in shared:
-            inner.latest[name].in_scope = self.read(name, may_be_unset=True).in_scope
+            inner.latest[name].is_weight = self.read(name, may_be_unset=True).is_weight
         for inner_op in inner.block.ops:
             inner.add(inner_op)
         inner.graph.results = inner.read_all(results)
@@ -247,7 +247,7 @@ class _BlockLowering:
         for before, inside, after in zip(
             inputs["Carried"], body.results, outputs["Out"], strict=False
         ):
-            after.in_scope = before.in_scope and inside.in_scope
+            after.is_weight = before.is_weight and inside.is_weight
         return Node(OPERATORS["loop"], inputs, outputs, {"once": once}, body=body)
 
     def _while(self, op: Operator) -> Node:

@@ -65,7 +65,7 @@ class Plan:
         """What was updated in the scope's own array needs no storing."""
         count = len(self.fetches)
         pairs = zip(self.stores, self.graph.results[count:], strict=True)
-        stored = {name: value for name, value in pairs if not value.in_scope or value.name != name}
+        stored = {name: value for name, value in pairs if not value.is_weight or value.name != name}
         self.stores, self.graph.results[count:] = list(stored), stored.values()
 
     def run(self, feed: Mapping[str, Any], scope: Scope, seed: int) -> tuple[list[Any], list[Lod]]:

@@ -54,7 +54,7 @@ class Stretch:
         results = [frame.values.get(value) for value in self.writes]
         if self._protects_views:
             pairs = zip(self.writes, results, strict=True)
-            results = [result if value.in_scope else unshared(result) for value, result in pairs]
+            results = [result if value.is_weight else unshared(result) for value, result in pairs]
         return results, [frame.lods[value] for value in self.writes]
 
 
@@ -91,7 +91,7 @@ class CompiledGraph:
         self._owns_results, self._traces = owns_results, 0
         self.draws = any(node.draws for node in graph.nodes)
         self._stored_names = {value.name for node in graph.nodes for value in node.writes}
-        self._exposed = [i for i, v in enumerate(schedule.params) if not v.in_scope]
+        self._exposed = [i for i, v in enumerate(schedule.params) if not v.is_weight]
         self._exposed = self._exposed if schedule.overwritten else []
         # None if its nodes run one after another.
         self.traced: TracedFunction | None = None
@@ -101,7 +101,7 @@ class CompiledGraph:
     def input_for(self, value: Value) -> Input:
         changes = value in self.schedule.overwritten or value.name in self._stored_names
         is_frozen = value.is_fixed and not changes
-        return Input(value.name, value.shape, is_weight=value.in_scope, is_frozen=is_frozen)
+        return Input(value.name, value.shape, is_weight=value.is_weight, is_frozen=is_frozen)
 
     def __call__(self, values: Sequence[Any], lods: Sequence[Lod], entropy: Any) -> tuple[Any, ...]:
         """As a loop's or a branch's body. If that is being traced, its nodes join the trace."""
@@ -224,7 +224,7 @@ class _Rest(Continuation):
 
     def __init__(self, graph: CompiledGraph, frame: Frame, stretch: Stretch) -> None:
         self._graph, self._frame, self._stretch = graph, frame, stretch
-        self.inputs = [Input(v.name, v.shape, is_weight=v.in_scope) for v in stretch.writes]
+        self.inputs = [Input(v.name, v.shape, is_weight=v.is_weight) for v in stretch.writes]
 
     def held(self) -> list[Any]:
         return [self._frame.entropy, *self._frame.values.values(), *self._frame.lods.values()]
@@ -233,7 +233,7 @@ class _Rest(Continuation):
         frame, stretch = self._frame.copy(), self._stretch
         frame.define(stretch.writes, values, lods)
         # An updated weight is one array under two names, which its tasks must know.
-        updated = {value.name: frame.values[value] for value in stretch.writes if value.in_scope}
+        updated = {value.name: frame.values[value] for value in stretch.writes if value.is_weight}
         for entry in stretch.entries:
             for value in entry.node.overwritten:
                 if value in frame.values and updated.get(value.name) is not None:

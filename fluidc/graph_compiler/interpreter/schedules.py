@@ -93,13 +93,13 @@ class Schedule:
         for position, entry in enumerate(self.entries):
             if entry.node.overwritten:
                 alive = (value for value in recent if self.last_read[value] >= position)
-                entry.exposed, recent = [value for value in alive if not value.in_scope], []
+                entry.exposed, recent = [value for value in alive if not value.is_weight], []
             recent += entry.node.writes
 
 
 def _python_first(entries: list[Entry], params: list[Value]) -> list[Entry]:
     """What Python makes of the feeds comes first, so that it does not divide the native tasks."""
-    at_hand = {value for value in params if not value.in_scope}
+    at_hand = {value for value in params if not value.is_weight}
     early, late = [], []
     for entry in entries:
         if entry.is_pure and entry.needs_python and at_hand.issuperset(entry.node.reads):

@@ -24,8 +24,8 @@ class Value:
     dtype: VarType = VarType.FP32
     lod_level: int = 0
     type: VarType = VarType.LOD_TENSOR
-    # It is the scope's own array, so an optimizer may update it in place.
-    in_scope: bool = False
+    # Its caller keeps it from run to run, and an optimizer may update it in place.
+    is_weight: bool = False
     # It is made from weights alone, and is the same array from run to run.
     is_derived: bool = False
 
@@ -35,7 +35,7 @@ class Value:
     @property
     def is_fixed(self) -> bool:
         """Whether it is worth keeping what is made of it, such as its packed form."""
-        return self.in_scope or self.is_derived
+        return self.is_weight or self.is_derived
 
     @property
     def is_tensor(self) -> bool:
@@ -123,7 +123,7 @@ class Node:
         if self.body is None:
             return [value for slot in self.op.in_place for value in self.inputs.get(slot, ())]
         inner = {value.name for node in self.body.nodes for value in node.overwritten}
-        return [value for value in self.reads if value.in_scope and value.name in inner]
+        return [value for value in self.reads if value.is_weight and value.name in inner]
 
     @property
     def reads(self) -> list[Value]:

@@ -43,7 +43,7 @@ def _make_captured(loop: Node, body: Graph, stopped: set[str]) -> list[Node]:
     for index in reversed(range(len(carried))):
         param, initial = body.params[index], carried[index]
         is_fixed = body.results[index] is param
-        if not is_fixed or param.name in stopped or initial is NOTHING or initial.in_scope:
+        if not is_fixed or param.name in stopped or initial is NOTHING or initial.is_weight:
             continue
         del body.params[index], body.results[index], carried[index]
         body.replace_values({param: initial})

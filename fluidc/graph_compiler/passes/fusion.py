@@ -30,7 +30,7 @@ def _fuse_fc_in(graph: Graph, stopped: Collection[str]) -> None:
         if any(uses[value] > 1 or value.name in stopped for value in hidden):
             return None
         weight, bias, row_axes = product.input("Y"), match["bias"], product.attrs["x_num_col_dims"]
-        is_bias = bias.in_scope and len(weight.shape) == 2 and bias.shape == weight.shape[1:]
+        is_bias = bias.is_weight and len(weight.shape) == 2 and bias.shape == weight.shape[1:]
         if not is_bias or add.attrs["axis"] not in (-1, row_axes):
             return None
         inputs = {"X": product.inputs["X"], "W": [weight], "Bias": [bias]}
@@ -63,7 +63,7 @@ def drop_identities(root: Graph) -> None:
         for node in filter(_is_identity, graph.nodes):
             source, result = node.input(), node.output()
             # A copy of a parameter must not follow its updates.
-            if not source.in_scope and result not in asked_for and result.name not in stopped:
+            if not source.is_weight and result not in asked_for and result.name not in stopped:
                 replacements[result] = replacements.get(source, source)
     # A body is visited first, so its source may be an outer copy that was found later.
     for result, source in replacements.items():

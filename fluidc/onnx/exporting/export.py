@@ -76,7 +76,7 @@ def _optimized(program: Program, feeds: Sequence[str], targets: Sequence[str]) -
     graph.results = graph.results[: len(targets)]
     for value in graph.params:
         # Nothing updates a weight here, so its copies can go too.
-        value.in_scope = False
+        value.is_weight = False
     drop_identities(graph)
     restore_dynamic_rnns(graph)
     for part in graph.walk():

@@ -32,22 +32,68 @@ cdef class Pattern:
         return self.rank > 0
 
 
-def collect(list entries not None, feed, list names not None, dict tensors not None):
-    """The fed arrays and then the stored ones, and their LoDs; None if a name has no array here.
+cdef class Inputs:
+    """A plan's feeds, each (name, pattern, convert), and the names that it reads from a scope.
 
-    An entry is (name, pattern, convert). A value that fits its pattern needs no converting.
+    A value that fits its pattern needs no converting.
     """
-    cdef list values = [], lods = []
-    cdef Pattern pattern
-    for name, pattern, convert in entries:
-        value, lod = feed[name], ()
-        if pattern is None or not pattern.fits(value):
-            value, lod = convert(value)
-        values.append(value)
-        lods.append(lod)
-    for name in names:
-        if (tensor := tensors.get(name)) is None or (value := tensor.array) is None:
-            return None
-        values.append(value)
-        lods.append(tensor.offsets)
-    return values, lods
+
+    cdef list feeds, names
+
+    def __init__(self, list feeds not None, list names not None):
+        self.feeds, self.names = feeds, names
+
+    def collect(self, feed, dict tensors not None):
+        """The fed arrays and then the stored ones, and their LoDs; None if a name has no array here."""
+        cdef list values = [], lods = []
+        cdef Pattern pattern
+        for name, pattern, convert in self.feeds:
+            value, lod = feed[name], ()
+            if pattern is None or not pattern.fits(value):
+                value, lod = convert(value)
+            values.append(value)
+            lods.append(lod)
+        for name in self.names:
+            if (tensor := tensors.get(name)) is None or (value := tensor.array) is None:
+                return None
+            values.append(value)
+            lods.append(tensor.offsets)
+        return values, lods
+
+
+cdef class Request:
+    """The names of a run's feeds and fetches, its options, and the plan for those."""
+
+    cdef tuple feeds, fetches
+    cdef object options, variable_type
+    cdef readonly object plan
+
+    def __init__(self, tuple feeds not None, tuple fetches not None, options, variable_type, plan):
+        self.feeds, self.fetches, self.options = feeds, fetches, options
+        self.variable_type, self.plan = variable_type, plan
+
+    def is_repeated_by(self, feed, fetch_list, options):
+        cdef Py_ssize_t i = 0
+        if options is not self.options or type(feed) is not dict or type(fetch_list) is not list:
+            return False
+        if len(<dict>feed) != len(self.feeds) or len(<list>fetch_list) != len(self.fetches):
+            return False
+        for name in <dict>feed:
+            if type(name) is not str or name != self.feeds[i]:
+                return False
+            i += 1
+        for i, item in enumerate(<list>fetch_list):
+            name = item.name if type(item) is self.variable_type else item
+            if type(name) is not str or name != self.fetches[i]:
+                return False
+        return True
+
+
+def are_plain_arrays(list values not None, list lods not None):
+    for value in values:
+        if type(value) is not ndarray:
+            return False
+    for lod in lods:
+        if lod:
+            return False
+    return True

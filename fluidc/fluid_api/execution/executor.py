@@ -5,6 +5,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fluidc._kernels.feeds import Request, are_plain_arrays
 from fluidc.fluid_api.execution import explain, flags
 from fluidc.fluid_api.execution.attached import LOADERS
 from fluidc.fluid_api.execution.dataset_runs import (
@@ -22,13 +23,14 @@ from fluidc.fluid_api.execution.pruning import pruned
 from fluidc.fluid_api.execution.scalars import with_number_rows
 from fluidc.fluid_api.execution.scope import Scope
 from fluidc.fluid_api.execution.tensor import LoDTensor, LoDTensorArray
-from fluidc.fluid_api.programs.attachments import ProgramCache
+from fluidc.fluid_api.programs.attachments import ProgramCache, ProgramSlot
 from fluidc.fluid_api.programs.defaults import default_main_program
 from fluidc.fluid_api.programs.program import Operator, Program
 from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.ops.values import Lod, TensorArray
 
 PLANS: ProgramCache[Plan] = ProgramCache(capacity=64)
+_LATEST: ProgramSlot[Request] = ProgramSlot()
 _VARIABLES, _NAME = frozenset([Variable]), operator.attrgetter("name")
 
 
@@ -104,25 +106,29 @@ class Executor:
         """
         if program is None:
             program = default_main_program()
-        if not isinstance(program, Program) and not isinstance(program, WrappedProgram):
-            raise TypeError(f"program must be a Program, but is a {type(program).__name__}")
-        plain = program if isinstance(program, Program) else program.unwrapped()
-        scope = scope_for(plain, scope)
-        note_use(plain, scope)
         if not isinstance(program, Program):
+            if not isinstance(program, WrappedProgram):
+                raise TypeError(f"program must be a Program, but is a {type(program).__name__}")
+            scope = scope_for(program.unwrapped(), scope)
+            note_use(program.unwrapped(), scope)
             return program.run_with(
                 self, feed, fetch_list, scope, return_numpy, return_merged, use_prune
             )
+        scope = scope_for(program, scope)
+        note_use(program, scope)
         if type(feed) is not dict:
             feed = single_feed(feed)
         for reader in LOADERS.get(program):
             feed = {**reader.next_feed(feed), **feed}
-        plan = plan_for(program, tuple(feed), fetch_list, use_prune)
+        request = _LATEST.get(program)
+        if request is None or use_prune or not request.is_repeated_by(feed, fetch_list, flags.options):
+            plan = _plan_to_repeat(program, tuple(feed), fetch_list, use_prune)
+        else:
+            plan = request.plan
         values, lods = plan.run(feed, scope, program.random_seed)
         if program.is_startup:
             note_initial_values(program, scope)
-        as_they_are = return_numpy and not any(lods) and not flags.number_arrays
-        if as_they_are and TensorArray not in map(type, values):
+        if return_numpy and not flags.number_arrays and are_plain_arrays(values, lods):
             return values
         return list(map(as_numpy if return_numpy else as_tensor, values, lods, plan.fetches))
 
@@ -250,6 +256,19 @@ def plan_for(program: Program, feeds: Sequence[str], fetch_list: Any, prune: boo
         return Plan(part_to_run(program, feeds, fetch_list, prune), feeds, fetches, key[-1])
 
     return PLANS.add(program, key, build)
+
+
+def _plan_to_repeat(program: Program, feeds: Sequence[str], fetch_list: Any, prune: bool) -> Plan:
+    """Most runs are like the last one, and then find their plan at less cost."""
+    fetches, updates = split_fetches(fetch_list)
+    if prune or updates:
+        return plan_for(program, feeds, fetch_list, prune)
+
+    def build() -> Request:
+        options = flags.options
+        return Request(feeds, fetches, options, Variable, plan_for(program, feeds, fetch_list, prune))
+
+    return _LATEST.fill(program, build).plan
 
 
 def part_to_run(program: Program, feeds: Sequence[str], fetch_list: Any, prune: bool) -> Program:

@@ -108,6 +108,8 @@ def scope_for(program: Program, scope: Scope | None = None, is_load: bool = Fals
     """Where the variables of `program` are, if the caller named `scope` or else none."""
     model = LOADED.get(program)
     if scope is None:
+        if model is None and (usual := SCOPES.unguarded()) is not None:
+            return usual  # type: ignore[return-value]
         if SCOPES.has_own():
             scope = global_scope()
         elif model is not None and model.view is not None and not quirks.active.weights_go_by_name:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fluidc._kernels.feeds import collect
+from fluidc._kernels.feeds import Inputs
 from fluidc.errors import EnforceNotMet
 from fluidc.fluid_api.execution.attached import RANK
 from fluidc.fluid_api.execution.feeds import Feed
@@ -42,8 +42,9 @@ class Plan:
         self.graph.params = fed + stored
         self.feeds = [Feed(block.var(value.name)) for value in fed]
         self._misfits = Misfits(block, [value.name for value in fed], [*fetches, *self.stores])
-        self._entries = [(f.name, f.pattern, self._misfits.converter(f)) for f in self.feeds]
         self.scope_names = [value.name for value in stored]
+        entries = [(f.name, f.pattern, self._misfits.converter(f)) for f in self.feeds]
+        self._inputs = Inputs(entries, self.scope_names)
         self.persistable = {name for name in self.scope_names if block.var(name).persistable}
         nodes = [node for graph in self.graph.walk() for node in graph.nodes]
         self.is_random = any(node.draws for node in self.graph.nodes)
@@ -70,9 +71,9 @@ class Plan:
 
     def run(self, feed: Mapping[str, Any], scope: Scope, seed: int) -> tuple[list[Any], list[Lod]]:
         """The fetches, which are the caller's own, and their LoDs."""
-        given = collect(self._entries, feed, self.scope_names, scope.tensors)
+        given = self._inputs.collect(feed, scope.tensors)
         if given is None:
-            given = collect(self._entries, feed, self.scope_names, self._stored(scope, feed))
+            given = self._inputs.collect(feed, self._stored(scope, feed))
         assert given is not None
         if self._misfits.has_seen_one:
             self._misfits.check(given[0])

@@ -31,6 +31,21 @@ class Attachment(Generic[T]):
         program._attached = {**program._attached, self._name: value}
 
 
+class ProgramSlot(Generic[T]):
+    """One value computed from each program, until it changes."""
+
+    def get(self, program: Program) -> T | None:
+        caches = program._caches
+        return caches.get(self) if caches else None
+
+    def fill(self, program: Program, build: Callable[[], T]) -> T:
+        # Taken first, so that the value is dropped if the program changes while it is built.
+        caches = program._caches = program._caches or {}
+        caches[self] = None
+        caches[self] = value = build()
+        return value
+
+
 class ProgramCache(Generic[T]):
     """Up to `capacity` values computed from each program, until it changes. Thread-safe."""
 

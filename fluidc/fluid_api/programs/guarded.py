@@ -54,8 +54,14 @@ class Guarded(Generic[T]):
         self._open: list[_Block[T]] = []
 
     def get(self) -> T:
+        if not self._open and self._innermost.get() is None:
+            return self._default
         block = self._own_block() or self._followed_block()
         return self._default if block is None else block.value
+
+    def unguarded(self) -> T | None:
+        """The value, unless a block is open here or on another thread."""
+        return None if self._open or self._innermost.get() else self._default
 
     def switch(self, value: T) -> T:
         """Replace the value until its block ends, and return the one that was."""

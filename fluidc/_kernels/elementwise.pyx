@@ -3,6 +3,7 @@
 
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
+from libc.string cimport memmove
 from libc.stdint cimport int64_t
 
 from fluidc._kernels.dispatch cimport FC_SCALARS, fc_call, fc_operand, kernels_of
@@ -38,6 +39,7 @@ cdef enum:
     MOST_OPERANDS = 4
     # An operand of another type or stride is copied, this many elements at a time.
     STAGED = 1024
+    SHORT_COPY = 4096
     # One long line is cut at multiples of this, so that threads do not share a cache line.
     GRAIN = 64
 
@@ -54,6 +56,8 @@ cdef struct Axis:
 
 # The axes are in the output's order in memory, and those that all step through alike are merged.
 cdef struct Job:
+    # If it is a short copy of bytes that lie together, their number.
+    ptrdiff_t plain_bytes
     int rank, cut_axis
     bint is_direct
     ptrdiff_t block_cols
@@ -151,6 +155,12 @@ cdef int prepare_elementwise(Task *task) noexcept nogil:
             job.is_direct = job.block_cols == STAGED
         elif not is_direct(task.tensors + k, job.axes[last].strides[k], k == 0, mode):
             job.is_direct = False
+    job.plain_bytes = 0
+    if mode == ONLY_COPIES and type_of(task.tensors) == type_of(task.tensors + 1):
+        if 0 < job.axes[last].size == size_of(task.tensors) < SHORT_COPY and task.tensors.itemsize == task.tensors[1].itemsize:
+            if job.axes[last].strides[0] == job.axes[last].strides[1] == task.tensors.itemsize:
+                job.plain_bytes = job.axes[last].size * task.tensors.itemsize
+                return 0
     job.cut_axis = 0
     for axis in range(job.rank):
         if job.axes[job.cut_axis].size < min(job.axes[axis].size, 256):
@@ -220,6 +230,9 @@ cdef bint compute_plane(const Task *task, const Block *whole, ptrdiff_t rows, pt
 
 cdef int run_elementwise(Task *task, ptrdiff_t part) noexcept nogil:
     cdef Job *job = <Job *>task.job
+    if job.plain_bytes:
+        memmove(task.tensors[0].data, task.tensors[1].data, job.plain_bytes)
+        return 0
     cdef const Axis *axes = job.axes
     cdef ptrdiff_t sizes[<int>MOST_AXES]
     cdef ptrdiff_t index[<int>MOST_AXES]

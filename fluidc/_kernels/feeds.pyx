@@ -89,7 +89,7 @@ cdef class Request:
         return True
 
 
-def are_plain_arrays(list values not None, list lods not None):
+def are_plain_arrays(list values not None, lods):
     for value in values:
         if type(value) is not ndarray:
             return False

@@ -5,6 +5,7 @@ here. Every other write to a scope replaces the array, and its entry goes with i
 """
 
 cimport numpy as cnp
+from cpython.list cimport PyList_GetItem
 from cpython.ref cimport PyObject
 from libc.string cimport memcmp
 
@@ -13,6 +14,9 @@ import weakref
 import numpy as np
 
 cnp.import_array()
+
+cdef extern from "Python.h":
+    Py_ssize_t Py_REFCNT(PyObject *item)
 
 cdef enum:
     MOST_FORMS = 64
@@ -133,8 +137,25 @@ cdef detached(value, dict taken):
     return value
 
 
+cdef bint are_all_new(list values):
+    """Whether each is an array that owns its memory, and that only this list refers to."""
+    cdef PyObject *item
+    cdef Py_ssize_t i
+    for i in range(len(values)):
+        item = PyList_GetItem(values, i)
+        if Py_REFCNT(item) != 1 or type(<object>item) is not ndarray:
+            return False
+        if cnp.PyArray_BASE(<cnp.ndarray>item) or not cnp.PyArray_NDIM(<cnp.ndarray>item):
+            return False
+        if not cnp.PyArray_CHKFLAGS(<cnp.ndarray>item, cnp.NPY_ARRAY_OWNDATA | cnp.NPY_ARRAY_CARRAY):
+            return False
+    return True
+
+
 def all_detached(list values not None, list fed not None, copy_other):
     """`values`, none of which shares memory with a scope, with `fed` or with another of them."""
+    if are_all_new(values):
+        return values
     cdef dict taken = by_owner(fed)
     return [
         detached(value, taken)

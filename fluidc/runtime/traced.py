@@ -244,7 +244,7 @@ class _Results:
             # Every run returns it, so none may write to it.
             item = item.view()
             item.flags.writeable = False
-        elif isinstance(item, list | tuple) and (item or isinstance(item, list)):
+        elif isinstance(item, list | tuple) and not _is_settled(item):
             children = list(map(self._template, item))
             if isinstance(item, list):
                 return Template(variants.LIST, None, children)
@@ -262,6 +262,11 @@ class _Results:
         shape, strides = linker.positions(view.shape), linker.positions(view.strides)
         geometry = variants.Shape(view.dtype, shape, strides, source, linker.position(view.offset))
         return Template(variants.VIEW, geometry)
+
+
+def _is_settled(item: Any) -> bool:
+    """Whether it is a tuple that every run can share."""
+    return type(item) is tuple and all(type(x) is int or _is_settled(x) for x in item)
 
 
 def _is_new(view: View, trace: Trace) -> bool:

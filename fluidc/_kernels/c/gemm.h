@@ -182,6 +182,9 @@ static ptrdiff_t multiply_few_rows(const fc_product *p) {
                 : p->m == 2 ? multiply_flat_tile(p, left, 2, 2)
                             : multiply_flat_tile(p, left, 3, 2);
     }
+    const ptrdiff_t panels_left = (p->n - whole) / PANEL;
+    if (panels_left == 3) return whole + multiply_flat_tile(p, whole, 1, 3);
+    if (panels_left == 2) return whole + multiply_flat_tile(p, whole, 1, 2);
     return whole;
 }
 

@@ -81,11 +81,10 @@ class Plan:
             scope.random_step = 0
         entropy = self._entropy(scope, seed) if self.is_random else 0
         values, lods = given
-        fed = values[: len(self.feeds)]
         results, lods = self.function.run(values, lods, entropy)
         if not self.stores:
-            return detached(results, fed), lods
-        return self._store(results, lods, fed, scope)
+            return detached(results, values), lods
+        return self._store(results, lods, values[: len(self.feeds)], scope)
 
     def _stored(self, scope: Scope, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The tensors that it reads, from the scope or its parents."""

@@ -70,7 +70,7 @@ class Stop(NamedTuple):
 
 
 # A run that has ended gives the list [results, their LoDs].
-Outcome = Stop | list[list[Any]]
+Outcome = Stop | list[Any]
 
 
 class CompiledGraph:
@@ -178,7 +178,7 @@ class CompiledGraph:
                 if group is not None and entry.node is group.last:
                     open_group.close()
         values, lods = self._results(frame)
-        return [self._owned(values) if self._owns_results else values, lods]
+        return [self._owned(values), tuple(lods)] if self._owns_results else [values, lods]
 
     def _stop(self, frame: Frame, start: int, stop: int | None) -> Stop:
         stretch = Stretch(
@@ -203,7 +203,7 @@ class CompiledGraph:
             stop += 1
         return stop
 
-    def _results(self, frame: Frame) -> list[list[Any]]:
+    def _results(self, frame: Frame) -> list[Any]:
         results = self.schedule.results
         return [[frame.values[v] for v in results], [frame.lods[v] for v in results]]
 

@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,33 @@ from fluidc.recipes.folder import verify_inference_model
 from fluidc.recipes.language_model import LanguageModel
 from fluidc.recipes.loading import RECIPES, load_model
 from fluidc.recipes.splitting import SPLITS
-from fluidc.recipes.tagger import Tagger
-from fluidc.recipes.text import STANDARD_INPUT
+from fluidc.recipes.text import STANDARD_INPUT, print_json
 from fluidc.recipes.training import train
 
 # These get one line. Any other exception is a fault of ours, and keeps its traceback.
 _REPORTED = (ValueError, OSError, UnsupportedError, ImportError, MemoryError, FloatingPointError)
+
+
+class _Use(NamedTuple):
+    """What `predict` or `evaluate` does with one recipe's model."""
+
+    # Takes the model, the file's name and, by name, those options that were given.
+    function: Callable[..., None]
+    options: tuple[str, ...]
+
+
+_TEXT = ("encoding", "json")
+_USES = {
+    "predict": {
+        "lm": _Use(LanguageModel.predict, (*_TEXT, "length", "temperature", "seed")),
+        "tagger": _Use(
+            tagger_commands.predict, ("encoding", "format", "split", "column", "word_column")
+        ),
+    },
+    "evaluate": {
+        "tagger": _Use(tagger_commands.evaluate, ("encoding", "column", "word_column")),
+    },
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -89,6 +110,23 @@ def _number(kind: type, least: int, most: float = math.inf) -> Callable[[str], A
     return parse
 
 
+def _rate(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number above 0, but is {text}")
+
+
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"'{name}' is no encoding of text") from None
+    return name
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fluidc", description="Recurrent sequence models on CPUs.")
     parser.add_argument("--version", action="version", version=f"fluidc {fluid.__version__}")
@@ -111,11 +149,12 @@ def _parser() -> argparse.ArgumentParser:
     tagger.add_argument("--missing", metavar="TAG", help="what stands for no tag (default: _)")
 
     predict = subparsers.add_parser("predict", help="continue a text, or tag sentences")
-    predict.set_defaults(handler=_predict)
+    predict.set_defaults(handler=_use_model)
     predict.add_argument("folder", type=Path, metavar="DIR", help="what `fluidc train` wrote")
     predict.add_argument(
         "file", nargs="?", default=STANDARD_INPUT, metavar="FILE", help="default: standard input"
     )
+    _add_text_options(predict)
     sampling = predict.add_argument_group("for a language model")
     sampling.add_argument("--length", type=_number(int, 0), help="characters to add (default: 400)")
     sampling.add_argument(
@@ -131,9 +170,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_columns(tagging)
 
     evaluate = subparsers.add_parser("evaluate", help="score a tagger on a tagged file")
-    evaluate.set_defaults(handler=_evaluate)
+    evaluate.set_defaults(handler=_use_model)
     evaluate.add_argument("folder", type=Path, metavar="DIR", help="what `fluidc train` wrote")
     evaluate.add_argument("file", metavar="FILE", help="CoNLL-U, columns, or word/TAG lines")
+    _add_text_options(evaluate)
     _add_columns(evaluate)
 
     quantize = subparsers.add_parser("quantize", help="copy an inference model with 8-bit weights")
@@ -152,6 +192,7 @@ def _parser() -> argparse.ArgumentParser:
         quantize.add_argument(
             f"--{name}-filename", metavar="FILE", help="as in `load_inference_model`"
         )
+    _add_json(quantize)
 
     info = subparsers.add_parser("info", help="show the version, instruction set, BLAS and threads")
     info.set_defaults(handler=_info)
@@ -176,6 +217,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_recipe(recipes: Any, name: str, summary: str) -> argparse.ArgumentParser:
     corpus = RECIPES[name]
+    defaults = corpus.model_type.settings_type()
     parser = recipes.add_parser(name, help=summary, description=f"Train {summary}.")
     parser.add_argument(
         "--output", default=f"fluidc-{name}", metavar="DIR", help="default: %(default)s"
@@ -198,10 +240,31 @@ def _add_recipe(recipes: Any, name: str, summary: str) -> argparse.ArgumentParse
         "--hidden",
         type=_number(int, 1, 8192),
         metavar="N",
-        help=f"the GRU's width (default: {corpus.model_type.settings_type().hidden})",
+        help=f"the GRU's width (default: {defaults.hidden})",
     )
     parser.add_argument("--seed", type=_number(int, 0, 10**9), metavar="N", help="default: 0")
+    parser.add_argument(
+        "--lr", type=_rate, metavar="R", help=f"the highest learning rate (default: {defaults.lr})"
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=_number(int, 1),
+        metavar="N",
+        help="samples in a step (default: by the size of the data)",
+    )
+    _add_text_options(parser)
     return parser
+
+
+def _add_text_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", type=_encoding, metavar="NAME", help="such as utf-16 (default: UTF-8)"
+    )
+    _add_json(parser)
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", default=None, help="print JSON")
 
 
 def _add_columns(parser: Any) -> None:
@@ -217,36 +280,29 @@ def _add_columns(parser: Any) -> None:
         )
 
 
-def _predict(args: argparse.Namespace) -> None:
-    def given(*names: str) -> dict[str, Any]:
-        return {name: value for name in names if (value := getattr(args, name)) is not None}
-
-    model = load_model(args.folder)
-    sampling = given("length", "temperature", "seed")
-    tagging = given("format", "split", "column", "word_column")
-    if isinstance(model, Tagger):
-        _refuse(sampling, "a language model, not a tagger")
-        tagger_commands.predict(model, args.file, **tagging)
-    elif isinstance(model, LanguageModel):
-        _refuse(tagging, "a tagger, not a language model")
-        model.predict(args.file, **sampling)
-
-
-def _refuse(options: dict[str, Any], purpose: str) -> None:
-    if options:
-        raise ValueError(f"--{next(iter(options)).replace('_', '-')} is for {purpose}")
-
-
-def _evaluate(args: argparse.Namespace) -> None:
-    if not isinstance(model := load_model(args.folder), Tagger):
-        raise ValueError(f"'{args.folder}' holds a language model, but evaluate needs a tagger")
-    tagger_commands.evaluate(model, args.file, args.column, args.word_column)
+def _use_model(args: argparse.Namespace) -> None:
+    """`predict` or `evaluate`."""
+    model, uses = load_model(args.folder), _USES[args.command]
+    by_model = {RECIPES[name].model_type: use for name, use in uses.items()}
+    if type(model) not in by_model:
+        needed = " or ".join(kind.noun for kind in by_model)
+        raise ValueError(f"'{args.folder}' holds {model.noun}, but {args.command} needs {needed}")
+    function, own_options = by_model[type(model)]
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    for kind, use in by_model.items():
+        for name in use.options:
+            if name in given and name not in own_options:
+                raise ValueError(f"--{name.replace('_', '-')} is for {kind.noun}, not {model.noun}")
+    function(model, args.file, **{name: given[name] for name in own_options if name in given})
 
 
 def _quantize(args: argparse.Namespace) -> None:
     files = args.model_filename, args.params_filename
     names = fluid.io.quantize_model(args.source, args.target, args.exclude, *files)
-    print(f"wrote '{args.target}' with {len(names)} weights in 8 bits: {', '.join(names)}")
+    if args.json:
+        print_json({"target": args.target, "quantized": names})
+    else:
+        print(f"wrote '{args.target}' with {len(names)} weights in 8 bits: {', '.join(names)}")
 
 
 def _info(args: argparse.Namespace) -> None:

@@ -16,6 +16,7 @@ from fluidc.recipes.recipe import (
     PADDING,
     Array,
     Batch,
+    CommonSettings,
     Corpus,
     Feed,
     Model,
@@ -27,12 +28,13 @@ from fluidc.recipes.recipe import (
     digest_of,
     dropout,
     own_share,
+    steps_for,
     weight,
 )
-from fluidc.recipes.text import read_lines, source_name
+from fluidc.recipes.text import print_json, read_lines, source_name
 
 FEWEST_CHARACTERS = 500
-WINDOW, WINDOWS_PER_STEP = 64, 32
+WINDOW, MOST_STRETCHES = 64, 32
 UNKNOWN = 0
 # The state has forgotten what came earlier than this.
 LONGEST_PROMPT = 2000
@@ -42,8 +44,8 @@ CHARACTERS_PER_RUN = 256
 HIGHEST_TEMPERATURE = 1e30
 
 
-def read_text(path: str) -> str:
-    return unicodedata.normalize("NFC", "\n".join(read_lines(path))).rstrip("\n")
+def read_text(path: str, encoding: str | None) -> str:
+    return unicodedata.normalize("NFC", "\n".join(read_lines(path, encoding))).rstrip("\n")
 
 
 def python_reference() -> str:
@@ -77,9 +79,9 @@ class NoisyHelper(layers.GreedyEmbeddingHelper):
 
 
 @dataclass
-class _Settings:
+class _Settings(CommonSettings):
     hidden: int = 256
-    seed: int = 0
+    lr: float = 0.008
 
 
 @dataclass
@@ -93,11 +95,10 @@ class _Vocabulary:
 
 class LanguageModel(Model):
     settings_type, vocabulary_type = _Settings, _Vocabulary
-    peak_learning_rate = 0.008
+    noun = "a language model"
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         super().__init__(settings, vocabulary)
-        # Built now, since threads that share the model cannot build programs.
         self._generators = {count: self._generator(count) for count in (16, CHARACTERS_PER_RUN)}
 
     @property
@@ -124,9 +125,15 @@ class LanguageModel(Model):
         targets = fluid.data("targets", [-1, -1, 1], "int64")
         return Network([ids.name, state.name], [logits, new_state], cross_entropy(logits, targets))
 
-    def predict(self, path: str, **options: Any) -> None:
-        prompt = read_text(path)
-        print(prompt + self.continuation(prompt, **options))
+    def predict(
+        self, path: str, encoding: str | None = None, json: bool = False, **options: Any
+    ) -> None:
+        prompt = read_text(path, encoding)
+        continuation = self.continuation(prompt, **options)
+        if json:
+            print_json({"prompt": prompt, "continuation": continuation})
+        else:
+            print(prompt + continuation)
 
     def continuation(
         self, prompt: str, length: int = 400, temperature: float = 0.7, seed: int = 0
@@ -175,7 +182,7 @@ class Text(Corpus[LanguageModel]):
     def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
         is_given = args.text is not None
         name = source_name(args.text) if is_given else "Python's reference manual"
-        text = read_text(args.text) if is_given else python_reference()
+        text = read_text(args.text, args.encoding) if is_given else python_reference()
         if (count := len(text.strip())) < FEWEST_CHARACTERS:
             raise ValueError(
                 f"{name}: training needs at least {FEWEST_CHARACTERS} characters, but got {count}"
@@ -191,8 +198,7 @@ class Text(Corpus[LanguageModel]):
         self._unknown_kinds = len(set(text).difference(characters))
         self._hidden = settings["hidden"]
         self._window_count = split // WINDOW - 1
-        per_step = min(max(self._window_count // 100, 4), WINDOWS_PER_STEP)
-        self.steps_per_epoch = math.ceil(self._window_count / per_step)
+        self.steps_per_epoch = steps_for(self._window_count, settings)
         self.tokens_per_epoch = self._window_count * WINDOW
 
     def plan(self, random: np.random.Generator) -> list[Array]:
@@ -214,7 +220,7 @@ class Text(Corpus[LanguageModel]):
     def evaluate(self, model: LanguageModel) -> dict[str, float]:
         """Every held-out character is predicted once, in a few long stretches read side by side."""
         count = len(self._held_out) - 1
-        stretches = min(math.ceil(count / 2000), WINDOWS_PER_STEP)
+        stretches = min(math.ceil(count / 2000), MOST_STRETCHES)
         length = math.ceil(count / stretches)
         ids = np.pad(self._held_out, (0, stretches * length - count), constant_values=PADDING)
         rows = ids[own_share(np.arange(stretches))[:, None] * length + np.arange(length + 1)]

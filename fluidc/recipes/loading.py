@@ -1,6 +1,5 @@
 """The recipes by name, and the model in a recipe's folder."""
 
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -20,9 +19,6 @@ RECIPES: dict[str, type[Corpus[Any]]] = {"lm": Text, "tagger": Treebank}
 
 Result = TypeVar("Result")
 
-# Layers add to the default program, which all threads share.
-_building = threading.Lock()
-
 
 class Stored(NamedTuple):
     """What `recipe.json` says. The model has no weights yet."""
@@ -36,8 +32,7 @@ def read_recipe(folder: Path, read: Callable[[Snapshot, Stored], Result]) -> Res
     """What `read` makes of `recipe.json`, and of the files that were saved with it."""
     if not folder.is_dir():
         raise ValueError(f"'{folder}' is not what `fluidc train` writes: there is no such folder")
-    with _building:
-        return read_folder(folder, lambda files: read(files, _stored(files)))
+    return read_folder(folder, lambda files: read(files, _stored(files)))
 
 
 def _stored(files: Snapshot) -> Stored:
@@ -48,6 +43,8 @@ def _stored(files: Snapshot) -> Stored:
         if description.recipe not in RECIPES:
             raise ValueError(f"it holds the unknown recipe {description.recipe[:60]!r}")
     model = model_for(files.folder, description, RECIPES[description.recipe].model_type)
+    # With the defaults of those that an older folder lacks.
+    description.settings = model.settings
     return Stored(description, model, older)
 
 

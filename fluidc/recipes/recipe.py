@@ -6,6 +6,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -56,6 +57,24 @@ def own_share(items: Any) -> Any:
     return items[distributed.rank() :: distributed.world_size()]
 
 
+@dataclass
+class CommonSettings:
+    """What every recipe has options for. Each gives `hidden` and `lr` defaults of its own."""
+
+    hidden: int
+    # At the schedule's peak.
+    lr: float
+    # 0 leaves it to the corpus.
+    batch_size: int = 0
+    seed: int = 0
+
+
+def steps_for(samples: int, settings: Settings) -> int:
+    """The steps of an epoch. By default a batch has 32 samples, or fewer in a small corpus."""
+    batch_size: int = settings["batch_size"] or min(max(samples // 100, 4), 32)
+    return math.ceil(samples / batch_size)
+
+
 class Network(NamedTuple):
     inputs: list[str]
     outputs: list[fluid.Variable]
@@ -71,7 +90,8 @@ class Model(ABC):
     # Dataclasses whose fields are the keys of the two. The first has the defaults.
     settings_type: ClassVar[type[Any]]
     vocabulary_type: ClassVar[type[Any]]
-    peak_learning_rate: ClassVar[float]
+    # What messages call it, such as "a tagger".
+    noun: ClassVar[str]
     scope: fluid.Scope | None = None
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:

@@ -59,8 +59,10 @@ def read_tagged(path: str, column: str = "", word_column: str = "") -> list[Sent
     return read_tagged_file(path, column, word_column).sentences
 
 
-def read_tagged_file(path: str, column: str = "", word_column: str = "") -> TaggedFile:
-    return parse_tagged(path, read_lines(path, LONGEST_LINE), column, word_column)
+def read_tagged_file(
+    path: str, column: str = "", word_column: str = "", encoding: str | None = None
+) -> TaggedFile:
+    return parse_tagged(path, read_lines(path, encoding, LONGEST_LINE), column, word_column)
 
 
 def parse_tagged(path: str, lines: Sequence[str], column: str, word_column: str) -> TaggedFile:
@@ -318,7 +320,7 @@ def _without_compounds(items: list[str]) -> list[str]:
     return plain
 
 
-def read_as_version_1(path: str, column: str) -> TaggedFile:
+def read_as_version_1(path: str, column: str, encoding: str | None = None) -> TaggedFile:
     """The sentences that a folder of version 1 was trained on, so that it can resume.
 
     That version took titles, most headings and some comments for words. This must never change,
@@ -331,7 +333,7 @@ def read_as_version_1(path: str, column: str) -> TaggedFile:
         between_tabs = [field.strip(" ") for field in line.split("\t")]
         return [SPACED_FIELD.findall(line), between_tabs, line.split()]
 
-    lines = [line.strip(" \t") for line in read_lines(path)]
+    lines = [line.strip(" \t") for line in read_lines(path, encoding)]
     rows = [line for line in lines if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
     rows = rows[:1000]
     widths = Counter(n for row in rows for n in dict.fromkeys(map(len, splits(row))) if n > 1)

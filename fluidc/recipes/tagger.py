@@ -12,6 +12,7 @@ from fluidc import layers
 from fluidc.recipes.recipe import (
     WEIGHTS_FOLDER,
     Array,
+    CommonSettings,
     Model,
     Network,
     Settings,
@@ -68,9 +69,9 @@ def _neighbour_cost(forward: fluid.Variable, backward: fluid.Variable) -> fluid.
 
 
 @dataclass
-class _Settings:
+class _Settings(CommonSettings):
     hidden: int = 128
-    seed: int = 0
+    lr: float = 0.003
     crf: bool = False
     column: str = ""
     word_column: str = ""
@@ -98,7 +99,7 @@ class _Vocabulary:
 
 class Tagger(Model):
     settings_type, vocabulary_type = _Settings, _Vocabulary
-    peak_learning_rate = 0.003
+    noun = "a tagger"
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         if settings["design"] not in FEATURE_KINDS:

@@ -33,8 +33,9 @@ def predict(
     split: str = "",
     column: str = "",
     word_column: str = "",
+    encoding: str | None = None,
 ) -> None:
-    groups = arriving_lines(path, tagged_text.LONGEST_LINE)
+    groups = arriving_lines(path, encoding, tagged_text.LONGEST_LINE)
     lines: list[str] = []
     for group in groups:
         lines += group
@@ -179,8 +180,14 @@ def _conllu_column(model: Tagger, layout: Layout) -> str:
     return next((name for name in names if name in layout.names), "")
 
 
-def evaluate(model: Tagger, path: str, column: str | None, word_column: str | None) -> None:
-    lines = read_lines(path, tagged_text.LONGEST_LINE)
+def evaluate(
+    model: Tagger,
+    path: str,
+    column: str | None = None,
+    word_column: str | None = None,
+    encoding: str | None = None,
+) -> None:
+    lines = read_lines(path, encoding, tagged_text.LONGEST_LINE)
     try:
         file = tagged_text.parse_tagged(
             path,

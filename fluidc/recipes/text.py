@@ -1,10 +1,9 @@
-"""Text as people save it: plain or gzipped, with any byte-order mark and any line ending."""
+"""Lines of text from a file or a pipe, which may be gzipped."""
 
-import codecs
 import contextlib
 import gzip
 import io
-import re
+import json
 import select
 import sys
 import zlib
@@ -13,17 +12,7 @@ from typing import Any
 
 STANDARD_INPUT = "-"
 
-_CHUNK_BYTES = 1 << 16
 _LARGEST_GROUP = 1024
-# What `grep --color` and its like leave in their output.
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
-# UTF-32's mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-}
 
 
 def source_name(path: str) -> str:
@@ -38,17 +27,25 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def read_lines(path: str, longest: int | None = None) -> list[str]:
-    """Every line, without its ending."""
+def print_json(entries: Any) -> None:
+    print(json.dumps(entries, ensure_ascii=False))
+
+
+def read_lines(
+    path: str, encoding: str | None = None, longest: int | None = None, option: str = "--encoding"
+) -> list[str]:
+    """Every line, without its ending. An error names `option` as the way to give the encoding."""
     with _opened(path) as file:
-        return list(_lines(file, path, longest))
+        return list(_lines(file, path, encoding, longest, option))
 
 
-def arriving_lines(path: str, longest: int | None = None) -> Iterator[list[str]]:
+def arriving_lines(
+    path: str, encoding: str | None = None, longest: int | None = None
+) -> Iterator[list[str]]:
     """The lines, without endings, in groups. A group ends when no more input is waiting."""
     with _opened(path) as file:
         group = []
-        for line in _lines(file, path, longest):
+        for line in _lines(file, path, encoding, longest, "--encoding"):
             group.append(line)
             if len(group) == _LARGEST_GROUP or not _has_input(file):
                 yield group
@@ -71,53 +68,34 @@ def _has_input(file: io.BufferedReader) -> bool:
     return bool(ready)
 
 
-def _lines(file: io.BufferedReader, path: str, longest: int | None) -> Iterator[str]:
-    number = 0
+def _lines(
+    file: io.BufferedReader, path: str, encoding: str | None, longest: int | None, option: str
+) -> Iterator[str]:
+    data: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    text = io.TextIOWrapper(data, encoding or "utf-8-sig")
+    wrong_encoding = (
+        f"this is not {encoding or 'UTF-8'} text; name its encoding, as in {option} utf-16 for "
+        'Windows\' "Unicode", or gbk or latin-1'
+    )
+    number, size = 0, -1 if longest is None else longest + 1
     try:
-        text = _as_text(file)
-        size = -1 if longest is None else longest + 1
         for number, line in enumerate(iter(lambda: text.readline(size), ""), 1):
-            if len(line.removesuffix("\n")) == size:
+            line = line.removesuffix("\n")
+            if len(line) == size:
                 problem = f"a line may have {longest:,} characters, but this one has more"
                 raise line_error(path, number, problem)
             if "\0" in line:
-                problem = "this is binary data, or UTF-16 without a byte-order mark (byte 0x00)"
-                raise line_error(path, number, f"{problem}; UTF-8 text is needed")
-            # Files that were joined end to end have marks in the middle too.
-            line = line.replace("\ufeff", "")
-            if line:
-                yield _COLOUR_CODE.sub("", line.removesuffix("\n"))
-    except UnicodeDecodeError as error:
-        # The wrapper decodes a chunk at a time, so the bad byte may be some lines ahead.
-        ahead = error.object[: error.start].decode(text.encoding, "ignore").count("\n")
-        problem = f"this is not {text.encoding} text (byte {error.object[error.start]:#04x})"
-        raise line_error(path, number + 1 + ahead, f"{problem}; save it as UTF-8") from None
+                raise line_error(path, number, wrong_encoding)
+            # Files that were joined end to end have a byte-order mark where each began.
+            yield line.removeprefix("\ufeff")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            # The wrapper decodes a chunk at a time, so the bad byte may be some lines ahead.
+            number += error.object.count(b"\n", 0, error.start)
+        raise line_error(path, number + 1, wrong_encoding) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{source_name(path)}: the gzip data is damaged: {error}") from None
-
-
-def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
-    data = _Previewed(gzip.GzipFile(fileobj=file) if is_gzipped else file)
-    encoding = next((name for mark, name in _MARKS.items() if data.head.startswith(mark)), "UTF-8")
-    return io.TextIOWrapper(io.BufferedReader(data), encoding)
-
-
-class _Previewed(io.RawIOBase):
-    """A stream whose byte-order mark is in `head`. From a pipe, `peek` may give half of one."""
-
-    def __init__(self, stream: io.BufferedIOBase) -> None:
-        self._stream = stream
-        self.head = b""
-        while any(mark.startswith(self.head) for mark in _MARKS) and (byte := stream.read(1)):
-            self.head += byte
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        size = min(len(buffer), _CHUNK_BYTES)
-        data = self.head[:size] or self._stream.read1(size)
-        self.head = self.head[size:]
-        buffer[: len(data)] = data
-        return len(data)
+    finally:
+        # Or else the wrapper would close standard input.
+        if not text.closed:
+            text.detach()

@@ -1,6 +1,9 @@
 """`fluidc train`: a recipe's model and corpus, given to a Trainer."""
 
 import argparse
+import contextlib
+import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,7 @@ from fluidc.recipes.folder import (
 from fluidc.recipes.loading import Stored, read_recipe
 from fluidc.recipes.older_folders import remove_older_state
 from fluidc.recipes.recipe import WEIGHTS_FOLDER, Array, Corpus, Model
+from fluidc.recipes.text import print_json
 from fluidc.trainer.display import say
 from fluidc.trainer.folder import BEST, Record, Saved, Settings, holds_a_run, new_record, read_run
 from fluidc.trainer.guards import on_primary
@@ -33,6 +37,13 @@ from fluidc.trainer.task import Task
 
 def train(corpus_type: type[Corpus[Any]], args: argparse.Namespace) -> None:
     folder = Path(args.output)
+    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        _train(corpus_type, args, folder)
+    if args.json and distributed.is_primary():
+        print_json(json.loads((folder / METRICS).read_bytes()))
+
+
+def _train(corpus_type: type[Corpus[Any]], args: argparse.Namespace, folder: Path) -> None:
     corpus, description, resumes = on_primary(lambda: _prepare(corpus_type, args, folder))
     say(corpus.summary)
     model = corpus.model_type(description.settings, description.vocabulary)
@@ -96,10 +107,9 @@ def _command(description: Description) -> Description:
 def _resumed(
     corpus_type: type[Corpus[Any]], args: argparse.Namespace, folder: Path, given: dict[str, Any]
 ) -> tuple[Corpus[Any], Description]:
-    description, model, older = read_recipe(folder, lambda _, stored: stored)
+    description, _, older = read_recipe(folder, lambda _, stored: stored)
     if description.recipe != args.recipe:
         raise refusal(folder, f"it holds the recipe '{description.recipe}', not '{args.recipe}'")
-    description.settings = model.settings
     if older is not None:
         description.keeps_best = args.keep_best is not False
     if args.keep_best is not None:
@@ -194,7 +204,7 @@ class _RecipeTask(Task):
             samples, self._random(epoch, 1 + step, distributed.rank())
         )
         epochs_done = epoch + (step + 0.5) / self._corpus.steps_per_epoch
-        rate = self._model.peak_learning_rate * schedule(epochs_done / self._description.epochs)
+        rate = self._model.settings["lr"] * schedule(epochs_done / self._description.epochs)
         scalars = {"token_count": tokens, "learning_rate": rate}
         return feed | {name: np.array([value], np.float32) for name, value in scalars.items()}
 

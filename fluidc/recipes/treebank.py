@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import itertools
-import math
 from collections import Counter
 
 import numpy as np
@@ -11,14 +10,22 @@ import numpy as np
 from fluidc import distributed
 from fluidc.recipes.chunks import illegal_transitions, marks_chunks
 from fluidc.recipes.evaluation import count_chunks, f1_score
-from fluidc.recipes.recipe import PADDING, Array, Batch, Corpus, Settings, digest_of, own_share
+from fluidc.recipes.recipe import (
+    PADDING,
+    Array,
+    Batch,
+    Corpus,
+    Settings,
+    digest_of,
+    own_share,
+    steps_for,
+)
 from fluidc.recipes.tagged_text import Sentence, TaggedFile, read_as_version_1, read_tagged_file
 from fluidc.recipes.tagger import NEIGHBOUR_CLASSES, NewVocabulary, Tagger, check_lengths
 from fluidc.recipes.text import source_name
 from fluidc.recipes.vectors import read_vectors
 from fluidc.recipes.word_inputs import WordFeatures, WordInputs, composed, ragged, usual_tags
 
-SENTENCES_PER_STEP = 32
 # Longer sentences are cut for training, as is a file that has no sentence breaks at all.
 LONGEST_SENTENCE = 200
 MOST_TAGS = 10_000
@@ -32,8 +39,8 @@ class Treebank(Corpus[Tagger]):
     is_higher_better = True
 
     def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
-        file, design = _read(args.train, settings), settings["design"]
-        training, self._held_out = _training_and_held_out(file, args.train, args.dev, settings)
+        file, design = _read(args.train, settings, args.encoding), settings["design"]
+        training, self._held_out = _training_and_held_out(file, args, settings)
         self._words = words = [word for sentence in training for word in sentence.words]
         tags = [tag for sentence in training for tag in sentence.tags]
         counts = Counter(tag for tag in tags if tag != settings["missing"])
@@ -81,8 +88,7 @@ class Treebank(Corpus[Tagger]):
         self._targets = {"targets": targets}
         if design > 1:
             self._targets |= _neighbour_classes(words, tags, self._lengths)
-        per_step = min(max(len(training) // 100, 4), SENTENCES_PER_STEP)
-        self.steps_per_epoch = math.ceil(len(training) / per_step)
+        self.steps_per_epoch = steps_for(len(training), settings)
         self.tokens_per_epoch = len(words)
         self.monitor = "dev_chunk_f1" if marks_chunks(vocabulary["tags"]) else "dev_accuracy"
 
@@ -131,8 +137,9 @@ class Treebank(Corpus[Tagger]):
 
 
 def _training_and_held_out(
-    file: TaggedFile, train: str, dev: str | None, settings: Settings
+    file: TaggedFile, args: argparse.Namespace, settings: Settings
 ) -> tuple[list[Sentence], list[Sentence]]:
+    train, dev = args.train, args.dev
     training = [
         Sentence(words[start : start + LONGEST_SENTENCE], tags[start : start + LONGEST_SENTENCE])
         for words, tags in file.sentences
@@ -158,7 +165,7 @@ def _training_and_held_out(
             "leave out --crf, or learn it as a tag with --missing ''"
         )
     if dev is not None:
-        held_out = _read(dev, settings).sentences
+        held_out = _read(dev, settings, args.encoding).sentences
         check_lengths(source_name(dev), (sentence.words for sentence in held_out))
         if tags.isdisjoint(tag for sentence in held_out for tag in sentence.tags):
             raise ValueError(f"{source_name(dev)}: none of its tags is in {source_name(train)}")
@@ -171,10 +178,10 @@ def _training_and_held_out(
     return training, held_out
 
 
-def _read(path: str, settings: Settings) -> TaggedFile:
+def _read(path: str, settings: Settings, encoding: str | None) -> TaggedFile:
     if settings["design"] == 1:
-        return read_as_version_1(path, settings["column"])
-    return read_tagged_file(path, settings["column"], settings["word_column"])
+        return read_as_version_1(path, settings["column"], encoding)
+    return read_tagged_file(path, settings["column"], settings["word_column"], encoding)
 
 
 def _common_characters(words: list[str]) -> list[str]:

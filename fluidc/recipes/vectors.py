@@ -22,7 +22,7 @@ def read_vectors(path: str, wanted: Container[str]) -> tuple[list[str], Array]:
     """The commonest and the wanted words, and a row for each, scaled to a mean square of 1."""
     rows: dict[str, Array] = {}
     width = count = promised = 0
-    lines = itertools.chain.from_iterable(arriving_lines(path, LONGEST_LINE))
+    lines = itertools.chain.from_iterable(arriving_lines(path, longest=LONGEST_LINE))
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue

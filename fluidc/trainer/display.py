@@ -17,15 +17,13 @@ def say(message: str) -> None:
 
 
 def progress_bar(is_shown: bool = True, **appearance: Any) -> Any:
-    """A tqdm bar on standard error."""
+    """A tqdm bar on standard error, if that is a terminal."""
     from tqdm import tqdm
 
     return tqdm(
-        # A log gets every redrawing, so it gets fewer.
-        mininterval=0.1 if sys.stderr.isatty() else 2,
         miniters=1,
         smoothing=0.05,
-        disable=not (is_shown and distributed.is_primary()),
+        disable=not (is_shown and distributed.is_primary() and sys.stderr.isatty()),
         **appearance,
     )
 

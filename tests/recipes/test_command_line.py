@@ -55,7 +55,9 @@ def test_info():
     assert "instruction set: " in out and "BLAS: " in out
 
 
-@pytest.mark.parametrize("option", ["--epochs=0", "--epochs=x", "--seed=-1"])
+@pytest.mark.parametrize(
+    "option", ["--epochs=0", "--epochs=x", "--seed=-1", "--lr=0", "--lr=nan", "--encoding=hex"]
+)
 def test_a_bad_option_is_a_usage_error(option):
     with pytest.raises(SystemExit, match="2"):
         run("train", "lm", option)

@@ -33,11 +33,7 @@ SAVED_FORMS = {
     "mark": lambda s: s.encode("utf-8-sig"),
     "crlf": lambda s: s.replace("\n", "\r\n").encode(),
     "cr": lambda s: s.replace("\n", "\r").encode(),
-    "utf-16": lambda s: s.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be": lambda s: ("\ufeff" + s).encode("utf-16-be"),
-    "utf-32": lambda s: s.encode("utf-32"),
     "gzip": lambda s: gzip.compress(s.encode("utf-8-sig")),
-    "colours": lambda s: s.replace("Zoë", "\x1b[32mZoë\x1b[0m").encode(),
 }
 TYPED_FORMS = {
     "spaces": lambda s: s.replace("\t", "  "),
@@ -60,20 +56,23 @@ def saved(tmp_path):
     return save
 
 
-@pytest.mark.parametrize("chunk_bytes", [1, 3, 1 << 16])
 @pytest.mark.parametrize("form", SAVED_FORMS)
-def test_lines_are_the_same_however_they_were_saved(saved, monkeypatch, form, chunk_bytes):
-    monkeypatch.setattr(text, "_CHUNK_BYTES", chunk_bytes)
+def test_lines_are_the_same_however_they_were_saved(saved, form):
     assert text.read_lines(saved(SAVED_FORMS[form]("Zoë 🙂\n\nb\nc"))) == ["Zoë 🙂", "", "b", "c"]
 
 
-def test_a_mark_may_come_in_pieces(saved):
-    data = "a\nb".encode("utf-32")
-    assert text.read_lines(saved(gzip.compress(data[:1]) + gzip.compress(data[1:]))) == ["a", "b"]
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("utf-16", "🙂"), ("gbk", "北京"), ("latin-1", "Zoë")]
+)
+def test_another_encoding_must_be_named(saved, encoding, word):
+    path = saved(f"{word}\r\nb".encode(encoding))
+    assert text.read_lines(path, encoding) == [word, "b"]
+    with pytest.raises(ValueError, match=r":1: this is not UTF-8 .* --encoding utf-16"):
+        text.read_lines(path)
 
 
-def test_a_mark_alone_is_no_line(saved):
-    assert text.read_lines(saved("\ufeffa\n\ufeff")) == ["a"]
+def test_files_may_be_joined_with_their_marks(saved):
+    assert text.read_lines(saved("\ufeffa\n\ufeffb")) == ["a", "b"]
 
 
 def test_the_lines_of_a_file_arrive_together(saved):
@@ -96,11 +95,10 @@ def test_a_line_from_a_pipe_does_not_wait_for_the_next(monkeypatch):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"a\nZo\xeb b\n", r"data.txt:2: this is not UTF-8 text \(byte 0xeb\)"),
+        (b"a\nZo\xeb b\n", r"data.txt:2: this is not UTF-8 text"),
         pytest.param(b"ab\r\n" * 30000 + b"\xeb\n", "data.txt:30001: this is not UTF-8", id="far"),
-        ("a\nb\n".encode("utf-16") + b"c", "data.txt:3: this is not UTF-16"),
         (b"a\nb\n\xc3", "data.txt:3: this is not UTF-8"),
-        ("ab".encode("utf-16-le"), "data.txt:1: .*UTF-16 without a byte-order mark"),
+        ("ab".encode("utf-16-le"), "data.txt:1: this is not UTF-8"),
         (gzip.compress(b"abc" * 100, mtime=0)[:-10], "gzip data is damaged"),
     ],
 )

@@ -14,7 +14,9 @@ import pytest
 from recipe_support import error_of, metrics_of, record_of, run, run_of, variables_of, write_corpus
 
 import fluidc as fluid
+from fluidc import cli
 from fluidc.recipes import language_model
+from fluidc.recipes import training as recipe_training
 from fluidc.recipes.loading import RECIPES
 from fluidc.trainer.guards import claimed
 from fluidc.trainer.steps import Steps
@@ -41,7 +43,7 @@ def training(recipe, output="out", epochs=2):
 def test_a_language_model_learns_and_plots():
     status, out, err = run(*training("lm", epochs=20))
     assert status == 0 and "Sample:" in out
-    assert "loss" in err and "step/s" in err
+    assert not err
     assert metrics_of(Path("out"))["chars_per_second"] > 0
     assert metrics_of(Path("out"))["valid_bits_per_char"] < 1.5
     if importlib.util.find_spec("matplotlib"):
@@ -78,13 +80,36 @@ def test_without_a_text_the_python_reference_is_used(monkeypatch):
     assert "reference manual: 2,700" in run("train", "lm", "--hidden", 8, "--epochs", 1).out
 
 
+def test_the_progress_bar_is_for_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert cli.main(list(map(str, training("lm", epochs=1)))) == 0
+    assert "step/s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("recipe", "steps"), [("lm", 1), ("tagger", 3)])
+def test_the_rate_and_the_batch_size_apply(recipe, steps, monkeypatch):
+    rates, own_feed = [], recipe_training._RecipeTask.own_feed
+
+    def noting(*arguments):
+        rates.append((feed := own_feed(*arguments))["learning_rate"].item())
+        return feed
+
+    monkeypatch.setattr(recipe_training._RecipeTask, "own_feed", noting)
+    command = [*training(recipe, epochs=1), "--lr", 0.07, "--batch-size", 50]
+    status, out, err = run(*command, "--json")
+    assert status == 0 and json.loads(out) == metrics_of(Path("out")) and "epoch 1/1" in err
+    assert len(rates) == steps and rates[steps // 2] == pytest.approx(0.07 * 0.5 / 0.7)
+    assert "its --lr was 0.07, not 0.1" in error_of(*command, "--resume", "--lr", 0.1)
+
+
 def test_a_text_trains_alike_however_it_was_saved():
     command = training("lm")
     run(*command)
     plain = variables_of(Path("out"))
     text = command[2].read_text(encoding="utf-8")
     command[2].write_bytes(text.replace("\n", "\r\n").replace("ë", "e\u0308").encode("utf-16"))
-    assert run(*command, "--overwrite").status == 0
+    assert "--encoding utf-16" in error_of(*command, "--overwrite")
+    assert run(*command, "--overwrite", "--encoding", "utf-16").status == 0
     assert variables_of(Path("out")) == plain
 
 

@@ -1,6 +1,7 @@
 """Trained models in use: `predict`, `evaluate` and `fluidc.trained`."""
 
 import itertools
+import json
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from recipe_support import error_of, metrics_of, run, write_corpus
 
+import fluidc as fluid
 from fluidc import trained
 from fluidc.recipes.chunks import chunks_in, illegal_transitions
 from fluidc.recipes.evaluation import score_table
@@ -119,6 +121,18 @@ def test_entities_from_several_threads():
         tagger.tag(["a"] * 100_001)
 
 
+def test_threads_load_models_while_another_builds_its_own():
+    def tags(_):
+        return trained.Tagger(TAGGER).tag("Ada left Paris").tags
+
+    with ThreadPoolExecutor(3) as pool:
+        results, x = pool.map(tags, range(6)), fluid.data("x", [-1, 2])
+        for _ in range(200):
+            x = fluid.layers.relu(x)
+        assert list(results) == [["B-PER", "O", "B-LOC"]] * 6
+    assert [op.type for op in fluid.default_main_program().global_block().ops] == ["relu"] * 200
+
+
 def test_odd_sentences():
     tagger = trained.Tagger(TAGGER)
     assert tagger.tag_all([]) == []
@@ -209,6 +223,8 @@ def test_a_language_model_from_python(tmp_path):
     model, printed = trained.LanguageModel(folder), run("predict", folder, saved(tmp_path, "Ada"))
     with ThreadPoolExecutor(4) as pool:
         assert {f"Ada{text}\n" for text in pool.map(model.generate, ["Ada"] * 8)} == {printed.out}
+    as_json = json.loads(run("predict", folder, tmp_path / "data", "--json").out)
+    assert as_json == {"prompt": "Ada", "continuation": printed.out[3:-1]}
     with pytest.raises(ValueError, match="not a tagger"):
         trained.Tagger(folder)
     assert model.generate(length=0) == ""

@@ -1,6 +1,6 @@
 """Working out the sizes of a run from its dimensions, and checking the conditions on them."""
 
-from libc.stdint cimport int8_t, int16_t, int32_t, uint8_t
+from libc.stdint cimport INT64_MAX, int8_t, int16_t, int32_t, uint8_t
 
 from fluidc._kernels.threads cimport parts_for
 
@@ -10,6 +10,7 @@ cnp.import_array()
 
 cdef extern from * nogil:
     bint add_overflows "__builtin_add_overflow"(int64_t a, int64_t b, int64_t *total)
+    bint difference_overflows "__builtin_sub_overflow"(int64_t a, int64_t b, int64_t *difference)
     bint product_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t *product)
 
 cpdef enum:
@@ -21,8 +22,18 @@ cdef enum:
     # The first number of a step, unless it is that of a function.
     CONDITION = -1
     LARGEST_ELEMENT = -2
+    SUM_OF_ELEMENTS = -3
+    LONGEST_SEQUENCE = -4
+    EXPANDED_ROWS = -5
     MOST_ARGUMENTS = 16
     MOST_FUNCTIONS = 16
+
+# What can be read from vectors of integers or bools. The last two take offsets: the length of the
+# longest sequence, and the rows of the first's sequences, each repeated as often as the second says.
+cdef dict SUMMARIES = {
+    "largest_element": LARGEST_ELEMENT, "sum_of_elements": SUM_OF_ELEMENTS,
+    "longest_sequence": LONGEST_SEQUENCE, "expanded_rows": EXPANDED_ROWS,
+}
 
 cdef SizeFunction functions[MOST_FUNCTIONS]
 cdef dict function_numbers = {}
@@ -91,29 +102,70 @@ cdef inline int64_t polynomial_at(const int64_t **cursor, const int64_t *symbols
     return too_large() if has_overflowed else total
 
 
-cdef int64_t largest_element(cnp.ndarray array, const int64_t *arguments) noexcept:
-    """For (the first byte, the count, the stride), among integers or bools."""
-    cdef const char *data = <char *>cnp.PyArray_DATA(array) + arguments[0]
-    cdef int64_t i, number, largest = 0, itemsize = cnp.PyArray_ITEMSIZE(array)
-    for i in range(arguments[1]):
-        if itemsize == 8:
-            number = (<int64_t *>data)[0]
-        elif itemsize == 4:
-            number = (<int32_t *>data)[0]
-        elif itemsize == 2:
-            number = (<int16_t *>data)[0]
-        elif cnp.PyArray_ISSIGNED(array):
-            number = (<int8_t *>data)[0]
-        else:
-            number = (<uint8_t *>data)[0]
-        largest = max(largest, number) if i else number
-        data += arguments[2]
-    return largest
+cdef struct Vector:
+    const char *data
+    int64_t count, stride, itemsize
+    bint is_signed
 
 
-def read_largest(cnp.ndarray array not None, int64_t start, int64_t count, int64_t stride):
-    cdef int64_t[3] arguments = [start, count, stride]
-    return largest_element(array, arguments)
+cdef inline Vector vector_in(list arrays, const int64_t *place) noexcept:
+    """For (the array's position, the first byte, the count, the stride)."""
+    cdef cnp.ndarray array = <cnp.ndarray>arrays[place[0]]
+    return Vector(
+        <char *>cnp.PyArray_DATA(array) + place[1], place[2], place[3], cnp.PyArray_ITEMSIZE(array),
+        cnp.PyArray_ISSIGNED(array),
+    )
+
+
+cdef inline int64_t element(const Vector *vector, int64_t i) noexcept:
+    cdef const char *data = vector.data + i * vector.stride
+    if vector.itemsize == 8:
+        return (<int64_t *>data)[0]
+    if vector.itemsize == 4:
+        return (<int32_t *>data)[0]
+    if vector.itemsize == 2:
+        return (<int16_t *>data)[0]
+    return <int64_t>(<int8_t *>data)[0] if vector.is_signed else <int64_t>(<uint8_t *>data)[0]
+
+
+cdef inline int64_t length_at(const Vector *offsets, int64_t i) noexcept:
+    cdef int64_t length
+    return INT64_MAX if difference_overflows(element(offsets, i + 1), element(offsets, i), &length) else length
+
+
+cdef int64_t summary(int64_t kind, list arrays, const int64_t *places) noexcept:
+    """It is 0 of no elements, and the largest int64 if it would overflow."""
+    cdef Vector other, vector = vector_in(arrays, places)
+    cdef int64_t i, term, result = 0
+    if kind == LARGEST_ELEMENT:
+        for i in range(vector.count):
+            result = max(result, element(&vector, i)) if i else element(&vector, i)
+    elif kind == SUM_OF_ELEMENTS:
+        for i in range(vector.count):
+            if add_overflows(result, element(&vector, i), &result):
+                return INT64_MAX
+    elif kind == LONGEST_SEQUENCE:
+        for i in range(vector.count - 1):
+            result = max(result, length_at(&vector, i))
+    else:
+        other = vector_in(arrays, places + 4)
+        for i in range(min(vector.count, other.count) - 1):
+            if product_overflows(length_at(&vector, i), length_at(&other, i), &term):
+                return INT64_MAX
+            if add_overflows(result, term, &result):
+                return INT64_MAX
+    return result
+
+
+def read_summary(str name, list arrays not None, places):
+    """`places` has the first byte, the count and the stride of a vector in each array."""
+    cdef int64_t arguments[8]
+    cdef Py_ssize_t i
+    assert len(arrays) == len(places) == (2 if name == "expanded_rows" else 1)
+    for i, place in enumerate(places):
+        arguments[4 * i] = i
+        arguments[4 * i + 1], arguments[4 * i + 2], arguments[4 * i + 3] = place
+    return summary(SUMMARIES[name], arrays, arguments)
 
 
 cdef list encoded(polynomial):
@@ -129,18 +181,18 @@ cdef class SizeProgram:
     """Immutable. A polynomial is a sequence of (the numbers of its symbols, a coefficient).
 
     A step is ("condition", the signs that it allows, [polynomial]), or defines a symbol as
-    (a function's name, the symbol, its arguments). The first argument of "largest_element" is the
-    position of an array.
+    (a function's name, the symbol, its arguments). The function may be one of SUMMARIES, whose
+    arguments are as `vector_in` takes them.
     """
 
     def __init__(self, list steps not None, list sizes not None):
         cdef list code = []
-        kinds = {"condition": CONDITION, "largest_element": LARGEST_ELEMENT, **function_numbers}
+        kinds = {"condition": CONDITION, **SUMMARIES, **function_numbers}
         for kind, target, arguments in steps:
             code += [kinds[kind], target, len(arguments)]
             for polynomial in arguments:
                 code += encoded(polynomial)
-            self.reads_data |= kind == "largest_element"
+            self.reads_data |= kind in SUMMARIES
         for polynomial in sizes:
             code += encoded(polynomial)
         self.code, self.step_count, self.size_count = np.array(code, np.int64), len(steps), len(sizes)
@@ -155,8 +207,8 @@ cdef class SizeProgram:
             code += 3
             for j in range(count):
                 arguments[j] = polynomial_at(&code, symbols)
-            if kind == LARGEST_ELEMENT:
-                symbols[target] = largest_element(arrays[arguments[0]], &arguments[1])
+            if kind < CONDITION:
+                symbols[target] = summary(kind, arrays, arguments)
             elif kind != CONDITION:
                 symbols[target] = functions[kind](arguments)
             elif not target & (NEGATIVE if arguments[0] < 0 else POSITIVE if arguments[0] else ZERO):

@@ -400,7 +400,7 @@ def largest_in(x: Any) -> int:
     """The largest of some integers, as a size; 0 if there are none."""
     if isinstance(x, Deferred):
         assert current.trace is not None
-        return current.trace.largest_in(x.ravel())
+        return current.trace.summary_of("largest_element", [x.ravel()])
     return int(x.max()) if x.size else 0
 
 

@@ -230,14 +230,12 @@ class Dimensions:
             self.symbols.append(Symbol(name, example, least, (function, arguments)))
         return self.size_of(polynomials.unknown(self._defined[key]))
 
-    def read(self, name: str, example: int, arguments: Sequence[Any]) -> int:
-        """A symbol for the largest of some integers in one of a run's arrays."""
-        key = _key_of("largest_element", arguments)
+    def read(self, summary: str, name: str, example: int, arguments: Sequence[Any]) -> int:
+        """A symbol for one of `_kernels.sizes`' summaries of integers in a run's arrays."""
+        key = _key_of(summary, arguments)
         if key not in self._defined:
             self._defined[key] = len(self.symbols)
-            self.steps.append(
-                Step("largest_element", len(self.symbols), list(map(frozen, arguments)))
-            )
+            self.steps.append(Step(summary, len(self.symbols), list(map(frozen, arguments))))
             self.symbols.append(Symbol(name, example, None))
         return self.size_of(polynomials.unknown(self._defined[key]))
 

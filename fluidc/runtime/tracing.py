@@ -28,7 +28,7 @@ from fluidc._kernels import (  # noqa: F401  # Importing a module registers its 
     updates,
 )
 from fluidc._kernels.launch import launch_now
-from fluidc._kernels.sizes import read_largest
+from fluidc._kernels.sizes import read_summary
 from fluidc._kernels.weights import hold, is_held
 from fluidc.errors import NoCompiledForm
 from fluidc.runtime.dimensions import Dimensions, computed, example_of
@@ -130,18 +130,20 @@ class Trace:
             del self.tasks[position:]
             self.shared.clear()
 
-    def largest_in(self, x: View) -> int:
-        """The largest of the integers or bools in a vector, as a size; 0 if it is empty."""
-        if x.dtype.kind not in "biu" or (x.dtype.kind == "u" and x.itemsize > 1):
-            raise NoCompiledForm(f"it needs the value of a {x.dtype} tensor")
-        place = x.offset, x.shape[0], x.strides[0]
-        if x.buffer.constant is not None:
-            return read_largest(x.buffer.constant, *place)
-        if x.buffer not in self.given or x.buffer in self._updated:
+    def summary_of(self, name: str, vectors: Sequence[View]) -> int:
+        """One of `_kernels.sizes`' summaries of vectors of integers or bools, as a size."""
+        for x in vectors:
+            if x.dtype.kind not in "biu" or (x.dtype.kind == "u" and x.itemsize > 1):
+                raise NoCompiledForm(f"it needs the value of a {x.dtype} tensor")
+        places = [(x.offset, x.shape[0], x.strides[0]) for x in vectors]
+        if all(x.buffer.constant is not None for x in vectors):
+            return read_summary(name, [x.buffer.constant for x in vectors], places)
+        if any(x.buffer not in self.given or x.buffer in self._updated for x in vectors):
             raise NotYetComputed("it needs a value that a task computes")
-        position, array = self.given[x.buffer]
-        example = read_largest(array, *map(example_of, place))
-        return self.dimensions.read(f"value[{position}]", example, (position, *place))
+        positions, arrays = zip(*(self.given[x.buffer] for x in vectors), strict=True)
+        example = read_summary(name, list(arrays), [[*map(example_of, place)] for place in places])
+        arguments = [n for at, place in zip(positions, places, strict=True) for n in (at, *place)]
+        return self.dimensions.read(name, f"value[{positions[0]}]", example, arguments)
 
 
 def _without_repeats(array: Array) -> Array:

@@ -121,7 +121,11 @@ class Executor:
         for reader in LOADERS.get(program):
             feed = {**reader.next_feed(feed), **feed}
         request = _LATEST.get(program)
-        if request is None or use_prune or not request.is_repeated_by(feed, fetch_list, flags.options):
+        if (
+            request is None
+            or use_prune
+            or not request.is_repeated_by(feed, fetch_list, flags.options)
+        ):
             plan = _plan_to_repeat(program, tuple(feed), fetch_list, use_prune)
         else:
             plan = request.plan
@@ -266,7 +270,9 @@ def _plan_to_repeat(program: Program, feeds: Sequence[str], fetch_list: Any, pru
 
     def build() -> Request:
         options = flags.options
-        return Request(feeds, fetches, options, Variable, plan_for(program, feeds, fetch_list, prune))
+        return Request(
+            feeds, fetches, options, Variable, plan_for(program, feeds, fetch_list, prune)
+        )
 
     return _LATEST.fill(program, build).plan
 

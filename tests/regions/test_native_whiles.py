@@ -201,7 +201,7 @@ def test_invariants_run_once_and_only_if_the_loop_does(steps):
 
     _, x = layers.while_loop(lambda i, _: i < limit, step, [counter(), given.floats(2, 3)])
     after = fluid.Executor().explain(None, given.feed, [x]).partition("After the passes")[2]
-    assert after.index("once=True") < after.index("lookup_table") < after.index("once=False")
+    assert after.index("= if(") < after.index("lookup_table") < after.index("= while_loop(")
     on_both_paths(given, x, is_native=steps > 0)
     check_gradients(given, x)
 

@@ -39,7 +39,7 @@ def explain(plan: Plan, feed: Mapping[str, Any], options: Options) -> str:
     lines += [f"  {name}: {_listed(counts)}" for name, counts in changes] or ["  none"]
     findings = dry_run(graph, options, _tensors_in(feed, plan))
     for node, finding in findings.items():
-        if node.body and not node.is_gradient and not node.attrs.get("once"):
+        if node.op.compiler:
             lines += _region_lines(node, finding)
     lines += (
         _python_lines(graph, findings) if options.makes_tasks else ["In Python: every operator"]
@@ -84,7 +84,7 @@ def _region_lines(node: Node, finding: Finding) -> list[str]:
     layouts = {
         name: layout for name, layout in zip(_DIRECTIONS, finding.layouts, strict=False) if layout
     }
-    describe = {"map": _map_lines, "scan": _scan_lines, "loop": _while_lines}[node.type]
+    describe = {"map": _map_lines, "scan": _scan_lines, "while_loop": _while_lines}[node.type]
     first, *others = describe(layouts)
     return [f"{title}: {first}", *(f"  {line}" for line in others)]
 

@@ -15,6 +15,8 @@ from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.control.branches import branch
+from fluidc.graph_compiler.ops.control.whiles import while_loop
 
 
 @dataclass
@@ -238,26 +240,29 @@ class _BlockLowering:
     def _written_by(self, op: Operator) -> list[str]:
         return self.block.program.blocks[op.attrs["sub_block"]].outer_names()[1]
 
-    def _loop(self, body: Graph, condition: list[str], carried: list[str], once: bool) -> Node:
-        inputs = {
-            "Condition": self.read_all(condition),
-            "Carried": self.read_all(carried, may_be_unset=True),
-        }
-        outputs = {"Out": [self.write(name) for name in carried]}
-        for before, inside, after in zip(
-            inputs["Carried"], body.results, outputs["Out"], strict=False
-        ):
-            after.is_weight = before.is_weight and inside.is_weight
-        return Node(OPERATORS["loop"], inputs, outputs, {"once": once}, body=body)
+    def _overwrite(self, names: list[str], before: list[Value], body: Graph) -> list[Value]:
+        """The values of the outer variables that a block may write, once it has run."""
+        after = [self.write(name) for name in names]
+        for position, value in enumerate(after):
+            value.is_weight = before[position].is_weight and body.results[position].is_weight
+        return after
 
     def _while(self, op: Operator) -> Node:
-        carried, condition = self._written_by(op), op.inputs["Condition"]
-        body = self._body(op, carried, carried + condition, shared=carried)
-        return self._loop(body, condition, carried, once=False)
+        names, condition = self._written_by(op), op.inputs["Condition"]
+        body = self._body(op, names, names + condition, shared=names)
+        before = self.read_all(names, may_be_unset=True)
+        inputs = {"Condition": self.read_all(condition), "Carried": before}
+        outputs = {"Out": self._overwrite(names, before, body)}
+        return Node(while_loop, inputs, outputs, while_loop.complete({}), body=body)
 
     def _conditional_block(self, op: Operator) -> Node:
-        carried = self._written_by(op)
-        node = self._loop(self._body(op, [], carried), op.inputs["Cond"], carried, once=True)
+        """An `if` whose second side leaves the variables as they are."""
+        names = self._written_by(op)
+        body = self._body(op, [], names)
+        before = self.read_all(names, may_be_unset=True)
+        inputs = {"Condition": self.read_all(op.inputs["Cond"])}
+        outputs = {"Out": self._overwrite(names, before, body)}
+        node = Node(branch, inputs, outputs, body=body, else_body=Graph([], [], before))
         if not op.attrs.get("is_scalar_condition"):
             # A side of Paddle's IfElse: its condition is a mask, and it runs whatever that holds.
             always = Value("always", (1,), VarType.BOOL)

@@ -86,7 +86,7 @@ class CompiledGraph:
         captured: Sequence[Value] = (),
         owns_results: bool = False,
     ) -> None:
-        invocations = [Invocation(node, options, _body_of(node, options)) for node in graph.nodes]
+        invocations = [Invocation(node, options, _bodies_of(node, options)) for node in graph.nodes]
         self.schedule = schedule = Schedule(graph, [*graph.params, *captured], invocations)
         self._owns_results, self._traces = owns_results, 0
         self.draws = any(node.draws for node in graph.nodes)
@@ -245,13 +245,16 @@ def _gains_from_tasks(schedule: Schedule) -> bool:
     """A graph without inputs, such as a startup program, is hardly ever run again."""
     kinds = [entry.needs_python for entry in schedule.entries if not entry.is_constant]
     stretches = sum(needs_python for needs_python, _ in itertools.groupby(kinds))
-    return bool(schedule.params) and stretches <= min(_MOST_STRETCHES, kinds.count(False))
+    has_work = bool(schedule.params and schedule.entries)
+    return has_work and stretches <= min(_MOST_STRETCHES, kinds.count(False))
 
 
-def _body_of(node: Node, options: Options) -> Body | None:
-    if node.body is None:
-        return None
-    body, captured = node.body, [] if node.is_gradient else node.inputs["Captured"]
+def _bodies_of(node: Node, options: Options) -> list[Body]:
+    captured = [] if node.is_gradient else node.inputs.get("Captured", [])
+    return [_compiled_when_called(body, options, captured) for body in node.bodies]
+
+
+def _compiled_when_called(body: Graph, options: Options, captured: list[Value]) -> Body:
     # Most compiled regions never need their general path.
     compiled = functools.cache(lambda: CompiledGraph(body, options, captured))
     return lambda values, lods, entropy: compiled()(values, lods, entropy)

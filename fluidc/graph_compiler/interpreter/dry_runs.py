@@ -14,6 +14,7 @@ from fluidc.graph_compiler.interpreter.invocations import Frame
 from fluidc.graph_compiler.interpreter.native_nodes import trace_node
 from fluidc.graph_compiler.ir.examples import example_shapes
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ops.control.maps import map_rows
 from fluidc.graph_compiler.ops.values import Item, Shape
 from fluidc.graph_compiler.options import Options
 from fluidc.graph_compiler.regions.layout import Layout
@@ -62,14 +63,15 @@ class _DryRun:
                 trace_node(entry, frame, trace)
             except NoCompiledForm as error:
                 reason = "" if isinstance(error, NotYetComputed) else str(error)
-                if node.type == "loop" and not node.attrs["once"] and node.is_compiled:
+                if node.is_compiled and not node.op.native and not node.is_gradient:
                     self._trace_while(node, frame)
                 for value in node.writes:
                     self._stand_in(frame, value)
             finding = self.findings[node] = Finding(reason, trace.layouts, trace.obstacle)
-            is_general = not finding.layouts or node.attrs.get("once")
-            if node.body and is_general and not node.is_gradient and node.type != "map":
-                self.visit(node.body, node.inputs["Captured"])
+            is_general = not (node.is_compiled and finding.layouts)
+            if is_general and not node.is_gradient and node.op is not map_rows:
+                for body in node.bodies:
+                    self.visit(body, node.inputs["Captured"])
 
     def _trace_while(self, node: Node, frame: Frame) -> None:
         if any(frame.lods[value] for value in node.reads):

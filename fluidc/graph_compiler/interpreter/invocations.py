@@ -13,7 +13,7 @@ from fluidc.graph_compiler.ops.control.control_flow import Body
 from fluidc.graph_compiler.ops.registry import SAVED, Function, parameter_name, parameters_of
 from fluidc.graph_compiler.ops.values import Lod
 from fluidc.graph_compiler.options import Options
-from fluidc.graph_compiler.regions.compilers import compiler_for
+from fluidc.graph_compiler.regions import maps, scans, whiles  # noqa: F401  # They are compilers.
 from fluidc.runtime.keys import mix
 from fluidc.runtime.tracing import current
 
@@ -44,8 +44,8 @@ Argument = Callable[[Frame], Any]
 class Invocation:
     """A node that is ready to be run in any frame."""
 
-    def __init__(self, node: Node, options: Options, body: Body | None) -> None:
-        self.node, self._body = node, body
+    def __init__(self, node: Node, options: Options, bodies: Sequence[Body]) -> None:
+        self.node, self._bodies = node, bodies
         asked, attributes = parameters_of(node.op.compute)
         attrs = {key: node.attrs[key] for key in attributes if key in node.attrs}
         self.function: Function = functools.partial(node.op.compute, **attrs)
@@ -84,13 +84,17 @@ class Invocation:
                 return _reader(values, slot.many, reads_lod=parameter != name)
         if parameter == "entropy":
             return lambda frame: frame.entropy if node.body else mix(frame.entropy, node.stream)
-        fixed = {
-            "training": SAVED in node.outputs,
-            "wanted": node.wanted,
-            "recording": node.recording,
-            "body": self._body,
-            "compiler": compiler_for(node) if parameter == "compiler" else None,
-        }[parameter]
+        fixed: Any
+        if parameter == "compiler":
+            fixed = node.op.compiler(node) if node.op.compiler and node.is_compiled else None
+        elif parameter in ("body", "else_body"):
+            fixed = self._bodies[0 if parameter == "body" else 1]
+        else:
+            fixed = {
+                "training": SAVED in node.outputs,
+                "wanted": node.wanted,
+                "recording": node.recording,
+            }[parameter]
         return lambda frame: fixed
 
     def has_no_gradient(self, frame: Frame) -> bool:

@@ -55,10 +55,10 @@ def _trace(entry: Entry, frame: Frame, trace: Trace, operands: list[Any]) -> Non
     if is_settled and all(map(_is_constant, operands)) and _fold(entry, frame):
         return
     can_be_kept = is_settled and _is_work_on_weights(entry, operands)
-    if can_be_kept and not node.is_native:
+    if can_be_kept and not node.op.native:
         _derive(entry, frame)
         return
-    if not node.is_native:
+    if not node.op.native:
         raise NoCompiledForm("it has no native form")
     if node in trace.refused:
         raise NoCompiledForm("its task has refused the data")

@@ -30,7 +30,7 @@ class Entry:
     @property
     def needs_python(self) -> bool:
         """Whatever its inputs are."""
-        return not self.node.is_native and not self.is_constant
+        return not self.node.op.native and not self.is_constant
 
     def protect_views(self, frame: Frame) -> None:
         for value in self.exposed:

@@ -1,6 +1,10 @@
 """Dropping work that no result needs."""
 
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ops.control.branches import branch
+from fluidc.graph_compiler.ops.control.gradients import backward
+from fluidc.graph_compiler.ops.control.scan import scan
+from fluidc.graph_compiler.ops.control.whiles import while_loop
 
 
 def drop_dead_code(graph: Graph) -> None:
@@ -10,12 +14,8 @@ def drop_dead_code(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if live.isdisjoint(node.writes) and not node.has_effects:
             continue
-        if node.type == "backward":
-            _trim_gradients(node, live)
-        elif node.type == "scan" and not node.recording:
-            _trim_step_outputs(node, live)
-        elif node.type == "loop" and not node.recording:
-            _trim_carried(node, live)
+        if node.op in _TRIMS and not node.recording:
+            _TRIMS[node.op](node, live)
         for body in node.bodies:
             drop_dead_code(body)
         node.update_captures()
@@ -55,10 +55,24 @@ def _trim_carried(node: Node, live: set[Value]) -> None:
             needed.add(value)
             pending += makers[value].reads if value in makers else ()
             pending += [following[value]] if value in following else ()
-    # A branch has no params.
-    kept = [i for i, out in enumerate(outputs) if out in live or needed & {*body.params[i : i + 1]}]
-    body.params = [body.params[i] for i in kept] if body.params else []
+    kept = [i for i, out in enumerate(outputs) if out in live or body.params[i] in needed]
+    body.params = [body.params[i] for i in kept]
     body.results = [body.results[i] for i in kept] + body.results[len(outputs) :]
     node.inputs["Carried"] = [node.inputs["Carried"][i] for i in kept]
     node.outputs["Out"] = [outputs[i] for i in kept]
     node.attrs["unread"] = [i for i, out in enumerate(node.outputs["Out"]) if out not in live]
+
+
+def _trim_results(node: Node, live: set[Value]) -> None:
+    kept = [i for i, out in enumerate(node.outputs["Out"]) if out in live]
+    for body in node.bodies:
+        body.results = [body.results[i] for i in kept]
+    node.outputs["Out"] = [node.outputs["Out"][i] for i in kept]
+
+
+_TRIMS = {
+    backward: _trim_gradients,
+    scan: _trim_step_outputs,
+    while_loop: _trim_carried,
+    branch: _trim_results,
+}

@@ -29,7 +29,7 @@ def _follow(graph: Graph, shapes: _Shapes) -> None:
             # A rule may refuse the guessed sizes, and an operator that a pass made may have none.
             with contextlib.suppress(ValueError, IndexError):
                 _infer(node, shapes)
-        elif node.type in ("map", "loop"):
+        elif node.type in ("map", "while_loop", "if"):
             given = map(shapes.__getitem__, node.inputs.get("Carried", ()))
             shapes.update(zip(node.body.params, given, strict=False))
             _follow(node.body, shapes)

@@ -77,6 +77,8 @@ class Node:
     stream: int = 0
     # What a loop, a branch or a map runs; for its gradient, the reverse of that.
     body: Graph | None = None
+    # What an `if` runs when its condition is false.
+    else_body: Graph | None = None
     # Set once the body is differentiated.
     recording: Recording | None = None
     # For a gradient operator: which of the forward one's differentiable slots it serves.
@@ -93,23 +95,17 @@ class Node:
 
     @property
     def bodies(self) -> list[Graph]:
-        return [] if self.body is None else [self.body]
+        return [body for body in (self.body, self.else_body) if body is not None]
 
     @property
     def is_gradient(self) -> bool:
         return self.wanted is not None or self.type in ("gradient_of", "accumulate")
 
     @property
-    def is_native(self) -> bool:
-        """Whether its function can be traced into native tasks."""
-        is_while = self.type.removesuffix("_grad") == "loop" and not self.attrs["once"]
-        return self.op.native and not is_while
-
-    @property
     def draws(self) -> bool:
         """Whether its results depend on the run's entropy."""
         if self.body is not None:
-            return any(node.draws for node in self.body.nodes)
+            return any(node.draws for body in self.bodies for node in body.nodes)
         return self.op.is_random and not self.attrs.get("is_test")
 
     @property
@@ -122,7 +118,8 @@ class Node:
         """The inputs that it may change in place."""
         if self.body is None:
             return [value for slot in self.op.in_place for value in self.inputs.get(slot, ())]
-        inner = {value.name for node in self.body.nodes for value in node.overwritten}
+        nodes = [node for body in self.bodies for node in body.nodes]
+        inner = {value.name for node in nodes for value in node.overwritten}
         return [value for value in self.reads if value.is_weight and value.name in inner]
 
     @property
@@ -163,7 +160,8 @@ class Node:
         Once the loop is differentiated the list is fixed, since its gradient goes by position.
         """
         if self.body and not self.recording and not self.is_gradient:
-            self.inputs["Captured"] = self.body.free_values()
+            used = (value for body in self.bodies for value in body.free_values())
+            self.inputs["Captured"] = list(dict.fromkeys(used))
 
 
 @dataclass(eq=False)
@@ -178,6 +176,9 @@ class Graph:
         bound = {NOTHING, *self.params, *(value for node in self.nodes for value in node.writes)}
         used = [*(value for node in self.nodes for value in node.reads), *self.results]
         return [value for value in dict.fromkeys(used) if value not in bound]
+
+    def nodes_of(self, op: OpDef) -> list[Node]:
+        return [node for node in self.nodes if node.op is op]
 
     def use_counts(self) -> Counter[Value]:
         return Counter([*(value for node in self.nodes for value in node.reads), *self.results])
@@ -248,8 +249,8 @@ def stopped_names(root: Graph) -> set[str]:
 def _in_running_order(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         yield node
-        if node.body:
-            yield from _in_running_order(node.body)
+        for body in node.bodies:
+            yield from _in_running_order(body)
 
 
 def changed_before_a_gradient(root: Graph) -> set[Value]:

@@ -22,9 +22,9 @@ def verify(graph: Graph, outer: Collection[Value] = (), changed: Collection[Valu
             # As in Fluid, a gradient that comes after an update sees the new weights.
             is_late = value in overwritten and node.role is not Role.BACKWARD and not node.body
             _require(not is_late, node, f"reads '{value.name}' after it has changed in place")
-        if node.body:
+        for body in node.bodies:
             captured = [] if node.is_gradient else node.inputs["Captured"]
-            verify(node.body, captured, overwritten.intersection(captured))
+            verify(body, captured, overwritten.intersection(captured))
         for value in node.writes:
             _require(value not in defined, node, f"writes '{value.name}' a second time")
             defined.add(value)

@@ -5,6 +5,7 @@ Importing a module registers its operators.
 
 from fluidc.graph_compiler.ops.control import (
     boxes,
+    branches,
     callbacks,
     control_flow,
     gradients,
@@ -12,6 +13,7 @@ from fluidc.graph_compiler.ops.control import (
     scan,
     stepping,
     tensor_arrays,
+    whiles,
 )
 from fluidc.graph_compiler.ops.math import (
     activations,

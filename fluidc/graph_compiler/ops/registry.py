@@ -24,6 +24,7 @@ alive exactly that:
     entropy     a 64-bit key; the same for one seed, run, loop step and operator
     stream      for a row rule, the number that tells random operators apart
     body        a loop's or a region's compiled body; for its gradient, that body's reverse
+    else_body   the same for the second side of an `if`
     recording   how that body is differentiated
     compiler    what runs it natively, if it is marked for that
 
@@ -42,7 +43,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -50,6 +51,7 @@ from fluidc.graph_compiler.dtypes import VarType, as_var_type
 from fluidc.graph_compiler.ops.values import Shape
 
 Function = Callable[..., Any]
+Compiler = TypeVar("Compiler", bound=type)
 Wanted = tuple[bool, ...]
 REQUIRED = inspect.Parameter.empty
 SAVED = "saved"
@@ -137,6 +139,8 @@ class OpDef:
     differentiable: tuple[str, ...] = ()
     partial: tuple[str, ...] = ()
     rows: RowRule | None = None
+    # Makes, of a node, what runs its body natively.
+    compiler: Function | None = None
 
     def __call__(self, *arguments: Any, **attrs: Any) -> Any:
         return self.compute(*arguments, **attrs)
@@ -189,6 +193,11 @@ class OpDef:
             return function
 
         return declare
+
+    def compiled_by(self, compiler: Compiler) -> Compiler:
+        """Declare the class that runs this operator's body natively."""
+        self.compiler = compiler
+        return compiler
 
     def lod_source(self, output: str) -> str | None:
         """The input slot whose LoD this output has, as long as the rows stay as they are."""

@@ -8,6 +8,7 @@ from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph
 from fluidc.graph_compiler.ir.verify import InvalidGraphError, verify
 from fluidc.graph_compiler.options import DEFAULTS, Options
+from fluidc.graph_compiler.passes.branches import merge_branches
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.graph_compiler.passes.conv_fusion import fuse_conv
 from fluidc.graph_compiler.passes.differentiate import differentiate
@@ -39,6 +40,7 @@ class Pass(NamedTuple):
 
 
 PASSES = (
+    Pass(merge_branches, optional=False),
     Pass(adapt_sparse_gradients, optional=False),
     Pass(expand_composites, optional=False),
     Pass(drop_dead_code, optional=False),

@@ -18,10 +18,10 @@ MOST_NODES = 64
 def general_graphs(graph: Graph) -> Iterator[Graph]:
     """The graphs that may run operator by operator: all but the bodies of compiled recurrences."""
     for node in graph.nodes:
-        if node.body and not (
-            node.type == "scan" and node.is_compiled and not obstacle(node.body.nodes)
-        ):
-            yield from general_graphs(node.body)
+        is_compiled_task = node.is_compiled and node.op.native
+        for body in node.bodies:
+            if not is_compiled_task or obstacle(body.nodes):
+                yield from general_graphs(body)
     yield graph
 
 

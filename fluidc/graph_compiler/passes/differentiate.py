@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -21,7 +20,10 @@ from fluidc.graph_compiler.ir.graph import (
     is_quantized,
 )
 from fluidc.graph_compiler.ops.algebra.sweep import Sweep
+from fluidc.graph_compiler.ops.control.branches import branch
 from fluidc.graph_compiler.ops.control.control_flow import Recording
+from fluidc.graph_compiler.ops.control.maps import map_rows
+from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.ops.registry import SAVED, OpDef, Slot, parameter_name, parameters_of
 from fluidc.graph_compiler.roles import GRAD_SUFFIX, Role
 
@@ -47,8 +49,8 @@ def differentiate(graph: Graph) -> None:
 def _expand_requests(graph: Graph, enclosing: list[Node], reruns: _Reruns) -> None:
     nodes: list[Node] = []
     for node in graph.nodes:
-        if node.body and gradient_requests(node.body):
-            _expand_requests(node.body, enclosing + nodes, reruns)
+        for body in filter(gradient_requests, node.bodies):
+            _expand_requests(body, enclosing + nodes, reruns)
             node.update_captures()
         if node.type == "backward":
             nodes += _expanded(node, enclosing + nodes, reruns)
@@ -136,10 +138,12 @@ class _GraphSweep(Sweep[Value, Node]):
                 "set stop_gradient=True on the inner one"
             )
         self.blamed = step
-        definition, forward, reverse = _gradient_op(step.op), step, None
-        if step.body:
-            forward = self._second_run(step) if step.recording else step
-            reverse = self._reverse_of_body(forward, step)
+        definition = _gradient_op(step.op)
+        forward = self._second_run(step) if step.recording else step
+        reverse, else_reverse = (
+            body and self._reverse_of_body(forward, body, step)
+            for body in (forward.body, forward.else_body)
+        )
         inputs = {}
         for slot in definition.inputs:
             if slot.name.startswith("d_"):
@@ -156,7 +160,8 @@ class _GraphSweep(Sweep[Value, Node]):
                 self.partial.update(outputs[name] if name in step.op.partial else ())
         node = Node(definition, inputs, outputs, dict(step.attrs), f"the gradient of {step.label}")
         node.origin, node.role, node.stream = step.origin, Role.BACKWARD, step.stream
-        node.body, node.is_compiled, node.precision = reverse, step.is_compiled, step.precision
+        node.body, node.else_body = reverse, else_reverse
+        node.is_compiled, node.precision = step.is_compiled, step.precision
         node.wanted = tuple(name in outputs for name in step.op.differentiable)
         self.emitted.append(node)
 
@@ -175,26 +180,26 @@ class _GraphSweep(Sweep[Value, Node]):
 
     def _second_run(self, node: Node) -> Node:
         """A body records what one gradient needs, so for another gradient it runs again."""
-        assert node.body and node.recording
-        body = _copy_of(node.body)
-        del body.results[node.recording.results :]
-        outputs = {s: [v.renamed(v.name) for v in vs] for s, vs in node.outputs.items()}
-        twin = replace(node, inputs=dict(node.inputs), outputs=outputs, body=body, recording=None)
+        assert node.recording
+        twin = _copy_of(node)
+        for body in twin.bodies:
+            del body.results[node.recording.results :]
+        twin.outputs = {s: [v.renamed(v.name) for v in vs] for s, vs in node.outputs.items()}
+        twin.recording = None
         self.reruns[node].append(twin)
         return twin
 
-    def _reverse_of_body(self, node: Node, original: Node) -> Graph:
+    def _reverse_of_body(self, node: Node, body: Graph, original: Node) -> Graph:
         """Make the body return residuals too, and build its reverse.
 
         body     params -> results, residuals
         reverse  d_results, residuals -> d_params, d_captured
         """
-        (body,), captured = node.bodies, list(node.inputs["Captured"])
+        captured = list(node.inputs["Captured"])
         given = [(slot, value) for slot in _PARAM_SLOTS for value in node.inputs.get(slot, ())]
-        # A branch's body has no params.
         sources = [
             param
-            for param, (slot, value) in zip(body.params, given[: len(body.params)], strict=True)
+            for param, (slot, value) in zip(body.params, given, strict=True)
             if value in self.active or (slot in _FEEDBACK_SLOTS and param.is_real)
         ]
         sources += [value for value in captured if value in self.active]
@@ -221,11 +226,11 @@ class _GraphSweep(Sweep[Value, Node]):
         self, node: Node, body: Graph, inner: _GraphSweep
     ) -> frozenset[int]:
         """By position. The others get none at all: zeros could meet an infinity, and give NaN."""
-        if node.type == "loop":
+        if node.op in (while_loop, branch):
             return frozenset(range(len(body.results)))
         outputs = [v for slot in node.op.outputs for v in node.outputs.get(slot.name, ())]
         seeded = {i for i, v in enumerate(outputs) if v in self.active and self.parts.get(v)}
-        if node.type == "map":
+        if node.op is map_rows:
             return frozenset(seeded)
         first_state = len(node.outputs["Outputs"])
         if node.attrs["hold_outputs"]:
@@ -241,12 +246,13 @@ class _GraphSweep(Sweep[Value, Node]):
             seeded |= more
 
 
-def _copy_of(graph: Graph) -> Graph:
-    """A copy with nodes of its own; bodies are functions, so they can share their values."""
-    twin = Graph(list(graph.params), [copy.copy(node) for node in graph.nodes], list(graph.results))
-    for node in twin.nodes:
-        node.inputs, node.outputs = dict(node.inputs), dict(node.outputs)
-        node.body = node.body and _copy_of(node.body)
+def _copy_of(node: Node) -> Node:
+    """A copy with inner nodes of its own; bodies are functions, so they can share their values."""
+    twin = replace(node, inputs=dict(node.inputs), outputs=dict(node.outputs))
+    twin.body, twin.else_body = (
+        body and Graph(list(body.params), list(map(_copy_of, body.nodes)), list(body.results))
+        for body in (node.body, node.else_body)
+    )
     return twin
 
 

@@ -1,6 +1,8 @@
 """Taking out of a loop's states those that its step hands on as they came, such as a context."""
 
 from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, gradient_requests, stopped_names
+from fluidc.graph_compiler.ops.control.scan import scan
+from fluidc.graph_compiler.ops.control.whiles import while_loop
 
 
 def hoist_fixed_states(root: Graph) -> None:
@@ -9,13 +11,12 @@ def hoist_fixed_states(root: Graph) -> None:
     stopped = stopped_names(root)
     for graph in root.walk():
         finals = {}
-        for node in graph.nodes:
-            if node.body is None or gradient_requests(node.body):
-                continue
-            if node.type == "scan" and not node.attrs["hold_outputs"]:
-                finals[node] = _make_static(node, node.body, stopped)
-            elif node.type == "loop" and not node.attrs["once"]:
-                finals[node] = _make_captured(node, node.body, stopped)
+        for node in graph.nodes_of(scan):
+            if not gradient_requests(node.bodies[0]) and not node.attrs["hold_outputs"]:
+                finals[node] = _make_static(node, node.bodies[0], stopped)
+        for node in graph.nodes_of(while_loop):
+            if not gradient_requests(node.bodies[0]):
+                finals[node] = _make_captured(node, node.bodies[0], stopped)
         graph.insert(before={}, after=finals)
 
 

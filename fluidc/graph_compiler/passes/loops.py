@@ -12,20 +12,22 @@ from fluidc.graph_compiler.ir.graph import (
     gradient_requests,
     stopped_names,
 )
+from fluidc.graph_compiler.ops.control.scan import scan
 from fluidc.graph_compiler.ops.control.walks import PADDED_LAYOUTS
+from fluidc.graph_compiler.ops.control.whiles import while_loop
 
 
 def _scans(graph: Graph) -> Iterator[tuple[Node, Graph]]:
-    return ((node, node.body) for node in graph.nodes if node.type == "scan" and node.body)
+    return ((node, node.bodies[0]) for node in graph.nodes_of(scan))
 
 
 def _hoist(root: Graph, take_from: Callable[[Node, Graph], list[Node]]) -> None:
-    """Put before each loop the nodes that `take_from(scan, body)` takes out of it."""
+    """Put before each loop the nodes that `take_from(loop, body)` takes out of it."""
     for graph in root.walk():
-        hoisted = {scan: take_from(scan, body) for scan, body in _scans(graph)}
+        hoisted = {loop: take_from(loop, body) for loop, body in _scans(graph)}
         graph.insert(before=hoisted, after={})
-        for scan in hoisted:
-            scan.update_captures()
+        for loop in hoisted:
+            loop.update_captures()
 
 
 def _can_move(node: Node) -> bool:
@@ -43,8 +45,7 @@ def hoist_invariants(root: Graph) -> None:
 
 
 def _whiles(graph: Graph) -> Iterator[tuple[Node, Graph]]:
-    loops = (node for node in graph.nodes if node.type == "loop" and not node.attrs["once"])
-    return ((node, node.body) for node in loops if node.body)
+    return ((node, node.bodies[0]) for node in graph.nodes_of(while_loop))
 
 
 def _guarded(loop: Node, body: Graph) -> list[Node]:
@@ -55,9 +56,9 @@ def _guarded(loop: Node, body: Graph) -> list[Node]:
     made = [value for node in invariant for value in node.writes]
     outside = {value: value.renamed(value.name) for value in made}
     body.replace_values(outside)
-    inputs = {"Condition": list(loop.inputs["Condition"]), "Carried": [NOTHING] * len(made)}
-    branch = loop.derived("loop", inputs, {"Out": list(outside.values())}, once=True)
-    branch.body = Graph([], invariant, made)
+    inputs = {"Condition": list(loop.inputs["Condition"])}
+    branch = loop.derived("if", inputs, {"Out": list(outside.values())})
+    branch.body, branch.else_body = Graph([], invariant, made), Graph([], [], [NOTHING] * len(made))
     return [branch]
 
 
@@ -107,10 +108,10 @@ def hoist_lookups(root: Graph) -> None:
     _hoist(root, _take_lookups)
 
 
-def _take_lookups(scan: Node, body: Graph) -> list[Node]:
-    inputs, captured = scan.inputs["Inputs"], set(scan.inputs["Captured"])
+def _take_lookups(loop: Node, body: Graph) -> list[Node]:
+    inputs, captured = loop.inputs["Inputs"], set(loop.inputs["Captured"])
     whole = dict(zip(body.params[: len(inputs)], inputs, strict=True))
-    is_padded = scan.attrs["layout"] in PADDED_LAYOUTS
+    is_padded = loop.attrs["layout"] in PADDED_LAYOUTS
     moved, taken = [], set()
     for node in body.nodes:
         step = _stepped_input(node)
@@ -142,10 +143,10 @@ def sink_projections(root: Graph) -> None:
         makers, readers, uses = graph.producers(), graph.readers(), graph.use_counts()
         overwritten, positions = graph.overwrite_positions(), _positions(graph)
         sunk, added = set(), {}
-        for scan, body in _scans(graph):
-            source, position = scan.input("Inputs"), positions[scan]
+        for loop, body in _scans(graph):
+            source, position = loop.input("Inputs"), positions[loop]
             node = makers.get(source)
-            if node is None or not _projects_rows(node) or scan.attrs["layout"] != "sequences":
+            if node is None or not _projects_rows(node) or loop.attrs["layout"] != "sequences":
                 continue
             # These read the LoD alone, which the projection's input has too.
             states = [reader for reader in readers[source] if reader.type == "sequence_state"]
@@ -154,15 +155,15 @@ def sink_projections(root: Graph) -> None:
             if any(overwritten.get(value, math.inf) <= position for value in node.reads):
                 continue
             step = node.input().renamed(node.input().name + "@step")
-            scan.inputs["Inputs"][0] = node.input()
+            loop.inputs["Inputs"][0] = node.input()
             for state in states:
                 state.inputs["X"] = [node.input()]
             node.inputs["X"], node.outputs["Out"] = [step], [body.params[0]]
             sunk.add(node)
             body.nodes.insert(0, node)
             body.params[0] = step
-            added[scan] = _merged_biases(node, scan, body, stopped)
-            scan.update_captures()
+            added[loop] = _merged_biases(node, loop, body, stopped)
+            loop.update_captures()
         graph.nodes = [node for node in graph.nodes if node not in sunk]
         graph.insert(before=added, after={})
 
@@ -176,7 +177,7 @@ def _projects_rows(node: Node) -> bool:
     return row_axes is not None and node.attrs[row_axes] == 1
 
 
-def _merged_biases(fc: Node, scan: Node, body: Graph, stopped: set[str]) -> list[Node]:
+def _merged_biases(fc: Node, loop: Node, body: Graph, stopped: set[str]) -> list[Node]:
     """If the step adds a bias of its own to the fc's result, add the two biases once instead."""
     readers = [node for node in body.nodes if fc.output() in node.reads]
     if fc.type != "fc" or fc.attrs["activation"] or body.use_counts()[fc.output()] != 1:
@@ -184,7 +185,7 @@ def _merged_biases(fc: Node, scan: Node, body: Graph, stopped: set[str]) -> list
     if [node.type for node in readers] != ["elementwise_add"] or fc.output().name in stopped:
         return []
     (add,), own = readers, readers[0].input("Y")
-    if own not in scan.inputs["Captured"] or own.shape != (1, *fc.input("Bias").shape):
+    if own not in loop.inputs["Captured"] or own.shape != (1, *fc.input("Bias").shape):
         return []
     total = own.renamed(own.name + "@total")
     inputs = {"X": [own], "Y": fc.inputs["Bias"]}
@@ -197,34 +198,34 @@ def find_unread_padding(root: Graph) -> None:
     """Mark the loops whose outputs nothing reads past a row's length."""
     for graph in root.walk():
         readers, results = graph.readers(), set(graph.results)
-        for scan, _ in _scans(graph):
-            if scan.inputs.get("Lengths") and not scan.inputs.get("Carried"):
-                scan.attrs["unread_padding"] |= not scan.has_effects and all(
+        for loop, _ in _scans(graph):
+            if loop.inputs.get("Lengths") and not loop.inputs.get("Carried"):
+                loop.attrs["unread_padding"] |= not loop.has_effects and all(
                     output not in results
-                    and all(_stops_at_lengths(reader, output, scan) for reader in readers[output])
-                    for output in scan.outputs["Outputs"]
+                    and all(_stops_at_lengths(reader, output, loop) for reader in readers[output])
+                    for output in loop.outputs["Outputs"]
                 )
 
 
-def _stops_at_lengths(reader: Node, output: Value, scan: Node) -> bool:
+def _stops_at_lengths(reader: Node, output: Value, loop: Node) -> bool:
     if reader.type == "backward":
         return output not in (*reader.inputs["Targets"], *reader.inputs["Seeds"])
     return (
         reader.type == "sequence_unpad"
-        and scan.attrs["layout"] == "batch_major"
-        and reader.inputs["Length"] == scan.inputs["Lengths"]
+        and loop.attrs["layout"] == "batch_major"
+        and reader.inputs["Length"] == loop.inputs["Lengths"]
     )
 
 
 def skip_padding(root: Graph) -> None:
     """Stop each row of a compiled loop at its length, if nothing reads its outputs past there."""
     for graph in root.walk():
-        for scan, _ in _scans(graph):
-            scan.attrs["skip_padding"] = scan.attrs["unread_padding"]
+        for loop, _ in _scans(graph):
+            loop.attrs["skip_padding"] = loop.attrs["unread_padding"]
 
 
 def compile_loops(root: Graph) -> None:
     """Run each loop as native code, where its body and its shapes allow."""
     for graph in root.walk():
-        for loop, _ in (*_scans(graph), *_whiles(graph)):
-            loop.is_compiled = True
+        for node in graph.nodes:
+            node.is_compiled = node.op.compiler is not None

@@ -9,8 +9,8 @@ def mark_precision(root: Graph) -> None:
 
 def _mark(graph: Graph, coded: set[Value]) -> None:
     for node in graph.nodes:
-        if node.body is not None:
-            _mark(node.body, coded)
+        for body in node.bodies:
+            _mark(body, coded)
         if not coded.isdisjoint(node.reads):
             node.precision = "int8"
         is_source = node.type == "dequantize_weight" and node.attrs["is_multiplied"]

@@ -19,7 +19,7 @@ from fluidc.graph_compiler.ir.row_form import RowForm
 from fluidc.graph_compiler.ops.algebra.steps import Key, Row, sink
 from fluidc.graph_compiler.ops.algebra.terms import Region
 from fluidc.graph_compiler.ops.control.gradients import add_gradients
-from fluidc.graph_compiler.ops.control.maps import Results
+from fluidc.graph_compiler.ops.control.maps import Results, map_rows
 from fluidc.graph_compiler.ops.values import Lod, Shape
 from fluidc.graph_compiler.regions.building import forward_body, fuse, numbered, real_dtype, stored
 from fluidc.graph_compiler.regions.gradient import RowSweep
@@ -36,6 +36,7 @@ from fluidc.runtime.tracing import by_threads, current
 _PICOSECONDS = 80
 
 
+@map_rows.compiled_by
 class MapCompiler:
     """Runs one `map` node natively."""
 

@@ -15,6 +15,7 @@ from fluidc.graph_compiler.ir.graph import Graph, Node
 from fluidc.graph_compiler.ir.row_form import obstacle
 from fluidc.graph_compiler.ops.algebra.terms import Region
 from fluidc.graph_compiler.ops.control.gradients import add_gradients
+from fluidc.graph_compiler.ops.control.scan import scan
 from fluidc.graph_compiler.ops.control.walks import Gradients, Operands, Results, Settings
 from fluidc.graph_compiler.regions.batches import Batch, TokenOrder, batch_of
 from fluidc.graph_compiler.regions.building import check_tensors, forward_body, numbered
@@ -32,6 +33,7 @@ _SLOTS = ("Inputs", "InitialStates", "StaticInputs", "Captured")
 _COUNTER_SPACING = 16
 
 
+@scan.compiled_by
 class ScanCompiler:
     """Runs one `scan` node natively."""
 

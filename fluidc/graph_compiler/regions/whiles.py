@@ -18,6 +18,7 @@ from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import obstacle
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
+from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.ops.registry import Reach
 from fluidc.graph_compiler.ops.values import Array, Item, Shape, TensorArray
 from fluidc.graph_compiler.regions.building import forward_body, numbered, real_dtype
@@ -73,8 +74,9 @@ class _Stretch(NamedTuple):
     written: list[_Written]
 
 
+@while_loop.compiled_by
 class WhileCompiler:
-    """Runs one `loop` node natively."""
+    """Runs one `while_loop` node natively."""
 
     def __init__(self, node: Node) -> None:
         self._node = node

@@ -1,6 +1,7 @@
 """`While` as ONNX's `Loop`, and a branch as its `If`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from fluidc.errors import UnsupportedError
 from fluidc.graph_compiler.dtypes import VarType
@@ -18,19 +19,26 @@ def _scalar(g: Graph, x: Tensor) -> str:
 
 
 def convert_branch(g: Graph, node: ir.Node, outer: Tensors, run: RunBody) -> list[Tensor]:
-    with g.body() as taken:
-        results = run(node.bodies[0], [])
-        require(not any(x.lengths for x in results), "a branch gives sequences")
-        taken.outputs.extend(x.declared_as(g("Identity", x.name)) for x in results)
-    with g.body() as skipped:
-        before = [
-            _placeholder(g, new) if old is ir.NOTHING else outer[old]
-            for old, new in zip(node.inputs["Carried"], results, strict=True)
-        ]
-        skipped.outputs.extend(x.declared_as(g("Identity", x.name)) for x in before)
+    sides, made = [], []
+    for body in node.bodies:
+        with g.body() as side:
+            written = [value for value in body.results if value is not ir.NOTHING]
+            made.append(dict(zip(written, run(replace(body, results=written), []), strict=True)))
+        sides.append(side)
+    results = []
+    for values in zip(*(body.results for body in node.bodies), strict=True):
+        given = [tensors.get(value) for tensors, value in zip(made, values, strict=True)]
+        forms = [x for x in given if x is not None]
+        require(not any(x.lengths for x in forms), "a branch gives sequences")
+        results.append(either(forms[0], forms[-1]))
+        for side, x in zip(sides, given, strict=True):
+            with g.body() as last:
+                x = x or _placeholder(g, forms[0])
+                side.outputs.append(x.declared_as(g("Identity", x.name)))
+            side.nodes.extend(last.nodes)
     condition = _scalar(g, outer[node.input("Condition")])
-    names = g.several(len(results), "If", condition, then_branch=taken, else_branch=skipped)
-    return [either(*pair).like(name) for name, *pair in zip(names, results, before, strict=True)]
+    names = g.several(len(results), "If", condition, then_branch=sides[0], else_branch=sides[1])
+    return [x.like(name) for x, name in zip(results, names, strict=True)]
 
 
 def _placeholder(g: Graph, like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from fluidc.onnx.exporting.constants import folded
 from fluidc.onnx.exporting.control_flow import convert_branch, convert_while
 from fluidc.onnx.exporting.formulas import convert_formula, is_formula
 from fluidc.onnx.exporting.graph import WIDER, Graph
-from fluidc.onnx.exporting.scans import PaddedScan, RaggedScan
+from fluidc.onnx.exporting.scans import convert_scan
 from fluidc.onnx.exporting.shaping import is_last_step
 from fluidc.onnx.exporting.tensors import CONVERTERS, SLOTS, Call, Tensor, require
 
@@ -24,6 +24,7 @@ _OF_ONE_SHAPE = (
     *("sum", "dot", "choose", "huber_loss", "smooth_l1_loss", "log_loss", "kldiv_loss"),
     *("rank_loss", "margin_rank_loss", "sigmoid_cross_entropy_with_logits"),
 )
+_WITH_BODIES = {"scan": convert_scan, "while_loop": convert_while, "if": convert_branch}
 
 
 class _Refusal(UnsupportedError):
@@ -80,11 +81,8 @@ def _in_general(g: Graph, node: ir.Node, tensors: _Tensors) -> list[Tensor]:
         expanded = ir.Graph([], [node], node.writes)
         expand_composites(expanded)
         return run(expanded)
-    if node.type == "scan":
-        kind = RaggedScan if node.attrs["layout"] == "sequences" else PaddedScan
-        return kind(g, node, tensors, run).results()
-    if node.type == "loop":
-        return (convert_branch if node.attrs["once"] else convert_while)(g, node, tensors, run)
+    if node.body is not None:
+        return _WITH_BODIES[node.type](g, node, tensors, run)
     return list(_convert_call(g, node, tensors.__getitem__).values())
 
 

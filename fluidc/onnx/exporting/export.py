@@ -11,6 +11,7 @@ from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
 from fluidc.graph_compiler.ir import graph as ir
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ops.values import Item
+from fluidc.graph_compiler.passes.branches import merge_branches
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.graph_compiler.passes.fusion import drop_identities
 from fluidc.graph_compiler.passes.loops import hoist_invariants, hoist_lookups
@@ -77,6 +78,7 @@ def _optimized(program: Program, feeds: Sequence[str], targets: Sequence[str]) -
     for value in graph.params:
         # Nothing updates a weight here, so its copies can go too.
         value.is_weight = False
+    merge_branches(graph)
     drop_identities(graph)
     restore_dynamic_rnns(graph)
     for part in graph.walk():
@@ -99,8 +101,8 @@ def _hoist_unguarded(root: ir.Graph) -> None:
     existing = {node for part in root.walk() for node in part.nodes}
     hoist_invariants(root)
     for part in root.walk():
-        for guard in [n for n in part.nodes if n.type == "loop" and n not in existing]:
-            (body,), position = guard.bodies, part.nodes.index(guard)
+        for guard in [n for n in part.nodes if n.type == "if" and n not in existing]:
+            body, position = guard.bodies[0], part.nodes.index(guard)
             part.nodes[position : position + 1] = body.nodes
             root.replace_values(dict(zip(guard.writes, body.results, strict=True)))
 

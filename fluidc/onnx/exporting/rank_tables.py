@@ -5,7 +5,7 @@ from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 
 def restore_dynamic_rnns(graph: Graph) -> None:
     """What it replaces stays as dead code. A loop of any other form is left alone."""
-    for loop in [node for node in graph.nodes if node.type == "loop"]:
+    for loop in [node for node in graph.nodes if node.type == "while_loop"]:
         readers = graph.readers()
         joins = [node for value in loop.writes for node in readers[value]]
         if not joins or any(node.type != "array_to_lod_tensor" for node in joins):

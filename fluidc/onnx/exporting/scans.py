@@ -13,6 +13,13 @@ from fluidc.onnx.exporting.tensors import Tensor, require
 RunBody = Callable[[ir.Graph, Sequence[Tensor]], list[Tensor]]
 
 
+def convert_scan(
+    g: Graph, node: ir.Node, outer: Mapping[ir.Value, Tensor], run: RunBody
+) -> list[Tensor]:
+    kind = _RaggedScan if node.attrs["layout"] == "sequences" else _PaddedScan
+    return kind(g, node, outer, run).results()
+
+
 class _Scan:
     def __init__(
         self, g: Graph, scan: ir.Node, outer: Mapping[ir.Value, Tensor], run: RunBody
@@ -31,7 +38,7 @@ class _Scan:
         return results[:first], results[first:last], results[last:]
 
 
-class PaddedScan(_Scan):
+class _PaddedScan(_Scan):
     """Past its length, a row keeps its state."""
 
     def results(self) -> list[Tensor]:
@@ -84,7 +91,7 @@ class PaddedScan(_Scan):
         return Tensor(self.g.swap(name, x.rank), (x.shape[1], steps, *x.shape[2:]), x.dtype)
 
 
-class RaggedScan(_Scan):
+class _RaggedScan(_Scan):
     """As in Fluid, a step sees only the running sequences, longest first, and so no padding."""
 
     def results(self) -> list[Tensor]:

@@ -55,10 +55,10 @@ def along_lines(
     _launch(kernel, outputs, inputs, (rows, 1, cols), scalars, len(outputs) + len(inputs), limit)
 
 
-def small_products(out: Any, a: Any, b: Any, scale: float = 1.0, kernel: str = "matmul") -> None:
+def small_products(out: Any, a: Any, b: Any, scale: float = 1.0) -> None:
     """`out[i] = scale * a[i] @ b[i]`, for factors of any strides whose shapes are known to fit."""
     depth = a.shape[2]
-    _launch(kernel, [out], [a, b], out.shape, (depth, scale), depth)
+    _launch("matmul", [out], [a, b], out.shape, (depth, scale), depth)
 
 
 def reduce_middle(kind: str, x: Any, limit: Any = None) -> Any:

@@ -1,8 +1,4 @@
-"""The maximum or the average of each window over `[batch, height, width, channels]`.
-
-`down` and `across` say how the window moves: `(size, window, stride, dilation, padding before,
-positions)`.
-"""
+"""The maximum or the average of each window over `[batch, height, width, channels]`."""
 
 from __future__ import annotations
 
@@ -12,12 +8,10 @@ import numpy as np
 
 import fluidc._kernels.pools  # noqa: F401  # It registers the kernels.
 from fluidc.runtime import arrays
+from fluidc.runtime.convolutions import Slide, check_slides
 from fluidc.runtime.dimensions import Shape, is_static, smaller
 from fluidc.runtime.tracing import launch
 
-Slide = tuple[int, int, int, int, int, int]
-# The kernels clip pixels to the image, so any sizes are safe whose products cannot overflow.
-_LARGEST = 2**31 - 1
 # If more windows meet on a pixel, float32 would lose the small terms of its gradient.
 _MOST_OVERLAPS = 256
 
@@ -25,13 +19,7 @@ _MOST_OVERLAPS = 256
 def _shapes(x: Any, down: Slide, across: Slide) -> tuple[Shape, Shape]:
     """Those of the image and of the result, for an `x` that is like either."""
     arrays.check_reals(x, rank=4)
-    for slide in (down, across):
-        if not all(0 <= size <= _LARGEST for size in slide):
-            raise ValueError(f"a window's sizes must be in [0, {_LARGEST}], but are {list(slide)}")
-        if any(size < 1 for size in slide[1:4]):
-            raise ValueError("windows, strides and dilations must be positive")
-    if (taps := down[1] * across[1]) > _LARGEST:
-        raise ValueError(f"a window may have up to {_LARGEST} elements, but has {taps}")
+    check_slides(down, across)
     batch, channels = x.shape[0], x.shape[3]
     return (batch, down[0], across[0], channels), (batch, down[5], across[5], channels)
 

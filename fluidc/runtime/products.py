@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidc._kernels import backend, formats, gemm, int8
-from fluidc.errors import NoCompiledForm
 from fluidc.runtime import arrays, lines
 from fluidc.runtime.derived import derived, is_frozen
 from fluidc.runtime.dimensions import computed, frozen, is_static
 from fluidc.runtime.tracing import current, launch
-from fluidc.runtime.views import Array
 
 MOST_SHARED = gemm.MOST_SHARED
 _BYTES = np.dtype(np.uint8)
@@ -182,20 +180,4 @@ def batched_product(a: Any, b: Any, scale: float = 1.0) -> Any:
         _launch(
             [out], [_readable(a)], Factor(_readable(b), formats.FULL, False, k, n), [None], scale
         )
-    return out
-
-
-def is_mostly_zeros(a: Array) -> bool:
-    """Judged by some rows from all over it."""
-    if arrays.is_deferred(a):
-        raise NoCompiledForm("it looks at the values of a tensor")
-    sample = a[:: len(a) // 128 | 1]
-    return int(np.count_nonzero(sample != 0)) * 12 < sample.size
-
-
-def sparse_product(a: Any, b: Any) -> Any:
-    """`a @ b`, at the cost of the elements of `a` that are not 0. `b` must be finite."""
-    out = arrays.empty((a.shape[0], b.shape[1]), a.dtype)
-    operands = out[:, None], a[:, None], arrays.contiguous(b)[None]
-    lines.small_products(*operands, kernel="sparse_matmul")
     return out

@@ -30,9 +30,10 @@ def pooled_image(x):
 
 def conv2d_filter_gradient(x):
     filter = np.ones((1, 2, 1, 1), x.dtype)
-    out, saved = convolution.conv2d(x.reshape(1, SIDE, SIDE, 2), filter, data_format="NHWC")
+    image = x.reshape(1, SIDE, SIDE, 2)
+    out, saved = convolution.conv2d(image, filter, data_format="NHWC")
     return convolution.conv2d_grad(
-        filter, saved, np.ones_like(out), (False, True), groups=1, data_format="NHWC"
+        image, filter, saved, np.ones_like(out), (False, True), groups=1, data_format="NHWC"
     )[1]
 
 

@@ -15,7 +15,7 @@ import fluidc as fluid
 from fluidc._kernels import dispatch
 from fluidc.graph_compiler.ops.algebra import axes
 from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES
-from fluidc.runtime import keys, lines, products
+from fluidc.runtime import keys, lines
 
 # A twin takes the kernel's inputs, and by keyword the scalars that it uses.
 SCALARS = {"s0": 0.25, "s1": 0.75, "s2": 0.5, "s3": 0.125}
@@ -333,7 +333,9 @@ def test_a_sparse_product(kernel_variant, thread_count, shape, depth, dtype, ord
     rng = np.random.default_rng(depth)
     a = (rng.integers(-4, 5, (shape[0], depth)) * (rng.random(depth) < 0.3)).astype(dtype, order)
     b = rng.integers(-4, 5, (depth, shape[2])).astype(dtype, order)
-    np.testing.assert_array_equal(products.sparse_product(a, b), a @ b)
+    out = np.ones((len(a), 1, shape[2]), dtype)
+    row_kernel("sparse_matmul", (out, a[:, None], np.ascontiguousarray(b)[None]), (depth, 0, 1))
+    np.testing.assert_array_equal(out[:, 0], 1 + a @ b)
 
 
 @given(mids=st.sampled_from([31, 32, 33, 100]), cols=WIDTHS, dtype=DTYPES)

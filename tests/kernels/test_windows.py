@@ -1,15 +1,14 @@
-"""Patches, pools and their gradients, against NumPy twins."""
+"""Convolutions, pools and their gradients, against NumPy twins."""
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fluidc._kernels import windows
 from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.nn.sliding import Slide
-from fluidc.runtime import pools, products
+from fluidc.runtime import convolutions, pools
 
 SEEDS = st.integers(0, 2**32)
 
@@ -63,14 +62,58 @@ def folded(d, slides):
 @given(SEEDS)
 def test_patches(thread_count, seed):
     rng, x, slides = random_image(seed)
-    groups = rng.choice([n for n in (1, 2, 3, x.shape[3]) if x.shape[3] % n == 0])
     taps = unfolded(x, slides)
-    expected = np.moveaxis(taps.reshape(*taps.shape[:5], groups, x.shape[3] // groups), 5, 3)
-    found = windows.patches(x, *slides, groups)
-    assert_array_equal(found.reshape(expected.shape), expected, strict=True)
+    found = convolutions.patches(x, *slides)
+    assert_array_equal(found.reshape(taps.shape), taps, strict=True)
     d = random_gradient(rng, found)
-    d_taps = np.moveaxis(d.reshape(expected.shape), 3, 5).reshape(taps.shape)
-    assert_array_equal(windows.patches_grad(d, *slides, groups), folded(d_taps, slides))
+    assert_array_equal(
+        convolutions.image_gradient(d, None, *slides), folded(d.reshape(taps.shape), slides)
+    )
+
+
+def check_convolution(x, filters, slides, groups, d_out_of):
+    taps = unfolded(x, slides)
+    taps = taps.reshape(*taps.shape[:5], groups, filters.shape[1])
+    by_group = filters.reshape(groups, len(filters) // groups, *filters.shape[1:])
+    bias = np.arange(len(filters), dtype=x.dtype)
+    out = convolutions.convolve(x, filters, *slides, groups, bias, "relu")
+    expected = np.einsum("nyxijgc,gfcij->nyxgf", taps, by_group).reshape(out.shape)
+    assert_array_equal(out, np.maximum(expected + bias, 0), strict=True)
+    d_out = d_out_of(out)
+    d = d_out.reshape(*out.shape[:3], *by_group.shape[:2])
+    d_taps = np.einsum("nyxgf,gfcij->nyxijgc", d, by_group).reshape(*taps.shape[:5], x.shape[3])
+    assert_array_equal(
+        convolutions.image_gradient(d_out, filters, *slides, groups), folded(d_taps, slides)
+    )
+    expected = np.einsum("nyxijgc,nyxgf->gfcij", taps, d).reshape(filters.shape)
+    assert_array_equal(convolutions.filter_gradient(x, d_out, *slides, groups), expected)
+
+
+@settings(max_examples=40)
+@given(SEEDS)
+def test_a_convolution_and_its_gradients(kernel_variant, seed):
+    rng, x, slides = random_image(seed)
+    groups = int(rng.choice([n for n in (1, 1, 2, 3, x.shape[3]) if x.shape[3] % n == 0]))
+    shape = groups * rng.choice([1, 1, 3]), x.shape[3] // groups, slides[0].window, slides[1].window
+    filters = scrambled(rng, rng.integers(-4, 5, shape).astype(x.dtype))
+    check_convolution(x, filters, slides, groups, lambda out: random_gradient(rng, out))
+
+
+@pytest.mark.parametrize(("batch", "height", "width"), [(1, 1, 900), (2, 70, 9), (13, 9, 5)])
+@pytest.mark.parametrize("share", [1, 0.03])
+@pytest.mark.parametrize("edge", [2, np.nan])
+def test_many_blocks_and_gradients_of_mostly_zeros(thread_count, batch, height, width, share, edge):
+    rng, taps = np.random.default_rng(0), min(height, 3)
+    slides = Slide(height, taps, 1, 1, taps // 2, height), Slide(width, 3, 2, 1, 1, width // 2)
+    x, filters = (
+        rng.integers(-2, 3, s).astype("f") for s in [(batch, height, width, 70), (5, 70, taps, 3)]
+    )
+    x[0, 0, 2, 1] = filters[1, 2, 0, 1] = edge
+
+    def sparse(out):
+        return (rng.integers(1, 4, out.shape) * (rng.random(out.shape) < share)).astype("f")
+
+    check_convolution(x, filters, slides, 1, sparse)
 
 
 @given(SEEDS)
@@ -106,21 +149,20 @@ def test_many_windows_on_one_pixel_keep_their_small_terms(thread_count):
     d = np.full((1, 1, count, count), 4e-8, np.float32)
     d[0, 0, 0] = 1
     slides = Slide(1, 1, 1, 1, 0, 1), Slide(1, count, 1, 1, count - 1, count)
-    found = windows.patches_grad(d, *slides)
+    found = convolutions.image_gradient(d, None, *slides)
     assert found.dtype == np.float32
     assert_allclose(found.item(), 1 + 4e-8 * (count - 1), rtol=1e-6)
 
 
 IMAGE, PAIRS = np.ones((1, 4, 4, 3)), Slide(4, 2, 2, 1, 0, 2)
 REFUSALS = {
-    "expected the shape": lambda: windows.patches(IMAGE[:, 1:], PAIRS, PAIRS),
-    "but got .1, 4, 4, 3.": lambda: windows.patches_grad(IMAGE, PAIRS, PAIRS),
-    "equal groups": lambda: windows.patches(IMAGE, PAIRS, PAIRS, 2),
+    "expected the shape": lambda: convolutions.patches(IMAGE[:, 1:], PAIRS, PAIRS),
+    "but got .1, 4, 4, 3.": lambda: convolutions.image_gradient(IMAGE, None, PAIRS, PAIRS),
     "must be positive": lambda: pools.max_pool(IMAGE, PAIRS._replace(stride=0), PAIRS),
     "must be in": lambda: pools.max_pool(IMAGE, PAIRS._replace(before=2**62), PAIRS),
     "may have up to": lambda: pools.max_pool(IMAGE, *[PAIRS._replace(window=2**16)] * 2),
-    "4 axes": lambda: windows.patches(IMAGE[0], PAIRS, PAIRS),
-    "float32 or float64": lambda: windows.patches(IMAGE.astype(int), PAIRS, PAIRS),
+    "4 axes": lambda: convolutions.patches(IMAGE[0], PAIRS, PAIRS),
+    "float32 or float64": lambda: convolutions.patches(IMAGE.astype(int), PAIRS, PAIRS),
     "int32": lambda: pools.pool_grad(IMAGE[:, :2, :2], IMAGE, PAIRS, PAIRS),
 }
 
@@ -131,33 +173,7 @@ def test_sizes_are_checked(message):
         REFUSALS[message]()
 
 
-@pytest.mark.parametrize("batch", [1, 9], ids=["the filter's order", "channels last"])
-@pytest.mark.parametrize("groups", [1, 2])
-def test_a_convolution_in_either_order_of_its_patches(thread_count, batch, groups):
-    rng = np.random.default_rng(0)
-    x, filter = rng.normal(size=(batch, 3, 3, 4)), rng.normal(size=(6, 4 // groups, 3, 2))
-    out, _ = OPERATORS["conv2d"](x, filter, groups=groups, data_format="NHWC")
-    taps = unfolded(x, (Slide(3, 3, 1, 1, 0, 1), Slide(3, 2, 1, 1, 0, 2)))
-    pairs = zip(np.split(taps, groups, 5), np.split(filter, groups), strict=True)
-    assert_allclose(out, np.concatenate([np.einsum("nyxijc,fcij->nyxf", *p) for p in pairs], 3))
-
-
 def test_a_pool_of_float16_stays_float16():
     x = np.float16([[[[1, 2]]]])
     out, _ = OPERATORS["pool2d"](x, pooling_type="max", ksize=(1, 1), paddings=(0, 0, 0, 1))
     assert_array_equal(out, np.float16([[[[1, 2, np.finfo(np.float16).min]]]]), strict=True)
-
-
-@pytest.mark.parametrize("edge", [0.5, np.inf, np.nan])
-def test_a_gradient_of_mostly_zeros_gives_the_same(thread_count, monkeypatch, edge):
-    rng, conv = np.random.default_rng(0), OPERATORS["conv2d"]
-    x, filter = rng.normal(size=(3, 2, 40, 5)), rng.normal(size=(7, 2, 3, 5))
-    x[1, 1, 9, 2] = edge
-    out, saved = conv(x, filter)
-    d_out = rng.normal(size=out.shape) * (rng.random(out.shape) < 0.03)
-    assert products.is_mostly_zeros(d_out.transpose(0, 2, 3, 1).reshape(-1, 7))
-    arguments, options = (filter, saved, d_out, (True, True)), {"groups": 1, "data_format": "NCHW"}
-    sparse = conv.backward(*arguments, **options)
-    monkeypatch.setattr(products, "is_mostly_zeros", lambda _: False)
-    for got, expected in zip(sparse, conv.backward(*arguments, **options), strict=True):
-        assert_allclose(got, expected, atol=1e-12)

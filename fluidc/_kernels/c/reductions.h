@@ -219,11 +219,34 @@ LINE_KERNEL(
         c[j] = sum * s1 + (s2 != 0 ? c[j] : 0);
     })
 
+enum { SPARSE_TERMS = 256 };
+
+INLINE void add_terms(real *c, const real *factors, const char *const *lines, int count, ptrdiff_t j,
+                      int adds, const int vectors, int n) {
+    vec sums[8];
+    UNROLL for (int v = 0; v < vectors; v++) sums[v] = adds ? load(c + j + v * LANES, n) : ZERO;
+    for (int i = 0; i < count; i++)
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[v] += factors[i] * load((const real *)lines[i] + j + v * LANES, n);
+    UNROLL for (int v = 0; v < vectors; v++) store(c + j + v * LANES, sums[v], n);
+}
+
 /* As matmul with an s1 of 1 and dense lines of b. The zeros of a cost nothing, and hide a NaN. */
-LINE_KERNEL(sparse_matmul, 3, const char *b = view[2].data + row * view[2].row;
-            memset(line[0], 0, cols * sizeof(real));
-            for (ptrdiff_t p = 0; p < (ptrdiff_t)call->scalars[0]; p++, b += view[2].mid) {
-                const real factor = line[1][p * view[1].step];
-                if (factor != 0)
-                    EACH_VECTOR(OUT(0, load(line[0] + j, n) + factor * load((const real *)b + j, n)))
-            })
+LINE_KERNEL(
+    sparse_matmul, 3, const ptrdiff_t depth = call->scalars[0];
+    const char *b = view[2].data + row * view[2].row, *lines[SPARSE_TERMS];
+    real factors[SPARSE_TERMS];
+    for (ptrdiff_t p = 0; p < depth || p == 0;) {
+        const int adds = p > 0 || s2 != 0;
+        int count = 0;
+        for (const ptrdiff_t stop = MIN(p + SPARSE_TERMS, depth); p < stop; p++) {
+            factors[count] = line[1][p * view[1].step], lines[count] = b + p * view[2].mid;
+            count += factors[count] != 0;
+        }
+        ptrdiff_t j = count || !adds ? 0 : cols;
+        for (; j + 8 * LANES <= cols; j += 8 * LANES)
+            add_terms(line[0], factors, lines, count, j, adds, 8, LANES);
+        for (; j < cols; j += LANES)
+            add_terms(line[0], factors, lines, count, j, adds, 1, MIN(LANES, cols - j));
+        if (!depth) break;
+    })

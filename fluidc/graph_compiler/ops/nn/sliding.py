@@ -2,24 +2,12 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.registry import Spec
 from fluidc.graph_compiler.ops.sizes import check_shape
 from fluidc.graph_compiler.ops.values import Array, Shape
-
-
-class Slide(NamedTuple):
-    """How a window moves along one axis. `positions` is -1 if `size` is."""
-
-    size: int
-    window: int
-    stride: int
-    dilation: int
-    before: int
-    positions: int
-
+from fluidc.runtime.convolutions import Slide
 
 # Down, and across.
 Slides = tuple[Slide, Slide]

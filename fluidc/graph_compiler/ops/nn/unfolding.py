@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fluidc._kernels import windows
 from fluidc.graph_compiler.ops.nn.sliding import (
     Slide,
     Slides,
@@ -18,23 +17,28 @@ from fluidc.graph_compiler.ops.nn.sliding import (
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, offsets_of
-from fluidc.runtime import arrays, products
+from fluidc.runtime import arrays, convolutions
 
 
 def patch_rows(image: Array, slides: Slides) -> Array:
     """`[N, H, W, C]` as a row for each position, ordered by channel, then down, then across."""
-    wide = image.astype(np.float32) if image.dtype.char == "e" else image
-    patches = windows.patches(wide, *slides, image.shape[3]).astype(image.dtype, copy=False)
-    return patches.reshape(math.prod(patches.shape[:3]), patches.shape[3])
+    wide = arrays.converted(image, np.promote_types(image.dtype, np.float32))
+    patches = arrays.converted(convolutions.patches(wide, *slides), image.dtype)
+    rows, taps = math.prod(patches.shape[:3]), slides[0].window * slides[1].window
+    by_channel = patches.reshape((rows, taps, image.shape[3])).swapaxes(1, 2)
+    return arrays.reshaped(by_channel, (rows, patches.shape[3]))
 
 
 def summed_patches(rows: Array, batch: int, slides: Slides) -> Array:
     """The transpose of `patch_rows`: each row is added to the image where its window lies."""
     down, across = slides
-    wide = rows.astype(np.float32) if rows.dtype.char == "e" else rows
-    patches = wide.reshape(batch, down.positions, across.positions, rows.shape[1])
-    channels = rows.shape[1] // (down.window * across.window)
-    return windows.patches_grad(patches, *slides, channels).astype(rows.dtype, copy=False)
+    wide, taps = (
+        arrays.converted(rows, np.promote_types(rows.dtype, np.float32)),
+        down.window * across.window,
+    )
+    by_tap = wide.reshape((rows.shape[0], rows.shape[1] // taps, taps)).swapaxes(1, 2)
+    patches = arrays.reshaped(by_tap, (batch, down.positions, across.positions, rows.shape[1]))
+    return arrays.converted(convolutions.image_gradient(patches, None, *slides), rows.dtype)
 
 
 def _sequence_slides(
@@ -54,7 +58,7 @@ def _im2sequence_spec(
     return Spec((-1, max(x.shape[1] * math.prod(kernels), -1)), lod_level=1)
 
 
-@operator("im2sequence", "X Y?", "Out Out.lod saved", infer=_im2sequence_spec)
+@operator("im2sequence", "X Y?", "Out Out.lod saved", infer=_im2sequence_spec, native=True)
 def im2sequence(
     x: Array,
     y: Array | None,
@@ -68,8 +72,9 @@ def im2sequence(
     check_floats(x)
     down, across = slides = _sequence_slides(x.shape, kernels, strides, paddings)
     rows = patch_rows(as_nhwc(x, "NCHW"), slides)
-    if y is None or len(x) == 1:
-        return rows, (np.arange(len(x) + 1) * down.positions * across.positions,), (slides, None)
+    if y is None or x.shape[0] == 1:
+        offsets = arrays.positions(x.shape[0] + 1) * (down.positions * across.positions)
+        return rows, (offsets,), (slides, None)
     check_shape("input_image_size", y.shape, (len(x), 2))
     if len(out_stride) != 2 or min(out_stride) < 1:
         raise ValueError(f"out_stride must be 2 positive sizes, but is {list(out_stride)}")
@@ -102,7 +107,7 @@ def _slide_back(
         raise ValueError(f"a padding of {list(margins)} leaves nothing of the result")
     if size != -1 and not least <= size < least + stride:
         raise ValueError(f"output_size must be from {least} to {least + stride - 1}, but is {size}")
-    return Slide(max(size, least), window, stride, dilation, margins[0], positions)
+    return Slide(least if size == -1 else size, window, stride, dilation, margins[0], positions)
 
 
 def _transposed_slides(
@@ -155,15 +160,7 @@ def _transposed_spec(
     return result_spec(image[0], filter.shape[1] * groups, sizes, data_format)
 
 
-def _by_group(
-    input: Array, filter: Array, groups: int, data_format: str
-) -> tuple[list[Array], ...]:
-    """For each group, a matrix with a row for each pixel, and one with a row for each channel."""
-    pixels = as_nhwc(input, data_format).reshape(-1, len(filter))
-    return np.hsplit(pixels, groups), np.split(filter.reshape(len(filter), -1), groups)
-
-
-@operator("conv2d_transpose", "Input Filter", "Output saved", infer=_transposed_spec)
+@operator("conv2d_transpose", "Input Filter", "Output saved", infer=_transposed_spec, native=True)
 def conv2d_transpose(
     input: Array,
     filter: Array,
@@ -181,9 +178,8 @@ def conv2d_transpose(
     slides = _transposed_slides(
         image, filter.shape, output_size, strides, paddings, dilations, groups, padding_algorithm
     )
-    pixels, weights = _by_group(input, filter, groups, data_format)
-    rows = arrays.concatenate(list(map(products.product, pixels, weights)), 1)
-    return from_nhwc(summed_patches(rows, len(input), slides), data_format), slides
+    out = convolutions.image_gradient(as_nhwc(input, data_format), filter, *slides, groups)
+    return from_nhwc(out, data_format), slides
 
 
 @conv2d_transpose.gradient("Input Filter")
@@ -197,16 +193,11 @@ def conv2d_transpose_grad(
     groups: int,
     data_format: str,
 ) -> tuple[Array | None, Array | None]:
-    pixels, weights = _by_group(input, filter, groups, data_format)
-    d_rows = np.hsplit(patch_rows(as_nhwc(d_output, data_format), saved), groups)
-    d_input = d_filter = None
+    d_out, d_input, d_filter = as_nhwc(d_output, data_format), None, None
     if wanted[0]:
-        parts = [products.product(d, w.T) for d, w in zip(d_rows, weights, strict=True)]
-        d_pixels = arrays.concatenate(parts, 1).reshape(as_nhwc(input, data_format).shape)
-        d_input = from_nhwc(d_pixels, data_format)
+        d_input = from_nhwc(convolutions.convolve(d_out, filter, *saved, groups), data_format)
     if wanted[1]:
-        parts = [products.product(x.T, d) for x, d in zip(pixels, d_rows, strict=True)]
-        d_filter = np.concatenate(parts).reshape(filter.shape)
+        d_filter = convolutions.filter_gradient(d_out, as_nhwc(input, data_format), *saved, groups)
     return d_input, d_filter
 
 

@@ -19,12 +19,13 @@ def append_backward(
     parameter_list: Sequence[Variable | str] | None = None,
     no_grad_set: Iterable[Variable | str] | None = None,
     callbacks: Sequence[Any] | None = None,
-    checkpoints: Sequence[Variable] | None = None,
+    checkpoints: Sequence[Variable | str] | None = None,
 ) -> list[tuple[Variable, Variable]]:
     """Add the gradient of `loss`; return `(parameter, gradient)` for each one that it depends on.
 
     Every variable on the way gets a `<name>@GRAD`, which is computed only when something uses it.
-    `no_grad_set` adds to the variables whose `stop_gradient` is set.
+    `no_grad_set` adds to the variables whose `stop_gradient` is set. With `checkpoints`, the values
+    between those variables are not kept for the gradient, but computed again.
     """
     if not isinstance(loss, Variable):
         raise TypeError(f"loss must be a Variable, but is a {type(loss).__name__}")
@@ -37,8 +38,21 @@ def append_backward(
         parameters = [loss.block.visible_var(name_of(p)) for p in parameter_list]
     else:
         raise TypeError(f"parameter_list must be a list, but is a {type(parameter_list).__name__}")
+    kept = checkpoint_names(loss, checkpoints or ())
     found = _request([loss], [None], no_grad_set, overwrite=True, clips_errors=bool(callbacks))
+    keep_only(loss, kept)
     return [(p, found[p.name]) for p in parameters if p.name in found]
+
+
+def checkpoint_names(loss: Variable, checkpoints: Sequence[Variable | str]) -> list[str]:
+    return [loss.block.visible_var(name_of(checkpoint)).name for checkpoint in checkpoints]
+
+
+def keep_only(loss: Variable, checkpoints: list[str]) -> None:
+    """Set the checkpoints of the gradient that has just been added."""
+    requests = [op for op in loss.block.ops if op.type == "backward"] if checkpoints else []
+    if requests:
+        requests[-1]._set_attr("checkpoints", checkpoints)
 
 
 def gradients(

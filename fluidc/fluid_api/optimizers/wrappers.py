@@ -6,6 +6,7 @@ from typing import Any
 from fluidc.fluid_api import layers
 from fluidc.fluid_api.layers.builder import check_variable
 from fluidc.fluid_api.layers.integers import integer
+from fluidc.fluid_api.optimizers.backward import checkpoint_names, keep_only
 from fluidc.fluid_api.optimizers.clip import Pairs
 from fluidc.fluid_api.optimizers.minimizer import Names, Optimizer
 from fluidc.fluid_api.params.state import state_variable
@@ -77,14 +78,15 @@ def _slow_copy(parameter: Variable) -> Variable:
 
 
 class RecomputeOptimizer(Optimizer):
-    """Trains exactly as `optimizer` does.
+    """Trains exactly as `optimizer` does, in less memory and up to a third more time.
 
-    In Fluid the checkpoints trade time for memory. Here the plan decides what a gradient keeps and
-    what it computes again, so they are a hint without effect.
+    `_set_checkpoints` names the variables to keep. The gradient computes again those between them.
 
     Args:
         optimizer: The optimizer that does the work.
     """
+
+    _checkpoints: Sequence[Variable | str] = ()
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = _checked(optimizer, "optimizer")
@@ -95,6 +97,7 @@ class RecomputeOptimizer(Optimizer):
         for checkpoint in checkpoints:
             if not isinstance(checkpoint, str):
                 check_variable(checkpoint, "each checkpoint", "RecomputeOptimizer")
+        self._checkpoints = list(checkpoints)
 
     def load(self, stat_dict: Any) -> None:
         """Refused, as in Fluid. Use `fluid.load`."""
@@ -109,9 +112,12 @@ class RecomputeOptimizer(Optimizer):
         callbacks: Any = None,
     ) -> Pairs:
         """The wrapped optimizer's `backward`."""
-        return self._optimizer.backward(
+        kept = checkpoint_names(loss, self._checkpoints)
+        pairs = self._optimizer.backward(
             loss, startup_program, parameter_list, no_grad_set, callbacks
         )
+        keep_only(loss, kept)
+        return pairs
 
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
         """The wrapped optimizer's `apply_gradients`."""

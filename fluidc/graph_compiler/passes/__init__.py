@@ -26,6 +26,7 @@ from fluidc.graph_compiler.passes.loops import (
 )
 from fluidc.graph_compiler.passes.maps import fuse_maps
 from fluidc.graph_compiler.passes.precision import mark_precision
+from fluidc.graph_compiler.passes.recomputation import recompute
 from fluidc.graph_compiler.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
 from fluidc.graph_compiler.passes.vocabulary import fuse_vocabulary
 
@@ -60,6 +61,7 @@ PASSES = (
     Pass(fuse_maps),
     Pass(differentiate, optional=False),
     Pass(drop_dead_code, optional=False),
+    Pass(recompute),
     Pass(sparsify_tables),
     Pass(group_updates),
     Pass(pair_loops),

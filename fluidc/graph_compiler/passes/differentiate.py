@@ -68,7 +68,10 @@ def _expanded(request: Node, earlier: list[Node], reruns: _Reruns) -> list[Node]
     for position, target in enumerate(request.inputs["Targets"]):
         inputs = {"X": [target], "Seed": [seeds[position]] if position in seeds else []}
         seed = _gradient_value(target)
-        sweep.emitted.append(request.derived("seed_gradient", inputs, {"Out": [seed]}))
+        kept = request.attrs.get("checkpoints", ())
+        sweep.emitted.append(
+            request.derived("seed_gradient", inputs, {"Out": [seed]}, checkpoints=kept)
+        )
         sweep.parts[target].append(seed)
     sweep.run()
     versions = defaultdict(list)

@@ -33,11 +33,13 @@ def backward(
     clipped: Sequence[str] = (),
     lows: Sequence[float] = (),
     highs: Sequence[float] = (),
+    checkpoints: Sequence[str] = (),
 ) -> None:
     """The gradients of Targets' sum in Sources; a pass replaces it once fusion is done.
 
     Seeds weight the targets whose positions `seeded` lists. No gradient passes through the
     variables that `stopped` names. Those of the `clipped` ones stay between `lows` and `highs`.
+    Before the last of any `checkpoints`, only they are kept: see `passes/recomputation.py`.
     """
     raise AssertionError("the pass `differentiate` removes this operator")
 
@@ -48,7 +50,7 @@ def shape_of(x: Any) -> Shape | None:
 
 
 @operator("seed_gradient", "X Seed?", internal=True, native=True)
-def seed_gradient(x: Array, seed: Array | None) -> Array:
+def seed_gradient(x: Array, seed: Array | None, *, checkpoints: Sequence[str] = ()) -> Array:
     if seed is None:
         return arrays.full(x.shape, 1, x.dtype)
     if seed.shape != x.shape:

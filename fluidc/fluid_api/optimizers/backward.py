@@ -52,7 +52,8 @@ def keep_only(loss: Variable, checkpoints: list[str]) -> None:
     """Set the checkpoints of the gradient that has just been added."""
     requests = [op for op in loss.block.ops if op.type == "backward"] if checkpoints else []
     if requests:
-        requests[-1]._set_attr("checkpoints", checkpoints)
+        requests[-1].attrs["checkpoints"] = checkpoints
+        loss.block.program.mark_changed()
 
 
 def gradients(

@@ -26,7 +26,7 @@ ROUNDS = 5
 
 
 def measured_handover():
-    """Nanoseconds more for a task whose two parts two threads take, over one thread's whole task."""
+    """Nanoseconds that a task on two threads takes beyond the time of one of its parts."""
     links, values = 500, [np.ones(4096, "float32")]
 
     def chain(values, lods):

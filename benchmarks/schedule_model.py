@@ -15,7 +15,7 @@ SLICES = 12
 
 @dataclass(eq=False)
 class Part:
-    """It spent `shared` of its time in `forks` of up to `pieces`, whose longest add to `longest`."""
+    """See `fc_part_times` in `_kernels/c/task.h`."""
 
     nanoseconds: float
     shared: float

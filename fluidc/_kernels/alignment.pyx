@@ -1,48 +1,35 @@
 """Aligning two sequences: connectionist temporal classification (CTC) and edit distance."""
 
-cimport numpy as cnp
-from libc.math cimport exp, log
+from libc.float cimport DBL_MIN, FLT_MIN
+from libc.math cimport log
+from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
+from fluidc._kernels.launch cimport register
 from fluidc._kernels.ragged cimport (
-    Sequences, as_integers, as_reals, check_range, checked_sequences, doubles, first_sequence,
-    integers, longest, real,
+    Sequences, divide_unevenly, first_sequence, length_of, memory_of, real, reserve_for_each_part,
+    sequences_in,
 )
-from fluidc._kernels.sizes cimport check_size
-from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for
-
-import numpy as np
-
-
-cnp.import_array()
+from fluidc._kernels.tasks cimport MOST_PARTS, Task, Tensor
+from fluidc._kernels.threads cimport must_stop, parallel_for, parts_for, share
 
 cdef enum:
     # Asking whether to stop reads the clock.
     STEPS_BETWEEN_LOOKS = 64
 
 
-cdef struct Ctc:
-    Sequences frames, targets
-    Py_ssize_t classes, blank, scratch_size
-    bint is_double
-    const int64_t *labels
-    void *log_probs
-    void *gradient  # holds the probabilities at first; NULL if it is not wanted
-    double *losses
-    char *scratch
-
-
 # A target with blanks around each label: state 2k + 1 is label k, and even states are blanks.
 cdef struct States:
     const int64_t *labels
-    Py_ssize_t count, blank
+    ptrdiff_t count, blank
 
 
-cdef inline int64_t class_of(States states, Py_ssize_t s) noexcept nogil:
+cdef inline int64_t class_of(States states, ptrdiff_t s) noexcept nogil:
     return states.labels[s // 2] if s % 2 else states.blank
 
 
-cdef inline bint skips_blank(States states, Py_ssize_t s) noexcept nogil:
+cdef inline bint skips_blank(States states, ptrdiff_t s) noexcept nogil:
     """Whether state s can follow state s - 2."""
     if not 2 <= s < states.count:
         return False
@@ -58,11 +45,14 @@ cdef double TINY = 2.0 ** -256, LOG_TINY = log(TINY)
 cdef Chance CERTAIN = Chance(1, 0), NEVER = Chance(0, <int64_t>1 << 60)
 
 
-cdef inline Chance chance_of(double log_chance) noexcept nogil:
-    if log_chance < LOG_TINY * 1e9:
-        return NEVER
-    cdef int64_t scale = <int64_t>(log_chance / LOG_TINY) if log_chance < LOG_TINY else 0
-    return Chance(exp(log_chance - scale * LOG_TINY), scale)
+cdef inline Chance chance_of(real probability) noexcept nogil:
+    """As in Fluid, no class is impossible, so a target with a masked label still has a gradient."""
+    cdef double least = FLT_MIN if real is float else DBL_MIN
+    cdef double fraction = least if probability < least else probability
+    cdef int64_t scale = 0
+    while fraction < TINY:
+        fraction, scale = fraction / TINY, scale + 1
+    return Chance(fraction, scale)
 
 
 cdef inline Chance either(Chance a, Chance b) noexcept nogil:
@@ -89,26 +79,36 @@ cdef inline double quotient(Chance part, Chance whole) noexcept nogil:
     return ratio if behind == 0 else ratio / TINY if behind < 0 else ratio * TINY * (behind == 1)
 
 
-# Each has `[frames, states]` chances: of the state's class, and of all paths up to the state.
+# The tensors of "ctc", all dense. The probabilities are [frames, classes], and the labels have been
+# checked. If it is wanted, the gradient in the logits takes the place of the probabilities.
+cdef struct Ctc:
+    Tensor losses, probabilities, frame_offsets, labels, label_offsets
+
+# Its integers. The offsets have been checked against the two lengths.
+cdef struct CtcSettings:
+    int64_t blank, most_frames, most_labels, wants_gradient
+
+# One sequence. For each frame and state, alpha is the chance of all paths up to and with that frame,
+# and beta that of all paths from the next one on.
 cdef struct Trellis:
-    Chance *emitted
+    char *probabilities
+    bint is_double
+    ptrdiff_t frames, classes
+    States states
     Chance *alpha
+    Chance *beta
+    Chance likelihood
 
 
-cdef Chance ctc_forward(
-    Trellis trellis, const real *log_probs, Py_ssize_t frames, Py_ssize_t classes, States states
-) noexcept nogil:
-    """Fill the trellis, and return the likelihood of the target."""
-    cdef Py_ssize_t t, s, n = states.count
+cdef void fill_alpha(Trellis *trellis, const real *probabilities) noexcept nogil:
+    """It also finds the likelihood of the target."""
+    cdef States states = trellis.states
+    cdef ptrdiff_t t, s, n = states.count
     cdef Chance *alpha = trellis.alpha
-    cdef Chance *emitted = trellis.emitted
-    cdef Chance total, blank
-    for t in range(frames):
+    cdef Chance total
+    for t in range(trellis.frames):
         if t % STEPS_BETWEEN_LOOKS == 0 and must_stop():
-            return CERTAIN
-        blank = chance_of(log_probs[states.blank])
-        for s in range(n):
-            emitted[s] = chance_of(log_probs[states.labels[s // 2]]) if s % 2 else blank
+            return
         for s in range(n):
             if t == 0:
                 total = CERTAIN if s < 2 else NEVER
@@ -116,161 +116,170 @@ cdef Chance ctc_forward(
                 total = either(alpha[s - n], alpha[s - n - 1]) if s else alpha[s - n]
                 if skips_blank(states, s):
                     total = either(total, alpha[s - n - 2])
-            alpha[s] = both(total, emitted[s])
-        alpha, emitted, log_probs = alpha + n, emitted + n, log_probs + classes
+            alpha[s] = both(total, chance_of(probabilities[class_of(states, s)]))
+        alpha, probabilities = alpha + n, probabilities + trellis.classes
     alpha -= n
-    return either(alpha[n - 1], alpha[n - 2]) if n > 1 else alpha[0]
+    trellis.likelihood = either(alpha[n - 1], alpha[n - 2]) if n > 1 else alpha[0]
 
 
-cdef void ctc_backward(
-    real *gradient, Trellis trellis, Py_ssize_t frames, Py_ssize_t classes, States states,
-    Chance likelihood,
-) noexcept nogil:
-    """Subtract from `gradient` how likely each state is at each frame, given the target."""
-    cdef Py_ssize_t t, s, n = states.count
-    cdef Chance *beta = trellis.alpha + frames * n
-    cdef Chance passing
+cdef void fill_beta(const Trellis *trellis, const real *probabilities) noexcept nogil:
+    cdef States states = trellis.states
+    cdef ptrdiff_t t, s, n = states.count
+    cdef Chance *beta = trellis.beta + (trellis.frames - 1) * n
+    cdef const real *following
     for s in range(n):
         beta[s] = CERTAIN if s >= n - 2 else NEVER
-    for t in range(frames - 1, -1, -1):
-        if (frames - 1 - t) % STEPS_BETWEEN_LOOKS == 0 and must_stop():
+    for t in range(trellis.frames - 2, -1, -1):
+        if t % STEPS_BETWEEN_LOOKS == 0 and must_stop():
             return
+        beta, following = beta - n, probabilities + (t + 1) * trellis.classes
         for s in range(n):
-            passing = both(trellis.alpha[t * n + s], beta[s])
-            gradient[t * classes + class_of(states, s)] -= quotient(passing, likelihood)
-            beta[s] = both(beta[s], trellis.emitted[t * n + s])
+            beta[s] = both(beta[s + n], chance_of(following[class_of(states, s)]))
         for s in range(n - 1):
             beta[s] = either(beta[s], beta[s + 1])
             if skips_blank(states, s + 2):
                 beta[s] = either(beta[s], beta[s + 2])
 
 
-cdef double ctc_sequence(
-    Ctc *job, const real *log_probs, Py_ssize_t i, Trellis trellis
+cdef void fill_table(void *shared, Py_ssize_t piece, Py_ssize_t pieces) noexcept nogil:
+    """Piece 0 is alpha, and piece 1 is beta."""
+    cdef Trellis *trellis = <Trellis *>shared
+    if piece == 0 and trellis.is_double:
+        fill_alpha(trellis, <double *>trellis.probabilities)
+    elif piece == 0:
+        fill_alpha(trellis, <float *>trellis.probabilities)
+    elif trellis.is_double:
+        fill_beta(trellis, <double *>trellis.probabilities)
+    else:
+        fill_beta(trellis, <float *>trellis.probabilities)
+
+
+cdef void subtract_visits(
+    real *gradient, const Trellis *trellis, ptrdiff_t first, ptrdiff_t stop
 ) noexcept nogil:
-    cdef Py_ssize_t k, classes = job.classes, begin = job.frames.offsets[i]
-    cdef Py_ssize_t frames = job.frames.offsets[i + 1] - begin
-    cdef Py_ssize_t length = job.targets.offsets[i + 1] - job.targets.offsets[i], repeats = 0
-    cdef States states = States(job.labels + job.targets.offsets[i], 2 * length + 1, job.blank)
-    cdef real *gradient = <real *>job.gradient + begin * classes if job.gradient else NULL
-    cdef Chance likelihood
+    """Subtract how likely each state is at each of these frames, given the target."""
+    cdef States states = trellis.states
+    cdef ptrdiff_t t, s, n = states.count
+    cdef Chance passing, likelihood = trellis.likelihood
+    for t in range(first, stop):
+        if t % STEPS_BETWEEN_LOOKS == 0 and must_stop():
+            return
+        for s in range(n):
+            passing = both(trellis.alpha[t * n + s], trellis.beta[t * n + s])
+            gradient[t * trellis.classes + class_of(states, s)] -= quotient(passing, likelihood)
+
+
+cdef void finish_gradient(void *shared, Py_ssize_t piece, Py_ssize_t pieces) noexcept nogil:
+    cdef const Trellis *trellis = <Trellis *>shared
+    cdef ptrdiff_t first = share(trellis.frames, piece, pieces), stop = share(trellis.frames, piece + 1, pieces)
+    if trellis.is_double:
+        subtract_visits(<double *>trellis.probabilities, trellis, first, stop)
+    else:
+        subtract_visits(<float *>trellis.probabilities, trellis, first, stop)
+
+
+cdef double ctc_sequence(const Task *task, ptrdiff_t i, Chance *tables) noexcept nogil:
+    """Idle threads help: one with beta, and any number with the frames of the gradient."""
+    cdef const Ctc *ctc = <Ctc *>task.tensors
+    cdef const CtcSettings *settings = <CtcSettings *>task.integers
+    cdef Sequences inputs = sequences_in(&ctc.frame_offsets), targets = sequences_in(&ctc.label_offsets)
+    cdef ptrdiff_t k, frames = length_of(inputs, i), length = length_of(targets, i), repeats = 0
+    cdef ptrdiff_t classes = ctc.probabilities.shape[1], frame_bytes = classes * ctc.probabilities.itemsize
+    cdef char *probabilities = ctc.probabilities.data + inputs.offsets[i] * frame_bytes
+    cdef States states = States(<int64_t *>ctc.labels.data + targets.offsets[i], 2 * length + 1, settings.blank)
     for k in range(1, length):
         repeats += states.labels[k] == states.labels[k - 1]
     if frames == 0 or frames < length + repeats:
-        for k in range(frames * classes if gradient else 0):
-            gradient[k] = 0
+        memset(probabilities, 0, frames * frame_bytes)
         return 0
-    log_probs += begin * classes
-    likelihood = ctc_forward(trellis, log_probs, frames, classes, states)
-    if gradient:
-        ctc_backward(gradient, trellis, frames, classes, states, likelihood)
-    return -log(likelihood.fraction) - likelihood.scale * LOG_TINY
+    cdef Trellis trellis = Trellis(
+        probabilities, ctc.probabilities.itemsize == 8, frames, classes, states, tables,
+        tables + frames * states.count, Chance(1, 0),
+    )
+    cdef ptrdiff_t pieces = parts_for(3.0 * frames * states.count, frames)
+    if not settings.wants_gradient:
+        fill_table(&trellis, 0, 1)
+    elif pieces == 1:
+        fill_table(&trellis, 0, 2)
+        fill_table(&trellis, 1, 2)
+    else:
+        parallel_for(fill_table, &trellis, 2)
+    if settings.wants_gradient and not must_stop():
+        parallel_for(finish_gradient, &trellis, pieces)
+    return -log(trellis.likelihood.fraction) - trellis.likelihood.scale * LOG_TINY
 
 
-cdef void ctc_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Ctc *job = <Ctc *>shared
-    cdef Sequences batch = job.frames
-    cdef Chance *own = <Chance *>job.scratch + 2 * part * job.scratch_size
-    cdef Trellis trellis = Trellis(own, own + job.scratch_size)
-    cdef Py_ssize_t i
-    for i in range(first_sequence(batch, part, parts), first_sequence(batch, part + 1, parts)):
-        if job.is_double:
-            job.losses[i] = ctc_sequence(job, <double *>job.log_probs, i, trellis)
+cdef int prepare_ctc(Task *task) noexcept nogil:
+    cdef const Ctc *ctc = <Ctc *>task.tensors
+    cdef const CtcSettings *settings = <CtcSettings *>task.integers
+    cdef ptrdiff_t count = ctc.losses.shape[0], tables = 2 if settings.wants_gradient else 1
+    cdef double usual_states = 2.0 * ctc.labels.shape[0] / max(count, 1) + 1
+    # A longer target does not fit into its frames.
+    cdef double most_states = 2.0 * min(settings.most_labels, settings.most_frames) + 1
+    divide_unevenly(task, 5.0 * tables * ctc.probabilities.shape[0] * usual_states, count)
+    if settings.wants_gradient:
+        task.threads = parts_for(task.nanoseconds, MOST_PARTS)
+    return reserve_for_each_part(task, tables * most_states * settings.most_frames * sizeof(Chance))
+
+
+cdef int run_ctc(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Ctc *ctc = <Ctc *>task.tensors
+    cdef Sequences batch = sequences_in(&ctc.frame_offsets)
+    cdef ptrdiff_t i
+    cdef double loss
+    for i in range(first_sequence(batch, part, task.parts), first_sequence(batch, part + 1, task.parts)):
+        loss = ctc_sequence(task, i, <Chance *>memory_of(task, part))
+        if ctc.losses.itemsize == 8:
+            (<double *>ctc.losses.data)[i] = loss
         else:
-            job.losses[i] = ctc_sequence(job, <float *>job.log_probs, i, trellis)
-
-
-cdef int check_pairs(Sequences first, Sequences second) except -1:
-    if first.count != second.count:
-        raise ValueError(f"there are {first.count} input sequences, but {second.count} labels")
+            (<float *>ctc.losses.data)[i] = <float>loss
     return 0
 
 
-def ctc(
-    cnp.ndarray log_probs not None, cnp.ndarray frame_offsets not None, labels,
-    cnp.ndarray label_offsets not None, Py_ssize_t blank, bint with_gradient,
-):
-    """Each sequence's loss, and its gradient in the logits behind `[frames, classes]` log_probs.
-
-    Both are zero where a target does not fit into its frames.
-    """
-    log_probs = as_reals(log_probs, 2, log_probs)
-    cdef cnp.ndarray targets = as_integers(labels)
-    cdef Ctc job
-    job.classes, job.blank = cnp.PyArray_DIM(log_probs, 1), blank
-    if not 0 <= blank < job.classes:
-        raise ValueError(f"blank must be in [0, {job.classes}), but is {blank}")
-    check_range(targets, job.classes, "label")
-    job.frames = checked_sequences(frame_offsets, len(log_probs))
-    job.targets = checked_sequences(label_offsets, cnp.PyArray_SIZE(targets))
-    check_pairs(job.frames, job.targets)
-    cells = (np.diff(frame_offsets) + 1.0) * (2 * np.diff(label_offsets) + 1)
-    cdef double nanoseconds = 10 * cells.sum(), most_cells = cells.max(initial=0)
-    check_size(most_cells, "the table of frames and labels")
-    job.scratch_size = <Py_ssize_t>most_cells
-    cdef Py_ssize_t parts = parts_for(nanoseconds, job.frames.count)
-    cdef cnp.ndarray scratch = np.empty((parts, 2, job.scratch_size, sizeof(Chance)), np.uint8)
-    cdef cnp.ndarray losses = np.empty(job.frames.count)
-    cdef cnp.ndarray gradient = np.exp(log_probs) if with_gradient else None
-    job.is_double = cnp.PyArray_TYPE(log_probs) == cnp.NPY_DOUBLE
-    job.log_probs, job.labels = cnp.PyArray_DATA(log_probs), integers(targets)
-    job.gradient = cnp.PyArray_DATA(gradient) if with_gradient else NULL
-    job.losses, job.scratch = doubles(losses), <char *>cnp.PyArray_DATA(scratch)
-    interruptible_for(ctc_part, &job, parts, nanoseconds)
-    return losses.astype(log_probs.dtype, copy=False), gradient
-
-
+# The tensors of "edit_distances", all dense int64.
 cdef struct Edits:
-    Sequences guesses, references
-    const int64_t *guess_tokens
-    const int64_t *reference_tokens
-    int64_t *distances
-    int64_t *scratch
-    Py_ssize_t scratch_size
+    Tensor distances, guesses, guess_offsets, references, reference_offsets
 
 
-cdef int64_t count_edits(const Edits *job, Py_ssize_t i, int64_t *row) noexcept nogil:
+cdef int64_t count_edits(const Edits *edits, ptrdiff_t i, int64_t *row) noexcept nogil:
     """`row[j]` is the distance from the guess so far to the first j tokens of the reference."""
-    cdef const int64_t *reference = job.reference_tokens + job.references.offsets[i]
-    cdef Py_ssize_t t, j, length = job.references.offsets[i + 1] - job.references.offsets[i]
-    cdef int64_t diagonal, replaced
+    cdef Sequences guesses = sequences_in(&edits.guess_offsets)
+    cdef Sequences references = sequences_in(&edits.reference_offsets)
+    cdef const int64_t *reference = <int64_t *>edits.references.data + references.offsets[i]
+    cdef ptrdiff_t t, j, length = length_of(references, i)
+    cdef int64_t token, diagonal, replaced
     for j in range(length + 1):
         row[j] = j
-    for t in range(job.guesses.offsets[i], job.guesses.offsets[i + 1]):
+    for t in range(guesses.offsets[i], guesses.offsets[i + 1]):
         if t % STEPS_BETWEEN_LOOKS == 0 and must_stop():
             break
-        diagonal = row[0]
+        token, diagonal = (<int64_t *>edits.guesses.data)[t], row[0]
         row[0] += 1
         for j in range(length):
-            replaced = diagonal + (job.guess_tokens[t] != reference[j])
+            replaced = diagonal + (token != reference[j])
             diagonal = row[j + 1]
             row[j + 1] = min(replaced, min(diagonal, row[j]) + 1)
     return row[length]
 
 
-cdef void edits_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Edits *job = <Edits *>shared
-    cdef Sequences batch = job.guesses
-    cdef Py_ssize_t i
-    for i in range(first_sequence(batch, part, parts), first_sequence(batch, part + 1, parts)):
-        job.distances[i] = count_edits(job, i, job.scratch + part * job.scratch_size)
+cdef int prepare_edits(Task *task) noexcept nogil:
+    cdef const Edits *edits = <Edits *>task.tensors
+    cdef ptrdiff_t count = edits.distances.shape[0]
+    divide_unevenly(task, <double>edits.guesses.shape[0] * edits.references.shape[0] / max(count, 1), count)
+    task.workspace_size = 8 * (edits.references.shape[0] + count)
+    return 0
 
 
-def edit_distances(
-    guesses, cnp.ndarray guess_offsets not None, references, cnp.ndarray reference_offsets not None
-):
-    """The Levenshtein distance of each pair of sequences."""
-    cdef cnp.ndarray first = as_integers(guesses), second = as_integers(references)
-    cdef Edits job
-    job.guesses = checked_sequences(guess_offsets, cnp.PyArray_SIZE(first))
-    job.references = checked_sequences(reference_offsets, cnp.PyArray_SIZE(second))
-    check_pairs(job.guesses, job.references)
-    job.scratch_size = longest(job.references) + 1
-    cdef double cells = <double>cnp.PyArray_SIZE(first) * cnp.PyArray_SIZE(second)
-    cdef Py_ssize_t parts = parts_for(cells / max(job.guesses.count, 1), job.guesses.count)
-    cdef cnp.ndarray scratch = np.empty((parts, job.scratch_size), np.int64)
-    cdef cnp.ndarray distances = np.empty(job.guesses.count, np.int64)
-    job.guess_tokens, job.reference_tokens = integers(first), integers(second)
-    job.scratch, job.distances = integers(scratch), integers(distances)
-    interruptible_for(edits_part, &job, parts, cells)
-    return distances
+cdef int run_edits(Task *task, ptrdiff_t part) noexcept nogil:
+    """The workspace has a row for each reference. A part reuses the place of its first one."""
+    cdef const Edits *edits = <Edits *>task.tensors
+    cdef Sequences batch = sequences_in(&edits.guess_offsets)
+    cdef ptrdiff_t i, first = first_sequence(batch, part, task.parts)
+    cdef ptrdiff_t own = sequences_in(&edits.reference_offsets).offsets[first] + first
+    for i in range(first, first_sequence(batch, part + 1, task.parts)):
+        (<int64_t *>edits.distances.data)[i] = count_edits(edits, i, <int64_t *>task.workspace + own)
+    return 0
+
+
+register("ctc", prepare_ctc, run_ctc)
+register("edit_distances", prepare_edits, run_edits)

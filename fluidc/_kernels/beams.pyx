@@ -1,17 +1,12 @@
-"""Beam search: choosing the best continuations, and tracing them back."""
+"""Beam search: choosing the best continuations, and tracing them back. All tensors are dense."""
 
-cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 
-from fluidc._kernels.ragged cimport (
-    Sequences, as_integers, as_reals, check_range, checked_sequences, first_sequence, integers,
-    real, shaped,
-)
-from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for, share
-
-import numpy as np
-
-cnp.import_array()
+from fluidc._kernels.launch cimport divide, register
+from fluidc._kernels.ragged cimport Sequences, divide_unevenly, first_sequence, real, sequences_in
+from fluidc._kernels.tasks cimport Task, Tensor, size_of
+from fluidc._kernels.threads cimport must_stop, share
 
 # The log-probability that stands for "never", as in Fluid. Unlike -inf, it can be added up.
 IMPOSSIBLE = -1e9
@@ -27,40 +22,30 @@ cdef inline bint outranks(real score, real other) noexcept nogil:
     return score > other or (score != score and other == other)
 
 
-cdef cnp.ndarray as_flags(flags):
-    return cnp.PyArray_FROM_OTF(flags, cnp.NPY_BOOL, cnp.NPY_ARRAY_IN_ARRAY)
-
-
+# The tensors of "beam_step". `log_probs` is [batch, beams, vocabulary], and the others are
+# [batch, beams]. Its integer is the end token.
 cdef struct Step:
-    Py_ssize_t batch, beams, vocabulary, end_token
-    bint is_double
-    void *log_probs
-    void *totals
-    const uint8_t *finished
-    const int64_t *lengths
-    void *new_totals
-    int64_t *tokens
-    int64_t *parents
-    uint8_t *new_finished
-    int64_t *new_lengths
+    Tensor new_totals, tokens, parents, new_finished, new_lengths, log_probs, totals, finished, lengths
 
 
-cdef void step_example(const Step *job, real *best, Py_ssize_t first) noexcept nogil:
+cdef void step_example(const Step *step, real *best, ptrdiff_t first, int64_t end_token) noexcept nogil:
     """One step for the beams from row `first`. `best` stays sorted; of equals, the first wins."""
-    cdef Py_ssize_t beams = job.beams, words = job.vocabulary, kept = 0, beam, token, k, row
-    cdef int64_t *tokens = job.tokens + first
-    cdef int64_t *parents = job.parents + first
+    cdef ptrdiff_t beams = step.log_probs.shape[1], words = step.log_probs.shape[2], kept = 0, beam, token, k
+    cdef int64_t *tokens = <int64_t *>step.tokens.data + first
+    cdef int64_t *parents = <int64_t *>step.parents.data + first
+    cdef const uint8_t *finished = <uint8_t *>step.finished.data + first
+    cdef const int64_t *lengths = <int64_t *>step.lengths.data + first
     cdef const real *log_probs
     cdef real total, score
     cdef bint has_ended
     for beam in range(beams):
         if beams > MANY_BEAMS and must_stop():
             return
-        log_probs = <real *>job.log_probs + (first + beam) * words
-        total, has_ended = (<real *>job.totals)[first + beam], job.finished[first + beam]
+        log_probs = <real *>step.log_probs.data + (first + beam) * words
+        total, has_ended = (<real *>step.totals.data)[first + beam], finished[beam]
         for token in range(words):
             if has_ended:
-                score = total if token == job.end_token else total + <real>impossible
+                score = total if token == end_token else total + <real>impossible
             else:
                 score = total + log_probs[token]
             if kept < beams:
@@ -73,77 +58,50 @@ cdef void step_example(const Step *job, real *best, Py_ssize_t first) noexcept n
                 k -= 1
             best[k], tokens[k], parents[k] = score, token, beam
     for k in range(beams):
-        row = first + parents[k]
-        job.new_lengths[first + k] = job.lengths[row] + (not job.finished[row])
-        job.new_finished[first + k] = job.finished[row] or tokens[k] == job.end_token
+        has_ended = finished[parents[k]]
+        (<int64_t *>step.new_lengths.data)[first + k] = <uint64_t>lengths[parents[k]] + (not has_ended)
+        (<uint8_t *>step.new_finished.data)[first + k] = has_ended or tokens[k] == end_token
 
 
-cdef void step_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Step *job = <Step *>shared
-    cdef Py_ssize_t i
-    for i in range(share(job.batch, part, parts), share(job.batch, part + 1, parts)):
-        if job.is_double:
-            step_example(job, <double *>job.new_totals + i * job.beams, i * job.beams)
+cdef int prepare_step(Task *task) noexcept nogil:
+    cdef const Tensor *log_probs = &(<Step *>task.tensors).log_probs
+    cdef double beams = log_probs.shape[1]
+    return divide(task, 0.5 * size_of(log_probs) + log_probs.shape[0] * beams * beams, log_probs.shape[0])
+
+
+cdef int run_step(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Step *step = <Step *>task.tensors
+    cdef ptrdiff_t i, batch = step.totals.shape[0], beams = step.totals.shape[1]
+    for i in range(share(batch, part, task.parts), share(batch, part + 1, task.parts)):
+        if step.totals.itemsize == 8:
+            step_example(step, <double *>step.new_totals.data + i * beams, i * beams, task.integers[0])
         else:
-            step_example(job, <float *>job.new_totals + i * job.beams, i * job.beams)
+            step_example(step, <float *>step.new_totals.data + i * beams, i * beams, task.integers[0])
+    return 0
 
 
-def step(
-    cnp.ndarray log_probs not None, cnp.ndarray totals not None, finished, lengths,
-    Py_ssize_t end_token,
-):
-    """The best of `totals[..., None] + log_probs`, which is `[batch, beams, vocabulary]`.
-
-    A finished beam can only repeat `end_token`, at no cost. Returns the new totals, tokens,
-    parents, finished flags and lengths, each `[batch, beams]` and best first.
-    """
-    log_probs = as_reals(log_probs, 3, log_probs)
-    cdef Step job
-    job.batch, job.beams, job.vocabulary = (<object>log_probs).shape
-    if not 0 <= end_token < job.vocabulary:
-        raise ValueError(f"end_token must be in [0, {job.vocabulary}), but is {end_token}")
-    cdef tuple shape = (job.batch, job.beams)
-    totals = shaped(as_reals(totals, 2, log_probs), shape)
-    cdef cnp.ndarray flags = shaped(as_flags(finished), shape)
-    cdef cnp.ndarray counts = shaped(as_integers(lengths), shape)
-    cdef cnp.ndarray new_totals = np.empty(shape, totals.dtype), new_flags = np.empty(shape, "?")
-    cdef cnp.ndarray tokens = np.empty(shape, np.int64), parents = np.empty(shape, np.int64)
-    cdef cnp.ndarray new_counts = np.empty(shape, np.int64)
-    job.end_token, job.is_double = end_token, cnp.PyArray_TYPE(totals) == cnp.NPY_DOUBLE
-    job.log_probs, job.totals = cnp.PyArray_DATA(log_probs), cnp.PyArray_DATA(totals)
-    job.finished, job.lengths = <uint8_t *>cnp.PyArray_DATA(flags), integers(counts)
-    job.new_totals, job.new_lengths = cnp.PyArray_DATA(new_totals), integers(new_counts)
-    job.tokens, job.parents = integers(tokens), integers(parents)
-    job.new_finished = <uint8_t *>cnp.PyArray_DATA(new_flags)
-    cdef double nanoseconds = 0.5 * job.batch * job.beams * job.vocabulary
-    interruptible_for(step_part, &job, parts_for(nanoseconds, job.batch), nanoseconds * job.beams)
-    return new_totals, tokens, parents, new_flags, new_counts
-
-
+# The tensors of "select_beams": [sources, most], [rows, width], and a bool for each row.
 cdef struct Selection:
-    Sequences sources
-    Py_ssize_t width, most
-    bint is_double
-    void *scores
-    const uint8_t *ended
-    int64_t *chosen  # [sources, most]
+    Tensor chosen, scores, ended, offsets
 
 
 cdef inline bint goes_before(
-    const real *scores, Py_ssize_t width, int64_t a, int64_t b
+    const real *scores, ptrdiff_t width, int64_t a, int64_t b
 ) noexcept nogil:
     return outranks(scores[a], scores[b]) or (scores[a] == scores[b] and a // width > b // width)
 
 
-cdef void select_source(const Selection *job, const real *scores, Py_ssize_t i) noexcept nogil:
+cdef void select_source(const Selection *selection, const real *scores, ptrdiff_t i) noexcept nogil:
     """Ties go as in Fluid: the later row ranks higher, and an equal replaces the last one kept."""
-    cdef int64_t *chosen = job.chosen + i * job.most
-    cdef Py_ssize_t width = job.width, kept = 0, row, candidate, k
-    for row in range(job.sources.offsets[i], job.sources.offsets[i + 1]):
-        if job.most > MANY_BEAMS and must_stop():
+    cdef Sequences sources = sequences_in(&selection.offsets)
+    cdef ptrdiff_t most = selection.chosen.shape[1], width = selection.scores.shape[1]
+    cdef int64_t *chosen = <int64_t *>selection.chosen.data + i * most
+    cdef ptrdiff_t kept = 0, row, candidate, k
+    for row in range(sources.offsets[i], sources.offsets[i + 1]):
+        if most > MANY_BEAMS and must_stop():
             return
-        for candidate in range(row * width, row * width + (1 if job.ended[row] else width)):
-            if kept < job.most:
+        for candidate in range(row * width, row * width + (1 if selection.ended.data[row] else width)):
+            if kept < most:
                 kept += 1
             elif goes_before(scores, width, chosen[kept - 1], candidate):
                 continue
@@ -152,52 +110,54 @@ cdef void select_source(const Selection *job, const real *scores, Py_ssize_t i) 
                 chosen[k] = chosen[k - 1]
                 k -= 1
             chosen[k] = candidate
+    for k in range(kept, most):
+        chosen[k] = -1
 
 
-cdef void select_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Selection *job = <Selection *>shared
-    cdef Sequences batch = job.sources
-    cdef Py_ssize_t i
-    for i in range(first_sequence(batch, part, parts), first_sequence(batch, part + 1, parts)):
-        if job.is_double:
-            select_source(job, <double *>job.scores, i)
+cdef int prepare_select(Task *task) noexcept nogil:
+    cdef const Selection *selection = <Selection *>task.tensors
+    cdef double sorting = <double>size_of(&selection.chosen) * selection.chosen.shape[1]
+    divide_unevenly(task, size_of(&selection.scores) + sorting, selection.chosen.shape[0])
+    return 0
+
+
+cdef int run_select(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Selection *selection = <Selection *>task.tensors
+    cdef Sequences batch = sequences_in(&selection.offsets)
+    cdef ptrdiff_t i
+    for i in range(first_sequence(batch, part, task.parts), first_sequence(batch, part + 1, task.parts)):
+        if selection.scores.itemsize == 8:
+            select_source(selection, <double *>selection.scores.data, i)
         else:
-            select_source(job, <float *>job.scores, i)
+            select_source(selection, <float *>selection.scores.data, i)
+    return 0
 
 
-def select(cnp.ndarray scores not None, cnp.ndarray offsets not None, ended, Py_ssize_t beams):
-    """For each sequence of `[rows, width]` scores, the flat indices of its best, then -1s.
-
-    Of a row that has `ended`, only the first column competes.
-    """
-    scores = as_reals(scores, 2, scores)
-    cdef cnp.ndarray flags = shaped(as_flags(ended), (len(scores),))
-    cdef Py_ssize_t size = cnp.PyArray_SIZE(scores)
-    cdef Selection job
-    job.sources = checked_sequences(offsets, len(scores))
-    job.width, job.most = cnp.PyArray_DIM(scores, 1), min(beams, size)
-    if beams < 1 or job.width < 1:
-        raise ValueError(f"cannot keep {beams} beams with {job.width} candidates for each")
-    cdef cnp.ndarray chosen = np.full((job.sources.count, job.most), -1, np.int64)
-    job.is_double, job.scores = cnp.PyArray_TYPE(scores) == cnp.NPY_DOUBLE, cnp.PyArray_DATA(scores)
-    job.ended, job.chosen = <uint8_t *>cnp.PyArray_DATA(flags), integers(chosen)
-    interruptible_for(select_part, &job, parts_for(size, job.sources.count), <double>size * job.most)
-    return chosen
+# The tensors of "trace_back", int64 [time, batch, beams]. The parents have been checked, and lack the
+# first step.
+cdef struct Tree:
+    Tensor paths, ids, parents
 
 
-def trace_back(cnp.ndarray ids not None, parents):
-    """For `[time, batch, beams]`, the ids along the ancestors of each beam of the last step."""
-    cdef cnp.ndarray words = as_integers(ids)
-    cdef cnp.ndarray links = shaped(as_integers(parents), (<object>ids).shape)
-    cdef cnp.ndarray out = np.empty((<object>ids).shape, np.int64)
-    cdef Py_ssize_t steps, batch, beams, i, k, t, beam, first
-    steps, batch, beams = (<object>ids).shape
-    check_range(links[1:], beams, "parent")
-    for i in range(batch):
+cdef int prepare_trace_back(Task *task) noexcept nogil:
+    return divide(task, 2.0 * size_of(task.tensors), task.tensors[0].shape[1])
+
+
+cdef int run_trace_back(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Tree *tree = <Tree *>task.tensors
+    cdef ptrdiff_t steps = tree.ids.shape[0], batch = tree.ids.shape[1], beams = tree.ids.shape[2]
+    cdef ptrdiff_t i, k, t, beam, first
+    for i in range(share(batch, part, task.parts), share(batch, part + 1, task.parts)):
         for k in range(beams):
             beam = k
             for t in range(steps - 1, -1, -1):
                 first = (t * batch + i) * beams
-                integers(out)[first + k] = integers(words)[first + beam]
-                beam = integers(links)[first + beam]
-    return out.astype(ids.dtype, copy=False)
+                (<int64_t *>tree.paths.data)[first + k] = (<int64_t *>tree.ids.data)[first + beam]
+                if t:
+                    beam = (<int64_t *>tree.parents.data)[first - batch * beams + beam]
+    return 0
+
+
+register("beam_step", prepare_step, run_step)
+register("select_beams", prepare_select, run_select)
+register("trace_back", prepare_trace_back, run_trace_back)

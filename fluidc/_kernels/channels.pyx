@@ -5,16 +5,14 @@ Inputs may have any strides. Work goes tile by tile, so that an input whose layo
 result's is transposed in the cache.
 """
 
-cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
 from libc.string cimport memset
 
-from fluidc._kernels.ragged cimport as_reals, doubles, real, shaped
-from fluidc._kernels.strided cimport Strided, adjacent, aligned_reals, strided
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
-
-import numpy as np
-
-cnp.import_array()
+from fluidc._kernels.launch cimport divide, register
+from fluidc._kernels.ragged cimport real
+from fluidc._kernels.strided cimport adjacent
+from fluidc._kernels.tasks cimport Task, Tensor, is_given, size_of, step_of
+from fluidc._kernels.threads cimport must_stop, share
 
 cdef enum:
     # A tile has up to this many positions, and as many channels.
@@ -23,39 +21,42 @@ cdef enum:
     LANES = 4
 
 
+# The tensors of both tasks. `d` may be None, and the last four are dense, with a number for each channel.
+#   "channel_sums"  `out` is float64 [parts, 2, channels]. The last three are None.
+#   "channel_map"   `out` is like x, and dense along the lines.
+cdef struct Tensors:
+    Tensor out, x, d, centre, slope, shift, d_slope
+
+# What one part works with. `totals` is NULL for a map.
 cdef struct Job:
-    bint is_double, has_d, lines_are_channels
-    Py_ssize_t batch, positions, channels
-    Strided x, d, out
-    void *centre
-    void *slope
-    void *shift
-    void *d_slope
-    double *totals  # [parts, 2, channels]; NULL for a map
+    const Tensors *tensors
+    bint has_d, lines_are_channels
+    ptrdiff_t channels
+    double *totals
 
 
 # Up to TILE elements: of one channel if `lines_are_channels`, else of one position.
 cdef struct Line:
-    Py_ssize_t example, position, channel, count
+    ptrdiff_t example, position, channel, count
 
 
-cdef inline Py_ssize_t offset_of(Strided *array, Line line) noexcept nogil:
+cdef inline char *start_of(const Tensor *tensor, Line line) noexcept nogil:
     return (
-        line.example * array.steps[0] + line.position * array.steps[1]
-        + line.channel * array.steps[2]
+        tensor.data + line.example * tensor.strides[0] + line.position * tensor.strides[1]
+        + line.channel * tensor.strides[2]
     )
 
 
-cdef inline real *read(Job *job, Strided *array, Line line, real *spare) noexcept nogil:
-    cdef Py_ssize_t step = array.steps[1 if job.lines_are_channels else 2]
-    return adjacent(<real *>array.data + offset_of(array, line), step, line.count, spare)
+cdef inline real *read(const Job *job, const Tensor *tensor, Line line, real *spare) noexcept nogil:
+    cdef ptrdiff_t step = step_of(tensor, 1 if job.lines_are_channels else 2)
+    return adjacent(<real *>start_of(tensor, line), step, line.count, spare)
 
 
-cdef inline void sum_channel(Job *job, double *totals, real *x, real *d, Line line) noexcept nogil:
+cdef inline void sum_channel(const Job *job, double *totals, real *x, real *d, Line line) noexcept nogil:
     cdef double firsts[LANES]
     cdef double seconds[LANES]
-    cdef double centre = (<real *>job.centre)[line.channel], centred, weight
-    cdef Py_ssize_t block, lane, k
+    cdef double centre = (<real *>job.tensors.centre.data)[line.channel], centred, weight
+    cdef ptrdiff_t block, lane, k
     for lane in range(LANES):
         firsts[lane], seconds[lane] = 0, 0
     for block in range(line.count // LANES):
@@ -73,12 +74,12 @@ cdef inline void sum_channel(Job *job, double *totals, real *x, real *d, Line li
         totals[job.channels + line.channel] += seconds[lane]
 
 
-cdef inline void sum_position(Job *job, double *totals, real *x, real *d, Line line) noexcept nogil:
-    cdef real *centre = <real *>job.centre + line.channel
+cdef inline void sum_position(const Job *job, double *totals, real *x, real *d, Line line) noexcept nogil:
+    cdef real *centre = <real *>job.tensors.centre.data + line.channel
     cdef double *firsts = totals + line.channel
     cdef double *seconds = firsts + job.channels
     cdef double centred, weight
-    cdef Py_ssize_t k
+    cdef ptrdiff_t k
     if job.has_d:
         for k in range(line.count):
             centred, weight = <double>x[k] - centre[k], d[k]
@@ -91,136 +92,106 @@ cdef inline void sum_position(Job *job, double *totals, real *x, real *d, Line l
             seconds[k] += centred * centred
 
 
-cdef inline void map_channel(Job *job, real *out, real *x, real *d, Line line) noexcept nogil:
-    cdef real centre = (<real *>job.centre)[line.channel], slope = (<real *>job.slope)[line.channel]
-    cdef real shift = (<real *>job.shift)[line.channel], d_slope
-    cdef Py_ssize_t k
+cdef inline void map_channel(const Job *job, real *out, real *x, real *d, Line line) noexcept nogil:
+    cdef real centre = (<real *>job.tensors.centre.data)[line.channel]
+    cdef real slope = (<real *>job.tensors.slope.data)[line.channel]
+    cdef real shift = (<real *>job.tensors.shift.data)[line.channel], d_slope
+    cdef ptrdiff_t k
     for k in range(line.count):
         out[k] = (x[k] - centre) * slope + shift
     if job.has_d:
-        d_slope = (<real *>job.d_slope)[line.channel]
+        d_slope = (<real *>job.tensors.d_slope.data)[line.channel]
         for k in range(line.count):
             out[k] += d[k] * d_slope
 
 
-cdef inline void map_position(Job *job, real *out, real *x, real *d, Line line) noexcept nogil:
-    cdef real *centre = <real *>job.centre + line.channel
-    cdef real *slope = <real *>job.slope + line.channel
-    cdef real *shift = <real *>job.shift + line.channel
+cdef inline void map_position(const Job *job, real *out, real *x, real *d, Line line) noexcept nogil:
+    cdef real *centre = <real *>job.tensors.centre.data + line.channel
+    cdef real *slope = <real *>job.tensors.slope.data + line.channel
+    cdef real *shift = <real *>job.tensors.shift.data + line.channel
     cdef real *d_slope
-    cdef Py_ssize_t k
+    cdef ptrdiff_t k
     for k in range(line.count):
         out[k] = (x[k] - centre[k]) * slope[k] + shift[k]
     if job.has_d:
-        d_slope = <real *>job.d_slope + line.channel
+        d_slope = <real *>job.tensors.d_slope.data + line.channel
         for k in range(line.count):
             out[k] += d[k] * d_slope[k]
 
 
-cdef void run_line(Job *job, real *out, double *totals, Line line) noexcept nogil:
-    cdef real x_spare[TILE]
-    cdef real d_spare[TILE]
-    cdef real *x = read(job, &job.x, line, &x_spare[0])
+cdef void run_line(const Job *job, real *x_spare, real *d_spare, Line line) noexcept nogil:
+    cdef real *x = read(job, &job.tensors.x, line, x_spare)
     cdef real *d = x
     if job.has_d:
-        d = read(job, &job.d, line, &d_spare[0])
-    if totals and job.lines_are_channels:
-        sum_channel(job, totals, x, d, line)
-    elif totals:
-        sum_position(job, totals, x, d, line)
+        d = read(job, &job.tensors.d, line, d_spare)
+    if job.totals and job.lines_are_channels:
+        sum_channel(job, job.totals, x, d, line)
+    elif job.totals:
+        sum_position(job, job.totals, x, d, line)
     elif job.lines_are_channels:
-        map_channel(job, out + offset_of(&job.out, line), x, d, line)
+        map_channel(job, <real *>start_of(&job.tensors.out, line), x, d, line)
     else:
-        map_position(job, out + offset_of(&job.out, line), x, d, line)
+        map_position(job, <real *>start_of(&job.tensors.out, line), x, d, line)
 
 
-cdef void typed_part(Job *job, real *out, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Py_ssize_t rows = job.batch * job.positions, example, position, height, channel, width, k
-    cdef Py_ssize_t row = share(rows, part, parts), stop = share(rows, part + 1, parts)
-    cdef double *totals = job.totals + part * 2 * job.channels if job.totals else NULL
+cdef void run_tiles(const Job *job, real *spare, ptrdiff_t row, ptrdiff_t stop) noexcept nogil:
+    """A row is one position of one example. `spare` has room for two lines."""
+    cdef ptrdiff_t example, position, height, channel, width, k, positions = job.tensors.x.shape[1], tiles = 0
     while row < stop:
-        example, position = row // job.positions, row % job.positions
-        height, channel = min(stop - row, job.positions - position, <Py_ssize_t>TILE), 0
+        tiles += 1
+        if tiles % 1024 == 0 and must_stop():
+            return
+        example, position = row // positions, row % positions
+        height, channel = min(stop - row, positions - position, <ptrdiff_t>TILE), 0
         while channel < job.channels:
-            width = min(job.channels - channel, <Py_ssize_t>TILE)
+            width = min(job.channels - channel, <ptrdiff_t>TILE)
             if job.lines_are_channels:
                 for k in range(width):
-                    run_line(job, out, totals, Line(example, position, channel + k, height))
+                    run_line(job, spare, spare + <int>TILE, Line(example, position, channel + k, height))
             else:
                 for k in range(height):
-                    run_line(job, out, totals, Line(example, position + k, channel, width))
+                    run_line(job, spare, spare + <int>TILE, Line(example, position + k, channel, width))
             channel += width
         row += height
 
 
-cdef void run_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Job *job = <Job *>shared
-    if job.is_double:
-        typed_part(job, <double *>job.out.data, part, parts)
+cdef void run_share(const Task *task, ptrdiff_t part, bint lines_are_channels, double *totals) noexcept nogil:
+    cdef double wide[2 * TILE]
+    cdef float narrow[2 * TILE]
+    cdef const Tensors *tensors = <Tensors *>task.tensors
+    cdef Job job = Job(tensors, is_given(&tensors.d), lines_are_channels, tensors.x.shape[2], totals)
+    cdef ptrdiff_t rows = tensors.x.shape[0] * tensors.x.shape[1]
+    if tensors.x.itemsize == 8:
+        run_tiles(&job, &wide[0], share(rows, part, task.parts), share(rows, part + 1, task.parts))
     else:
-        typed_part(job, <float *>job.out.data, part, parts)
+        run_tiles(&job, &narrow[0], share(rows, part, task.parts), share(rows, part + 1, task.parts))
 
 
-cdef list attach(Job *job, cnp.ndarray x, cnp.ndarray d):
-    """Start a job on checked inputs. Returns the arrays that it points into."""
-    memset(job, 0, sizeof(Job))
-    x = aligned_reals(x, 3, x)
-    job.batch, job.positions, job.channels = (<object>x).shape
-    job.x, job.is_double = strided(x), cnp.PyArray_TYPE(x) == cnp.NPY_DOUBLE
-    if d is not None:
-        d = shaped(aligned_reals(d, 3, x), (<object>x).shape)
-        job.d, job.has_d = strided(d), True
-    return [x, d]
+cdef int prepare_sums(Task *task) noexcept nogil:
+    cdef const Tensors *tensors = <Tensors *>task.tensors
+    task.nanoseconds, task.parts = 0.4 * size_of(&tensors.x), tensors.out.shape[0]
+    return 0
 
 
-cdef void *per_channel(Job *job, cnp.ndarray values, list kept) except? NULL:
-    values = shaped(as_reals(values, 1, kept[0]), (job.channels,))
-    kept.append(values)
-    return cnp.PyArray_DATA(values)
+cdef int run_sums(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Tensors *tensors = <Tensors *>task.tensors
+    cdef const Tensor *x = &tensors.x
+    cdef double *totals = <double *>tensors.out.data + part * 2 * x.shape[2]
+    memset(totals, 0, 2 * x.shape[2] * sizeof(double))
+    run_share(task, part, x.shape[1] > 1 and (x.shape[2] == 1 or step_of(x, 2) != 1), totals)
+    return 0
 
 
-cdef Py_ssize_t parts_of(Job *job) noexcept nogil:
-    cdef Py_ssize_t rows = job.batch * job.positions
-    return parts_for(0.4 * rows * job.channels, rows)
+cdef int prepare_map(Task *task) noexcept nogil:
+    cdef const Tensor *x = &(<Tensors *>task.tensors).x
+    return divide(task, 0.4 * size_of(x), x.shape[0] * x.shape[1])
 
 
-def centred_sums(cnp.ndarray x not None, cnp.ndarray centre not None, cnp.ndarray d=None):
-    """The sums of `d` and of `d * (x - centre)`, in float64. `d` defaults to `x - centre`."""
-    cdef Job job
-    cdef list kept = attach(&job, x, d)
-    cdef Py_ssize_t parts = parts_of(&job)
-    cdef cnp.ndarray totals = np.zeros((parts, 2, job.channels))
-    job.centre, job.totals = per_channel(&job, centre, kept), doubles(totals)
-    job.lines_are_channels = job.x.steps[2] != 1 and job.positions > 1
-    with nogil:
-        parallel_for(run_part, &job, parts)
-    return totals[0] if parts == 1 else totals.sum(0)
+cdef int run_map(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Tensor *out = task.tensors
+    run_share(task, part, out.shape[1] > 1 and step_of(out, 1) == 1, NULL)
+    return 0
 
 
-def affine(
-    cnp.ndarray x not None, cnp.ndarray centre not None, cnp.ndarray slope not None,
-    cnp.ndarray shift not None, bint channels_last, cnp.ndarray d=None, cnp.ndarray d_slope=None,
-):
-    """`(x - centre) * slope + shift`, plus `d * d_slope` if they are given.
-
-    Without `channels_last`, the result is a view of `[batch, channels, positions]`.
-    """
-    cdef Job job
-    cdef list kept = attach(&job, x, d)
-    cdef cnp.ndarray out
-    if (d is None) != (d_slope is None):
-        raise ValueError("d and d_slope must be given together")
-    job.centre, job.slope = per_channel(&job, centre, kept), per_channel(&job, slope, kept)
-    job.shift = per_channel(&job, shift, kept)
-    if job.has_d:
-        job.d_slope = per_channel(&job, d_slope, kept)
-    # With one position, or one channel, the two layouts are the same, and the longer line wins.
-    job.lines_are_channels = job.positions > 1 and (job.channels == 1 or not channels_last)
-    if job.lines_are_channels:
-        out = np.empty((job.batch, job.channels, job.positions), kept[0].dtype).swapaxes(1, 2)
-    else:
-        out = np.empty((job.batch, job.positions, job.channels), kept[0].dtype)
-    job.out = strided(out)
-    with nogil:
-        parallel_for(run_part, &job, parts_of(&job))
-    return out
+register("channel_sums", prepare_sums, run_sums)
+register("channel_map", prepare_map, run_map)

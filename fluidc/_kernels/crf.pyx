@@ -2,41 +2,29 @@
 """The linear-chain CRF: Viterbi decoding, the cost and its gradient.
 
 Emissions are `[tokens, tags]`. Of the `[tags + 2, tags]` weights, row 0 starts a sequence, row 1
-ends it, and row `2 + i` leaves tag i.
+ends it, and row `2 + i` leaves tag i. All tensors are dense, and the labels have been checked.
+Tokens after the last sequence are neither read nor written.
 """
 
-cimport numpy as cnp
 from libc.math cimport INFINITY, exp, log
-from libc.stdint cimport int64_t
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memset
 
 from fluidc._kernels.dispatch cimport fc_product
 from fluidc._kernels.formats cimport FULL, format_for
 from fluidc._kernels.gemm cimport Factor, multiply
+from fluidc._kernels.launch cimport divide, register
 from fluidc._kernels.ragged cimport (
-    Sequences, as_integers, as_reals, check_range, checked_sequences, doubles, first_sequence,
-    integers, longest, real, shaped,
+    Sequences, divide_unevenly, first_sequence, real, rows_of, sequences_in,
 )
-from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for
-
-import numpy as np
-
-cnp.import_array()
+from fluidc._kernels.tasks cimport Task, Tensor, size_of
+from fluidc._kernels.threads cimport must_stop, share
 
 
-cdef inline bint stops_at(Py_ssize_t token, Py_ssize_t tags) noexcept nogil:
+cdef inline bint stops_at(ptrdiff_t token, ptrdiff_t tags) noexcept nogil:
     """Asking whether to stop reads the clock, which would show with few tags."""
     return (tags > 64 or token % 64 == 0) and must_stop()
-
-
-cdef struct Decoding:
-    Sequences sequences
-    Py_ssize_t tags, longest
-    bint is_double
-    void *emission
-    void *weights
-    void *scores  # [parts, longest, tags]
-    int64_t *path
 
 
 cdef inline real larger(real a, real b) noexcept nogil:
@@ -44,10 +32,10 @@ cdef inline real larger(real a, real b) noexcept nogil:
 
 
 cdef void best_arrivals(
-    real *best, const real *scores, const real *moves, Py_ssize_t n
+    real *best, const real *scores, const real *moves, ptrdiff_t n
 ) noexcept nogil:
     """`best[j] = max(scores[i] + moves[i, j])`, taking four rows to each pass over `best`."""
-    cdef Py_ssize_t i = 0, j
+    cdef ptrdiff_t i = 0, j
     cdef real a, b, c, d
     cdef const real *row
     for j in range(n):
@@ -70,11 +58,11 @@ cdef void best_arrivals(
         i += 1
 
 
-cdef Py_ssize_t best_origin(
-    const real *scores, const real *moves, Py_ssize_t stride, Py_ssize_t n
+cdef ptrdiff_t best_origin(
+    const real *scores, const real *moves, ptrdiff_t stride, ptrdiff_t n
 ) noexcept nogil:
     """The first i with the largest `scores[i] + moves[i * stride]`."""
-    cdef Py_ssize_t i, origin = 0
+    cdef ptrdiff_t i, origin = 0
     cdef real score, best = -INFINITY
     for i in range(n):
         score = scores[i] + moves[i * stride]
@@ -83,12 +71,17 @@ cdef Py_ssize_t best_origin(
     return origin
 
 
-cdef void decode(Decoding *job, real *scores, Py_ssize_t begin, Py_ssize_t end) noexcept nogil:
+# The tensors of "viterbi".
+cdef struct Viterbi:
+    Tensor path, emission, weights, offsets
+
+
+cdef void decode(const Viterbi *job, real *scores, ptrdiff_t begin, ptrdiff_t end) noexcept nogil:
     """Without back pointers, which would stop vectorisation: the way back finds each again."""
-    cdef Py_ssize_t n = job.tags, last = end - begin - 1, t, j
-    cdef const real *x = <real *>job.emission + begin * n
-    cdef const real *weights = <real *>job.weights
-    cdef int64_t *path = job.path + begin
+    cdef ptrdiff_t n = job.emission.shape[1], last = end - begin - 1, t, j
+    cdef const real *x = <real *>job.emission.data + begin * n
+    cdef const real *weights = <real *>job.weights.data
+    cdef int64_t *path = <int64_t *>job.path.data + begin
     for j in range(n):
         scores[j] = weights[j] + x[j]
     for t in range(1, last + 1):
@@ -102,78 +95,72 @@ cdef void decode(Decoding *job, real *scores, Py_ssize_t begin, Py_ssize_t end) 
         path[t - 1] = best_origin(scores + (t - 1) * n, weights + 2 * n + path[t], n, n)
 
 
-cdef void decode_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Decoding *job = <Decoding *>shared
-    cdef Sequences batch = job.sequences
-    cdef Py_ssize_t i, begin, end, scratch = part * job.longest * job.tags
-    for i in range(first_sequence(batch, part, parts), first_sequence(batch, part + 1, parts)):
+cdef int prepare_viterbi(Task *task) noexcept nogil:
+    cdef const Viterbi *job = <Viterbi *>task.tensors
+    cdef ptrdiff_t size = size_of(&job.emission)
+    divide_unevenly(task, size * (2 + 0.06 * job.emission.shape[1]), job.offsets.shape[0] - 1)
+    task.workspace_size = size * job.emission.itemsize
+    return 0
+
+
+cdef int run_viterbi(Task *task, ptrdiff_t part) noexcept nogil:
+    """The workspace has a score for each emission. A part reuses those of its first tokens."""
+    cdef const Viterbi *job = <Viterbi *>task.tensors
+    cdef Sequences batch = sequences_in(&job.offsets)
+    cdef ptrdiff_t i, begin, end, first = first_sequence(batch, part, task.parts)
+    cdef ptrdiff_t own = batch.offsets[first] * job.emission.shape[1]
+    for i in range(first, first_sequence(batch, part + 1, task.parts)):
         begin, end = batch.offsets[i], batch.offsets[i + 1]
-        if begin < end and job.is_double:
-            decode(job, <double *>job.scores + scratch, begin, end)
+        if begin < end and job.emission.itemsize == 8:
+            decode(job, <double *>task.workspace + own, begin, end)
         elif begin < end:
-            decode(job, <float *>job.scores + scratch, begin, end)
+            decode(job, <float *>task.workspace + own, begin, end)
+    return 0
 
 
-cdef Py_ssize_t count_tags(cnp.ndarray emission, cnp.ndarray weights) except -1:
-    cdef Py_ssize_t tags = cnp.PyArray_DIM(emission, 1)
-    if tags == 0:
-        raise ValueError("there must be at least one tag")
-    shaped(weights, (tags + 2, tags))
-    return tags
+# Summing over paths, in float64. These have `tags` numbers for each token:
+#   alphas      the total weight of the paths that end in each tag, over the largest of these
+#   inflows     the previous token's alphas times the factors, which are exp(transitions - shift)
+#   log_alphas  the logarithms of those totals; only where the alphas may be too small to serve
+#   marginals   how likely each tag is, times the gradient of its sequence's cost
+#   ratios      the next token's marginals over its inflows; zeros at the end of a sequence
+#
+# An inflow below this may have lost terms to underflow, so it is summed again in logarithms. Its
+# square is far above the least float64, so what underflows in an alpha cannot matter.
+cdef double SMALLEST_INFLOW = 1e-140
+
+# The tensors of "crf_emissions". It sets each token's alphas to exp(its emissions - the largest).
+cdef struct Emissions:
+    Tensor alphas, largest, emission, offsets
+
+# The tensors of "crf_costs". The factors are packed, and the weights are float64.
+cdef struct Costs:
+    Tensor costs, alphas, inflows, log_alphas, largest, emission, weights, factors, shift, labels, offsets
+
+# The tensors of "crf_marginals". The factors are transposed and packed. A token `is_exact` if some of
+# its marginals were handed back in logarithms, and not as ratios.
+cdef struct Marginals:
+    Tensor d_emission, marginals, ratios, is_exact
+    Tensor d_costs, alphas, inflows, log_alphas, weights, factors, labels, offsets
+
+# The tensors of "crf_weights_grad", which gives all of that gradient that the ratios do not.
+cdef struct WeightsGrad:
+    Tensor d_weights, d_costs, marginals, is_exact, inflows, log_alphas, weights, labels, offsets
 
 
-def viterbi(
-    cnp.ndarray emission not None, cnp.ndarray weights not None, cnp.ndarray offsets not None
-):
-    """The best tag of each token. Among equals, the lowest tag wins, from the last token back."""
-    emission, weights = as_reals(emission, 2, emission), as_reals(weights, 2, emission)
-    cdef Decoding job
-    cdef Py_ssize_t tokens = len(emission), n = count_tags(emission, weights)
-    job.sequences = checked_sequences(offsets, tokens)
-    job.tags, job.longest = n, longest(job.sequences)
-    cdef double nanoseconds = tokens * n * (2 + 0.06 * n)
-    cdef Py_ssize_t parts = parts_for(nanoseconds, job.sequences.count)
-    cdef cnp.ndarray scores = np.empty(parts * job.longest * n, emission.dtype)
-    cdef cnp.ndarray path = np.empty(tokens, np.int64)
-    job.is_double = cnp.PyArray_TYPE(emission) == cnp.NPY_DOUBLE
-    job.emission, job.weights = cnp.PyArray_DATA(emission), cnp.PyArray_DATA(weights)
-    job.scores, job.path = cnp.PyArray_DATA(scores), integers(path)
-    interruptible_for(decode_part, &job, parts, nanoseconds)
-    return path
+cdef inline double *row_of(const Tensor *matrix, ptrdiff_t row) noexcept nogil:
+    return <double *>matrix.data + row * matrix.shape[1]
 
 
-# Summing over paths, in float64. The trellis has three rows of `tags` numbers for each token:
-cdef enum:
-    LOG_ALPHA  # the log of the total weight of the paths that end in each tag
-    ALPHA  # exp(LOG_ALPHA - its maximum)
-    INFLOW  # the previous token's ALPHA times the matrix `factors`
-    TRELLIS_ROWS
-
-# An inflow below this may have lost terms to underflow, so it is summed again in logarithms.
-cdef double SMALLEST_INFLOW = 1e-200
-
-
-cdef struct Chain:
-    Sequences sequences
-    Py_ssize_t tags
-    const double *emission
-    const double *weights
-    const int64_t *labels
-    # exp(transition weights - shift): [from, to] going forwards, and [to, from] going back.
-    Factor factors
-    double shift
-    double *trellis
-    double *costs  # going back, their gradients
-    double *d_emission
-    double *ratios  # each marginal over its inflow
-    double *d_weights  # [parts, tags + 2, tags], with the transitions as [to, from]
+cdef inline bint is_safe(double inflow) noexcept nogil:
+    return inflow >= SMALLEST_INFLOW
 
 
 cdef double log_sum(
-    const double *scores, const double *moves, Py_ssize_t stride, Py_ssize_t n
+    const double *scores, const double *moves, ptrdiff_t stride, ptrdiff_t n
 ) noexcept nogil:
     """`log(sum(exp(scores[i] + moves[i * stride])))`."""
-    cdef Py_ssize_t i, best = best_origin(scores, moves, stride, n)
+    cdef ptrdiff_t i, best = best_origin(scores, moves, stride, n)
     cdef double top = scores[best] + moves[best * stride], total = 0
     if top == -INFINITY:
         top = 0
@@ -182,169 +169,259 @@ cdef double log_sum(
     return top + log(total)
 
 
-cdef void times_factors(const Chain *job, double *out, const double *row) noexcept nogil:
+cdef void times_factors(double *out, const double *row, const Tensor *packed, ptrdiff_t n) noexcept nogil:
+    cdef Factor factors = Factor(format_for(FULL, 8), packed.data, n, n, 0, 0, True)
     cdef fc_product p
     memset(&p, 0, sizeof(p))
     p.m, p.a, p.c, p.b_is_cached = 1, <const char *>row, <char *>out, True
-    p.a_row, p.a_col, p.c_row = job.tags, 1, job.tags
-    multiply(p, &job.factors, 1)
+    p.a_row, p.a_col, p.c_row = n, 1, n
+    multiply(p, &factors, 1)
 
 
-cdef void advance(const Chain *job, double *row, const double *x) noexcept nogil:
-    """Fill a token's part of the trellis from that of the token before it."""
-    cdef Py_ssize_t n = job.tags, i, j
-    cdef double *before = row - TRELLIS_ROWS * n
-    cdef double *inflow = row + INFLOW * n
+cdef double exponentiate(double *out, const real *x, ptrdiff_t n) noexcept nogil:
+    """`out = exp(x - top)`, where `top`, which it returns, is the largest."""
     cdef double top = -INFINITY
-    for i in range(n):
-        top = larger(before[i], top)
-    for i in range(n):
-        before[ALPHA * n + i] = exp(before[i] - top)
-    times_factors(job, inflow, before + ALPHA * n)
+    cdef ptrdiff_t j
     for j in range(n):
-        if inflow[j] >= SMALLEST_INFLOW:
-            row[j] = x[j] + top + job.shift + log(inflow[j])
+        top = larger(<double>x[j], top)
+    for j in range(n):
+        out[j] = exp(x[j] - top)
+    return top
+
+
+cdef int prepare_emissions(Task *task) noexcept nogil:
+    return divide(task, 4.0 * size_of(task.tensors), task.tensors[0].shape[0])
+
+
+cdef int run_emissions(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Emissions *job = <Emissions *>task.tensors
+    cdef ptrdiff_t t, n = job.alphas.shape[1], tokens = rows_of(sequences_in(&job.offsets))
+    cdef double *largest = <double *>job.largest.data
+    for t in range(share(tokens, part, task.parts), share(tokens, part + 1, task.parts)):
+        if t % 1024 == 1023 and must_stop():
+            break
+        if job.emission.itemsize == 8:
+            largest[t] = exponentiate(row_of(&job.alphas, t), <double *>job.emission.data + t * n, n)
         else:
-            row[j] = x[j] + log_sum(before, job.weights + 2 * n + j, n, n)
+            largest[t] = exponentiate(row_of(&job.alphas, t), <float *>job.emission.data + t * n, n)
+    return 0
 
 
-cdef double sequence_cost(const Chain *job, Py_ssize_t begin, Py_ssize_t end) noexcept nogil:
-    cdef Py_ssize_t n = job.tags, t, j
-    cdef const int64_t *labels = job.labels
-    cdef const double *x = job.emission
-    cdef const double *weights = job.weights
-    cdef double *row = job.trellis + begin * TRELLIS_ROWS * n
-    cdef double labelled = weights[labels[begin]] + x[begin * n + labels[begin]]
+cdef void take_logs(const Costs *job, const real *x, ptrdiff_t t, double inflow_scale) noexcept nogil:
+    """Token t's log_alphas. Unless all its inflows are safe, the previous token must have its own."""
+    cdef ptrdiff_t j, n = job.alphas.shape[1]
+    cdef const double *inflows = row_of(&job.inflows, t)
+    cdef double *logs = row_of(&job.log_alphas, t)
     for j in range(n):
-        row[j] = weights[j] + x[begin * n + j]
+        if is_safe(inflows[j]):
+            logs[j] = x[t * n + j] + inflow_scale + log(inflows[j])
+        else:
+            logs[j] = x[t * n + j] + log_sum(logs - n, row_of(&job.weights, 2) + j, n, n)
+
+
+cdef inline bint are_safe(const double *inflows, ptrdiff_t n) noexcept nogil:
+    cdef ptrdiff_t j, count = 0
+    for j in range(n):
+        count += is_safe(inflows[j])
+    return count == n
+
+
+cdef double take_in(double *alphas, const double *inflows, ptrdiff_t n) noexcept nogil:
+    """Multiply by the inflows, and divide by the largest product. Returns the logarithm of that."""
+    cdef double top = 0, inverse
+    cdef ptrdiff_t j
+    for j in range(n):
+        alphas[j] *= inflows[j]
+    for j in range(n):
+        top = larger(alphas[j], top)
+    inverse = 1 / top
+    for j in range(n):
+        alphas[j] *= inverse
+    return log(top)
+
+
+cdef double log_total(const Costs *job, const real *x, ptrdiff_t begin, ptrdiff_t end) noexcept nogil:
+    """Fills a sequence's part of the trellis. Returns the log of the weight of all its paths."""
+    cdef ptrdiff_t t, j, n = job.alphas.shape[1]
+    cdef double *first = row_of(&job.log_alphas, begin)
+    cdef double *inflows
+    # The logarithms of what the latest token's alphas, and its inflows, have been divided by.
+    cdef double scale, inflow_scale = 0
+    cdef bint has_logs = True, is_quick
+    for j in range(n):
+        first[j] = row_of(&job.weights, 0)[j] + x[begin * n + j]
+    scale = exponentiate(row_of(&job.alphas, begin), first, n)
     for t in range(begin + 1, end):
         if stops_at(t, n):
             return 0
-        row += TRELLIS_ROWS * n
-        advance(job, row, x + t * n)
-        labelled += weights[(2 + labels[t - 1]) * n + labels[t]] + x[t * n + labels[t]]
-    memset(row + ALPHA * n, 0, n * sizeof(double))
-    return log_sum(row, weights + n, 1, n) - (labelled + weights[n + labels[end - 1]])
+        inflows = row_of(&job.inflows, t)
+        times_factors(inflows, row_of(&job.alphas, t - 1), &job.factors, n)
+        is_quick = are_safe(inflows, n)
+        if not is_quick and not has_logs:
+            take_logs(job, x, t - 1, inflow_scale)
+        inflow_scale, has_logs = scale + (<double *>job.shift.data)[0], not is_quick
+        if is_quick:
+            scale = inflow_scale + (<double *>job.largest.data)[t]
+            scale += take_in(row_of(&job.alphas, t), inflows, n)
+        else:
+            take_logs(job, x, t, inflow_scale)
+            scale = exponentiate(row_of(&job.alphas, t), row_of(&job.log_alphas, t), n)
+    if not has_logs:
+        take_logs(job, x, end - 1, inflow_scale)
+    return log_sum(row_of(&job.log_alphas, end - 1), row_of(&job.weights, 1), 1, n)
+
+
+cdef double labelled_score(const Costs *job, const real *x, ptrdiff_t begin, ptrdiff_t end) noexcept nogil:
+    cdef const int64_t *labels = <int64_t *>job.labels.data
+    cdef ptrdiff_t t, n = job.alphas.shape[1]
+    cdef double score = 0
+    for t in range(begin, end):
+        score += row_of(&job.weights, 2 + labels[t - 1] if t > begin else 0)[labels[t]] + x[t * n + labels[t]]
+    return score + row_of(&job.weights, 1)[labels[end - 1]]
+
+
+cdef void fill_costs(real *costs, const Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Costs *job = <Costs *>task.tensors
+    cdef Sequences batch = sequences_in(&job.offsets)
+    cdef real *x = <real *>job.emission.data
+    cdef ptrdiff_t i, begin, end
+    for i in range(first_sequence(batch, part, task.parts), first_sequence(batch, part + 1, task.parts)):
+        begin, end = batch.offsets[i], batch.offsets[i + 1]
+        costs[i] = log_total(job, x, begin, end) - labelled_score(job, x, begin, end) if begin < end else 0
+
+
+cdef int prepare_chains(Task *task) noexcept nogil:
+    """For both tasks that walk along each sequence."""
+    cdef const Tensor *trellis = task.tensors + 1
+    cdef const Tensor *offsets = task.tensors + task.tensor_count - 1
+    divide_unevenly(task, size_of(trellis) * (2 + 0.05 * trellis.shape[1]), offsets.shape[0] - 1)
+    return 0
+
+
+cdef int run_costs(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Tensor *costs = task.tensors
+    if costs.itemsize == 8:
+        fill_costs(<double *>costs.data, task, part)
+    else:
+        fill_costs(<float *>costs.data, task, part)
+    return 0
 
 
 cdef void spread_exactly(
-    double *d_scores, double *d_moves, double d_sum, const double *scores, const double *moves,
-    Py_ssize_t stride, Py_ssize_t n,
+    double *target, ptrdiff_t target_stride, double d_sum, const double *scores, const double *moves,
+    ptrdiff_t stride, ptrdiff_t n,
 ) noexcept nogil:
-    """Add the gradient of `log_sum` to `d_scores` and `d_moves`."""
-    cdef Py_ssize_t i
-    cdef double term, total = log_sum(scores, moves, stride, n)
+    """Add the gradient of `log_sum`, which is the same in the scores and in the moves."""
+    cdef ptrdiff_t i
+    cdef double total = log_sum(scores, moves, stride, n)
     for i in range(n):
-        term = d_sum * exp(scores[i] + moves[i * stride] - total)
-        d_scores[i] += term
-        d_moves[i] += term
+        target[i * target_stride] += d_sum * exp(scores[i] + moves[i * stride] - total)
 
 
-cdef void retreat(const Chain *job, Py_ssize_t t, double *d_moves) noexcept nogil:
-    """The reverse of `advance`: hand each tag's marginal at token t to the tags before it."""
-    cdef Py_ssize_t n = job.tags, i, j
-    cdef const double *before = job.trellis + (t - 1) * TRELLIS_ROWS * n
-    cdef const double *inflow = before + (TRELLIS_ROWS + INFLOW) * n
-    cdef double *d_x = job.d_emission + t * n
-    cdef double *ratios = job.ratios + t * n
+cdef bint retreat(const Marginals *job, ptrdiff_t t) noexcept nogil:
+    """Hand each tag's marginal at token t to the tags before it. Returns whether it `is_exact`."""
+    cdef ptrdiff_t j, n = job.alphas.shape[1]
+    cdef const double *inflows = row_of(&job.inflows, t)
+    cdef const double *alphas = row_of(&job.alphas, t - 1)
+    cdef const double *marginals = row_of(&job.marginals, t)
+    cdef double *earlier = row_of(&job.marginals, t - 1)
+    cdef double *ratios = row_of(&job.ratios, t - 1)
+    cdef bint is_exact = False
     for j in range(n):
-        ratios[j] = d_x[j] / inflow[j] if inflow[j] >= SMALLEST_INFLOW else 0
-    times_factors(job, d_x - n, ratios)
-    for i in range(n):
-        d_x[i - n] *= before[ALPHA * n + i]
+        ratios[j] = marginals[j] / inflows[j] if is_safe(inflows[j]) else 0
+    times_factors(earlier, ratios, &job.factors, n)
     for j in range(n):
-        if not inflow[j] >= SMALLEST_INFLOW and d_x[j] != 0:
-            spread_exactly(d_x - n, d_moves + j * n, d_x[j], before, job.weights + 2 * n + j, n, n)
+        earlier[j] *= alphas[j]
+    for j in range(n):
+        if not is_safe(inflows[j]) and marginals[j] != 0:
+            spread_exactly(
+                earlier, 1, marginals[j], row_of(&job.log_alphas, t - 1), row_of(&job.weights, 2) + j, n, n
+            )
+            is_exact = True
+    return is_exact
 
 
 cdef void sequence_grad(
-    const Chain *job, Py_ssize_t begin, Py_ssize_t end, double d_cost, double *d_weights
+    real *d_x, const Marginals *job, ptrdiff_t begin, ptrdiff_t end, double d_cost
 ) noexcept nogil:
-    cdef Py_ssize_t n = job.tags, t, j
-    cdef const int64_t *labels = job.labels
-    cdef const double *row = job.trellis + (end - 1) * TRELLIS_ROWS * n
-    cdef double *d_x = job.d_emission
-    memset(d_x + (end - 1) * n, 0, n * sizeof(double))
-    memset(job.ratios + begin * n, 0, n * sizeof(double))
-    spread_exactly(d_x + (end - 1) * n, d_weights + n, d_cost, row, job.weights + n, 1, n)
-    d_weights[n + labels[end - 1]] -= d_cost
-    for t in range(end - 1, begin, -1):
+    cdef ptrdiff_t t, j, label, n = job.alphas.shape[1]
+    cdef double *marginals = row_of(&job.marginals, end - 1)
+    memset(marginals, 0, n * sizeof(double))
+    memset(row_of(&job.ratios, end - 1), 0, n * sizeof(double))
+    spread_exactly(marginals, 1, d_cost, row_of(&job.log_alphas, end - 1), row_of(&job.weights, 1), 1, n)
+    for t in range(end - 1, begin - 1, -1):
         if stops_at(t, n):
             return
-        retreat(job, t, d_weights + 2 * n)
-        d_weights[(2 + labels[t]) * n + labels[t - 1]] -= d_cost
-        d_x[t * n + labels[t]] -= d_cost
-    d_x[begin * n + labels[begin]] -= d_cost
-    for j in range(n):
-        d_weights[j] += d_x[begin * n + j]
+        marginals, label = row_of(&job.marginals, t), (<int64_t *>job.labels.data)[t]
+        for j in range(n):
+            d_x[t * n + j] = marginals[j]
+        d_x[t * n + label] = marginals[label] - d_cost
+        (<uint8_t *>job.is_exact.data)[t] = t > begin and retreat(job, t)
 
 
-cdef void chain_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Chain *job = <Chain *>shared
-    cdef Sequences batch = job.sequences
-    cdef Py_ssize_t i, begin, end, own = part * (job.tags + 2) * job.tags
-    for i in range(first_sequence(batch, part, parts), first_sequence(batch, part + 1, parts)):
+cdef int run_marginals(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Marginals *job = <Marginals *>task.tensors
+    cdef Sequences batch = sequences_in(&job.offsets)
+    cdef const double *d_costs = <double *>job.d_costs.data
+    cdef ptrdiff_t i, begin, end
+    for i in range(first_sequence(batch, part, task.parts), first_sequence(batch, part + 1, task.parts)):
         begin, end = batch.offsets[i], batch.offsets[i + 1]
-        if job.d_emission == NULL:
-            job.costs[i] = sequence_cost(job, begin, end) if begin < end else 0
+        if begin < end and job.d_emission.itemsize == 8:
+            sequence_grad(<double *>job.d_emission.data, job, begin, end, d_costs[i])
         elif begin < end:
-            sequence_grad(job, begin, end, job.costs[i], job.d_weights + own)
+            sequence_grad(<float *>job.d_emission.data, job, begin, end, d_costs[i])
+    return 0
 
 
-cdef cnp.ndarray packed(cnp.ndarray matrix, Factor *factor):
-    cdef Py_ssize_t n = len(matrix)
-    cdef cnp.ndarray storage = np.empty((n + 64, n))
-    factor[0] = Factor(format_for(FULL, 8), <char *>doubles(storage), n, n, 0, 0, True)
-    factor.format.pack(<char *>doubles(storage), <char *>doubles(matrix), n, n, n, 1)
-    return storage
+cdef void add_to_columns(const WeightsGrad *job, ptrdiff_t i, ptrdiff_t left, ptrdiff_t right) noexcept nogil:
+    """What sequence i, which is not empty, adds to these columns."""
+    cdef const int64_t *offsets = <int64_t *>job.offsets.data
+    cdef const int64_t *labels = <int64_t *>job.labels.data
+    cdef ptrdiff_t t, j, begin = offsets[i], last = offsets[i + 1] - 1, n = job.weights.shape[1]
+    cdef double d_cost = (<double *>job.d_costs.data)[i], marginal
+    for j in range(left, right):
+        row_of(&job.d_weights, 0)[j] += row_of(&job.marginals, begin)[j]
+        row_of(&job.d_weights, 1)[j] += row_of(&job.marginals, last)[j]
+    if left <= labels[last] < right:
+        row_of(&job.d_weights, 1)[labels[last]] -= d_cost
+    for t in range(begin, last + 1):
+        if left <= labels[t] < right:
+            row_of(&job.d_weights, 2 + labels[t - 1] if t > begin else 0)[labels[t]] -= d_cost
+        if not (<uint8_t *>job.is_exact.data)[t]:
+            continue
+        if stops_at(t, n):
+            return
+        for j in range(left, right):
+            marginal = row_of(&job.marginals, t)[j]
+            if not is_safe(row_of(&job.inflows, t)[j]) and marginal != 0:
+                spread_exactly(
+                    row_of(&job.d_weights, 2) + j, n, marginal, row_of(&job.log_alphas, t - 1),
+                    row_of(&job.weights, 2) + j, n, n,
+                )
 
 
-cdef class Likelihood:
-    """The `costs` (negative log-likelihoods) of labelled sequences, and later their gradients."""
+cdef int prepare_weights_grad(Task *task) noexcept nogil:
+    """Parts take columns, so that the order of each sum is that of the tokens."""
+    cdef const WeightsGrad *job = <WeightsGrad *>task.tensors
+    cdef ptrdiff_t n = job.weights.shape[1]
+    return divide(task, 3.0 * job.labels.shape[0] + n * (job.offsets.shape[0] + 0.2 * n), n // 8)
 
-    cdef Chain job
-    cdef Py_ssize_t parts
-    cdef double nanoseconds
-    cdef cnp.ndarray emission, weights, labels, offsets, factors, trellis
-    cdef readonly cnp.ndarray costs
 
-    def __cinit__(
-        self, cnp.ndarray emission not None, cnp.ndarray weights not None, labels,
-        cnp.ndarray offsets not None,
-    ):
-        cdef Chain *job = &self.job
-        self.emission = as_reals(emission, 2, emission).astype(np.float64, copy=False)
-        self.weights = as_reals(weights, 2, emission).astype(np.float64)
-        cdef Py_ssize_t tokens = len(emission), n = count_tags(emission, weights)
-        self.labels, self.offsets = shaped(as_integers(labels), (tokens,)), offsets
-        check_range(self.labels, n, "label")
-        job.sequences, job.tags = checked_sequences(offsets, tokens), n
-        job.shift = self.weights[2:].max()
-        self.factors = np.exp(self.weights[2:] - job.shift)
-        self.trellis = np.empty((tokens, TRELLIS_ROWS, n))
-        cdef cnp.ndarray costs = np.empty(job.sequences.count)
-        job.emission, job.weights = doubles(self.emission), doubles(self.weights)
-        factors = packed(self.factors, &job.factors)
-        job.labels = integers(self.labels)
-        job.trellis, job.costs = doubles(self.trellis), doubles(costs)
-        self.nanoseconds = tokens * n * (8 + 0.05 * n)
-        self.parts = parts_for(self.nanoseconds, job.sequences.count)
-        interruptible_for(chain_part, job, self.parts, self.nanoseconds)
-        self.costs = costs.astype(emission.dtype, copy=False)
+cdef int run_weights_grad(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const WeightsGrad *job = <WeightsGrad *>task.tensors
+    cdef Sequences batch = sequences_in(&job.offsets)
+    cdef ptrdiff_t i, n = job.weights.shape[1]
+    cdef ptrdiff_t left = share(n, part, task.parts), right = share(n, part + 1, task.parts)
+    for i in range(n + 2):
+        memset(row_of(&job.d_weights, i) + left, 0, (right - left) * sizeof(double))
+    for i in range(batch.count):
+        if batch.offsets[i] < batch.offsets[i + 1]:
+            add_to_columns(job, i, left, right)
+    return 0
 
-    def gradients(self, d_costs, product):
-        """The gradients of `sum(costs * d_costs)` in the emissions and the weights."""
-        cdef Chain job = self.job
-        cdef cnp.ndarray seeds = shaped(np.array(d_costs, np.float64), (job.sequences.count,))
-        factors = packed(self.factors.T.copy(), &job.factors)
-        cdef cnp.ndarray d_emission = np.empty((len(self.emission), job.tags))
-        cdef cnp.ndarray ratios = np.empty((len(self.emission), job.tags))
-        cdef cnp.ndarray shares = np.zeros((self.parts, job.tags + 2, job.tags))
-        job.costs, job.ratios = doubles(seeds), doubles(ratios)
-        job.d_emission, job.d_weights = doubles(d_emission), doubles(shares)
-        interruptible_for(chain_part, &job, self.parts, self.nanoseconds)
-        total, dtype = shares.sum(0), self.costs.dtype
-        # Each token's ratios meet the alphas of the token before it.
-        pairs = product(self.trellis[: len(ratios) - 1, ALPHA].T, ratios[1:])
-        d_weights = np.concatenate([total[:2], total[2:].T + pairs * self.factors], dtype=dtype)
-        return d_emission.astype(dtype, copy=False), d_weights
+
+register("viterbi", prepare_viterbi, run_viterbi)
+register("crf_emissions", prepare_emissions, run_emissions)
+register("crf_costs", prepare_chains, run_costs)
+register("crf_marginals", prepare_chains, run_marginals)
+register("crf_weights_grad", prepare_weights_grad, run_weights_grad)

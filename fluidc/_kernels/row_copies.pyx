@@ -1,133 +1,189 @@
 """Moving rows of any dtype: packing, padding, reversing, repeating and windows."""
 
-cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from fluidc._kernels.ragged cimport (
-    Sequences, as_integers, checked_sequences, integers, sequence_of, shaped,
-)
-from fluidc._kernels.threads cimport Piece, parallel_for, parts_for, share
+from fluidc._kernels.launch cimport divide, register
+from fluidc._kernels.ragged cimport Sequences, sequence_of, sequences_in
+from fluidc._kernels.tasks cimport Task, Tensor, is_given, size_of
+from fluidc._kernels.threads cimport share
 
-import numpy as np
-
-cnp.import_array()
-
-
-cdef struct Job:
-    char *target
-    const char *source
-    Py_ssize_t row_bytes
-    Sequences runs
-    # For copy_runs.
-    const int64_t *target_starts
-    const int64_t *source_starts
-    const int64_t *steps
-    # For unfold.
-    Py_ssize_t window_start, window_length
+cdef enum:
+    # A repeated row is copied in blocks of up to about this many bytes, which stay in the cache.
+    REPEATED_BLOCK = 4096
 
 
-cdef void copy_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Job *job = <Job *>shared
-    cdef const int64_t *offsets = job.runs.offsets
-    cdef Py_ssize_t total = offsets[job.runs.count], size = job.row_bytes, done, count, k
-    cdef Py_ssize_t row = share(total, part, parts), stop = share(total, part + 1, parts)
-    cdef Py_ssize_t run = sequence_of(job.runs, row), step
-    cdef char *target
-    cdef const char *source
-    while row < stop:
-        done, count, step = row - offsets[run], min(offsets[run + 1], stop) - row, job.steps[run]
-        if count:
-            target = job.target + (job.target_starts[run] + done) * size
-            source = job.source + (job.source_starts[run] + done * step) * size
-            if step == 1:
-                memcpy(target, source, count * size)
-            else:
-                for k in range(count):
-                    memcpy(target + k * size, source + k * step * size, size)
-        row, run = row + count, run + 1
+# Row `place + k` of the target is row `start + k * step` of the source, for each k below `length`.
+cdef struct Run:
+    int64_t place, start, length, step
+
+# The tensors of "list_runs": `runs` is [count, 4], and the others are int64 vectors of any stride.
+cdef struct ListRuns:
+    Tensor runs, places, starts, lengths, steps
+
+# Its integers.
+cdef struct Heights:
+    int64_t target, source
+
+# The tensors of "copy_runs". The matrices have dense rows, and the target is dense. Its rows that no
+# run covers get the filler, which is one element or one row; if that is None, they stay as they are.
+cdef struct CopyRuns:
+    Tensor target, source, runs, filler
+
+# The tensors of "unfold", all dense: [rows, taps, width] and [rows, width]. Its integer is the
+# first tap's distance from its row.
+cdef struct Unfold:
+    Tensor windows, x, offsets
 
 
-cdef void unfold_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Job *job = <Job *>shared
-    cdef const int64_t *offsets = job.runs.offsets
-    cdef Py_ssize_t total = offsets[job.runs.count], size = job.row_bytes, row, first, low, high
-    cdef Py_ssize_t length = job.window_length, i = sequence_of(job.runs, share(total, part, parts))
-    cdef char *window
-    for row in range(share(total, part, parts), share(total, part + 1, parts)):
-        while offsets[i + 1] <= row:
-            i += 1
-        window, first = job.target + row * length * size, row + job.window_start
-        low = min(max(offsets[i] - first, 0), length)
-        high = min(max(offsets[i + 1] - first, 0), length)
-        memset(window, 0, low * size)
-        if low < high:
-            memcpy(window + low * size, job.source + (first + low) * size, (high - low) * size)
-        memset(window + high * size, 0, (length - high) * size)
+cdef inline int64_t entry(const Tensor *vector, ptrdiff_t i) noexcept nogil:
+    return (<int64_t *>(vector.data + i * vector.strides[0]))[0]
 
 
-cdef void run_job(Piece task, Job *job, Py_ssize_t bytes_per_row) noexcept:
-    cdef Py_ssize_t rows = job.runs.offsets[job.runs.count]
-    with nogil:
-        parallel_for(task, job, parts_for(rows * (2 + 0.04 * bytes_per_row), rows))
-
-
-cdef bint stays_within(int64_t start, int64_t step, int64_t length, int64_t rows) noexcept:
-    if length <= 0:
-        return length == 0
-    if not (0 <= start < rows and -rows <= step <= rows):
+cdef inline bint stays_within(int64_t start, int64_t step, int64_t length, int64_t rows) noexcept nogil:
+    if not (length > 0 and 0 <= start < rows and -rows <= step <= rows):
         return False
     return step == 0 or length - 1 <= (rows - 1 - start if step > 0 else start) // max(step, -step)
 
 
-def copy_runs(
-    cnp.ndarray target not None, target_starts, cnp.ndarray source not None, source_starts,
-    lengths, steps=1,
-):
-    """`target[target_starts[i] + k] = source[source_starts[i] + k * steps[i]]`, `k < lengths[i]`.
+cdef int prepare_list_runs(Task *task) noexcept nogil:
+    task.nanoseconds = 5.0 * task.tensors[0].shape[0]
+    return 0
 
-    One step may stand for all. The runs must not overlap in `target`, which is returned.
-    """
-    cdef cnp.ndarray sizes = as_integers(lengths)
-    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(sizes), rows = len(target), available = len(source)
-    cdef cnp.ndarray into = shaped(as_integers(target_starts), (count,))
-    cdef cnp.ndarray out_of = shaped(as_integers(source_starts), (count,))
-    cdef cnp.ndarray strides = np.empty(count, np.int64), offsets = np.zeros(count + 1, np.int64)
-    cdef Job job
-    strides[...] = steps
-    if source.dtype != target.dtype or (<object>source).shape[1:] != (<object>target).shape[1:]:
-        raise ValueError(
-            f"expected rows of {target.dtype}{list((<object>target).shape[1:])}, "
-            f"but got {source.dtype}{list((<object>source).shape[1:])}"
+
+cdef int run_list_runs(Task *task, ptrdiff_t part) noexcept nogil:
+    """Refuses runs that leave either tensor, or do not follow one another in the target."""
+    cdef const ListRuns *given = <ListRuns *>task.tensors
+    cdef const Heights *heights = <Heights *>task.integers
+    cdef Run run
+    cdef int64_t end = 0
+    cdef ptrdiff_t i
+    for i in range(given.runs.shape[0]):
+        run = Run(
+            entry(&given.places, i), entry(&given.starts, i), entry(&given.lengths, i),
+            entry(&given.steps, i),
         )
-    if not cnp.PyArray_ISCARRAY(target):
-        raise ValueError("the target must be contiguous and writable")
-    job.target_starts, job.source_starts = integers(into), integers(out_of)
-    job.steps, job.runs = integers(strides), Sequences(integers(offsets), count)
-    for i in range(count):
-        if not (
-            stays_within(job.target_starts[i], 1, integers(sizes)[i], rows)
-            and stays_within(job.source_starts[i], job.steps[i], integers(sizes)[i], available)
-        ):
-            raise ValueError(f"sequence {i} reaches outside its tensor")
-        integers(offsets)[i + 1] = integers(offsets)[i] + integers(sizes)[i]
-    if cnp.PyArray_SIZE(target):
-        source = cnp.PyArray_GETCONTIGUOUS(source)
-        job.target, job.source = cnp.PyArray_BYTES(target), cnp.PyArray_BYTES(source)
-        job.row_bytes = cnp.PyArray_NBYTES(target) // rows
-        run_job(copy_part, &job, job.row_bytes)
-    return target
+        if run.length == 0:
+            run = Run(end, 0, 0, 0)
+        elif run.place < end or not stays_within(run.place, 1, run.length, heights.target):
+            return 1
+        elif not stays_within(run.start, run.step, run.length, heights.source):
+            return 1
+        (<Run *>given.runs.data)[i], end = run, run.place + run.length
+    return 0
 
 
-def unfold(cnp.ndarray x not None, cnp.ndarray offsets not None, int start, int length):
-    """`out[t, k] = x[t + start + k]` for `k < length`, and zero outside the sequence of row t."""
-    cdef cnp.ndarray out = np.empty((len(x), length, *(<object>x).shape[1:]), x.dtype)
-    cdef Job job
-    job.runs = checked_sequences(offsets, len(x))
-    if cnp.PyArray_SIZE(out):
-        x = cnp.PyArray_GETCONTIGUOUS(x)
-        job.target, job.source = cnp.PyArray_BYTES(out), cnp.PyArray_BYTES(x)
-        job.row_bytes = cnp.PyArray_NBYTES(x) // len(x)
-        job.window_start, job.window_length = start, length
-        run_job(unfold_part, &job, job.row_bytes * length)
-    return out
+cdef void repeat(char *target, ptrdiff_t total, const char *unit, ptrdiff_t size) noexcept nogil:
+    """Fill `total` bytes with copies of the `size` bytes at `unit`."""
+    cdef ptrdiff_t done = size, block = size
+    memcpy(target, unit, size)
+    while done < total:
+        if block < REPEATED_BLOCK:
+            block = done
+        memcpy(target + done, target, min(block, total - done))
+        done += block
+
+
+cdef inline bint is_zero(const Tensor *filler) noexcept nogil:
+    cdef ptrdiff_t i
+    for i in range(size_of(filler) * filler.itemsize):
+        if filler.data[i]:
+            return False
+    return True
+
+
+cdef inline ptrdiff_t row_bytes(const Tensor *matrix) noexcept nogil:
+    return matrix.shape[1] * matrix.itemsize
+
+
+cdef void fill_rows(const CopyRuns *copy, ptrdiff_t first, ptrdiff_t stop) noexcept nogil:
+    cdef ptrdiff_t size = row_bytes(&copy.target)
+    if first >= stop or not is_given(&copy.filler):
+        return
+    cdef char *target = copy.target.data + first * size
+    if is_zero(&copy.filler):
+        memset(target, 0, (stop - first) * size)
+    else:
+        repeat(target, (stop - first) * size, copy.filler.data, size_of(&copy.filler) * copy.filler.itemsize)
+
+
+cdef void copy_rows(const CopyRuns *copy, const Run *run, ptrdiff_t first, ptrdiff_t stop) noexcept nogil:
+    """The rows of the target from `first` to `stop`, which the run covers."""
+    cdef ptrdiff_t k, size = row_bytes(&copy.target), stride = copy.source.strides[0]
+    cdef char *target = copy.target.data + first * size
+    cdef const char *source = copy.source.data + (run.start + (first - run.place) * run.step) * stride
+    if run.step * stride == size:
+        memcpy(target, source, (stop - first) * size)
+    elif run.step == 0:
+        repeat(target, (stop - first) * size, source, size)
+    else:
+        for k in range(stop - first):
+            memcpy(target + k * size, source + k * run.step * stride, size)
+
+
+cdef ptrdiff_t runs_before(const Run *runs, ptrdiff_t count, ptrdiff_t row) noexcept nogil:
+    """How many end at or before this row of the target."""
+    cdef ptrdiff_t middle, low = 0, high = count
+    while low < high:
+        middle = (low + high) // 2
+        if runs[middle].place + runs[middle].length <= row:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef int prepare_copy_runs(Task *task) noexcept nogil:
+    cdef const Tensor *target = task.tensors
+    return divide(task, target.shape[0] * (2 + 0.04 * row_bytes(target)), target.shape[0])
+
+
+cdef int run_copy_runs(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const CopyRuns *copy = <CopyRuns *>task.tensors
+    cdef const Run *runs = <Run *>copy.runs.data
+    cdef ptrdiff_t i, end, count = copy.runs.shape[0]
+    cdef ptrdiff_t row = share(copy.target.shape[0], part, task.parts)
+    cdef ptrdiff_t stop = share(copy.target.shape[0], part + 1, task.parts)
+    if not row_bytes(&copy.target):
+        return 0
+    for i in range(runs_before(runs, count, row), count):
+        if runs[i].place >= stop:
+            break
+        fill_rows(copy, row, runs[i].place)
+        row, end = max(row, runs[i].place), min(runs[i].place + runs[i].length, stop)
+        if row < end:
+            copy_rows(copy, runs + i, row, end)
+            row = end
+    fill_rows(copy, row, stop)
+    return 0
+
+
+cdef int prepare_unfold(Task *task) noexcept nogil:
+    cdef const Tensor *windows = task.tensors
+    cdef double window_bytes = <double>windows.shape[1] * windows.shape[2] * windows.itemsize
+    return divide(task, windows.shape[0] * (2 + 0.04 * window_bytes), windows.shape[0])
+
+
+cdef int run_unfold(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Unfold *unfold = <Unfold *>task.tensors
+    cdef Sequences sequences = sequences_in(&unfold.offsets)
+    cdef ptrdiff_t rows = unfold.x.shape[0], size = row_bytes(&unfold.x), taps = unfold.windows.shape[1]
+    cdef ptrdiff_t row, first, low, high, i = sequence_of(sequences, share(rows, part, task.parts))
+    cdef char *window
+    for row in range(share(rows, part, task.parts), share(rows, part + 1, task.parts)):
+        while sequences.offsets[i + 1] <= row:
+            i += 1
+        window, first = unfold.windows.data + row * taps * size, row + task.integers[0]
+        low = min(max(sequences.offsets[i] - first, 0), taps)
+        high = min(max(sequences.offsets[i + 1] - first, 0), taps)
+        memset(window, 0, low * size)
+        if low < high:
+            memcpy(window + low * size, unfold.x.data + (first + low) * size, (high - low) * size)
+        memset(window + high * size, 0, (taps - high) * size)
+    return 0
+
+
+register("list_runs", prepare_list_runs, run_list_runs)
+register("copy_runs", prepare_copy_runs, run_copy_runs)
+register("unfold", prepare_unfold, run_unfold)

@@ -1,66 +1,76 @@
 # distutils: extra_compile_args = -ftree-vectorize -fno-trapping-math
-"""Arithmetic within each sequence of a `[rows, width]` matrix: pools, softmax and windows."""
+"""Arithmetic over each whole sequence of a dense `[rows, width]` matrix: pools and softmax."""
 
-cimport numpy as cnp
 from libc.float cimport DBL_MIN, FLT_MIN
-from libc.math cimport INFINITY, exp
-from libc.stdint cimport int64_t
-from libc.string cimport memcpy, memset
+from libc.math cimport INFINITY, exp, sqrt
+from libc.stddef cimport ptrdiff_t
+from libc.string cimport memcpy
 
-from fluidc._kernels.long_sums cimport LONGEST_RUN, spill, sum_in_runs
+from fluidc._kernels.dispatch cimport fc_call, fc_operand, kernels_of, row_kernel_index
+from fluidc._kernels.launch cimport register
 from fluidc._kernels.ragged cimport (
-    Sequences, as_reals, checked_sequences, first_sequence, real, sequence_of, shaped,
+    Sequences, divide_unevenly, first_sequence, length_of, memory_of, real, reserve_for_each_part,
+    sequences_in,
 )
-from fluidc._kernels.threads cimport interruptible_for, must_stop, parts_for, share
+from fluidc._kernels.tasks cimport Task, Tensor, is_given
+from fluidc._kernels.threads cimport share
 
-import numpy as np
-
-cnp.import_array()
-
-
-cdef enum Kind:
-    # Threads take whole sequences.
+cpdef enum:
+    # What "pool_sequences" gives. SQRT is the sum over the square root of the length.
     SUM
+    AVERAGE
+    SQRT
     MAX
-    MAX_GRAD
-    SOFTMAX
-    SOFTMAX_GRAD
-    # Threads take rows, so that even one long sequence is shared.
-    FOLD
-    FILTER
-    FILTER_GRAD
+
+cdef enum:
+    # Columns are cut at multiples of this, so that threads share few cache lines.
+    GRAIN = 32
+
+cdef Py_ssize_t sum_across = row_kernel_index("sum_mids"), sum_along = row_kernel_index("sum_cols")
 
 
-cdef struct Job:
-    Kind kind
-    Sequences sequences
-    bint is_double
-    Py_ssize_t width
-    # Tap k of row t's window is row t + start + k * direction.
-    Py_ssize_t taps, start, direction
-    void *out
-    void *x
-    void *y
-    void *pending
-    double *totals  # [parts, taps, width], for FILTER_GRAD
+# The tensors of "pool_sequences". Its integer is the kind, and its number what an empty sequence gives.
+cdef struct Pool:
+    Tensor out, x, offsets
+
+# The tensors of "sequence_max_grad".
+cdef struct MaxGrad:
+    Tensor d_x, x, offsets, out, d_out
+
+# The tensors of "sequence_softmax", which are vectors. With `d_y`, it gives the gradient, and `x` is
+# the softmax.
+cdef struct Softmax:
+    Tensor out, x, offsets, d_y
+
+# What one part works on.
+cdef struct Tile:
+    ptrdiff_t first, stop, left, columns
 
 
-cdef inline void add_row(real *out, const real *x, Py_ssize_t width) noexcept nogil:
-    cdef Py_ssize_t j
-    for j in range(width):
-        out[j] += x[j]
+cdef inline ptrdiff_t grains_of(const Tensor *x) noexcept nogil:
+    return max((x.shape[1] + GRAIN - 1) // GRAIN, 1)
 
 
-cdef inline void add_product(
-    real *out, const real *x, const real *y, Py_ssize_t width
-) noexcept nogil:
-    cdef Py_ssize_t j
-    for j in range(width):
-        out[j] += x[j] * y[j]
+cdef void divide_into_tiles(Task *task, const Tensor *x, const Tensor *offsets) noexcept nogil:
+    """With fewer sequences than parts, each sequence's columns are shared out."""
+    cdef ptrdiff_t count = offsets.shape[0] - 1
+    divide_unevenly(task, (4 + 0.2 * x.shape[1]) * x.shape[0], count * grains_of(x))
+    if task.parts > count > 0:
+        task.parts -= task.parts % count
 
 
-cdef inline void raise_to(real *out, const real *x, Py_ssize_t width) noexcept nogil:
-    cdef Py_ssize_t j
+cdef Tile tile_of(const Task *task, ptrdiff_t part, const Tensor *x, Sequences sequences) noexcept nogil:
+    cdef ptrdiff_t groups = max(min(task.parts, sequences.count), 1), strips = task.parts // groups
+    cdef ptrdiff_t left = share(grains_of(x), part % strips, strips) * GRAIN
+    cdef ptrdiff_t right = min(share(grains_of(x), part % strips + 1, strips) * GRAIN, x.shape[1])
+    return Tile(
+        first_sequence(sequences, part // strips, groups),
+        first_sequence(sequences, part // strips + 1, groups), left, right - left,
+    )
+
+
+cdef inline void raise_to(real *out, const real *x, ptrdiff_t width) noexcept nogil:
+    cdef ptrdiff_t j
     cdef real value, best
     for j in range(width):
         value, best = x[j], out[j]
@@ -68,10 +78,10 @@ cdef inline void raise_to(real *out, const real *x, Py_ssize_t width) noexcept n
 
 
 cdef inline void claim_gradient(
-    real *d_x, const real *x, const real *top, real *pending, Py_ssize_t width
+    real *d_x, const real *x, const real *top, real *pending, ptrdiff_t width
 ) noexcept nogil:
     """The first row that holds a column's maximum takes its gradient out of `pending`."""
-    cdef Py_ssize_t j
+    cdef ptrdiff_t j
     cdef real left, zero = 0
     cdef bint is_top
     for j in range(width):
@@ -79,8 +89,89 @@ cdef inline void claim_gradient(
         d_x[j], pending[j] = left if is_top else zero, zero if is_top else left
 
 
-cdef void normalize(real *out, const real *x, Py_ssize_t length) noexcept nogil:
-    cdef Py_ssize_t t
+cdef void add_up(real *out, real *x, ptrdiff_t rows, ptrdiff_t width, ptrdiff_t columns) noexcept nogil:
+    cdef fc_call call
+    call.rows, call.mids, call.cols, call.scalars[0] = 1, rows, columns, 1
+    if width == 1:
+        call.mids, call.cols = 1, rows
+    call.operands[0] = fc_operand(<char *>out, 0, 0, 1)
+    call.operands[1] = fc_operand(<char *>x, 0, width * sizeof(real), 1)
+    kernels_of(sizeof(real)).row_kernels[sum_along if width == 1 else sum_across].run(&call)
+
+
+cdef void pool_tile(real *pooled, const Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Pool *pool = <Pool *>task.tensors
+    cdef Sequences sequences = sequences_in(&pool.offsets)
+    cdef Tile tile = tile_of(task, part, &pool.x, sequences)
+    cdef ptrdiff_t i, j, t, length, width = pool.x.shape[1], kind = task.integers[0]
+    cdef real divisor
+    cdef real *out
+    cdef real *x
+    for i in range(tile.first, tile.stop):
+        out, length = pooled + i * width + tile.left, length_of(sequences, i)
+        x = <real *>pool.x.data + sequences.offsets[i] * width + tile.left
+        if length == 0:
+            for j in range(tile.columns):
+                out[j] = task.numbers[0]
+        elif kind == MAX:
+            memcpy(out, x, tile.columns * sizeof(real))
+            for t in range(1, length):
+                raise_to(out, x + t * width, tile.columns)
+        else:
+            add_up(out, x, length, width, tile.columns)
+            if kind != SUM:
+                divisor = sqrt(length) if kind == SQRT else length
+                for j in range(tile.columns):
+                    out[j] /= divisor
+
+
+cdef int prepare_pool(Task *task) noexcept nogil:
+    cdef const Pool *pool = <Pool *>task.tensors
+    divide_into_tiles(task, &pool.x, &pool.offsets)
+    return 0
+
+
+cdef int run_pool(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Tensor *out = task.tensors
+    if out.itemsize == 8:
+        pool_tile(<double *>out.data, task, part)
+    else:
+        pool_tile(<float *>out.data, task, part)
+    return 0
+
+
+cdef void max_grad_tile(real *d_x, const Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const MaxGrad *grad = <MaxGrad *>task.tensors
+    cdef Sequences sequences = sequences_in(&grad.offsets)
+    cdef Tile tile = tile_of(task, part, &grad.x, sequences)
+    cdef ptrdiff_t i, t, place, width = grad.x.shape[1]
+    cdef real *pending = <real *>memory_of(task, part)
+    cdef real *top
+    for i in range(tile.first, tile.stop):
+        memcpy(pending, <real *>grad.d_out.data + i * width + tile.left, tile.columns * sizeof(real))
+        top = <real *>grad.out.data + i * width + tile.left
+        for t in range(sequences.offsets[i], sequences.offsets[i + 1]):
+            place = t * width + tile.left
+            claim_gradient(d_x + place, <real *>grad.x.data + place, top, pending, tile.columns)
+
+
+cdef int prepare_max_grad(Task *task) noexcept nogil:
+    cdef const MaxGrad *grad = <MaxGrad *>task.tensors
+    divide_into_tiles(task, &grad.x, &grad.offsets)
+    return reserve_for_each_part(task, (grad.x.shape[1] + 1.0) * grad.x.itemsize)
+
+
+cdef int run_max_grad(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Tensor *d_x = task.tensors
+    if d_x.itemsize == 8:
+        max_grad_tile(<double *>d_x.data, task, part)
+    else:
+        max_grad_tile(<float *>d_x.data, task, part)
+    return 0
+
+
+cdef void normalize(real *out, const real *x, ptrdiff_t length) noexcept nogil:
+    cdef ptrdiff_t t
     cdef double top = -INFINITY, total = 0, probability
     # No probability is less, so its logarithm is finite, and its inverse has room for a factor.
     cdef double least = 1024 * (FLT_MIN if real is float else DBL_MIN)
@@ -95,9 +186,9 @@ cdef void normalize(real *out, const real *x, Py_ssize_t length) noexcept nogil:
 
 
 cdef void normalize_grad(
-    real *d_x, const real *y, const real *d_y, Py_ssize_t length
+    real *d_x, const real *y, const real *d_y, ptrdiff_t length
 ) noexcept nogil:
-    cdef Py_ssize_t t
+    cdef ptrdiff_t t
     cdef double mean = 0
     for t in range(length):
         mean += y[t] * d_y[t]
@@ -105,171 +196,35 @@ cdef void normalize_grad(
         d_x[t] = y[t] * (d_y[t] - mean)
 
 
-cdef void each_sequence(Job *job, real *out, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
-    cdef real *x = <real *>job.x
-    cdef real *y = <real *>job.y
-    cdef real *pending = <real *>job.pending
-    cdef Py_ssize_t i, t, begin, end, n = job.width
-    for i in range(first, stop):
-        begin, end = job.sequences.offsets[i], job.sequences.offsets[i + 1]
-        if job.kind == SOFTMAX:
-            normalize(out + begin, x + begin, end - begin)
-        elif job.kind == SOFTMAX_GRAD:
-            normalize_grad(out + begin, x + begin, y + begin, end - begin)
-        elif job.kind == MAX_GRAD:
-            for t in range(begin, end):
-                claim_gradient(out + t * n, x + t * n, y + i * n, pending + i * n, n)
-        elif begin == end:
-            memset(out + i * n, 0, n * sizeof(real))
-        elif job.kind == SUM and end - begin > LONGEST_RUN:
-            sum_in_runs(out + i * n, x + begin * n, NULL, end - begin, n)
+cdef void normalize_part(real *out, const Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Softmax *softmax = <Softmax *>task.tensors
+    cdef Sequences sequences = sequences_in(&softmax.offsets)
+    cdef real *x = <real *>softmax.x.data
+    cdef ptrdiff_t i, begin
+    for i in range(first_sequence(sequences, part, task.parts), first_sequence(sequences, part + 1, task.parts)):
+        begin = sequences.offsets[i]
+        if is_given(&softmax.d_y):
+            normalize_grad(out + begin, x + begin, <real *>softmax.d_y.data + begin, length_of(sequences, i))
         else:
-            memcpy(out + i * n, x + begin * n, n * sizeof(real))
-            for t in range(begin + 1, end):
-                if job.kind == SUM:
-                    add_row(out + i * n, x + t * n, n)
-                else:
-                    raise_to(out + i * n, x + t * n, n)
+            normalize(out + begin, x + begin, length_of(sequences, i))
 
 
-cdef void each_window(Job *job, real *out, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef real *x = <real *>job.x
-    cdef real *y = <real *>job.y
-    cdef const int64_t *offsets = job.sequences.offsets
-    cdef Py_ssize_t rows = offsets[job.sequences.count], n = job.width, t, k, tapped
-    cdef Py_ssize_t i = sequence_of(job.sequences, share(rows, part, parts))
-    for t in range(share(rows, part, parts), share(rows, part + 1, parts)):
-        if t % 256 == 255 and must_stop():
-            return
-        while offsets[i + 1] <= t:
-            i += 1
-        if job.kind != FILTER_GRAD:
-            memset(out + t * n, 0, n * sizeof(real))
-        elif t % LONGEST_RUN == 0:
-            spill(job.totals + part * job.taps * n, out + part * job.taps * n, job.taps * n)
-        for k in range(job.taps):
-            tapped = t + job.start + k * job.direction
-            if not offsets[i] <= tapped < offsets[i + 1]:
-                continue
-            if job.kind == FOLD:
-                add_row(out + t * n, x + (tapped * job.taps + k) * n, n)
-            elif job.kind == FILTER:
-                add_product(out + t * n, x + tapped * n, y + k * n, n)
-            else:
-                add_product(out + (part * job.taps + k) * n, x + tapped * n, y + t * n, n)
+cdef int prepare_softmax(Task *task) noexcept nogil:
+    cdef const Softmax *softmax = <Softmax *>task.tensors
+    cdef double each = 2 if is_given(&softmax.d_y) else 8
+    divide_unevenly(task, each * softmax.x.shape[0], softmax.offsets.shape[0] - 1)
+    return 0
 
 
-cdef void typed_part(Job *job, real *out, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    if job.kind >= FOLD:
-        each_window(job, out, part, parts)
+cdef int run_softmax(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Tensor *out = task.tensors
+    if out.itemsize == 8:
+        normalize_part(<double *>out.data, task, part)
     else:
-        each_sequence(
-            job,
-            out,
-            first_sequence(job.sequences, part, parts),
-            first_sequence(job.sequences, part + 1, parts),
-        )
+        normalize_part(<float *>out.data, task, part)
+    return 0
 
 
-cdef void run_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Job *job = <Job *>shared
-    if job.is_double:
-        typed_part(job, <double *>job.out, part, parts)
-    else:
-        typed_part(job, <float *>job.out, part, parts)
-
-
-cdef Job job_for(Kind kind, cnp.ndarray x, cnp.ndarray offsets) except *:
-    """`x` comes from `as_reals`; its last axis is the width, unless it is the only one."""
-    cdef Job job
-    cdef int rank = cnp.PyArray_NDIM(x)
-    memset(&job, 0, sizeof(job))
-    job.kind, job.sequences, job.x = kind, checked_sequences(offsets, len(x)), cnp.PyArray_DATA(x)
-    job.is_double = cnp.PyArray_TYPE(x) == cnp.NPY_DOUBLE
-    job.width, job.taps = cnp.PyArray_DIM(x, rank - 1) if rank > 1 else 1, 1
-    return job
-
-
-cdef double time_of(Job *job) noexcept:
-    return (4 + 0.2 * job.width) * job.sequences.offsets[job.sequences.count] * job.taps
-
-
-cdef Py_ssize_t parts_of(Job *job) noexcept:
-    cdef Py_ssize_t rows = job.sequences.offsets[job.sequences.count]
-    return parts_for(time_of(job), rows if job.kind >= FOLD else job.sequences.count)
-
-
-cdef cnp.ndarray filled(cnp.ndarray out, Job *job, Py_ssize_t parts=0):
-    job.out, parts = cnp.PyArray_DATA(out), parts or parts_of(job)
-    interruptible_for(run_part, job, parts, time_of(job))
-    return out
-
-
-def pool(cnp.ndarray x not None, cnp.ndarray offsets not None, bint maximum=False):
-    """The sum, or the maximum, of each sequence's rows; zeros for an empty one."""
-    x = as_reals(x, 2, x)
-    cdef Job job = job_for(MAX if maximum else SUM, x, offsets)
-    return filled(np.empty((job.sequences.count, job.width), x.dtype), &job)
-
-
-def max_pool_grad(
-    cnp.ndarray x not None, cnp.ndarray offsets not None, cnp.ndarray out not None,
-    cnp.ndarray d_out not None,
-):
-    x = as_reals(x, 2, x)
-    cdef Job job = job_for(MAX_GRAD, x, offsets)
-    out = shaped(as_reals(out, 2, x), (job.sequences.count, job.width))
-    d_out = shaped(as_reals(d_out, 2, x), (job.sequences.count, job.width)).copy()
-    job.y, job.pending = cnp.PyArray_DATA(out), cnp.PyArray_DATA(d_out)
-    return filled(np.empty((len(x), job.width), x.dtype), &job)
-
-
-def softmax(cnp.ndarray x not None, cnp.ndarray offsets not None):
-    """The softmax of each sequence of a vector."""
-    x = as_reals(x, 1, x)
-    cdef Job job = job_for(SOFTMAX, x, offsets)
-    return filled(np.empty(len(x), x.dtype), &job)
-
-
-def softmax_grad(
-    cnp.ndarray out not None, cnp.ndarray offsets not None, cnp.ndarray d_out not None
-):
-    out = as_reals(out, 1, out)
-    d_out = shaped(as_reals(d_out, 1, out), (len(out),))
-    cdef Job job = job_for(SOFTMAX_GRAD, out, offsets)
-    job.y = cnp.PyArray_DATA(d_out)
-    return filled(np.empty(len(out), out.dtype), &job)
-
-
-def fold(cnp.ndarray windows not None, cnp.ndarray offsets not None, int start):
-    """The transpose of `unfold`: `[rows, taps, width]`, summed onto the rows that were tapped."""
-    windows = as_reals(windows, 3, windows)
-    cdef Job job = job_for(FOLD, windows, offsets)
-    job.taps, job.start, job.direction = cnp.PyArray_DIM(windows, 1), -<Py_ssize_t>start, -1
-    return filled(np.empty((len(windows), job.width), windows.dtype), &job)
-
-
-def filter_rows(
-    cnp.ndarray x not None, cnp.ndarray offsets not None, cnp.ndarray weights not None,
-    bint backwards=False,
-):
-    """`out[t] = sum(x[t + k] * weights[k])` within each sequence; `x[t - k]` if `backwards`."""
-    x = as_reals(x, 2, x)
-    cdef Job job = job_for(FILTER, x, offsets)
-    weights = shaped(as_reals(weights, 2, x), (len(weights), job.width))
-    job.y, job.taps, job.direction = cnp.PyArray_DATA(weights), len(weights), -1 if backwards else 1
-    return filled(np.empty((len(x), job.width), x.dtype), &job)
-
-
-def filter_weights_grad(
-    cnp.ndarray x not None, cnp.ndarray offsets not None, cnp.ndarray d_out not None, int taps
-):
-    x = as_reals(x, 2, x)
-    cdef Job job = job_for(FILTER_GRAD, x, offsets)
-    d_out = shaped(as_reals(d_out, 2, x), (len(x), job.width))
-    job.y, job.taps, job.direction = cnp.PyArray_DATA(d_out), taps, 1
-    cdef Py_ssize_t parts = parts_of(&job)
-    cdef cnp.ndarray totals = np.zeros((parts, taps, job.width))
-    job.totals = <double *>cnp.PyArray_DATA(totals)
-    totals += filled(np.zeros((parts, taps, job.width), x.dtype), &job, parts)
-    return totals.sum(0).astype(x.dtype, copy=False)
+register("pool_sequences", prepare_pool, run_pool)
+register("sequence_max_grad", prepare_max_grad, run_max_grad)
+register("sequence_softmax", prepare_softmax, run_softmax)

@@ -1,13 +1,12 @@
 """The largest elements of each row."""
 
 cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int32_t, int64_t
 
-from fluidc._kernels.threads cimport parallel_for, parts_for, share
-
-import numpy as np
-
-cnp.import_array()
+from fluidc._kernels.launch cimport divide, register
+from fluidc._kernels.tasks cimport Task, Tensor
+from fluidc._kernels.threads cimport must_stop, share
 
 ctypedef fused number:
     float
@@ -20,12 +19,9 @@ cdef enum:
     BLOCK = 64
 
 
-cdef struct Job:
-    const void *x
-    void *values
-    int64_t *indices
-    Py_ssize_t rows, columns, k, itemsize
-    bint is_float
+# The tensors of "top_k", dense matrices. The first two have k columns.
+cdef struct TopK:
+    Tensor values, indices, x
 
 
 cdef inline bint is_above(number a, number b) noexcept nogil:
@@ -41,10 +37,10 @@ cdef inline bint ranks_below(number a, int64_t i, number b, int64_t j) noexcept 
 
 
 cdef void sift(
-    number *values, int64_t *indices, Py_ssize_t size, Py_ssize_t hole, number value, int64_t index
+    number *values, int64_t *indices, ptrdiff_t size, ptrdiff_t hole, number value, int64_t index
 ) noexcept nogil:
     """Put an entry at or under `hole`, in a heap whose root ranks lowest."""
-    cdef Py_ssize_t child = 2 * hole + 1
+    cdef ptrdiff_t child = 2 * hole + 1
     while child < size:
         if child + 1 < size and ranks_below(
             values[child + 1], indices[child + 1], values[child], indices[child]
@@ -65,9 +61,9 @@ cdef inline bint all_at_most(const number *block, number bound) noexcept nogil:
 
 
 cdef void select_row(
-    const number *x, Py_ssize_t columns, number *values, int64_t *indices, Py_ssize_t k
+    const number *x, ptrdiff_t columns, number *values, int64_t *indices, ptrdiff_t k
 ) noexcept nogil:
-    cdef Py_ssize_t start = k, j
+    cdef ptrdiff_t start = k, j
     cdef number value
     cdef int64_t index
     for j in range(k - 1, -1, -1):
@@ -84,50 +80,34 @@ cdef void select_row(
         sift(values, indices, j, 0, value, index)
 
 
-cdef void select_rows(
-    const Job *job, number *values, Py_ssize_t part, Py_ssize_t parts
-) noexcept nogil:
-    cdef const number *x = <const number *>job.x
-    cdef Py_ssize_t row, k = job.k
-    for row in range(share(job.rows, part, parts), share(job.rows, part + 1, parts)):
-        select_row(x + row * job.columns, job.columns, values + row * k, job.indices + row * k, k)
+cdef void select_rows(number *values, const TopK *top, ptrdiff_t first, ptrdiff_t stop) noexcept nogil:
+    cdef const number *x = <number *>top.x.data
+    cdef int64_t *indices = <int64_t *>top.indices.data
+    cdef ptrdiff_t row, columns = top.x.shape[1], k = top.values.shape[1]
+    for row in range(first, stop):
+        if (k > 256 or row % 1024 == 1023) and must_stop():
+            return
+        select_row(x + row * columns, columns, values + row * k, indices + row * k, k)
 
 
-cdef void select_part(void *shared, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Job *job = <Job *>shared
-    if job.is_float:
-        if job.itemsize == 4:
-            select_rows(job, <float *>job.values, part, parts)
-        else:
-            select_rows(job, <double *>job.values, part, parts)
-    elif job.itemsize == 4:
-        select_rows(job, <int32_t *>job.values, part, parts)
+cdef int prepare_top_k(Task *task) noexcept nogil:
+    cdef const TopK *top = <TopK *>task.tensors
+    return divide(task, top.x.shape[0] * (0.3 * top.x.shape[1] + 60.0 * top.values.shape[1]), top.x.shape[0])
+
+
+cdef int run_top_k(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const TopK *top = <TopK *>task.tensors
+    cdef ptrdiff_t first = share(top.x.shape[0], part, task.parts)
+    cdef ptrdiff_t stop = share(top.x.shape[0], part + 1, task.parts)
+    if top.x.type == cnp.NPY_FLOAT32:
+        select_rows(<float *>top.values.data, top, first, stop)
+    elif top.x.type == cnp.NPY_FLOAT64:
+        select_rows(<double *>top.values.data, top, first, stop)
+    elif top.x.itemsize == 4:
+        select_rows(<int32_t *>top.values.data, top, first, stop)
     else:
-        select_rows(job, <int64_t *>job.values, part, parts)
+        select_rows(<int64_t *>top.values.data, top, first, stop)
+    return 0
 
 
-def top_k(cnp.ndarray x not None, Py_ssize_t k):
-    """The `k` largest along the last axis, in falling order, and their int64 positions.
-
-    Of equal elements the first wins. NaN counts as the largest.
-    """
-    cdef Job job
-    cdef cnp.ndarray values, indices
-    cdef double nanoseconds
-    shape = (<object>x).shape
-    job.is_float, job.itemsize = cnp.PyArray_ISFLOAT(x), cnp.PyArray_ITEMSIZE(x)
-    if x.dtype not in (np.float32, np.float64, np.int32, np.int64):
-        raise ValueError(f"expected float32, float64, int32 or int64, but got {x.dtype}")
-    if not shape or not 1 <= k <= shape[len(shape) - 1]:
-        raise ValueError(f"k must be between 1 and the last size of {list(shape)}, but is {k}")
-    x = cnp.PyArray_GETCONTIGUOUS(x)
-    job.columns, job.k = shape[len(shape) - 1], k
-    job.rows = cnp.PyArray_SIZE(x) // job.columns
-    shape = (*shape[: len(shape) - 1], k)
-    values, indices = np.empty(shape, x.dtype), np.empty(shape, np.int64)
-    job.x, job.values = cnp.PyArray_DATA(x), cnp.PyArray_DATA(values)
-    job.indices = <int64_t *>cnp.PyArray_DATA(indices)
-    nanoseconds = job.rows * (0.3 * job.columns + 60.0 * k)
-    with nogil:
-        parallel_for(select_part, &job, parts_for(nanoseconds, job.rows))
-    return values, indices
+register("top_k", prepare_top_k, run_top_k)

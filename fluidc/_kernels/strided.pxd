@@ -12,7 +12,7 @@ cdef struct Strided:
 
 
 cdef inline cnp.ndarray aligned_reals(cnp.ndarray array, int rank, cnp.ndarray like):
-    """As `as_reals`, but only an array that C could not read is copied."""
+    """It must have this rank, and be float32 or float64 as `like` is. It is copied if unaligned."""
     if cnp.PyArray_TYPE(like) != cnp.NPY_FLOAT and cnp.PyArray_TYPE(like) != cnp.NPY_DOUBLE:
         raise ValueError(f"expected float32 or float64, but got {like.dtype}")
     if cnp.PyArray_TYPE(array) != cnp.PyArray_TYPE(like):

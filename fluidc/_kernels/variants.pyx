@@ -78,6 +78,8 @@ cdef class Shape:
         for axis in range(self.rank):
             shape[axis] = sizes[self.sizes[axis]]
             size *= shape[axis]
+        if size > 2.0 ** 56:
+            raise OverflowError("the input is too large: no machine has the memory for a result")
         if size < SMALLEST_POOLED:
             return cnp.PyArray_EMPTY(self.rank, shape, self.dtype.type_num, 0)
         return pooled_array(self.rank, shape, self.dtype.type_num)

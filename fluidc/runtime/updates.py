@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+import fluidc._kernels.averages  # noqa: F401  # It registers the kernels.
 from fluidc._kernels.dispatch import ROW_KERNELS
 from fluidc.runtime import arrays
 from fluidc.runtime.tracing import launch
@@ -72,3 +73,22 @@ def update(
     """
     inputs = arrays.contiguous(gradient), rows, scalars
     launch("update", states, inputs, (ROW_KERNELS[kernel], is_lazy))
+
+
+def add_to_window(
+    sums: Sequence[Any], counts: Sequence[Any], x: Any, share: float, shortest: int, longest: int
+) -> None:
+    """Add `x` to the open window, and let that replace the closed one once it is long enough.
+
+    The sums are of the open window's recent and earlier values, and of the closed window. The
+    counts are the lengths of the two windows, and the number of updates.
+    """
+    if len(sums) != 3 or len(counts) != 3:
+        raise ValueError(f"expected 3 sums and 3 counts, but got {len(sums)} and {len(counts)}")
+    check_update(sums, x, is_sparse=False)
+    for count in counts:
+        if count.size != 1 or count.dtype != np.int64 or not _is_writable(count):
+            raise ValueError(f"a count must be one writable int64, but is {_brief(count)}")
+    action = arrays.empty((1,), np.int64)
+    launch("advance_window", [action, *counts], (), (shortest, longest), (share,))
+    launch("add_to_window", sums, [arrays.contiguous(x), action])

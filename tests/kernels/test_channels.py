@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fluidc._kernels import channels
 from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.runtime import channels
 
 
 def in_any_layout(rng, shape, dtype):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import fluidc as fluid
-from fluidc._kernels import alignment, crf, segments
 from fluidc.graph_compiler.ops import (
     convolution,
     pooling,
@@ -12,7 +11,7 @@ from fluidc.graph_compiler.ops import (
     sequence_ids,
     sequence_layout,
 )
-from fluidc.runtime import lines, products, tables
+from fluidc.runtime import alignment, crf, lines, segments, tables
 
 SIDE = 500
 TERMS = SIDE * SIDE
@@ -52,7 +51,9 @@ def scattered(x):
 # Each gives the sums of the columns of a [TERMS, 2] matrix.
 SUMS = {
     "sequence_pool": lambda x: sequence_filters.sequence_pool(x, (WHOLE,))[0] * COUNT,
-    "sequence_expand": lambda x: sequence_layout.sequence_expand_grad((), (WHOLE,), x, ref_level=0),
+    "sequence_expand": lambda x: sequence_layout.sequence_expand_grad(
+        (1, 2), (), (WHOLE,), x, ref_level=0
+    ),
     "sequence_scatter": scattered,
     "sequence_conv": sequence_conv_filter_gradient,
     "row_conv": lambda x: segments.filter_weights_grad(x, WHOLE, np.ones_like(x), 2)[0],
@@ -116,14 +117,16 @@ def test_softmax_of_a_long_sequence():
 
 def test_crf_of_a_long_sequence():
     emission, weights = np.zeros((TERMS, 2), "float32"), np.zeros((4, 2), "float32")
-    likelihood = crf.Likelihood(emission, weights, SAME_ID, WHOLE)
-    assert likelihood.costs[0] == pytest.approx(TERMS * np.log(2), rel=1e-6)
-    d_moves = likelihood.gradients([1.0], products.product)[1][2:]
+    costs, trellis = crf.costs(emission, weights, SAME_ID, WHOLE)
+    assert costs[0] == pytest.approx(TERMS * np.log(2), rel=1e-6)
+    d_moves = crf.gradients(trellis, np.ones(1, "float32"))[1][2:]
     np.testing.assert_allclose(d_moves / (TERMS - 1), [[-0.75, 0.25], [0.25, 0.25]], rtol=1e-6)
 
 
 def test_ctc_of_a_long_sequence():
     log_probs = np.full((TERMS, 2), np.log(0.5), "float32")
-    losses, _ = alignment.ctc(log_probs, WHOLE, [1], np.array([0, 1]), 0, False)
+    losses, _ = alignment.ctc(
+        log_probs, WHOLE, np.array([1]), np.array([0, 1]), (TERMS, 1), 0, False
+    )
     alignments = TERMS * (TERMS + 1) / 2
     assert losses[0] == pytest.approx(TERMS * np.log(2) - np.log(alignments), rel=1e-6)

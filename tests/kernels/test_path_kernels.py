@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax, logsumexp
 
-from fluidc._kernels import alignment, beams, crf
 from fluidc.graph_compiler.ops.values import offsets_of
-from fluidc.runtime.products import product
+from fluidc.runtime import alignment, beams, crf
 
 pytestmark = pytest.mark.usefixtures("thread_count")
 
@@ -66,20 +65,60 @@ def crf_by_enumeration(emission, weights, labels):
     return total - score(labels), d_emission, d_weights
 
 
+def crf_results(emission, weights, labels, offsets, seeds):
+    costs, trellis = crf.costs(emission, weights, labels, offsets)
+    return costs, *crf.gradients(trellis, seeds)
+
+
+@pytest.mark.parametrize("spread", [1, 60, 120, 400])
+def test_crf_of_many_tags_that_goes_in_and_out_of_logarithms(spread):
+    """The tokens after the sequence are unused."""
+    rng, steps, tags = np.random.default_rng(spread), 40, 19
+    emission, weights = (
+        rng.normal(0, spread, (steps, tags)),
+        rng.normal(0, spread, (tags + 2, tags)),
+    )
+    labels, moves = rng.integers(0, tags, steps + 2), weights[2:]
+    alphas, betas = [weights[0] + emission[0]], [weights[1]]
+    for t in range(1, steps):
+        alphas.append(logsumexp(alphas[-1][:, None] + moves, 0) + emission[t])
+        betas.insert(0, logsumexp(moves + emission[-t] + betas[0], 1))
+    alphas, betas, used = np.array(alphas), np.array(betas), labels[:steps]
+    total = logsumexp(alphas[-1] + weights[1])
+    d_emission = np.exp(alphas + betas - total) - np.eye(tags)[used]
+    d_moves = np.exp(alphas[:-1, :, None] + moves + (emission + betas)[1:, None] - total).sum(0)
+    np.add.at(d_moves, (used[:-1], used[1:]), -1)
+    score = (
+        emission[range(steps), used].sum()
+        + weights[[0, *used[:-1] + 2, 1], [*used, used[-1]]].sum()
+    )
+    padded = np.vstack([emission, np.full((2, tags), np.nan)])
+    found = crf_results(padded, weights, labels, offsets_of([steps]), np.ones(1))
+    np.testing.assert_allclose(found[0], total - score, rtol=1e-12)
+    np.testing.assert_allclose(found[1][:steps], d_emission, atol=1e-9)
+    np.testing.assert_allclose(found[2], np.vstack([d_emission[[0, -1]], d_moves]), atol=1e-9)
+
+
 @pytest.mark.parametrize("spreads", [(1, 1), (2000, 1), (1, 2000), (2000, 2000)])
 @given(offsets=batches(4), tags=st.integers(1, 3), dtype=dtypes, rng=generators)
 def test_crf_cost_and_gradients(spreads, offsets, tags, dtype, rng):
     emission = rng.normal(0, spreads[0], (offsets[-1], tags)).astype(dtype)
     weights = rng.normal(0, spreads[1], (tags + 2, tags)).astype(dtype)
-    labels, seeds = rng.integers(0, tags, offsets[-1]), rng.normal(size=len(offsets) - 1)
-    costs, d_emission, d_weights = seeds * 0, np.zeros(emission.shape), np.zeros(weights.shape)
+    labels, seeds = (
+        rng.integers(0, tags, offsets[-1]),
+        rng.normal(size=len(offsets) - 1).astype(dtype),
+    )
+    costs, d_emission, d_weights = (
+        np.zeros(len(seeds)),
+        np.zeros(emission.shape),
+        np.zeros(weights.shape),
+    )
     for i, s in enumerate(spans(offsets)):
         if s.start < s.stop:
             exact = emission[s].astype(float), weights.astype(float), labels[s]
             costs[i], d_rows, d_own = crf_by_enumeration(*exact)
             d_emission[s], d_weights = seeds[i] * d_rows, d_weights + seeds[i] * d_own
-    likelihood = crf.Likelihood(emission, weights, labels, offsets)
-    found = likelihood.costs, *likelihood.gradients(seeds, product)
+    found = crf_results(emission, weights, labels, offsets, seeds)
     for value, expected in zip(found, (costs, d_emission, d_weights), strict=True):
         assert value.dtype == dtype
         np.testing.assert_allclose(value, expected, rtol=1e-6, atol=1e-9)
@@ -88,8 +127,7 @@ def test_crf_cost_and_gradients(spreads, offsets, tags, dtype, rng):
 def test_crf_with_forbidden_moves_and_tags():
     emission, weights = np.arange(12.0).reshape(4, 3) % 5, np.ones((5, 3))
     weights[0, 2] = weights[2:, 0] = weights[3, 2] = emission[2, 2] = -np.inf
-    likelihood = crf.Likelihood(emission, weights, [0, 2, 1, 1], offsets_of([4]))
-    found = likelihood.costs, *likelihood.gradients([1.0], product)
+    found = crf_results(emission, weights, np.array([0, 2, 1, 1]), offsets_of([4]), np.ones(1))
     expected = crf_by_enumeration(emission, weights, [0, 2, 1, 1])
     for value, exact in zip(found, expected, strict=True):
         np.testing.assert_allclose(value, exact, atol=1e-12, equal_nan=False)
@@ -111,13 +149,14 @@ def test_ctc(frames, blank, dtype, rng):
     log_probs = log_softmax(rng.normal(0, 3, (frames[-1] + 1, 3)), 1)[1:].astype(dtype)
     targets = offsets_of(rng.integers(0, 4, len(frames) - 1))
     labels = (blank + rng.integers(1, 3, targets[-1])) % 3
-    losses, gradient = alignment.ctc(log_probs, frames, labels, targets, blank, True)
+    losses, gradient = alignment.ctc(log_probs, frames, labels, targets, (5, 3), blank, True)
     assert losses.dtype == gradient.dtype == dtype
     for loss, rows, target in zip(losses, spans(frames), spans(targets), strict=True):
         expected = ctc_by_enumeration(log_probs[rows].astype(float), labels[target], blank)
-        np.testing.assert_allclose(loss, expected[0], rtol=1e-6)
+        # A float32 probability near 1 is rounded by up to 6e-8.
+        np.testing.assert_allclose(loss, expected[0], rtol=1e-6, atol=3e-7 * (dtype == "float32"))
         np.testing.assert_allclose(gradient[rows], expected[1], atol=1e-6)
-    alone, nothing = alignment.ctc(log_probs, frames, labels, targets, blank, False)
+    alone, nothing = alignment.ctc(log_probs, frames, labels, targets, (5, 3), blank, False)
     assert nothing is None and np.array_equal(alone, losses)
 
 
@@ -135,12 +174,12 @@ def test_ctc_of_long_and_unlikely_targets(spread):
             rows.append(row + logsumexp([last[2:], last[1:-1], last[:-2] + np.r_[0, 0, skips]], 0))
         return np.array(rows)
 
-    emitted = log_probs[:, classes]
+    emitted = np.maximum(log_probs[:, classes], np.log(np.finfo(float).tiny))
     alpha, beta = paths(emitted, skips), paths(emitted[::-1, ::-1], skips[::-1])[::-1, ::-1]
     likelihood = logsumexp(alpha[-1, -2:])
     visits = np.exp(alpha + beta - emitted - likelihood) @ np.eye(5)[classes]
     loss, gradient = alignment.ctc(
-        log_probs, offsets_of([frames]), labels, offsets_of([90]), 0, True
+        log_probs, offsets_of([frames]), labels, offsets_of([90]), (frames, 90), 0, True
     )
     np.testing.assert_allclose(loss, -likelihood, rtol=1e-12)
     np.testing.assert_allclose(gradient, np.exp(log_probs) - visits, atol=1e-8)
@@ -183,7 +222,9 @@ def test_beam_step(batch, width, words, dtype, rng):
 
 def test_beam_step_passes_on_nan():
     log_probs = np.array([[[-1, -2], [-3, np.nan]]])
-    totals = beams.step(log_probs, np.zeros((1, 2)), [[False] * 2], [[0, 0]], 0)[0]
+    totals = beams.step(
+        log_probs, np.zeros((1, 2)), np.zeros((1, 2), bool), np.zeros((1, 2), int), 0
+    )[0]
     np.testing.assert_array_equal(totals, [[np.nan, -1]])
 
 

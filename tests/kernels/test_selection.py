@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from fluidc._kernels import selection
+from fluidc.runtime import selection
 
 
 def top_k_twin(x, k):

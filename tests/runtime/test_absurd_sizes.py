@@ -79,4 +79,4 @@ def test_the_copies_of_a_sequence():
         "x": sequences(broadcast(2**60, 1), [0, 2**60]),
         "y": sequences(broadcast(16, 1), [0, 16]),
     }
-    assert_refused(feed, layers.sequence_expand(x, y), "outside")
+    assert_refused(feed, layers.sequence_expand(x, y), "too large")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidc.graph_compiler.ops.sparse_list import SparseList
-from fluidc.runtime import arrays, tables
+from fluidc.runtime import arrays, sequences, tables
 
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
@@ -153,7 +153,9 @@ def innermost_offsets(lod: Lod, slot: str = "X") -> Array:
 def row_offsets(lod: Lod, rows: int, slot: str = "X") -> Array:
     """`innermost_offsets`, checked: a LoD that was only passed on may no longer fit the rows."""
     offsets = innermost_offsets(lod, slot)
-    if offsets[-1].item() != rows:
+    if arrays.is_deferred(offsets, rows):
+        sequences.checked_offsets(offsets, rows)
+    elif offsets[-1] != rows:
         raise ValueError(
             f"the sequences of {slot} add up to {offsets[-1]} rows, but it has {rows}. "
             "If an earlier layer changed the rows, give them new sequences with lod_reset"

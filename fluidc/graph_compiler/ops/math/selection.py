@@ -1,10 +1,10 @@
 """Finding the largest and smallest elements, and sorting."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from fluidc._kernels import selection
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra import steps
@@ -17,6 +17,7 @@ from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, numeric, only_element
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import arrays, selection, tables
 
 
 def _position_spec(x: Spec, *, axis: int, keepdims: bool, dtype: int) -> Spec:
@@ -89,7 +90,7 @@ def _top_specs(x: Spec, k_: Spec | None, *, k: int) -> tuple[Spec, Spec]:
     return Spec(shape), Spec(shape, VarType.INT64)
 
 
-@operator("top_k", "X K?", "Out Indices", infer=_top_specs, lod="X")
+@operator("top_k", "X K?", "Out Indices", infer=_top_specs, lod="X", native=True)
 def top_k(x: Array, k_: Array | None, *, k: int = 1) -> tuple[Array, Array]:
     x, k = numeric(x), k if k_ is None else only_element(k_, "k")
     if x.itemsize >= 4:
@@ -100,4 +101,6 @@ def top_k(x: Array, k_: Array | None, *, k: int = 1) -> tuple[Array, Array]:
 
 @top_k.gradient("X")
 def top_k_grad(x_shape: Shape, indices: Array, d_out: Array) -> Array:
-    return _placed(x_shape, indices, d_out, -1)
+    lines = math.prod(x_shape[:-1])
+    starts = (arrays.positions(lines) * x_shape[-1]).reshape((*x_shape[:-1], 1))
+    return tables.sum_rows(starts + indices, d_out, math.prod(x_shape)).reshape(x_shape)

@@ -46,7 +46,7 @@ def continuous_values(x: Array, cvm: Array, *, use_cvm: bool = True) -> Array:
 @continuous_values.gradient("X")
 def continuous_values_grad(x: Array, x_lod: Lod, cvm: Array, d_y: Array, *, use_cvm: bool) -> Array:
     check_shape("cvm", cvm.shape, (len(x_lod[-1]) - 1 if x_lod else len(x), 2))
-    counts = repeated(cvm, row_offsets(x_lod, len(x))) if x_lod else cvm
+    counts = repeated(cvm, row_offsets(x_lod, len(x)), len(x)) if x_lod else cvm
     return np.concatenate([counts, d_y[:, 2:] if use_cvm else d_y], 1)
 
 

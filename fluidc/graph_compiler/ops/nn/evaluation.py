@@ -2,24 +2,30 @@
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.algebra import axes
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_shape
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import arrays
+from fluidc.runtime.dimensions import larger
 
 
 def _accuracy_specs() -> tuple[Spec, ...]:
     return Spec((1,), "float32"), Spec((1,), "int32"), Spec((1,), "int32")
 
 
-@operator("accuracy", "Out Indices Label", "Accuracy Correct Total", infer=_accuracy_specs)
+@operator(
+    "accuracy", "Out Indices Label", "Accuracy Correct Total", infer=_accuracy_specs, native=True
+)
 def accuracy(indices: Array, label: Array) -> tuple[Array, ...]:
     check_shape("the top classes", indices.shape, (-1, -1))
-    check_shape("the label", label.shape, (len(indices), 1))
-    if label.dtype.kind not in "iu" or (label < 0).any():
+    check_shape("the label", label.shape, (indices.shape[0], 1))
+    if label.dtype.kind not in "iu" or arrays.checked_integers(label, 0, 2**63 - 1) is None:
         raise ValueError("each label must be a class: an integer that is not negative")
-    correct, total = np.count_nonzero((indices == label).any(1)), len(label)
-    share = np.array([correct / max(total, 1)], np.float32)
-    return share, np.array([correct], np.int32), np.array([total], np.int32)
+    hits = axes.line_total(arrays.converted(indices == label, np.float64))
+    correct, total = axes.total(np.minimum(hits, 1), (0,)).ravel(), label.shape[0]
+    share = arrays.converted(correct / larger(total, 1), np.float32)
+    return share, arrays.converted(correct, np.int32), arrays.size_tensor([total], np.int32)
 
 
 def histogram_shape(num_thresholds: int, slide_steps: int) -> Shape:

@@ -5,13 +5,15 @@ import numpy as np
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.checked import require, taken
-from fluidc.graph_compiler.ops.algebra.pointwise import equal
+from fluidc.graph_compiler.ops.algebra.pointwise import cos, equal, sin, times
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
+from fluidc.graph_compiler.ops.sequence import ragged
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, integer_in
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
-from fluidc.graph_compiler.ops.values import Array, Lod, SelectedRows, Shape
-from fluidc.runtime import arrays, tables
+from fluidc.graph_compiler.ops.values import Array, Lod, SelectedRows, Shape, row_offsets
+from fluidc.runtime import arrays, sequences, tables
+from fluidc.runtime.dimensions import fixed, is_static
 
 NO_PADDING = -1
 
@@ -137,20 +139,29 @@ def one_hot_rows(x: Term, *, depth: int, dtype: int, allow_out_of_range: bool) -
     return one_hot_v2_rows(ids, depth=depth, dtype=dtype, allow_out_of_range=allow_out_of_range)
 
 
-@operator("add_position_encoding", lod="X")
+def _sinusoids(steps: int, width: int) -> Array:
+    """In float64. For a fixed number of steps, a trace holds them as a constant."""
+    positions = np.arange(steps) if is_static(steps) else arrays.positions(steps)
+    # Counting down, a single frequency is the lowest one, as in Fluid.
+    angles = positions[:, None] / 10000 ** np.linspace(1, 0, width // 2)[::-1]
+    waves = (sin, cos) if arrays.is_deferred(angles) else (np.sin, np.cos)
+    return arrays.concatenate([wave(angles) for wave in waves], 1)
+
+
+@operator("add_position_encoding", lod="X", native=True)
 def add_position_encoding(x: Array, x_lod: Lod, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
     check_floats(x)
     if x.ndim != (2 if x_lod else 3) or x.shape[-1] % 2:
         raise ValueError("expected [N, T, D], or sequences of [D], where D is even")
-    if x_lod:
-        steps = np.arange(len(x)) - np.repeat(x_lod[-1][:-1], np.diff(x_lod[-1]))
-    else:
-        steps = np.arange(x.shape[1])
-    # Counting down, a single frequency is the lowest one, as in Fluid.
-    angles = steps[:, None] / 10000 ** np.linspace(1, 0, x.shape[-1] // 2)[::-1]
-    return alpha * x + (beta * np.hstack([np.sin(angles), np.cos(angles)])).astype(x.dtype)
+    offsets = row_offsets(x_lod, x.shape[0]) if x_lod else None
+    steps = x.shape[1] if offsets is None else sequences.longest_of(offsets)
+    waves = (beta * _sinusoids(steps, fixed(x.shape[-1]))).astype(x.dtype)
+    if offsets is not None:
+        starts = arrays.zeros((ragged.count_of(offsets),), np.int64)
+        waves = ragged.taken(waves, starts, offsets, x.shape[0])
+    return times(x, alpha) + waves
 
 
 @add_position_encoding.gradient("X")
 def add_position_encoding_grad(d_out: Array, *, alpha: float) -> Array:
-    return alpha * d_out
+    return times(d_out, alpha)

@@ -1,17 +1,19 @@
 """Standardizing rows, channels or groups of channels."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from fluidc._kernels import channels as channel_kernels
 from fluidc.graph_compiler.ops.algebra.axes import normalize
 from fluidc.graph_compiler.ops.algebra.formulas import formula
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.shaping import flattened
-from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.graph_compiler.ops.values import Array, Shape, describe
+from fluidc.runtime import arrays
+from fluidc.runtime import channels as channel_kernels
 
 # Each channel's mean, and in float64, `1 / deviation`.
 Statistics = tuple[Array, Array]
@@ -84,7 +86,7 @@ def _by_position(x: Array, data_layout: str) -> Array:
     """`x` as the kernels take it: `[N, positions, channels]`, and not of float16."""
     x = x.astype(np.float32) if x.dtype.char == "e" else x
     if channel_axis(x.ndim, data_layout) == x.ndim - 1:
-        return x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1])
+        return x.reshape((x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]))
     return x.reshape(*x.shape[:2], math.prod(x.shape[2:])).swapaxes(1, 2)
 
 
@@ -94,9 +96,15 @@ def _shaped_like(by_position: Array, x: Array, data_layout: str) -> Array:
     return values.reshape(x.shape).astype(x.dtype, copy=False)
 
 
+def _one_number(momentum: Array, dtype: np.dtype[Any]) -> Array:
+    if momentum.size != 1:
+        raise ValueError(f"momentum must hold one number, but is {describe(momentum)}")
+    return arrays.converted(momentum.ravel(), dtype)
+
+
 def _moments(values: Array) -> tuple[Array, Array]:
     """Each channel's mean and variance. A second pass keeps a large mean out of the squares."""
-    count, zeros = values.shape[0] * values.shape[1], np.zeros(values.shape[2], values.dtype)
+    count, zeros = values.shape[0] * values.shape[1], arrays.zeros(values.shape[2:], values.dtype)
     centre = (channel_kernels.centred_sums(values, zeros)[0] / count).astype(values.dtype)
     return centre, channel_kernels.centred_sums(values, centre)[1] / count
 
@@ -108,6 +116,7 @@ def _moments(values: Array) -> tuple[Array, Array]:
     infer=_batch_norm_specs,
     lod={"Y": "X"},
     spare="SavedMean SavedVariance",
+    native=True,
 )
 def batch_norm(
     x: Array,
@@ -131,16 +140,16 @@ def batch_norm(
         check_shape("the scale and the bias", factor.shape, values.shape[2:])
     if is_test or use_global_stats or not x.size:
         centre, spread = mean.astype(values.dtype), variance.astype(np.float64)
-    elif x.size == len(mean):
+    elif x.size == mean.size:
         # One value has no spread to divide by, so Fluid leaves it and the statistics alone.
         return x, mean, variance, None
     else:
         centre, spread = _moments(values)
-        momentum = momentum if momentum_tensor is None else float(momentum_tensor.item())
-        mean = mean * momentum + centre.astype(x.dtype) * (1 - momentum)
-        variance = variance * momentum + spread.astype(x.dtype) * (1 - momentum)
+        kept = momentum if momentum_tensor is None else _one_number(momentum_tensor, x.dtype)
+        mean = mean * kept + centre.astype(x.dtype, copy=False) * (1 - kept)
+        variance = variance * kept + spread.astype(x.dtype, copy=False) * (1 - kept)
     inverse = 1 / np.sqrt(spread + epsilon)
-    slope, shift = (scale * inverse).astype(values.dtype), bias.astype(values.dtype)
+    slope, shift = (scale * inverse).astype(values.dtype), bias.astype(values.dtype, copy=False)
     # The result is contiguous whatever the input was, or an activation would copy it on one thread.
     y = channel_kernels.affine(values, centre, slope, shift, data_layout == "NHWC")
     return _shaped_like(y, x, data_layout), mean, variance, (centre, inverse)
@@ -158,18 +167,19 @@ def batch_norm_grad(
     data_layout: str,
 ) -> Gradients:
     if saved is None:
-        return d_y, np.zeros_like(scale), np.zeros_like(scale)
+        return d_y, arrays.zeros(scale.shape, x.dtype), arrays.zeros(scale.shape, x.dtype)
     centre, inverse = saved
     values, d = _by_position(x, data_layout), _by_position(d_y, data_layout)
-    d_bias, d_scale = channel_kernels.centred_sums(values, centre, d)
-    d_scale, gain = d_scale * inverse, scale * inverse
+    sums = channel_kernels.centred_sums(values, centre, d)
+    d_bias, d_scale, gain = sums[0], sums[1] * inverse, scale * inverse
     # The gradient lies in memory as `x` does, which is how a convolution reads it best.
     channels_last = values.strides[2] == values.itemsize
     if is_test or use_global_stats or not x.size:
-        zeros = np.zeros_like(centre)
+        zeros = arrays.zeros(centre.shape, centre.dtype)
         d_x = channel_kernels.affine(d, zeros, gain.astype(d.dtype), zeros, channels_last)
     else:
-        share = -gain * (len(scale) / x.size)
-        slope, shift, d_slope = np.array([share * inverse * d_scale, share * d_bias, gain], d.dtype)
+        share = -gain / (values.shape[0] * values.shape[1])
+        factors = share * inverse * d_scale, share * d_bias, gain
+        slope, shift, d_slope = (arrays.converted(factor, d.dtype) for factor in factors)
         d_x = channel_kernels.affine(values, centre, slope, shift, channels_last, d, d_slope)
     return _shaped_like(d_x, x, data_layout), d_scale.astype(x.dtype), d_bias.astype(x.dtype)

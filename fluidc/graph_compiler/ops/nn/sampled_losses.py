@@ -8,12 +8,12 @@ import numpy as np
 from fluidc.graph_compiler.ops.algebra.pointwise import sigmoid, softplus
 from fluidc.graph_compiler.ops.nn.lookups import table_gradient
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
-from fluidc.graph_compiler.ops.sequence.ragged import as_rows
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import products
 from fluidc.runtime.keys import generator
+from fluidc.runtime.sequences import as_rows
 from fluidc.runtime.tables import gather_rows, sum_rows
 
 SAMPLERS = ("uniform", "log_uniform", "custom_dist")

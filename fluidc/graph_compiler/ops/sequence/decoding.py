@@ -1,8 +1,5 @@
 """What `dynamic_decode` does at each step. Beams are the second axis of `[batch, beams, ...]`."""
 
-import numpy as np
-
-from fluidc._kernels import beams
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra import axes
 from fluidc.graph_compiler.ops.algebra.checked import INT64, arithmetic, exact_limit, sampled, taken
@@ -15,7 +12,18 @@ from fluidc.graph_compiler.ops.sequence.ragged import one_integer_each
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.tensor.random_tensors import sampling_id
 from fluidc.graph_compiler.ops.values import Array, Shape, describe
+from fluidc.runtime import arrays, beams, tables
 from fluidc.runtime.keys import key_for, mix
+
+
+def _rows_of_beams(parents: Array) -> Array:
+    """Each parent's position among the beams of the whole batch."""
+    batch, count = parents.shape
+    return arrays.positions(batch)[:, None] * count + checked_indices(parents, count, "parent")
+
+
+def _beams_as_rows(x: Array) -> Array:
+    return arrays.reshaped(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
 
 
 def _step_specs(logits: Spec, log_probs: Spec) -> list[Spec]:
@@ -30,6 +38,7 @@ def _step_specs(logits: Spec, log_probs: Spec) -> list[Spec]:
     "Logits LogProbs Finished Lengths",
     "Scores Tokens Parents NewFinished NewLengths",
     infer=_step_specs,
+    native=True,
 )
 def beam_step(
     logits: Array, log_probs: Array, finished: Array, lengths: Array, *, end_token: int
@@ -43,12 +52,11 @@ def beam_step(
 def beam_step_grad(
     logits: Array, finished: Array, tokens: Array, parents: Array, d_scores: Array
 ) -> tuple[Array, Array]:
-    d_steps = np.zeros(logits.shape, logits.dtype)
-    d_steps[np.arange(len(logits))[:, None], parents, tokens] = d_scores
-    d_log_probs = d_steps.sum(2)
-    d_steps -= axes.softmax(logits) * d_log_probs[..., None]
-    d_steps[finished] = 0
-    return d_steps, d_log_probs
+    places = _rows_of_beams(parents) * logits.shape[2] + tokens
+    d_steps = tables.sum_rows(places, d_scores, logits.size).reshape(logits.shape)
+    d_log_probs = axes.line_total(d_steps)
+    d_logits = d_steps - axes.softmax(logits) * d_log_probs
+    return where(finished[..., None], logits.dtype.type(0), d_logits), d_log_probs[..., 0]
 
 
 @beam_step.row_rule(any_dtype=True, reach=Reach.CHECKED)
@@ -76,19 +84,17 @@ def beam_step_rows(
     return scores, tokens, parents, either(had_finished, equal(tokens, end_token)), lengths
 
 
-@operator("gather_beams", "X Parents")
+@operator("gather_beams", "X Parents", native=True)
 def gather_beams(x: Array, parents: Array) -> Array:
     """`out[i, k] = x[i, parents[i, k]]`."""
     if parents.shape != x.shape[:2] or parents.ndim != 2 or parents.dtype.kind != "i":
         raise ValueError(f"expected a parent for each beam of X, but got {describe(parents)}")
-    return x[np.arange(len(x))[:, None], checked_indices(parents, x.shape[1], "parent")]
+    return tables.take_rows(_beams_as_rows(x), _rows_of_beams(parents))
 
 
 @gather_beams.gradient("X")
 def gather_beams_grad(parents: Array, d_out: Array) -> Array:
-    d_x = np.zeros(d_out.shape, d_out.dtype)
-    np.add.at(d_x, (np.arange(len(d_x))[:, None], parents), d_out)
-    return d_x
+    return tables.add_up_rows(_rows_of_beams(parents), d_out, parents.size).reshape(d_out.shape)
 
 
 @gather_beams.row_rule(any_dtype=True, reach=Reach.CHECKED)
@@ -102,15 +108,15 @@ def _tiled_spec(x: Spec, *, beam_size: int) -> Spec:
     return Spec((max(x.shape[0] * beam_size, -1), *x.shape[1:]))
 
 
-@operator("tile_beams", infer=_tiled_spec)
+@operator("tile_beams", infer=_tiled_spec, native=True)
 def tile_beams(x: Array, *, beam_size: int) -> Array:
-    # Along an axis of its own: NumPy does not check the product of a length and a count.
-    return x[:, None].repeat(beam_size, 1).reshape(len(x) * beam_size, *x.shape[1:])
+    tiled = arrays.empty((x.shape[0], beam_size, *x.shape[1:]), x.dtype)
+    return _beams_as_rows(arrays.copy_into(tiled, x[:, None]))
 
 
 @tile_beams.gradient("X")
 def tile_beams_grad(x_shape: Shape, d_out: Array, *, beam_size: int) -> Array:
-    return d_out.reshape(x_shape[0], beam_size, *x_shape[1:]).sum(1)
+    return axes.total(d_out.reshape((x_shape[0], beam_size, *x_shape[1:])), (1,)).reshape(x_shape)
 
 
 def _tree_spec(ids: Spec, parents: Spec) -> Spec:
@@ -121,7 +127,7 @@ def _tree_spec(ids: Spec, parents: Spec) -> Spec:
     return Spec(ids.shape)
 
 
-@operator("gather_tree", "Ids Parents", infer=_tree_spec)
+@operator("gather_tree", "Ids Parents", infer=_tree_spec, native=True)
 def gather_tree(ids: Array, parents: Array) -> Array:
     return beams.trace_back(ids, parents)
 
@@ -131,17 +137,17 @@ def _leading(finished: Tensor, like: Tensor) -> Tensor:
     return finished.reshape(finished.shape + (1,) * (like.ndim - finished.ndim))
 
 
-@operator("freeze_finished", "New Old Finished")
+@operator("freeze_finished", "New Old Finished", native=True)
 def freeze_finished(new: Array, old: Array, finished: Array) -> Array:
     if (new.shape, new.dtype) != (old.shape, old.dtype):
         raise ValueError(f"a state changed from {describe(old)} to {describe(new)}")
-    return np.where(_leading(finished, new), old, new)
+    return where(_leading(finished, new), old, new)
 
 
 @freeze_finished.gradient("New Old")
 def freeze_finished_grad(finished: Array, d_out: Array) -> tuple[Array, Array]:
-    mask = _leading(finished, d_out)
-    return np.where(mask, 0, d_out), np.where(mask, d_out, 0)
+    mask, zero = _leading(finished, d_out), d_out.dtype.type(0)
+    return where(mask, zero, d_out), where(mask, d_out, zero)
 
 
 @freeze_finished.row_rule(any_dtype=True)

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from fluidc._kernels import beams
 from fluidc.graph_compiler.ops.registry import Spec, operator
-from fluidc.graph_compiler.ops.sequence.ragged import as_rows, one_integer_each, owners
+from fluidc.graph_compiler.ops.sequence.ragged import one_integer_each, owners
 from fluidc.graph_compiler.ops.values import (
     Array,
     Item,
@@ -14,6 +13,8 @@ from fluidc.graph_compiler.ops.values import (
     offsets_of,
     row_offsets,
 )
+from fluidc.runtime import beams
+from fluidc.runtime.sequences import as_rows
 
 
 def _selection_specs(pre_scores: Spec) -> list[Spec]:

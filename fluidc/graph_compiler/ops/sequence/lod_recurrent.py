@@ -5,10 +5,9 @@ So they share the engine of `rnn`, and differ from its cells in weight layout an
 
 from typing import Any
 
-import numpy as np
-
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime import arrays
 
 # `gru_unit` numbers its activations in this order.
 ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")
@@ -40,20 +39,23 @@ def _gru_weight_specs(x: Spec) -> tuple[Spec, Spec]:
     return Spec((size, 2 * size)), Spec((size, size))
 
 
-@operator("gru_weights", outputs="Gates Candidate", infer=_gru_weight_specs, internal=True)
+@operator(
+    "gru_weights", outputs="Gates Candidate", infer=_gru_weight_specs, internal=True, native=True
+)
 def gru_weights(x: Array) -> tuple[Array, Array]:
     """The memory of a `[D, 3D]` weight holds a `[D, 2D]` matrix and then a `[D, D]` one."""
-    size, flat = len(x), x.ravel()
-    return flat[: 2 * size * size].reshape(size, -1), flat[2 * size * size :].reshape(size, size)
+    size, flat = x.shape[0], x.ravel()
+    gates, candidate = flat[: 2 * size * size], flat[2 * size * size :]
+    return gates.reshape((size, 2 * size)), candidate.reshape((size, size))
 
 
 @gru_weights.gradient("X")
 def gru_weights_grad(x_shape: Shape, d_gates: Array | None, d_candidate: Array | None) -> Array:
     known = d_candidate if d_gates is None else d_gates
     assert known is not None
-    d_x = np.empty(x_shape, known.dtype)
+    d_x = arrays.empty(x_shape, known.dtype)
     for part, gradient in zip(gru_weights(d_x), (d_gates, d_candidate), strict=True):
-        part[...] = 0 if gradient is None else gradient
+        arrays.fill_gap(part, 0 if gradient is None else gradient)
     return d_x
 
 
@@ -157,7 +159,7 @@ def gru_unit(
     return new, reset_h, build("concat", gates, axis=1)
 
 
-@operator("without_lod", internal=True)
+@operator("without_lod", internal=True, native=True)
 def without_lod(x: Array) -> Array:
     return x
 

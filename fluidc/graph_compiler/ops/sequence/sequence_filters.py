@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from fluidc._kernels import segments
-from fluidc._kernels.row_copies import copy_runs, unfold
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
-from fluidc.graph_compiler.ops.sequence.ragged import as_rows, lengths_of, repeated
+from fluidc.graph_compiler.ops.sequence.ragged import count_of, lengths_of, repeated
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe, row_offsets
-from fluidc.runtime import products
+from fluidc.runtime import arrays, products, segments
+from fluidc.runtime.sequences import as_rows, copy_runs, unfold
 
 POOL_TYPES = ("AVERAGE", "SUM", "SQRT", "MAX", "FIRST", "LAST")
 
@@ -27,7 +26,7 @@ def _pool_spec(x: Spec, *, pooltype: str) -> Spec:
 def _divided(sums: Array, lengths: Array, pooltype: str) -> Array:
     if pooltype == "SUM":
         return sums
-    divisors = np.maximum(lengths, 1).astype(sums.dtype)[:, None]
+    divisors = arrays.converted(np.maximum(lengths, 1), sums.dtype)[:, None]
     return sums / (np.sqrt(divisors) if pooltype == "SQRT" else divisors)
 
 
@@ -35,26 +34,24 @@ def _end_rows(offsets: Array, pooltype: str) -> Array:
     return offsets[:-1] if pooltype == "FIRST" else offsets[1:] - 1
 
 
-@operator("sequence_pool", outputs="Out Out.lod saved", infer=_pool_spec, spare="MaxIndex")
+@operator(
+    "sequence_pool", outputs="Out Out.lod saved", infer=_pool_spec, spare="MaxIndex", native=True
+)
 def sequence_pool(
     x: Array, x_lod: Lod, *, pooltype: str = "AVERAGE", pad_value: float = 0.0
 ) -> tuple[Array, Lod, tuple[Array, ...]]:
     _check_pool_type(pooltype)
-    offsets, rows = row_offsets(x_lod, len(x)), as_rows(x)
-    lengths = lengths_of(offsets)
+    offsets, rows = row_offsets(x_lod, x.shape[0]), as_rows(x)
+    count = count_of(offsets)
     if pooltype in ("FIRST", "LAST"):
-        out = np.empty((len(lengths), rows.shape[1]), x.dtype)
-        ends = _end_rows(offsets, pooltype)
-        copy_runs(out, np.arange(len(out)), rows, ends, np.minimum(lengths, 1))
-    elif pooltype == "MAX":
-        out = segments.pool(rows, offsets, maximum=True)
+        out = arrays.empty((count, rows.shape[1]), x.dtype)
+        ends, lengths = _end_rows(offsets, pooltype), np.minimum(lengths_of(offsets), 1)
+        copy_runs(out, arrays.positions(count), rows, ends, lengths, filler=pad_value)
     else:
-        out = _divided(segments.pool(rows, offsets), lengths, pooltype)
-    if not lengths.all():
-        out[lengths == 0] = pad_value
+        out = segments.pool(rows, offsets, pooltype, pad_value)
     # Only the gradient of a maximum needs the values.
     saved = (rows, out) if pooltype == "MAX" else ()
-    return out.reshape(len(out), *x.shape[1:]), x_lod[:-1], saved
+    return out.reshape((count, *x.shape[1:])), x_lod[:-1], saved
 
 
 @sequence_pool.gradient("X")
@@ -64,24 +61,25 @@ def sequence_pool_grad(
     offsets, d_rows = x_lod[-1], as_rows(d_out)
     lengths = lengths_of(offsets)
     if pooltype in ("FIRST", "LAST"):
-        d_x, ends = np.zeros(x_shape, d_out.dtype), _end_rows(offsets, pooltype)
-        return copy_runs(d_x, ends, d_out, np.arange(len(d_out)), np.minimum(lengths, 1))
+        d_x, ends = arrays.empty(x_shape, d_out.dtype), _end_rows(offsets, pooltype)
+        starts = arrays.positions(d_out.shape[0])
+        return copy_runs(d_x, ends, d_out, starts, np.minimum(lengths, 1), filler=0)
     if pooltype == "MAX":
         rows, tops = saved
         return segments.max_pool_grad(rows, offsets, tops, d_rows).reshape(x_shape)
-    return repeated(_divided(d_rows, lengths, pooltype), offsets).reshape(x_shape)
+    return repeated(_divided(d_rows, lengths, pooltype), offsets, x_shape[0]).reshape(x_shape)
 
 
-@operator("sequence_softmax", lod="X")
+@operator("sequence_softmax", lod="X", native=True)
 def sequence_softmax(x: Array, x_lod: Lod) -> Array:
-    if x.size != len(x):
+    if x.size != x.shape[0]:
         raise ValueError(f"X must have one number in each row, but is {describe(x)}")
-    return segments.softmax(x.reshape(-1), row_offsets(x_lod, len(x))).reshape(x.shape)
+    return segments.softmax(x.ravel(), row_offsets(x_lod, x.shape[0])).reshape(x.shape)
 
 
 @sequence_softmax.gradient("X")
 def sequence_softmax_grad(x_lod: Lod, out: Array, d_out: Array) -> Array:
-    return segments.softmax_grad(out.reshape(-1), x_lod[-1], d_out.reshape(-1)).reshape(out.shape)
+    return segments.softmax_grad(out.ravel(), x_lod[-1], d_out.ravel()).reshape(out.shape)
 
 
 def _check_window(x: Shape, filter: Shape, length: int, stride: int) -> None:
@@ -96,7 +94,7 @@ def _conv_spec(x: Spec, filter: Spec, *, contextlength: int, contextstride: int)
     return Spec((x.shape[0], filter.shape[1]))
 
 
-@operator("sequence_conv", "X Filter", infer=_conv_spec, lod="X")
+@operator("sequence_conv", "X Filter", infer=_conv_spec, lod="X", native=True)
 def sequence_conv(
     x: Array,
     x_lod: Lod,
@@ -107,7 +105,7 @@ def sequence_conv(
     contextstride: int = 1,
 ) -> Array:
     _check_window(x.shape, filter.shape, contextlength, contextstride)
-    windows = unfold(x, row_offsets(x_lod, len(x)), contextstart, contextlength)
+    windows = unfold(x, row_offsets(x_lod, x.shape[0]), contextstart, contextlength)
     return products.product(as_rows(windows), filter)
 
 
@@ -128,7 +126,7 @@ def sequence_conv_grad(
             as_rows(unfold(x, x_lod[-1], contextstart, contextlength)).T, d_out
         )
     if wanted[0]:
-        shape = len(x), contextlength, len(filter) // contextlength
+        shape = x.shape[0], contextlength, filter.shape[0] // contextlength
         d_windows = products.product(d_out, filter.T).reshape(shape)
         d_x = segments.fold(d_windows, x_lod[-1], contextstart).reshape(x.shape)
     return d_x, d_filter
@@ -137,12 +135,12 @@ def sequence_conv_grad(
 def _steps(x: Array, lod: Lod) -> tuple[Array, Array]:
     """A matrix of steps, and its offsets. Without a LoD, each `[time, width]` is a sequence."""
     if lod or x.ndim != 3:
-        return as_rows(x), row_offsets(lod, len(x))
+        return as_rows(x), row_offsets(lod, x.shape[0])
     batch, steps, width = x.shape
-    return x.reshape(batch * steps, width), np.arange(batch + 1) * steps
+    return arrays.reshaped(x, (batch * steps, width)), arrays.positions(batch + 1) * steps
 
 
-@operator("row_conv", "X Filter", lod="X")
+@operator("row_conv", "X Filter", lod="X", native=True)
 def row_conv(x: Array, x_lod: Lod, filter: Array) -> Array:
     return segments.filter_rows(*_steps(x, x_lod), filter).reshape(x.shape)
 
@@ -156,5 +154,5 @@ def row_conv_grad(
     if wanted[0]:
         d_x = segments.filter_rows(d_rows, offsets, filter, backwards=True).reshape(x.shape)
     if wanted[1]:
-        d_filter = segments.filter_weights_grad(rows, offsets, d_rows, len(filter))
+        d_filter = segments.filter_weights_grad(rows, offsets, d_rows, filter.shape[0])
     return d_x, d_filter

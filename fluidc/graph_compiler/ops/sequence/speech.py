@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from fluidc._kernels import alignment
-from fluidc.graph_compiler.ops.algebra import axes
+from fluidc.graph_compiler.ops.algebra.pointwise import multiply
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import (
-    as_rows,
+    are_all_zero,
     kept_offsets,
     lengths_of,
     repeated,
@@ -15,6 +14,8 @@ from fluidc.graph_compiler.ops.sequence.ragged import (
     unpacked,
 )
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe
+from fluidc.runtime import alignment, arrays
+from fluidc.runtime.sequences import as_rows, longest_of
 
 
 @operator(
@@ -23,6 +24,7 @@ from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe
     "Loss saved",
     infer=lambda: Spec((-1, 1)),
     spare="WarpCTCGrad",
+    native=True,
 )
 def warpctc(
     logits: Array,
@@ -41,11 +43,14 @@ def warpctc(
             raise ValueError(f"padded logits are [time, batch, classes], not {describe(logits)}")
         logits = logits.swapaxes(0, 1)
     frames, offsets = sequences_in(logits, logits_lod, logits_length, "Logits", "input_length")
-    labels = tokens_in(label, label_lod, label_length, "Label", "label_length")
-    log_probs = axes.log_softmax(as_rows(frames))
-    # As in Fluid, no class is impossible, so a target with a masked label still has a gradient.
-    np.maximum(log_probs, np.log(np.finfo(log_probs.dtype).tiny), out=log_probs)
-    losses, gradient = alignment.ctc(log_probs, offsets, *labels, blank, training)
+    labels, label_offsets = tokens_in(label, label_lod, label_length, "Label", "label_length")
+    longest = (
+        longest_of(offsets) if logits_length is None else logits.shape[1],
+        longest_of(label_offsets) if label_length is None else label.shape[1],
+    )
+    losses, gradient = alignment.ctc(
+        as_rows(frames), offsets, labels, label_offsets, longest, blank, training
+    )
     return losses[:, None], (gradient, offsets)
 
 
@@ -60,8 +65,10 @@ def warpctc_grad(
 ) -> Array:
     gradient, offsets = saved
     if norm_by_times:
-        d_loss = d_loss / np.maximum(lengths_of(offsets), 1).astype(d_loss.dtype)[:, None]
-    d_frames = gradient * repeated(d_loss, offsets)
+        d_loss = (
+            d_loss / arrays.converted(np.maximum(lengths_of(offsets), 1), d_loss.dtype)[:, None]
+        )
+    d_frames = multiply(gradient, repeated(d_loss, offsets, gradient.shape[0]))
     if logits_length is None:
         return d_frames.reshape(logits_shape)
     return unpacked(d_frames, offsets, logits_shape[0]).swapaxes(0, 1)
@@ -105,6 +112,7 @@ def ctc_align(
     "Hyps Refs HypsLength? RefsLength?",
     "Out SequenceNum",
     infer=lambda: (Spec((-1, 1), "float32"), Spec((1,), "int64")),
+    native=True,
 )
 def edit_distance(
     hyps: Array,
@@ -121,9 +129,9 @@ def edit_distance(
     distances = alignment.edit_distances(*guesses, references, offsets).astype(np.float32)
     if normalized:
         lengths = lengths_of(offsets)
-        if not lengths.all():
+        if not are_all_zero(lengths == 0):
             raise ValueError(
                 f"reference {lengths.argmin()} is empty, so its distance cannot be normalized"
             )
-        distances /= lengths.astype(np.float32)
-    return distances[:, None], np.array([len(distances)], np.int64)
+        distances = distances / lengths.astype(np.float32)
+    return distances[:, None], arrays.size_tensor([distances.size])

@@ -5,29 +5,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import crf
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import (
-    as_rows,
+    are_all_zero,
     one_integer_each,
     packed,
     sequences_in,
     tokens_in,
     unpacked,
 )
-from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe, offsets_of
-from fluidc.runtime.products import product
+from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe
+from fluidc.runtime import arrays, crf
+from fluidc.runtime.sequences import as_rows
 
 
-def _labels_for(label: Array, lod: Lod, tagged: Array, offsets: Array, is_padded: bool) -> Array:
-    """One label for each real step of `tagged`, whose sequences have these offsets."""
+def _labels_for(
+    label: Array, lod: Lod, tagged: Array, offsets: Array, rows: int, is_padded: bool
+) -> Array:
+    """One label for each of the rows that `sequences_in` has made of `tagged`."""
     if is_padded:
         if label.shape[:2] != tagged.shape[:2]:
             raise ValueError(f"the label {describe(label)} is not padded like {describe(tagged)}")
-        label = packed(label, offsets)
-    elif lod and not np.array_equal(lod[-1], offsets):
+        label = packed(label, offsets, rows)
+    elif lod and (lod[-1].shape != offsets.shape or not are_all_zero(lod[-1] - offsets)):
         raise ValueError("the label's sequences must have the same lengths as the input's")
-    return one_integer_each(label, offsets[-1], "the label")
+    return one_integer_each(label, rows, "the label")
 
 
 @operator(
@@ -36,6 +38,7 @@ def _labels_for(label: Array, lod: Lod, tagged: Array, offsets: Array, is_padded
     "LogLikelihood saved",
     infer=lambda: Spec((-1, 1)),
     spare="Alpha EmissionExps TransitionExps",
+    native=True,
 )
 def linear_chain_crf(
     emission: Array,
@@ -44,21 +47,21 @@ def linear_chain_crf(
     label: Array,
     label_lod: Lod,
     length: Array | None,
-) -> tuple[Array, crf.Likelihood]:
+) -> tuple[Array, crf.Trellis]:
     """Despite its slot's name, the result is the negative log-likelihood."""
     rows, offsets = sequences_in(emission, emission_lod, length, "Emission")
-    labels = _labels_for(label, label_lod, emission, offsets, length is not None)
-    likelihood = crf.Likelihood(as_rows(rows), transition, labels, offsets)
-    return likelihood.costs[:, None], likelihood
+    labels = _labels_for(label, label_lod, emission, offsets, rows.shape[0], length is not None)
+    costs, trellis = crf.costs(as_rows(rows), transition, labels, offsets)
+    return costs[:, None], trellis
 
 
 @linear_chain_crf.gradient("Emission Transition")
 def linear_chain_crf_grad(
-    emission_shape: Shape, length: Array | None, saved: crf.Likelihood, d_log_likelihood: Array
+    emission_shape: Shape, length: Array | None, saved: crf.Trellis, d_log_likelihood: Array
 ) -> tuple[Array, Array]:
-    d_emission, d_transition = saved.gradients(d_log_likelihood.reshape(-1), product)
+    d_emission, d_transition = crf.gradients(saved, d_log_likelihood.ravel())
     if length is not None:
-        d_emission = unpacked(d_emission, offsets_of(length.reshape(-1)), emission_shape[1])
+        d_emission = unpacked(d_emission, saved.offsets, emission_shape[1])
     return d_emission.reshape(emission_shape), d_transition
 
 
@@ -72,6 +75,7 @@ def _path_spec(emission: Spec, length: Spec | None) -> Spec:
     "ViterbiPath",
     infer=_path_spec,
     lod="Emission",
+    native=True,
 )
 def crf_decoding(
     emission: Array,
@@ -84,7 +88,8 @@ def crf_decoding(
     rows, offsets = sequences_in(emission, emission_lod, length, "Emission")
     path = crf.viterbi(as_rows(rows), transition, offsets)
     if label is not None:
-        path[:] = path == _labels_for(label, label_lod, emission, offsets, length is not None)
+        labels = _labels_for(label, label_lod, emission, offsets, rows.shape[0], length is not None)
+        path = arrays.converted(path == labels, np.int64)
     return path[:, None] if length is None else unpacked(path, offsets, emission.shape[1])
 
 
@@ -155,7 +160,7 @@ def chunk_eval(
     excluded_chunk_types: Sequence[int] = (),
 ) -> list[Array]:
     tags, offsets = tokens_in(inference, inference_lod, seq_length, "Inference", "SeqLength")
-    labels = _labels_for(label, label_lod, inference, offsets, seq_length is not None)
+    labels = _labels_for(label, label_lod, inference, offsets, len(tags), seq_length is not None)
     rules = offsets, chunk_scheme, num_chunk_types, excluded_chunk_types
     (ends, kinds), (true_ends, true_kinds) = chunk_ends(tags, *rules), chunk_ends(labels, *rules)
     is_correct = (ends > 0) & (ends == true_ends) & (kinds == true_kinds)

@@ -12,7 +12,7 @@ from fluidc._kernels.ragged cimport (
     sequences_in,
 )
 from fluidc._kernels.tasks cimport MOST_PARTS, Task, Tensor
-from fluidc._kernels.threads cimport must_stop, parallel_for, parts_for, share
+from fluidc._kernels.threads cimport configured_count, must_stop, parallel_for, parts_for, share
 
 cdef enum:
     # Asking whether to stop reads the clock.
@@ -209,26 +209,39 @@ cdef double ctc_sequence(const Task *task, ptrdiff_t i, Chance *tables) noexcept
     return -log(trellis.likelihood.fraction) - trellis.likelihood.scale * LOG_TINY
 
 
+cdef inline double bytes_for_a_frame(const CtcSettings *settings) noexcept nogil:
+    """In the tables of any sequence. A target with more labels than frames needs none."""
+    cdef double most_states = 2.0 * min(settings.most_labels, settings.most_frames) + 1
+    return (2 if settings.wants_gradient else 1) * most_states * sizeof(Chance)
+
+
 cdef int prepare_ctc(Task *task) noexcept nogil:
     cdef const Ctc *ctc = <Ctc *>task.tensors
     cdef const CtcSettings *settings = <CtcSettings *>task.integers
-    cdef ptrdiff_t count = ctc.losses.shape[0], tables = 2 if settings.wants_gradient else 1
+    cdef ptrdiff_t count = ctc.losses.shape[0], frames = ctc.probabilities.shape[0]
     cdef double usual_states = 2.0 * ctc.labels.shape[0] / max(count, 1) + 1
-    # A longer target does not fit into its frames.
-    cdef double most_states = 2.0 * min(settings.most_labels, settings.most_frames) + 1
-    divide_unevenly(task, 5.0 * tables * ctc.probabilities.shape[0] * usual_states, count)
+    divide_unevenly(task, (10.0 if settings.wants_gradient else 5.0) * frames * usual_states, count)
     if settings.wants_gradient:
         task.threads = parts_for(task.nanoseconds, MOST_PARTS)
-    return reserve_for_each_part(task, tables * most_states * settings.most_frames * sizeof(Chance))
+    if reserve_for_each_part(task, bytes_for_a_frame(settings) * settings.most_frames):
+        return 1
+    # With one very long sequence, room for each frame of the batch is less than that.
+    if frames < <double>min(task.parts, configured_count()) * settings.most_frames:
+        task.workspace_size, task.scratch_size = <ptrdiff_t>bytes_for_a_frame(settings) * frames, 0
+    return 0
 
 
 cdef int run_ctc(Task *task, ptrdiff_t part) noexcept nogil:
     cdef const Ctc *ctc = <Ctc *>task.tensors
     cdef Sequences batch = sequences_in(&ctc.frame_offsets)
-    cdef ptrdiff_t i
+    cdef ptrdiff_t i, first = first_sequence(batch, part, task.parts)
+    cdef ptrdiff_t frame_bytes = <ptrdiff_t>bytes_for_a_frame(<CtcSettings *>task.integers)
+    cdef char *tables = memory_of(task, part)
     cdef double loss
-    for i in range(first_sequence(batch, part, task.parts), first_sequence(batch, part + 1, task.parts)):
-        loss = ctc_sequence(task, i, <Chance *>memory_of(task, part))
+    if task.workspace_size // frame_bytes >= ctc.probabilities.shape[0]:
+        tables = task.workspace + batch.offsets[first] * frame_bytes
+    for i in range(first, first_sequence(batch, part + 1, task.parts)):
+        loss = ctc_sequence(task, i, <Chance *>tables)
         if ctc.losses.itemsize == 8:
             (<double *>ctc.losses.data)[i] = loss
         else:

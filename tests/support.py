@@ -1,10 +1,13 @@
 """What many tests build their programs with."""
 
 import contextlib
+from unittest import mock
 
 import numpy as np
 
 import fluidc as fluid
+from fluidc.graph_compiler.interpreter.invocations import Invocation
+from fluidc.runtime.tracing import current
 
 
 @contextlib.contextmanager
@@ -24,6 +27,20 @@ def flags(**values):
         yield
     finally:
         fluid.set_flags(previous)
+
+
+@contextlib.contextmanager
+def python_nodes():
+    """A list of the nodes that Python runs in the block, other than to make constants."""
+    nodes, run = [], Invocation.run
+
+    def recorded(invocation, frame, is_watched=True):
+        if is_watched and current.trace is None:
+            nodes.append(invocation.node)
+        run(invocation, frame, is_watched)
+
+    with mock.patch.object(Invocation, "run", recorded):
+        yield nodes
 
 
 def tensor_named(name):

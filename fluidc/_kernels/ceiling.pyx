@@ -1,37 +1,38 @@
 """Work that runs at the CPU's ceiling, for other rates to be compared with."""
 
-cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+
+from fluidc._kernels.dispatch cimport kernels_of
+from fluidc._kernels.launch cimport register
+from fluidc._kernels.tasks cimport MOST_PARTS, Task
 
 import numpy as np
 
-from fluidc._kernels.dispatch cimport fc_kernels, kernels_for
-from fluidc._kernels.threads cimport parallel_for
-
-cnp.import_array()
+from fluidc._kernels.launch import launch_now
 
 # The kernel counts in float32, which is exact up to 2**24 for its sums together.
 MOST_ROUNDS = 2**19
 
 
-cdef struct Job:
-    const fc_kernels *kernels
-    Py_ssize_t rounds
-    double *counts
+cdef int prepare_rounds(Task *task) noexcept nogil:
+    """(a float64 count for each part), with the rounds."""
+    task.parts = task.tensors[0].shape[0]
+    task.nanoseconds = 2.0 * task.parts * task.integers[0]
+    return 0
 
 
-cdef void run_part(void *data, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
-    cdef Job *job = <Job *>data
-    job.counts[part] = job.kernels.multiply_adds(job.rounds, 1, 1)
+cdef int run_rounds(Task *task, ptrdiff_t part) noexcept nogil:
+    (<double *>task.tensors[0].data)[part] = kernels_of(4).multiply_adds(task.integers[0], 1, 1)
+    return 0
+
+
+register("multiply_adds", prepare_rounds, run_rounds)
 
 
 def multiply_adds(Py_ssize_t rounds, Py_ssize_t parts):
     """Run `rounds` of float32 multiply-adds in each of `parts`; returns how many were done."""
-    if not 0 <= rounds <= MOST_ROUNDS or parts < 1:
+    if not 0 <= rounds <= MOST_ROUNDS or not 1 <= parts <= MOST_PARTS:
         raise ValueError(f"cannot run {rounds} rounds in {parts} parts")
-    cdef cnp.ndarray counts = np.zeros(parts)
-    cdef Job job = Job(
-        kernels_for(np.empty(0, "float32")), rounds, <double *>cnp.PyArray_DATA(counts)
-    )
-    with nogil:
-        parallel_for(run_part, &job, parts)
+    counts = np.zeros(parts)
+    launch_now("multiply_adds", [counts], [rounds], [])
     return int(counts.sum())

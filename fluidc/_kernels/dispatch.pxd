@@ -63,5 +63,4 @@ cdef extern from "kernels.h" nogil:
         const fc_named_kernel *row_kernels
 
 cdef const fc_kernels *kernels_of(ptrdiff_t itemsize) noexcept nogil
-cdef const fc_kernels *kernels_for(cnp.ndarray array) except NULL
 cdef Py_ssize_t row_kernel_index(str name) except -1

@@ -37,13 +37,5 @@ cdef const fc_kernels *kernels_of(ptrdiff_t itemsize) noexcept nogil:
     return current.float32 if itemsize == 4 else current.float64
 
 
-cdef const fc_kernels *kernels_for(cnp.ndarray array) except NULL:
-    if cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32:
-        return current.float32
-    if cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT64:
-        return current.float64
-    raise ValueError(f"it computes in float32 or float64, but got {array.dtype}")
-
-
 cdef Py_ssize_t row_kernel_index(str name) except -1:
     return row_kernel_indices[name]

@@ -7,14 +7,13 @@ from fluidc._kernels.tasks cimport Run
 ctypedef void (*Piece)(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept nogil
 
 cdef void execute(Run *run, bint is_brief) noexcept nogil
-cdef void parallel_for(Piece function, void *job, Py_ssize_t pieces) noexcept nogil
-cdef int interruptible_for(Piece function, void *job, Py_ssize_t pieces, double nanoseconds) except -1
 cdef int handle_signals() noexcept nogil
 cdef Py_ssize_t parts_for(double nanoseconds, Py_ssize_t most) noexcept nogil
 cdef Py_ssize_t configured_count() noexcept nogil
 cdef Py_ssize_t settings_version() noexcept nogil
 
 # These are for a task, while it runs.
+cdef void parallel_for(Piece function, void *job, Py_ssize_t pieces) noexcept nogil
 cdef Py_ssize_t helpers_at_hand() noexcept nogil
 cdef char *thread_scratch() noexcept nogil
 cdef bint must_stop() noexcept nogil

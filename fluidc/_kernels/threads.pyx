@@ -9,9 +9,6 @@ import os
 from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memset
-
-from fluidc._kernels.tasks cimport MOST_PARTS, Kernel, Task
 
 cdef extern from "float_mode.h" nogil:
     uint64_t FC_FLUSH_BITS
@@ -23,7 +20,6 @@ cdef extern from "scheduler.h" nogil:
     enum:
         LARGEST_TEAM "FC_MOST_THREADS"
     bint fc_oversubscribes
-    void *fc_self
     int omp_get_num_procs()
     int omp_get_num_threads()
     int omp_get_proc_bind()
@@ -232,19 +228,6 @@ cdef void execute(Run *run, bint is_brief) noexcept nogil:
         fc_leave()
 
 
-cdef struct Pieces:
-    Piece function
-    void *job
-
-
-cdef int run_piece(Task *task, ptrdiff_t part) noexcept nogil:
-    (<Pieces *>task.job).function((<Pieces *>task.job).job, part, task.parts)
-    return 0
-
-
-cdef Kernel pieces_kernel = Kernel(NULL, run_piece)
-
-
 cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"()
 
@@ -255,38 +238,9 @@ cdef int handle_signals() noexcept nogil:
         return check_signals()
 
 
-cdef bint run_pieces(Piece function, void *job, Py_ssize_t pieces, bint is_long) noexcept nogil:
-    """Returns whether a signal's handler has raised."""
-    cdef Pieces shared = Pieces(function, job)
-    cdef Task task
-    cdef Run run
-    cdef uint64_t ready[2]
-    memset(&task, 0, sizeof(Task))
-    memset(&run, 0, sizeof(Run))
-    task.kernel, task.job, task.parts, task.gate = &pieces_kernel, &shared, pieces, -1
-    run.tasks, run.count, run.threads, run.ready = &task, 1, pieces, <void *>ready
-    if is_long:
-        run.handle_signals = handle_signals
-    execute(&run, False)
-    return run.was_interrupted
-
-
 cdef void parallel_for(Piece function, void *job, Py_ssize_t pieces) noexcept nogil:
-    """Within a task, idle threads help with the pieces. Elsewhere, they are a run of their own."""
+    """For a task, while it runs. Idle threads help with the pieces."""
     if pieces == 1:
         function(job, 0, 1)
-    elif fc_self:
-        fc_share_out(function, job, pieces)
     else:
-        run_pieces(function, job, pieces, False)
-
-
-cdef int interruptible_for(Piece function, void *job, Py_ssize_t pieces, double nanoseconds) except -1:
-    """`parallel_for` outside any task, for a job of about this length that may be left half done.
-
-    Raises what a signal's handler has raised meanwhile. Its pieces learn of that from `must_stop`.
-    """
-    cdef bint was_interrupted
-    with nogil:
-        was_interrupted = run_pieces(function, job, pieces, nanoseconds > 1e6)
-    return -1 if was_interrupted else 0
+        fc_share_out(function, job, pieces)

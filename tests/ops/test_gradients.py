@@ -1,8 +1,5 @@
 """Finite differences for every differentiable operator in the registry."""
 
-import importlib
-import pkgutil
-
 import gradient_samples
 import pytest
 from support import Given, check_gradients, fresh_state
@@ -11,11 +8,7 @@ import fluidc as fluid
 from fluidc.fluid_api.execution.executor import PLANS
 from fluidc.graph_compiler.ops import OPERATORS
 
-SAMPLES = {
-    f"{module.name}.{name}": build
-    for module in pkgutil.iter_modules(gradient_samples.__path__)
-    for name, build in importlib.import_module(f"gradient_samples.{module.name}").SAMPLES.items()
-}
+SAMPLES = gradient_samples.all_samples()
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -121,7 +121,7 @@ def translate_train(s, fuse):
         return word_loss(torch.stack(outputs, 1).flatten(0, 1), y.flatten(), real.flatten())
 
     def batch(i):
-        m = mask(lengths(s, i + 20))
+        m = mask(lengths(s, i + 20)).astype("float32")
         return *source_batch(i), words(s, i, *m.shape), words(s, i + 9, *m.shape), m
 
     return modules, forward, batch, adam, None

@@ -198,7 +198,11 @@ def _parser() -> argparse.ArgumentParser:
     info.set_defaults(handler=_info)
 
     timing = subparsers.add_parser("bench", help="time a few models on 1, 2, 4... threads")
-    timing.set_defaults(handler=lambda args: bench.report(args.threads, args.seconds))
+    timing.set_defaults(handler=_bench)
+    timing.add_argument("--workloads", nargs="+", metavar="NAME", help="time only these")
+    timing.add_argument(
+        "--batches", type=_number(int, 1, 64), default=1, metavar="N", help="multiply each batch"
+    )
     timing.add_argument(
         "--threads",
         type=_number(int, 1),
@@ -303,6 +307,10 @@ def _quantize(args: argparse.Namespace) -> None:
         print_json({"target": args.target, "quantized": names})
     else:
         print(f"wrote '{args.target}' with {len(names)} weights in 8 bits: {', '.join(names)}")
+
+
+def _bench(args: argparse.Namespace) -> None:
+    bench.report(bench.chosen(args.workloads, args.batches), args.threads, args.seconds)
 
 
 def _info(args: argparse.Namespace) -> None:

@@ -115,9 +115,11 @@ def test_pass_fires_and_values_hold(name, build, sign):
 
 
 def test_every_optional_pass_has_a_case():
-    # Grouped updates are tested with the optimizers.
+    # These have tests of their own.
     assert {case[0] for case in CASES} == set(OPTIONAL_PASSES) - {
         "group_updates",
+        "restore_dynamic_rnns",
+        "unpack_arrays",
         "sparsify_tables",
     }
 

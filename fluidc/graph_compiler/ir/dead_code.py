@@ -44,6 +44,7 @@ def _trim_step_outputs(node: Node, live: set[Value]) -> None:
 def _trim_carried(node: Node, live: set[Value]) -> None:
     """Keep what is read after the loop, and what a later step needs for that or to go on."""
     (body,), outputs = node.bodies, node.outputs["Out"]
+    _trim_stacks(node, live)
     makers = body.producers()
     following = dict(zip(body.params, body.results, strict=False))
     pending = [result for result, out in zip(body.results, outputs, strict=False) if out in live]
@@ -61,6 +62,15 @@ def _trim_carried(node: Node, live: set[Value]) -> None:
     node.inputs["Carried"] = [node.inputs["Carried"][i] for i in kept]
     node.outputs["Out"] = [outputs[i] for i in kept]
     node.attrs["unread"] = [i for i, out in enumerate(node.outputs["Out"]) if out not in live]
+
+
+def _trim_stacks(node: Node, live: set[Value]) -> None:
+    stacks, first = node.outputs.get("Stacked", []), len(node.outputs["Out"])
+    for position in reversed(range(len(stacks))):
+        if stacks[position] not in live:
+            axes = node.attrs["stack_axes"]
+            node.attrs["stack_axes"] = [*axes[:position], *axes[position + 1 :]]
+            del stacks[position], node.bodies[0].results[first + position]
 
 
 def _trim_results(node: Node, live: set[Value]) -> None:

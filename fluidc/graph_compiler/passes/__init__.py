@@ -12,6 +12,7 @@ from fluidc.graph_compiler.passes.branches import merge_branches
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.graph_compiler.passes.conv_fusion import fuse_conv
 from fluidc.graph_compiler.passes.differentiate import differentiate
+from fluidc.graph_compiler.passes.dynamic_rnns import restore_dynamic_rnns
 from fluidc.graph_compiler.passes.fixed_states import hoist_fixed_states
 from fluidc.graph_compiler.passes.fusion import drop_identities, fuse_fc
 from fluidc.graph_compiler.passes.group_updates import group_updates
@@ -25,10 +26,12 @@ from fluidc.graph_compiler.passes.loops import (
     skip_padding,
 )
 from fluidc.graph_compiler.passes.maps import fuse_maps
+from fluidc.graph_compiler.passes.padded_rnns import restore_padded_rnns
 from fluidc.graph_compiler.passes.precision import mark_precision
 from fluidc.graph_compiler.passes.recomputation import recompute
 from fluidc.graph_compiler.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
 from fluidc.graph_compiler.passes.vocabulary import fuse_vocabulary
+from fluidc.graph_compiler.passes.while_arrays import unpack_arrays
 
 
 class Pass(NamedTuple):
@@ -40,11 +43,18 @@ class Pass(NamedTuple):
         return self.rewrite.__name__
 
 
-PASSES = (
+# These undo how Fluid's programs spell branches and loops.
+_NORMAL_FORM = (
     Pass(merge_branches, optional=False),
+    Pass(drop_dead_code, optional=False),
+    Pass(unpack_arrays),
+    Pass(restore_dynamic_rnns),
+    Pass(restore_padded_rnns, optional=False),
+)
+PASSES = (
     Pass(adapt_sparse_gradients, optional=False),
     Pass(expand_composites, optional=False),
-    Pass(drop_dead_code, optional=False),
+    *_NORMAL_FORM,
     Pass(drop_identities),
     Pass(hoist_fixed_states),
     Pass(hoist_invariants),
@@ -70,6 +80,13 @@ PASSES = (
 OPTIONAL_PASSES = (*dict.fromkeys(p.name for p in PASSES if p.optional), "fuse_steps")
 # The tests turn this on.
 verifies_each_pass = False
+
+
+def normalize(graph: Graph) -> None:
+    """The first passes alone, for those who read a graph instead of running it."""
+    for step in _NORMAL_FORM:
+        step.rewrite(graph)
+        graph.update_captures()
 
 
 def _census(graph: Graph) -> Counter[str]:

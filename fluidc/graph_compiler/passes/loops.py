@@ -53,6 +53,9 @@ def _guarded(loop: Node, body: Graph) -> list[Node]:
     # A gradient within a step must be able to follow them back.
     if gradient_requests(body) or not (invariant := _take_invariants(loop, body)):
         return []
+    if loop.outputs.get("Stacked"):
+        # Without a step it fails in any case.
+        return invariant
     made = [value for node in invariant for value in node.writes]
     outside = {value: value.renamed(value.name) for value in made}
     body.replace_values(outside)

@@ -116,14 +116,17 @@ class WhileStep:
         # The rows' shares of the condition all end up false, and so does the whole.
         shares = {*form.verdicts, *([condition] if region.batch else [])}
         lasts = [results[position] for position in carried.lasts]
-        written = [write.input(slot) for write in carried.arrays.values() for slot in "XI"]
+        indices = [write.input("I") for write in carried.arrays.values()]
+        written = [*results[len(body.params) :], *(w.input() for w in carried.arrays.values())]
+        written += indices
         kept = [*(results[position] for position in olds), *written]
         if not shares.isdisjoint(kept) or not form.verdicts.keys().isdisjoint(lasts):
             raise NoCompiledForm("it keeps a verdict on the whole batch")
         self.states = {p: _next_state(old, form.term_of(results[p])) for p, old in olds.items()}
         self.states |= dict(zip(carried.lasts, map(form.term_of, lasts), strict=True))
+        # The items to stack, those for tensor arrays, and the indices of the latter.
         self.written = list(map(form.term_of, written))
-        if any(i.dtype.kind != "i" or math.prod(i.shape) != 1 for i in self.written[1::2]):
+        if any(i.dtype.kind != "i" or math.prod(i.shape) != 1 for i in map(form.term_of, indices)):
             raise NoCompiledForm("an array's index is not one integer")
         self.clocks = [self._clock(draws.time, olds) for draws in region.draws]
 

@@ -139,11 +139,11 @@ class WhileCompiler:
             np.concatenate(parts) if len(parts) > 1 else parts[0]
             for parts in zip(*stretches, strict=True)
         ]
-        for position, block, indices in zip(
-            self._carried.arrays, blocks[::2], blocks[1::2], strict=True
-        ):
-            finals[position] = _appended(carried[position], block, indices.reshape(-1))
-        return None if any(final is None for final in finals) else finals
+        stack_count = len(self._node.attrs["stack_axes"])
+        for number, position in enumerate(self._carried.arrays, stack_count):
+            indices = blocks[number + len(self._carried.arrays)].reshape(-1)
+            finals[position] = _appended(carried[position], blocks[number], indices)
+        return None if any(final is None for final in finals) else finals + blocks[:stack_count]
 
     def _launch(self, values: list[Any], lods: list[Any]) -> _Stretch:
         if self._obstacle:

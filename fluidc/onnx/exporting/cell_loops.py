@@ -9,12 +9,11 @@ from dataclasses import replace
 
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import Node, Value
-from fluidc.graph_compiler.ir.patterns import Match
 from fluidc.graph_compiler.ir.rewriting import Nodes
 from fluidc.graph_compiler.ops.values import Array
 from fluidc.onnx.exporting.graph import Graph
-from fluidc.onnx.exporting.patterns import MASKED, Found, find_cell
-from fluidc.onnx.exporting.tensors import Call, Tensor, require
+from fluidc.onnx.exporting.patterns import Found, find_cell
+from fluidc.onnx.exporting.tensors import Tensor, require
 
 # Converts one node, given the tensor of each value that it reads.
 Convert = Callable[[Node, Callable[[Value], Tensor]], dict[Value, Tensor]]
@@ -44,9 +43,7 @@ class CellLoop:
         self.values = dict(zip(params, carried, strict=True))
         self.is_time_major = scan.attrs["layout"] == "time_major"
         self.reverse, self.holds = scan.attrs["reverse"], scan.attrs["hold_outputs"]
-        # Paddle runs backwards by flipping the inputs, the mask included; that is undone here.
-        self.is_flipped = False
-        lengths = outer[scan.input("Lengths")] if "Lengths" in scan.inputs else self._unmask()
+        lengths = outer[scan.input("Lengths")] if "Lengths" in scan.inputs else None
         first = self._batch_major(next(iter(self.sources.values())))
         self.leading_sizes = next(iter(self.sources.values())).shape[:2]
         self.batch_and_time = g.sizes(first, 0, 2)
@@ -60,44 +57,16 @@ class CellLoop:
         finals = [self.finals[old] for old in self.initial]
         self.results = dict(zip(scan.writes, [*stacked, *finals, *carried], strict=True))
 
-    def _masking(self, state: Value) -> Match | None:
-        return next(MASKED.matches(self.step, state, Match()), None)
-
-    def _unmask(self) -> Tensor | None:
-        """The lengths behind Paddle's mask."""
-        found = {old: self._masking(new) for old, new in self.next.items()}
-        if not any(found.values()):
-            return None
-        masks = [match["mask"] for old, match in found.items() if match and match["old"] is old]
-        is_shared = len(masks) == len(found) and len(set(masks)) == 1
-        mask = self.sources.get(masks[0]) if is_shared else None
-        if mask and (flip := _flip_of(mask)):
-            mask, self.is_flipped, self.reverse = flip, True, not self.reverse
-        swap = mask and mask.made_by("transpose2", "transpose")
-        made = swap and list(swap.attrs["axis"]) == [1, 0] and swap().made_by("sequence_mask")
-        require(made and self.is_time_major, "its mask does not come from sequence lengths")
-        assert isinstance(made, Call)
-        return made()
-
-    def _unfrozen(self, value: Value) -> Value:
-        masking = self._masking(value) if self.lengths else None
-        return masking["new"] if masking else value
-
-    def _flipped(self, name: str) -> str:
-        return self.g.flip(name, 0) if self.is_flipped else name
-
     def _batch_major(self, x: Tensor) -> str:
         require(not x.lengths and x.rank >= 2, "its input is not a padded batch")
-        original = _flip_of(x) if self.is_flipped else None
-        name = original.name if original else self._flipped(x.name)
-        return self.g.swap(name, x.rank) if self.is_time_major else name
+        return self.g.swap(x.name, x.rank) if self.is_time_major else x.name
 
     def _constant(self, value: Value) -> Array | None:
         return self.outer[value].constant if value in self.outer else None
 
     def _value(self, value: Value) -> Tensor:
         """A value of the step, at all steps."""
-        if value not in self.values and value in map(self._unfrozen, self.next.values()):
+        if value not in self.values and value in self.next.values():
             self._run_cell_of(value)
         if value not in self.values:
             self.values[value] = self._stateless(value)
@@ -116,8 +85,7 @@ class CellLoop:
         return Tensor(name, like.shape, like.dtype, self.full_lengths)
 
     def _run_cell_of(self, new: Value) -> None:
-        updates = {old: self._unfrozen(value) for old, value in self.next.items()}
-        found = find_cell(self.step, self._unfrozen(new), updates, self._constant)
+        found = find_cell(self.step, new, self.next, self._constant)
         if found is None or found.old[0] in self.finals:
             return
         g, initial = self.g, [self.initial[old] for old in found.old]
@@ -126,7 +94,6 @@ class CellLoop:
         x = g("Concat", *(part.name for part in parts), axis=2) if parts[1:] else parts[0].name
         starts = [state.name for state in initial]
         steps, ends = found.cell.run(g, x, self.lengths, starts, self.reverse)
-        held = steps
         if self.lengths:
             # Backwards, the padding comes first, and the states wait at their initial values.
             frozen = starts if self.reverse else ends
@@ -135,7 +102,6 @@ class CellLoop:
             steps = held if self.holds else g.within(steps, 3, self.lengths, past, VarType.FP32)
         for position, (old, state, end) in enumerate(zip(found.old, initial, ends, strict=True)):
             self.finals[old] = Tensor(end, state.shape, state.dtype)
-            self.values[self.next[old]] = self._steps("" if position else held, state)
             self.values[found.new[position]] = self._steps("" if position else steps, state)
 
     def _step_from(self, found: Found, x: str, states: list[str]) -> str:
@@ -150,17 +116,7 @@ class CellLoop:
     def _stacked(self, value: Value) -> Tensor:
         steps = self._value(value)
         require(steps.lengths, "an output is the same at every step")
-        stacked = Tensor("", (*self.leading_sizes, *steps.shape[1:]), steps.dtype)
-        if steps.has_name:
-            name = self.g.swap(steps.name, steps.rank) if self.is_time_major else steps.name
-            stacked._name = self._flipped(name)
-        if self.is_time_major and self.reverse == self.is_flipped:
-            is_frozen = not self.lengths or self._masking(value)
-            old = next((old for old, new in self.next.items() if new is value and is_frozen), None)
-            stacked.last_step = self.finals[old] if old else None
-        return stacked
-
-
-def _flip_of(x: Tensor) -> Tensor | None:
-    flip = x.made_by("reverse")
-    return flip() if flip and list(flip.attrs["axis"]) == [0] else None
+        name = steps.name if steps.has_name else ""
+        if name and self.is_time_major:
+            name = self.g.swap(name, steps.rank)
+        return Tensor(name, (*self.leading_sizes, *steps.shape[1:]), steps.dtype)

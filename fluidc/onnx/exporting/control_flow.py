@@ -6,6 +6,8 @@ from dataclasses import replace
 from fluidc.errors import UnsupportedError
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir import graph as ir
+from fluidc.graph_compiler.passes.origins import Origins
+from fluidc.graph_compiler.passes.while_arrays import Carried, CountedLoop
 from fluidc.onnx.exporting.graph import Graph
 from fluidc.onnx.exporting.repetition import Step, either, repeat
 from fluidc.onnx.exporting.scans import RunBody
@@ -48,76 +50,62 @@ def _placeholder(g: Graph, like: Tensor) -> Tensor:
 
 
 def convert_while(g: Graph, node: ir.Node, outer: Tensors, run: RunBody) -> list[Tensor]:
-    body, carried = node.bodies[0], node.inputs["Carried"]
-    require(ir.NOTHING not in carried, "it writes a variable that has no value before it")
-    loop = _While(body, [outer[value] for value in carried])
-    for position, param in enumerate(body.params):
-        if loop.starts[param].is_array and not loop.starts[param].has_name:
-            loop.collect(param)
-        elif loop.starts[param].is_array and position in node.attrs["unread"]:
-            loop.keep_latest_item(param)
-    states = list(loop.starts)
-    results = [*map(loop.following.__getitem__, states), *loop.collected.values(), body.results[-1]]
-    reduced = ir.Graph(states, loop.nodes, results)
+    body = node.bodies[0]
+    is_set = ir.NOTHING not in node.inputs["Carried"]
+    require(is_set, "it writes a variable that has no value before it")
+    loop = CountedLoop(node, _Origins(body, outer))
+    # ONNX stacks the items of an array that starts empty. It would copy any other in each step.
+    empty = [each for each in loop.carried if loop.origins.is_empty_array(each.initial)]
+    appended = {each: _appending(loop, each) for each in empty}
+    states = [each for each in loop.carried if each not in appended]
+    results = [*(each.new for each in states), *(write.input() for write in appended.values())]
+    results += body.results[len(body.params) :]
+    nodes = [inner for inner in body.nodes if inner not in appended.values()]
+    reduced = ir.Graph([each.old for each in states], nodes, results)
 
     def step(_: str, old: list[Tensor]) -> Step:
         *made, condition = run(reduced, old)
         return Step(made[: len(old)], made[len(old) :], _scalar(g, condition))
 
     condition = _scalar(g, outer[node.input("Condition")])
-    finals, stacked = repeat(g, list(loop.starts.values()), step, condition=condition)
-    arrays = [Tensor(x.name, x.shape[1:], x.dtype, type=VarType.LOD_TENSOR_ARRAY) for x in stacked]
-    found = dict(zip([*states, *loop.collected], finals + arrays, strict=True))
-    return [found[param] for param in body.params]
+    finals, stacked = repeat(g, [outer[each.initial] for each in states], step, condition=condition)
+    found = dict(zip(states, finals, strict=True))
+    for each in appended:
+        x = stacked.pop(0)
+        found[each] = Tensor(x.name, x.shape[1:], x.dtype, type=VarType.LOD_TENSOR_ARRAY)
+    stacks = zip(stacked, node.attrs["stack_axes"], strict=True)
+    return [*(found[each] for each in loop.carried), *(_moved(g, *pair) for pair in stacks)]
 
 
-def _is_zero(x: Tensor) -> bool:
-    return x.constant is not None and x.constant.item() == 0
+class _Origins(Origins):
+    """Of a loop's step. What comes from outside it has been converted already."""
+
+    def __init__(self, body: ir.Graph, outer: Tensors) -> None:
+        super().__init__(body)
+        self._outer = outer
+
+    def number(self, value: ir.Value) -> float | None:
+        constant = self._outer[value].constant if value in self._outer else None
+        return constant.item() if constant is not None and constant.shape == (1,) else None
+
+    def is_empty_array(self, value: ir.Value) -> bool:
+        return self._outer[value].is_array and not self._outer[value].has_name
 
 
-class _While:
-    """Takes tensor arrays out of a loop's state, where each step would copy them whole."""
+def _appending(loop: CountedLoop, array: Carried) -> ir.Node:
+    write = loop.appending(array)
+    if write is None:
+        raise UnsupportedError(
+            f"the array '{array.old.name}' starts empty, so step i must write item i and read none"
+        )
+    return write
 
-    def __init__(self, body: ir.Graph, starts: list[Tensor]) -> None:
-        self.nodes, self.makers, self.readers = list(body.nodes), body.producers(), body.readers()
-        self.starts = dict(zip(body.params, starts, strict=True))
-        self.following = dict(zip(body.params, body.results, strict=False))
-        # For each array that ONNX stacks itself, the item that a step gives.
-        self.collected: dict[ir.Value, ir.Value] = {}
 
-    def _counts_steps(self, value: ir.Value) -> bool:
-        advance = self.makers.get(self.following[value]) if value in self.starts else None
-        if advance is None or advance.type != "increment" or advance.attrs["step"] != 1:
-            return False
-        return advance.input() is value and _is_zero(self.starts[value])
-
-    def _only_write(self, array: ir.Value) -> ir.Node | None:
-        write = self.makers.get(self.following[array])
-        if write is None or write.type != "write_to_array" or self.readers[write.output()]:
-            return None
-        return write if write.input("Array") is array else None
-
-    def collect(self, array: ir.Value) -> None:
-        write = self._only_write(array)
-        if not write or self.readers[array] != [write] or not self._counts_steps(write.input("I")):
-            raise UnsupportedError(
-                f"the array '{array.name}' starts empty, so step i must write item i and read none"
-            )
-        self.nodes.remove(write)
-        self.collected[array] = write.input()
-        del self.starts[array]
-
-    def keep_latest_item(self, array: ir.Value) -> None:
-        """If step i reads item i and writes the next, as Paddle's decoders do, carry that alone."""
-        write, first = self._only_write(array), self.starts[array].made_by("write_to_array")
-        reads = [node for node in self.readers[array] if node is not write]
-        if not write or not first or not _is_zero(first("I")) or not reads:
-            return
-        for read in reads:
-            if read.type != "read_from_array" or not self._counts_steps(read.input("I")):
-                return
-            if write.input("I") is not self.following[read.input("I")]:
-                return
-        copies = {read: read.derived("assign", {"X": [array]}, read.outputs) for read in reads}
-        self.nodes = [copies.get(node, node) for node in self.nodes if node is not write]
-        self.starts[array], self.following[array] = first(), write.input()
+def _moved(g: Graph, stack: Tensor, axis: int) -> Tensor:
+    """With its steps along `axis`. The run fails if there are none."""
+    is_empty = g("Equal", g.sizes(stack.name, 0, 1), g.constant(0))
+    name = g.checked(stack.name, is_empty, "an array is empty", stack.dtype)
+    order = list(range(1, stack.rank))
+    order.insert(axis % stack.rank, 0)
+    shape = tuple(stack.shape[source] for source in order)
+    return Tensor(g("Transpose", name, perm=order) if axis else name, shape, stack.dtype)

@@ -14,7 +14,6 @@ from fluidc.onnx.exporting.control_flow import convert_branch, convert_while
 from fluidc.onnx.exporting.formulas import convert_formula, is_formula
 from fluidc.onnx.exporting.graph import WIDER, Graph
 from fluidc.onnx.exporting.scans import convert_scan
-from fluidc.onnx.exporting.shaping import is_last_step
 from fluidc.onnx.exporting.tensors import CONVERTERS, SLOTS, Call, Tensor, require
 
 # These give their results a LoD of their own choosing.
@@ -41,20 +40,11 @@ def convert_graph(
 ) -> list[Tensor]:
     """The results of `graph`, whose first params are given here, and all others in `outer`."""
     tensors = _Tensors({**outer, **dict(zip(graph.params, params, strict=False))})
-    readers = graph.readers()
-
-    def serves(value: ir.Value, tensor: Tensor) -> bool:
-        if tensor.has_name:
-            return True
-        return value not in graph.results and all(
-            tensor.last_step and is_last_step(node.type, node.attrs, node.inputs)
-            for node in readers[value]
-        )
-
+    uses = graph.use_counts()
     for node in graph.nodes:
         try:
             made = _as_own_operators(g, node, tensors)
-            if made is None or not all(serves(*pair) for pair in made.items()):
+            if made is None or any(uses[value] and not x.has_name for value, x in made.items()):
                 made = dict(zip(node.writes, _in_general(g, node, tensors), strict=True))
         except _Refusal:
             raise

@@ -11,14 +11,13 @@ from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
 from fluidc.graph_compiler.ir import graph as ir
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ops.values import Item
-from fluidc.graph_compiler.passes.branches import merge_branches
+from fluidc.graph_compiler.passes import normalize
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.graph_compiler.passes.fusion import drop_identities
 from fluidc.graph_compiler.passes.loops import hoist_invariants, hoist_lookups
 from fluidc.onnx.exporting.conversion import convert_graph
 from fluidc.onnx.exporting.graph import Graph
 from fluidc.onnx.exporting.nodes import Body, Node
-from fluidc.onnx.exporting.rank_tables import restore_dynamic_rnns
 from fluidc.onnx.exporting.serialization import serialized
 from fluidc.onnx.exporting.tensors import Declaration, Tensor, require
 
@@ -78,9 +77,8 @@ def _optimized(program: Program, feeds: Sequence[str], targets: Sequence[str]) -
     for value in graph.params:
         # Nothing updates a weight here, so its copies can go too.
         value.is_weight = False
-    merge_branches(graph)
+    normalize(graph)
     drop_identities(graph)
-    restore_dynamic_rnns(graph)
     for part in graph.walk():
         if part is not graph:
             # So that a step made of `gru_unit` or `lstm_unit` is recognised.

@@ -39,14 +39,6 @@ _RESET = Var("reset") * Var("state")
 _NEW_C = Var("c") * Var("forget") + Var("write") * Var("candidate")
 _LSTM = Op(" ".join(ACTIVATIONS), _NEW_C.named("new_c")).named("squashed") * Var("read")
 
-# Paddle freezes a state as `new * mask - old * (mask - 1)`, with one number of the mask for a row.
-_MASK_LESS_ONE = Op("scale", Var("mask"), where=_having(scale=1, bias=-1))
-MASKED = Op(
-    "elementwise_sub",
-    Op("elementwise_mul", Var("new"), Var("mask"), where=_having(axis=0)),
-    Op("elementwise_mul", Var("old"), _MASK_LESS_ONE, where=_having(axis=0)),
-)
-
 
 def _gate(columns: Columns, value: Value, size: int) -> _Gate | None:
     whole, start = columns.source(value)

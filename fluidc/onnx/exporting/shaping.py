@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.onnx.exporting.formulas import Traced
@@ -139,13 +139,6 @@ def triangle(g: Graph, call: Call) -> str:
     return g.where(is_kept, x.name, g.constant(0, x.dtype), x.dtype)
 
 
-def is_last_step(type: str, attrs: dict[str, object], slots: Collection[str]) -> bool:
-    """Whether the operator is `x[-1]`."""
-    wanted = {"axes": [0], "starts": [-1], "decrease_axis": [0]}
-    is_fixed = type == "slice" and len(slots) == 1
-    return is_fixed and all(attrs[key] in (v, tuple(v)) for key, v in wanted.items())
-
-
 def _bounds(g: Graph, call: Call, attribute: str) -> Sequence[Integer]:
     """A slice's starts, ends or strides: one for each of its axes."""
     whole, count = attribute.title() + "Tensor", len(call.attrs["axes"])
@@ -181,8 +174,6 @@ def _stop(g: Graph, end: Integer, step: Integer) -> Integer:
 )
 def window(g: Graph, call: Call) -> Tensor | str:
     x, dropped = call("Input"), call.attrs["decrease_axis"]
-    if x.last_step and is_last_step(call.type, call.attrs, call.inputs):
-        return x.last_step
     name, bounds = x.name, [_bounds(g, call, key) for key in ("starts", "ends", "strides")]
     for axis, start, end, step in zip(call.attrs["axes"], *bounds, strict=True):
         if axis in dropped:

@@ -20,6 +20,7 @@ Declaration = tuple[str, np.dtype[Any], list[int | str | None]]
 class Tensor:
     """A Fluid value. If it holds sequences, ONNX has `[batch, time]` in place of its rows."""
 
+    # An LSTM's cell states have no name, since ONNX gives only the last.
     _name: str
     shape: Shape
     dtype: VarType
@@ -27,8 +28,6 @@ class Tensor:
     lengths: str = ""
     constant: Array | None = None
     origin: "Call | None" = None
-    # An LSTM's cell states have no name, since ONNX gives only the last.
-    last_step: "Tensor | None" = None
     # An array is its items, stacked; `shape` is that of one. An empty array has no name.
     type: VarType = VarType.LOD_TENSOR
     # Fluid has dropped its LoD, as `argmax` does, so as an output it is plain rows again.

@@ -184,12 +184,14 @@ class RaggedWalk:
             is_sorted = index in settings.presorted
             # The states of the recurrent layers are rows, whatever LoD came with them.
             own_lod = () if settings.level < 0 else own_lod
-            if item_count(array, own_lod) != count:
+            given = item_count(array, own_lod)
+            # As in Fluid, a sorted state needs an entry only for each sequence that takes a step.
+            if given < self.ranking.running(0) if is_sorted else given != count:
                 raise ValueError(
                     f"there are {count} sequences, but an initial state or static input "
-                    f"has {item_count(array, own_lod)} entries"
+                    f"has {given} entries"
                 )
-            order = np.arange(count) if is_sorted else self.ranking.order
+            order = np.arange(min(count, given)) if is_sorted else self.ranking.order
             rows, new_lod = rows_of_items(own_lod, order)
             self.source_rows.append(rows)
             ranked.append(Item(array[rows], new_lod))

@@ -23,6 +23,7 @@ from fluidc.recipes.folder import verify_inference_model
 from fluidc.recipes.language_model import LanguageModel
 from fluidc.recipes.loading import RECIPES, load_model
 from fluidc.recipes.splitting import SPLITS
+from fluidc.recipes.tables.options import SEPARATORS, TABLE_OPTIONS
 from fluidc.recipes.text import STANDARD_INPUT, print_json
 from fluidc.recipes.training import train
 
@@ -42,12 +43,10 @@ _TEXT = ("encoding", "json")
 _USES = {
     "predict": {
         "lm": _Use(LanguageModel.predict, (*_TEXT, "length", "temperature", "seed")),
-        "tagger": _Use(
-            tagger_commands.predict, ("encoding", "format", "split", "column", "word_column")
-        ),
+        "tagger": _Use(tagger_commands.predict, (*_TEXT, *TABLE_OPTIONS, "format", "split")),
     },
     "evaluate": {
-        "tagger": _Use(tagger_commands.evaluate, ("encoding", "column", "word_column")),
+        "tagger": _Use(tagger_commands.evaluate, (*_TEXT, *TABLE_OPTIONS)),
     },
 }
 
@@ -127,6 +126,12 @@ def _encoding(name: str) -> str:
     return name
 
 
+def _separator(text: str) -> str:
+    if text not in SEPARATORS and (len(text) != 1 or text in '"\r\n'):
+        raise argparse.ArgumentTypeError(f"must be one character, or {', '.join(SEPARATORS)}")
+    return text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fluidc", description="Recurrent sequence models on CPUs.")
     parser.add_argument("--version", action="version", version=f"fluidc {fluid.__version__}")
@@ -144,9 +149,21 @@ def _parser() -> argparse.ArgumentParser:
     tagger.add_argument("train", metavar="TRAIN", help="CoNLL-U, columns, or word/TAG lines")
     tagger.add_argument("--dev", help="the file to score on (default: a tenth of TRAIN)")
     tagger.add_argument("--crf", action="store_true", default=None, help="add a CRF layer")
-    _add_columns(tagger)
-    tagger.add_argument("--vectors", metavar="FILE", help="word2vec, GloVe or fastText text")
+    tagger.add_argument(
+        "--entities",
+        action=argparse.BooleanOptionalAction,
+        help="whether the tags mark entities (default: by the tags)",
+    )
+    tagger.add_argument("--vectors", metavar="FILE", help="of word2vec, GloVe or fastText")
+    tagger.add_argument("--vectors-encoding", type=_encoding, metavar="NAME", help="default: UTF-8")
+    tagger.add_argument("--vectors-binary", action="store_true", help="word2vec's binary format")
     tagger.add_argument("--missing", metavar="TAG", help="what stands for no tag (default: _)")
+    _add_table_options(
+        tagger.add_argument_group("how to read TRAIN, if its content leaves a doubt")
+    )
+    dev = tagger.add_argument_group("how to read --dev, if it differs")
+    dev.add_argument("--dev-encoding", type=_encoding, metavar="NAME", help="default: --encoding")
+    _add_table_options(dev, "--dev-")
 
     predict = subparsers.add_parser("predict", help="continue a text, or tag sentences")
     predict.set_defaults(handler=_use_model)
@@ -167,14 +184,14 @@ def _parser() -> argparse.ArgumentParser:
     tagging.add_argument(
         "--split", choices=SPLITS, help="how to cut text into words (default: as in training)"
     )
-    _add_columns(tagging)
+    _add_table_options(tagging)
 
     evaluate = subparsers.add_parser("evaluate", help="score a tagger on a tagged file")
     evaluate.set_defaults(handler=_use_model)
     evaluate.add_argument("folder", type=Path, metavar="DIR", help="what `fluidc train` wrote")
     evaluate.add_argument("file", metavar="FILE", help="CoNLL-U, columns, or word/TAG lines")
     _add_text_options(evaluate)
-    _add_columns(evaluate)
+    _add_table_options(evaluate)
 
     quantize = subparsers.add_parser("quantize", help="copy an inference model with 8-bit weights")
     quantize.set_defaults(handler=_quantize)
@@ -271,17 +288,26 @@ def _add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", default=None, help="print JSON")
 
 
-def _add_columns(parser: Any) -> None:
-    for option, content, example in (
-        ("--column", "tags", "xpos"),
-        ("--word-column", "words", "form"),
+def _add_table_options(parser: Any, prefix: str = "--") -> None:
+    for name, meaning in (
+        ("column", "the tags' column: a name such as xpos, or a number; -1 is the last"),
+        ("word-column", "the words' column"),
+        ("sentence-column", "the sentences' ids, in one column or in several such as 1,2; or none"),
+        ("number-column", "the words' numbers, which start again in each sentence"),
     ):
-        parser.add_argument(
-            option,
-            type=str.lower,
-            metavar="C",
-            help=f"the {content}' column: its number, or a name such as {example}",
-        )
+        parser.add_argument(prefix + name, type=str.lower, metavar="C", help=meaning)
+    parser.add_argument(
+        f"{prefix}separator", type=_separator, metavar="S", help="tab, space, or a character"
+    )
+    parser.add_argument(
+        f"{prefix}heading",
+        type=_number(int, 0),
+        metavar="N",
+        help="the line that names the columns or ends a title, or 0 for none",
+    )
+    parser.add_argument(
+        f"{prefix}ragged", action="store_true", default=None, help="rows may differ in width"
+    )
 
 
 def _use_model(args: argparse.Namespace) -> None:

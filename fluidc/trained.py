@@ -5,47 +5,12 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
-from typing import NamedTuple
 
 from fluidc.recipes import language_model, tagger
-from fluidc.recipes.chunks import chunks_in, marks_chunks
 from fluidc.recipes.loading import load_model
+from fluidc.recipes.results import Entity, Tagged
 
 __all__ = ["Entity", "LanguageModel", "Tagged", "Tagger"]
-
-
-class Entity(NamedTuple):
-    """A chunk of a sentence, such as a person's name.
-
-    Attributes:
-        type: What its tags call it, such as `PER`. It is empty for tags such as a bare `B`.
-        start: The place of its first word, from 0.
-        end: The place after its last word.
-        words: The sentence's words from `start` up to `end`.
-        confidence: The lowest confidence among its tags.
-    """
-
-    type: str
-    start: int
-    end: int
-    words: list[str]
-    confidence: float
-
-
-class Tagged(NamedTuple):
-    """A sentence with its tags.
-
-    Attributes:
-        words: The words, as they were given or cut.
-        tags: A tag for each word.
-        confidences: The probability of each tag. With a CRF, it is over all legal paths.
-        entities: The chunks that the tags mark, in order. Other tags give none.
-    """
-
-    words: list[str]
-    tags: list[str]
-    confidences: list[float]
-    entities: list[Entity]
 
 
 class Tagger:
@@ -61,21 +26,24 @@ class Tagger:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         model = load_model(Path(folder))
         if not isinstance(model, tagger.Tagger):
-            raise ValueError(f"'{folder}' holds a language model, not a tagger")
+            raise ValueError(f"'{folder}' holds {model.noun}, not a tagger")
         self._model = model
-        self._marks_chunks = marks_chunks(model.vocabulary["tags"])
 
     def tag(self, sentence: str | Sequence[str], split: str = "") -> Tagged:
         """Tag one sentence.
 
         Args:
             sentence: A list of at most 100,000 words, or a string to cut into words.
-            split: How to cut a string: at `"spaces"`, at `"tabs"`, into `"characters"`, or at
-                spaces and around `"punctuation"`. By default it is cut as the training words were.
+            split: How to cut a string. By default it is cut as the training words were, and with
+                `"punctuation"` also around marks that those had attached. Or only at `"spaces"`,
+                at `"tabs"`, or into `"characters"`.
 
         Returns:
             The words with their tags, confidences and entities. For an empty sentence, all four
             lists are empty.
+
+        Raises:
+            ValueError: If the string is in a script without spaces, and its words are not apart.
         """
         return self.tag_all([sentence], split)[0]
 
@@ -93,15 +61,12 @@ class Tagger:
             raise TypeError("sentences must be a list of sentences, but is a str; use `tag`")
         word_lists = [self._words(sentence, split) for sentence in sentences]
         tagger.check_lengths("sentences", word_lists)
-        results = self._model.tag_with_confidence([words for words in word_lists if words])
-        return [
-            self._tagged(words, *next(results)) if words else Tagged([], [], [], [])
-            for words in word_lists
-        ]
+        results = self._model.tag_in_full([words for words in word_lists if words])
+        return [next(results) if words else Tagged([], [], [], []) for words in word_lists]
 
     def _words(self, sentence: str | Sequence[str], split: str) -> list[str]:
         if isinstance(sentence, str):
-            return self._model.split(sentence, split)
+            return self._model.splitter.split(sentence, split)
         # A set has no order, and a dict would give its keys.
         if not isinstance(sentence, Iterable) or isinstance(sentence, bytes | Set | Mapping):
             kind = type(sentence).__name__
@@ -113,13 +78,6 @@ class Tagger:
             if not isinstance(word, str):
                 raise TypeError(f"a word must be a str, but is of type {type(word).__name__}")
         return words
-
-    def _tagged(self, words: list[str], tags: list[str], confidences: list[float]) -> Tagged:
-        entities = [
-            Entity(kind, start, end, words[start:end], min(confidences[start:end]))
-            for start, end, kind in (chunks_in([tags])[0] if self._marks_chunks else [])
-        ]
-        return Tagged(words, tags, confidences, entities)
 
 
 class LanguageModel:
@@ -135,7 +93,7 @@ class LanguageModel:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         model = load_model(Path(folder))
         if not isinstance(model, language_model.LanguageModel):
-            raise ValueError(f"'{folder}' holds a tagger, not a language model")
+            raise ValueError(f"'{folder}' holds {model.noun}, not a language model")
         self._model = model
 
     def generate(

@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -39,8 +40,45 @@ def _role_and_type(tag: str) -> tuple[str, str]:
     return _parsed(tag) or ("S", tag)
 
 
-def marks_chunks(tags: Sequence[str]) -> bool:
+def marks_chunks(tags: Collection[str]) -> bool:
+    """Whether all are of a scheme, and some can make a chunk of several words."""
     return all(map(_parsed, tags)) and any(_role_and_type(tag)[0] in "BI" for tag in tags)
+
+
+def has_roles(tags: Collection[str]) -> bool:
+    """Whether these distinct tags are of a scheme, but perhaps for some slips."""
+    named = [tag for tag in tags if tag not in _OUTSIDE]
+    roles = list(filter(None, map(_parsed, named)))
+    has_types = any(kind for _, kind in roles)
+    is_usual = 2 * len(roles) > len(named) and (has_types or any(r in "BI" for r, _ in roles))
+    return is_usual or (has_types and "O" in tags)
+
+
+def mark_entities(counts: Counter[str]) -> bool:
+    """Whether tags with these counts mark entities. If that is doubtful, it raises ValueError."""
+    if has_roles(counts):
+        if strays := [tag for tag in counts if not _parsed(tag)]:
+            example = max(set(counts) - {*strays, *_OUTSIDE}, key=lambda tag: (counts[tag], tag))
+            raise ValueError(
+                f"tags such as {example!r} mark entities, but {strays[0][:60]!r} has no such "
+                "prefix. Mend it, or give --entities to count it as an entity of one word, or "
+                "--no-entities"
+            )
+        return True
+    commonest = counts.most_common(1)[0][0]
+    if commonest in _OUTSIDE and not all(map(str.isdecimal, counts)):
+        return True
+    if "O" in counts:
+        raise ValueError(
+            "the tag 'O' may mean that a word is in no entity, but it is not the commonest; give "
+            "--entities or --no-entities"
+        )
+    return False
+
+
+def with_roles(sentences: Sequence[list[str]]) -> list[list[str]]:
+    """For tags without prefixes, of which each run is an entity."""
+    return [[tag if tag in _OUTSIDE else f"I-{tag}" for tag in tags] for tags in sentences]
 
 
 def chunks_in(sentences: Sequence[Sequence[str]]) -> list[list[Chunk]]:

@@ -92,6 +92,8 @@ class Model(ABC):
     vocabulary_type: ClassVar[type[Any]]
     # What messages call it, such as "a tagger".
     noun: ClassVar[str]
+    # Settings that a resumed run may change, since the data's digest shows what they give.
+    reading_options: ClassVar[tuple[str, ...]] = ()
     scope: fluid.Scope | None = None
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:

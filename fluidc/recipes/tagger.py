@@ -1,14 +1,16 @@
 """A bidirectional GRU tagger over words and their characters, with a CRF on request."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 import fluidc as fluid
 from fluidc import layers
+from fluidc.recipes.chunks import chunks_in, has_roles, marks_chunks, with_roles
 from fluidc.recipes.recipe import (
     WEIGHTS_FOLDER,
     Array,
@@ -22,7 +24,10 @@ from fluidc.recipes.recipe import (
     dropout,
     weight,
 )
-from fluidc.recipes.splitting import split_words
+from fluidc.recipes.results import Entity, Tagged
+from fluidc.recipes.splitting import Splitter
+from fluidc.recipes.tables.options import TABLE_OPTIONS, TableOptions
+from fluidc.recipes.word_boundaries import assumed_counts
 from fluidc.recipes.word_inputs import FEATURE_KINDS, WordInputs, ragged
 
 WORDS_PER_RUN = 4096
@@ -69,15 +74,15 @@ def _neighbour_cost(forward: fluid.Variable, backward: fluid.Variable) -> fluid.
 
 
 @dataclass
-class _Settings(CommonSettings):
+class _Settings(TableOptions, CommonSettings):
     hidden: int = 128
     lr: float = 0.003
     crf: bool = False
-    column: str = ""
-    word_column: str = ""
+    # Whether the tags mark entities. Unless an option says, the corpus fills it in.
+    entities: bool | None = None
     missing: str = "_"
     vectors: str = ""
-    # No option sets it. A folder of version 1 has 1, and keeps its features and its reader.
+    # No option sets it. A folder of version 1 has 1, and keeps its features.
     design: int = 2
 
 
@@ -91,6 +96,10 @@ class _Vocabulary:
     illegal: list[str]
     vector_words: list[str]
     vector_width: list[str]
+    # Versions 1 and 2 have none of these.
+    columns: list[str] = field(default_factory=list)
+    word_counts: list[str] = field(default_factory=list)
+    contractions: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not self.features or not self.tags:
@@ -100,16 +109,17 @@ class _Vocabulary:
 class Tagger(Model):
     settings_type, vocabulary_type = _Settings, _Vocabulary
     noun = "a tagger"
+    reading_options = (*TABLE_OPTIONS, "vectors")
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         if settings["design"] not in FEATURE_KINDS:
             raise ValueError(f"the settings are damaged: there is no design {settings['design']}")
+        if settings["entities"] is None:
+            # An older folder keeps the meaning that its scores had.
+            settings["entities"] = marks_chunks(vocabulary["tags"])
+        self._has_roles = has_roles(vocabulary["tags"])
         self._inputs = WordInputs(settings["design"], vocabulary)
         super().__init__(settings, vocabulary)
-        features = (feature.partition(":") for feature in vocabulary["features"])
-        self._words = {value for kind, _, value in features if kind == "word"}
-        self._takes_characters = sum(len(w) == 1 for w in self._words) > 0.95 * len(self._words)
-        self._has_spaced_words = any(" " in word.strip() for word in self._words)
         if settings["crf"]:
             self._marginals = self._marginals_program()
 
@@ -193,12 +203,12 @@ class Tagger(Model):
         assert gradient is not None
         return program, gradient
 
-    def split(self, line: str, how: str = "") -> list[str]:
-        """The line's words. Without `how`, they are cut as the training words were."""
-        if not how:
-            has_tabs = self._has_spaced_words and "\t" in line.strip()
-            how = "characters" if self._takes_characters else "tabs" if has_tabs else "spaces"
-        return split_words(line, how, self._words)
+    @functools.cached_property
+    def splitter(self) -> Splitter:
+        if not (counts := self.vocabulary["word_counts"]):
+            features = (feature.partition(":") for feature in self.vocabulary["features"])
+            counts = assumed_counts([value for kind, _, value in features if kind == "word"])
+        return Splitter(counts, self.vocabulary["contractions"])
 
     def _runs(
         self, sentences: Sequence[list[str]], fetches: list[fluid.Variable]
@@ -221,7 +231,23 @@ class Tagger(Model):
         for lengths, (best,) in self._runs(sentences, self.network.outputs):
             yield from self._named(best, lengths)
 
-    def tag_with_confidence(
+    def tag_in_full(self, sentences: Sequence[list[str]]) -> Iterator[Tagged]:
+        results = self._with_confidence(sentences)
+        for words, (tags, confidences) in zip(sentences, results, strict=True):
+            chunks = chunks_in(self.scored([tags]))[0] if self.settings["entities"] else []
+            entities = [
+                Entity(kind, start, end, words[start:end], min(confidences[start:end]))
+                for start, end, kind in chunks
+            ]
+            yield Tagged(words, tags, confidences, entities)
+
+    def scored(self, sentences: Sequence[list[str]]) -> Sequence[list[str]]:
+        """The tags as `chunks_in` needs them, if they mark entities."""
+        if self.settings["entities"] and not self._has_roles:
+            return with_roles(sentences)
+        return sentences
+
+    def _with_confidence(
         self, sentences: Sequence[list[str]]
     ) -> Iterator[tuple[list[str], list[float]]]:
         """The tags of each sentence, and the probability of each tag."""

@@ -4,21 +4,18 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from fluidc.recipes import tagged_text
 from fluidc.recipes.chunks import marks_chunks
-from fluidc.recipes.columns import (
-    METADATA,
-    Layout,
-    data_lines,
-    is_table,
-    layout_of,
-    most,
-    read_rows,
-)
-from fluidc.recipes.evaluation import score_table
+from fluidc.recipes.evaluation import score_table, scores_by_type, unknown_tags
+from fluidc.recipes.tables.cells import is_csv
+from fluidc.recipes.tables.layouts import METADATA, data_lines, layout_of, most
+from fluidc.recipes.tables.options import TableOptions, given_options
+from fluidc.recipes.tables.pairs import pair_mark
+from fluidc.recipes.tables.table import Table
 from fluidc.recipes.tagger import Tagger, check_lengths
-from fluidc.recipes.text import arriving_lines, read_lines, source_name
+from fluidc.recipes.text import arriving_lines, print_json, read_lines, source_name
 
 FORMATS = ("text", "table", "pairs")
 _UPOS = "ADJ ADP ADV AUX CCONJ DET INTJ NOUN NUM PART PRON PROPN PUNCT SCONJ SYM VERB X"
@@ -31,9 +28,9 @@ def predict(
     path: str,
     format: str = "",
     split: str = "",
-    column: str = "",
-    word_column: str = "",
     encoding: str | None = None,
+    json: bool = False,
+    **table_options: Any,
 ) -> None:
     groups = arriving_lines(path, encoding, tagged_text.LONGEST_LINE)
     lines: list[str] = []
@@ -41,7 +38,7 @@ def predict(
         lines += group
         if any(map(str.strip, group)):
             break
-    if not format and (column or word_column):
+    if not format and table_options:
         format = "table"
     # Text is tagged as it arrives, so its first lines must decide.
     if not format and (split or _format_of(lines, model) == "text"):
@@ -51,16 +48,25 @@ def predict(
         format = format or _format_of(lines, model)
     if split and format != "text":
         raise ValueError(f"--split is for text, not for --format {format}")
-    if (column or word_column) and format != "table":
-        raise ValueError(f"--column and --word-column are for a table, not for --format {format}")
+    if table_options and format != "table":
+        option = next(iter(table_options)).replace("_", "-")
+        raise ValueError(f"--{option} is for a table, not for --format {format}")
     if format == "text":
         for group in itertools.chain([lines], groups):
-            _print_tags(model, path, filter(None, (model.split(line, split) for line in group)))
+            sentences = [model.splitter.split(line, split) for line in group]
+            _print_tags(model, path, filter(None, sentences), json)
     elif format == "pairs":
-        pairs = tagged_text.read_pairs(path, lines, tagged_text.pair_mark(lines) or "/")
-        _print_tags(model, path, tagged_text.words_of(pairs, 0)[0])
+        table = tagged_text.read_table(path, lines, TableOptions(), mark=pair_mark(lines) or "/")
+        _print_tags(model, path, tagged_text.words_of(table)[0], json)
     else:
-        _predict_table(model, path, lines, column, word_column)
+        _predict_table(model, _table(model, path, lines, table_options), table_options, json)
+
+
+def _table(model: Tagger, path: str, lines: list[str], given: dict[str, Any]) -> Table:
+    trained, columns = given_options(model.settings), model.vocabulary["columns"]
+    return tagged_text.read_table(
+        path, lines, tagged_text.options_for(lines, given, trained, columns)
+    )
 
 
 def _format_of(lines: Sequence[str], model: Tagger) -> str:
@@ -68,33 +74,30 @@ def _format_of(lines: Sequence[str], model: Tagger) -> str:
     rows, tags = data_lines(lines), {*model.vocabulary["tags"], "_"}
     first = next((line for line in lines if line.strip()), "")
     has_markup = bool(METADATA.match(first)) or first.startswith("-DOCSTART-")
-    if (
-        has_markup
-        and all(len(row.split()) == 1 for row in rows)
-        and not tagged_text.pair_mark(lines)
-    ):
+    if has_markup and all(len(row.split()) == 1 for row in rows) and not pair_mark(lines):
         return "table"
     if not rows:
         return "text"
-    if mark := tagged_text.pair_mark(lines):
+    if mark := pair_mark(lines):
         endings = [item.rpartition(mark)[2] for row in rows for item in row.split()]
         if _are_tags(endings, tags):
             return "pairs"
     if _CONLLU_ROW.fullmatch(rows[0]) or _is_word_list(lines, model):
         return "table"
-    layout = layout_of(lines)
-    if not is_table(lines, layout):
+    if (layout := layout_of(lines, TableOptions())).width == 1:
         return "text"
     has_tabs = most(["\t" in row.strip() for row in rows])
     if first.startswith("-DOCSTART-") or (has_markup and has_tabs):
         return "table"
-    if (layout.is_conllu and has_markup) or (layout.names and (has_tabs or layout.is_csv)):
+    if (layout.is_conllu and has_markup) or (
+        layout.names and (has_tabs or is_csv(layout.separator))
+    ):
         return "table"
-    if layout.counters and has_tabs and len(rows) > 1:
+    if has_tabs and len(rows) > 1 and all(row.split()[0].isdecimal() for row in rows):
         return "table"
     if len(rows) == 1 and not has_tabs and (layout.width > 2 or len(rows[0].split()[-1]) == 1):
         return "text"
-    table = [fields for row in rows if (fields := layout.fields(row))]
+    table = [layout.cells(row) for row in rows if layout.fits(row)]
     for position, values in enumerate(zip(*table, strict=True)):
         # Sentences begin with `I`, `A` or `O`.
         may_be_words = position == 0 and not has_tabs and all(len(v) == 1 for v in values)
@@ -115,104 +118,78 @@ def _are_tags(values: Sequence[str], known: set[str]) -> bool:
 def _is_word_list(lines: Sequence[str], model: Tagger) -> bool:
     """Whether these are sentences with a word on each line, and blank lines between."""
     rows = data_lines(lines)
-    if any(len(model.split(row)) > 1 for row in rows):
+    if any(len(model.splitter.pieces(row)) > 1 for row in rows):
         return False
     blocks = itertools.groupby(lines, lambda line: bool(line.strip()))
     lengths = [len(list(block)) for is_filled, block in blocks if is_filled]
     return len(lengths) > 1 and most([length > 1 for length in lengths])
 
 
-def _print_tags(model: Tagger, path: str, source: Iterable[list[str]]) -> None:
+def _print_tags(model: Tagger, path: str, source: Iterable[list[str]], json: bool) -> None:
     check_lengths(source_name(path), sentences := list(source))
-    for words, tags in zip(sentences, model.tag(sentences), strict=True):
-        rows = (f"{word}\t{tag}\n" for word, tag in zip(words, tags, strict=True))
-        sys.stdout.write("".join(rows) + "\n")
+    if json:
+        for result in model.tag_in_full(sentences):
+            print_json(result._asdict() | {"entities": [e._asdict() for e in result.entities]})
+    else:
+        for words, tags in zip(sentences, model.tag(sentences), strict=True):
+            rows = (f"{word}\t{tag}\n" for word, tag in zip(words, tags, strict=True))
+            sys.stdout.write("".join(rows) + "\n")
     sys.stdout.flush()
 
 
-def _predict_table(
-    model: Tagger, path: str, lines: list[str], column: str, word_column: str
-) -> None:
-    layout = layout_of(lines)
-    if not is_table(lines, layout):
-        layout = Layout("\t", 1)
-    choice = word_column or _training_word_column(model, layout)
-    word_at = tagged_text.word_position(path, layout, choice)
-    groups = read_rows(path, lines, layout)
-    if groups:
-        tagged_text.check_words(path, layout, groups, word_at, is_chosen=bool(choice))
-    sentences, _ = tagged_text.words_of(groups, word_at)
+def _predict_table(model: Tagger, table: Table, given: dict[str, Any], json: bool) -> None:
+    sentences, _ = tagged_text.words_of(table)
     words = list(itertools.chain(*sentences))
-    if choice and not word_column and words and _are_tags(words, {*model.vocabulary["tags"]}):
-        raise ValueError(
-            f"{source_name(path)}: column {word_at + 1} had the words in training, but here it "
-            "has tags; give --word-column"
-        )
-    if not layout.is_conllu or layout.is_csv:
-        if column:
-            raise ValueError(f"{source_name(path)}: --column is for CoNLL-U, which this is not")
-        _print_tags(model, path, sentences)
+    is_inherited = table.options.word_column and "word_column" not in given
+    if is_inherited and words and _are_tags(words, {*model.vocabulary["tags"]}):
+        problem = f"{table.describe(table.word_at)} had the words in training, but here it has tags"
+        raise table.refusal(problem, "word-column")
+    if json or not table.layout.is_conllu or is_csv(table.layout.separator):
+        if "column" in given:
+            raise ValueError("--column is for CoNLL-U that is printed back, which this is not")
+        _print_tags(model, table.path, sentences, json)
         return
-    check_lengths(source_name(path), sentences)
-    if groups:
-        column = column or _conllu_column(model, layout)
-        tag_at = tagged_text.tag_position(path, layout, groups, column, word_at)
-        for rows, tags in zip(groups, model.tag(sentences), strict=True):
-            for (number, fields), tag in zip(rows, tags, strict=True):
-                fields[tag_at] = tag
-                lines[number - 1] = "\t".join(fields)
+    check_lengths(source_name(table.path), sentences)
+    lines = list(table.lines)
+    if sentences:
+        tag_at = tagged_text.tag_position(
+            table, given.get("column") or _conllu_column(model, table)
+        )
+        tags = itertools.chain.from_iterable(model.tag(sentences))
+        for (number, cells), tag in zip(table.rows(), tags, strict=True):
+            lines[number - 1] = "\t".join([*cells[:tag_at], tag, *cells[tag_at + 1 :]])
     sys.stdout.writelines(f"{line}\n" for line in lines)
 
 
-def _training_word_column(model: Tagger, layout: Layout) -> str:
-    """The --word-column of training, if it can mean the same in this file."""
-    choice: str = model.settings["word_column"]
-    if choice in layout.names:
-        return choice
-    is_alike = bool(layout.names) == bool(model.vocabulary["column"])
-    return choice if is_alike and choice.isdecimal() and int(choice) <= layout.width else ""
-
-
-def _conllu_column(model: Tagger, layout: Layout) -> str:
+def _conllu_column(model: Tagger, table: Table) -> str:
     are_universal = set(model.vocabulary["tags"]) <= set(_UPOS.split())
     usual = "upos" if are_universal else "xpos"
     names = [*model.vocabulary["column"], model.settings["column"], usual]
-    return next((name for name in names if name in layout.names), "")
+    return next((name for name in names if name in table.layout.names), "")
 
 
 def evaluate(
-    model: Tagger,
-    path: str,
-    column: str | None = None,
-    word_column: str | None = None,
-    encoding: str | None = None,
+    model: Tagger, path: str, encoding: str | None = None, json: bool = False, **table_options: Any
 ) -> None:
-    lines = read_lines(path, encoding, tagged_text.LONGEST_LINE)
-    try:
-        file = tagged_text.parse_tagged(
-            path,
-            lines,
-            model.settings["column"] if column is None else column,
-            model.settings["word_column"] if word_column is None else word_column,
-        )
-    except tagged_text.NoSuchColumn:
-        # The file need not be laid out like the training data.
-        file = tagged_text.parse_tagged(path, lines, column or "", word_column or "")
+    table = _table(model, path, read_lines(path, encoding, tagged_text.LONGEST_LINE), table_options)
+    file = tagged_text.tagged_file(table)
     sentences = [sentence.words for sentence in file.sentences]
     check_lengths(source_name(path), sentences)
-    labels = [sentence.tags for sentence in file.sentences]
-    known = set(model.vocabulary["tags"])
-    present = [tag for tag in itertools.chain(*labels) if tag != model.settings["missing"]]
+    guesses, labels = model.where_tagged(model.tag(sentences), [s.tags for s in file.sentences])
+    known, present = set(model.vocabulary["tags"]), list(itertools.chain(*labels))
     if known.isdisjoint(present):
-        raise ValueError(
-            f"{source_name(path)}: the tagger knows none of its tags ({file.description}); "
-            "choose them with --column and --word-column"
-        )
-    guesses, labels = model.where_tagged(model.tag(sentences), labels)
-    agreements = list(map(str.__eq__, itertools.chain(*labels), itertools.chain(*guesses)))
-    print(f"{source_name(path)}: {file.description}")
-    if unknown := [tag for tag in present if tag not in known]:
-        examples = ", ".join(list(dict.fromkeys(unknown))[:5])
-        print(f"{len(unknown):,} words have tags that the tagger never learnt, such as {examples}")
-    print(f"accuracy {sum(agreements) / len(agreements):.4f} on {len(agreements):,} words")
-    print(score_table(guesses, labels, marks_chunks(model.vocabulary["tags"])))
+        problem = f"the tagger knows none of its tags ({file.description})"
+        raise table.refusal(problem, "column", "word-column")
+    accuracy = sum(map(str.__eq__, present, itertools.chain(*guesses))) / len(present)
+    by_entity = model.settings["entities"]
+    rows = scores_by_type(model.scored(guesses), model.scored(labels), by_entity)
+    remarks = sys.stderr if json else sys.stdout
+    print(f"{source_name(path)}: {file.description}", file=remarks)
+    if unknown := unknown_tags(present, known):
+        print(unknown, file=remarks)
+    if json:
+        totals = {"accuracy": accuracy, "words": len(present), "entities": by_entity}
+        print_json(totals | {"all": rows[-1][1], "types": dict(rows[:-1])})
+    else:
+        print(f"accuracy {accuracy:.4f} on {len(present):,} words")
+        print(score_table(rows))

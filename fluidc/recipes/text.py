@@ -35,7 +35,7 @@ def read_lines(
     path: str, encoding: str | None = None, longest: int | None = None, option: str = "--encoding"
 ) -> list[str]:
     """Every line, without its ending. An error names `option` as the way to give the encoding."""
-    with _opened(path) as file:
+    with opened(path) as file:
         return list(_lines(file, path, encoding, longest, option))
 
 
@@ -43,7 +43,7 @@ def arriving_lines(
     path: str, encoding: str | None = None, longest: int | None = None
 ) -> Iterator[list[str]]:
     """The lines, without endings, in groups. A group ends when no more input is waiting."""
-    with _opened(path) as file:
+    with opened(path) as file:
         group = []
         for line in _lines(file, path, encoding, longest, "--encoding"):
             group.append(line)
@@ -54,7 +54,7 @@ def arriving_lines(
             yield group
 
 
-def _opened(path: str) -> contextlib.AbstractContextManager[Any]:
+def opened(path: str) -> contextlib.AbstractContextManager[Any]:
     if path == STANDARD_INPUT:
         return contextlib.nullcontext(sys.stdin.buffer)
     return open(path, "rb")
@@ -87,7 +87,7 @@ def _lines(
             if "\0" in line:
                 raise line_error(path, number, wrong_encoding)
             # Files that were joined end to end have a byte-order mark where each began.
-            yield line.removeprefix("\ufeff")
+            yield line.replace("\ufeff", "")
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             # The wrapper decodes a chunk at a time, so the bad byte may be some lines ahead.

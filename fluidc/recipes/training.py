@@ -91,7 +91,7 @@ def _prepare(
         return corpus, description, False
     # The same command again would give the same model, so it takes up what is there.
     earlier = read_recipe(folder, lambda _, stored: stored.description)
-    if _command(earlier) != _command(description):
+    if _command(earlier, corpus) != _command(description, corpus):
         raise FileExistsError(
             f"'{folder}' already holds a model, from other data or options. Choose another "
             "--output, or add --resume to train it further, or --overwrite to replace it"
@@ -99,15 +99,16 @@ def _prepare(
     return corpus, earlier, True
 
 
-def _command(description: Description) -> Description:
+def _command(description: Description, corpus: Corpus[Any]) -> Description:
     """What the data and the options decide."""
-    return replace(description, seconds=0.0, files={}, vocabulary={})
+    settings = description.settings | dict.fromkeys(corpus.model_type.reading_options)
+    return replace(description, settings=settings, seconds=0.0, files={}, vocabulary={})
 
 
 def _resumed(
     corpus_type: type[Corpus[Any]], args: argparse.Namespace, folder: Path, given: dict[str, Any]
 ) -> tuple[Corpus[Any], Description]:
-    description, _, older = read_recipe(folder, lambda _, stored: stored)
+    description, model, older = read_recipe(folder, lambda _, stored: stored)
     if description.recipe != args.recipe:
         raise refusal(folder, f"it holds the recipe '{description.recipe}', not '{args.recipe}'")
     if older is not None:
@@ -116,7 +117,9 @@ def _resumed(
         given = given | {"keep_best": args.keep_best}
     earlier = description.settings | {"keep_best": description.keeps_best}
     for name, value in given.items():
-        if value != earlier[name]:
+        if name in model.reading_options:
+            description.settings[name] = value
+        elif value != earlier[name]:
             option = name.replace("_", "-")
             raise refusal(folder, f"its --{option} was {earlier[name]!r}, not {value!r}")
     corpus = corpus_type(args, description.settings)

@@ -3,11 +3,10 @@
 import csv
 import io
 
-import numpy as np
 import pytest
 
-from fluidc.recipes import vectors
-from fluidc.recipes.tagged_text import read_as_version_1, read_tagged, read_tagged_file
+from fluidc.recipes.tables.options import TableOptions
+from fluidc.recipes.tagged_text import read_table, read_tagged, tagged_file
 
 TEXT = [
     'Ada/NNP/B-PER Lee/NNP/I-PER said/VBD/O "/``/O no/UH/O ,/,/O twice/RB/O ././O',
@@ -79,9 +78,14 @@ FORMS = {
     "Kaggle, tabs": sheet("Sentence #|Word|Tag", "{once}|{word}|{ner}", delimiter="\t"),
     "sentence last": sheet("Word|Tag|Sentence #", "{word}|{ner}|{once}"),
     "reversed": sheet("Tag|POS|Word|Sentence #", "{ner}|{pos}|{word}|{once}"),
-    "sentence unnamed": sheet("", "Sentence: {s}|{word}|{ner}"),
     "sentence and word numbers": table("{s}\t{i}\t{word}\t{ner}", after=""),
-    "ids": sheet("doc|id|token|label", "d1|s{s}|{word}|{ner}"),
+    "ids and a stray empty row": sheet("sentence|word|tag", "{s}|{word}|{ner}").replace(
+        "1,Lee", "\n1,Lee"
+    ),
+    "MeCab": table("{word}\t{pos}\t*\t*\t{ner}").replace("CD\t*\t*", "CD"),
+    "CoNLL-U Plus": "# global.columns = FORM UPOS\n" + table("{word}\t{ner}", "# newpar\n"),
+    "ids last": "# global.columns = FORM UPOS ID\n" + table("{word}\t{ner}\t{i}", "du\t_\t1-2\n"),
+    "empty columns": table("\t{word}\t\t{ner}\t"),
     "pandas": sheet("|sentence_id|words|labels", "{row}|{s}|{word}|{ner}"),
     "whole text too": sheet("text|token|label", "It is {s} .|{word}|{ner}", gaps=True),
     "notes": sheet("Word|Tag|Notes", "{word}|{ner}|", gaps=True, delimiter="\t"),
@@ -95,7 +99,6 @@ FORMS = {
     "double-spaced": table("{word} {ner}").replace("\n", "\n\n"),
     "heading in capitals": "WORD\tBIO\n" + table("{word}\t{ner}"),
     "heading in part unknown": "word\tpos\tkind\n" + table("{word}\t{pos}\t{ner}"),
-    "heading in French": "mot\tcatégorie\n" + table("{word}\t{ner}"),
     "heading as a comment": "# tag\tword\n" + table("{ner}\t{word}"),
     "ideographic spaces": pairs("{word}/{ner}", "\u3000"),
     "hash marks": pairs("{word}#{ner}").replace("\n##", "\n ##"),
@@ -121,37 +124,115 @@ def test_parts_of_speech(saved, content):
     assert read_tagged(saved(content)) == list(zip(WORDS, POS, strict=True))
 
 
-@pytest.mark.parametrize(
-    ("content", "message", "options", "tags"),
-    [
-        (GERMEVAL, "--column: column 3 has 'O', 'B-LOC'", ["3"], NER),
-        (ONTONOTES, "--column: column 5 has 'NNP'", ["5"], POS),
-        (table("{word}\t{pos}\t{word}"), "--column: column 2 has 'NNP'", ["2"], POS),
-        (table("{ner}\t{word}"), "column 2 looks more like words.*--word-column", ["", "2"], NER),
-        (
-            "TOKEN\tNE-LIT\tMISC\n" + table("{word}\t{ner}\t_", "# hipe:id = {s}\n"),
-            r"--column: column 2 \(ne-lit\) has 'O'",
-            ["ne-lit"],
-            NER,
-        ),
-    ],
-    ids=["GermEval", "OntoNotes", "TreeTagger", "MIT", "HIPE"],
-)
-def test_an_option_settles_a_doubt(saved, content, message, options, tags):
+DOUBTS = {
+    "GermEval": (GERMEVAL, "column 3 has 'O', 'B-LOC'.*give --column", {"column": "3"}),
+    "lemmas last": (table("{word}\t{ner}\t{word}"), "give --column", {"column": "2"}),
+    "parts of speech last": (table("{word} {ner} {pos}"), "give --column", {"column": "-2"}),
+    "MIT": (
+        table("{ner}\t{word}"),
+        "column 2 looks more like words.*--word-column",
+        {"word_column": "2"},
+    ),
+    "HIPE": (
+        "TOKEN\tNE-LIT\tSEG\tMISC\n" + table("{word}\t{ner}\t{pos}\t_", "# hipe:id = {s}\n"),
+        r"column 2 \(ne-lit\) has 'O'.*--column",
+        {"column": "ne-lit"},
+    ),
+    "unnamed ids": (
+        table("{s}\t{word}\t{ner}", after=""),
+        "--sentence-column 1",
+        {"sentence_column": "1"},
+    ),
+    "ids last": (
+        table("{word}\t{ner}\t{s}", after=""),
+        "--sentence-column 3",
+        {"sentence_column": "3"},
+    ),
+    "ids of another name": (
+        sheet("doc|id|token|label", "d1|{s}|{word}|{ner}"),
+        "--sentence-column 2",
+        {"sentence_column": "doc,id"},
+    ),
+    "numbers that repeat": (
+        table("{i}\t{word}\t{ner}", after="").replace("3\t", "2\t"),
+        "--number-column 1",
+        {"number_column": "1"},
+    ),
+    "numbers of paragraphs": (
+        table("{s} {word} {ner}").replace("1 said", "7 said"),
+        "--sentence-column none",
+        {"sentence_column": "none"},
+    ),
+    "ids with letters": (
+        table("s{s}\t{word}\t{ner}", after=""),
+        "looks more like words.*--word-column",
+        {"word_column": "2", "sentence_column": "1"},
+    ),
+    "numbers last": (table("{word} {ner} {i}"), "give --column", {"column": "2"}),
+    "another separator": (table("{word}~{ner}"), "give --separator", {"separator": "~"}),
+    "unknown heading": (
+        "Palavra\tClasse\n" + table("{word}\t{ner}"),
+        "--heading 1 if it is",
+        {"heading": 1},
+    ),
+    "long title": (
+        "".join(f"line {n} of the title\n" for n in range(12)) + table("{word} {ner}"),
+        ":1: expected 2 columns.*--heading",
+        {"heading": 12},
+    ),
+    "ragged": (
+        table("{word} {pos} * {ner}").replace("CD *", "CD"),
+        "expected 4 columns, but got 3.*--ragged",
+        {"ragged": True, "column": "-1"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTS)
+def test_an_option_settles_a_doubt(saved, name):
+    content, message, options = DOUBTS[name]
     with pytest.raises(ValueError, match=message):
         read_tagged(saved(content))
-    assert read_tagged(saved(content), *options) == list(zip(WORDS, tags, strict=True))
+    assert read_tagged(saved(content), **options) == list(zip(WORDS, NER, strict=True))
+
+
+def test_ontonotes_has_a_column_for_each_predicate(saved):
+    with pytest.raises(ValueError, match="--ragged"):
+        read_tagged(saved(ONTONOTES), "5", "4")
+    assert read_tagged(saved(ONTONOTES), "5", "4", ragged=True) == list(
+        zip(WORDS, POS, strict=True)
+    )
+
+
+def test_two_separators_may_suit_a_file(saved):
+    path = saved("a noun,common X\nb verb,plain Y\n")
+    with pytest.raises(ValueError, match="could both separate columns; give --separator"):
+        read_tagged(path)
+    assert read_tagged(path, "3", separator="space") == [(["a", "b"], ["X", "Y"])]
+
+
+def test_a_word_s_parts_may_share_its_number(saved):
+    path = saved("1\t민수\tB\n1\t가\tO\n2\t가\tO\n2\t다\tO\n\n" * 3)
+    assert read_tagged(path) == [(["민수", "가", "가", "다"], list("BOOO"))] * 3
+
+
+def test_a_row_that_is_cut_short_gives_no_tag(saved):
+    with pytest.raises(ValueError, match=":11: expected 4 columns, but got 3"):
+        read_tagged(saved(table("{word}\t{pos}\t*\t{ner}").replace("CD\t*\tO", "CD\t*")))
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (table("\t{ner}"), "column 1 is empty"),
+        (table("\t{ner}"), "the words or the tags are missing"),
         (sheet("word|tag", "|{ner}"), r"column 1 \(word\) is empty"),
         (table("{i}\t\t{ner}"), "the words or the tags are missing"),
         (table("{i}\t_\t_\t{pos}\t_\t_\t0\tdep\t_\t_"), r"column 2 \(form\) is empty"),
         (table("{i}\t\t{word}\t{pos}\t_\t_\t0\tdep\t_\t_"), r"column 2 \(form\) is empty"),
-        (GERMEVAL.replace("\n2\t", "\n#REF!\t"), ":3: expected a word's number"),
+        (
+            table(CONLLU).replace("|", "\t").replace("\n2\t", "\n#REF!\t"),
+            ":2: expected a word's number",
+        ),
         ("text\tlabels\nAda saw Oslo\tB O B\nwe left it\tO O O\n", "has whole sentences"),
         ("text_a\tlabel\n我\2去\2了\tO\2O\2O\n他\2来\2了\tO\2O\2O\n", "has whole sentences"),
         ('{"tokens": ["a"], "tags": ["O"]}\n' * 3, "this is JSON"),
@@ -183,53 +264,18 @@ def test_markup_is_told_from_words_and_tags(saved, content, words, tags):
     assert read_tagged(saved(content)) == [(words.split(), tags.split())]
 
 
-def test_what_was_left_out_is_said(saved):
-    assert "without the language" in read_tagged_file(saved(FORMS["WikiANN"])).description
-    assert "no break" in read_tagged_file(saved(table("{word} {ner}", after=""))).description
+def test_what_was_left_out_is_said():
+    def description(content):
+        return tagged_file(read_table("data", content.splitlines(), TableOptions())).description
+
+    assert "without the language" in description(FORMS["WikiANN"])
+    assert "no break" in description(table("{word} {ner}", after=""))
 
 
-def test_version_1_is_still_read_as_it_was(saved):
-    path = saved('token\tner_tag\nen:a\t""""\n\n# note this well\n# 2\nen:b\tO\n')
-    assert read_as_version_1(path, "").sentences == [
-        (["token", "en:a"], ["ner_tag", '"']),
-        (["#", "en:b"], ["2", "O"]),
-    ]
-    path = saved("# text = a\n" + table(CONLLU.replace("|", "\t")))
-    assert read_as_version_1(path, "xpos").sentences == list(zip(WORDS, POS, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        ("a 1 -1\nb -1 1\n", ["a", "b"]),
-        ("2 2 \r\na\t1.0 -1e0 \r\n\r\nb -1 1 \r\n", ["a", "b"]),
-        ("3 2\na 1 -1\na 5 5\nb -1 1\n", ["a", "b"]),
-        (". . . 1 -1\na -1 1\n", [". . .", "a"]),
-        ("a 1 -1\nroute 66 -1 1\n", ["a", "route 66"]),
-        ("a 1 -1\n\xa0 -1 1\n", ["a", "\xa0"]),
-        ("a 1 -1\n  -1 1\n", ["a", " "]),
-        ("3.5 1 -1\na -1 1\n", ["3.5", "a"]),
-    ],
-)
-def test_vector_files(saved, content, words):
-    listed, rows = vectors.read_vectors(saved(content), {"a"})
-    assert listed == words
-    np.testing.assert_array_equal(rows, [[1, -1], [-1, 1]])
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("a 1 1\nb 1e-05 1 1\n", ":2: expected a word and 2 numbers, but got 3"),
-        ("a,0.5,0.5\n", ":1: expected a word and numbers, with spaces between"),
-        ("a 0,5 0,5\n", ":1: expected a word and numbers"),
-        ("a 1 nan\n", ":1: expected finite numbers"),
-        ("3 2\na 1 1\n", "expected 3 vectors, but got 1"),
-    ],
-)
-def test_bad_vector_files(saved, content, message):
-    with pytest.raises(ValueError, match=message):
-        vectors.read_vectors(saved(content), {"a"})
+def test_options_read_a_table_as_it_is(saved):
+    path = saved("token\tner_tag\nen:a\tX\nen:b\tO\n")
+    assert read_tagged(path) == [(["a", "b"], ["X", "O"])]
+    assert read_tagged(path, "2", "1", heading=0)[0].words == ["token", "en:a", "en:b"]
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,6 @@ def test_sentences_are_the_same_in_every_form(saved, content, form):
         'Zoë_PER\n#_SYM\n"_PUNCT\n\n#_SYM\n北京_LOC\n',
         '0 Zoë PER\n1 # SYM\n2 " PUNCT\n0 # SYM\n1 北京 LOC\n',
         '7 Zoë PER\n8 # SYM\n9 " PUNCT\n\n10 # SYM\n11 北京 LOC\n',
-        '4 Zoë PER\n4 # SYM\n4 " PUNCT\n5 # SYM\n5 北京 LOC\n',
         'Sentence #,Tag,Word\nS 1,PER,Zoë\n,SYM,#\n,PUNCT,""""\nS 2,SYM,#\n,LOC,北京\n',
         '# global.columns = UPOS FORM\nPER Zoë\nSYM #\nPUNCT "\n\nSYM #\nLOC 北京\n',
     ],
@@ -150,7 +149,7 @@ def test_a_word_may_be_blank(saved, row):
 def test_the_column_can_be_chosen(saved):
     path = saved(CONLLU)
     assert read_tagged(path, "xpos")[0].tags == read_tagged(path, "5")[0].tags == ["x", "y", "z"]
-    with pytest.raises(ValueError, match="a number from 2 to 2"):
+    with pytest.raises(ValueError, match="a number from 1 to 2"):
         read_tagged(saved(COLUMNS), "xpos")
 
 

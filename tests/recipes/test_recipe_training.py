@@ -348,7 +348,7 @@ def test_a_folder_in_other_use_is_left_alone():
         ("tagger", b"a X\nb Y\n\nc\n", "data:4: expected 2 columns"),
         ("tagger", b"a X\nb Y\n", "none to hold out"),
         ("tagger", b"a _\n\nb _\n", "every word has the tag '_'"),
-        ("tagger", b"O a\nO b\n\nO c\n", "the word must come first"),
+        ("tagger", b"O a\nO b\n\nO c\n", "looks more like words"),
     ],
 )
 def test_bad_data_gets_one_line_and_no_folder(recipe, content, message):

@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import shutil
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,9 +14,8 @@ from recipe_support import error_of, metrics_of, run, write_corpus
 
 import fluidc as fluid
 from fluidc import trained
-from fluidc.recipes.chunks import chunks_in, illegal_transitions
-from fluidc.recipes.evaluation import score_table
-from fluidc.recipes.splitting import split_words
+from fluidc.recipes.chunks import chunks_in, illegal_transitions, mark_entities
+from fluidc.recipes.evaluation import score_table, scores_by_type
 from fluidc.recipes.word_inputs import WordFeatures, usual_tags
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -70,7 +70,7 @@ def test_predict_does_not_tag_tags(tmp_path):
 
 
 def test_text_is_not_taken_for_a_table(tmp_path):
-    train(tmp_path, "we\tI\nsaw\tB\n.\t.\n\n" * 4, "--epochs", 1)
+    train(tmp_path, "we\tI\nsaw\tB\n.\t.\n\n" * 4, "--epochs", 1, "--no-entities")
     for text in "we saw it .\nso we did .\n", "I saw\nI did\n", "Plan B\n", "# x = 1\nit\nis so\n":
         out = run("predict", tmp_path / "out", saved(tmp_path, text)).out
         assert out.split()[::2] == text.split()
@@ -97,13 +97,72 @@ def test_conllu_in_conllu_out_and_missing_tags(tmp_path):
     assert all(0.5 < confidence < 1 for confidence in result.confidences)
 
 
-def test_splitting():
-    words = split_words('("London," Mr. Lee didn\'t pay $3.50...', "punctuation", {"mr.", "n't"})
-    assert " ".join(words) == '( " London , " Mr. Lee did n\'t pay $ 3.50 ...'
-    words = split_words("@ada: #1, #fun (-5) don\u2019t", "punctuation", {"n't"})
-    assert " ".join(words) == "@ada : # 1 , #fun ( -5 ) do n\u2019t"
-    assert split_words("我去 南京", "characters", {"我"}) == list("我去南京")
-    assert split_words("我去 南京", "characters", {" "}) == list("我去 南京")
+def test_json_has_confidences_and_entities(tmp_path):
+    out = run("predict", TAGGER, saved(tmp_path, "Mary Ann left\nZoë\n"), "--json").out
+    first, second = map(json.loads, out.splitlines())
+    expected = trained.Tagger(TAGGER).tag("Mary Ann left")
+    assert first["confidences"] == pytest.approx(expected.confidences)
+    assert (first["tags"], second["words"]) == (["B-PER", "I-PER", "O"], ["Zoë"])
+    assert [(e["type"], e["start"], e["end"]) for e in first["entities"]] == [("PER", 0, 2)]
+    scores = json.loads(run("evaluate", TAGGER, saved(tmp_path, TAGGED), "--json").out)
+    assert (scores["accuracy"], scores["all"]["f1"], scores["types"]["LOC"]["count"]) == (1, 1, 1)
+
+
+def test_entities_without_prefixes(tmp_path):
+    rows = "Ilse PER\nVarga PER\nsaw O\nthe O\nold O\nmill O\nTartu L\n\n"
+    assert "dev_chunk_f1 1.0000" in train(tmp_path, rows * 9)
+    entities = trained.Tagger(tmp_path / "out").tag(rows.split()[::2]).entities
+    assert [entity[:3] for entity in entities] == [("PER", 0, 2), ("L", 6, 7)]
+    out = run("evaluate", tmp_path / "out", saved(tmp_path, rows.replace(" L", " PER"))).out
+    assert out.splitlines()[-1].split() == ["all", "0.5000", "0.5000", "0.5000", "2"]
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ("B-X I-X O", True),
+        ("S-X S-Y O", True),
+        ("X O O", True),
+        ("n b m v a u", False),
+        ("0 0 1", False),
+        ("B-X I-X O X", "'X' has no such prefix"),
+        ("B-X Y Z W O O", "'Y' has no such prefix"),
+        ("B I O O X", "'X' has no such prefix"),
+        ("N N V O", "--entities or --no-entities"),
+    ],
+)
+def test_whether_tags_mark_entities(tags, expected):
+    if isinstance(expected, bool):
+        assert mark_entities(Counter(tags.split())) is expected
+    else:
+        with pytest.raises(ValueError, match=expected):
+            mark_entities(Counter(tags.split()))
+
+
+def test_a_stray_tag_needs_a_decision(tmp_path):
+    content = TAGGED * 3 + "Oslo\tLOC\n"
+    assert "'LOC'" in error_of(
+        "train", "tagger", saved(tmp_path, content), "--output", tmp_path / "out"
+    )
+    assert "dev_chunk_f1" in train(tmp_path, content, "--entities", "--crf", "--epochs", 1)
+
+
+def test_dev_has_columns_of_its_own(tmp_path):
+    (dev := tmp_path / "dev").write_bytes("Zoë;x;B-PER;y\nleft;x;O;y\n".encode("latin-1"))
+    options = ["--column", 2, "--dev", dev, "--dev-encoding", "latin-1", "--epochs", 1]
+    content = "Zoë\tB-PER\tx\nleft\tO\tx\n\n" * 2
+    command = ["train", "tagger", saved(tmp_path, content), "--output", tmp_path / "out", *options]
+    assert "give --dev-column" in error_of(*command)
+    assert "2 words held out" in train(tmp_path, content, *options, "--dev-column", 3)
+
+
+def test_raw_text_is_cut_as_the_training_words_were(tmp_path):
+    rows = conllu(*((word, word[0], "_") for word in ["de", "le", "lait", ",", "l'", "eau", "."]))
+    train(tmp_path, rows.replace("1\tde", "1-2\tdu" + "\t_" * 8 + "\n1\tde") * 4, "--epochs", 1)
+    out = run("predict", tmp_path / "out", saved(tmp_path, "Du thé, l\u2019air.")).out
+    assert out.split()[::2] == ["De", "le", "thé", ",", "l\u2019", "air", "."]
+    # A folder of version 2 has the words, but not their counts.
+    assert trained.Tagger(TAGGER).tag("Ada left Paris.").tags[:3] == ["B-PER", "O", "B-LOC"]
 
 
 def test_entities_from_several_threads():
@@ -212,7 +271,7 @@ def test_scores_equal_seqeval_s(roles, form):
     guesses, labels = ([chance.choices([*names], k=9) for _ in range(200)] for _ in range(2))
     renamed = ([[names[tag] for tag in tags] for tags in side] for side in (labels, guesses))
     report = metrics.classification_report(*renamed, output_dict=True)
-    for line in score_table(guesses, labels, True).splitlines()[1:]:
+    for line in score_table(scores_by_type(guesses, labels, True)).splitlines()[1:]:
         name, *figures = line.split()
         expected = report["micro avg" if name == "all" else name].values()
         assert list(map(float, figures)) == pytest.approx(list(expected), abs=1e-4)

@@ -15,7 +15,7 @@ import numpy as np
 
 import fluidc as fluid
 from fluidc import bench
-from fluidc._kernels import backend, int8
+from fluidc._kernels import backend, bfloat16, int8
 from fluidc.errors import UnsupportedError
 from fluidc.fluid_api.compat import commands
 from fluidc.recipes import tagger_commands
@@ -354,6 +354,10 @@ def _info(args: argparse.Namespace) -> None:
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, SciPy {scipy.__version__}")
     print(f"instruction set: {isa}")
     print(f"matrix product: {product}")
+    rounding = bfloat16.selected()
+    if rounding == "none":
+        rounding = "none, so products stay in float32: this CPU would gain nothing"
+    print(f"bfloat16 product: {rounding}")
     print(f"8-bit product: {int8.selected()}")
     print(f"BLAS: {', '.join(sorted(libraries)) or 'not identified'}")
     print(f"threads: {fluid.get_num_threads()}")

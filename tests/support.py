@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 
 import fluidc as fluid
+from fluidc._kernels import backend
 from fluidc.graph_compiler.interpreter.invocations import Invocation
 from fluidc.runtime.tracing import current
 
@@ -41,6 +42,14 @@ def python_nodes():
 
     with mock.patch.object(Invocation, "run", recorded):
         yield nodes
+
+
+def bfloat16_kernel(name="portable"):
+    backend.select_bfloat16(name)
+    try:
+        yield
+    finally:
+        backend.select_bfloat16(None)
 
 
 def tensor_named(name):
@@ -114,3 +123,9 @@ def check_gradients(given, outputs, rtol=1e-5):
         tensor.set(centre)
         estimate = (sides[0] - sides[1]) / (2 * step)
         np.testing.assert_allclose(exact, estimate, rtol=rtol, atol=1e-7, err_msg=source.name)
+
+
+def in_bfloat16(x):
+    """The nearest numbers of 8 significant bits."""
+    fraction, exponent = np.frexp(np.asarray(x, np.float32))
+    return np.ldexp(np.rint(fraction * 256), exponent - 8)

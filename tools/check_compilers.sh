@@ -15,9 +15,11 @@ run_on_aarch64() {
     aarch64-linux-gnu-gcc -O1 -Wall -Werror -static -I "$c" "$root/tools/check_kernels.c" \
         "$c/variants.c" "$work"/neon{32,64}.o -lm -o "$work/check_kernels"
     qemu-aarch64 "$work/check_kernels"
-    "$@" -O2 -Wall -Werror -Wno-psabi -I "$c" -c "$root/tools/check_int8.c" -o "$work/int8.o"
-    aarch64-linux-gnu-gcc -static "$work/int8.o" -lm -o "$work/check_int8"
-    qemu-aarch64 -cpu max "$work/check_int8"
+    for format in int8 bfloat16; do
+        "$@" -O2 -Wall -Werror -Wno-psabi -I "$c" -c "$root/tools/check_$format.c" -o "$work/$format.o"
+        aarch64-linux-gnu-gcc -static "$work/$format.o" -lm -o "$work/check_$format"
+        qemu-aarch64 -cpu max "$work/check_$format"
+    done
 }
 
 check_aarch64() {

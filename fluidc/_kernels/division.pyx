@@ -23,8 +23,6 @@ cdef enum:
     SHARED_CACHE_BYTES = 8 << 20
     # Nanoseconds for two threads to hand over rows and to meet; more meet in a tree's time.
     MEETING = 700
-    # With this many sequences for each thread, a layer uses its weights well enough by itself.
-    ENOUGH_ROWS = 6
 
 cdef struct Question:
     Work work
@@ -58,7 +56,9 @@ cdef double time_of(
 cdef Py_ssize_t loops_at_once(const Question *loop) noexcept nogil:
     """As many as leave no thread idle, or too few to matter."""
     cdef Py_ssize_t loops = loop.loops, threads = configured_count()
-    if loop.are_stacked and loop.sequences >= ENOUGH_ROWS * threads:
+    # With a whole tile for each thread, a layer uses its weights well enough by itself.
+    cdef Py_ssize_t enough_rows = format_for(loop.work.precision, loop.work.itemsize).tile_rows
+    if loop.are_stacked and loop.sequences >= enough_rows * threads:
         return 1
     while loops > 1 and threads % loops > threads // 8:
         loops -= 1

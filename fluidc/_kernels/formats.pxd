@@ -5,6 +5,7 @@ from fluidc._kernels.dispatch cimport fc_format
 # The precisions of a product's factors.
 cpdef enum:
     FULL
+    BFLOAT16
     INT8
     PRECISION_COUNT
 

@@ -1,4 +1,5 @@
 FULL: int
+BFLOAT16: int
 INT8: int
 
 def use_own_kernels() -> None: ...

@@ -25,7 +25,7 @@ cdef extern from "int8.h" nogil:
     ptrdiff_t fc_int8_column_bytes(ptrdiff_t k) noexcept
     void fc_pack_int8(char *, const float *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t)
 
-# It builds on "int8_kernel.h" and "int8_amx.h".
+# It builds on "int8_kernel.h", "int8_amx.h" and "amx.h".
 cdef fc_int8_kernel kernels[6]
 cdef int chosen = -1
 USABLE = tuple([kernels[i].name.decode() for i in range(fc_int8_kernels(kernels))])

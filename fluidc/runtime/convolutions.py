@@ -131,7 +131,7 @@ def convolve(
         _groups(_filter_rows(filters), 0, groups),
     )
     for results, pixels, weights, own_bias in zip(*parts, biases, strict=True):
-        factor = products.factor_of(weights.T, is_reused=True)
+        factor = products.factor_of(weights.T, is_reused=True, rows=results.shape[0])
         integers = *down, *across, factor.precision, ROW_KERNELS[activation] if activation else -1
         launch("convolve", [results], [pixels, factor.data, own_bias], integers, fills_gaps=True)
     return out
@@ -185,7 +185,7 @@ def image_gradient(d_out: Any, filters: Any, down: Slide, across: Slide, groups:
         _groups(_filter_rows(filters), 0, groups),
     )
     for pixels, d_results, weights in zip(*parts, strict=True):
-        factor = products.factor_of(weights, is_reused=True)
+        factor = products.factor_of(weights, is_reused=True, rows=d_results.shape[0])
         inputs = d_results, factor.data, weights, lines.sum_of_squares(weights)
         launch("convolve_back", [pixels], inputs, (*slides, factor.precision, -1), fills_gaps=True)
     return d_image
@@ -207,6 +207,7 @@ def filter_gradient(image: Any, d_out: Any, down: Slide, across: Slide, groups: 
     width, squares = math.prod(shape[1:]), lines.sum_of_squares(image)
     threads = by_threads("parts", positions // 256, 5000 * width * count // groups)
     sums = larger(threads // (width // 256 + 1), positions // _MOST_POSITIONS + 1)
+    precision = products.precision_for(image.dtype, count // groups, positions, width, False)
     parts = _groups(d_filters, 0, groups), _groups(image, 3, groups), _groups(d_rows, 1, groups)
     for own, pixels, d_results in zip(*parts, strict=True):
         partial = arrays.empty((sums, own.shape[0], width), image.dtype)
@@ -214,7 +215,7 @@ def filter_gradient(image: Any, d_out: Any, down: Slide, across: Slide, groups: 
             "sum_patches",
             [partial],
             [pixels, d_results, squares],
-            (*down, *across, formats.FULL, -1),
+            (*down, *across, precision, -1),
         )
         total = lines.sum_middle(partial.reshape((1, sums, own.size)))
         arrays.copy_into(

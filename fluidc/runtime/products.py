@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import backend, formats, gemm, int8
+from fluidc._kernels import backend, bfloat16, formats, gemm, int8
 from fluidc.runtime import arrays, lines
 from fluidc.runtime.derived import derived, is_frozen
-from fluidc.runtime.dimensions import computed, frozen, is_static
+from fluidc.runtime.dimensions import computed, example_of, frozen, is_static
 from fluidc.runtime.tracing import current, launch
 
 MOST_SHARED = gemm.MOST_SHARED
@@ -20,6 +20,10 @@ _BYTES = np.dtype(np.uint8)
 # The small product adds its terms one after another, which loses the late ones of a long sum.
 _DEEPEST_SMALL_PRODUCT = 4096
 _LARGEST_BLAS_SIZE = 2**31 - 1
+# bfloat16 repays the rounding of its factors from this depth and this many columns on, from this
+# many rows if b must be rounded for them alone, and from this many multiply-adds.
+_NARROWEST_ROUNDED, _FEWEST_ROWS_ROUNDED, _LEAST_WORK_ROUNDED = 32, 16, 1 << 17
+_MANY_ROWS = 1 << 20
 
 
 class Factor(NamedTuple):
@@ -54,11 +58,37 @@ def _readable(x: Any, may_overlap: bool = False) -> Any:
     return arrays.copy_into(arrays.empty(x.shape, x.dtype), x)
 
 
-def _precision_for(b: Any) -> int:
-    """Only a weight is worth its codes."""
-    if current.precision == "int8" and b.dtype == np.float32 and is_frozen(b):
-        return formats.INT8 if b.shape[0] <= int8.DEEPEST else formats.FULL
+def _gains_from_bfloat16(m: int, k: int, n: int, is_packed: bool) -> bool:
+    kernel = bfloat16.selected()
+    if kernel in ("none", "portable"):
+        # The portable kernel is there to show the rounding, so it rounds all that it can.
+        return kernel == "portable"
+    if k < _NARROWEST_ROUNDED or n < _NARROWEST_ROUNDED:
+        return False
+    # Reading a weight takes as long as multiplying about three rows by it.
+    return (is_packed or m >= _FEWEST_ROWS_ROUNDED) and (m + 3) * k * n >= _LEAST_WORK_ROUNDED
+
+
+def precision_for(dtype: np.dtype[Any], m: int, k: int, n: int, is_packed: bool) -> int:
+    """The format for a product of these sizes. If b `is_packed`, that is done ahead of it."""
+    if dtype != np.float32:
+        return formats.FULL
+    if current.precision == "bfloat16" and _gains_from_bfloat16(m, k, n, is_packed):
+        return formats.BFLOAT16
+    if current.precision == "int8" and is_packed and k <= int8.DEEPEST:
+        int8.install()
+        return formats.INT8
     return formats.FULL
+
+
+def _note(precision: int, dtype: np.dtype[Any], k: int, n: int) -> None:
+    """For `explain`."""
+    if current.trace is None:
+        return
+    verdict = {formats.BFLOAT16: "bfloat16", formats.INT8: "int8"}.get(precision, dtype.name)
+    if precision == formats.FULL and current.precision == "bfloat16":
+        verdict += ", since bfloat16 would gain nothing"
+    current.trace.products.append((example_of(k), example_of(n), verdict))
 
 
 def _pack(precision: int, b: Any) -> Any:
@@ -68,13 +98,20 @@ def _pack(precision: int, b: Any) -> Any:
     return packed
 
 
-def factor_of(b: Any, is_reused: bool = False) -> Factor:
-    """A frozen weight is packed once for all runs. Another matrix is packed if it `is_reused`."""
+def factor_of(b: Any, is_reused: bool = False, rows: int = _MANY_ROWS) -> Factor:
+    """A frozen weight is packed once for all runs. Another matrix is packed if it `is_reused`.
+
+    Each product with it has about this many `rows`.
+    """
     if b.ndim != 2 or not arrays.is_real(b):
         raise ValueError(f"a product takes matrices of floats, but got {b.dtype}{list(b.shape)}")
-    precision, trace = _precision_for(b), current.trace
-    if precision == formats.INT8:
-        int8.install()
+    # Only a weight is worth its 8-bit codes.
+    is_packed = is_frozen(b) or (is_reused and current.precision != "int8")
+    precision, trace = (
+        precision_for(b.dtype, rows, b.shape[0], b.shape[1], is_packed),
+        current.trace,
+    )
+    _note(precision, b.dtype, *b.shape)
     if is_frozen(b):
         result = (computed("packed_size", precision, b.itemsize, *b.shape),), _BYTES
         packed = derived(f"pack {precision}", functools.partial(_pack, precision), [b], result)
@@ -145,7 +182,7 @@ def product(
         out = arrays.empty(shape, a.dtype)
     elif (out.shape, out.dtype) != (shape, a.dtype) or arrays.with_dense_lines(out) is not out:
         raise ValueError(f"the product is {a.dtype}{list(shape)}, which its output cannot hold")
-    left, right = _readable(a, may_overlap=True), factor_of(b)
+    left, right = _readable(a, may_overlap=True), factor_of(b, rows=shape[0])
     _launch([out], [left], right, [_checked_addend(addend, out)], scale, limit)
     return out
 
@@ -160,9 +197,8 @@ def shared_products(
     for left in lefts:
         _check_factors(left, b)
     addends = outs if adds else [None] * len(outs)
-    _launch(
-        outs, list(map(_readable, lefts)), factor_of(b), addends, limit=limit, fills_gaps=not adds
-    )
+    right = factor_of(b, rows=sum(left.shape[0] for left in lefts))
+    _launch(outs, list(map(_readable, lefts)), right, addends, limit=limit, fills_gaps=not adds)
 
 
 def batched_product(a: Any, b: Any, scale: float = 1.0) -> Any:
@@ -173,11 +209,11 @@ def batched_product(a: Any, b: Any, scale: float = 1.0) -> Any:
     # Tiles have no use for so few columns, or for so little work.
     is_small = (is_static(n) and n < 4) or (is_static(m, n, k) and m * n * k < 2000)
     if is_small and k <= _DEEPEST_SMALL_PRODUCT:
-        count = math.prod(batch)
+        precision, count = formats.FULL, math.prod(batch)
         outs, lefts, rights = (arrays.reshaped(x, (count, *x.shape[-2:])) for x in (out, a, b))
         lines.small_products(outs, lefts, rights, scale)
     else:
-        _launch(
-            [out], [_readable(a)], Factor(_readable(b), formats.FULL, False, k, n), [None], scale
-        )
+        precision = precision_for(a.dtype, m, k, n, is_packed=False)
+        _launch([out], [_readable(a)], Factor(_readable(b), precision, False, k, n), [None], scale)
+    _note(precision, a.dtype, k, n)
     return out

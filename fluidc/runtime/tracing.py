@@ -77,6 +77,8 @@ class Trace:
         # For `explain`: what the latest region was compiled to, or why it was not.
         self.layouts: Sequence[Any] = ()
         self.obstacle = ""
+        # And for each product: its depth, its columns, and its precision in words.
+        self.products: list[tuple[int, int, str]] = []
         self._constants: dict[int, tuple[Array, Buffer]] = {}
         self._updated: set[Buffer] = set()
         self._versions: dict[Buffer, int] = {}

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from fluidc.fluid_api.execution import flags
 from fluidc.fluid_api.execution.executor import plain_program
 from fluidc.fluid_api.execution.loaded_models import note_use, scope_for
+from fluidc.fluid_api.execution.precision import set_precision
 from fluidc.fluid_api.execution.scope import Scope
 from fluidc.fluid_api.io.folders import PathLike
 from fluidc.fluid_api.io.inference import read_model
@@ -18,6 +19,7 @@ from fluidc.fluid_api.programs.program import Program, name_of
 from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ops.values import describe
+from fluidc.graph_compiler.options import PRECISIONS
 from fluidc.streaming.one_step import one_step_model
 from fluidc.streaming.state_files import read_states, weight_checksums, write_states
 from fluidc.streaming.states import Arrays, Batch, Keys, OpenStreams, join, split
@@ -37,6 +39,9 @@ class Stream:
         fetch_list: The variables, or names, that each step returns.
         states: For a program of one step, a dict from each state's feed to its next value.
         scope: Where the weights are. By default the global scope.
+        precision: `"float32"`, `"bfloat16"` or `"int8"`, for its products. By default the
+            program's own, or as `FLAGS_precision` says.
+        precision_exclude: The layers or parameters, as in `fc_0`, whose products stay in float32.
 
     Example:
         >>> x, total = fluid.data("x", [-1, 1]), fluid.data("total", [-1, 1])
@@ -52,17 +57,21 @@ class Stream:
         fetch_list: Name | Sequence[Name],
         states: Mapping[Name, Name] | None = None,
         scope: Scope | None = None,
+        *,
+        precision: str | None = None,
+        precision_exclude: str | Iterable[str] = (),
     ) -> None:
         program = plain_program(program)
         if scope is not None and not isinstance(scope, Scope):
             raise TypeError(f"scope must be a Scope, but is a {type(scope).__name__}")
         fetches = _fetch_names(program, fetch_list)
-        pairs = {}
+        own, pairs = program.clone(), {}
+        set_precision(own, precision, precision_exclude, PRECISIONS)
         if states is not None:
             pairs = {name_of(old): name_of(new) for old, new in _checked(states).items()}
-            self._model = one_step_model(program, fetches, pairs)
+            self._model = one_step_model(own, fetches, pairs)
         else:
-            self._model = whole_sequence_model(program, fetches)
+            self._model = whole_sequence_model(own, fetches)
         needed = pruned_for_inference(program, [], [*fetches, *pairs.values()])
         self._weights = [variable.name for variable in get_program_persistable_vars(needed)]
         self._scope = scope_for(program, scope)
@@ -76,6 +85,9 @@ class Stream:
         states: Mapping[str, str | int] | None = None,
         model_filename: str | None = None,
         params_filename: str | None = None,
+        *,
+        precision: str | None = None,
+        precision_exclude: str | Iterable[str] = (),
     ) -> Stream:
         """A Stream of a saved inference model, with weights of its own.
 
@@ -83,8 +95,10 @@ class Stream:
             dirname, model_filename, params_filename: As for `io.load_inference_model`.
             states: For a model of one step, a dict from each state's feed to the name or the
                 position of the output that is its next value. The other outputs are fetched.
+            precision, precision_exclude: As for `Stream`.
         """
         program, _, targets, tensors = read_model(dirname, model_filename, params_filename)
+        set_precision(program, precision, precision_exclude, PRECISIONS)
         scope = Scope()
         assign(tensors, scope)
         if states is None:

@@ -1,12 +1,13 @@
 """The public training loop."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from fluidc.fluid_api.data.readers import Reader
+from fluidc.fluid_api.execution.precision import set_precision
 from fluidc.fluid_api.io.folders import PathLike
 from fluidc.fluid_api.layers.builder import check_variable
 from fluidc.fluid_api.programs.defaults import default_main_program
@@ -38,6 +39,9 @@ class Trainer:
         accumulate: How many batches make one update, which equals that of one large batch.
         warm_start: What to do with weights that another Trainer has trained under the same names:
             True trains on from them, and by default they are refused. False initializes all.
+        precision: `"bfloat16"` or `"float32"`, for the products of the program and of
+            `test_program`. By default as `FLAGS_precision` says.
+        precision_exclude: The layers or parameters, as in `fc_0`, whose products stay in float32.
     """
 
     def __init__(
@@ -50,6 +54,8 @@ class Trainer:
         weight: Variable | None = None,
         accumulate: int = 1,
         warm_start: bool | None = None,
+        precision: str | None = None,
+        precision_exclude: str | Iterable[str] = (),
     ) -> None:
         check_count(accumulate, "accumulate")
         if warm_start is not None:
@@ -71,6 +77,7 @@ class Trainer:
             _check_one_number(weight, "weight")
         if any(op.is_update for block in loss.block.program.blocks for op in block.ops):
             raise ValueError("the program already has an optimizer; Trainer calls minimize itself")
+        set_precision(loss.block.program, precision, precision_exclude)
         self._accumulate = int(accumulate)
         self._steps = Steps(self._scores, optimizer, feed_list, weight, accumulate > 1, warm_start)
         self._task = self._task_for(self._steps)

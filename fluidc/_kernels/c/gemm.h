@@ -1,4 +1,5 @@
 /* The packed-weight matrix product: register tiles of up to TILE_ROWS x PANEL. */
+#include "upcoming.h"
 
 #if VECTOR_BYTES == 64 || defined __aarch64__
 enum { TILE_VECTORS = 4 }; /* 32 registers: 24 sums, 4 of b, and a */
@@ -8,8 +9,8 @@ enum { TILE_VECTORS = 2 };
 enum { TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES };
 /* A slice of a panel stays in the first-level cache, and a block of a in the second. */
 enum { DEPTH_BLOCK = VECTOR_BYTES == 64 ? 128 : 256, A_BLOCK_BYTES = 1 << 17 };
-/* A tile prefetches this many cache lines for each two rows of b, and a few more at its start. */
-enum { LINES_PER_PAIR = 256 / DEPTH_BLOCK, LINES_AT_ONCE = 16, LINE = 64 / sizeof(real) };
+/* A tile prefetches this many cache lines for each two rows of b. */
+enum { LINES_PER_PAIR = 256 / DEPTH_BLOCK, LINE = 64 / sizeof(real) };
 enum { HAS_NARROW_PANELS = TILE_VECTORS == 2 };
 
 INLINE ptrdiff_t whole_vectors(ptrdiff_t n) { return (n + LANES - 1) / LANES * LANES; }
@@ -190,29 +191,13 @@ static ptrdiff_t multiply_few_rows(const fc_product *p) {
 
 INLINE ptrdiff_t lines_fetched_by(const tile *t) { return t->depth / 2 * LINES_PER_PAIR; }
 
-/* What the tile should fetch of the upcoming streams. Short ones are fetched here and now. */
-INLINE fc_stream take_upcoming(fc_upcoming *upcoming, const tile *t) {
-    for (ptrdiff_t left = LINES_AT_ONCE; upcoming && upcoming->next < upcoming->end;) {
-        const fc_stream stream = *upcoming->next;
-        if (stream.lines > LINES_AT_ONCE) {
-            upcoming->next->data += lines_fetched_by(t) * stream.stride;
-            upcoming->next->lines -= lines_fetched_by(t);
-            return stream;
-        }
-        if (stream.lines > left) break;
-        for (ptrdiff_t i = 0; i < stream.lines; i++, left--)
-            __builtin_prefetch(stream.data + i * stream.stride, 0, 2);
-        upcoming->next++;
-    }
-    return (fc_stream){(const char *)t->b};
-}
-
 /* The first tiles each fetch a share of b's next slice, and the others what is upcoming. */
 INLINE fc_stream to_prefetch(const fc_product *p, const tile *t, uintptr_t next, ptrdiff_t index) {
     const ptrdiff_t share = lines_fetched_by(t) * 64;
     if (!p->b_is_cached && index * share < t->depth * PANEL * (ptrdiff_t)sizeof(real))
         return (fc_stream){(const char *)(next + index * share), 64};
-    return take_upcoming(p->upcoming, t);
+    const fc_stream upcoming = fc_take_upcoming(p->upcoming, lines_fetched_by(t));
+    return upcoming.lines ? upcoming : (fc_stream){(const char *)t->b};
 }
 
 /* Rows [top, top + m) of c, over all of k. */

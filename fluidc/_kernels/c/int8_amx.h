@@ -2,22 +2,12 @@
    also takes the products that are too thin for a tile, so the bits are the same. See int8.h.
 
    A tile has 16 lines of 64 bytes: 16 rows of a, or 16 groups of a panel of b, or 16 x 16 sums. */
-#include <stdatomic.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include "amx.h"
 
 #define FC_AMX __attribute__((target("avx2,fma,avx512f,avx512bw,avx512vnni,amx-tile,amx-int8")))
 
 enum { FC_TILE_ROWS = 16, FC_TILE_DEPTH = 64, FC_TILE_PANELS = 4, FC_FEWEST_TILE_ROWS = 4 };
 enum { FC_CACHED_CODES = 1 << 19 };
-
-/* Linux makes a process ask, as the tiles enlarge its signal frames. So we ask only when needed. */
-static int fc_may_use_tiles(void) {
-    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-    static atomic_int answer;
-    if (!answer) answer = syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) ? -1 : 1;
-    return answer > 0;
-}
 
 /* Up to 16 rows by up to four panels. The last tile of a panel may reach past it, by less than
    FC_INT8_SLACK, where it meets codes of zero. */
@@ -70,11 +60,6 @@ FC_AMX static inline void fc_multiply_tiles(const fc_product *p, const int8_t *c
 
 FC_AMX static void fc_multiply_amx(const fc_product *p) {
     enum { WIDE = FC_TILE_PANELS * FC_INT8_PANEL };
-    static const struct {
-        uint8_t palette, reserved[15];
-        uint16_t line_bytes[16];
-        uint8_t lines[16];
-    } shapes = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
     _Alignas(64) int8_t codes[4 * FC_INT8_DEEPEST];
     fc_coded_row coded[FC_INT8_ROWS];
     /* An odd number of cache lines, so that a tile's rows fall into different sets. */
@@ -85,7 +70,7 @@ FC_AMX static void fc_multiply_amx(const fc_product *p) {
         fc_multiply_avx512_vnni(p);
         return;
     }
-    __asm__ volatile("ldtilecfg %0" ::"m"(shapes));
+    __asm__ volatile("ldtilecfg %0" ::"m"(fc_whole_tiles));
     const ptrdiff_t blocks = (p->n + WIDE - 1) / WIDE;
     for (ptrdiff_t row = 0; row < p->m;) {
         const ptrdiff_t count = fc_code_rows_avx512_vnni(p, &row, most, codes, stride, coded);

@@ -53,6 +53,8 @@ ALIASES = {
     "contrib.extend_optimizer": weight_decay,
     "contrib.extend_optimizer.extend_optimizer_with_weight_decay": weight_decay,
     "contrib.memory_usage_calc": contrib.memory,
+    "contrib.mixed_precision.decorator": contrib.mixed_precision,
+    "contrib.mixed_precision.fp16_lists": contrib.mixed_precision,
     "core": core,
     "core_avx": core,
     "core_noavx": core,
@@ -127,7 +129,7 @@ UNSUPPORTED_MODULES = {
     "incubate.fleet.parameter_server incubate.fleet.parameter_server.distribute_transpiler "
     "data_feed_desc device_worker distribute_lookup_table layers.collective trainer_desc "
     "trainer_factory",
-    TOOLS: "communicator contrib.decoder contrib.mixed_precision contrib.quantize contrib.reader "
+    TOOLS: "communicator contrib.decoder contrib.quantize contrib.reader "
     "contrib.model_stat contrib.op_frequence contrib.slim contrib.utils debugger "
     "graphviz install_check net_drawer annotations default_scope_funcs layer_helper_base "
     "layers.device layers.layer_function_generator layers.math_op_patch multiprocess_utils op",

@@ -195,7 +195,7 @@ class Executor:
         fetches = explain.default_fetches(program) if fetch_list is None else fetch_list
         program = part_to_run(program, feeds, fetches, False)
         plan = Plan(program, feeds, split_fetches(fetches)[0], flags.options)
-        return explain.explain(plan, single_feed(feed), flags.options)
+        return explain.explain(plan, single_feed(feed))
 
 
 def plain_program(program: Program | WrappedProgram | None) -> Program:

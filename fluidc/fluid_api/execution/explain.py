@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from fluidc._kernels import bfloat16
 from fluidc.fluid_api.execution.plan import Plan
 from fluidc.fluid_api.programs.program import Program
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.interpreter.dry_runs import Finding, dry_run
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.values import Item
-from fluidc.graph_compiler.options import Options
 from fluidc.graph_compiler.regions.layout import Layout
 from fluidc.graph_compiler.regions.phases import AFTER, BEFORE, IN_LOOP
 
@@ -33,14 +33,16 @@ def default_fetches(program: Program) -> list[str]:
     return [v.name for v in kept if not v.persistable]
 
 
-def explain(plan: Plan, feed: Mapping[str, Any], options: Options) -> str:
-    graph, changes = plan.graph, plan.changes
+def explain(plan: Plan, feed: Mapping[str, Any]) -> str:
+    graph, changes, options = plan.graph, plan.changes, plan.options
     lines = ["Passes:"]
     lines += [f"  {name}: {_listed(counts)}" for name, counts in changes] or ["  none"]
     findings = dry_run(graph, options, _tensors_in(feed, plan))
     for node, finding in findings.items():
         if node.op.compiler:
             lines += _region_lines(node, finding)
+    if options.precision == "bfloat16":
+        lines += _bfloat16_lines(findings)
     lines += (
         _python_lines(graph, findings) if options.makes_tasks else ["In Python: every operator"]
     )
@@ -68,11 +70,22 @@ def _place(node: Node) -> str:
 def _python_lines(graph: Graph, findings: Mapping[Node, Finding]) -> list[str]:
     lines = []
     for node in graph.nodes:
-        reason, layouts, _ = findings[node]
+        reason, layouts = findings[node].reason, findings[node].layouts
         if reason:
             reason = "Python starts its native loop" if layouts else reason
             lines.append(f"  {node.type} ({_place(node)}): {reason}")
     return ["In Python:", *dict.fromkeys(lines)] if lines else ["In Python: nothing"]
+
+
+def _bfloat16_lines(findings: Mapping[Node, Finding]) -> list[str]:
+    if bfloat16.selected() == "none":
+        return ["bfloat16: this CPU gains nothing from it, so every product is in float32"]
+    lines = [
+        f"  {_place(node)}: {depth} x {columns} in {verdict}"
+        for node, finding in findings.items()
+        for depth, columns, verdict in finding.products
+    ]
+    return [f"bfloat16: by the kernel {bfloat16.selected()}", *dict.fromkeys(lines)]
 
 
 def _region_lines(node: Node, finding: Finding) -> list[str]:

@@ -12,6 +12,7 @@ from fluidc.fluid_api.execution.attached import RANK
 from fluidc.fluid_api.execution.feeds import Feed
 from fluidc.fluid_api.execution.lowering import lower
 from fluidc.fluid_api.execution.misfits import Misfits
+from fluidc.fluid_api.execution.precision import options_for
 from fluidc.fluid_api.execution.scope import Scope
 from fluidc.fluid_api.programs.program import Program
 from fluidc.graph_compiler.compiling import Function, detached
@@ -32,6 +33,7 @@ class Plan:
         fetches: Sequence[str],
         options: Options,
     ) -> None:
+        self.options = options = options_for(program, options)
         lowered = lower(program, feeds, fetches)
         self.graph, self.stores, self.fetches = lowered.graph, lowered.stores, fetches
         self.changes = optimize(self.graph, options)

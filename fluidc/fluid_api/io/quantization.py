@@ -9,8 +9,8 @@ from fluidc.fluid_api.io.file_kinds import Kind, kind_at
 from fluidc.fluid_api.io.folders import PathLike
 from fluidc.fluid_api.io.inference import Model, ModelFiles, is_quantized, read_model
 from fluidc.fluid_api.programs.program import Operator, Program
-from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import VarType
+from fluidc.graph_compiler.layer_names import checked_layers, is_of_layer
 from fluidc.graph_compiler.ops.nn.quantized import VERSION, Layout, quantize
 from fluidc.graph_compiler.ops.values import Item
 from fluidc.runtime.mpi.ranks import may_save
@@ -57,10 +57,12 @@ def quantize_model(
     model = read_model(source_dir, model_name, params_name)
     if is_quantized(model.program):
         raise ValueError(f"'{source_dir}' is quantized already")
-    excluded = _named(exclude, list(model.tensors))
+    excluded = checked_layers(exclude, model.tensors, "exclude")
     layouts = _layouts(model.program)
     done = [
-        name for name in layouts if name not in excluded and _replace(model, name, layouts[name])
+        name
+        for name in layouts
+        if not is_of_layer(name, excluded) and _replace(model, name, layouts[name])
     ]
     if not done:
         raise ValueError(
@@ -82,21 +84,6 @@ def _check_target(folder: Path, files: ModelFiles) -> None:
                 f"cannot save '{folder / name}': it holds weights that are not a quantized "
                 "model's. Choose another folder"
             )
-
-
-def _named(exclude: str | Iterable[str], names: list[str]) -> set[str]:
-    is_list = isinstance(exclude, Iterable) and not isinstance(exclude, str | Variable)
-    prefixes = list(exclude) if is_list else [exclude]
-    if not all(isinstance(prefix, str) for prefix in prefixes):
-        raise TypeError(f"exclude must be names of layers or parameters, but is {exclude!r}")
-    found = set()
-    for prefix in prefixes:
-        own = {n for n in names if n == prefix or n.startswith((f"{prefix}.", f"{prefix}/"))}
-        if not own:
-            shown = ", ".join(sorted({name.rpartition(".")[0] or name for name in names})[:20])
-            raise ValueError(f"there is no layer or parameter {prefix!r} to exclude, only {shown}")
-        found |= own
-    return found
 
 
 def _layouts(program: Program) -> dict[str, Layout]:

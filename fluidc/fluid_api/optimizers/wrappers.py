@@ -77,7 +77,25 @@ def _slow_copy(parameter: Variable) -> Variable:
     return slow
 
 
-class RecomputeOptimizer(Optimizer):
+class WrappedOptimizer(Optimizer):
+    """Hands the updates to `optimizer`. A subclass has a `backward` of its own."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = _checked(optimizer, "optimizer")
+
+    def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
+        """The wrapped optimizer's `apply_gradients`."""
+        return self._optimizer.apply_gradients(params_grads)
+
+    def get_opti_var_name_list(self) -> list[str]:
+        """The names of the wrapped optimizer's state."""
+        return self._optimizer.get_opti_var_name_list()
+
+    def _global_learning_rate(self, program: Program | None = None) -> Variable | None:
+        return self._optimizer._global_learning_rate(program)
+
+
+class RecomputeOptimizer(WrappedOptimizer):
     """Trains exactly as `optimizer` does, in less memory and up to a third more time.
 
     `_set_checkpoints` names the variables to keep. The gradient computes again those between them.
@@ -87,9 +105,6 @@ class RecomputeOptimizer(Optimizer):
     """
 
     _checkpoints: Sequence[Variable | str] = ()
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = _checked(optimizer, "optimizer")
 
     def _set_checkpoints(self, checkpoints: Sequence[Variable | str]) -> None:
         if not isinstance(checkpoints, list | tuple):
@@ -118,14 +133,3 @@ class RecomputeOptimizer(Optimizer):
         )
         keep_only(loss, kept)
         return pairs
-
-    def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
-        """The wrapped optimizer's `apply_gradients`."""
-        return self._optimizer.apply_gradients(params_grads)
-
-    def get_opti_var_name_list(self) -> list[str]:
-        """The names of the wrapped optimizer's state."""
-        return self._optimizer.get_opti_var_name_list()
-
-    def _global_learning_rate(self, program: Program | None = None) -> Variable | None:
-        return self._optimizer._global_learning_rate(program)

@@ -30,6 +30,8 @@ class Finding(NamedTuple):
     # For a region: what it is compiled to, forward and backward; or else why it is not.
     layouts: Sequence[Layout | None]
     obstacle: str
+    # See `Trace.products`.
+    products: Sequence[tuple[int, int, str]]
 
 
 def dry_run(graph: Graph, options: Options, given: Mapping[Value, Item]) -> dict[Node, Finding]:
@@ -58,7 +60,7 @@ class _DryRun:
             self._stand_in(frame, value, compiled.input_for(value).is_frozen)
         for entry in compiled.schedule.entries:
             node, trace, reason = entry.node, self.trace, ""
-            trace.layouts, trace.obstacle = (), ""
+            trace.layouts, trace.obstacle, trace.products = (), "", []
             try:
                 trace_node(entry, frame, trace)
             except NoCompiledForm as error:
@@ -67,7 +69,8 @@ class _DryRun:
                     self._trace_while(node, frame)
                 for value in node.writes:
                     self._stand_in(frame, value)
-            finding = self.findings[node] = Finding(reason, trace.layouts, trace.obstacle)
+            finding = Finding(reason, trace.layouts, trace.obstacle, trace.products)
+            self.findings[node] = finding
             is_general = not (node.is_compiled and finding.layouts)
             if is_general and not node.is_gradient and node.op is not map_rows:
                 for body in node.bodies:

@@ -86,7 +86,7 @@ class Node:
     # Whether code generation tries to compile the body.
     is_compiled: bool = False
     group: Group | None = None
-    # Of the factors of its products: "int8", or by default their own.
+    # Of the factors of its products: "bfloat16" or "int8", or by default their own.
     precision: str = ""
 
     @property

@@ -27,7 +27,7 @@ from fluidc.graph_compiler.passes.loops import (
 )
 from fluidc.graph_compiler.passes.maps import fuse_maps
 from fluidc.graph_compiler.passes.padded_rnns import restore_padded_rnns
-from fluidc.graph_compiler.passes.precision import mark_precision
+from fluidc.graph_compiler.passes.precision import ask_for_precision, mark_precision
 from fluidc.graph_compiler.passes.recomputation import recompute
 from fluidc.graph_compiler.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
 from fluidc.graph_compiler.passes.vocabulary import fuse_vocabulary
@@ -107,6 +107,7 @@ def optimize(graph: Graph, options: Options = DEFAULTS) -> list[tuple[str, Count
     """Rewrite `graph`. Returns the operators that each optional pass added and removed."""
     # Unfused, the operator that is blamed for a NaN is one that the user wrote.
     disabled = OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes
+    ask_for_precision(graph, options)
     changes, after = [], _census(graph)
     for step in PASSES:
         if step.name in disabled:

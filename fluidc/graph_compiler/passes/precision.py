@@ -1,6 +1,35 @@
-"""Finding the products whose weights are stored in 8 bits."""
+"""Giving each node the precision of its products."""
 
-from fluidc.graph_compiler.ir.graph import Graph, Value
+from collections.abc import Iterator
+
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.layer_names import is_of_layer
+from fluidc.graph_compiler.options import Options, check_precision
+from fluidc.graph_compiler.roles import Role
+
+
+def ask_for_precision(root: Graph, options: Options) -> None:
+    """This comes before the passes, since what they make of a node inherits its precision."""
+    check_precision(options.precision, "precision")
+    if options.precision == "float32":
+        return
+    layers = options.precision_exclude
+    # For each value that is made of weights alone: whether one of them is left out.
+    weights = {v: is_of_layer(v.name, layers) for v in root.params if v.is_weight}
+    for node in _in_order(root):
+        is_named = any(is_of_layer(value.name, layers) for value in node.writes)
+        is_left_out = is_named or any(weights.get(value) for value in node.reads)
+        if not node.bodies and all(value in weights for value in node.reads):
+            weights.update(dict.fromkeys(node.writes, is_left_out))
+        if not is_left_out and node.role is not Role.OPTIMIZE:
+            node.precision = options.precision
+
+
+def _in_order(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in node.bodies:
+            yield from _in_order(body)
 
 
 def mark_precision(root: Graph) -> None:

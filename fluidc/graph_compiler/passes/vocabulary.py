@@ -47,7 +47,9 @@ def fuse_vocabulary(graph: Graph) -> None:
         inputs = {**fc.inputs, "X": [x], "Label": [match["label"]]}
         attrs = {"row_axes": row_axes, "ignore_index": loss.attrs["ignore_index"]}
         outputs = {"Loss": loss.outputs["Loss"]}
-        return [*new, loss.derived("fc_cross_entropy", inputs, outputs, **attrs)]
+        merged = loss.derived("fc_cross_entropy", inputs, outputs, **attrs)
+        merged.precision = fc.precision
+        return [*new, merged]
 
     rewrite(nodes, [Rule(pattern, fused) for pattern in _PATTERNS])
     nodes.finish()

@@ -16,8 +16,9 @@ from fluidc.graph_compiler.ops.algebra.checked import exact_limit
 from fluidc.graph_compiler.ops.algebra.steps import Key, Weight
 from fluidc.graph_compiler.regions.calls import Call
 from fluidc.graph_compiler.regions.layout import SCRATCH_KINDS, Buffer, Layout
+from fluidc.graph_compiler.regions.phases import IN_LOOP
 from fluidc.runtime import arrays, lines, products
-from fluidc.runtime.dimensions import is_static
+from fluidc.runtime.dimensions import example_of, is_static
 from fluidc.runtime.traced import Input, TracedFunction
 from fluidc.runtime.tracing import Task, by_threads, current, launch
 
@@ -81,11 +82,27 @@ class Division(NamedTuple):
 def _question(
     layout: Layout, extent: Extent, loops: int = 1, are_stacked: bool = False
 ) -> list[int]:
-    return [*_work(layout), *extent, loops, are_stacked]
+    return [*_work(layout, extent), *extent, loops, are_stacked]
 
 
-def _work(layout: Layout) -> list[int]:
-    return [layout.region.dtype.itemsize, formats.FULL, *layout.work()]
+def _work(layout: Layout, extent: Extent) -> list[int]:
+    """Its products are judged by the format of the largest weight that has a precision."""
+    dtype, precision = layout.region.dtype, formats.FULL
+    if rounded := [weight for weight in layout.weights if weight.precision]:
+        weight = max(rounded, key=lambda weight: example_of(weight.area))
+        rows = _rows_for(weight, layout, extent)
+        with current.in_precision(weight.precision):
+            precision = products.precision_for(dtype, rows, weight.height, weight.width, True)
+    return [dtype.itemsize, precision, *layout.work()]
+
+
+def _rows_for(weight: Weight, layout: Layout, extent: Extent) -> int:
+    """About how many rows one product with it has."""
+    for chain in layout.chains:
+        if chain.calls[0].weight is weight:
+            rows = extent.sequences if chain.phase == IN_LOOP else extent.tokens
+            return rows * chain.calls[0].grid[0]
+    return extent.tokens
 
 
 def division_of(
@@ -175,7 +192,7 @@ class Launch:
         block = block.T if weight.transposed else block
         is_reused = not block.buffer.is_frozen and self.extent.tokens > _MOST_TOKENS_UNPACKED
         with current.in_precision(weight.precision):
-            return products.factor_of(block, is_reused)
+            return products.factor_of(block, is_reused, _rows_for(weight, self.layout, self.extent))
 
     def add_task(
         self,
@@ -196,7 +213,7 @@ class Launch:
         positions = {id(tensor): position for position, tensor in enumerate([*outputs, *inputs])}
         positions.update((id(buffer), number) for number, buffer in enumerate(self.layout.buffers))
         places = [-1 if extra is None else positions[id(extra)] for extra in extras]
-        header = [*_work(self.layout), *self.division, *self.extent, is_backward]
+        header = [*_work(self.layout, self.extent), *self.division, *self.extent, is_backward]
         header += (places + [-1] * _EXTRAS)[:_EXTRAS]
         numbers = [
             n

@@ -1,0 +1,228 @@
+"""Asking for bfloat16: which products it reaches, and each way to ask."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import Given, bfloat16_kernel, flags, in_bfloat16, tensor_named
+
+import fluidc as fluid
+from fluidc import layers
+from fluidc.cli import main
+from fluidc.contrib import mixed_precision
+
+
+@pytest.fixture(autouse=True)
+def portable_kernel():
+    with bfloat16_kernel():
+        yield
+
+
+def error_of(found, exact):
+    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+
+def vocabulary(given):
+    logits = layers.fc(given.floats(70, 40), 600, bias_attr=True)
+    return layers.softmax_with_cross_entropy(logits, given.ints(70, 1, high=600))
+
+
+def repeated(given):
+    start, end = (layers.fill_constant([1], "int64", count) for count in (0, 3))
+
+    def step(i, h):
+        return i + 1, layers.tanh(layers.fc(h, 64, bias_attr=False) / 4)
+
+    return layers.while_loop(lambda i, h: i < end, step, [start, given.floats(40, 64)])[1]
+
+
+def ragged_gru(given):
+    x = given.floats(120, 192, lod=[[3] * 40])
+    return layers.dynamic_gru(x, 64, bias_attr=False)
+
+
+MODELS = {
+    "fc": lambda given: layers.fc(given.floats(70, 64), 48, bias_attr=False),
+    "lstm": lambda given: layers.rnn(layers.LSTMCell(48), given.floats(35, 3, 40))[0],
+    "ragged gru": ragged_gru,
+    "one step": lambda given: layers.GRUCell(64)(given.floats(40, 64), given.floats(40, 64))[0],
+    "while": repeated,
+    "vocabulary": vocabulary,
+    "batched": lambda given: layers.matmul(*(given.floats(2, 64, 64) for _ in "ab"), False, True),
+    "conv1d": lambda given: layers.conv1d(given.floats(3, 40, 30), 48, 3, bias_attr=False),
+    "conv2d": lambda given: layers.conv2d(given.floats(2, 32, 9, 9), 48, 3, bias_attr=False),
+    "sequence_conv": lambda given: layers.sequence_conv(
+        given.floats(70, 32, lod=[[30, 40]]), 48, bias_attr=False
+    ),
+}
+
+
+@pytest.mark.parametrize("kernel", ["portable", "amx_model"])
+@pytest.mark.parametrize("model", MODELS)
+def test_every_product_and_its_gradients_are_rounded(model, kernel):
+    given = Given("float32")
+    out = MODELS[model](given)
+    seed = given.values(given.rng.normal(size=given.run(out)[0].shape), "float32")
+    matrices = [p for p in fluid.default_main_program().all_parameters() if len(p.shape) > 1]
+    fetches = [out, *fluid.gradients(out, given.differentiable + matrices, seed)]
+    exact = given.run(*fetches)
+    with flags(precision="bfloat16"):
+        with bfloat16_kernel("none"):
+            for found, expected in zip(given.run(*fetches), exact, strict=True):
+                assert_array_equal(found, expected)
+        with bfloat16_kernel(kernel):
+            compiled = given.run(*fetches)
+            with flags(disable_passes="all"):
+                plain = given.run(*fetches)
+    for found, other, expected in zip(compiled, plain, exact, strict=True):
+        assert found.dtype == np.float32 and 2e-4 < error_of(found, expected) < 0.02
+        assert error_of(found, other) < 0.01
+
+
+def test_a_loop_rounds_its_factors_and_not_its_state(thread_count):
+    given = Given("float32")
+    x = given.floats(5, 4, 12)
+    loop = layers.StaticRNN()
+    with loop.step():
+        step = loop.step_input(x)
+        state = loop.memory(
+            shape=[-1, 12], batch_ref=step, init_batch_dim_idx=0, ref_batch_dim_idx=1
+        )
+        new = state + step + layers.fc(state, 12, param_attr="w", bias_attr=False)
+        loop.update_memory(state, new)
+        loop.step_output(new)
+    with flags(precision="bfloat16"):
+        (found,) = given.run(loop())
+    before = np.concatenate([np.zeros_like(found[:1]), found[:-1]])
+    products = in_bfloat16(before) @ in_bfloat16(np.array(tensor_named("w")))
+    assert_allclose(found, before + np.array(given.feed["input0"]) + products, atol=1e-5)
+
+
+class TwoLayers:
+    """Both read the input, so each shows its own precision."""
+
+    def __init__(self):
+        self.given = Given("float32")
+        self.x = self.given.floats(3, 1, 40)
+        self.outs = [layers.fc(self.x, 40, 2, bias_attr=False, name=name) for name in ("a", "b")]
+        self.loss = layers.mean(self.outs[0] * self.outs[1])
+        self.feed = {self.x.name: np.array(self.given.feed[self.x.name])}
+
+    def precisions(self, results):
+        x, found = self.feed[self.x.name], []
+        for name, result in zip("ab", results, strict=True):
+            w = np.array(tensor_named(f"{name}.w_0"))
+            ways = {"float32": x @ w, "bfloat16": in_bfloat16(x) @ in_bfloat16(w)}
+            found += [way for way, expected in ways.items() if error_of(result, expected) < 1e-5]
+        return found
+
+    def run(self, program=None):
+        return self.precisions(fluid.Executor().run(program, self.feed, self.outs))
+
+
+def counter():
+    """A stream needs a state."""
+    return {"count": fluid.data("count", [-1, 1]) + 1}
+
+
+@pytest.mark.parametrize("names", ["b", ["b.w_0"], "b.tmp_0,other"])
+def test_the_flags(names):
+    model = TwoLayers()
+    model.given.start()
+    assert model.run() == ["float32"] * 2
+    with flags(precision="bfloat16", precision_exclude=names):
+        assert model.run() == ["bfloat16", "float32"]
+    assert model.run() == ["float32"] * 2
+
+
+def test_a_layer_is_left_out_inside_a_loop_a_fusion_and_a_view():
+    given = Given("float32")
+    h = layers.rnn(layers.GRUCell(16, name="cell"), given.floats(3, 4, 16))[0]
+    h = layers.matmul(h, layers.transpose(layers.create_parameter([9, 16], "float32", "w"), [1, 0]))
+    logits = layers.fc(h, 600, 2, name="head")
+    loss = layers.softmax_with_cross_entropy(logits, given.ints(3, 4, 1, high=600))
+    (exact,) = given.run(loss)
+    for names in ("cell,w,head", "cell,w", "cell,head", "w,head"):
+        with flags(precision="bfloat16", precision_exclude=names):
+            assert np.array_equal(given.run(loss)[0], exact) == (names == "cell,w,head")
+
+
+def test_the_trainer_keeps_float32_weights_and_saves_no_precision(tmp_path):
+    model = TwoLayers()
+    optimizer = fluid.optimizer.SGD(0.1)
+    trainer = fluid.Trainer(
+        model.loss, optimizer, [model.x], precision="bfloat16", precision_exclude="a"
+    )
+    trainer.fit(lambda: [[(row,) for row in model.feed[model.x.name]]], 1, verbose=False)
+    assert model.run(trainer.test_program) == ["float32", "bfloat16"]
+    weight = np.array(tensor_named("b.w_0"))
+    assert weight.dtype == np.float32 and (weight != in_bfloat16(weight)).mean() > 0.99
+    ((old, new),) = counter().items()
+    fluid.io.save_inference_model(
+        tmp_path, [model.x.name, old], [*model.outs, new], fluid.Executor()
+    )
+    stream = fluid.Stream.from_model(tmp_path, {old: 2})
+    assert model.precisions(stream.step(model.feed)) == ["float32"] * 2
+    stream = fluid.Stream.from_model(
+        tmp_path, {old: 2}, precision="bfloat16", precision_exclude="b"
+    )
+    assert model.precisions(stream.step(model.feed)) == ["bfloat16", "float32"]
+
+
+def test_a_streams_own_precision_beats_the_flag_and_leaves_the_program_alone():
+    model, program, states = TwoLayers(), fluid.default_main_program(), counter()
+    fluid.Executor().run(fluid.default_startup_program())
+    stream = fluid.Stream(program, model.outs, states, precision="bfloat16")
+    assert model.precisions(stream.step(model.feed)) == ["bfloat16"] * 2
+    assert model.run() == ["float32"] * 2
+    with flags(precision="bfloat16"):
+        stream = fluid.Stream(program, model.outs, states, precision="float32")
+        assert model.precisions(stream.step(model.feed)) == ["float32"] * 2
+
+
+@pytest.mark.parametrize(
+    ("lists", "expected"),
+    [
+        ({}, ["bfloat16"] * 2),
+        ({"custom_black_list": ["mul"]}, ["float32"] * 2),
+        ({"custom_black_varnames": {"a.w_0"}}, ["float32", "bfloat16"]),
+    ],
+)
+def test_fluids_decorate(lists, expected):
+    model, lists = TwoLayers(), mixed_precision.AutoMixedPrecisionLists(**lists)
+    optimizer = mixed_precision.decorate(fluid.optimizer.SGD(0.0), lists, init_loss_scaling=8.0)
+    optimizer.minimize(model.loss)
+    fetches = optimizer.get_scaled_loss(), optimizer.get_loss_scaling(), model.loss
+    scaled, scaling, loss = model.given.run(*fetches)
+    assert model.run() == expected and scaled / scaling == loss
+
+
+def test_bad_requests_are_refused():
+    model, program = TwoLayers(), fluid.default_main_program()
+    with pytest.raises(ValueError, match=r"FLAGS_precision must be one of .* but is 'float16'"):
+        fluid.set_flags({"FLAGS_precision": "float16"})
+    with pytest.raises(TypeError, match="FLAGS_precision_exclude takes names"):
+        fluid.set_flags({"FLAGS_precision_exclude": 3})
+    with pytest.raises(ValueError, match=r"precision must be one of .* but is 'int8'"):
+        fluid.Trainer(model.loss, fluid.optimizer.SGD(0.1), [model.x], precision="int8")
+    with pytest.raises(ValueError, match="no layer or parameter 'c' to exclude, only a, b"):
+        fluid.Stream(program, model.outs, precision="bfloat16", precision_exclude="c")
+    with pytest.raises(ValueError, match="both the white list and the black list"):
+        mixed_precision.AutoMixedPrecisionLists(["mul"], ["mul"])
+
+
+def test_what_gains_nothing_stays_in_float32_and_is_reported(capsys):
+    given = Given("float32")
+    x = given.floats(64, 64)
+    outs = [layers.fc(x, 64, name="wide"), layers.fc(x, 8, name="narrow")]
+    exact, one_row = given.run(*outs), {x.name: np.array(given.feed[x.name])[:1]}
+    exact_row = fluid.Executor().run(None, one_row, outs)
+    with flags(precision="bfloat16"), bfloat16_kernel("avx512_model"):
+        assert list(map(np.array_equal, given.run(*outs), exact)) == [False, True]
+        assert all(map(np.array_equal, fluid.Executor().run(None, one_row, outs), exact_row))
+        text = fluid.Executor().explain(None, given.feed, outs)
+        assert "by the kernel avx512_model" in text and "64 x 64 in bfloat16\n" in text
+        assert "64 x 8 in float32, since bfloat16 would gain nothing" in text
+    with flags(precision="bfloat16"), bfloat16_kernel("none"):
+        assert "every product is in float32" in fluid.Executor().explain(None, given.feed, outs)
+        main(["info"])
+    assert "bfloat16 product: none, so products stay in float32" in capsys.readouterr().out

@@ -20,6 +20,8 @@ from fluidc.errors import UnsupportedError
 from fluidc.fluid_api.compat import commands
 from fluidc.recipes import tagger_commands
 from fluidc.recipes.folder import verify_inference_model
+from fluidc.recipes.forecasting import commands as forecasting
+from fluidc.recipes.forecasting import options as forecasting_options
 from fluidc.recipes.language_model import LanguageModel
 from fluidc.recipes.loading import RECIPES, load_model
 from fluidc.recipes.splitting import SPLITS
@@ -44,9 +46,11 @@ _USES = {
     "predict": {
         "lm": _Use(LanguageModel.predict, (*_TEXT, "length", "temperature", "seed")),
         "tagger": _Use(tagger_commands.predict, (*_TEXT, *TABLE_OPTIONS, "format", "split")),
+        "forecaster": _Use(forecasting.predict, (*_TEXT, *forecasting_options.READING, "plot")),
     },
     "evaluate": {
         "tagger": _Use(tagger_commands.evaluate, (*_TEXT, *TABLE_OPTIONS)),
+        "forecaster": _Use(forecasting.evaluate, (*_TEXT, *forecasting_options.READING, "folds")),
     },
 }
 
@@ -136,7 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fluidc", description="Recurrent sequence models on CPUs.")
     parser.add_argument("--version", action="version", version=f"fluidc {fluid.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    training = subparsers.add_parser("train", help="train a language model or a tagger")
+    training = subparsers.add_parser("train", help="train a language model, tagger or forecaster")
     training.set_defaults(handler=lambda args: train(RECIPES[args.recipe], args))
     recipes = training.add_subparsers(dest="recipe", required=True, metavar="RECIPE")
 
@@ -165,7 +169,10 @@ def _parser() -> argparse.ArgumentParser:
     dev.add_argument("--dev-encoding", type=_encoding, metavar="NAME", help="default: --encoding")
     _add_table_options(dev, "--dev-")
 
-    predict = subparsers.add_parser("predict", help="continue a text, or tag sentences")
+    forecaster = _add_recipe(recipes, "forecaster", "a GRU forecaster of one series or many")
+    forecasting_options.add_to_training(forecaster, _number)
+
+    predict = subparsers.add_parser("predict", help="continue a text, tag sentences, or forecast")
     predict.set_defaults(handler=_use_model)
     predict.add_argument("folder", type=Path, metavar="DIR", help="what `fluidc train` wrote")
     predict.add_argument(
@@ -186,12 +193,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_table_options(tagging)
 
-    evaluate = subparsers.add_parser("evaluate", help="score a tagger on a tagged file")
+    evaluate = subparsers.add_parser("evaluate", help="score a tagger, or backtest a forecaster")
     evaluate.set_defaults(handler=_use_model)
     evaluate.add_argument("folder", type=Path, metavar="DIR", help="what `fluidc train` wrote")
-    evaluate.add_argument("file", metavar="FILE", help="CoNLL-U, columns, or word/TAG lines")
+    evaluate.add_argument("file", metavar="FILE", help="tagged text, or a table of readings")
     _add_text_options(evaluate)
     _add_table_options(evaluate)
+
+    forecasting_options.add_to_uses(predict, evaluate, _number)
 
     quantize = subparsers.add_parser("quantize", help="copy an inference model with 8-bit weights")
     quantize.set_defaults(handler=_quantize)
@@ -252,7 +261,8 @@ def _add_recipe(recipes: Any, name: str, summary: str) -> argparse.ArgumentParse
     parser.add_argument(
         "--keep-best",
         action=argparse.BooleanOptionalAction,
-        help="end with the epoch that scored best (the default), or with the last",
+        help="end with the epoch that scored best, or with the last "
+        f"(default: the {'best' if corpus.keeps_best else 'last'})",
     )
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")

@@ -5,12 +5,16 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
+from typing import Any
 
 from fluidc.recipes import language_model, tagger
+from fluidc.recipes.forecasting import commands, results
+from fluidc.recipes.forecasting import model as forecaster
 from fluidc.recipes.loading import load_model
 from fluidc.recipes.results import Entity, Tagged
+from fluidc.trainer.checks import check_count
 
-__all__ = ["Entity", "LanguageModel", "Tagged", "Tagger"]
+__all__ = ["Entity", "Forecaster", "LanguageModel", "Tagged", "Tagger"]
 
 
 class Tagger:
@@ -124,3 +128,51 @@ class LanguageModel:
         # Training reads every line ending as a line feed.
         prompt = prompt.replace("\r\n", "\n").replace("\r", "\n")
         return self._model.continuation(prompt, length, temperature, seed)
+
+
+class Forecaster:
+    """A trained forecaster, which threads can share. It needs pandas.
+
+    Args:
+        folder: What `fluidc train forecaster` wrote.
+
+    Raises:
+        ValueError: If the folder is missing or damaged, or holds another kind of model.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        model = load_model(Path(folder))
+        if not isinstance(model, forecaster.Forecaster):
+            raise ValueError(f"'{folder}' holds {model.noun}, not a forecaster")
+        self._model = model
+
+    def predict(self, table: Any, **reading: str) -> Any:
+        """Forecast the steps after each series' last reading.
+
+        Args:
+            table: A `DataFrame`, or the path of a CSV file, with the columns of training. The
+                series may be others.
+            reading: `encoding`, `date_format`, `decimal` and `gaps`, as on the command line.
+
+        Returns:
+            A `DataFrame` with a row for each series and step: the series, the time, the median
+            under the target's name, and the 10% and 90% quantiles under `<target>_p10` and
+            `<target>_p90`.
+        """
+        read = commands.read_table(self._model, table, **reading)
+        return read.as_frame(results.forecasts(self._model, read), table)
+
+    def evaluate(self, table: Any, folds: int = 1, **reading: str) -> dict[str, Any]:
+        """Backtest: forecast the end of each series from what came before it.
+
+        Args:
+            table, reading: As for `predict`.
+            folds: How many horizons to forecast, one after another, at the end of each series.
+
+        Returns:
+            A dict with `mase` and `mae` under both `forecaster` and `seasonal_naive`, the
+            forecaster's `coverage`, the counts of `series` and `readings`, and the `season`.
+        """
+        check_count(folds, "folds")
+        read = commands.read_table(self._model, table, **reading)
+        return results.backtest(self._model, read, int(folds))

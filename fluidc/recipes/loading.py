@@ -9,13 +9,14 @@ from fluidc.fluid_api.io import variables
 from fluidc.fluid_api.io.inference import read_parameters, read_program
 from fluidc.fluid_api.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.recipes.folder import DESCRIPTION, Description, model_for, read_entries
+from fluidc.recipes.forecasting.corpus import Readings
 from fluidc.recipes.language_model import Text
 from fluidc.recipes.older_folders import OlderFolder, older_folder
 from fluidc.recipes.recipe import Corpus, Model
 from fluidc.recipes.treebank import Treebank
 from fluidc.trainer.stored import validated, verify_files
 
-RECIPES: dict[str, type[Corpus[Any]]] = {"lm": Text, "tagger": Treebank}
+RECIPES: dict[str, type[Corpus[Any]]] = {"lm": Text, "tagger": Treebank, "forecaster": Readings}
 
 Result = TypeVar("Result")
 

@@ -14,6 +14,7 @@ import numpy as np
 import fluidc as fluid
 from fluidc import distributed, layers
 from fluidc.fluid_api.io.disk import Writer
+from fluidc.fluid_api.io.folders import Files
 from fluidc.fluid_api.io.inference import model_files
 
 Array = np.ndarray[Any, Any]
@@ -146,7 +147,10 @@ class Corpus(ABC, Generic[ModelType]):
 
     model_type: type[ModelType]
     unit: ClassVar[str]
+    loss_unit: ClassVar[str] = "nats per token"
     usual_epochs: ClassVar[int]
+    # Whether training ends with the best epoch, unless an option says otherwise.
+    keeps_best: ClassVar[bool] = True
 
     digest: str
     summary: str
@@ -159,7 +163,7 @@ class Corpus(ABC, Generic[ModelType]):
 
     @abstractmethod
     def __init__(self, args: argparse.Namespace, settings: Settings) -> None:
-        """Read and check the files that the command line names."""
+        """Read and check the command line's files, and fill in what `settings` leave to them."""
 
     @abstractmethod
     def plan(self, random: np.random.Generator) -> list[Array]:
@@ -172,6 +176,10 @@ class Corpus(ABC, Generic[ModelType]):
     @abstractmethod
     def evaluate(self, model: ModelType) -> dict[str, float]:
         """Scores on the held-out data. Every rank must call this."""
+
+    def more_files(self) -> Files:
+        """What else goes into the folder."""
+        return {}
 
     def showcase(self, model: ModelType) -> str:
         """What to print when training has ended."""

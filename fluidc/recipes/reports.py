@@ -32,7 +32,7 @@ def metrics(description: Description, record: Record, corpus: Corpus[Any]) -> by
     return (json.dumps(entries, indent=1) + "\n").encode()
 
 
-def write_plot(folder: Path, record: Record) -> None:
+def write_plot(folder: Path, record: Record, loss_unit: str) -> None:
     """Plot the training loss beside the held-out scores, if matplotlib is installed."""
     try:
         from matplotlib.figure import Figure
@@ -46,7 +46,7 @@ def write_plot(folder: Path, record: Record) -> None:
         for place, loss in enumerate(curve)
     ]
     training.plot(*zip(*points, strict=True))
-    training.set(title="Training loss", xlabel="epoch", ylabel="nats per token")
+    training.set(title="Training loss", xlabel="epoch", ylabel=loss_unit)
     for name in record.history[0]:
         if name != "train_loss":
             values = [scores[name] for scores in record.history]

@@ -61,7 +61,7 @@ def _train(corpus_type: type[Corpus[Any]], args: argparse.Namespace, folder: Pat
         )
     finally:
         if (record := task.saved_record) is not None and record.history:
-            reports.write_plot(folder, record)
+            reports.write_plot(folder, record, corpus.loss_unit)
     say(f"Saved in '{folder}'.")
     if showcase := corpus.showcase(model):
         say(showcase)
@@ -82,7 +82,7 @@ def _prepare(
         settings=settings,
         data_digest=corpus.digest,
         epochs=args.epochs or corpus.default_epochs(),
-        keeps_best=args.keep_best is not False,
+        keeps_best=corpus.keeps_best if args.keep_best is None else args.keep_best,
         seconds=0.0,
         files={},
         vocabulary=corpus.vocabulary,
@@ -238,6 +238,7 @@ class _RecipeTask(Task):
         description = replace(self._description, seconds=seconds)
         metrics = reports.metrics(description, record, self._corpus)
         files: dict[str, Any] = dict.fromkeys(self._stale)
+        files |= self._corpus.more_files()
         files |= served_files(description, self._model)
         files[METRICS] = lambda file: file.write(metrics)
         return files

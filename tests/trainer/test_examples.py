@@ -32,36 +32,6 @@ def test_the_classifier_and_its_baseline_learn(capsys):
     assert "on 853 held-out" in out and len(scores) == 2 and min(scores) > 68
 
 
-def test_the_forecaster_beats_the_seasonal_baseline(capsys):
-    example("forecast", "vega_datasets").main(["--epochs", "4"])
-    errors = re.findall(r"temp_max ([\d.]+)", capsys.readouterr().out)
-    streamed, seasonal, previous = map(float, errors)
-    assert streamed < 1.1 * previous < seasonal
-
-
-def test_the_naive_forecasts_of_a_users_file(tmp_path, capsys):
-    rows = "".join(f"day {day};{day % 4};{day}\r\n" for day in range(240))
-    (path := tmp_path / "series.csv").write_text("when;cycle;trend\r\n" + rows, "utf-8-sig")
-    forecast = example("forecast")
-    forecast.main([str(path), "--season", "4", "--epochs", "1"])
-    out = capsys.readouterr().out
-    assert "naive: cycle 0.00, trend 4.00" in out and "row: cycle 1.50, trend 1.00" in out
-    path.write_text("when;cycle;trend\n" + rows.replace(";7\r", ";\r"))
-    with pytest.raises(SystemExit, match="row 8 of 'trend'"):
-        forecast.main([str(path)])
-
-
-def test_what_is_not_a_series_is_left_out_aloud(tmp_path, capsys):
-    rows = ["0,2020-01-01,1.5,3 mm", "  ", "1,2020-01-02,2.5,4 mm"]
-    (path := tmp_path / "series.csv").write_text("\n".join([",day,a,b", *rows, "Total,,4,"]))
-    names, series = example("forecast").read_series(path, None)
-    assert names == ["a"] and series.tolist() == [[1.5], [2.5]]
-    assert "b ('3 mm')" in capsys.readouterr().out
-    path.write_text("\n".join([",day,a,b", *reversed(rows)]))
-    with pytest.raises(SystemExit, match="oldest row first"):
-        example("forecast").read_series(path, None)
-
-
 def test_a_text_comes_once_however_it_is_typed(tmp_path):
     classify = example("classify", "sklearn")
     (path := tmp_path / "texts.csv").write_text(

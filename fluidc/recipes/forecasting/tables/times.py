@@ -78,14 +78,15 @@ def _readings(texts: pd.Series) -> Iterator[tuple[str, Array]]:
     texts = texts.str.split().str.join(" ")
     examples = texts.iloc[[0, len(texts) // 2, -1]].tolist()
     for date in _DATES:
-        if not any(_fits(text, date + clock) for text in examples for clock in _CLOCKS):
+        spellings = [date] if "%H" in date else [date + clock for clock in _CLOCKS]
+        if not any(_fits(text, spelling) for text in examples for spelling in spellings):
             continue
         # Without marks between them, the parts need all their digits.
         width = len(datetime.datetime(2000, 1, 1).strftime(date))
         left = texts if " " in date else texts[texts.str.split().str[0].str.len() == width]
         times = np.full(len(texts), "NaT", "datetime64[s]")
-        for clock in _CLOCKS:
-            times[left.index] = _parsed(left, date + clock)
+        for spelling in spellings:
+            times[left.index] = _parsed(left, spelling)
             left = left[np.isnat(times[left.index])]
         if " " not in date:
             # Or else the numbers of steps, such as 100001, would be dates.

@@ -44,6 +44,7 @@ def python_nodes():
         yield nodes
 
 
+@contextlib.contextmanager
 def bfloat16_kernel(name="portable"):
     backend.select_bfloat16(name)
     try:

@@ -100,9 +100,14 @@ cdef struct Rows:
 
 cdef Region *prepare_region(Task *task, ptrdiff_t most_chunk_rows) noexcept nogil
 cdef void begin_part(Rows *rows, Task *task, ptrdiff_t part, ptrdiff_t first_sequence) noexcept nogil
+cdef void run_chain(Rows *rows) noexcept nogil
 cdef void run_phase(
     Rows *rows, int phase, ptrdiff_t first, ptrdiff_t stop, ptrdiff_t chunk_start
 ) noexcept nogil
+
+
+cdef inline const Operand *operands_of(const Call *call) noexcept nogil:
+    return <const Operand *>(call + 1)
 
 
 cdef inline char *outer_row(const Rows *rows, const Memory *outer, ptrdiff_t token) noexcept nogil:

@@ -23,10 +23,6 @@ cdef enum:
     ELEMENTS_BETWEEN_LOOKS = 1 << 22
 
 
-cdef inline const Operand *operands_of(const Call *call) noexcept nogil:
-    return <const Operand *>(call + 1)
-
-
 cdef inline ptrdiff_t whole_lines(ptrdiff_t size) noexcept nogil:
     return (size + 63) // 64 * 64
 
@@ -307,27 +303,30 @@ cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept no
                 return
 
 
+cdef void run_chain(Rows *rows) noexcept nogil:
+    cdef const Region *region = rows.region
+    cdef const Call *call = region.calls[rows.chain.first]
+    cdef ptrdiff_t sharers = region.header.sharers
+    cdef double nanoseconds
+    if call.kernel == PRODUCT:
+        if not (rows.are_idle and call.may_rest):
+            run_product(rows, call)
+    elif sharers > 1 and rows.count > 1:
+        # Half, since the rows must travel to the other cores and back.
+        nanoseconds = rows.count * rows.chain.elements * region.kernels.element_time / 2
+        parallel_for(run_strips, rows, parts_for(nanoseconds, min(rows.count, sharers)))
+    else:
+        run_strips(rows, 0, 1)
+
+
 cdef void run_phase(
     Rows *rows, int phase, ptrdiff_t first, ptrdiff_t stop, ptrdiff_t chunk_start
 ) noexcept nogil:
     """Run the chains of a phase on the tokens from `first` to `stop`."""
-    cdef const Region *region = rows.region
-    cdef const Call *call
-    cdef ptrdiff_t index, sharers = region.header.sharers
-    cdef double nanoseconds
+    cdef ptrdiff_t index
     rows.count = stop - first
     rows.first[<int>TOKEN], rows.first[<int>CHUNK] = first, first - chunk_start
-    for index in range(region.header.chain_count):
-        rows.chain = region.chains + index
-        if rows.chain.phase != phase:
-            continue
-        call = region.calls[rows.chain.first]
-        if call.kernel == PRODUCT:
-            if not (rows.are_idle and call.may_rest):
-                run_product(rows, call)
-        elif sharers > 1 and rows.count > 1:
-            # Half, since the rows must travel to the other cores and back.
-            nanoseconds = rows.count * rows.chain.elements * region.kernels.element_time / 2
-            parallel_for(run_strips, rows, parts_for(nanoseconds, min(rows.count, sharers)))
-        else:
-            run_strips(rows, 0, 1)
+    for index in range(rows.region.header.chain_count):
+        rows.chain = rows.region.chains + index
+        if rows.chain.phase == phase:
+            run_chain(rows)

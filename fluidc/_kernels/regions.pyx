@@ -6,8 +6,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from fluidc._kernels.calls cimport (
-    AFTER, BEFORE, IN_LOOP, OUTER, SEQUENCE, STEP, TOKEN, Buffer, Header, Memory, Region, Rows,
-    begin_part, outer_row, prepare_region, run_phase,
+    AFTER, BEFORE, IN_LOOP, OUTER, PRODUCT, SEQUENCE, SHARED, STEP, TOKEN, Buffer, Call, Header,
+    Memory, Region, Rows, begin_part, operands_of, outer_row, prepare_region, run_chain, run_phase,
 )
 from fluidc._kernels.dispatch cimport fc_stream, fc_upcoming
 from fluidc._kernels.launch cimport register
@@ -192,6 +192,49 @@ cdef inline bint is_any_set(const Rows *rows, int extra, ptrdiff_t row, ptrdiff_
     return row < stop
 
 
+cdef bint is_product_in_scratch(const Rows *rows, const Call *call) noexcept nogil:
+    cdef ptrdiff_t k, kind
+    for k in range(call.operand_count):
+        kind = rows.memory[operands_of(call)[k].buffer].kind
+        if kind != STEP and kind != SHARED:
+            return False
+    return call.kernel == PRODUCT
+
+
+cdef void run_step_with_idle_rows(
+    Rows *rows, ptrdiff_t first, ptrdiff_t stop, ptrdiff_t first_token
+) noexcept nogil:
+    """In scratch the busy rows come first, so that a product reads its weight once for them all.
+
+    Any other chain takes neighbours that are all idle, or all not. Only the last writes the flags.
+    """
+    cdef const Region *region = rows.region
+    cdef const Call *call
+    cdef ptrdiff_t index, low, high, busy = 0
+    # The next place in scratch for a busy row, and for an idle one.
+    cdef ptrdiff_t places[2]
+    for low in range(first, stop):
+        busy += not is_set(rows, IDLE, low)
+    for index in range(region.header.chain_count):
+        rows.chain = region.chains + index
+        call = region.calls[rows.chain.first]
+        if is_product_in_scratch(rows, call):
+            rows.are_idle, rows.first[<int>STEP] = False, 0
+            rows.count = busy if call.may_rest else stop - first
+            if rows.count:
+                run_chain(rows)
+            continue
+        places[0], places[1], high = 0, busy, first
+        while high < stop:
+            low, rows.are_idle = high, is_set(rows, IDLE, high)
+            while high < stop and is_set(rows, IDLE, high) == rows.are_idle:
+                high += 1
+            rows.count, rows.first[<int>STEP] = high - low, places[rows.are_idle]
+            rows.first[<int>SEQUENCE], rows.first[<int>TOKEN] = low, first_token + low
+            run_chain(rows)
+            places[rows.are_idle] += high - low
+
+
 cdef int run_while(Task *task, ptrdiff_t part) noexcept nogil:
     """Take steps until none of the part's rows is running, but at least one and at most `longest`.
 
@@ -199,7 +242,7 @@ cdef int run_while(Task *task, ptrdiff_t part) noexcept nogil:
     """
     cdef const Header *header = header_of(task)
     cdef ptrdiff_t count = header.sequences, first = share(count, part, task.parts)
-    cdef ptrdiff_t stop = share(count, part + 1, task.parts), low, high, other
+    cdef ptrdiff_t stop = share(count, part + 1, task.parts), other
     cdef ptrdiff_t step = 0, least = 1, most = header.longest
     cdef Rows rows
     if header.extras[TAKEN_EARLIER] >= 0:
@@ -208,14 +251,12 @@ cdef int run_while(Task *task, ptrdiff_t part) noexcept nogil:
             most = least = max(least, counter_of(task, TAKEN_EARLIER, other)[0])
     begin_part(&rows, task, part, first)
     while step < most and (step < least or is_any_set(&rows, RUNNING, first, stop)):
-        rows.is_odd_step, high = step % 2, first
-        # Neighbours that are all idle, or all not, run together.
-        while high < stop:
-            low, rows.are_idle = high, is_set(&rows, IDLE, high)
-            while high < stop and is_set(&rows, IDLE, high) == rows.are_idle:
-                high += 1
-            rows.first[<int>STEP], rows.first[<int>SEQUENCE] = low - first, low
-            run_phase(&rows, IN_LOOP, step * count + low, step * count + high, step * count + low)
+        rows.is_odd_step = step % 2
+        if is_any_set(&rows, IDLE, first, stop):
+            run_step_with_idle_rows(&rows, first, stop, step * count)
+        else:
+            rows.are_idle, rows.first[<int>STEP], rows.first[<int>SEQUENCE] = False, 0, first
+            run_phase(&rows, IN_LOOP, step * count + first, step * count + stop, step * count + first)
         step += 1
         if is_any_set(&rows, FAILED, first, stop):
             return 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Given, fresh_state
+from support import Given, flags, fresh_state, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
@@ -34,7 +34,9 @@ def teacher_forced(helper, lengths, time_major=False, **options):
 
 
 @pytest.mark.parametrize("impute_finished", [False, True])
-@pytest.mark.parametrize("options", [{}, {"max_step_num": 1}, {"time_major": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"max_step_num": 1}, {"time_major": True}, {"pad_finished": True}]
+)
 def test_teacher_forcing_as_a_recurrence_equals_the_general_loop(options, impute_finished):
     options = {"lengths": [2, 0, 4, 3], "impute_finished": impute_finished, **options}
     fast_types, fast = teacher_forced(layers.TrainingHelper, **options)
@@ -102,3 +104,65 @@ def test_an_end_token_outside_the_vocabulary():
     ids, _ = layers.dynamic_decode(layers.BeamSearchDecoder(FixedLogits(), 0, 5, 3), g.floats(2, 5))
     with pytest.raises(ValueError, match=r"end_token must be in \[0, 5\)"):
         g.run(ids)
+
+
+class NextWord(layers.RNNCell):
+    """The logits are the last word's embedding, plus a state that fades."""
+
+    def call(self, word, state):
+        return word + state, state * 0.5
+
+
+def plain_beam_search(table, bias, size, penalty, steps):
+    """The best `(log-probability, words)` pairs. Words start from 0, and end with 1."""
+    beams = [(0.0, [])]
+    for step in range(steps):
+        candidates = []
+        for total, words in beams:
+            if words[-1:] == [1]:
+                candidates.append((total, words))
+                continue
+            logits = table[words[-1] if words else 0] + bias / 2**step
+            scores = logits - np.log(np.exp(logits).sum())
+            candidates += [(total + score, [*words, word]) for word, score in enumerate(scores)]
+        candidates.sort(key=lambda beam: -beam[0] / ((5 + len(beam[1])) / 6) ** penalty)
+        beams = candidates[:size]
+    return beams
+
+
+@pytest.mark.parametrize("disabled", ["", "all"])
+def test_a_length_penalty_ranks_as_a_plain_search_does(disabled):
+    g, total_lengths = Given(), []
+    biases = g.floats(6, 5)
+
+    def embed(ids):
+        return fluid.embedding(ids, [5, 5], param_attr="table", dtype="float64")
+
+    decoders = [layers.BeamSearchDecoder(NextWord(), 0, 1, 3, embed, None, p) for p in (0, 0.6, 2)]
+    searches = [layers.dynamic_decode(decoder, biases, 7) for decoder in decoders]
+    g.start()
+    table = np.array(tensor_named("table")) * 3 + np.eye(5)[1]
+    tensor_named("table").set(table)
+    for decoder, (ids, final) in zip(decoders, searches, strict=True):
+        assert ": compiled\n" in fluid.Executor().explain(None, g.feed, [ids])
+        with flags(disable_passes=disabled):
+            rows, ids, totals, lengths = g.run(biases, ids, final.log_probs, final.lengths)
+        for row, bias in enumerate(rows):
+            expected = plain_beam_search(table, bias, 3, np.float32(decoder.length_penalty), 8)
+            for beam, (total, words) in enumerate(expected):
+                assert ids[row, : lengths[row, beam], beam].tolist() == words
+                assert totals[row, beam] == pytest.approx(total, rel=1e-12)
+        total_lengths.append(lengths.sum())
+    assert total_lengths[0] < total_lengths[2]
+
+
+@pytest.mark.parametrize("penalty", [-1, float("nan"), 99, "1", None])
+def test_a_bad_length_penalty(penalty):
+    with pytest.raises(ValueError, match="length_penalty must be a number from 0"):
+        layers.BeamSearchDecoder(FixedLogits(), 0, 1, 3, length_penalty=penalty)
+
+
+def test_beam_search_refuses_to_pad():
+    decoder = layers.BeamSearchDecoder(FixedLogits(), 0, 1, 3)
+    with pytest.raises(ValueError, match="pad_finished"):
+        layers.dynamic_decode(decoder, Given().floats(2, 5), pad_finished=True)

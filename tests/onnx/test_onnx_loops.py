@@ -161,9 +161,9 @@ def embed(ids):
     return fluid.embedding(ids, [5, 2], param_attr="table")
 
 
-@pytest.mark.parametrize("impute", [False, True])
+@pytest.mark.parametrize(("impute", "is_varied"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("searches", [False, True])
-def test_decoders(check, searches, impute):
+def test_decoders(check, searches, impute, is_varied):
     def build(given):
         cell, initial = layers.GRUCell(3), given.floats(6, 3)
 
@@ -171,11 +171,12 @@ def test_decoders(check, searches, impute):
             return layers.fc(x * 8, 5, num_flatten_dims=len(x.shape) - 1)
 
         if searches:
-            decoder = layers.BeamSearchDecoder(cell, 0, 1, 3, embed, logits)
+            decoder = layers.BeamSearchDecoder(cell, 0, 1, 3, embed, logits, 1.5 * is_varied)
         else:
             helper = layers.GreedyEmbeddingHelper(embed, given.ints(6, high=5), 1)
             decoder = layers.BasicDecoder(cell, helper, logits)
         options = {"max_step_num": 5, "impute_finished": impute, "return_length": True}
+        options["pad_finished"] = is_varied and not searches
         return layers.utils.flatten(layers.dynamic_decode(decoder, initial, **options))
 
     check(build)

@@ -243,6 +243,43 @@ def test_examples_whose_beams_have_finished_rest_if_nothing_shows_it(thread_coun
     assert "skips" in report and "as one row" not in report
 
 
+@pytest.mark.parametrize("stretch", [3, 256])
+def test_padded_rows_rest_and_keep_what_they_had(thread_count, monkeypatch, stretch):
+    monkeypatch.setattr(whiles, "_FIRST_STEPS", stretch)
+    given = Given()
+
+    def embed(ids):
+        return fluid.embedding(ids, [6, 4], param_attr="table", dtype="float64")
+
+    helper = layers.SampleEmbeddingHelper(embed, given.ints(29, high=6), 2, seed=3)
+    cell, state = layers.GRUCell(5, dtype="float64"), given.floats(29, 5)
+    decoder = layers.BasicDecoder(cell, helper, lambda h: layers.fc(h, 6))
+    padded, plain = (
+        layers.utils.flatten(
+            layers.dynamic_decode(decoder, state, 30, return_length=True, **option)
+        )
+        for option in ({"pad_finished": True}, {"impute_finished": True})
+    )
+    assert "skips" in fluid.Executor().explain(None, given.feed, padded)
+    assert "skips" not in fluid.Executor().explain(None, given.feed, plain)
+    logits, ids, final, lengths = on_both_paths(given, *padded)
+    expected = given.run(*plain)
+    is_running = np.arange(ids.shape[1]) < lengths[:, None]
+    assert 0.1 < is_running.mean() < 0.5
+    assert_allclose(logits, expected[0] * is_running[..., None], atol=1e-12)
+    assert_array_equal(ids, np.where(is_running, expected[1], 2))
+    assert_allclose(final, expected[2], atol=1e-12)
+    assert_array_equal(lengths, expected[3])
+
+
+def test_a_decoder_leaves_only_its_loop_to_python():
+    given = Given("float32")
+    outputs, state, lengths = countdown(given, [2, 5], max_step_num=9)
+    report = fluid.Executor().explain(None, given.feed, [*outputs, state, lengths])
+    (line,) = report.partition("In Python:\n")[2].partition("After the")[0].splitlines()
+    assert "Python starts its native loop" in line
+
+
 def test_a_helper_of_ones_own_that_reads_by_the_time():
     given = Given("float32")
     noise = given.floats(6, 9)

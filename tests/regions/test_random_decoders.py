@@ -1,6 +1,6 @@
 """Native decoders against the plain path, on random cells. For any range of seeds:
 
-PYTHONPATH=tests python tests/rows/test_random_decoders.py 0 2000
+PYTHONPATH=tests python tests/regions/test_random_decoders.py 0 2000
 """
 
 import contextlib
@@ -23,7 +23,7 @@ def decoded(seed, dtype, with_integers):
     choose, given = random.Random(seed).choice, Given(dtype, seed)
     kind = ["greedy", "sampling", "beams"][seed % 3]
     step = RandomStep(seed, dtype, SMOOTH + ["do_dropout"] * (kind != "beams"))
-    batch, words, beams = choose([1, 2, 7]), choose([3, 9, 70]), choose([1, 2, 4])
+    batch, words, beams = choose([1, 2, 7, 19]), choose([3, 9, 70]), choose([1, 2, 4])
     states = [given.floats(batch, choose([1, 6, 17])) for _ in range(choose([1, 2]))]
     step.memory = given.floats(batch, choose([1, 4]), 6)
     step.memory.shape = (-1, -1, 6)
@@ -55,9 +55,9 @@ def decoded(seed, dtype, with_integers):
     def project(x):
         return layers.fc(x, words, len(x.shape) - 1) * 3
 
-    end = choose([0, 2])
+    end, penalty = choose([0, 2]), choose([0, 0.8])
     if kind == "beams":
-        decoder = layers.BeamSearchDecoder(Cell(), 1, end, beams, embed, project)
+        decoder = layers.BeamSearchDecoder(Cell(), 1, end, beams, embed, project, penalty)
         step.memory = decoder.tile_beam_merge_with_batch(step.memory, beams)
     else:
         arguments = embed, given.ints(batch, high=words), end
@@ -69,6 +69,7 @@ def decoded(seed, dtype, with_integers):
             )
         decoder = layers.BasicDecoder(Cell(), helper, project)
     options = {name: choose([False, True]) for name in ("output_time_major", "impute_finished")}
+    options["pad_finished"] = kind != "beams" and choose([False, True])
     outputs, finals, lengths = layers.dynamic_decode(
         decoder, states, choose([0, 3, 12]), return_length=True, **options
     )

@@ -120,7 +120,7 @@ def _while_lines(layouts: dict[str, Layout]) -> list[str]:
     lines = ["compiled" if layout.region.batch else "compiled, as one row"]
     lines.append(f"in each step: {_calls(layout, IN_LOOP)}")
     if resting := sum(call.may_rest for call in layout.calls):
-        lines.append(f"an example whose beams have all finished skips {resting} of these calls")
+        lines.append(f"a row that has finished skips {resting} of these calls")
     return lines
 
 

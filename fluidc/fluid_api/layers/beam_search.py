@@ -1,5 +1,6 @@
 """Beam search: a Decoder on dense `[batch, beam_size, ...]` tensors, and the older LoD layers."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from fluidc.fluid_api.layers.builder import check_variable, emit
 from fluidc.fluid_api.layers.creation import assign, cast, fill_constant_batch_size_like
 from fluidc.fluid_api.layers.decode_helpers import apply_function
 from fluidc.fluid_api.layers.decoding import Decoder
+from fluidc.fluid_api.layers.elementwise import logical_not
 from fluidc.fluid_api.layers.integers import integer
 from fluidc.fluid_api.layers.sequences import at_least
 from fluidc.fluid_api.layers.shaping import expand, reshape, unsqueeze
@@ -20,12 +22,15 @@ from fluidc.graph_compiler.dtypes import VarType
 
 __all__ = ["BeamSearchDecoder", "beam_search", "beam_search_decode", "gather_tree"]
 
+# Up to this one, the penalty of a million steps stays within float32.
+_LARGEST_PENALTY = 5
+
 
 class BeamSearchDecoder(Decoder):
     """A decoder that keeps the `beam_size` likeliest sequences of each example.
 
-    A sequence scores the sum of its `log_softmax(logits)`, with no length penalty. `dynamic_decode`
-    returns int64 ids, `[batch, time, beam_size]`, best beam first, and the named tuple
+    A sequence's `log_probs` is the sum of its `log_softmax(logits)`. `dynamic_decode` returns
+    int64 ids, `[batch, time, beam_size]`, best beam first, and the named tuple
     `(cell_states, log_probs, finished, lengths)`, each `[batch, beam_size, ...]`.
 
     The cell itself sees `[batch * beam_size, ...]`, so anything else that it reads goes through
@@ -40,6 +45,9 @@ class BeamSearchDecoder(Decoder):
             ids. All its calls by decoders share its parameters; name them if you also call it.
         output_fn: Turns the cell's outputs, `[batch, beam_size, ...]`, into logits,
             `[batch, beam_size, vocabulary]`. By default they are the logits.
+        length_penalty: In each step, sequences rank by
+            `log_probs / ((5 + lengths) / 6) ** length_penalty`, as in GNMT. A larger one favours
+            longer sequences; 0.6 to 1 is usual. Lengths count the end token.
 
     Example:
         >>> decoder = layers.BeamSearchDecoder(
@@ -64,6 +72,8 @@ class BeamSearchDecoder(Decoder):
         lengths: Variable
 
     tracks_own_finished = True
+    # For a subclass that does not call `__init__`.
+    length_penalty = 0.0
 
     def __init__(
         self,
@@ -73,11 +83,21 @@ class BeamSearchDecoder(Decoder):
         beam_size: int,
         embedding_fn: Callable[[Variable], Any] | None = None,
         output_fn: Callable[[Any], Variable] | None = None,
+        length_penalty: float = 0.0,
     ) -> None:
         self.cell, self.embedding_fn, self.output_fn = cell, embedding_fn, output_fn
         self.start_token = integer(start_token, "start_token", "BeamSearchDecoder")
         self.end_token = integer(end_token, "end_token", "BeamSearchDecoder")
         self.beam_size = at_least(1, beam_size, "beam_size", "BeamSearchDecoder")
+        is_number = isinstance(length_penalty, numbers.Real) and not isinstance(
+            length_penalty, bool
+        )
+        if not is_number or not 0 <= length_penalty <= _LARGEST_PENALTY:
+            raise ValueError(
+                f"BeamSearchDecoder: length_penalty must be a number from 0 to {_LARGEST_PENALTY}, "
+                f"but is {length_penalty!r}"
+            )
+        self.length_penalty = float(length_penalty)
 
     @staticmethod
     def tile_beam_merge_with_batch(x: Variable, beam_size: int) -> Variable:
@@ -109,6 +129,9 @@ class BeamSearchDecoder(Decoder):
     ) -> tuple[OutputWrapper, StateWrapper]:
         _, log_probs, finished, lengths = beam_state
         inputs = {"Logits": logits, "LogProbs": log_probs, "Finished": finished, "Lengths": lengths}
+        if self.length_penalty:
+            grown = cast(lengths, log_probs.dtype) + cast(logical_not(finished), log_probs.dtype)
+            inputs["Penalties"] = ((5 + grown) / 6) ** self.length_penalty
         scores, ids, parents, finished, lengths = emit(
             "beam_step", inputs, end_token=self.end_token
         )

@@ -11,6 +11,7 @@ from fluidc.fluid_api.layers.control_flow import While
 from fluidc.fluid_api.layers.creation import arange, assign, carry, cast, fill_constant, zeros_like
 from fluidc.fluid_api.layers.decode_helpers import (
     DecodeHelper,
+    GreedyEmbeddingHelper,
     TrainingHelper,
     apply_function,
     swap_batch_and_time,
@@ -92,6 +93,10 @@ class Decoder:
         """
         return outputs, final_states
 
+    def _padded(self, outputs: Any, finished: Variable) -> Any:
+        """`outputs`, but with padding in rows that had finished before this step."""
+        return map_structure(lambda x: _padded_with(x, None, finished), outputs)
+
     def _impute(self, outputs: Any, new_states: Any, old_states: Any, finished: Variable) -> Any:
         """`new_states`, but with the old ones in rows that had finished before this step."""
         return map_structure(
@@ -101,6 +106,13 @@ class Decoder:
             new_states,
             old_states,
         )
+
+
+def _padded_with(x: Variable, padding: Variable | None, finished: Variable) -> Variable:
+    """By default with zeros."""
+    padding = fill_constant([1], x.dtype, 0) if padding is None else cast(padding, x.dtype)
+    inputs = {"New": x, "Old": padding, "Finished": finished}
+    return emit("freeze_finished", inputs, is_padding=True)
 
 
 class BasicDecoder(Decoder):
@@ -150,6 +162,13 @@ class BasicDecoder(Decoder):
         )
         return self.OutputWrapper(outputs, ids), next_states, next_inputs, finished
 
+    def _padded(self, outputs: Any, finished: Variable) -> Any:
+        padded = super()._padded(outputs, finished)
+        if not isinstance(self.helper, GreedyEmbeddingHelper) or not hasattr(outputs, "sample_ids"):
+            return padded
+        ids = _padded_with(outputs.sample_ids, self.helper.end_token, finished)
+        return padded._replace(sample_ids=ids)
+
     def _run_cell(self, inputs: Any, states: Any, /, **kwargs: Any) -> tuple[Any, Any]:
         with sharing_weights(self.cell):
             outputs, states = self.cell(inputs, states, **kwargs)
@@ -164,11 +183,14 @@ def dynamic_decode(
     impute_finished: bool = False,
     is_test: bool = False,
     return_length: bool = False,
+    *,
+    pad_finished: bool = False,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Repeat `decoder.step`, feeding each step from the last, until every row has finished.
 
-    A finished row goes on computing while others run, so cut its outputs at its length.
+    As in Fluid, a finished row goes on computing while others run, so cut its outputs at its
+    length. `pad_finished` saves that work.
 
     Args:
         decoder: A `BasicDecoder`, `BeamSearchDecoder` or other `Decoder`.
@@ -179,6 +201,9 @@ def dynamic_decode(
         impute_finished: Freeze the states of a finished row, though not its outputs.
         is_test: A hint without effect.
         return_length: Return the lengths too.
+        pad_finished: Freeze the states of a finished row, and make its later outputs zeros and its
+            later `sample_ids` the helper's `end_token`. A compiled loop then skips that row. Beam
+            search needs no such option, and refuses it.
         **kwargs: Passed to `decoder.step`, and by the built-in decoders to the cell.
 
     Returns:
@@ -198,12 +223,16 @@ def dynamic_decode(
     """
     if not callable(getattr(decoder, "step", None)):
         raise TypeError(f"dynamic_decode: decoder must be a Decoder, but is {decoder!r}")
+    if pad_finished and getattr(decoder, "tracks_own_finished", False):
+        raise ValueError("dynamic_decode: pad_finished is not for a decoder that reorders its rows")
     limit = None
     if max_step_num is not None:
         last = integer(max_step_num, "max_step_num", "dynamic_decode")
         limit = fill_constant([1], "int64", max(last, 0) + 1)
     decode = _teacher_forced if _is_teacher_forcing(decoder) else _looped
-    outputs, states, lengths = decode(decoder, inits, limit, impute_finished, kwargs)
+    outputs, states, lengths = decode(
+        decoder, inits, limit, impute_finished or pad_finished, pad_finished, kwargs
+    )
     lengths.stop_gradient = True
     # In Fluid, this error is how a decoder says that it has nothing to finalize.
     with contextlib.suppress(NotImplementedError):
@@ -235,7 +264,12 @@ def _check_nested_alike(old: Any, new: Any, what: str) -> None:
 
 
 def _looped(
-    decoder: Decoder, inits: Any, limit: Variable | None, impute: bool, kwargs: dict[str, Any]
+    decoder: Decoder,
+    inits: Any,
+    limit: Variable | None,
+    impute: bool,
+    pad: bool,
+    kwargs: dict[str, Any],
 ) -> tuple[Any, Any, Variable]:
     """The time-major outputs, final states and lengths of any decoder."""
     inputs, states, finished = _copied(decoder.initialize(inits), "each initial input and state")
@@ -252,6 +286,8 @@ def _looped(
         _check_nested_alike(states, new_states, "states")
         if impute:
             new_states = decoder._impute(outputs, new_states, states, finished)
+        if pad:
+            outputs = decoder._padded(outputs, finished)
         if is_own and hasattr(new_states, "lengths"):
             new_lengths = new_states.lengths
         else:
@@ -281,7 +317,12 @@ def _is_teacher_forcing(decoder: Any) -> bool:
 
 
 def _teacher_forced(
-    decoder: Any, inits: Any, limit: Variable | None, impute: bool, kwargs: dict[str, Any]
+    decoder: Any,
+    inits: Any,
+    limit: Variable | None,
+    impute: bool,
+    pad: bool,
+    kwargs: dict[str, Any],
 ) -> tuple[Any, Any, Variable]:
     """What `_looped` gives, from the loop of `rnn`, whose step is compiled."""
     helper, zero = decoder.helper, fill_constant([1], "int64", 0)
@@ -294,4 +335,7 @@ def _teacher_forced(
     loop = Recurrence("dynamic_decode", "time_major")
     loop.lengths = lengths if impute else None
     outputs, states = unroll(loop, decoder._run_cell, inputs, _copied(inits, "inits"), kwargs)
-    return decoder.OutputWrapper(outputs, argmax(outputs, -1)), states, lengths
+    outputs = decoder.OutputWrapper(outputs, argmax(outputs, -1))
+    if pad:
+        outputs = decoder._padded(outputs, reshape(times, [-1, 1]) >= reshape(lengths, [1, -1]))
+    return outputs, states, lengths

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fluidc.errors import NoCompiledForm
-from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
+from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph_compiler.interpreter.compiled_graphs import CompiledGraph
 from fluidc.graph_compiler.interpreter.invocations import Frame
 from fluidc.graph_compiler.interpreter.native_nodes import trace_node
+from fluidc.graph_compiler.interpreter.schedules import Entry
 from fluidc.graph_compiler.ir.examples import example_shapes
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.control.maps import map_rows
@@ -62,7 +63,7 @@ class _DryRun:
             node, trace, reason = entry.node, self.trace, ""
             trace.layouts, trace.obstacle, trace.products = (), "", []
             try:
-                trace_node(entry, frame, trace)
+                self._trace(entry, frame)
             except NoCompiledForm as error:
                 reason = "" if isinstance(error, NotYetComputed) else str(error)
                 if node.is_compiled and not node.op.native and not node.is_gradient:
@@ -75,6 +76,15 @@ class _DryRun:
             if is_general and not node.is_gradient and node.op is not map_rows:
                 for body in node.bodies:
                     self.visit(body, node.inputs["Captured"])
+
+    def _trace(self, entry: Entry, frame: Frame) -> None:
+        try:
+            trace_node(entry, frame, self.trace)
+        except NotYetComputed:
+            # A run goes on with another native call, to which these are given.
+            for value in entry.node.inputs.get("Captured", ()):
+                self._stand_in(frame, value, value.is_fixed)
+            trace_node(entry, frame, self.trace)
 
     def _trace_while(self, node: Node, frame: Frame) -> None:
         if any(frame.lods[value] for value in node.reads):
@@ -91,6 +101,9 @@ class _DryRun:
         array = (
             np.zeros(shape, NUMPY_DTYPES[value.dtype]) if value.is_tensor and value.shape else ()
         )
+        if value.dtype == VarType.BOOL and shape == (1,):
+            # With no condition true, the result of a `case` would have no value.
+            array = np.ones(shape, bool)
         array, lod = self._given.get(value, (array, [np.arange(shape[0] + 1)] * value.lod_level))
         expected = Input(value.name, value.shape, is_frozen=is_frozen)
         frame.values[value] = stand_in_for(self.trace, expected, array)[1]

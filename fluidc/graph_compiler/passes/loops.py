@@ -12,6 +12,7 @@ from fluidc.graph_compiler.ir.graph import (
     gradient_requests,
     stopped_names,
 )
+from fluidc.graph_compiler.ops.control.branches import branch
 from fluidc.graph_compiler.ops.control.scan import scan
 from fluidc.graph_compiler.ops.control.walks import PADDED_LAYOUTS
 from fluidc.graph_compiler.ops.control.whiles import while_loop
@@ -60,13 +61,13 @@ def _guarded(loop: Node, body: Graph) -> list[Node]:
     outside = {value: value.renamed(value.name) for value in made}
     body.replace_values(outside)
     inputs = {"Condition": list(loop.inputs["Condition"])}
-    branch = loop.derived("if", inputs, {"Out": list(outside.values())})
-    branch.body, branch.else_body = Graph([], invariant, made), Graph([], [], [NOTHING] * len(made))
-    return [branch]
+    guard = loop.derived("if", inputs, {"Out": list(outside.values())})
+    guard.body, guard.else_body = Graph([], invariant, made), Graph([], [], [NOTHING] * len(made))
+    return [guard]
 
 
 def _take_invariants(loop: Node, body: Graph) -> list[Node]:
-    varying, invariant, remaining = set(body.params), [], []
+    varying, invariant, remaining = set(body.params), _take_constants_of_branches(body), []
     for node in body.nodes:
         if _can_move(node) and varying.isdisjoint(node.reads):
             invariant.append(node)
@@ -75,6 +76,19 @@ def _take_invariants(loop: Node, body: Graph) -> list[Node]:
             remaining.append(node)
     body.nodes = remaining
     return invariant
+
+
+def _take_constants_of_branches(graph: Graph) -> list[Node]:
+    """Other work stays in its side, since it might fail when that is not taken."""
+    constants = []
+    for node in graph.nodes_of(branch):
+        for side in node.bodies:
+            constants += _take_constants_of_branches(side)
+            own = [inner for inner in side.nodes if not inner.reads and _can_move(inner)]
+            side.nodes = [inner for inner in side.nodes if inner not in own]
+            constants += own
+        node.update_captures()
+    return constants
 
 
 def _stepped_input(node: Node) -> Value | None:

@@ -11,19 +11,23 @@ from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph, Node
-from fluidc.graph_compiler.ir.row_form import without_maps
 from fluidc.graph_compiler.ops.algebra.steps import Key, Row, Step, sink
+from fluidc.graph_compiler.regions.branches import decide, without_branches
 from fluidc.graph_compiler.regions.gates import fuse_gates
 from fluidc.graph_compiler.regions.step_graph import StepGraph
 from fluidc.graph_compiler.regions.sums import fold_sums
 from fluidc.runtime.views import View
 
 
-def forward_body(node: Node) -> Graph:
-    """The body without what it returns for the general path's gradient, and without inner maps."""
+def forward_body(node: Node, captured: Sequence[Any] = ()) -> Graph:
+    """The body without what it returns for the general path's gradient, maps and branches.
+
+    `captured` has this run's operands, which may decide its branches.
+    """
     (full,) = node.bodies
     count = node.recording.results if node.recording else len(full.results)
-    body = Graph(full.params, list(without_maps(full.nodes)), full.results[:count])
+    nodes = without_branches(full.nodes, decide(node, captured), bool(node.recording))
+    body = Graph(full.params, list(nodes), full.results[:count])
     if not any(inner.body for inner in body.nodes):
         drop_dead_code(body)
     return body

@@ -91,7 +91,9 @@ class Layout:
         phases = phases_of(steps) if region.is_loop else dict.fromkeys(steps, IN_LOOP)
         # 1. Find the rows that are parts of others, and where in them.
         self._inside = _shared_memory(graph, steps)
-        self._read_states_in_place(steps, phases, kept)
+        if needed_when_idle is None:
+            # Only in scratch can the rows that are not idle lie side by side, for one product.
+            self._read_states_in_place(steps, phases, kept)
         # 2. List the calls, less the copies that this has made needless.
         self.chains = self._chains(steps, phases)
         self.calls = [call for chain in self.chains for call in chain.calls]

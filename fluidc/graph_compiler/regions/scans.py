@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from fluidc.graph_compiler.ops.control.gradients import add_gradients
 from fluidc.graph_compiler.ops.control.scan import scan
 from fluidc.graph_compiler.ops.control.walks import Gradients, Operands, Results, Settings
 from fluidc.graph_compiler.regions.batches import Batch, TokenOrder, batch_of
+from fluidc.graph_compiler.regions.branches import decide
 from fluidc.graph_compiler.regions.building import check_tensors, forward_body, numbered
 from fluidc.graph_compiler.regions.launching import Launch, RegionFunction, division_of, report
 from fluidc.graph_compiler.regions.layout import Layout
@@ -45,15 +45,14 @@ class ScanCompiler:
         inputs = [Input(v.name, v.shape, is_frozen=v.is_fixed) for group in groups for v in group]
         self._function = RegionFunction(self._launch, inputs)
 
-    @cached_property
-    def _body(self) -> Graph:
-        return forward_body(self._node)
-
     @property
     def obstacle(self) -> str:
         return self._function.obstacle
 
     def run(self, operands: Operands, key: Any) -> Results | None:
+        if current.trace is not None:
+            # If a task computes a condition, the trace ends here, and goes on once that has run.
+            decide(self._node, operands.captured)
         values = [*operands.inputs, *operands.states, *operands.statics, *operands.captured]
         lods = [*operands.input_lods, *operands.state_lods, *operands.static_lods]
         values += operands.lengths, keys.as_array(key) if self._draws else None
@@ -62,9 +61,10 @@ class ScanCompiler:
     def _launch(self, values: list[Any], lods: list[Any]) -> Results:
         if self._node.inputs.get("Carried"):
             raise NoCompiledForm("it overwrites a variable from outside the loop")
-        if reason := obstacle(self._body.nodes):
-            raise NoCompiledForm(reason)
         *tensors, lengths, key = values
+        body = forward_body(self._node, tensors[self._edges[-2] :])
+        if reason := obstacle(body.nodes):
+            raise NoCompiledForm(reason)
         check_tensors(tensors)
         groups = [slice(*edges) for edges in itertools.pairwise(self._edges)]
         inputs, states, statics, captured = ([*map(arrays.deferred, tensors[g])] for g in groups)
@@ -73,13 +73,13 @@ class ScanCompiler:
             inputs, input_lods, states, state_lods, statics, static_lods, lengths, [], captured, []
         )
         batch = batch_of(operands, self._settings)
-        step = self._compile(operands, batch)
+        step = self._compile(body, operands, batch)
         if step.backward:
             step.backward.weight_products = len(step.weight_terms)
         report(step.forward, step.backward)
         return _ScanRun(self._node, step, batch, operands, key).results
 
-    def _compile(self, operands: Operands, batch: Batch) -> ScanStep:
+    def _compile(self, body: Graph, operands: Operands, batch: Batch) -> ScanStep:
         inputs, states, statics = operands.inputs, operands.states, operands.statics
         dtypes = [array.dtype for array in states + inputs + statics]
         dtype = next((dtype for dtype in dtypes if dtype.kind == "f"), dtypes[0])
@@ -102,7 +102,7 @@ class ScanCompiler:
         assert current.trace is not None
         extent = (batch.size,) if batch.is_padded else None
         region = Region(dtype, current.trace.dimensions, extent, is_loop=True)
-        return ScanStep(self._node, self._body, region, signature)
+        return ScanStep(self._node, body, region, signature)
 
 
 class _Leader(NamedTuple):

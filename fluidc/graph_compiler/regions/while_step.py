@@ -18,11 +18,11 @@ from fluidc.graph_compiler.ops.algebra import axes, checked, steps
 from fluidc.graph_compiler.ops.algebra.steps import Row, Step, sink, underlying
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
 from fluidc.graph_compiler.regions.building import fuse, stored
+from fluidc.graph_compiler.regions.idle_rows import FAILED, RUNNING, flag_write, let_rows_rest
 from fluidc.graph_compiler.regions.layout import Layout
 from fluidc.graph_compiler.regions.scan_step import Argument
 from fluidc.graph_compiler.regions.step_graph import StepGraph
 
-RUNNING, FAILED, IDLE = (("flag", number) for number in range(3))
 COMPARISONS = ("less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal")
 _REDUCTIONS = {"reduce_all": axes.smallest, "reduce_any": axes.largest}
 _OPPOSITE = {"reduce_all": "reduce_any", "reduce_any": "reduce_all"}
@@ -35,8 +35,6 @@ _WIDEST_COPY = 64
 class Carried(NamedTuple):
     """What a `While`'s body does with the values that it carries, by their positions."""
 
-    # The body without its writes to tensor arrays.
-    nodes: list[Node]
     # The tensors that a step reads, and those that it only writes.
     states: list[int]
     lasts: list[int]
@@ -92,7 +90,7 @@ class _Form(RowForm):
 class WhileStep:
     """Raises NoCompiledForm if the body cannot be compiled for these arguments.
 
-    They are the states, and then the captured values.
+    They are the states, and then the captured values. `body` lacks its writes to tensor arrays.
     """
 
     def __init__(
@@ -105,7 +103,7 @@ class WhileStep:
         for position, old in olds.items():
             form.define(body.params[position], old)
         form.capture_all(captured, arguments[len(olds) :])
-        form.add_all(carried.nodes)
+        form.add_all(body.nodes)
 
         *results, condition = body.results
         running = form.term_of(condition)
@@ -135,13 +133,12 @@ class WhileStep:
             for position, new in self.states.items()
         }
         always = [stored(term.row, "written", i) for i, term in enumerate(self.written)]
-        always += [_write(running.row, RUNNING), _write(region.failure, FAILED)]
-        idle, unneeded = self._finished_beams(form, carried.nodes, olds)
-        always += [_write(idle.row, IDLE)] if idle is not None else []
-        graph = StepGraph([*always, *writes.values()])
+        always.append(flag_write(running.row, RUNNING))
+        graph = StepGraph([*always, flag_write(region.failure, FAILED), *writes.values()])
         fuse(graph)
         always += [step for p, step in writes.items() if p not in node.attrs["unread"]]
-        needed = _needed(always, writes, unneeded) if unneeded else None
+        flags = {olds[p].row: self.states[p].row for p in olds if olds[p].dtype == bool}
+        needed = let_rows_rest(graph, always, writes, flags) if region.batch else None
         self.layout = Layout(graph, region, needed_when_idle=needed)
 
     def _state(self, position: int, argument: Argument) -> Term:
@@ -165,23 +162,6 @@ class WhileStep:
                 return position
         raise NoCompiledForm("its random numbers depend on a time that it does not count")
 
-    def _finished_beams(
-        self, form: RowForm, nodes: list[Node], olds: dict[int, Term]
-    ) -> tuple[Term | None, Step | None]:
-        """Whether all of a row's beams have finished, and the step that then ignores its logits."""
-        for node in (node for node in nodes if node.type == "beam_step"):
-            old, new = (
-                form.term_of(node.input("Finished")),
-                form.term_of(node.output("NewFinished")),
-            )
-            if any(
-                underlying(old.row) is s.row and self.states[p].row is new.row
-                for p, s in olds.items()
-            ):
-                all_ended = axes.smallest(Term(new.row, (new.row.width,), self.region), (0,))
-                return all_ended, form.term_of(node.output("Scores")).row.maker
-        return None, None
-
 
 def _next_state(old: Term, new: Term) -> Term:
     new = new.per_row() if old.has_rows else new
@@ -190,20 +170,6 @@ def _next_state(old: Term, new: Term) -> Term:
     return new
 
 
-def _write(row: Row, key: steps.Key, old: Term | None = None) -> Step:
+def _write(row: Row, key: steps.Key, old: Term | None) -> Step:
     home = old.row.maker.reads[0] if old is not None and old.row.maker else None
     return sink("write", row, target=home or Row(row.width, key=key, is_own=True))
-
-
-def _needed(sinks: list[Step], writes: dict[int, Step], without_logits: Step) -> set[Row]:
-    """The rows that these sinks depend on, in this step or in a later one."""
-    seen: set[Step] = set()
-    pending = list(sinks)
-    while pending:
-        if (step := pending.pop()) in seen:
-            continue
-        seen.add(step)
-        for row in step.reads[step is without_logits :]:
-            pending += [row.maker] if row.maker else []
-            pending += [writes[row.key[1]]] if row.key and row.key[0] == "state" else []
-    return {row for step in seen for row in step.writes}

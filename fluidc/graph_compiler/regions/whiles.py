@@ -22,6 +22,7 @@ from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.ops.registry import Reach
 from fluidc.graph_compiler.ops.values import Array, Item, Shape, TensorArray
 from fluidc.graph_compiler.regions.building import forward_body, numbered, real_dtype
+from fluidc.graph_compiler.regions.idle_rows import FAILED, IDLE, RUNNING
 from fluidc.graph_compiler.regions.launching import (
     Extent,
     Launch,
@@ -32,14 +33,7 @@ from fluidc.graph_compiler.regions.launching import (
     report,
 )
 from fluidc.graph_compiler.regions.scan_step import Argument
-from fluidc.graph_compiler.regions.while_step import (
-    COMPARISONS,
-    FAILED,
-    IDLE,
-    RUNNING,
-    Carried,
-    WhileStep,
-)
+from fluidc.graph_compiler.regions.while_step import COMPARISONS, Carried, WhileStep
 from fluidc.runtime import arrays
 from fluidc.runtime.dimensions import larger, smaller
 from fluidc.runtime.keys import as_array, key_for, mix, uniform
@@ -82,25 +76,13 @@ class WhileCompiler:
         self._node = node
 
     @cached_property
-    def _body(self) -> Graph:
-        return forward_body(self._node)
-
-    @cached_property
     def _carried(self) -> Carried:
-        return _find_uses(self._body, self._node.inputs["Captured"])
-
-    @cached_property
-    def _obstacle(self) -> str | None:
-        return (
-            "it has a gradient"
-            if self._node.recording
-            else obstacle(self._carried.nodes, Reach.CHECKED)
-        )
+        return _find_uses(self._node.bodies[0], self._node.inputs["Captured"])
 
     @cached_property
     def _values(self) -> list[Value]:
         return [
-            *(self._body.params[p] for p in self._carried.states),
+            *(self._node.bodies[0].params[p] for p in self._carried.states),
             *self._node.inputs["Captured"],
         ]
 
@@ -119,8 +101,6 @@ class WhileCompiler:
         return self._function(values, [()] * len(values))
 
     def run(self, carried: list[Any], captured: list[Any], key: int) -> list[Any] | None:
-        if self._obstacle:
-            return None
         finals, taken, stretches = list(carried), 0, []
         while True:
             stretch = self.stretch(finals, captured, taken, key)
@@ -146,20 +126,24 @@ class WhileCompiler:
         return None if any(final is None for final in finals) else finals + blocks[:stack_count]
 
     def _launch(self, values: list[Any], lods: list[Any]) -> _Stretch:
-        if self._obstacle:
-            raise NoCompiledForm(self._obstacle)
+        if self._node.recording:
+            raise NoCompiledForm("it has a gradient")
         *operands, taken, key = values
-        step = self._compile(operands)
-        report(step.layout)
         count = len(self._carried.states)
+        body = forward_body(self._node, operands[count:])
+        body.nodes = [node for node in body.nodes if node not in self._carried.arrays.values()]
+        if reason := obstacle(body.nodes, Reach.CHECKED):
+            raise NoCompiledForm(reason)
+        step = self._compile(body, operands)
+        report(step.layout)
         return _Launcher(step, self._carried, operands[:count], operands[count:]).stretch(
             taken.item(), key
         )
 
-    def _compile(self, operands: list[Any]) -> WhileStep:
+    def _compile(self, body: Graph, operands: list[Any]) -> WhileStep:
         """For separate rows, or failing that with the batch as one row."""
         assert current.trace is not None
-        dtype, dimensions = real_dtype(operands, self._body), current.trace.dimensions
+        dtype, dimensions = real_dtype(operands, body), current.trace.dimensions
         arguments = [Argument(operand.shape, operand.dtype) for operand in operands]
         # The batch is the smallest first size that the program leaves open, or else the largest.
         firsts = [argument.shape[0] for argument in arguments[: len(self._carried.states)]]
@@ -169,7 +153,7 @@ class WhileCompiler:
 
         def compile(extent: Shape, arguments: list[Argument]) -> WhileStep:
             region = Region(dtype, dimensions, extent, is_loop=False)
-            return WhileStep(self._node, self._body, self._carried, region, arguments)
+            return WhileStep(self._node, body, self._carried, region, arguments)
 
         if rows != 1:
             with contextlib.suppress(NoCompiledForm):
@@ -184,7 +168,8 @@ class WhileCompiler:
 def _find_uses(body: Graph, captured: list[Value]) -> Carried:
     uses, makers, readers = body.use_counts(), body.producers(), body.readers()
     states, lasts, arrays = list[int](), list[int](), {}
-    for position, (param, result) in enumerate(zip(body.params, body.results, strict=False)):
+    for position, param in enumerate(body.params):
+        result = body.results[position]
         write = makers.get(result)
         is_appended = write and write.type == "write_to_array" and write.input("Array") is param
         if write and is_appended and uses[param] == uses[result] == 1:
@@ -197,8 +182,7 @@ def _find_uses(body: Graph, captured: list[Value]) -> Carried:
         if value.dtype in (VarType.INT32, VarType.INT64)
         and uses[value] == sum(node.type in COMPARISONS for node in readers[value])
     ]
-    writes = set(arrays.values())
-    return Carried([n for n in body.nodes if n not in writes], states, lasts, arrays, bounds)
+    return Carried(states, lasts, arrays, bounds)
 
 
 class _Launcher:

@@ -56,7 +56,7 @@ def crf_decoding(g: Graph, call: Call) -> str:
     return g.unsqueeze(path, [2])
 
 
-@converts("beam_step", "Logits LogProbs Finished Lengths")
+@converts("beam_step", "Logits LogProbs Finished Lengths Penalties")
 def beam_step(g: Graph, call: Call) -> list[str]:
     logits, finished = call("Logits"), call("Finished").name
     words, end = g.size(logits.name, 2), g.constant(call.attrs["end_token"])
@@ -69,7 +69,12 @@ def beam_step(g: Graph, call: Call) -> list[str]:
     totals = g("Add", g.unsqueeze(call("LogProbs").name, [2]), steps)
     beams = g.sizes(logits.name, 1, 2)
     flat = g.reshape(totals, g.sizes(totals, 0, 1), g("Mul", beams, words))
-    scores, best = largest(g, flat, logits.dtype, 1, beams)
+    if penalties := call.optional("Penalties"):
+        ranked = g("Div", totals, g.unsqueeze(penalties.name, [2]))
+        best = largest(g, g.reshape(ranked, g("Shape", flat)), logits.dtype, 1, beams)[1]
+        scores = g("GatherElements", flat, best, axis=1)
+    else:
+        scores, best = largest(g, flat, logits.dtype, 1, beams)
     tokens, parents = g("Mod", best, words), g("Div", best, words)
     had_finished = g.from_each_row(finished, 2, parents)
     grown = g.cast(g("Not", had_finished), VarType.INT64)

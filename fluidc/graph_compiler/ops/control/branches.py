@@ -1,7 +1,11 @@
 """A choice between two bodies. They have no params, and give a value for each output."""
 
+import math
 from typing import Any, NamedTuple
 
+from fluidc.errors import NoCompiledForm
+from fluidc.graph_compiler.ops.algebra.pointwise import where
+from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.control.control_flow import (
     Body,
     Recording,
@@ -66,3 +70,15 @@ def select_input(x: list[Array], x_lod: list[Lod], mask: Array) -> tuple[Array, 
 @select_input.gradient("X")
 def select_input_grad(x_shape: list[Any], mask: Array, d_out: Array) -> list[Array | None]:
     return [d_out if position == mask.item() else None for position in range(len(x_shape))]
+
+
+@select_input.row_rule(any_dtype=True)
+def select_input_rows(x: list[Term], mask: Term) -> Term:
+    if len(x) != 2 or mask.dtype != bool or math.prod(map(mask.region.actual, mask.shape)) != 1:
+        raise NoCompiledForm("it does not choose between two values by one bool")
+    if mask.has_rows:
+        x = [option.per_row() for option in x]
+    if (x[0].shape, x[0].dtype) != (x[1].shape, x[1].dtype):
+        raise NoCompiledForm("its sides differ in shape or in dtype")
+    sizes = mask.shape[:1] + (1,) * (x[0].ndim - 1)
+    return where(mask.reshape(sizes), x[1], x[0]).seen_as(x[0].dtype)

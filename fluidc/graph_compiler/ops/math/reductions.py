@@ -154,4 +154,8 @@ def _verdict(type: str, test: Callable[[Array], object]) -> None:
 _verdict("isfinite", lambda x: np.isfinite(x).all())
 _verdict("isinf", lambda x: np.isinf(x).any())
 _verdict("isnan", lambda x: np.isnan(x).any())
-_verdict("is_empty", lambda x: x.size == 0)
+
+
+@operator("is_empty", infer=verdict_spec, native=True)
+def is_empty(x: Array) -> Array:
+    return np.array([0 in dense_form(x).shape])

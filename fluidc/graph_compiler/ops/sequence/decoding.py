@@ -3,7 +3,7 @@
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra import axes
 from fluidc.graph_compiler.ops.algebra.checked import INT64, arithmetic, exact_limit, sampled, taken
-from fluidc.graph_compiler.ops.algebra.pointwise import add, either, equal, where
+from fluidc.graph_compiler.ops.algebra.pointwise import add, both, either, equal, where
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.steps import ONE_A_LINE, Use, make
 from fluidc.graph_compiler.ops.algebra.terms import Term
@@ -35,17 +35,46 @@ def _step_specs(logits: Spec, log_probs: Spec) -> list[Spec]:
 
 @operator(
     "beam_step",
-    "Logits LogProbs Finished Lengths",
+    "Logits LogProbs Finished Lengths Penalties?",
     "Scores Tokens Parents NewFinished NewLengths",
     infer=_step_specs,
     native=True,
 )
 def beam_step(
-    logits: Array, log_probs: Array, finished: Array, lengths: Array, *, end_token: int
+    logits: Array,
+    log_probs: Array,
+    finished: Array,
+    lengths: Array,
+    penalties: Array | None,
+    *,
+    end_token: int,
 ) -> tuple[Array, ...]:
-    """Extend each beam by each token, and keep the likeliest. See `beams.step`."""
+    """Extend each beam by each token, and keep the likeliest. See `beams.step`.
+
+    The continuations of a beam rank by their log-probabilities divided by its penalty.
+    """
     steps = axes.log_softmax(logits)
-    return beams.step(steps, log_probs, finished, lengths, end_token)
+    if penalties is None:
+        return beams.step(steps, log_probs, finished, lengths, end_token)
+    if (penalties.shape, penalties.dtype) != (logits.shape[:2], logits.dtype):
+        raise ValueError(f"expected a penalty for each beam, but got {describe(penalties)}")
+    scores, tokens, parents, *others = beams.step(
+        *_penalized(steps, log_probs, penalties), finished, lengths, end_token
+    )
+    earlier = (gather_beams(x, parents) for x in (log_probs, penalties, finished))
+    return _without_penalty(scores, equal(tokens, end_token), *earlier), tokens, parents, *others
+
+
+def _penalized(steps: Tensor, log_probs: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
+    factors = 1 / penalties
+    return steps * factors.reshape((*factors.shape, 1)), log_probs * factors
+
+
+def _without_penalty(
+    scores: Tensor, is_end: Tensor, log_probs: Tensor, penalties: Tensor, finished: Tensor
+) -> Tensor:
+    """The last three are the parents'. A beam that repeats its end is not even rounded anew."""
+    return where(both(finished, is_end), log_probs, scores * penalties)
 
 
 @beam_step.gradient("Logits LogProbs")
@@ -61,7 +90,13 @@ def beam_step_grad(
 
 @beam_step.row_rule(any_dtype=True, reach=Reach.CHECKED)
 def beam_step_rows(
-    logits: Term, log_probs: Term, finished: Term, lengths: Term, *, end_token: int
+    logits: Term,
+    log_probs: Term,
+    finished: Term,
+    lengths: Term,
+    penalties: Term | None,
+    *,
+    end_token: int,
 ) -> tuple[Term, ...]:
     region = logits.region
     folds, shape = logits.around(1)[0], log_probs.shape
@@ -73,15 +108,23 @@ def beam_step_rows(
         raise NoCompiledForm("its inputs differ in shape")
     if not 0 <= end_token < words <= exact_limit(region.dtype):
         raise NoCompiledForm("end_token is not in the vocabulary")
-    inputs = [Use(axes.log_softmax(logits).row)]
-    inputs += [Use(log_probs.row, ONE_A_LINE), Use(finished.row, ONE_A_LINE)]
+    steps, totals = axes.log_softmax(logits), log_probs
+    if penalties is not None:
+        if (penalties.shape, penalties.dtype) != (shape, region.dtype):
+            raise NoCompiledForm("it needs a penalty for each beam")
+        steps, totals = _penalized(steps, totals, penalties)
+    inputs = [Use(steps.row), Use(totals.row, ONE_A_LINE), Use(finished.row, ONE_A_LINE)]
     grid, scalars = (folds, shape[1], words), (end_token, beams.IMPOSSIBLE)
     rows = make("choose_beams", grid, inputs, scalars, outputs=[ONE_A_LINE] * 3).writes
     scores, tokens, parents = log_probs.like(rows[0]), *map(lengths.like, rows[1:])
     had_finished = gather_beams_rows(finished, parents)
     grown = equal(had_finished, 0).seen_as(INT64)
     lengths = arithmetic(add, gather_beams_rows(lengths, parents), grown)
-    return scores, tokens, parents, either(had_finished, equal(tokens, end_token)), lengths
+    is_end = equal(tokens, end_token)
+    if penalties is not None:
+        earlier = (gather_beams_rows(x, parents) for x in (log_probs, penalties, finished))
+        scores = _without_penalty(scores, is_end, *earlier)
+    return scores, tokens, parents, either(had_finished, is_end), lengths
 
 
 @operator("gather_beams", "X Parents", native=True)
@@ -138,8 +181,9 @@ def _leading(finished: Tensor, like: Tensor) -> Tensor:
 
 
 @operator("freeze_finished", "New Old Finished", native=True)
-def freeze_finished(new: Array, old: Array, finished: Array) -> Array:
-    if (new.shape, new.dtype) != (old.shape, old.dtype):
+def freeze_finished(new: Array, old: Array, finished: Array, *, is_padding: bool = False) -> Array:
+    """With `is_padding`, Old is one number that has no gradient."""
+    if (old.shape, old.dtype) != ((1,) if is_padding else new.shape, new.dtype):
         raise ValueError(f"a state changed from {describe(old)} to {describe(new)}")
     return where(_leading(finished, new), old, new)
 
@@ -151,8 +195,8 @@ def freeze_finished_grad(finished: Array, d_out: Array) -> tuple[Array, Array]:
 
 
 @freeze_finished.row_rule(any_dtype=True)
-def freeze_finished_rows(new: Term, old: Term, finished: Term) -> Term:
-    if (new.shape, new.dtype) != (old.shape, old.dtype):
+def freeze_finished_rows(new: Term, old: Term, finished: Term, *, is_padding: bool) -> Term:
+    if (old.shape, old.dtype) != ((1,) if is_padding else new.shape, new.dtype):
         raise NoCompiledForm("a state changes its shape or its dtype")
     return where(_leading(finished, new), old, new).seen_as(new.dtype)
 

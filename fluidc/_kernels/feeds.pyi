@@ -9,6 +9,9 @@ class Inputs:
     def collect(
         self, feed: Mapping[str, Any], tensors: dict[str, Any]
     ) -> tuple[list[Any], list[Any]] | None: ...
+    def run_as_before(
+        self, traced: Any, feed: dict[str, Any], tensors: dict[str, Any], detached: Any
+    ) -> Any: ...
 
 class Request:
     plan: Any

@@ -2,6 +2,8 @@
 
 cimport numpy as cnp
 
+from fluidc._kernels.weights cimport are_all_new, is_held
+
 cnp.import_array()
 
 cdef object ndarray = (<object>cnp.ndarray)
@@ -59,6 +61,28 @@ cdef class Inputs:
             values.append(value)
             lods.append(tensor.offsets)
         return values, lods
+
+    def run_as_before(self, traced, dict feed not None, dict tensors not None, detached):
+        """The usual run, in which nothing needs converting or tracing, and `traced` does it all.
+
+        Returns its results, which are the caller's own, and their LoDs. With None, nothing has run.
+        """
+        cdef list values = [], outcome
+        cdef Pattern pattern
+        for name, pattern, _ in self.feeds:
+            value = feed.get(name)
+            if pattern is None or not pattern.fits(value) or is_held(value):
+                return None
+            values.append(value)
+        for name in self.names:
+            tensor = tensors.get(name)
+            if tensor is None or tensor.offsets or type(value := tensor.array) is not ndarray:
+                return None
+            values.append(value)
+        outcome = traced.call_as_before(values)
+        if outcome is not None and not are_all_new(outcome[0]):
+            outcome[0] = detached(outcome[0], values)
+        return outcome
 
 
 cdef class Request:

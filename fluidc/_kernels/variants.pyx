@@ -253,6 +253,17 @@ cdef class Dispatcher:
     def __cinit__(self):
         self.variants = []
 
+    def call_as_before(self, list values not None):
+        """The latest variant's result, if that is a list. With None, the call has changed nothing."""
+        cdef list variants = self.variants
+        if not variants or (<Variant>variants[0]).template.kind != LIST:
+            return None
+        try:
+            result = (<Variant>variants[0]).run(values, None, None)
+        except (Refused, OverflowError):
+            return None
+        return None if result is NO_FIT else result
+
     cpdef object call(self, list values, list lods=None, tuple state=None):
         cdef list variants = self.variants
         try:

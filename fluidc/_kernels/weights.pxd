@@ -1,4 +1,8 @@
+cimport numpy as cnp
+
 cpdef forget(array)
+cpdef bint is_held(cnp.ndarray array)
+cdef bint are_all_new(list values)
 
 
 cdef class Derivation:

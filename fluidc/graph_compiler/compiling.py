@@ -49,7 +49,7 @@ class Function:
             outcome = compiled.start(values, lods, entropy)
             return outcome if type(outcome) is list else self._proceed([outcome], entropy)
         except Exception as error:
-            self._raise_explained(error)
+            self.raise_explained(error)
 
     def resume(self, stop: Stop, values: list[Any], entropy: int = 0) -> Any:
         """Go on with a value for each output of the `pause`. This can be done more than once."""
@@ -57,12 +57,12 @@ class Function:
             outcome = run_isolated(stop.rest.resume, values, [()] * len(values))
             return outcome if type(outcome) is list else self._proceed([outcome], entropy)
         except Exception as error:
-            self._raise_explained(error)
+            self.raise_explained(error)
 
     def _proceed(self, outcome: list[Outcome], entropy: int) -> Outcome:
         return run_isolated(lambda: self.compiled.proceed(outcome.pop(), entropy))
 
-    def _raise_explained(self, error: Exception) -> NoReturn:
+    def raise_explained(self, error: Exception) -> NoReturn:
         feeds = [value for value in self.graph.params if not value.is_weight]
         raise_explained(error, self.graph, feeds)
 

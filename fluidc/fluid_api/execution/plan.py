@@ -56,6 +56,8 @@ class Plan:
         if not any(node.type == "private_copy" for node in nodes):
             self._drop_stores_in_place()
         self.function = Function(self.graph, options)
+        is_plain = not (self.stores or self.is_random or self.is_startup)
+        self._traced = self.function.compiled.traced if is_plain else None
 
     def _starts_a_model(self, program: Program) -> bool:
         if program.is_startup is not None:
@@ -73,6 +75,13 @@ class Plan:
 
     def run(self, feed: Mapping[str, Any], scope: Scope, seed: int) -> tuple[list[Any], list[Lod]]:
         """The fetches, which are the caller's own, and their LoDs."""
+        if self._traced is not None and type(feed) is dict:
+            try:
+                outcome = self._inputs.run_as_before(self._traced, feed, scope.tensors, detached)
+            except MemoryError as error:
+                self.function.raise_explained(error)
+            if outcome is not None:
+                return outcome
         given = self._inputs.collect(feed, scope.tensors)
         if given is None:
             given = self._inputs.collect(feed, self._stored(scope, feed))

@@ -77,6 +77,8 @@ cdef struct Region:
     const Call **calls
     const double *scalars
     ptrdiff_t chunk_rows, tables_size, strips_size
+    # The threads that a call is cut for. If they are staggered instead, it has room for two chunks.
+    ptrdiff_t sharers, chunks_held
     bint weights_are_cached
 
 # A buffer as one part sees it. Strides are in bytes. `other` is the distance of the sharers' own
@@ -92,13 +94,13 @@ cdef struct Rows:
     Memory *memory
     Factor *factors
     const int64_t *places
-    ptrdiff_t count
+    ptrdiff_t count, first_sharer
     ptrdiff_t first[<int>KINDS]
     fc_upcoming upcoming
     bint is_odd_step, are_idle
 
 
-cdef Region *prepare_region(Task *task, ptrdiff_t most_chunk_rows) noexcept nogil
+cdef Region *prepare_region(Task *task, ptrdiff_t most_chunk_rows, bint is_staggered) noexcept nogil
 cdef void begin_part(Rows *rows, Task *task, ptrdiff_t part, ptrdiff_t first_sequence) noexcept nogil
 cdef void run_chain(Rows *rows) noexcept nogil
 cdef void run_phase(

@@ -95,7 +95,7 @@ cdef double lay_out_workspace(Region *region) noexcept nogil:
     for i in range(header.buffer_count):
         buffer = region.buffers + i
         if buffer.listed.kind == CHUNK:
-            rows = header.sequences + header.parts * region.chunk_rows
+            rows = region.chunks_held * (header.sequences + header.parts * region.chunk_rows)
         elif buffer.listed.kind == STEP:
             rows = header.sequences
         elif buffer.listed.is_sum:
@@ -108,7 +108,7 @@ cdef double lay_out_workspace(Region *region) noexcept nogil:
     return size
 
 
-cdef Region *prepare_region(Task *task, ptrdiff_t most_chunk_rows) noexcept nogil:
+cdef Region *prepare_region(Task *task, ptrdiff_t most_chunk_rows, bint is_staggered) noexcept nogil:
     cdef const Header *header = <const Header *>task.integers
     cdef const ListedFactor *factor
     cdef ptrdiff_t i, chunk_bytes = 0, scratch_size
@@ -124,6 +124,8 @@ cdef Region *prepare_region(Task *task, ptrdiff_t most_chunk_rows) noexcept nogi
     region.buffers = <Buffer *>(region + 1)
     region.chains = <Chain *>(region.buffers + header.buffer_count)
     region.calls = <const Call **>(region.chains + header.chain_count)
+    region.sharers = 1 if is_staggered else header.sharers
+    region.chunks_held = 2 if is_staggered else 1
     read_lists(region)
     for i in range(header.buffer_count):
         chunk_bytes += region.buffers[i].stride if region.buffers[i].listed.kind == CHUNK else 0
@@ -166,7 +168,9 @@ cdef void begin_part(Rows *rows, Task *task, ptrdiff_t part, ptrdiff_t first_seq
             memory.other = region.strips_size
             memory.data = strips + part * header.sharers * memory.other + buffer.offset
         elif memory.kind == STEP or memory.kind == CHUNK:
-            first_row = first_sequence + (part * region.chunk_rows if memory.kind == CHUNK else 0)
+            first_row = first_sequence
+            if memory.kind == CHUNK:
+                first_row = region.chunks_held * (first_sequence + part * region.chunk_rows)
             memory.data = task.workspace + buffer.offset + first_row * buffer.stride + part * GAP
         else:
             tensor = task.tensors + buffer.listed.tensor
@@ -228,7 +232,7 @@ cdef void run_product(Rows *rows, const Call *call) noexcept nogil:
         p.a = address(rows, operands + 1, 0, 0, fold)
         if has_addend:
             p.addend = address(rows, operands + 2, 0, 0, fold)
-        multiply(p, rows.factors + call.factor, rows.region.header.sharers)
+        multiply(p, rows.factors + call.factor, rows.region.sharers)
 
 
 cdef inline void join_rows(fc_call *call, ptrdiff_t operands, ptrdiff_t itemsize) noexcept nogil:
@@ -294,7 +298,7 @@ cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept no
         count = min(rows.chain.strip, stop - done)
         for index in range(rows.chain.first, rows.chain.stop):
             if not (rows.are_idle and rows.region.calls[index].may_rest):
-                run_call(rows, index, done, count, piece)
+                run_call(rows, index, done, count, rows.first_sharer + piece)
         done += count
         elements += count * rows.chain.elements
         if elements > ELEMENTS_BETWEEN_LOOKS:
@@ -306,7 +310,7 @@ cdef void run_strips(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept no
 cdef void run_chain(Rows *rows) noexcept nogil:
     cdef const Region *region = rows.region
     cdef const Call *call = region.calls[rows.chain.first]
-    cdef ptrdiff_t sharers = region.header.sharers
+    cdef ptrdiff_t sharers = region.sharers
     cdef double nanoseconds
     if call.kernel == PRODUCT:
         if not (rows.are_idle and call.may_rest):

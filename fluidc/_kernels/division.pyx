@@ -6,6 +6,9 @@ which cut its products by columns and meet after each. With 64 threads:
     a GRU of width 128, 512 sequences    64 parts x 1    8 rows each
     a GRU of width 512, 16 sequences     16 parts x 4    1 row, and a quarter of the columns
     a GRU of width 1024, 1 sequence      1 part x 64     each thread keeps its weights in its cache
+
+Where a step is too short to cut, two sharers are staggered instead: one takes the steps of a chunk,
+while the other does the products that come after the last chunk and before the next.
 """
 
 from libc.math cimport log2
@@ -53,6 +56,23 @@ cdef double time_of(
     return 1.15 * alone / sharers + MEETING * log2(sharers) * work.chains * longest
 
 
+cdef double staggered_time(const Work *work, double tokens, double longest, Py_ssize_t parts) noexcept nogil:
+    cdef double rows = max(tokens / parts, longest)
+    cdef double chunks = max(min(rows / FEWEST_CHUNK_ROWS, longest, <double>CHUNKS), 1)
+    cdef double outside = rows * work.outside * format_for(work.precision, work.itemsize).multiply_add_time
+    cdef double inside = time_of(work, tokens, longest, parts, 1) - outside
+    return 1.1 * max(inside, outside) + min(inside, outside) / chunks + MEETING * chunks
+
+
+cdef bint should_stagger(
+    const Work *work, double tokens, double longest, Py_ssize_t parts, Py_ssize_t sharers
+) noexcept nogil:
+    if sharers != 2 or not work.outside:
+        return False
+    cdef double usual = min(time_of(work, tokens, longest, parts, 1), time_of(work, tokens, longest, parts, 2))
+    return staggered_time(work, tokens, longest, parts) < usual
+
+
 cdef Py_ssize_t loops_at_once(const Question *loop) noexcept nogil:
     """As many as leave no thread idle, or too few to matter."""
     cdef Py_ssize_t loops = loop.loops, threads = configured_count()
@@ -80,6 +100,10 @@ cdef Division best_division(const Question *loop) noexcept nogil:
         time = time_of(&loop.work, loop.tokens, loop.longest, parts, sharers)
         if least < 0 or time < least:
             best, least = Division(parts, sharers), time
+        if threads >= 2 * parts and should_stagger(&loop.work, loop.tokens, loop.longest, parts, 2):
+            time = staggered_time(&loop.work, loop.tokens, loop.longest, parts)
+            if time < least:
+                best, least = Division(parts, 2), time
         parts = min(parts - 1, threads // (threads // parts + 1))
     return best
 

@@ -10,10 +10,11 @@ from fluidc._kernels.calls cimport (
     Memory, Region, Rows, begin_part, operands_of, outer_row, prepare_region, run_chain, run_phase,
 )
 from fluidc._kernels.dispatch cimport fc_stream, fc_upcoming
+from fluidc._kernels.division cimport CHUNKS, FEWEST_CHUNK_ROWS, should_stagger
 from fluidc._kernels.launch cimport register
 from fluidc._kernels.long_sums cimport LONGEST_RUN, spill
 from fluidc._kernels.tasks cimport Task
-from fluidc._kernels.threads cimport count_to, must_stop, share, wait_for
+from fluidc._kernels.threads cimport count_to, must_stop, parallel_for, share, wait_for
 from fluidc._kernels.token_order cimport TokenOrder, token_order_in
 
 cdef enum:
@@ -46,7 +47,7 @@ cdef inline int64_t *counter_of(const Task *task, int extra, ptrdiff_t part) noe
 
 
 cdef int prepare_without_chunks(Task *task) noexcept nogil:
-    return prepare_region(task, 0) == NULL
+    return prepare_region(task, 0, False) == NULL
 
 
 cdef int run_map(Task *task, ptrdiff_t part) noexcept nogil:
@@ -64,10 +65,13 @@ cdef int run_map(Task *task, ptrdiff_t part) noexcept nogil:
 cdef int prepare_scan(Task *task) noexcept nogil:
     cdef const Header *header = header_of(task)
     cdef ptrdiff_t most_chunk_rows = header.tokens
+    cdef bint is_staggered = should_stagger(
+        &header.work, header.tokens, header.longest, header.parts, header.sharers
+    )
     # A layer can begin once the one below it has done a chunk.
-    if header.extras[OWN_PROGRESS] >= 0 or header.extras[AWAITED_PROGRESS] >= 0:
-        most_chunk_rows = max(header.tokens // (12 * header.parts), 6)
-    return prepare_region(task, most_chunk_rows) == NULL
+    if is_staggered or header.extras[OWN_PROGRESS] >= 0 or header.extras[AWAITED_PROGRESS] >= 0:
+        most_chunk_rows = max(header.tokens // (CHUNKS * header.parts), FEWEST_CHUNK_ROWS)
+    return prepare_region(task, most_chunk_rows, is_staggered) == NULL
 
 
 cdef fc_upcoming upcoming_rows(
@@ -131,50 +135,115 @@ cdef void spill_sums(
                 sums[j] = totals[j]
 
 
-cdef int run_scan(Task *task, ptrdiff_t part) noexcept nogil:
-    cdef TokenOrder order = token_order_in(task.tensors + header_of(task).extras[TOKEN_ORDER], task.parts)
-    cdef int64_t *progress = counter_of(task, OWN_PROGRESS, part)
-    cdef int64_t *awaited = counter_of(task, AWAITED_PROGRESS, part)
-    cdef const int64_t *token = order.first_token
-    cdef bint is_backward = header_of(task).is_backward
-    # The steps still to do are [begin, end), and this chunk's are [low, high).
-    cdef ptrdiff_t begin = order.first_step[part], end = order.first_step[part + 1], low, high
-    cdef ptrdiff_t i, step, done = 0, sequences = order.first_sequence[part + 1] - order.first_sequence[part]
+# The steps from `low` to `high`, after `earlier` others. Row 0 of the CHUNK buffers is the token `origin`.
+cdef struct Chunk:
+    ptrdiff_t low, high, earlier, origin
+
+# One part's way through its steps.
+cdef struct Walk:
+    Task *task
+    TokenOrder order
+    ptrdiff_t part, sequences
+    Chunk previous, current, following
+    # Of the thread that takes the steps, and of the one that is staggered with it.
+    Rows *rows
+    Rows *other_rows
+
+
+cdef Chunk chunk_after(const Walk *walk, Chunk last) noexcept nogil:
+    """It is empty if no step is left."""
+    cdef const Region *region = walk.rows.region
+    cdef const int64_t *token = walk.order.first_token
+    cdef ptrdiff_t begin = walk.order.first_step[walk.part], end = walk.order.first_step[walk.part + 1]
+    cdef ptrdiff_t low, high, origin
+    if region.header.is_backward:
+        low, high = max(last.low - 1, begin), last.low
+        while low > begin and token[high] - token[low - 1] <= region.chunk_rows:
+            low -= 1
+    else:
+        low, high = last.high, min(last.high + 1, end)
+        while high < end and token[high + 1] - token[low] <= region.chunk_rows:
+            high += 1
+    origin = token[low]
+    if region.chunks_held == 2 and last.origin == token[last.low]:
+        origin -= walk.sequences + region.chunk_rows
+    return Chunk(low, high, last.earlier + last.high - last.low, origin)
+
+
+cdef void open_chunk(const Walk *walk, Rows *rows, Chunk chunk) noexcept nogil:
+    cdef const int64_t *token = walk.order.first_token
+    cdef int64_t *awaited = counter_of(walk.task, AWAITED_PROGRESS, walk.part)
+    if chunk.low < chunk.high and (not awaited or wait_for(awaited, chunk.earlier + chunk.high - chunk.low)):
+        run_phase(rows, BEFORE, token[chunk.low], token[chunk.high], chunk.origin)
+
+
+cdef void close_chunk(const Walk *walk, Rows *rows, Chunk chunk) noexcept nogil:
+    cdef const int64_t *token = walk.order.first_token
+    cdef int64_t *progress = counter_of(walk.task, OWN_PROGRESS, walk.part)
+    if chunk.low < chunk.high:
+        run_phase(rows, AFTER, token[chunk.low], token[chunk.high], chunk.origin)
+        if progress:
+            count_to(progress, chunk.earlier + chunk.high - chunk.low)
+
+
+cdef void take_steps(const Walk *walk) noexcept nogil:
+    cdef const int64_t *token = walk.order.first_token
+    cdef Chunk chunk = walk.current
+    cdef Rows *rows = walk.rows
+    cdef ptrdiff_t i, step, done, tokens = token[chunk.high] - token[chunk.low]
     cdef fc_stream streams[MOST_STREAMS]
-    cdef Rows rows
+    for i in range(chunk.high - chunk.low):
+        step = chunk.high - 1 - i if rows.region.header.is_backward else chunk.low + i
+        # Only a product of several rows has the time to prefetch.
+        if token[step + 1] - token[step] > 3:
+            rows.upcoming = upcoming_rows(rows, &walk.order, walk.part, step, tokens, streams)
+        rows.is_odd_step = not rows.is_odd_step
+        run_phase(rows, IN_LOOP, token[step], token[step + 1], chunk.origin)
+        done = chunk.earlier + i + 1
+        if done % LONGEST_RUN == 0:
+            spill_sums(rows, walk.task.workspace, walk.sequences, done == LONGEST_RUN, False)
+    rows.upcoming = fc_upcoming(NULL, NULL)
+
+
+cdef void run_staggered(void *job, Py_ssize_t piece, Py_ssize_t pieces) noexcept nogil:
+    cdef const Walk *walk = <Walk *>job
+    if piece == 0:
+        take_steps(walk)
+    else:
+        close_chunk(walk, walk.other_rows, walk.previous)
+        open_chunk(walk, walk.other_rows, walk.following)
+
+
+cdef int run_scan(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef Rows rows, other_rows
+    cdef Walk walk
+    cdef TokenOrder order = token_order_in(task.tensors + header_of(task).extras[TOKEN_ORDER], task.parts)
+    cdef ptrdiff_t start = order.first_step[part + header_of(task).is_backward]
+    cdef bint may_stop = task.nanoseconds > NANOSECONDS_BETWEEN_LOOKS or counter_of(task, AWAITED_PROGRESS, part)
     begin_part(&rows, task, part, order.first_sequence[part])
     rows.places = order.places
-    while begin < end:
-        if is_backward:
-            low, high = end - 1, end
-            while low > begin and token[high] - token[low - 1] <= rows.region.chunk_rows:
-                low -= 1
-            end = low
+    other_rows = rows
+    other_rows.first_sharer = 1
+    walk.task, walk.order, walk.part, walk.rows, walk.other_rows = task, order, part, &rows, &other_rows
+    walk.sequences = order.first_sequence[part + 1] - order.first_sequence[part]
+    walk.previous = Chunk(start, start, 0, order.first_token[start])
+    walk.current = chunk_after(&walk, walk.previous)
+    open_chunk(&walk, &rows, walk.current)
+    while walk.current.low < walk.current.high:
+        if may_stop and must_stop():
+            return 0
+        walk.following = chunk_after(&walk, walk.current)
+        if rows.region.chunks_held == 2:
+            parallel_for(run_staggered, &walk, 2)
+            walk.previous = walk.current
         else:
-            low, high = begin, begin + 1
-            while high < end and token[high + 1] - token[low] <= rows.region.chunk_rows:
-                high += 1
-            begin = high
-        if task.nanoseconds > NANOSECONDS_BETWEEN_LOOKS and must_stop():
-            return 0
-        if awaited and not wait_for(awaited, done + high - low):
-            return 0
-        run_phase(&rows, BEFORE, token[low], token[high], token[low])
-        for i in range(high - low):
-            step = high - 1 - i if is_backward else low + i
-            # Only a product of several rows has the time to prefetch.
-            if token[step + 1] - token[step] > 3:
-                rows.upcoming = upcoming_rows(&rows, &order, part, step, token[high] - token[low], streams)
-            rows.is_odd_step = not rows.is_odd_step
-            run_phase(&rows, IN_LOOP, token[step], token[step + 1], token[low])
-            done += 1
-            if done % LONGEST_RUN == 0:
-                spill_sums(&rows, task.workspace, sequences, done == LONGEST_RUN, False)
-        run_phase(&rows, AFTER, token[low], token[high], token[low])
-        if progress:
-            count_to(progress, done)
-    if done >= LONGEST_RUN:
-        spill_sums(&rows, task.workspace, sequences, False, True)
+            take_steps(&walk)
+            close_chunk(&walk, &rows, walk.current)
+            open_chunk(&walk, &rows, walk.following)
+        walk.current = walk.following
+    close_chunk(&walk, &rows, walk.previous)
+    if walk.current.earlier >= LONGEST_RUN:
+        spill_sums(&rows, task.workspace, walk.sequences, False, True)
     return 0
 
 

@@ -224,12 +224,15 @@ class Layout:
 
     def work(self) -> list[int]:
         """As `_kernels/division.pxd` lists it, from the multiply-adds on."""
-        products = (call for call in self.calls if call.weight)
-        multiply_adds = sum(call.operands[1].row.width * call.grid[2] for call in products)
-        elements = self.elements()
         in_loop = [chain.calls[0] for chain in self.chains if chain.phase == IN_LOOP]
+        outside = [chain.calls[0] for chain in self.chains if chain.phase != IN_LOOP]
         weights = sum(call.weight.area for call in in_loop if call.weight)
-        return [multiply_adds, elements, weights, len(in_loop)]
+        in_all = _multiply_adds(self.calls)
+        return [in_all, self.elements(), weights, len(in_loop), _multiply_adds(outside)]
+
+
+def _multiply_adds(calls: list[Call]) -> int:
+    return sum(call.operands[1].row.width * call.grid[2] for call in calls if call.weight)
 
 
 def _shared_memory(graph: StepGraph, steps: list[Step]) -> dict[Row, tuple[Row, int]]:

@@ -32,7 +32,7 @@ def test_many_threads_get_equal_shares_of_a_ragged_batch(count):
 
 def divide(width, sequences, loops=1):
     """For 32 steps of an LSTM."""
-    work = 4, formats.FULL, 8 * width * width, 30 * width, 4 * width * width, 2
+    work = 4, formats.FULL, 8 * width * width, 30 * width, 4 * width * width, 2, 4 * width * width
     question = *work, sequences, 32 * sequences, 32, loops, False
     return computed("parts_of_loop", *question), computed("sharers_of_loop", *question)
 
@@ -87,6 +87,27 @@ def test_many_threads_give_the_results_of_one(oversubscribed, count, batch):
     first, second = given.run(*fetches), given.run(*fetches)
     # Three sequences get equal crews, which leaves up to two threads out.
     assert count - 2 <= threads.take_most_threads_run() <= count
+    for got, again, wanted in zip(first, second, expected, strict=True):
+        np.testing.assert_array_equal(got, again)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max(initial=1))
+
+
+@pytest.mark.parametrize("lengths", [[50], [50, 7, 33]])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_staggered_threads_give_the_results_of_one(oversubscribed, lengths, depth):
+    # Steps this short are not cut, and their inputs are wide enough to keep a second thread busy.
+    given = Given("float32")
+    x = h = given.floats(len(lengths), 50, 300)
+    sizes, given.feed["sizes"] = fluid.data("sizes", [len(lengths)], "int64"), np.array(lengths)
+    start = given.floats(len(lengths), 64)
+    for _ in range(depth):
+        h, _ = layers.rnn(layers.GRUCell(64), h, start, sequence_length=sizes)
+    pairs = fluid.append_backward(layers.reduce_sum(layers.sin(h)))
+    fetches = [h, x.grad_name, *(gradient for _, gradient in pairs)]
+    fluid.set_num_threads(1)
+    expected = given.run(*fetches)
+    fluid.set_num_threads(2 * len(lengths) * depth)
+    first, second = given.run(*fetches), given.run(*fetches)
     for got, again, wanted in zip(first, second, expected, strict=True):
         np.testing.assert_array_equal(got, again)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max(initial=1))

@@ -109,6 +109,8 @@ POINTWISE = {
     "sin": lambda x: np.sin(x),
     "cos": lambda x: np.cos(x),
     "erf": lambda x: special.erf(x),
+    "gelu": lambda x: x * special.ndtr(x),
+    "gelu_grad": lambda x, d: d * (special.ndtr(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)),
     "softplus": lambda x: np.logaddexp(x, 0),
     "expm1": lambda x: np.expm1(x),
     "log1p": lambda x: np.log1p(x),

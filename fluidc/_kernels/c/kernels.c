@@ -22,7 +22,7 @@ static const fc_named_kernel row_kernels[] = {
     K(lamb),
     K(fill), K(copy), K(scale), K(clip), K(sigmoid), K(tanh), K(relu), K(exp), K(sqrt), K(abs),
     K(sign), K(expm1), K(log), K(log1p), K(softplus), K(erf), K(sin), K(cos), K(asin), K(acos),
-    K(atan), K(round), K(floor), K(ceil),
+    K(atan), K(gelu), K(gelu_grad), K(round), K(floor), K(ceil),
     K(add), K(sub), K(mul), K(div), K(max), K(min), K(pow), K(mod), K(floordiv),
     K(greater), K(greater_equal), K(equal), K(not_equal), K(both), K(either),
     K(sigmoid_grad), K(tanh_grad), K(relu_grad), K(clip_grad), K(mul_add), K(select),

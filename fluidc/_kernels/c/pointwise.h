@@ -67,6 +67,12 @@ BINARY(tanh_grad, y * (1 - x * x))
 BINARY(relu_grad, choose(x > ZERO, y, ZERO))
 BINARY(clip_grad, choose((x > s0) & (x < s1), y, ZERO))
 
+/* The standard normal distribution: the chance of less than x, and its density there. */
+INLINE vec normal_below(vec x) { return verf(x * (real)M_SQRT1_2) * (real)0.5 + (real)0.5; }
+INLINE vec normal_density(vec x) { return vexp(x * x * (real)-0.5) * (real)(M_2_SQRTPI * M_SQRT1_2 / 2); }
+UNARY(gelu, x * normal_below(x))
+BINARY(gelu_grad, y * (normal_below(x) + x * normal_density(x)))
+
 BINARY(add_scaled, x + y * s0)
 TERNARY(mul_add, x * y + z)
 TERNARY(select, choose(x != ZERO, y, z))

@@ -95,6 +95,7 @@ OF_FLOATS: dict[str, Callable[..., Tensor]] = {
     "expm1": _expm1,
     "log1p": _log1p,
     "erf": _erf,
+    "gelu": lambda x: x * pointwise.normal_below(x),
     "atan": _atan,
     "asin": _asin,
     "acos": _acos,

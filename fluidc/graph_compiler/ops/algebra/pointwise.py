@@ -92,7 +92,7 @@ erf = Pointwise(
 )
 softplus = Pointwise("softplus", lambda x: np.logaddexp(x, 0), lambda d, x: d * sigmoid(x))
 
-# These four are common enough for their gradients to have kernels of their own.
+# These are common enough for their gradients to have kernels of their own.
 sigmoid: Pointwise = Pointwise(
     "sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda d, out: sigmoid_grad(out, d)
 )
@@ -105,6 +105,18 @@ clip = Pointwise("clip", np.clip, lambda d, x, scalars: clip_grad(x, d, *scalars
 clip_grad: Pointwise = Pointwise(
     "clip_grad", lambda x, d, low, high: np.where((x > low) & (x < high), d, 0), None, None
 )
+gelu = Pointwise("gelu", lambda x: x * normal_below(x), lambda d, x: gelu_grad(x, d))
+gelu_grad: Pointwise = Pointwise(
+    "gelu_grad",
+    lambda x, d: d * (normal_below(x) + x * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)),
+    None,
+    None,
+)
+
+
+def normal_below(x: Tensor) -> Tensor:
+    """The chance that a standard normal number is less than x."""
+    return scale(erf(x * math.sqrt(0.5)), 0.5, 0.5)
 
 
 def times(x: Tensor, factor: float) -> Tensor:

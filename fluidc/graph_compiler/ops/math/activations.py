@@ -107,7 +107,7 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     if approximate:
         slope = 2 * math.sqrt(2 / math.pi)
         return x * sigmoid(x * scale(x * x, 0.044715 * slope, slope))
-    return x * scale(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    return pointwise.gelu(x)
 
 
 @formula("swish")

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.algebra.axes import total
+from fluidc.graph_compiler.ops.algebra.pointwise import log1p
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.nesting import rows_of_items
-from fluidc.graph_compiler.ops.sequence.ragged import kept_offsets, lengths_of, repeated
+from fluidc.graph_compiler.ops.sequence.ragged import count_of, kept_offsets, lengths_of, repeated
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, integer_in
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe, row_offsets
+from fluidc.runtime import arrays
 from fluidc.runtime.keys import generator
 
 # A slot whose count of shows is nearer to 0 than this is empty.
@@ -31,30 +34,34 @@ def _cvm_spec(x: Spec, cvm: Spec, *, use_cvm: bool) -> Spec:
     return Spec(_cvm_shape(x.shape, cvm.shape, use_cvm))
 
 
-@operator("cvm", "X CVM", "Y", infer=_cvm_spec, lod="X")
+@operator("cvm", "X CVM", "Y", infer=_cvm_spec, lod="X", native=True)
 def continuous_values(x: Array, cvm: Array, *, use_cvm: bool = True) -> Array:
     check_floats(x, cvm)
     _cvm_shape(x.shape, cvm.shape, use_cvm)
     if not use_cvm:
         return x[:, 2:]
-    y = x.copy()
-    y[:, :2] = np.log1p(x[:, :2])
-    y[:, 1] -= y[:, 0]
-    return y
+    shows, clicks = log1p(x[:, :1]), log1p(x[:, 1:2])
+    return arrays.concatenate([shows, clicks - shows, x[:, 2:]], 1)
 
 
 @continuous_values.gradient("X")
 def continuous_values_grad(x: Array, x_lod: Lod, cvm: Array, d_y: Array, *, use_cvm: bool) -> Array:
-    check_shape("cvm", cvm.shape, (len(x_lod[-1]) - 1 if x_lod else len(x), 2))
-    counts = repeated(cvm, row_offsets(x_lod, len(x)), len(x)) if x_lod else cvm
-    return np.concatenate([counts, d_y[:, 2:] if use_cvm else d_y], 1)
+    rows = x.shape[0]
+    check_shape("cvm", cvm.shape, (count_of(x_lod[-1]) if x_lod else rows, 2))
+    counts = repeated(cvm, row_offsets(x_lod, rows), rows) if x_lod else cvm
+    return arrays.concatenate([counts, d_y[:, 2:] if use_cvm else d_y], 1)
 
 
 def _is_shown(x: Array, slot_dim: int) -> Array:
     """For each element, whether the first column of its slot is other than 0."""
     if x.shape[1] % slot_dim:
         raise ValueError(f"slot_dim must divide the {x.shape[1]} columns, but is {slot_dim}")
-    return np.repeat(np.abs(x[:, ::slot_dim]) >= _LEAST_SHOWS, slot_dim, 1)
+    is_shown = np.abs(x[:, ::slot_dim, None]) >= _LEAST_SHOWS
+    return arrays.broadcast_to(is_shown, (*is_shown.shape[:2], slot_dim)).reshape(x.shape)
+
+
+def _column_sums(x: Array) -> Array:
+    return total(x, (0,))[0]
 
 
 def _data_norm_spec(x: Spec) -> Spec:
@@ -69,6 +76,7 @@ def _data_norm_spec(x: Spec) -> Spec:
     infer=_data_norm_spec,
     lod="X",
     spare="Means Scales",
+    native=True,
 )
 def data_norm(
     x: Array,
@@ -109,15 +117,17 @@ def data_norm_grad(
     enable_scale_and_shift: bool,
 ) -> tuple[Array | None, ...]:
     centred, scales = x - batch_sum / batch_size, np.sqrt(batch_size / batch_square_sum)
-    counted = _is_shown(x, slot_dim).astype(x.dtype) if slot_dim > 0 else np.ones_like(x)
-    count, d_y = counted.sum(0), d_y * counted
-    sums = [count, (x * counted).sum(0), (centred**2 * counted).sum(0)]
+    counted = (
+        _is_shown(x, slot_dim).astype(x.dtype) if slot_dim > 0 else arrays.full(x.shape, 1, x.dtype)
+    )
+    count, d_y = _column_sums(counted), d_y * counted
+    sums = [count, _column_sums(x * counted), _column_sums(centred * centred * counted)]
     if slot_dim > 0:
         sums = [each / np.maximum(count, 1) for each in sums]
-    sums[2] += count * epsilon
+    sums[2] = sums[2] + count * epsilon
     if not enable_scale_and_shift:
         return d_y * scales, *sums, None, None
-    return d_y * scales * scale_w, *sums, (d_y * centred * scales).sum(0), d_y.sum(0)
+    return d_y * scales * scale_w, *sums, _column_sums(d_y * centred * scales), _column_sums(d_y)
 
 
 def _filter_specs(ins: Spec) -> tuple[Spec, Spec]:

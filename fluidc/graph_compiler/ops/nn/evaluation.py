@@ -3,10 +3,11 @@
 import numpy as np
 
 from fluidc.graph_compiler.ops.algebra import axes
+from fluidc.graph_compiler.ops.algebra.pointwise import both, where
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_shape
 from fluidc.graph_compiler.ops.values import Array, Shape
-from fluidc.runtime import arrays
+from fluidc.runtime import arrays, tables
 from fluidc.runtime.dimensions import larger
 
 
@@ -44,19 +45,29 @@ def _with_batch(state: Array, counts: Array, slide_steps: int) -> tuple[Array, A
     if not slide_steps:
         state = state + counts
         return state, state[0]
-    state = state.copy()
-    histograms = state[:-1].reshape(slide_steps + 1, len(counts))
-    histograms[state[-1] % slide_steps] = counts
-    histograms[-1] = histograms[:-1].sum(0)
-    state[-1] += 1
-    return state, histograms[-1]
+    histograms, batches = state[:-1].reshape((slide_steps + 1, counts.size)), state[-1:]
+    is_oldest = np.arange(slide_steps)[:, None] == batches % slide_steps
+    recent = where(is_oldest, counts, histograms[:-1])
+    total = axes.total(recent, (0,))[0]
+    return arrays.concatenate([recent.ravel(), total, batches + 1], 0), total
+
+
+def _histogram(bins: Array, is_counted: Array, size: int) -> Array:
+    ones = arrays.full(bins.shape, 1, np.float64)
+    return tables.add_up_rows(where(is_counted, bins, tables.NO_ROW), ones, size).astype(np.int64)
 
 
 def _auc_specs(stat_pos: Spec) -> tuple[Spec, ...]:
     return Spec((1,), "float64"), Spec(stat_pos.shape, "int64"), Spec(stat_pos.shape, "int64")
 
 
-@operator("auc", "Predict Label StatPos StatNeg", "AUC StatPosOut StatNegOut", infer=_auc_specs)
+@operator(
+    "auc",
+    "Predict Label StatPos StatNeg",
+    "AUC StatPosOut StatNegOut",
+    infer=_auc_specs,
+    native=True,
+)
 def auc(
     predict: Array,
     label: Array,
@@ -66,21 +77,22 @@ def auc(
     num_thresholds: int = 4095,
     slide_steps: int = 1,
 ) -> tuple[Array, ...]:
-    if predict.shape[1:] not in ((1,), (2,)) or label.size != len(predict):
+    if predict.shape[1:] not in ((1,), (2,)) or label.size != predict.shape[0]:
         raise ValueError("expected probabilities [N, 1] or [N, 2], and N labels")
     for state in (stat_pos, stat_neg):
         check_shape("the histograms", state.shape, histogram_shape(num_thresholds, slide_steps))
     scores, label = predict[:, -1], label.ravel()
-    if not ((scores >= 0) & (scores <= 1)).all():
+    if arrays.checked_integers(both(scores >= 0, scores <= 1), 1, 1) is None:
         raise ValueError(
             f"probabilities must be in [0, 1], but span {scores.min()}, {scores.max()}"
         )
     bins = np.minimum((scores * scores.dtype.type(num_thresholds)).astype(np.int64), num_thresholds)
     (stat_pos, positives), (stat_neg, negatives) = (
-        _with_batch(state, np.bincount(bins[chosen], minlength=num_thresholds + 1), slide_steps)
+        _with_batch(state, _histogram(bins, chosen, num_thresholds + 1), slide_steps)
         for state, chosen in ((stat_pos, label > 0), (stat_neg, label == 0))
     )
+    positives, negatives = positives.astype(np.float64), negatives.astype(np.float64)
     # A positive beats the negatives in lower bins, and half of those in its own.
-    wins = (positives * (negatives.cumsum() - negatives / 2)).sum()
-    pairs = int(positives.sum()) * int(negatives.sum())
-    return np.array([wins / max(pairs, 1)], np.float64), stat_pos, stat_neg
+    wins = axes.line_total(positives * (axes.cumsum(negatives, False, False) - negatives / 2))
+    pairs = axes.line_total(positives) * axes.line_total(negatives)
+    return wins / np.maximum(pairs, 1), stat_pos, stat_neg

@@ -18,12 +18,14 @@ from fluidc.graph_compiler.ops.algebra.pointwise import (
     truncated,
     where,
 )
-from fluidc.graph_compiler.ops.algebra.primitives import Tensor
+from fluidc.graph_compiler.ops.algebra.primitives import Tensor, as_lines
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.tensor.shaping import flattened
 from fluidc.graph_compiler.ops.values import Array
+from fluidc.runtime import arrays
+from fluidc.runtime.tables import take_rows
 
 
 def _grand_total(x: Tensor) -> Tensor:
@@ -110,31 +112,33 @@ def margin_rank_loss(x1: Tensor, x2: Tensor, label: Tensor, *, margin: float = 0
     return relu(margin - label * (x1 - x2))
 
 
-def _leads_over_label(x: Array, label: Array) -> tuple[Array, tuple[Array, Array]]:
-    """Each class's score less the labelled one's, as rows; and where the labelled ones are."""
+def _leads_over_label(x: Array, label: Array) -> tuple[Array, Array]:
+    """Each class's score less the labelled one's, as rows; and which are the labelled ones."""
     check_floats(x)
     check_shape("the label", label.shape, (*x.shape[:-1], 1))
     if x.shape[-1] < 2:
         raise ValueError(f"ranking needs at least 2 classes, but there are {x.shape[-1]}")
-    rows = x.reshape(-1, x.shape[-1])
-    labelled = np.arange(len(rows)), checked_indices(label, x.shape[-1], "label").ravel()
-    leads = rows - rows[labelled][:, None]
-    leads[labelled] = -np.inf
-    return leads, labelled
+    rows = as_lines(x)
+    count, classes = rows.shape
+    labels = checked_indices(label, classes, "label").reshape((count, 1))
+    picked = take_rows(rows.ravel(), arrays.positions(count)[:, None] * classes + labels)
+    is_label = labels == arrays.positions(classes)
+    return where(is_label, x.dtype.type(-np.inf), rows - picked), is_label
 
 
-@operator("bpr_loss", "X Label", "Y", infer=lambda x: Spec((*x.shape[:-1], 1)), lod="X")
+@operator(
+    "bpr_loss", "X Label", "Y", infer=lambda x: Spec((*x.shape[:-1], 1)), lod="X", native=True
+)
 def bpr_loss(x: Array, label: Array) -> Array:
     leads, _ = _leads_over_label(x, label)
-    return softplus(leads).sum(1).reshape(label.shape) * (1 / (x.shape[-1] - 1))
+    return line_total(softplus(leads)).reshape(label.shape) / (x.shape[-1] - 1)
 
 
 @bpr_loss.gradient("X")
 def bpr_loss_grad(x: Array, label: Array, d_y: Array) -> Array:
-    leads, labelled = _leads_over_label(x, label)
-    d_rows = sigmoid(leads) * d_y.reshape(-1, 1) * (1 / (x.shape[-1] - 1))
-    d_rows[labelled] -= d_rows.sum(1)
-    return d_rows.reshape(x.shape)
+    leads, is_label = _leads_over_label(x, label)
+    d_rows = sigmoid(leads) * (d_y.reshape((leads.shape[0], 1)) / (x.shape[-1] - 1))
+    return where(is_label, -line_total(d_rows), d_rows).reshape(x.shape)
 
 
 def _kldiv_spec(x: Spec, *, reduction: str) -> Spec:

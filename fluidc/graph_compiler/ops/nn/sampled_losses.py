@@ -5,14 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from fluidc.graph_compiler.ops.algebra.pointwise import sigmoid, softplus
+from fluidc.graph_compiler.ops.algebra.axes import cumsum, line_total
+from fluidc.graph_compiler.ops.algebra.pointwise import (
+    both,
+    clip,
+    expm1,
+    indicator,
+    log,
+    log1p,
+    sigmoid,
+    softplus,
+    where,
+)
 from fluidc.graph_compiler.ops.nn.lookups import table_gradient
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Shape
-from fluidc.runtime import products
-from fluidc.runtime.keys import generator
+from fluidc.runtime import arrays, products
+from fluidc.runtime.keys import generator, key_for, uniform
 from fluidc.runtime.sequences import as_rows
 from fluidc.runtime.tables import gather_rows, sum_rows
 
@@ -27,13 +38,17 @@ _LARGEST_NODE_SCORE = 40
 Slopes = tuple[Array, Array]
 
 
-def _log_uniform_draws(rng: "np.random.Generator", classes: int, shape: Shape) -> Array:
-    draws = np.expm1(rng.random(shape) * math.log(classes + 1)).astype(np.int64)
-    return np.minimum(draws, classes - 1)
+def _uniform_classes(draws: Array, classes: int) -> Array:
+    """For draws from [0, 1)."""
+    return np.minimum((draws * classes).astype(np.int64), classes - 1)
+
+
+def _log_uniform_classes(draws: Array, classes: int) -> Array:
+    return np.minimum(expm1(draws * math.log(classes + 1)).astype(np.int64), classes - 1)
 
 
 def _log_uniform_probability(ids: Array, classes: int) -> Array:
-    return np.log1p(1 / (ids + 1)) / math.log(classes + 1)
+    return log1p(1 / (ids.astype(np.float64) + 1)) / math.log(classes + 1)
 
 
 def _distinct_draws(rng: "np.random.Generator", classes: int, count: int) -> tuple[Array, int]:
@@ -42,7 +57,7 @@ def _distinct_draws(rng: "np.random.Generator", classes: int, count: int) -> tup
         raise ValueError(f"cannot sample {count} distinct classes out of {classes}")
     draws = first = np.zeros(0, np.int64)
     while len(first) < count:
-        draws = np.append(draws, _log_uniform_draws(rng, classes, (len(draws) + 2 * count,)))
+        draws = np.append(draws, _log_uniform_classes(rng.random(len(draws) + 2 * count), classes))
         first = np.sort(np.unique(draws, return_index=True)[1])[:count]
     return draws[first], int(first[-1]) + 1
 
@@ -111,9 +126,9 @@ def _scores(x: Array, weight: Array, bias: Array | None, ids: Array) -> Array:
     """`x[i] . weight[ids[i, j]] + bias[ids[i, j]]`."""
     check_floats(x, weight, bias)
     check_shape("the weight", weight.shape, (-1, -1))
-    check_shape("the input", x.shape, (len(ids), weight.shape[1]))
+    check_shape("the input", x.shape, (ids.shape[0], weight.shape[1]))
     scores = products.batched_product(gather_rows(weight, ids), x[:, :, None])[:, :, 0]
-    return scores if bias is None else scores + gather_rows(bias.reshape(len(weight)), ids)
+    return scores if bias is None else scores + gather_rows(bias.reshape(weight.shape[:1]), ids)
 
 
 def _scores_grad(
@@ -141,6 +156,7 @@ def _scores_grad(
     "Cost saved",
     infer=lambda input: Spec((input.shape[0], 1)),
     spare="SampleLogits SampleLabels",
+    native=True,
 )
 def nce(
     input: Array,
@@ -159,15 +175,18 @@ def nce(
     seed: int = 0,
     is_sparse: bool = False,
 ) -> tuple[Array, Slopes]:
-    rng, classes, shape = generator(entropy, seed), num_total_classes, (len(label), num_neg_samples)
+    classes, batch = num_total_classes, label.shape[0]
     check_shape("the weight", weight.shape, (classes, -1))
     check_floats(input, sample_weight)
     true = checked_indices(as_rows(label), classes, "label")
+    # The alias method takes a second draw for each sample.
+    shape = 2 if SAMPLERS[sampler] == "custom_dist" else 1, batch, num_neg_samples
+    draws = uniform(key_for(entropy, seed), math.prod(shape), 0, 1).reshape(shape)
     if SAMPLERS[sampler] == "uniform":
-        ids = np.concatenate([true, rng.integers(classes, size=shape)], 1)
-        probability = np.full(ids.shape, 1 / classes)
+        ids = arrays.concatenate([true, _uniform_classes(draws[0], classes)], 1)
+        probability = np.array([1 / classes])
     elif SAMPLERS[sampler] == "log_uniform":
-        ids = np.concatenate([true, _log_uniform_draws(rng, classes, shape)], 1)
+        ids = arrays.concatenate([true, _log_uniform_classes(draws[0], classes)], 1)
         probability = _log_uniform_probability(ids, classes)
     else:
         if (
@@ -176,18 +195,17 @@ def nce(
             or custom_dist_alias_probs is None
         ):
             raise ValueError("the sampler custom_dist needs its probabilities and alias tables")
-        draws = rng.integers(classes, size=shape)
-        aliases = custom_dist_alias[draws]
-        is_aliased = (rng.random(shape) >= custom_dist_alias_probs[draws]) & (aliases >= 0)
-        ids = np.concatenate([true, np.where(is_aliased, aliases, draws)], 1)
-        probability = custom_dist_probs[ids]
+        drawn = _uniform_classes(draws[0], classes)
+        aliases = gather_rows(custom_dist_alias, drawn)
+        is_aliased = both(draws[1] >= gather_rows(custom_dist_alias_probs, drawn), aliases >= 0)
+        ids = arrays.concatenate([true, where(is_aliased, aliases, drawn)], 1)
+        probability = gather_rows(custom_dist_probs, ids)
     scores = _scores(input, weight, bias, ids)
     # The log-odds of noise against data; as in Fluid, the model's probability is a sigmoid.
-    with np.errstate(divide="ignore"):
-        odds = np.log(probability * num_neg_samples).astype(scores.dtype) + softplus(-scores)
-    sign = np.where(np.arange(ids.shape[1]) < true.shape[1], 1, -1).astype(scores.dtype)
-    factor = 1.0 if sample_weight is None else sample_weight.reshape(len(ids), 1)
-    cost = softplus(sign * odds).sum(1, keepdims=True) * factor
+    odds = log(probability * num_neg_samples).astype(scores.dtype) + softplus(-scores)
+    sign = 2 * indicator(arrays.positions(ids.shape[1]) < true.shape[1], scores) - 1
+    factor = 1.0 if sample_weight is None else sample_weight.reshape((batch, 1))
+    cost = line_total(softplus(sign * odds)) * factor
     return cost, (ids, -sign * sigmoid(sign * odds) * sigmoid(-scores) * factor)
 
 
@@ -205,9 +223,9 @@ def nce_grad(
 
 def _complete_tree_paths(label: Array, classes: int) -> tuple[Array, Array]:
     """The inner nodes above each class, then -1s, and the turns taken. The tree is a heap."""
-    leaves = checked_indices(label, classes, "label").reshape(-1, 1) + classes
-    ancestors = leaves >> np.arange((classes - 1).bit_length())
-    return (ancestors >> 1) - 1, ancestors & 1
+    leaves = checked_indices(label, classes, "label").reshape((label.size, 1)) + classes
+    ancestors = leaves // 2 ** np.arange((classes - 1).bit_length())
+    return ancestors // 2 - 1, ancestors % 2
 
 
 @operator(
@@ -217,6 +235,7 @@ def _complete_tree_paths(label: Array, classes: int) -> tuple[Array, Array]:
     infer=lambda x: Spec((x.shape[0], 1)),
     lod="X",
     spare="PreOut W_Out",
+    native=True,
 )
 def hierarchical_sigmoid(
     x: Array,
@@ -230,18 +249,18 @@ def hierarchical_sigmoid(
     is_sparse: bool = False,
 ) -> tuple[Array, Slopes]:
     if path_table is None or path_code is None:
-        if label.size != len(x):
-            raise ValueError(f"expected {len(x)} labels, one a row, but got {label.size}")
+        if label.size != x.shape[0]:
+            raise ValueError(f"expected {x.shape[0]} labels, one a row, but got {label.size}")
         path_table, path_code = _complete_tree_paths(label, num_classes)
     check_shape("the path table", path_table.shape, (-1, -1))
     check_shape("the path code", path_code.shape, path_table.shape)
-    on_path = np.logical_and.accumulate(path_table >= 0, 1)
+    on_path = cumsum(arrays.converted(path_table < 0, np.float32), False, False) == 0
     # Past its end, a path reads its first node again, so a sparse gradient names no other row.
-    ids = np.where(on_path, path_table, np.maximum(path_table[:, :1], 0))
-    scores = _scores(x, w, bias, ids).clip(-_LARGEST_NODE_SCORE, _LARGEST_NODE_SCORE)
+    ids = where(on_path, path_table, np.maximum(path_table[:, :1], 0))
+    scores = clip(_scores(x, w, bias, ids), -_LARGEST_NODE_SCORE, _LARGEST_NODE_SCORE)
     # As in Fluid, each step past the end costs a constant log(2).
-    scores, turns = np.where(on_path, scores, 0), path_code != 0
-    cost = softplus(np.where(turns, -scores, scores)).sum(1, keepdims=True)
+    scores, turns = where(on_path, scores, scores.dtype.type(0)), path_code != 0
+    cost = line_total(softplus(where(turns, -scores, scores)))
     return cost, (ids, (sigmoid(scores) - turns) * on_path)
 
 

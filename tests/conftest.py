@@ -64,6 +64,17 @@ def kernel_variant(request, thread_count):
 
 
 @pytest.fixture
+def oversubscribed():
+    """A real thread for each that is asked for, and even the smallest job split among them."""
+    smallest, allowed = threads.set_smallest_part(1), threads.set_oversubscribed(True)
+    threads.take_most_threads_run()
+    yield
+    fluid.set_num_threads(None)
+    threads.set_smallest_part(smallest)
+    threads.set_oversubscribed(allowed)
+
+
+@pytest.fixture
 def compilations(monkeypatch):
     """Grows by one whenever a graph, or a region on its own, is traced."""
     made, trace = [], TracedFunction.trace

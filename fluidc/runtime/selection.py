@@ -1,4 +1,4 @@
-"""The largest elements of each row."""
+"""The largest elements of each row, and where they are."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import fluidc._kernels.selection  # noqa: F401  # It registers the kernel.
-from fluidc.runtime import arrays
+from fluidc.runtime import arrays, lines
 from fluidc.runtime.tracing import launch
 
 
@@ -25,3 +25,21 @@ def top_k(x: Any, k: int) -> tuple[Any, Any]:
     values, indices = arrays.empty((rows, k), x.dtype), arrays.empty((rows, k), np.int64)
     launch("top_k", [values, indices], [arrays.contiguous(x).reshape((rows, x.shape[-1]))])
     return values.reshape(shape), indices.reshape(shape)
+
+
+def first_extreme(x: Any, is_largest: bool) -> Any:
+    """The int64 position of the first largest, or smallest, along the last axis, which it keeps.
+
+    NaN wins either way.
+    """
+    if x.dtype.kind in "biu":
+        x = arrays.converted(x, np.int64)
+        return top_k(x if is_largest else -1 - x, 1)[1]
+    if x.shape[-1] < 1:
+        raise ValueError(f"an axis of no elements has no extreme, but got {list(x.shape)}")
+    # The kernel gives a position in the dtype of x.
+    x = x if x.shape[-1] <= 2**24 else arrays.converted(x, np.float64)
+    rows = arrays.reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    found = arrays.empty((rows.shape[0], 1), x.dtype)
+    lines.along_lines("first_best", [found], [rows], (1 if is_largest else -1,))
+    return arrays.converted(found, np.int64).reshape((*x.shape[:-1], 1))

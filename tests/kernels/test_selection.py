@@ -37,3 +37,15 @@ def test_top_k_equals_its_twin(thread_count, dtype, rows, columns, distinct, dat
 def test_top_k_refuses(x, k):
     with pytest.raises(ValueError, match=r"k must be|expected float32"):
         selection.top_k(x, k)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "bool"])
+@pytest.mark.parametrize("columns", [1, 5, 131, 700])
+def test_the_first_extreme(thread_count, dtype, columns):
+    x = np.random.default_rng(columns).integers(-3, 3, (columns, 2, 5)).astype(dtype).T
+    if x.dtype.kind == "f":
+        x[0, 0, columns // 2 :], x[1, 0], x[2, 0, -1] = np.nan, -np.inf, np.inf
+    if x.dtype.kind == "i":
+        x[0, 0, -1], x[1, 0, -1] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    assert_array_equal(selection.first_extreme(x, True), x.argmax(-1, keepdims=True), strict=True)
+    assert_array_equal(selection.first_extreme(x, False), x.argmin(-1, keepdims=True), strict=True)

@@ -60,6 +60,8 @@ FURTHER_SAMPLES = {
     "enumerate": lambda g: layers.sequence_enumerate(g.ints(8, 1, high=9, lod=RAGGED), 3, 7),
     "lod of another": lambda g: layers.lod_reset(g.floats(8, 2), g.floats(8, 1, lod=RAGGED)),
     "gather_tree": traced_back,
+    "argmax": lambda g: [layers.argmax(g.floats(3, 4, 5), axis) for axis in (0, 1, -1)],
+    "argmin": lambda g: [layers.argmin(g.ints(3, 4, high=3), 1), layers.argmin(g.floats(4))],
     "accuracy": lambda g: layers.accuracy(g.floats(6, 4), g.ints(6, 1, high=4), k=2),
     "positions in sequences": lambda g: layers.add_position_encoding(
         g.floats(8, 4, lod=RAGGED), 0.5, 2.0
@@ -72,6 +74,8 @@ PARTLY_IN_PYTHON = {
     "extras.im2sequence": "its LoD is made in Python",
     "mathematics.clip_by_norm": "its gradient looks at the norm",
     "mathematics.clip_by_norm within the norm": "its gradient looks at the norm",
+    "shaping.concat": "its axis is a tensor that Python computes",
+    "recurrences.select_input": "?",
     "recurrences.nested sequences": "a loop over sequences of sequences is not compiled",
     "recurrences.loop in a loop": "the outer loop is not compiled",
 }

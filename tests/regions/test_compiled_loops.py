@@ -50,17 +50,6 @@ def test_work_is_divided_by_sequence_or_by_column(count):
         fluid.set_num_threads(None)
 
 
-@pytest.fixture
-def oversubscribed():
-    """A real thread for each that is asked for, and even the smallest job split among them."""
-    smallest, allowed = threads.set_smallest_part(1), threads.set_oversubscribed(True)
-    threads.take_most_threads_run()
-    yield
-    fluid.set_num_threads(None)
-    threads.set_smallest_part(smallest)
-    threads.set_oversubscribed(allowed)
-
-
 def test_threads_beyond_the_cores_start_only_when_tests_ask(oversubscribed):
     count = os.cpu_count() + 1
     fluid.set_num_threads(count)

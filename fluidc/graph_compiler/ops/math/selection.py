@@ -29,10 +29,17 @@ def _position_spec(x: Spec, *, axis: int, keepdims: bool, dtype: int) -> Spec:
 
 
 def _declare_position(type: str, find: Callable[..., Array], extreme: Reduction) -> None:
-    @operator(type, infer=_position_spec)
+    @operator(type, infer=_position_spec, native=True)
     def compute(x: Array, *, axis: int, keepdims: bool = False, dtype: int = -1) -> Array:
         x = dense_form(x)
-        positions = find(x, axis, keepdims=keepdims or x.ndim == 1)
+        if arrays.is_deferred(x):
+            axis = checked_axis(axis, x.ndim)
+            found = selection.first_extreme(x.swapaxes(axis, -1), extreme is largest)
+            positions = found.swapaxes(axis, -1)
+            if not keepdims and x.ndim > 1:
+                positions = positions.reshape(x.shape[:axis] + x.shape[axis + 1 :])
+        else:
+            positions = find(x, axis, keepdims=keepdims or x.ndim == 1)
         return positions.astype(np.int64 if dtype < 0 else as_numpy_dtype(dtype), copy=False)
 
     @compute.row_rule()

@@ -10,6 +10,8 @@ from fluidc.graph_compiler.ops.registry import SAVED
 
 # How many nodes a group may be spread over, and how many loops it may have.
 _FARTHEST, _MOST_LOOPS = 128, 8
+# These read only the sizes of their input. They make the default states of a stacked layer.
+_FILLS = frozenset(["fill_constant_batch_size_like", "sequence_state"])
 
 
 def pair_loops(graph: Graph) -> None:
@@ -97,14 +99,16 @@ class _Grouper:
 
 
 def _with_neighbours(nodes: list[Node], members: list[Node]) -> list[Node]:
-    """An order of `nodes` in which nothing comes between the members; empty if there is none."""
+    """An order of `nodes` in which only fills come between the members; empty if there is none."""
     if any(node.group or node.has_effects or node.overwritten for node in nodes):
         return []
     # What a member may not read: it appears only once the members before it have ended.
     late: set[Value] = set()
     by_token: set[Value] = set()
     before: list[Node] = []
+    among: list[Node] = []
     after: list[Node] = []
+    filled: set[Value] = set()
     for node in nodes:
         if node in members:
             if not late.isdisjoint(node.reads):
@@ -112,9 +116,13 @@ def _with_neighbours(nodes: list[Node], members: list[Node]) -> list[Node]:
             own = node.outputs.get("Inputs" if node.is_gradient else "Outputs", [])
             by_token.update(own)
             late.update(value for value in node.writes if value not in own)
-        elif late.isdisjoint(node.reads) and by_token.isdisjoint(node.reads):
+            among.append(node)
+        elif all(values.isdisjoint(node.reads) for values in (late, by_token, filled)):
             before.append(node)
+        elif node.type in _FILLS and late.isdisjoint(node.reads):
+            among.append(node)
+            filled.update(node.writes)
         else:
             after.append(node)
             late.update(node.writes)
-    return [*before, *members, *after]
+    return [*before, *among, *after]

@@ -74,8 +74,8 @@ PARTLY_IN_PYTHON = {
     "extras.im2sequence": "its LoD is made in Python",
     "mathematics.clip_by_norm": "its gradient looks at the norm",
     "mathematics.clip_by_norm within the norm": "its gradient looks at the norm",
-    "shaping.concat": "its axis is a tensor that Python computes",
-    "recurrences.select_input": "?",
+    "shaping.concat": "its axis is in a tensor",
+    "recurrences.select_input": "it needs its mask as a plain number",
     "recurrences.nested sequences": "a loop over sequences of sequences is not compiled",
     "recurrences.loop in a loop": "the outer loop is not compiled",
 }

@@ -50,7 +50,7 @@ BAD_FEEDS = {
 @pytest.mark.parametrize("count", [1, 8])
 @pytest.mark.parametrize("message", BAD_FEEDS)
 def test_a_refused_run_leaves_the_scope_untouched(oversubscribed, count, message):
-    """The second model's gradients are ready, whatever the first is fed."""
+    """The gradient of the second loss is ready whatever the first is fed."""
     ids, tags = (fluid.data(name, [-1, 1], "int64", 1) for name in ("ids", "tags"))
     label, divisor = fluid.data("label", [-1, 1], "int64"), fluid.data("divisor", [1], "int64")
     words = layers.batch_norm(layers.embedding(ids, [9, 3], is_sparse=True))
@@ -58,14 +58,19 @@ def test_a_refused_run_leaves_the_scope_untouched(oversubscribed, count, message
     first += layers.softmax_with_cross_entropy(layers.fc(first, 2), label)
     second = layers.square(layers.create_parameter([50, 50], "float32"))
     loss = layers.mean(first) + layers.mean(second)
+    fetches = [loss, layers.elementwise_floordiv(divisor, divisor)]
     fluid.optimizer.Adam(layers.noam_decay(4, 2)).minimize(loss)
     fluid.optimizer.ModelAverage(0.5, 1, 2)
-    fetches = [loss, layers.elementwise_floordiv(divisor, divisor)]
     fluid.Executor().run(fluid.default_startup_program())
     fluid.set_num_threads(count)
 
     def step(**changes):
-        feed = {"ids": [[1], [2], [8]], "tags": [[0], [2], [1]], "label": [[0], [1]], "divisor": [1]}
+        feed = {
+            "ids": [[1], [2], [8]],
+            "tags": [[0], [2], [1]],
+            "label": [[0], [1]],
+            "divisor": [1],
+        }
         feed = {name: np.array(rows) for name, rows in (feed | changes).items()}
         for name in ("ids", "tags"):
             feed[name] = fluid.create_lod_tensor(feed[name], [[2, 1]], None)
@@ -78,7 +83,9 @@ def test_a_refused_run_leaves_the_scope_untouched(oversubscribed, count, message
             step(**BAD_FEEDS[message])
         np.testing.assert_equal(stored_values(), before)
     step()
-    assert all((stored_values()[name] != before[name]).any() for name in before if "moment1" in name)
+    assert all(
+        (stored_values()[name] != before[name]).any() for name in before if "moment1" in name
+    )
 
 
 class Rest(Continuation):
@@ -129,11 +136,16 @@ def tangle(values, lods):
 
 
 @MANY_THREADS
-def test_many_threads_that_reuse_an_arena_change_no_bit(oversubscribed, observed, monkeypatch, count):
+def test_many_threads_that_reuse_an_arena_change_no_bit(
+    oversubscribed, observed, monkeypatch, count
+):
     rng = np.random.default_rng(0)
     weight = rng.normal(0, 0.2, (16, 512)).astype("float32")
-    # Up to 128 MB rest before they are reused, and the values of the larger add up to more.
-    inputs = [[rng.normal(size=(rows, 512)).astype("float32"), weight] for rows in (40, 250)]
+    # Some memory rests before it is reused: 28 MB on 8 threads, and 128 MB on more.
+    inputs = [
+        [rng.normal(size=(rows, 512)).astype("float32"), weight]
+        for rows in (40, 60 if count == 8 else 250)
+    ]
     fluid.set_num_threads(count)
     monkeypatch.setattr(linking, "uses_arenas", True)
     function = TracedFunction(tangle)

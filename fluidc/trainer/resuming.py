@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fluidc.fluid_api.data.feeder import DataFeeder
 from fluidc.fluid_api.distributed.fingerprints import Fingerprint
 from fluidc.trainer.folder import Record, Settings
+from fluidc.trainer.padding import PaddingFeeder
 from fluidc.trainer.steps import Batch
 
 _WAYS_ON = (
@@ -52,7 +52,7 @@ def check_data(folder: Path, purpose: str, saved: Fingerprint | None, found: Fin
 
 
 def check_data_of_version_1(
-    folder: Path, checksum: int, first_step: Iterable[Batch], feeder: DataFeeder
+    folder: Path, checksum: int, first_step: Iterable[Batch], feeder: PaddingFeeder
 ) -> None:
     found = 0
     for batch in first_step:

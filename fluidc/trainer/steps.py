@@ -8,7 +8,7 @@ import numpy as np
 
 from fluidc.errors import UnsupportedError
 from fluidc.fluid_api import distributed, layers
-from fluidc.fluid_api.data.feeder import DataFeeder, Feed
+from fluidc.fluid_api.data.feeder import Feed
 from fluidc.fluid_api.data.readers import Reader
 from fluidc.fluid_api.distributed.batch_flow import Role as BatchRole
 from fluidc.fluid_api.distributed.batch_flow import Rows, count_of
@@ -22,6 +22,7 @@ from fluidc.fluid_api.optimizers.minimizer import rate_variable
 from fluidc.fluid_api.programs.program import Role
 from fluidc.fluid_api.programs.variable import Variable
 from fluidc.trainer.accumulation import Accumulation, TwoPassLoss
+from fluidc.trainer.padding import PaddingFeeder
 from fluidc.trainer.scores import Scorer
 from fluidc.trainer.seeding import shared_generators
 from fluidc.trainer.starting import Starter
@@ -38,7 +39,7 @@ class Steps:
         self,
         scores: Mapping[str, Variable],
         optimizer: Any,
-        feed_list: Sequence[Variable | str],
+        feeder: PaddingFeeder,
         weight: Variable | None,
         accumulates: bool,
         warm_start: bool | None,
@@ -47,13 +48,13 @@ class Steps:
         self.program = loss.block.program
         # Over all calls of `fit`: the epochs, and the time that their steps took.
         self.epochs_done, self.seconds = 0, 0.0
-        self._executor, self.feeder = Executor(), DataFeeder(feed_list, None)
+        self._executor, self.feeder = Executor(), feeder
         if not isinstance(optimizer, distributed.DistributedOptimizer):
             optimizer = distributed.DistributedOptimizer(optimizer)
         self.starter = Starter(self.program, warm_start)
 
         inputs = [variable.name for variable in self.program.list_vars() if variable.is_data]
-        fed: dict[str, BatchRole] = dict.fromkeys([*inputs, *self.feeder.feed_names], Rows(0))
+        fed: dict[str, BatchRole] = dict.fromkeys([*inputs, *feeder.all_names], Rows(0))
         formula = _formula_of(loss, fed, weight, accumulates or distributed.world_size() > 1)
         self.scorer = Scorer(
             self.program.clone(for_test=True),
@@ -92,7 +93,7 @@ class Steps:
                 loss, weight = two_pass.loss, layers.ones([1], "float32")
         pairs = optimizer.backward(loss, weight=weight)
         if not pairs:
-            raise ValueError(f"the loss '{loss.name}' depends on no trainable parameter")
+            raise _nothing_to_train(loss)
         assert optimizer.joined_loss is not None
         self._loss, self._accumulation = optimizer.joined_loss, None
         if accumulates:
@@ -160,6 +161,16 @@ def _formula_of(
     return None if weight is not None and term is not None and term.how == "sum" else formula
 
 
+def _nothing_to_train(loss: Variable) -> ValueError:
+    problem = f"the loss '{loss.name}' depends on no trainable parameter"
+    if any(op.type == "fetch" for op in loss.block.ops):
+        problem += (
+            ". The weights of a loaded inference model are fixed: add layers to train, or build "
+            "the model again and give it these weights with fluid.io.load_params"
+        )
+    return ValueError(problem)
+
+
 def check_ranks_agree(description_of_data: object) -> None:
     if not ranks_agree(description_of_data):
         raise ValueError(
@@ -173,7 +184,7 @@ def checked_batch(batch: Any) -> Batch:
     if not isinstance(batch, list | np.ndarray):
         raise TypeError(
             f"a batch must be a list of samples, but is a {type(batch).__name__}; "
-            "use fluid.io.batch(reader, batch_size)"
+            "use fluid.io.batch(reader, batch_size), or give whole arrays in a dict, by name"
         )
     if not len(batch):
         raise ValueError("a batch must have a sample, but the reader gave an empty one")

@@ -24,7 +24,9 @@ class Task:
 
     def own_feed(self, batch: Batch) -> dict[str, Any]:
         """The feed for this rank's share of a batch."""
-        return self.steps.feeder.feed(batch[distributed.rank() :: distributed.world_size()])
+        return self.steps.feeder.feed(
+            batch, slice(distributed.rank(), None, distributed.world_size())
+        )
 
     def saved_run(self, folder: Path, resume: bool) -> Saved | None:
         """The run to continue, or None to begin one. No other run can be using the folder."""

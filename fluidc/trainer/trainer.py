@@ -16,6 +16,8 @@ from fluidc.fluid_api.programs.variable import Variable
 from fluidc.trainer.checks import check_count, check_flag, check_reader, check_score_name
 from fluidc.trainer.folder import Settings, read_checkpoint
 from fluidc.trainer.guards import on_primary
+from fluidc.trainer.loaders import reader_of_samples
+from fluidc.trainer.padding import PaddingFeeder
 from fluidc.trainer.run import Run
 from fluidc.trainer.steps import Steps
 from fluidc.trainer.task import Task
@@ -33,6 +35,8 @@ class Trainer:
         loss: A `[1]` variable, usually a mean over the batch.
         optimizer: An optimizer whose `minimize` has not been called.
         feed_list: The input variables, or their names. A sample has an entry for each.
+        lengths: For padded inputs, `[batch, time, ...]`, a dict from each to the `[batch]` input
+            that gets its lengths. The samples' sequences are then padded with zeros at their ends.
         metrics: `[1]` variables to report on validation data, by name.
         weight: A `[1]` variable that counts what the loss is the mean of, such as tokens. It is
             needed only where the program does not show that by its sums and means.
@@ -50,6 +54,7 @@ class Trainer:
         optimizer: Any,
         feed_list: Sequence[Variable | str],
         *,
+        lengths: Mapping[Any, Variable | str] | None = None,
         metrics: Mapping[str, Variable] | None = None,
         weight: Variable | None = None,
         accumulate: int = 1,
@@ -69,6 +74,10 @@ class Trainer:
             raise TypeError(
                 f"feed_list must be a list of variables, but is a {type(feed_list).__name__}"
             )
+        if not isinstance(lengths := {} if lengths is None else lengths, Mapping):
+            raise TypeError(
+                f"lengths must be a dict, as {{x: x_lengths}}, but is a {type(lengths).__name__}"
+            )
         self._scores = {"loss": loss, **metrics}
         for name, variable in self._scores.items():
             check_score_name(name)
@@ -77,9 +86,10 @@ class Trainer:
             _check_one_number(weight, "weight")
         if any(op.is_update for block in loss.block.program.blocks for op in block.ops):
             raise ValueError("the program already has an optimizer; Trainer calls minimize itself")
+        feeder = PaddingFeeder(feed_list, lengths)
         set_precision(loss.block.program, precision, precision_exclude)
         self._accumulate = int(accumulate)
-        self._steps = Steps(self._scores, optimizer, feed_list, weight, accumulate > 1, warm_start)
+        self._steps = Steps(self._scores, optimizer, feeder, weight, accumulate > 1, warm_start)
         self._task = self._task_for(self._steps)
 
     def _task_for(self, steps: Steps) -> Task:
@@ -117,7 +127,8 @@ class Trainer:
         Ctrl-C finishes the step, saves, and raises `KeyboardInterrupt`.
 
         Args:
-            train: A reader: a function that returns one pass of batches, each a list of samples.
+            train: A reader: a function that returns one pass of batches, each a list of samples
+                or a feed. A `DataLoader` is one too.
             epochs: The most passes over `train`, those of a resumed run included.
             valid: A reader to evaluate on after each epoch.
             score: A function without arguments that returns more scores after each epoch, by name.
@@ -139,13 +150,13 @@ class Trainer:
             FloatingPointError: The loss or a parameter is not finite, and that state is not saved.
                 Or `monitor` was NaN in every epoch.
         """
-        check_reader(train, "train")
+        train = self._reader(train, "train")
         check_count(epochs, "epochs")
         check_flag(resume, "resume")
         check_flag(tensorboard, "tensorboard")
         known = ["train_loss"]
         if valid is not None:
-            check_reader(valid, "valid")
+            valid = self._reader(valid, "valid")
             known += [f"valid_{name}" for name in self._scores]
             monitor = "valid_loss" if monitor is None else monitor
         if score is not None and not callable(score):
@@ -186,13 +197,16 @@ class Trainer:
         """Score the model in inference mode, as if all batches were one. Nothing is changed.
 
         Args:
-            reader: A function that returns one pass of batches.
+            reader: A function that returns one pass of batches, or a `DataLoader`.
 
         Returns:
             A dict of `loss` and each metric.
         """
-        check_reader(reader, "reader")
-        return self._steps.evaluate(reader)
+        return self._steps.evaluate(self._reader(reader, "reader"))
+
+    def _reader(self, reader: Reader, name: str) -> Reader:
+        check_reader(reader, name)
+        return reader_of_samples(reader, self._steps.feeder.names)
 
     def load(self, folder: PathLike, checkpoint: str = "best") -> None:
         """Load the weights and the optimizer's state of a run. The learning rate stays as it is.

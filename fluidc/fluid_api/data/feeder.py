@@ -51,7 +51,8 @@ class Field:
             hint = (
                 f"Each sample needs {self.lod_level} level(s) of sequences of such rows"
                 if self.lod_level
-                else "For samples of different lengths, declare it with lod_level=1"
+                else "For samples of different lengths, declare it with lod_level=1, or pad them, "
+                "as Trainer's lengths does"
             )
             raise ValueError(
                 f"the samples of '{self.name}' do not make a {self.dtype}{list(self.shape)}: "
@@ -67,6 +68,16 @@ class Field:
             # Joined as they are, they might be rounded to a common dtype.
             filled = [converted(sequence, self.dtype) for sequence in filled]
         return converted(np.concatenate(filled), self.dtype)
+
+
+def check_samples(samples: Iterable[Any], names: list[str]) -> None:
+    for position, sample in enumerate(samples):
+        found = len(sample) if hasattr(sample, "__len__") else f"a {type(sample).__name__}"
+        if found != len(names):
+            raise ValueError(
+                f"a sample needs {len(names)} fields, for {names}, "
+                f"but sample {position} has {found}"
+            )
 
 
 class DataFeeder:
@@ -107,15 +118,8 @@ class DataFeeder:
 
     def feed(self, iterable: Iterable[Sequence[Any]]) -> Feed:
         """The feed for one batch of samples."""
-        samples, count = list(iterable), len(self._fields)
-        for position, sample in enumerate(samples):
-            found = len(sample) if hasattr(sample, "__len__") else f"a {type(sample).__name__}"
-            if found != count:
-                raise ValueError(
-                    f"a sample needs {count} fields, for {self.feed_names}, "
-                    f"but sample {position} has {found}"
-                )
-        columns = zip(*samples, strict=True) if samples else [()] * count
+        check_samples(samples := list(iterable), self.feed_names)
+        columns = zip(*samples, strict=True) if samples else [()] * len(self._fields)
         return {f.name: f.stacked(column) for f, column in zip(self._fields, columns, strict=True)}
 
     def feed_parallel(

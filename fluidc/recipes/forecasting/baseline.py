@@ -1,7 +1,8 @@
 """A classical forecast, which the network starts from and falls back on.
 
-Seasons are taken out as in a classical decomposition, each only as far as it stands out from the
-noise. What is left gets exponential smoothing and half of its slope, as in the Theta method.
+The effects of known columns and the seasons are taken out, each only as far as it stands out from
+the noise. What is left gets exponential smoothing and half of its slope, as in the Theta method,
+or more of a slope that is steady.
 
 Every function takes `[windows, steps]` with NaN in the gaps. A window ends with a reading.
 """
@@ -61,10 +62,17 @@ def seasonal_naive(x: Array, season: int, horizon: int) -> Array:
     return np.where(np.isnan(latest), x[:, -1:], latest)[:, np.arange(horizon) % season]
 
 
-def baseline(x: Array, seasons: Sequence[int], horizon: int, usual_change: float) -> Baseline:
-    """`usual_change`, a share of the level, stands in where the readings are too few."""
-    steps, ahead = x.shape[1], np.arange(1, horizon + 1)
-    adjusted, factors, terms = _without_seasons(x, seasons, horizon)
+def baseline(x: Array, known: Array, seasons: Sequence[int], usual_change: float) -> Baseline:
+    """`known` is [windows, steps + horizon, columns].
+
+    `usual_change`, a share of the level, stands in where the readings are too few.
+    """
+    steps, horizon = x.shape[1], known.shape[1] - x.shape[1]
+    ahead = np.arange(1, horizon + 1)
+    shortest = min(seasons, default=1)
+    effects = _effects(x, known, shortest if 6 * shortest <= steps else 1)
+    adjusted, factors, terms, optimism = _without_seasons(x - effects[:, :steps], seasons, horizon)
+    terms += effects[:, steps:]
     levels, errors = _smoothed(adjusted)
     best = errors.argmin(axis=1)[:, None]
     level, smoothing = np.take_along_axis(levels, best, 1), _SMOOTHINGS[best]
@@ -72,12 +80,13 @@ def baseline(x: Array, seasons: Sequence[int], horizon: int, usual_change: float
     count = np.count_nonzero(~np.isnan(x), axis=1)[:, None]
     # A smoothed level is that of some steps ago.
     reach = ahead + np.minimum(1 / smoothing - 1, count / 2)
-    median = (level + slope / 2 * reach) * factors + terms
+    steadiness = _steadiness(adjusted, count)
+    median = (level + slope * (1 + steadiness) / 2 * reach) * factors + terms
 
     least_change = usual_change * np.abs(level) * (count < FEWEST_READINGS)
-    error = np.maximum(np.take_along_axis(errors, best, 1), least_change**2)
+    error = np.maximum(np.take_along_axis(errors, best, 1) * optimism, least_change**2)
     variance = error * (1 + (ahead - 1) * smoothing**2) * (1 + ahead / count)
-    deviation = np.sqrt(variance + (slope / 2 * reach) ** 2) * factors
+    deviation = np.sqrt(variance + (slope * (1 - steadiness / 2) / 2 * reach) ** 2) * factors
     quantiles = median[..., None] + deviation[..., None] * _DEVIATIONS
     # Intermittent demand is far from normal, and has no level to follow.
     is_sparse = np.count_nonzero(x == 0, axis=1) > 0.3 * count[:, 0]
@@ -97,7 +106,7 @@ def baseline(x: Array, seasons: Sequence[int], horizon: int, usual_change: float
         slope * ahead * factors,
         recent_slope * ahead * factors,
     ]
-    scale = np.maximum(_scale(x, min(seasons, default=1)), least_change)
+    scale = np.maximum(_scale(x, shortest), least_change)
     return Baseline(quantiles, np.stack(alternatives, -1), adjusted, level, scale)
 
 
@@ -114,21 +123,49 @@ def _in_cycles(x: Array, season: int) -> Array:
     return padded.reshape(len(x), -1, season)
 
 
-def _without_seasons(x: Array, seasons: Sequence[int], horizon: int) -> tuple[Array, Array, Array]:
-    """Also the factors and the terms that put them into a forecast again."""
+def _effects(x: Array, known: Array, lag: int) -> Array:
+    """What the known columns add at each step, by regressing the changes on theirs."""
+    steps, columns = x.shape[1], known.shape[2]
+    if not columns:
+        return np.zeros(known.shape[:2])
+    known = known - mean(known[:, :steps])
+    outcomes, causes = changes(x, lag)[..., None], changes(known[:, :steps], lag)
+    is_used = ~(np.isnan(outcomes) | np.isnan(causes))
+    count = is_used.any(2).sum(1)[:, None]
+    # Less their means, so that one trend does not explain another.
+    causes = np.where(is_used, causes - mean(causes), 0)
+    outcomes = np.where(is_used.any(2, keepdims=True), outcomes - mean(outcomes), 0)
+    sizes = np.sqrt((causes**2).sum(1, keepdims=True))
+    causes = ratio(causes, sizes)
+    inverse = np.linalg.inv(causes.transpose(0, 2, 1) @ causes + 0.01 * np.eye(columns))
+    slopes = inverse @ (causes.transpose(0, 2, 1) @ outcomes)
+    noise = ((outcomes - causes @ slopes) ** 2).sum(1) / np.maximum(count - columns - 1, 1)
+    doubt = 3 * noise * np.diagonal(inverse, axis1=1, axis2=2)
+    slopes = slopes[..., 0] * ratio(np.maximum(slopes[..., 0] ** 2 - doubt, 0), slopes[..., 0] ** 2)
+    slopes *= count > 3 * columns + 3
+    effects: Array = np.nansum(known * ratio(slopes[:, None], sizes), axis=2)
+    return effects
+
+
+def _without_seasons(x: Array, seasons: Sequence[int], horizon: int) -> tuple[Array, ...]:
+    """Also the factors and the terms that put them into a forecast again, and how many times
+    larger its squared errors are than those of the history, to which the seasons were fitted."""
     steps = x.shape[1]
     factors, terms = np.ones((len(x), horizon)), np.zeros((len(x), horizon))
+    optimism = np.ones((len(x), 1))
     # The seasons of a series that stays well above zero grow with it.
     multiplies = np.nanmin(x, 1, keepdims=True) > 0.01 * np.nanmax(np.abs(x), 1, keepdims=True)
     for season in seasons:
         trend = _trend(x, season)
         size = np.where(multiplies, np.maximum(trend, np.nanmin(x, 1, keepdims=True)), 1)
-        profile = _profile((x - trend) / size, season)[:, np.arange(-steps, horizon) % season]
+        profile, leverage = _profile((x - trend) / size, season)
+        profile = profile[:, np.arange(-steps, horizon) % season]
+        optimism *= (1 + leverage) / (1 - leverage)
         factor = np.where(multiplies, np.maximum(1 + profile, 0.01), 1)
         term = np.where(multiplies, 0, profile)
         x = (x - term[:, :steps]) / factor[:, :steps]
         factors, terms = factors * factor[:, steps:], terms + term[:, steps:]
-    return x, factors, terms
+    return x, factors, terms, optimism
 
 
 def _trend(x: Array, season: int) -> Array:
@@ -143,8 +180,11 @@ def _trend(x: Array, season: int) -> Array:
     return line + ratio(sums, sizes)
 
 
-def _profile(deviations: Array, season: int) -> Array:
-    """[windows, season]: the usual deviation at each place, shrunk by how much of it is noise."""
+def _profile(deviations: Array, season: int) -> tuple[Array, Array]:
+    """[windows, season]: the usual deviation at each place, shrunk by how much of it is noise.
+
+    Also the share that a reading has in its own place's value.
+    """
     cycles = _in_cycles(deviations, season)
     is_there = ~np.isnan(cycles)
     weights = is_there * np.exp(np.linspace(-2, 0, cycles.shape[1]))[:, None]
@@ -162,14 +202,26 @@ def _profile(deviations: Array, season: int) -> Array:
     width = 2 * radius + 1
     wrapped = np.pad(profile, [(0, 0), (radius + 1, radius)], mode="wrap")
     smooth = changes(wrapped.cumsum(1), width) / width
-    shrunk = _shrunk(smooth, noise / width) + _shrunk(profile - smooth, noise * (1 - 1 / width))
+    rough = profile - smooth
     # Without places that were seen twice, a season cannot be told from noise.
-    return np.where(freedom[:, None] > 0.1 * season, shrunk, 0)
+    is_known = freedom[:, None] > 0.1 * season
+    of_smooth = is_known * _signal_share(smooth, noise / width)
+    of_rough = is_known * _signal_share(rough, noise * (1 - 1 / width))
+    leverage = kept.mean(1, keepdims=True) * (of_smooth + (width - 1) * of_rough) / width
+    return of_smooth * smooth + of_rough * rough, np.minimum(leverage, 0.6)
 
 
-def _shrunk(estimates: Array, noise: Array) -> Array:
+def _signal_share(estimates: Array, noise: Array) -> Array:
+    """Of each window's estimates, given the variance that noise alone would give them."""
     power = (estimates**2).mean(1, keepdims=True)
-    return estimates * ratio(np.maximum(power - noise, 0), power)
+    return ratio(np.maximum(power - noise, 0), power)
+
+
+def _steadiness(x: Array, count: Array) -> Array:
+    """1 for a straight line, and 0 for a drift of less than four standard errors."""
+    steps = changes(x, 1)
+    drift = mean(steps)
+    return _signal_share(drift, 16 * mean((steps - drift) ** 2) / count) * (count > FEWEST_READINGS)
 
 
 def _smoothed(x: Array) -> tuple[Array, Array]:

@@ -76,10 +76,14 @@ def _seasons_of(panel: Panel, step: Step, cycles: list[Cycle]) -> list[int]:
     if len(seasons) == 2:
         # A year of whole weeks keeps the weekdays in their places.
         seasons[1] -= seasons[1] % seasons[0]
-    likeness, doubt = _likeness_by_lag(panel)
-    needed = max(2 * likeness[seasons].max(), 0.3) if seasons else 0.1
-    best = int(np.argmax(likeness - doubt))
-    if likeness[best] - doubt[best] < needed:
+    examined = _examined(panel)
+    rows = [
+        _likeness_by_lag(panel.target[max(start, end - _STEPS_EXAMINED) : end + 1])
+        for start, end in zip(panel.starts[examined], panel.ends[examined], strict=True)
+    ]
+    likeness = np.mean(rows, axis=0)
+    needed = max(2 * likeness[seasons].max(), 0.3) if seasons else 0.03 + 0.07 / len(rows) ** 0.5
+    if likeness[best := np.argmax(likeness)] < needed:
         return seasons
     # The multiples of a period are as alike as it is.
     fractions = np.round(best / np.arange(best // 2, 0, -1)).astype(int)
@@ -87,29 +91,25 @@ def _seasons_of(panel: Panel, step: Step, cycles: list[Cycle]) -> list[int]:
     return [*seasons, period] if all(period % season for season in seasons) else seasons
 
 
-def _likeness_by_lag(panel: Panel) -> tuple[Array, Array]:
-    """How much less readings differ at each lag than at the shorter ones; and how much of that
-    may be chance. 1 is an exact repetition, and noise gives 0."""
-    totals, counts, cycles = np.zeros((3, LONGEST_SEASON + 1))
-    examined = _examined(panel)
-    for start, end in zip(panel.starts[examined], panel.ends[examined], strict=True):
-        x = panel.target[max(start, end - _STEPS_EXAMINED) : end + 1]
-        is_there = ~np.isnan(x)
-        if len(times := np.flatnonzero(is_there)) < 12 or np.ptp(x[times]) == 0:
-            continue
-        x = (x - x[-1]) / np.ptp(x[times])
-        line = np.polyval(np.polyfit(times, x[times], 1), np.arange(len(x)))
-        x, there = np.where(is_there, x - line, 0), is_there.astype(float)
-        lags = np.arange(1, min(len(x) // 3, LONGEST_SEASON) + 1)
-        squares = _products(x**2, there) + _products(there, x**2) - 2 * _products(x, x)
-        pairs = np.round(_products(there, there))[lags]
-        distances = np.maximum(ratio(squares[lags], pairs), 1e-12)
-        shorter = np.cumsum(distances)[:-1] / lags[:-1]
-        is_seen = pairs[1:] > 0
-        totals[lags[1:]] += np.clip(1 - distances[1:] / shorter, -1, 1) * is_seen
-        counts[lags[1:]] += is_seen
-        cycles[lags] += pairs / lags
-    return ratio(totals, counts), 1 / np.sqrt(cycles + 1e-9)
+def _likeness_by_lag(x: Array) -> Array:
+    """How much less readings differ at each lag than at the shorter ones, beyond chance.
+
+    An exact repetition gives nearly 1, and noise gives 0.
+    """
+    likeness, is_there = np.zeros(LONGEST_SEASON + 1), ~np.isnan(x)
+    if len(times := np.flatnonzero(is_there)) < 12 or np.ptp(x[times]) == 0:
+        return likeness
+    x = (x - x[-1]) / np.ptp(x[times])
+    line = np.polyval(np.polyfit(times, x[times], 1), np.arange(len(x)))
+    x, there = np.where(is_there, x - line, 0), is_there.astype(float)
+    lags = np.arange(1, min(len(x) // 3, LONGEST_SEASON) + 1)
+    squares = _products(x**2, there) + _products(there, x**2) - 2 * _products(x, x)
+    pairs = np.round(_products(there, there))[lags]
+    distances = np.maximum(ratio(squares[lags], pairs), 1e-12)
+    shorter = np.cumsum(distances)[:-1] / lags[:-1]
+    chance = np.sqrt(lags / np.maximum(pairs, 1))
+    likeness[lags[1:]] = np.maximum(1 - distances[1:] / shorter - chance[1:], 0)
+    return likeness
 
 
 def _products(x: Array, y: Array) -> Array:

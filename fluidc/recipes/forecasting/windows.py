@@ -49,13 +49,14 @@ def windows_at(
     if history is None:
         history = panel.history(origins, design.context)
     x, horizon, read = history[..., 0], panel.horizon, design.steps_read
-    base = baseline(x, design.seasons, horizon, design.usual_change)
+    known_ahead = panel.future(origins)[..., 1 + panel.past_columns :]
+    known = np.concatenate([history[..., 1 + panel.past_columns :], known_ahead], axis=1)
+    base = baseline(x, known, design.seasons, design.usual_change)
     center, scale = base.quantiles[..., 1], base.scale
     quantiles = ratio(base.quantiles - center[..., None], scale[..., None])
     alternatives = ratio(base.alternatives, scale[..., None])
     ticks = panel.ticks_at(origins, design.step.size)[:, None]
     calendar = _calendar(ticks + np.arange(1 - read, horizon + 1) * design.step.size, design)
-    known_ahead = panel.future(origins)[..., 1 + panel.past_columns :]
     columns_before, columns_ahead = _columns(history[..., 1:], known_ahead, read)
 
     before = [

@@ -5,6 +5,7 @@ The public API is what docs/api.md lists. Every other name is private, and may c
 
 from fluidc._kernels.cores import get_num_threads, set_num_threads
 from fluidc._version import __version__
+from fluidc.errors import ExpiredStreamError
 from fluidc.fluid_api import contrib, distributed, io, layers, nets
 from fluidc.fluid_api.compat.api import *
 from fluidc.fluid_api.compat.import_paths import register_package_names as _register_package_names

@@ -22,6 +22,23 @@ class EOFException(Exception):
     """A non-iterable reader has reached the end of its data."""
 
 
+class ExpiredStreamError(KeyError):
+    """A `Stream` with limits was asked for streams that have expired, or were never opened.
+
+    Its attribute `keys` lists them.
+    """
+
+    def __init__(self, keys: list[Any]) -> None:
+        super().__init__(keys)
+        self.keys = keys
+
+    def __str__(self) -> str:
+        return (
+            f"the streams {self.keys!s:.80} have expired, or were never opened: reset(keys) opens "
+            "them at their start"
+        )
+
+
 class UnsupportedError(NotImplementedError):
     """A part of Fluid that fluidc does not offer."""
 

@@ -7,12 +7,14 @@ import numbers
 import os
 import struct
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from fluidc._kernels.weights import Derivation
 from fluidc.fluid_api.execution.scope import Scope
 from fluidc.fluid_api.io import checksums
+from fluidc.fluid_api.io.disk import Writer
 from fluidc.fluid_api.io.file_kinds import Kind
 from fluidc.fluid_api.io.folders import PathLike, write_files
 from fluidc.fluid_api.io.replacing import check_kinds
@@ -20,13 +22,15 @@ from fluidc.fluid_api.io.snapshots import Snapshot, read_folder
 from fluidc.fluid_api.io.tensor_files import TensorReader, write_tensors
 from fluidc.fluid_api.io.variables import checksum_of_tensor
 from fluidc.graph_compiler.ops.values import Item, describe
-from fluidc.streaming.states import Shares, State
+from fluidc.streaming.states import Arrays, Shares, State
 
 SIGNATURE, VERSION = b"fluidc stream\n", 2
 _HEAD = struct.Struct(f"<{len(SIGNATURE)}sI")
 
 # The checksum of each of a model's weights, by name.
 Weights = Mapping[str, str]
+# It is computed again only when the weight has changed.
+_CHECKSUM = Derivation([0], "checksum", lambda array: checksum_of_tensor(Item(array, ())))
 
 
 class _Notes(NamedTuple):
@@ -43,11 +47,36 @@ def weight_checksums(names: Iterable[str], scope: Scope) -> dict[str, str]:
     for name in found:
         tensor = scope.find_tensor(name)
         if tensor is not None and isinstance(tensor.array, np.ndarray):
-            found[name] = checksum_of_tensor(Item(tensor.array, ()))
+            found[name] = _CHECKSUM.result_for([tensor.array])
     return found
 
 
 def write_states(path: PathLike, states: Sequence[State], shares: Shares, weights: Weights) -> None:
+    write = _writer(states, shares, weights)
+    folder, name = os.path.split(path)
+    check_kinds(folder, {name: Kind.STREAM})
+    write_files(folder, {name: write})
+
+
+def state_as_bytes(states: Sequence[State], share: Arrays | None, weights: Weights) -> bytes:
+    """What a file would hold if this were the only stream, and had the key 0."""
+    _writer(states, {0: share}, weights)(data := io.BytesIO())
+    return data.getvalue()
+
+
+def state_from_bytes(data: Any, states: Sequence[State], weights: Weights | None) -> Arrays | None:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(f"a state must be the bytes of get_state, but is a {type(data).__name__}")
+    try:
+        shares = _parse(_checked_body(bytes(data)), states, weights)
+        if len(shares) != 1:
+            raise ValueError(f"it holds {len(shares)} streams, not 1")
+    except ValueError as error:
+        raise ValueError(f"cannot load this state: {error}") from None
+    return next(iter(shares.values()))
+
+
+def _writer(states: Sequence[State], shares: Shares, weights: Weights) -> Writer:
     running = {key: share for key, share in shares.items() if share is not None}
     notes = {
         "running": list(map(_plain_key, running)),
@@ -67,9 +96,7 @@ def write_states(path: PathLike, states: Sequence[State], shares: Shares, weight
     def write(file: BinaryIO) -> None:
         file.write(checksums.write_with_checksum(write_contents, file).encode())
 
-    folder, name = os.path.split(path)
-    check_kinds(folder, {name: Kind.STREAM})
-    write_files(folder, {name: write})
+    return write
 
 
 def _plain_key(key: Hashable) -> str | int:
@@ -93,7 +120,7 @@ def read_states(path: PathLike, states: Sequence[State], weights: Weights | None
 
 def _checked_body(data: bytes) -> bytes:
     if len(data) < _HEAD.size or not data.startswith(SIGNATURE):
-        raise ValueError("it is not a file that Stream.save wrote")
+        raise ValueError("it is not a file that Stream.save wrote, nor a result of get_state")
     _, version = _HEAD.unpack_from(data)
     if not 1 <= version <= VERSION:
         raise ValueError(

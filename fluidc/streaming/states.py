@@ -16,7 +16,7 @@ Keys = tuple[Hashable, ...]
 Shares = Mapping[Hashable, Arrays | None]
 
 # It is never held while a model computes.
-_bookkeeping = fork_safe_lock()
+bookkeeping = fork_safe_lock()
 
 
 class State(NamedTuple):
@@ -90,31 +90,41 @@ class OpenStreams:
         self._resting: dict[Hashable, _Share] = {}
 
     def keys(self) -> list[Hashable]:
-        with _bookkeeping:
+        with bookkeeping:
             return list(self._resting | dict.fromkeys(self.last.keys))
 
-    def shares(self) -> Shares:
-        with _bookkeeping:
+    def shares(self, keys: Keys | None = None) -> Shares:
+        """By default of all open streams."""
+        with bookkeeping:
             self._rest()
-            return {key: share.arrays for key, share in self._resting.items()}
+            if missing := [key for key in keys or () if key not in self._resting]:
+                raise KeyError(f"no stream {missing[0]!r} is open")
+            return {key: self._resting[key].arrays for key in keys or self._resting}
 
-    def read(self, keys: Keys) -> tuple[list[Arrays | None], list[object]]:
+    def begin(self, keys: Keys) -> tuple[Arrays | None, list[Arrays | None], list[object]]:
+        """For a step: the states as they are still joined, or else the shares; and the stamps."""
+        last = self.last
+        if keys == last.keys:
+            return last.arrays, [], [last.stamp] * len(keys)
+        return None, *self._read(keys)
+
+    def _read(self, keys: Keys) -> tuple[list[Arrays | None], list[object]]:
         """The share and the stamp of each of these streams. Both are None if it is not open."""
-        with _bookkeeping:
+        with bookkeeping:
             self._rest()
             found = [self._resting.get(key, _Share(None, None)) for key in keys]
         return [share.arrays for share in found], [share.stamp for share in found]
 
     def advance(self, batch: Batch, stamps: list[object]) -> bool:
         """Keep the states of `batch`, if its streams still have these stamps."""
-        with _bookkeeping:
+        with bookkeeping:
             last = self.last
             if last.keys == batch.keys:
                 is_current = stamps.count(last.stamp) == len(stamps)
             else:
-                is_current = self.read(batch.keys)[1] == stamps
+                is_current = self._read(batch.keys)[1] == stamps
             if is_current and batch.is_unnamed and not self.last.is_unnamed:
-                is_current = set(batch.keys).issuperset(self.keys())
+                is_current = set(batch.keys).issuperset(OpenStreams.keys(self))
             if is_current:
                 self.last = batch
             return is_current
@@ -122,7 +132,7 @@ class OpenStreams:
     def put(self, shares: Shares, closes_others: bool) -> None:
         stamp = object()
         given = {key: _Share(arrays, stamp) for key, arrays in shares.items()}
-        with _bookkeeping:
+        with bookkeeping:
             if closes_others:
                 self._resting, self.last = given, _NO_BATCH
             else:
@@ -130,7 +140,7 @@ class OpenStreams:
                 self._resting.update(given)
 
     def close(self, key: Hashable) -> None:
-        with _bookkeeping:
+        with bookkeeping:
             if key in self.last.keys:
                 self._rest()
             if key not in self._resting:

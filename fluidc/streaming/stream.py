@@ -20,9 +20,16 @@ from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ops.values import describe
 from fluidc.graph_compiler.options import PRECISIONS
+from fluidc.streaming.expiry import Limits, checked_limits, open_streams
 from fluidc.streaming.one_step import one_step_model
-from fluidc.streaming.state_files import read_states, weight_checksums, write_states
-from fluidc.streaming.states import Arrays, Batch, Keys, OpenStreams, join, split
+from fluidc.streaming.state_files import (
+    read_states,
+    state_as_bytes,
+    state_from_bytes,
+    weight_checksums,
+    write_states,
+)
+from fluidc.streaming.states import Arrays, Batch, Keys, join, split
 from fluidc.streaming.whole_sequences import whole_sequence_model
 
 Name = Variable | str
@@ -42,6 +49,10 @@ class Stream:
         precision: `"float32"`, `"bfloat16"` or `"int8"`, for its products. By default the
             program's own, or as `FLAGS_precision` says.
         precision_exclude: The layers or parameters, as in `fc_0`, whose products stay in float32.
+        idle_timeout: A stream expires after this many seconds without a step. By default never.
+        max_streams: Beyond this many, the stream that has waited longest expires.
+        restart_expired: With either limit, only `reset`, `restore` and `set_state` open streams,
+            and a step on any other key raises `ExpiredStreamError`. True starts it afresh instead.
 
     Example:
         >>> x, total = fluid.data("x", [-1, 1]), fluid.data("total", [-1, 1])
@@ -60,7 +71,11 @@ class Stream:
         *,
         precision: str | None = None,
         precision_exclude: str | Iterable[str] = (),
+        idle_timeout: float | None = None,
+        max_streams: int | None = None,
+        restart_expired: bool = False,
     ) -> None:
+        self._limits = checked_limits(idle_timeout, max_streams, restart_expired)
         program = plain_program(program)
         if scope is not None and not isinstance(scope, Scope):
             raise TypeError(f"scope must be a Scope, but is a {type(scope).__name__}")
@@ -76,7 +91,7 @@ class Stream:
         self._weights = [variable.name for variable in get_program_persistable_vars(needed)]
         self._scope = scope_for(program, scope)
         note_use(needed, self._scope)
-        self._streams = OpenStreams(self._model.states)
+        self._streams = open_streams(self._model.states, self._limits)
 
     @classmethod
     def from_model(
@@ -88,6 +103,9 @@ class Stream:
         *,
         precision: str | None = None,
         precision_exclude: str | Iterable[str] = (),
+        idle_timeout: float | None = None,
+        max_streams: int | None = None,
+        restart_expired: bool = False,
     ) -> Stream:
         """A Stream of a saved inference model, with weights of its own.
 
@@ -96,19 +114,22 @@ class Stream:
             states: For a model of one step, a dict from each state's feed to the name or the
                 position of the output that is its next value. The other outputs are fetched.
             precision, precision_exclude: As for `Stream`.
+            idle_timeout, max_streams, restart_expired: As for `Stream`.
         """
         program, _, targets, tensors = read_model(dirname, model_filename, params_filename)
         set_precision(program, precision, precision_exclude, PRECISIONS)
         scope = Scope()
         assign(tensors, scope)
+        limits = Limits(idle_timeout, max_streams, restart_expired)._asdict()
         if states is None:
-            return cls(program, targets, scope=scope)
+            return cls(program, targets, scope=scope, **limits)
         pairs: dict[Name, Name] = {}
         for old, new in _checked(states).items():
             if isinstance(new, int) and not 0 <= new < len(targets):
                 raise ValueError(f"the model has {len(targets)} targets, so none at position {new}")
             pairs[old] = targets[new] if isinstance(new, int) else name_of(new)
-        return cls(program, [name for name in targets if name not in pairs.values()], pairs, scope)
+        fetches = [name for name in targets if name not in pairs.values()]
+        return cls(program, fetches, pairs, scope, **limits)
 
     def step(self, feed: Mapping[str, Any], keys: Iterable[Hashable] | None = None) -> list[Any]:
         """Advance some streams by a frame, or a chunk. If it raises, no state has changed.
@@ -184,10 +205,27 @@ class Stream:
         weights = self._weight_checksums() if check_weights else None
         self._streams.put(read_states(path, self._model.states, weights), closes_others=True)
 
+    def get_state(self, key: Hashable) -> bytes:
+        """One open stream's state, for `set_state` in this process or another. It stays open."""
+        share = self._streams.shares((key,))[key]
+        return state_as_bytes(self._model.states, share, self._weight_checksums())
+
+    def set_state(self, key: Hashable, state: bytes, check_weights: bool = True) -> None:
+        """Open or replace one stream, so that it goes on from a state of the same model.
+
+        Args:
+            key: The stream's key here, which may differ from the one that it had.
+            state: A result of `get_state`.
+            check_weights: False also takes a state that other weights computed.
+        """
+        weights = self._weight_checksums() if check_weights else None
+        share = state_from_bytes(state, self._model.states, weights)
+        self._streams.put({key: share}, closes_others=False)
+
     def clone(self) -> Stream:
-        """A Stream with the same weights and plan, and no open streams."""
+        """A Stream with the same weights, plan and limits, and no open streams."""
         twin = copy.copy(self)
-        twin._streams = OpenStreams(self._model.states)
+        twin._streams = open_streams(self._model.states, self._limits)
         return twin
 
     def _weight_checksums(self) -> dict[str, str]:
@@ -212,11 +250,11 @@ class Stream:
 
     def _states_of(self, keys: Keys, feed: Mapping[str, Any]) -> tuple[Arrays, list[object]]:
         """The joined states of these streams, and the stamp of each."""
-        model, last = self._model, self._streams.last
-        if keys == last.keys:
-            return last.arrays, [last.stamp] * len(keys)
+        model = self._model
+        joined, shares, stamps = self._streams.begin(keys)
+        if joined is not None:
+            return joined, stamps
         model.check_count(len(keys))
-        shares, stamps = self._streams.read(keys)
         first: list[Arrays] = []
         if None in shares:
             first = split(model.states, model.first_states(len(keys), feed, self._scope), len(keys))

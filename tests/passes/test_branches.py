@@ -26,6 +26,15 @@ def test_a_cond_is_one_node_and_its_result_has_a_gradient(holds):
     assert_allclose(d_x, np.full((2, 3), 6) if holds else 3 * np.cos(x))
 
 
+@pytest.mark.parametrize("choice", range(3))
+def test_the_result_of_any_branch_has_a_gradient(choice):
+    given = Given()
+    x = given.floats(2)
+    y = layers.switch_case(given.values([choice]), [lambda n=n: x * n for n in (2, 3, 4)])
+    d_y, d_x = given.run(*fluid.gradients(layers.reduce_sum(y * 5), [y, x]))
+    assert d_y.tolist() == [5, 5] and d_x.tolist() == [5 * (choice + 2)] * 2
+
+
 class Cell(layers.RNNCell):
     def __init__(self, step):
         self.call = lambda x, h: (step(layers.fc([x, h], 3)),) * 2

@@ -16,11 +16,12 @@ from fluidc import layers
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "streams" / "version_1"
 
 
-def adder(width=2):
+def adder(width=2, **limits):
     """Each stream's state is the sum of its frames."""
-    total = fluid.data(f"total{width}", [-1, width])
-    new = total + fluid.data(f"x{width}", [-1, width])
-    return fluid.Stream(fluid.default_main_program(), new, {total: new})
+    with fluid.program_guard(program := fluid.Program()):
+        total = fluid.data(f"total{width}", [-1, width])
+        new = total + fluid.data(f"x{width}", [-1, width])
+    return fluid.Stream(program, new, {total: new}, **limits)
 
 
 def add(stream, amounts, keys=None):
@@ -269,12 +270,12 @@ def test_a_file_suits_a_stream_of_the_same_weights_that_fetches_more(tmp_path):
 class Interrupted:
     """An adder, in the middle of whose next step another thread runs `action` to its end."""
 
-    def __init__(self):
+    def __init__(self, **limits):
         self.action = None
         total, x = fluid.data("total2", [-1, 2]), fluid.data("x2", [-1, 2])
         passed = x.block.create_var("passed", shape=[-1, 2])
         layers.py_func(self.pass_on, x, passed)
-        self.stream = fluid.Stream(x.block.program, new := total + passed, {total: new})
+        self.stream = fluid.Stream(x.block.program, new := total + passed, {total: new}, **limits)
 
     def pass_on(self, x):
         action, self.action = self.action, None

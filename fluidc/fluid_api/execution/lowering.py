@@ -84,6 +84,7 @@ class _BlockLowering:
         self.latest: dict[str, Value] = {}
         self.versions: defaultdict[str, list[Value]] = defaultdict(list)
         self.written: list[str] = []
+        self.set_by_branches: set[Value] = set()
         self.streams: itertools.count[int] = parent.streams if parent else itertools.count()
         self.drawn_shapes: Counter[tuple[int, ...]] = parent.drawn_shapes if parent else Counter()
         self.error_clips: dict[str, tuple[float, float]]
@@ -262,6 +263,7 @@ class _BlockLowering:
         before = self.read_all(names, may_be_unset=True)
         inputs = {"Condition": self.read_all(op.inputs["Cond"])}
         outputs = {"Out": self._overwrite(names, before, body)}
+        self._join_versions(before, outputs["Out"])
         node = Node(branch, inputs, outputs, body=body, else_body=Graph([], [], before))
         if not op.attrs.get("is_scalar_condition"):
             # A side of Paddle's IfElse: its condition is a mask, and it runs whatever that holds.
@@ -270,6 +272,13 @@ class _BlockLowering:
             self.graph.nodes.append(node.derived("fill_constant", {}, {"Out": [always]}, **attrs))
             node.inputs["Condition"] = [always]
         return node
+
+    def _join_versions(self, before: list[Value], after: list[Value]) -> None:
+        """The branches of a `case` write its result in turn. A gradient is that of the last."""
+        for old, new in zip(before, after, strict=True):
+            if old is NOTHING or old in self.set_by_branches:
+                self.set_by_branches.add(new)
+                self.versions[new.name] = [v for v in self.versions[new.name] if v is not old]
 
     def _recurrent(self, op: Operator) -> Node:
         """Paddle's time-major loop, whose block declares the outer names again."""

@@ -5,6 +5,7 @@ import random
 import numpy as np
 
 from fluidc import layers
+from fluidc.fluid_api.layers.builder import emit
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
 from fluidc.layer_helper import LayerHelper
 
@@ -237,6 +238,7 @@ class RandomStep:
                     lambda: layers.expand_as(self.cube((1, cols)), x),
                     lambda: layers.pad(x, [0, 0, 1, 0, 0, 2], 0.5),
                     lambda: layers.reverse(x, [1]),
+                    lambda: self.as_numpy_does(x),
                     lambda: layers.flip(x, [1, 2]),
                     lambda: layers.roll(x, [-1], [2]),
                     lambda: self.choose([layers.tril, layers.triu])(x, self.choose([-1, 0, 1])),
@@ -246,6 +248,10 @@ class RandomStep:
                 ]
             )()
         )
+
+    def as_numpy_does(self, x):
+        column = emit("drop_axes", {"X": layers.unsqueeze(x[:, :, :1], [1])}, axes=[1])
+        return emit("select", {"Condition": column > 0, "X": x, "Y": column})
 
     def do_pad_image(self):
         x = layers.reshape(self.pick(24), [-1, 2, 3, 4])

@@ -1,7 +1,9 @@
 """From a graph to a function of arrays.
 
-function = compile(graph)
-results, lods = function.run([x, weight])
+    function = compile(graph)
+    (y,) = function(x, weight)
+
+`ir/builder.py` makes such a graph.
 """
 
 from __future__ import annotations
@@ -35,6 +37,17 @@ class Function:
         self.graph = graph
         _allow_for_nesting(graph)
         self.compiled = CompiledGraph(graph, options, owns_results=True)
+
+    def __call__(self, *values: Any, entropy: int = 0) -> list[Any]:
+        """The results, which are the caller's own. It has no `pause`."""
+        if len(values) != len(self.graph.params):
+            raise TypeError(f"expected {len(self.graph.params)} inputs, but got {len(values)}")
+        results, _ = self.run(list(values), None, entropy)
+        owned = detached(results, list(values))
+        for position, result in enumerate(results):
+            if getattr(result, "ndim", None) == 0:
+                owned[position] = owned[position].reshape(())
+        return owned
 
     def run(self, values: list[Any], lods: list[Lod] | None = None, entropy: int = 0) -> Any:
         """The results and their LoDs. A result may be one of `values`, or a weight's own array.

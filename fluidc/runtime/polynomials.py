@@ -53,3 +53,14 @@ def divide(a: Polynomial, b: Polynomial) -> Polynomial | None:
         term = {tuple(factors): a[first] // b[divisor]}
         quotient, a = add(quotient, term), subtract(a, multiply(term, b))
     return quotient
+
+
+def substitute(polynomial: Polynomial, name: int, value: Polynomial) -> Polynomial:
+    """With `value` in place of the unknown `name`."""
+    total: Polynomial = {}
+    for names, coefficient in polynomial.items():
+        term = {tuple(other for other in names if other != name): coefficient}
+        for _ in range(names.count(name)):
+            term = multiply(term, value)
+        total = add(total, term)
+    return total

@@ -15,7 +15,7 @@ import numpy as np
 from fluidc.runtime.dimensions import Size, larger, smaller
 from fluidc.runtime.views import Array, View
 
-_MOST_ELEMENTS = 64
+MOST_ELEMENTS = 64
 
 
 def _truncated_quotient(a: int, b: int) -> int:
@@ -46,18 +46,14 @@ def items_of(x: Any) -> Array | None:
     """Its elements as an array of ints and Sizes; None unless it is small, whole and at hand."""
     if isinstance(x, int | Size):
         return np.array(x, object)
-    if isinstance(x, View) and x.has_static_layout and x.size <= _MOST_ELEMENTS:
+    if isinstance(x, View) and x.has_static_layout and x.size <= MOST_ELEMENTS:
         buffer = x.buffer
         if buffer.sizes is not None and x.dtype == buffer.dtype:
             return buffer.sizes.ravel()[
                 x.within(np.arange(buffer.sizes.size, dtype=x.dtype)).ravel()
             ].reshape(x.shape)
         x = None if buffer.constant is None else x.within(buffer.constant)
-    if (
-        isinstance(x, np.ndarray | np.generic)
-        and x.dtype.kind in "biu"
-        and x.size <= _MOST_ELEMENTS
-    ):
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biu" and x.size <= MOST_ELEMENTS:
         return np.array(x.tolist(), object).reshape(x.shape)
     return None
 

@@ -18,7 +18,7 @@ class Axis(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.value.shape[self.number]
+        return self.value.static_shape[self.number]
 
 
 Links = Iterator[tuple[Axis, Axis]]
@@ -44,7 +44,7 @@ _BROADCASTING = """
 
 
 def axes_of(value: Value) -> list[Axis]:
-    return [Axis(value, number) for number in range(len(value.shape))]
+    return [Axis(value, number) for number in range(len(value.static_shape))]
 
 
 def links_of(node: Node) -> list[tuple[Axis, Axis]]:
@@ -52,7 +52,7 @@ def links_of(node: Node) -> list[tuple[Axis, Axis]]:
     if node.type not in RULES or any(slot.startswith(_RUN_TIME_SLOTS) for slot in node.inputs):
         return []
     # A model file may leave a shape undeclared.
-    if not all(value.shape for value in node.reads + node.writes):
+    if not all(value.static_shape for value in node.reads + node.writes):
         return []
     return list(RULES[node.type](node))
 
@@ -75,7 +75,7 @@ def _rule(types: str) -> Callable[[Rule], Rule]:
 
 
 def _counted(axes: Iterable[int], value: Value) -> set[int]:
-    return {axis % len(value.shape) for axis in axes}
+    return {axis % len(value.static_shape) for axis in axes}
 
 
 def _without(value: Value, axes: Collection[int]) -> list[Axis]:
@@ -118,7 +118,7 @@ def _choose(node: Node) -> Links:
 def _broadcasting(node: Node) -> Links:
     targets, axis = axes_of(node.output()), node.attrs["axis"]
     for x in node.reads:
-        spare = len(targets) - len(x.shape)
+        spare = len(targets) - len(x.static_shape)
         start = axis if spare and axis != -1 else spare
         yield from _unless_broadcast(_in_order(axes_of(x), targets[start:]))
 
@@ -160,7 +160,7 @@ def _padded_image(node: Node) -> Links:
 @_rule("prelu")
 def _prelu(node: Node) -> Links:
     by_mode = {"all": [], "channel": [1]}
-    return _all_but(node, by_mode.get(node.attrs["mode"], range(1, len(node.input().shape))))
+    return _all_but(node, by_mode.get(node.attrs["mode"], range(1, len(node.input().static_shape))))
 
 
 @_rule("layer_norm")
@@ -206,7 +206,7 @@ def _squeeze(node: Node) -> Links:
 @_rule("unsqueeze unsqueeze2")
 def _unsqueeze(node: Node) -> Links:
     x = node.input()
-    is_new = unsqueezed((0,) * len(x.shape), node.attrs["axes"])
+    is_new = unsqueezed((0,) * len(x.static_shape), node.attrs["axes"])
     return _in_order(axes_of(x), [a for a in axes_of(node.output()) if not is_new[a.number]])
 
 
@@ -239,7 +239,7 @@ def _slice(node: Node) -> Links:
 @_rule("reshape reshape2")
 def _reshape(node: Node) -> Links:
     """The leading axes, as far as they keep their sizes."""
-    shape = node.input().shape
+    shape = node.input().static_shape
     sizes = list(node.attrs["shape"])
     for source, target in _in_order(axes_of(node.input()), axes_of(node.output())):
         size, later = sizes[source.number], source.number + 1
@@ -261,7 +261,9 @@ def _flatten(node: Node) -> Links:
 
 @_rule("lookup_table lookup_table_v2 one_hot one_hot_v2")
 def _lookup(node: Node) -> Links:
-    return _leading(node, "Ids" if "Ids" in node.inputs else "X", len(node.output().shape) - 1)
+    return _leading(
+        node, "Ids" if "Ids" in node.inputs else "X", len(node.output().static_shape) - 1
+    )
 
 
 @_rule("gather")

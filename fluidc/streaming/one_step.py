@@ -38,7 +38,7 @@ def _counting_axis(graph: Graph, feeds: list[Value], state_axes: dict[str, int])
             roles.spread(Axis(feed, state_axes[feed.name]), Role.BATCH)
     plain = [feed for feed in feeds if feed.name not in state_axes and not feed.lod_level]
     lined_up = [axis for feed in plain for axis in axes_of(feed) if axis in roles.found]
-    unknown = [Axis(feed, 0) for feed in plain if feed.shape[:1] == (-1,)]
+    unknown = [Axis(feed, 0) for feed in plain if feed.static_shape[:1] == (-1,)]
     return next(iter(lined_up + unknown), None)
 
 

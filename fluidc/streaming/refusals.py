@@ -159,7 +159,7 @@ class Proof:
             return False
         x, attrs = node.input("Input"), node.attrs
         for axis, start, end in zip(attrs["axes"], attrs["starts"], attrs["ends"], strict=True):
-            if self.found.get(Axis(x, axis % len(x.shape))) is Role.TIME:
+            if self.found.get(Axis(x, axis % len(x.static_shape))) is Role.TIME:
                 reaches_end = end >= _OPEN_END or axis in attrs["decrease_axis"]
                 return start == -1 and reaches_end and self.roles.time_axis(node.output()) is None
         return False

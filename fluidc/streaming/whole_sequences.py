@@ -46,7 +46,7 @@ def whole_sequence_model(program: Program, fetches: list[str]) -> StepModel:
         rewriter.rewrite(node)
     for value in proof.strides:
         if (axis := roles.axis_with(Role.TIME, value)) is not None:
-            block.var(value.name).shape = with_size(value.shape, axis, -1)
+            block.var(value.name).shape = with_size(value.static_shape, axis, -1)
     axes = {feed.name: roles.axis_with(Role.BATCH, feed) for feed in feeds}
     rows = [Input(Feed(block.var(name)), axis) for name, axis in axes.items() if axis is not None]
     framing = _framing(program, roles, [feed for feed in feeds if feed in proof.strides], proof)
@@ -133,7 +133,7 @@ class _Rewriter:
         finals, op.attrs["presorted"] = op.output("FinalStates"), []
         for position, memory in enumerate(memories_of(node)):
             axis = self.roles.axis_with(Role.BATCH, memory.old) or 0
-            shape = memory.old.shape
+            shape = memory.old.static_shape
             old, new = self._add_state(node, memory.initial, shape, axis, memory.initial.name)
             op.inputs["InitialStates"][position] = old.name
             if node.attrs["layout"] == "sequences":
@@ -150,7 +150,7 @@ class _Rewriter:
         op = _writer(self.program, node)
         for slot, steps in zip(("H0", "C0"), node.writes, strict=False):
             initial = node.input(slot).name if slot in node.inputs else None
-            old, new = self._add_state(node, steps, (-1, *steps.shape[1:]), 0, initial)
+            old, new = self._add_state(node, steps, (-1, *steps.static_shape[1:]), 0, initial)
             op.inputs[slot] = [old.name]
             self._take_last_step(steps.name, new)
 
@@ -163,8 +163,8 @@ class _Rewriter:
             return
         if self.roles.axis_with(Role.BATCH, x) != 0:
             refuse(node, f"axis 0 of '{x.name}' must follow the batch")
-        old, new = self._add_state(node, x, with_size(x.shape, axis, window.before), 0, None)
-        joined = new_variable(self.block, "joined", with_size(x.shape, axis, -1), x.dtype)
+        old, new = self._add_state(node, x, with_size(x.static_shape, axis, window.before), 0, None)
+        joined = new_variable(self.block, "joined", with_size(x.static_shape, axis, -1), x.dtype)
         op, tail = _writer(self.program, node), {"starts": [-window.before], "ends": [_END]}
         insert_before(
             op,

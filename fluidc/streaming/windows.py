@@ -41,7 +41,7 @@ def causal_window(node: Node, axis: int) -> Window | None:
             return None
         span = attrs["ksize"][side]
     else:
-        span = (node.input("Filter").shape[2 + side] - 1) * attrs["dilations"][side] + 1
+        span = (node.input("Filter").static_shape[2 + side] - 1) * attrs["dilations"][side] + 1
     if attrs["padding_algorithm"] == "SAME" and span > 1:
         return None
     window = Window(span, attrs["strides"][side], before, after)

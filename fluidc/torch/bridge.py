@@ -1,13 +1,12 @@
-"""A fluidc program as a node of PyTorch's autograd. Tensors and arrays share their memory.
+"""A fluidc graph as a node of PyTorch's autograd. Tensors and arrays share their memory.
 
-The rest of the package builds and runs its programs only through `compiled` and `run`.
+The rest of the package builds and runs its graphs only through `compiled` and `run`.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
@@ -17,24 +16,17 @@ import torch
 from torch import Tensor
 
 from fluidc._kernels import threads
-from fluidc.fluid_api.execution.functions import Function
-from fluidc.fluid_api.layers.inputs import checked_data
-from fluidc.fluid_api.optimizers.backward import gradients
-from fluidc.fluid_api.programs import unique_name
-from fluidc.fluid_api.programs.defaults import program_guard
-from fluidc.fluid_api.programs.program import Program
-from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.compiling import Function, compile, detached
+from fluidc.graph_compiler.ir.builder import Builder, Built, ScanStep
 from fluidc.torch import obstacles
 
 Result = TypeVar("Result")
 # For each output, the positions of the inputs that its gradient reaches.
 Reach = Sequence[Set[int]]
-# Layers build into the default program, of which a process has one.
-_building = threading.Lock()
 
 
 class Input(NamedTuple):
-    """A tensor as a program declares it. A size of -1 may change from call to call."""
+    """A tensor as a graph declares it. A size of -1 may change from call to call."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -52,25 +44,36 @@ class Native(NamedTuple):
 
 def compiled(
     inputs: Sequence[Input],
-    build: Callable[[list[Variable]], list[Variable]],
+    outputs_of: Callable[[Builder, list[Built]], list[Built]],
     plain: Callable[..., Sequence[Tensor]],
 ) -> Native:
-    """`build` makes the outputs, with layers, from a variable for each input."""
-    program = Program()
-    with _building, program_guard(program, Program()), unique_name.guard():
-        given = [checked_data(f"input{i}", x.shape or [1], x.dtype) for i, x in enumerate(inputs)]
-        wanted = [position for position, x in enumerate(inputs) if x.needs_gradient]
-        for position in wanted:
-            given[position].stop_gradient = False
-        outputs = build(given)
-        seeds = [checked_data(f"seed{i}", y.shape, y.dtype) for i, y in enumerate(outputs)]
-        found = gradients(outputs, [given[p] for p in wanted], seeds) if wanted else []
-    reached = {
-        p: gradient for p, gradient in zip(wanted, found, strict=True) if gradient is not None
-    }
-    coded = [v for v, x in zip(given, inputs, strict=True) if x.is_in_8_bits]
-    names = ([v.name for v in group] for group in (given, outputs, seeds, reached.values(), coded))
-    return Native(Function(program, *names), list(reached), plain)
+    """`outputs_of` is given a value for each input. The gradients follow a pause."""
+    build, given = Builder(), []
+    if any(x.is_in_8_bits for x in inputs):
+        build.precision = "int8"
+    for position, x in enumerate(inputs):
+        declare = build.weight if x.is_in_8_bits else build.input
+        given.append(declare(f"input{position}", x.shape or (1,), x.dtype))
+    results = outputs_of(build, given)
+    is_reached = build.depends_on(results, given)
+    wanted = [p for p, x in enumerate(inputs) if x.needs_gradient and is_reached[p]]
+    if wanted:
+        results = build.gradients(results, [given[p] for p in wanted], build.pause(results))
+    return Native(compile(build.finish(results)), wanted, plain)
+
+
+def native_scan(
+    build: Builder,
+    step: ScanStep,
+    inputs: list[Built],
+    states: list[Built],
+    lengths: Built | None,
+    layout: str,
+    reverse: bool,
+) -> tuple[list[Built], list[Built]]:
+    """A run raises NoCompiledForm unless it is compiled. Past a row's length, it outputs zeros."""
+    settings = {"reverse": reverse, "native_only": True, "unread_padding": lengths is not None}
+    return build.scan(step, inputs, states, lengths, layout, **settings)
 
 
 def unseen_by_dynamo(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -112,9 +115,15 @@ def _arrays(tensors: Sequence[Any]) -> list[Any]:
     return [array if array.ndim else array[None] for array in arrays]
 
 
-def _forward(native: Native, tensors: Sequence[Any]) -> tuple[tuple[Tensor, ...], list[Any]]:
-    outputs, residuals = _on_pytorchs_threads(native.function.forward, _arrays(tensors))
-    return tuple(map(torch.from_numpy, outputs)), residuals
+def _forward(native: Native, tensors: Sequence[Any]) -> tuple[tuple[Tensor, ...], Any]:
+    """The outputs, and the paused run if it has a gradient."""
+    arrays = _arrays(tensors)
+    outcome = _on_pytorchs_threads(native.function.run, list(arrays))
+    if type(outcome) is list:
+        outputs, paused = outcome[0], None
+    else:
+        outputs, paused = outcome.values, outcome._replace(values=[])
+    return tuple(map(torch.from_numpy, detached(outputs, arrays))), paused
 
 
 class _Keeper(np.ndarray):
@@ -124,13 +133,13 @@ class _Keeper(np.ndarray):
     `checkpoint` has computed again, the residuals are found by the address.
     """
 
-    residuals: list[Any]
+    residuals: Any
 
 
 _keepers: weakref.WeakValueDictionary[int, _Keeper] = weakref.WeakValueDictionary()
 
 
-def _carrying(residuals: list[Any]) -> Tensor:
+def _carrying(residuals: Any) -> Tensor:
     keeper = np.ones(1, np.float32).view(_Keeper)
     keeper.residuals = residuals
     carrier = torch.from_numpy(keeper)
@@ -180,7 +189,8 @@ def _by_fluidc(
         tensors[0].new_zeros(ctx.shapes[position]) if seed is None else seed
         for position, seed in enumerate(seeds)
     ]
-    arrays = _on_pytorchs_threads(native.function.backward, _arrays(filled), residuals)
+    given = _arrays(filled)
+    arrays = detached(_on_pytorchs_threads(native.function.resume, residuals, given)[0], given)
     is_unused = any(seed is None and ctx.reach[position] for position, seed in enumerate(seeds))
     if is_unused and any(np.isnan(array.max()) for array in arrays):
         return None

@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from fluidc.fluid_api import layers
+from fluidc.fluid_api.layers.builder import emit
 from fluidc.fluid_api.params.initializer import NumpyArrayInitializer
 from fluidc.fluid_api.programs.defaults import default_main_program
 from fluidc.fluid_api.programs.unique_name import generate
 from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.values import Array
 from fluidc.torch import equations
 from fluidc.torch.modules import KINDS, has_own_forward
@@ -62,6 +64,11 @@ def _check_is_plain(module: nn.Module) -> None:
         )
 
 
+def _emit(type: str, *inputs: Any, **attrs: Any) -> Any:
+    slots = [slot.name for slot in OPERATORS[type].inputs[: len(inputs)]]
+    return emit(type, dict(zip(slots, inputs, strict=True)), **attrs)
+
+
 class _Cell(layers.RNNCell):
     def __init__(self, mode: str, weights: dict[str, Array], hidden_size: int) -> None:
         self._mode, self._weights, self._hidden_size = mode, weights, hidden_size
@@ -80,7 +87,7 @@ class _Cell(layers.RNNCell):
         if kwargs:
             raise TypeError(f"this cell takes no {sorted(kwargs)}")
         weights = equations.weights_of(list(map(self._parameter, self._weights)))
-        new = equations.step(self._mode, inputs, layers.utils.flatten(states), weights)
+        new = equations.step(_emit, self._mode, inputs, layers.utils.flatten(states), weights)
         return new[0], layers.utils.pack_sequence_as(states, new)
 
     def _parameter(self, key: str) -> Variable:

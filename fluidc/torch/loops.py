@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fluidc.errors import NoCompiledForm
-from fluidc.fluid_api.layers.recurrence import Recurrence, unroll
-from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.ir.builder import Builder, Built
 from fluidc.torch import bridge, tracing
 from fluidc.torch.obstacles import DTYPES
 from fluidc.torch.recording import Record
@@ -169,15 +168,15 @@ def _compiled(signature: _Signature) -> tuple[bridge.Native, list[frozenset[int]
         if result.meta["val"].shape[:1] != (batch,):
             raise NoCompiledForm("one of its outputs has no batch axis")
 
-    def build(variables: list[Variable]) -> list[Variable]:
-        steps, states, fixed, lengths = signature.parts(variables)
+    def outputs_of(build: Builder, given: list[Built]) -> list[Built]:
+        steps, states, fixed, lengths = signature.parts(given)
 
-        def call(x: list[Variable], old: list[Variable]) -> Any:
+        def call(x: list[Built], old: list[Built]) -> Any:
             return signature.outputs_and_states(tracing.replay(graph, [*x, *old, *fixed]))
 
-        loop = Recurrence("scan", "time_major")
-        loop.lengths, loop.attrs["reverse"] = lengths, signature.reverse
-        outputs, finals = unroll(loop, call, steps, states, {})
+        outputs, finals = bridge.native_scan(
+            build, call, steps, states, lengths, "time_major", signature.reverse
+        )
         return [*outputs, *finals]
 
     def on_pytorch(*tensors: Tensor) -> list[Tensor]:
@@ -195,4 +194,4 @@ def _compiled(signature: _Signature) -> tuple[bridge.Native, list[frozenset[int]
         inputs.append(bridge.Input(whole, DTYPES[signature.dtype], needs_gradient))
     if signature.has_lengths:
         inputs.append(bridge.Input((batch,), "int64", False))
-    return bridge.compiled(inputs, build, on_pytorch), tracing.gradient_sources(graph)
+    return bridge.compiled(inputs, outputs_of, on_pytorch), tracing.gradient_sources(graph)

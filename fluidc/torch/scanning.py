@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,8 +25,6 @@ from fluidc.torch.recording import Audit, Record, Recorder, saving_as_usual
 # For each cell, the steps that have passed an audit and repeated the step before them.
 _repeated: weakref.WeakKeyDictionary[nn.Module, set[object]] = weakref.WeakKeyDictionary()
 _MOST_REMEMBERED = 256
-# The line that built one of a trace's layers is none of the user's.
-_PLACE = re.compile(r" at .+?:\d+")
 
 
 def scan(
@@ -146,7 +143,7 @@ def _on_fluidc(
     try:
         return _run(cell, step, loop)
     except NoCompiledForm as reason:
-        return _PLACE.sub("", str(reason))
+        return str(reason)
 
 
 def _run(cell: nn.Module, step: Callable[..., Any], loop: PythonLoop) -> tuple[Any, list[Tensor]]:

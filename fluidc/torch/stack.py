@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fluidc.fluid_api import layers
-from fluidc.fluid_api.layers.recurrence import Recurrence, unroll
-from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.ir.builder import Builder, Built
 from fluidc.graph_compiler.ops.control.walks import PACKED
 from fluidc.torch import bridge, equations
 from fluidc.torch.obstacles import DTYPES
@@ -73,29 +71,31 @@ class Layer(NamedTuple):
         lengths = values[-1] if self.is_packed else None
         return values[0], list(values[1:first_weight]), list(values[first_weight:stop]), lengths
 
-    def build(self, variables: list[Variable]) -> list[Variable]:
-        x, states, weights, lengths = self.parts(variables)
+    def outputs_of(self, build: Builder, given: list[Built]) -> list[Built]:
+        x, states, weights, lengths = self.parts(given)
         outputs, finals = [], []
         for direction in range(self.directions):
             own = equations.weights_of(_share(weights, direction, self.directions))
 
-            def call(x: Variable, old: list[Variable], own: Any = own) -> Any:
-                new = equations.step(self.mode, x, old, own)
-                return new[0], new
+            def step(inputs: list[Built], old: list[Built], own: Any = own) -> Any:
+                new = equations.step(build, self.mode, inputs[0], old, own)
+                return new[:1], new
 
-            loop = Recurrence(self.mode, PACKED if self.is_packed else "time_major")
-            loop.lengths, loop.attrs["reverse"] = lengths, direction == 1
-            output, last = unroll(loop, call, x, _share(states, direction, self.directions), {})
-            outputs.append(output)
+            first = _share(states, direction, self.directions)
+            layout = PACKED if self.is_packed else "time_major"
+            output, last = bridge.native_scan(
+                build, step, [x], first, lengths, layout, direction == 1
+            )
+            outputs += output
             finals += last
-        return [layers.concat(outputs, -1) if outputs[1:] else outputs[0], *finals]
+        return [build("concat", outputs, axis=-1) if len(outputs) > 1 else outputs[0], *finals]
 
     def on_pytorch(self, *tensors: Tensor) -> list[Tensor]:
         x, states, weights, lengths = self.parts(tensors)
         kinds = [torch.stack(states[kind :: self.state_count]) for kind in range(self.state_count)]
         has_bias = len(weights) // self.directions > 3
         common = (
-            kinds if kinds[1:] else kinds[0],
+            kinds if len(kinds) > 1 else kinds[0],
             weights,
             has_bias,
             1,
@@ -139,7 +139,7 @@ def _native(
     if is_packed:
         inputs.append(bridge.Input((-1,), "int64", False))
     layer = Layer(stack.mode, stack.directions, is_packed)
-    return bridge.compiled(inputs, layer.build, layer.on_pytorch)
+    return bridge.compiled(inputs, layer.outputs_of, layer.on_pytorch)
 
 
 def run_layers(

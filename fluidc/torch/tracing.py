@@ -1,4 +1,4 @@
-"""A step as a graph of ATen's operators, and that graph in fluidc's layers."""
+"""A step as a graph of ATen's operators, and that graph in fluidc's operators."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from fluidc.errors import NoCompiledForm
-from fluidc.fluid_api import layers
-from fluidc.fluid_api.programs.variable import Variable
+from fluidc.graph_compiler.ir.builder import Built
 from fluidc.torch.dispatch import OperatorMode, is_random
-from fluidc.torch.operations import BROADCASTING, OPERATIONS, RESHAPES
+from fluidc.torch.operations import OPERATIONS, RESHAPES, apply
 
 _CHANGE_METADATA = {"t_", "transpose_", "detach_"}
 
@@ -86,7 +85,7 @@ def gradient_sources(graph: fx.Graph) -> list[frozenset[int]]:
     return [sources[result] for result in output.args[0]]
 
 
-def replay(graph: fx.Graph, given: Sequence[Variable]) -> list[Variable]:
+def replay(graph: fx.Graph, given: Sequence[Built]) -> list[Built]:
     *nodes, output = graph.nodes
     values: dict[fx.Node, Any] = dict(zip(nodes[: len(given)], given, strict=True))
     for node in nodes[len(given) :]:
@@ -115,33 +114,17 @@ def _apply(node: fx.Node, arguments: Any, options: Any) -> Any:
     if any(tensor.dtype != dtype or not tensor.numel() for tensor in tensors):
         raise NoCompiledForm(f"{name} is not supported: its result is empty or of another dtype")
     try:
-        if name in BROADCASTING:
-            arguments = _lined_up(arguments)
         if name in RESHAPES:
-            result = layers.reshape(arguments[0], list(wanted.shape) or [1])
+            result = apply("reshape2", arguments[0], shape=list(wanted.shape) or [1])
         else:
             result = OPERATIONS[name](*arguments, **options)
     except (TypeError, ValueError, AttributeError, ArithmeticError, NoCompiledForm) as error:
         why = error if isinstance(error, NoCompiledForm) else "not with these arguments"
         raise NoCompiledForm(f"{name} is not supported: {why}") from None
     shapes = [tuple(tensor.shape) or (1,) for tensor in tensors]
-    if [variable.shape for variable in layers.utils.flatten(result)] != shapes:
+    if [value.shape for value in pytree.tree_leaves(result)] != shapes:
         raise NoCompiledForm(f"{name} is not supported: not with these shapes")
     return result
-
-
-def _lined_up(arguments: Sequence[Any]) -> list[Any]:
-    """Beside a column, all get one rank. Layers take `[B, 1]` with `[B]` for a mistake."""
-    shapes = [argument.shape for argument in arguments if isinstance(argument, Variable)]
-    if not any(len(shape) > 1 and shape[-1] == 1 for shape in shapes):
-        return list(arguments)
-    rank = max(map(len, shapes))
-    return [
-        layers.reshape(x, [1] * (rank - len(x.shape)) + list(x.shape))
-        if isinstance(x, Variable) and len(x.shape) < rank and x.shape != (1,)
-        else x
-        for x in arguments
-    ]
 
 
 def _is_view(node: Any) -> bool:

@@ -12,7 +12,17 @@ def older_spellings(g):
     return emit("flatten", {"X": emit("transpose", {"X": x}, axis=[3, 0, 1, 2])}, axis=2)
 
 
+def as_numpy_does(g):
+    """The operators that only other front ends use."""
+    x = emit("reshape_to", {"X": g.floats(2, 3), "Sizes": [number(g, n) for n in (3, 1, -1)]})
+    wide = emit("broadcast_to", {"X": x, "Sizes": [number(g, n) for n in (2, 1, 4, 1)]})
+    taken = emit("take", {"X": wide, "Index": g.ints(2, 3, high=4)}, axis=2)
+    inputs = {"Condition": g.values([[True, False]], "bool"), "X": taken, "Y": g.floats(3, 1)}
+    return emit("select", inputs), emit("drop_axes", {"X": x}, axes=[1])
+
+
 SAMPLES = {
+    "as NumPy does": as_numpy_does,
     "reshape": lambda g: layers.reshape(g.floats(2, 3, 4), [number(g, 6), -1]),
     "squeeze": lambda g: layers.squeeze(layers.unsqueeze(g.floats(2, 1, 3), [0, -1]), [2]),
     "flatten": lambda g: layers.flatten(layers.transpose(g.floats(2, 3, 4), [-1, 0, 1]), 2),

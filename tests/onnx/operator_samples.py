@@ -377,7 +377,20 @@ def ranges(x):
     return op("range", x(1, among=[-3, 0, 2.5]), x(1, among=[-4, 7]), x(1, among=[-2, 0, 1, 1.5]))
 
 
+def as_numpy_does(x):
+    whole = x(N, M, 3)
+    one, three, rest = (layers.fill_constant([1], "int64", n) for n in (1, 3, -1))
+    column = op("reshape_to", whole, [rest, one, three])
+    return [
+        op("drop_axes", column, axes=[1]),
+        op("broadcast_to", column, [three, one, three, one]),
+        op("take", whole, x(2, 2, dtype="int64", ids_below=3), axis=2),
+        op("select", table(x, N, M, 1) > 0, whole, x(3)),
+    ]
+
+
 SAMPLES = {
+    "as NumPy does": as_numpy_does,
     "moves": moves,
     "slices": slices,
     "slices by tensors": slices_by_tensors,

@@ -18,8 +18,8 @@ import fluidc as fluid
 from fluidc import layers
 from fluidc.errors import EnforceNotMet, UnsupportedError
 from fluidc.fluid_api.execution.lowering import lower
+from fluidc.fluid_api.io.onnx_files import graph_of
 from fluidc.graph_compiler.ops import OPERATORS
-from fluidc.graph_compiler.ops.values import Item
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.onnx.exporting import onnx_bytes
 from fluidc.onnx.exporting.formulas import is_formula
@@ -142,13 +142,13 @@ def differences(name, dtype, session_of):
     if not any(results):
         return None
     program = fluid.default_main_program()
-    weights = {p.name: Item(np.array(tensor_named(p.name)), ()) for p in program.all_parameters()}
+    weights = {p.name: np.array(tensor_named(p.name)) for p in program.all_parameters()}
     refused_dtypes, cause = REFUSED.get(name, ([], ""))
     if dtype in refused_dtypes:
         with pytest.raises(UnsupportedError, match=cause):
-            onnx_bytes(program, list(x.declared), targets, weights)
+            onnx_bytes(graph_of(program, list(x.declared), targets, weights), weights)
         return []
-    model = onnx_bytes(program, list(x.declared), targets, weights)
+    model = onnx_bytes(graph_of(program, list(x.declared), targets, weights), weights)
     onnx.checker.check_model(model, full_check=True)
     session, problems = session_of(model), []
     for run, feed, wanted in zip(RUNS, feeds, results, strict=True):

@@ -82,8 +82,20 @@ def two_directions(g):
     return layers.concat([layers.dynamic_gru(layers.fc(x, 9), 3, is_reverse=r) for r in (0, 1)], 1)
 
 
+def constants(g):
+    ramp = layers.range(0, 3, 1, "float64")
+    return layers.elementwise_mul(g.floats(2, 3), layers.exp(ramp))
+
+
+def duplicates(g):
+    x = g.floats(2, 3)
+    return layers.concat([layers.softmax(x), layers.softmax(x), layers.softmax(x, axis=0)])
+
+
 # The pass, a program, and what `explain` says only if the pass is on.
 CASES = [
+    ("fold_constants", constants, "-1 exp"),
+    ("merge_duplicates", duplicates, "merge_duplicates: -1 softmax"),
     ("fuse_fc", fused_fc, "activation='relu'"),
     ("fuse_conv", fused_conv, "+1 biased_conv2d"),
     ("drop_identities", identities, "-1 dropout, -1 scale, -1 assign"),

@@ -1,12 +1,11 @@
 import pytest
 
-from fluidc.fluid_api.execution.functions import Function
-
 
 @pytest.fixture
 def native_calls(monkeypatch):
-    calls, forward = [], Function.forward
-    monkeypatch.setattr(Function, "forward", lambda *given: calls.append(1) or forward(*given))
+    bridge = pytest.importorskip("fluidc.torch.bridge")
+    calls, forward = [], bridge._forward
+    monkeypatch.setattr(bridge, "_forward", lambda *given: calls.append(1) or forward(*given))
     return calls
 
 

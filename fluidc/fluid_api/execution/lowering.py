@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fluidc.errors import EnforceNotMet, UnsupportedError
 from fluidc.fluid_api.programs.program import Block, Operator, Program
 from fluidc.fluid_api.programs.variable import Variable
@@ -17,6 +19,7 @@ from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.control.branches import branch
 from fluidc.graph_compiler.ops.control.whiles import while_loop
+from fluidc.graph_compiler.ops.registry import OpDef
 
 
 @dataclass
@@ -47,8 +50,19 @@ def lower(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Low
     return Lowered(root.graph, stores)
 
 
-def _value_for(variable: Variable) -> Value:
-    return Value(variable.name, variable.shape, variable.dtype, variable.lod_level, variable.type)
+def value_for(variable: Variable) -> Value:
+    # Fluid has no tensors of rank 0.
+    shape = variable.shape or None
+    return Value(variable.name, shape, variable.dtype, variable.lod_level, variable.type)
+
+
+def _attributes(definition: OpDef, op: Operator) -> dict[str, Any]:
+    """A model file holds single precision, and a saved model must compute the same."""
+    attrs = definition.complete(op.attrs)
+    for key, value in attrs.items():
+        if isinstance(value, float) and abs(value) < 2**24:
+            attrs[key] = float(np.float32(value))
+    return attrs
 
 
 def _is_adaptive_average(op: Operator) -> bool:
@@ -109,7 +123,7 @@ class _BlockLowering:
         return self.latest[name]
 
     def bind(self, name: str) -> Value:
-        self.latest[name] = value = _value_for(self.block.visible_var(name))
+        self.latest[name] = value = value_for(self.block.visible_var(name))
         self.versions[name].append(value)
         return value
 
@@ -149,7 +163,7 @@ class _BlockLowering:
     def _clip_errors(self, writer: Node) -> None:
         for value in writer.writes:
             if value.name in self.error_clips:
-                low, high = self.error_clips[value.name]
+                low, high = np.array(self.error_clips[value.name], np.float32).tolist()
                 slots = {"X": [value]}, {"Out": [self.bind(value.name)]}
                 self.graph.nodes.append(writer.derived("error_clip", *slots, min=low, max=high))
 
@@ -176,7 +190,7 @@ class _BlockLowering:
             for slot in definition.outputs
             if op.outputs.get(slot.name)
         }
-        node = Node(definition, inputs, outputs, definition.complete(op.attrs))
+        node = Node(definition, inputs, outputs, _attributes(definition, op))
         for source, result in zip(definition.in_place, definition.outputs, strict=False):
             # Only the scope's own array may change: any other could be a feed, or be shared.
             targets = outputs.get(result.name, [])

@@ -16,6 +16,7 @@ from fluidc.fluid_api.layers.integers import Integers, attribute_and_inputs, int
 from fluidc.fluid_api.programs import unique_name
 from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import VarType
+from fluidc.graph_compiler.ops.sizes import with_size
 
 __all__ = [
     "concat",
@@ -81,6 +82,9 @@ def reshape(
         refuse_ignored("reshape: shape is or holds a variable, so leave actual_shape out")
     inputs = {"X": check_variable(x, "x", "reshape"), **(inputs or {"Shape": actual_shape})}
     out = layer.op("reshape2", inputs, {"shape": sizes})
+    if sizes and -1 in sizes and -1 in x.shape:
+        # As in Fluid. A feed may differ from its declaration, and callers pass these sizes on.
+        out.shape = with_size(out.shape, sizes.index(-1), -1)
     if inplace and _can_change_shape(x):
         out = _redirect_reshape(x, out)
     return layer.activation(out, act)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from fluidc._kernels.weights import unshared
 from fluidc.errors import NoCompiledForm
+from fluidc.graph_compiler.interpreter.failures import check_arguments
 from fluidc.graph_compiler.interpreter.invocations import Frame, Invocation
 from fluidc.graph_compiler.interpreter.native_nodes import trace_node
 from fluidc.graph_compiler.interpreter.schedules import Schedule
@@ -89,6 +90,7 @@ class CompiledGraph:
         invocations = [Invocation(node, options, _bodies_of(node, options)) for node in graph.nodes]
         self.schedule = schedule = Schedule(graph, [*graph.params, *captured], invocations)
         self._owns_results, self._traces = owns_results, 0
+        self._is_outermost = graph.dimensions is not None
         self.draws = any(node.draws for node in graph.nodes)
         self._stored_names = {value.name for node in graph.nodes for value in node.writes}
         self._exposed = [i for i, v in enumerate(schedule.params) if not v.is_weight]
@@ -101,7 +103,7 @@ class CompiledGraph:
     def input_for(self, value: Value) -> Input:
         changes = value in self.schedule.overwritten or value.name in self._stored_names
         is_frozen = value.is_fixed and not changes
-        return Input(value.name, value.shape, is_weight=value.is_weight, is_frozen=is_frozen)
+        return Input(value.name, value.static_shape, is_weight=value.is_weight, is_frozen=is_frozen)
 
     def __call__(self, values: Sequence[Any], lods: Sequence[Lod], entropy: Any) -> tuple[Any, ...]:
         """As a loop's or a branch's body. If that is being traced, its nodes join the trace."""
@@ -128,6 +130,11 @@ class CompiledGraph:
             except OverflowError:
                 # No task has run. One node after another, the error is that of an operator.
                 pass
+        return self._begin(values, lods, entropy)
+
+    def _begin(self, values: list[Any], lods: list[Any], entropy: Any) -> Outcome:
+        if self._is_outermost:
+            check_arguments(self.schedule.params, values)
         frame = Frame(entropy)
         frame.define(self.schedule.params, values, lods)
         return self.advance(frame, 0)
@@ -142,9 +149,8 @@ class CompiledGraph:
         return outcome
 
     def _trace(self, values: list[Any], lods: list[Any]) -> Outcome:
-        frame, count = Frame(values[-1] if self.draws else 0), len(self.schedule.params)
-        frame.define(self.schedule.params, values[:count], lods[:count])
-        return self.advance(frame, 0)
+        count = len(self.schedule.params)
+        return self._begin(values[:count], lods[:count], values[-1] if self.draws else 0)
 
     def advance(self, frame: Frame, start: int) -> Outcome:
         """Run or trace the entries from `start` on, as far as is possible."""
@@ -224,7 +230,7 @@ class _Rest(Continuation):
 
     def __init__(self, graph: CompiledGraph, frame: Frame, stretch: Stretch) -> None:
         self._graph, self._frame, self._stretch = graph, frame, stretch
-        self.inputs = [Input(v.name, v.shape, is_weight=v.is_weight) for v in stretch.writes]
+        self.inputs = [Input(v.name, v.static_shape, is_weight=v.is_weight) for v in stretch.writes]
 
     def held(self) -> list[Any]:
         return [self._frame.entropy, *self._frame.values.values(), *self._frame.lods.values()]

@@ -99,13 +99,15 @@ class _DryRun:
         shape = self._shapes[value] or (1,)
         # Its pages are never touched.
         array = (
-            np.zeros(shape, NUMPY_DTYPES[value.dtype]) if value.is_tensor and value.shape else ()
+            np.zeros(shape, NUMPY_DTYPES[value.dtype])
+            if value.is_tensor and value.static_shape
+            else ()
         )
         if value.dtype == VarType.BOOL and shape == (1,):
             # With no condition true, the result of a `case` would have no value.
             array = np.ones(shape, bool)
         array, lod = self._given.get(value, (array, [np.arange(shape[0] + 1)] * value.lod_level))
-        expected = Input(value.name, value.shape, is_frozen=is_frozen)
+        expected = Input(value.name, value.static_shape, is_frozen=is_frozen)
         frame.values[value] = stand_in_for(self.trace, expected, array)[1]
         levels = Input(f"{value.name}.lod")
         frame.lods[value] = tuple(stand_in_for(self.trace, levels, offsets)[1] for offsets in lod)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from fluidc.errors import EnforceNotMet, EOFException, NoCompiledForm
+from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
 from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.graph_compiler.ops.registry import Function
 from fluidc.graph_compiler.ops.values import SelectedRows, describe
+from fluidc.runtime import arrays
+from fluidc.runtime.dimensions import example_of, frozen, is_static
 
 _MOST_INPUTS_SHOWN, _MOST_FEEDS_SHOWN = 4, 3
 
@@ -71,6 +74,27 @@ def _values_behind(value: Value, root: Graph) -> set[Value]:
         seen |= fresh
         pending += fresh
     return seen
+
+
+def check_arguments(params: Sequence[Value], values: Sequence[Any]) -> None:
+    """Hold each to its param's type, if that is certain. A trace keeps this as its conditions."""
+    named: dict[object, int] = {}
+    for param, value in zip(params, values, strict=True):
+        if not param.is_certain:
+            continue
+        assert param.shape is not None
+        fits = arrays.is_tensor(value) and value.dtype == NUMPY_DTYPES[param.dtype]
+        fits = fits and value.ndim == len(param.shape)
+        for axis, size in enumerate(param.shape if fits else ()):
+            expected = (
+                size if is_static(size) else named.setdefault(frozen(size), value.shape[axis])
+            )
+            fits = fits and value.shape[axis] == expected
+        if not fits:
+            found = "no array"
+            if arrays.is_tensor(value):
+                found = f"{value.dtype}{list(map(example_of, value.shape))}"
+            raise ValueError(f"expected the input {param}, but got {found}")
 
 
 def checked_for_nan(function: Function) -> Function:

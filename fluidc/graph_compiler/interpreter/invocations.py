@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fluidc._kernels.weights import forget
 from fluidc.graph_compiler.interpreter.failures import blame, checked_for_nan
 from fluidc.graph_compiler.ir.graph import NOTHING, Node, Value
@@ -125,11 +127,12 @@ class Invocation:
         if len(self._targets) <= 1:
             results = [results] if self._targets else []
         for (is_lod, is_list, values), result in zip(self._targets, results, strict=True):
-            table = frame.lods if is_lod else frame.values
+            table: dict[Value, Any] = frame.lods if is_lod else frame.values
             if values and is_list:
                 table.update(zip(values, result, strict=True))
             elif values:
-                table[values[0]] = result
+                # NumPy gives a scalar where a tensor of rank 0 is meant.
+                table[values[0]] = np.asarray(result) if isinstance(result, np.generic) else result
 
 
 def _reader(values: list[Value], is_list: bool, reads_lod: bool) -> Argument:

@@ -93,7 +93,7 @@ def _run_on_arrays(entry: Entry, operands: list[Any]) -> Frame:
 def _fold(entry: Entry, frame: Frame) -> bool:
     """Compute it now, unless its results are too large to keep."""
     results = entry.node.writes
-    if any(math.prod(value.shape) * 4 > _MOST_CONSTANT_BYTES for value in results):
+    if any(math.prod(value.static_shape) * 4 > _MOST_CONSTANT_BYTES for value in results):
         return False
     operands = [frame.values[value] for value in entry.invocation.operands]
     given = [x.within(x.buffer.constant) if isinstance(x, View) else x for x in operands]  # type: ignore[arg-type]

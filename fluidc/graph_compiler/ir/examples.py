@@ -13,7 +13,7 @@ _ANY_SIZE = 13
 
 class _Shapes(dict[Value, Shape]):
     def __missing__(self, value: Value) -> Shape:
-        return tuple(size if size >= 0 else _ANY_SIZE for size in value.shape)
+        return tuple(size if size >= 0 else _ANY_SIZE for size in value.static_shape)
 
 
 def example_shapes(graph: Graph, known: dict[Value, Shape]) -> dict[Value, Shape]:
@@ -45,6 +45,6 @@ def _infer(node: Node, shapes: _Shapes) -> None:
     inputs = {s: [replace(v, shape=shapes[v]) for v in vs] for s, vs in node.inputs.items()}
     for slot, specs in node.op.infer_outputs(inputs, node.attrs).items():
         for value, spec in zip(node.outputs.get(slot, ()), specs, strict=False):
-            found = spec.shape if len(spec.shape) == len(value.shape) else shapes[value]
-            choices = zip(value.shape, found, shapes[value], strict=True)
+            found = spec.shape if len(spec.shape) == len(value.static_shape) else shapes[value]
+            choices = zip(value.static_shape, found, shapes[value], strict=True)
             shapes[value] = tuple(next(size for size in sizes if size >= 0) for sizes in choices)

@@ -7,30 +7,53 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fluidc.graph_compiler.dtypes import FLOATS, VarType
+from fluidc.graph_compiler.dtypes import FLOATS, NUMPY_DTYPES, VarType
 from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.control.control_flow import Recording
-from fluidc.graph_compiler.ops.registry import OpDef, Wanted
+from fluidc.graph_compiler.ops.named_sizes import NamedSizes, static_form
+from fluidc.graph_compiler.ops.registry import OpDef, Spec, Wanted
+from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.graph_compiler.printing import format_call
 from fluidc.graph_compiler.roles import Role
 
 
 @dataclass(eq=False)
 class Value:
-    """One version of the variable `name`, or a temporary that a pass made."""
+    """One version of the variable `name`, or a temporary. `ir/types.py` finds its type."""
 
     name: str
-    shape: tuple[int, ...] = ()
+    # Numbers and named dimensions; None if not even the rank is known. A front end may leave -1.
+    shape: Shape | None = None
     dtype: VarType = VarType.FP32
     lod_level: int = 0
     type: VarType = VarType.LOD_TENSOR
     # Its caller keeps it from run to run, and an optimizer may update it in place.
     is_weight: bool = False
-    # It is made from weights alone, and is the same array from run to run.
+    # It is made from weights and constants alone, and is the same array from run to run.
     is_derived: bool = False
+    # Whether it has this shape, this dtype and these `sizes` in every run that reaches it.
+    is_certain: bool = False
+    # What it holds in every run.
+    constant: Array | None = None
+    # For a few integers, such as a shape: each as a number, or in terms of named dimensions.
+    sizes: Array | None = None
 
     def renamed(self, name: str) -> Value:
+        """Another value of its type, of which nothing else is known."""
         return Value(name, self.shape, self.dtype, self.lod_level, self.type)
+
+    def __str__(self) -> str:
+        shape = " of any shape" if self.shape is None else list(self.shape)
+        return f"'{self.name}', {NUMPY_DTYPES.get(self.dtype, self.dtype)}{shape}"
+
+    @property
+    def static_shape(self) -> Shape:
+        """As Fluid declares it: -1 for a named dimension, and no sizes if the rank is unknown."""
+        return static_form(self.shape or ())
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.static_shape, self.dtype, self.lod_level, self.type)
 
     @property
     def is_fixed(self) -> bool:
@@ -134,6 +157,12 @@ class Node:
     def has_effects(self) -> bool:
         return self.op.effects or any(n.has_effects for body in self.bodies for n in body.nodes)
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether it is a plain operator whose results follow from its inputs alone."""
+        op = self.op
+        return not (self.body or self.draws or op.effects or op.in_place or op.collective)
+
     def input(self, slot: str = "X") -> Value:
         return self.inputs[slot][0]
 
@@ -171,6 +200,8 @@ class Graph:
     params: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
+    # Set once it is typed. Its bodies share them.
+    dimensions: NamedSizes | None = None
 
     def free_values(self) -> list[Value]:
         bound = {NOTHING, *self.params, *(value for node in self.nodes for value in node.writes)}
@@ -235,6 +266,11 @@ class Graph:
 
 def gradient_requests(root: Graph) -> list[Node]:
     return [node for graph in root.walk() for node in graph.nodes if node.type == "backward"]
+
+
+def gradient_sources(root: Graph) -> set[Value]:
+    """The gradient of such a value must count all its readers, and no other value's."""
+    return {value for node in gradient_requests(root) for value in node.inputs["Sources"]}
 
 
 def is_quantized(root: Graph) -> bool:

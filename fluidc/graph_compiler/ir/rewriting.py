@@ -83,7 +83,7 @@ def _makes_a_cycle(graph: Rewritable, new: Sequence[Operation], existing: set[An
 
 def _broadcasts(operands: Sequence[Value]) -> bool:
     """Whether their declared shapes differ. An unknown size is taken to agree with any other."""
-    shapes = [value.shape for value in operands]
+    shapes = [value.static_shape for value in operands]
     if len(set(map(len, shapes))) > 1:
         return True
     return any(len(set(sizes) - {-1}) > 1 for sizes in zip(*shapes, strict=True))

@@ -47,9 +47,15 @@ def obstacle(nodes: Iterable[Node], reach: Reach = Reach.ANY) -> str | None:
 
 def plausible_shape(value: Value, neighbours: Iterable[Value]) -> Shape:
     """The declared shape, with a size for each unknown one that agrees with its neighbours'."""
-    alike = [other.shape for other in neighbours if len(other.shape) == len(value.shape)]
+    alike = [
+        other.static_shape
+        for other in neighbours
+        if len(other.static_shape) == len(value.static_shape)
+    ]
     guesses = (max(sizes) if max(sizes) > 1 else _ANY_SIZE for sizes in zip(*alike, strict=True))
-    return tuple(s if s >= 0 else guess for s, guess in zip(value.shape, guesses, strict=True))
+    return tuple(
+        s if s >= 0 else guess for s, guess in zip(value.static_shape, guesses, strict=True)
+    )
 
 
 class RowForm:

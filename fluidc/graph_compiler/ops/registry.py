@@ -9,9 +9,11 @@
     @mul.row_rule()
     def mul_rows(x: Term, y: Term, *, x_num_col_dims: int) -> Term: ...
 
-An operator that is a formula of others needs none of the three: see `algebra/formulas.py`.
+An operator that is a formula of primitives needs only that: see `algebra/formulas.py` and
+`algebra/rearrangements.py`.
 
-Slots have Fluid's names. `Bias?` is optional, and arrives as None when absent; `X*` is a list.
+Slots have Fluid's names. `Bias?` is optional, and arrives as None when absent; `X*` is a list;
+`Shape#` holds sizes, bounds or axes.
 Each function asks for what it needs by the names of its positional parameters, and the plan keeps
 alive exactly that:
 
@@ -22,6 +24,7 @@ alive exactly that:
     training    whether a gradient will ask for `saved`
     wanted      for each differentiable slot, whether its gradient is used
     entropy     a 64-bit key; the same for one seed, run, loop step and operator
+    dimensions  for a shape rule, what makes new named dimensions
     stream      for a row rule, the number that tells random operators apart
     body        a loop's or a region's compiled body; for its gradient, that body's reverse
     else_body   the same for the second side of an `if`
@@ -45,10 +48,10 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from fluidc.graph_compiler.dtypes import VarType, as_var_type
+from fluidc.graph_compiler.ops.named_sizes import NamedSizes, UnnamedSizes, static_form
 from fluidc.graph_compiler.ops.values import Shape
+from fluidc.runtime.dimensions import Undecided
 
 Function = Callable[..., Any]
 Compiler = TypeVar("Compiler", bound=type)
@@ -70,6 +73,7 @@ class Slot(NamedTuple):
     name: str
     optional: bool
     many: bool
+    holds_sizes: bool = False
 
 
 class Attribute(NamedTuple):
@@ -97,8 +101,16 @@ def parameters_of(function: Function) -> tuple[tuple[str, ...], dict[str, Attrib
     )
 
 
-def _slots(text: str) -> tuple[Slot, ...]:
-    return tuple(Slot(word.rstrip("?*"), "?" in word, "*" in word) for word in text.split())
+def call_by_name(function: Function, known: Mapping[str, Any], attrs: Mapping[str, Any]) -> Any:
+    """Call it with what it asks for."""
+    names, attributes = parameters_of(function)
+    return function(*(known[name] for name in names), **{key: attrs[key] for key in attributes})
+
+
+def parse_slots(text: str) -> tuple[Slot, ...]:
+    return tuple(
+        Slot(word.rstrip("?*#"), "?" in word, "*" in word, "#" in word) for word in text.split()
+    )
 
 
 class Reach(enum.IntEnum):
@@ -135,12 +147,15 @@ class OpDef:
     composite: bool = False
     internal: bool = False
     native: bool = False
+    reads_only_shapes: bool = False
     backward: Function | None = None
     differentiable: tuple[str, ...] = ()
     partial: tuple[str, ...] = ()
     rows: RowRule | None = None
     # Makes, of a node, what runs its body natively.
     compiler: Function | None = None
+    # What it computes, as a function of primitives with a parameter for each input slot.
+    formula: Function | None = None
 
     def __call__(self, *arguments: Any, **attrs: Any) -> Any:
         return self.compute(*arguments, **attrs)
@@ -157,6 +172,12 @@ class OpDef:
     @property
     def is_random(self) -> bool:
         return "entropy" in parameters_of(self.compute)[0]
+
+    @property
+    def infer_is_known(self) -> bool:
+        """Whether `infer_outputs` can tell what it makes."""
+        has_lists = any(slot.many for slot in self.outputs)
+        return self.infer is not None or bool(self.inputs and not has_lists and not self.in_place)
 
     @property
     def gradient_paths(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -219,42 +240,52 @@ class OpDef:
         for key, value in complete.items():
             if value is REQUIRED:
                 raise ValueError(f"the attribute '{key}' is missing")
-            if isinstance(value, float) and abs(value) < 2**24:
-                # A model file holds single precision, and a saved model must compute the same.
-                complete[key] = float(np.float32(value))
         return complete
 
+    def by_name(self, inputs: Mapping[str, list[Any]]) -> dict[str, Any]:
+        """For each input slot's parameter: its list, its one entry, or None."""
+        found = {}
+        for slot in self.inputs:
+            given = inputs.get(slot.name, [])
+            found[parameter_name(slot.name)] = given if slot.many else next(iter(given), None)
+        return found
+
     def infer_outputs(
-        self, inputs: Mapping[str, list[Any]], attrs: Mapping[str, Any]
+        self,
+        inputs: Mapping[str, list[Any]],
+        attrs: Mapping[str, Any],
+        dimensions: NamedSizes | None = None,
     ) -> dict[str, list[Spec]]:
         """A full Spec for each output, from inputs with `shape`, `dtype` and `lod_level`.
 
         `infer` returns a Spec per output slot (a list of them for `Out*`). Without `infer`, and
-        for fields that it leaves at None, outputs are like the first input.
+        for fields that it leaves at None, outputs are like the first input. A size that is not
+        known is -1, or else one of `dimensions`. A rule may return -1 in either case.
         """
         first = next((inputs[s.name][0] for s in self.inputs if inputs.get(s.name)), None)
         if self.infer is None:
             assert first is not None, f"{self.type} has no inputs, so it must declare `infer`"
             results = [Spec(first.shape)] * len(self.outputs)
         else:
-            by_name = {
-                parameter_name(s.name): (found if s.many else found[0] if found else None)
-                for s in self.inputs
-                for found in [inputs.get(s.name, [])]
-            }
-            positional, attributes = parameters_of(self.infer)
-            complete = self.complete(attrs)
-            result = self.infer(
-                *(by_name[name] for name in positional), **{k: complete[k] for k in attributes}
-            )
+            known = {**self.by_name(inputs), "dimensions": dimensions or UnnamedSizes()}
+            try:
+                result = call_by_name(self.infer, known, self.complete(attrs))
+            except Undecided as error:
+                if dimensions is not None:
+                    raise
+                raise ValueError(str(error)) from None
             results = [result] if len(self.outputs) == 1 else result
 
         def filled(spec: Spec, slot: str) -> Spec:
-            lenders = inputs.get(self.lod.get(slot, ""))
-            level = lenders[0].lod_level if lenders else 0
+            sources = inputs.get(self.lod.get(slot, ""))
+            level = sources[0].lod_level if sources else 0
             dtype = getattr(first, "dtype", VarType.FP32) if spec.dtype is None else spec.dtype
             level = level if spec.lod_level is None else spec.lod_level
-            return Spec(tuple(map(int, spec.shape)), as_var_type(dtype), level, spec.type)
+            if dimensions is None:
+                shape = static_form(spec.shape)
+            else:
+                shape = tuple(map(dimensions.as_size, spec.shape))
+            return Spec(shape, as_var_type(dtype), level, spec.type)
 
         return {
             slot.name: [filled(s, slot.name) for s in (specs if slot.many else [specs])]  # type: ignore[arg-type]
@@ -279,6 +310,7 @@ def operator(
     composite: bool = False,
     internal: bool = False,
     native: bool = False,
+    reads_only_shapes: bool = False,
 ) -> Callable[[Function], OpDef]:
     """Declare an operator.
 
@@ -291,17 +323,19 @@ def operator(
     internal    only passes make it, so a model file cannot name it
     native      its function and its gradient also work on Deferred arrays, and so become native
                 tasks: see `runtime/arrays.py`. Where they raise NoCompiledForm, Python runs them
+    reads_only_shapes  its result does not depend on the elements of its inputs
     """
 
     def declare(function: Function) -> OpDef:
         assert type not in OPERATORS, f"{type} is declared twice"
-        definition = OpDef(type, function, _slots(inputs), _slots(outputs), infer)
+        definition = OpDef(type, function, parse_slots(inputs), parse_slots(outputs), infer)
         shared = {slot.name: lod for slot in definition.outputs} if isinstance(lod, str) else lod
         definition.lod = {output: source for output, source in shared.items() if source}
         definition.spare, definition.in_place = tuple(spare.split()), tuple(in_place.split())
         definition.effects, definition.composite = effects, composite
         definition.collective = collective
         definition.internal, definition.native = internal, native
+        definition.reads_only_shapes = reads_only_shapes
         OPERATORS[type] = definition
         return definition
 

@@ -1,5 +1,8 @@
 """What operators pass to each other besides plain arrays."""
 
+import functools
+import operator
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,6 +10,7 @@ import numpy as np
 
 from fluidc.graph_compiler.ops.sparse_list import SparseList
 from fluidc.runtime import arrays, sequences, tables
+from fluidc.runtime.dimensions import frozen
 
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
@@ -52,16 +56,20 @@ class SelectedRows(NamedTuple):
         return tables.add_up_rows(self._checked_rows(), self.values, self.height)
 
 
-def add_rows(table: Array, rows: Array, values: Array) -> None:
-    """`table[rows] += values`, where rows may repeat."""
-    distinct, slots = np.unique(rows, return_inverse=True)
-    table[distinct] += tables.sum_rows(slots, values, len(distinct))
+def joined_rows(parts: list[SelectedRows]) -> SelectedRows:
+    """The sum of gradients of one table."""
+    if len(parts) == 1:
+        return parts[0]
+    rows = arrays.concatenate([part.rows for part in parts], 0)
+    values = arrays.concatenate([part.values for part in parts], 0)
+    return SelectedRows(rows, values, parts[0].height)
 
 
 class Pieces(NamedTuple):
     """A gradient that is zero but for some parts.
 
     A part is (function, *arguments), and `function(whole, *arguments)` adds it to a dense array.
+    Or it is SelectedRows of the whole, seen as a table of that height.
     """
 
     shape: Shape
@@ -69,11 +77,21 @@ class Pieces(NamedTuple):
     parts: list[tuple[Any, ...]]
 
     def to_dense(self) -> Array:
-        is_long = len(self.parts) > 4 * LONGEST_RUN
-        whole = arrays.zeros(self.shape, np.dtype(np.float64) if is_long else self.dtype)
-        for add_to, *arguments in self.parts:
-            add_to(whole, *arguments)
-        return whole.astype(self.dtype, copy=False)
+        by_table: defaultdict[object, list[SelectedRows]] = defaultdict(list)
+        others = []
+        for part in self.parts:
+            if isinstance(part, SelectedRows):
+                by_table[*map(frozen, (part.height, *part.values.shape[1:]))].append(part)
+            else:
+                others.append(part)
+        wholes = [joined_rows(parts).to_dense().reshape(self.shape) for parts in by_table.values()]
+        if others or not wholes:
+            is_long = len(others) > 4 * LONGEST_RUN
+            whole = arrays.zeros(self.shape, np.dtype(np.float64) if is_long else self.dtype)
+            for add_to, *arguments in others:
+                add_to(whole, *arguments)
+            wholes.append(whole.astype(self.dtype, copy=False))
+        return functools.reduce(operator.add, wholes)
 
 
 class Item(NamedTuple):

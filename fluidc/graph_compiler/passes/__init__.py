@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph
+from fluidc.graph_compiler.ir.types import infer_types
 from fluidc.graph_compiler.ir.verify import InvalidGraphError, verify
 from fluidc.graph_compiler.options import DEFAULTS, Options
 from fluidc.graph_compiler.passes.branches import merge_branches
@@ -14,6 +15,7 @@ from fluidc.graph_compiler.passes.conv_fusion import fuse_conv
 from fluidc.graph_compiler.passes.differentiate import differentiate
 from fluidc.graph_compiler.passes.dynamic_rnns import restore_dynamic_rnns
 from fluidc.graph_compiler.passes.fixed_states import hoist_fixed_states
+from fluidc.graph_compiler.passes.folding import fold_constants, merge_duplicates
 from fluidc.graph_compiler.passes.fusion import drop_identities, fuse_fc
 from fluidc.graph_compiler.passes.group_updates import group_updates
 from fluidc.graph_compiler.passes.loop_groups import pair_loops
@@ -43,6 +45,11 @@ class Pass(NamedTuple):
         return self.rewrite.__name__
 
 
+def find_types(graph: Graph) -> None:
+    if graph.dimensions is None:
+        infer_types(graph)
+
+
 # These undo how Fluid's programs spell branches and loops.
 _NORMAL_FORM = (
     Pass(merge_branches, optional=False),
@@ -53,9 +60,14 @@ _NORMAL_FORM = (
 )
 PASSES = (
     Pass(adapt_sparse_gradients, optional=False),
-    Pass(expand_composites, optional=False),
     *_NORMAL_FORM,
+    Pass(drop_dead_code, optional=False),
+    Pass(find_types, optional=False),
+    Pass(expand_composites, optional=False),
+    Pass(fold_constants),
+    Pass(drop_dead_code, optional=False),
     Pass(drop_identities),
+    Pass(merge_duplicates),
     Pass(hoist_fixed_states),
     Pass(hoist_invariants),
     Pass(hoist_lookups),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import RowForm, obstacle, plausible_shape
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
 from fluidc.runtime.dimensions import Dimensions
@@ -25,22 +25,22 @@ def general_graphs(graph: Graph) -> Iterator[Graph]:
     yield graph
 
 
-def gradient_sources(root: Graph) -> set[Value]:
-    """The gradient of such a value must count all its readers, so none may be in its own map."""
-    return {value for node in gradient_requests(root) for value in node.inputs["Sources"]}
-
-
 def has_only_tensors(node: Node) -> bool:
     values = [*node.reads, *node.writes]
     return len(values) <= MOST_NODES and all(
-        v.type == VarType.LOD_TENSOR and v.shape for v in values
+        v.type == VarType.LOD_TENSOR and v.static_shape for v in values
     )
 
 
 def signature(node: Node) -> object:
     """Nodes that have the same one compile alike."""
     values = [*node.reads, *node.writes]
-    return node.type, repr(node.attrs), tuple(node.inputs), *((v.shape, v.dtype) for v in values)
+    return (
+        node.type,
+        repr(node.attrs),
+        tuple(node.inputs),
+        *((v.static_shape, v.dtype) for v in values),
+    )
 
 
 def results_by_row(node: Node, leader: Value) -> list[Term] | None:

@@ -38,7 +38,7 @@ def _fuse_conv_in(graph: Graph, stopped: Collection[str]) -> None:
             return None
         bias, filters = match["bias"], conv.input("Filter")
         channel_axes = (3, -1) if conv.attrs["data_format"] == "NHWC" else (1,)
-        is_bias = bias.is_weight and bias.shape == filters.shape[:1]
+        is_bias = bias.is_fixed and bias.static_shape == filters.static_shape[:1]
         if not is_bias or add.attrs["axis"] not in channel_axes:
             return None
         inputs = {**conv.inputs, "Bias": [bias]}

@@ -161,7 +161,7 @@ class _DynamicRnn:
         }
         for position, output in enumerate(outputs["Outputs"]):
             # Paddle declares no shape for it.
-            output.shape = (-1, *step.results[position].shape[1:])
+            output.shape = (-1, *step.results[position].static_shape[1:])
         attrs = {"layout": "sequences", "presorted": presorted, "level": self.level}
         scan = self.node.derived("scan", inputs, outputs, **attrs)
         scan.body, scan.label = step, "DynamicRNN"

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests, stopped_names
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_sources, stopped_names
 from fluidc.graph_compiler.ir.patterns import Match, Op, Var
 from fluidc.graph_compiler.ir.rewriting import Nodes, Rule, rewrite
 from fluidc.graph_compiler.ops.math.products import FUSED_ACTIVATIONS
@@ -30,7 +30,11 @@ def _fuse_fc_in(graph: Graph, stopped: Collection[str]) -> None:
         if any(uses[value] > 1 or value.name in stopped for value in hidden):
             return None
         weight, bias, row_axes = product.input("Y"), match["bias"], product.attrs["x_num_col_dims"]
-        is_bias = bias.is_weight and len(weight.shape) == 2 and bias.shape == weight.shape[1:]
+        is_bias = (
+            bias.is_fixed
+            and len(weight.static_shape) == 2
+            and bias.static_shape == weight.static_shape[1:]
+        )
         if not is_bias or add.attrs["axis"] not in (-1, row_axes):
             return None
         inputs = {"X": product.inputs["X"], "W": [weight], "Bias": [bias]}
@@ -57,7 +61,7 @@ def _is_identity(node: Node) -> bool:
 def drop_identities(root: Graph) -> None:
     """Remove copies, scalings by 1, and dropout that does nothing at test time."""
     stopped = stopped_names(root)
-    asked_for = {value for node in gradient_requests(root) for value in node.inputs["Sources"]}
+    asked_for = gradient_sources(root)
     replacements: dict[Value, Value] = {}
     for graph in root.walk():
         for node in filter(_is_identity, graph.nodes):

@@ -52,7 +52,7 @@ def _is_stacked_on(lower: Node, upper: Node) -> bool:
 
 def _are_twins(first: Node, second: Node) -> bool:
     def outline(node: Node) -> object:
-        return [inner.type for inner in node.bodies[0].nodes], [v.shape for v in node.reads]
+        return [inner.type for inner in node.bodies[0].nodes], [v.static_shape for v in node.reads]
 
     if not set(first.writes).isdisjoint(second.reads):
         return False

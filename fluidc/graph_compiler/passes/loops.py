@@ -104,17 +104,17 @@ def _over_all_steps(node: Node, step: Value, is_padded: bool) -> dict[str, Any] 
         return attrs
     if node.type in ("lookup_table", "one_hot"):
         # These drop the last axis, which must not be the batch's.
-        return attrs if len(step.shape) > 1 else None
+        return attrs if len(step.static_shape) > 1 else None
     if len(node.reads) > 1:
         # A shape or axes in a tensor are those of one step.
         return None
     if node.type in ("unsqueeze2", "squeeze2") and attrs["axes"]:
-        rank = len(node.input().shape)
+        rank = len(node.input().static_shape)
         if any(axis == 0 or axis <= -rank - (node.type == "unsqueeze2") for axis in attrs["axes"]):
             return None
         return {**attrs, "axes": [axis + (is_padded and axis > 0) for axis in attrs["axes"]]}
     if node.type == "reshape2" and attrs["shape"][:1] in ([0], [-1]):
-        sizes, before = attrs["shape"][1:], node.input().shape[1:]
+        sizes, before = attrs["shape"][1:], node.input().static_shape[1:]
         if all(size == 1 for size in (*sizes, *before)):
             return {**attrs, "shape": [0] * (1 + is_padded) + list(sizes)}
     return None
@@ -137,13 +137,14 @@ def _take_lookups(loop: Node, body: Graph) -> list[Node]:
         if [value for value in node.reads if value not in captured] != [step]:
             continue
         # Each step of a padded input must have a batch axis, for the axes to line up.
-        if len(whole[step].shape) != len(step.shape) + is_padded:
+        if len(whole[step].static_shape) != len(step.static_shape) + is_padded:
             continue
         if (attrs := _over_all_steps(node, step, is_padded)) is None:
             continue
         (result,), source = node.writes, whole[step]
         whole[result] = joined = result.renamed(result.name)
-        joined.shape = source.shape[: 1 + is_padded] + result.shape[1:]
+        if source.shape is not None and result.shape is not None:
+            joined.shape = source.shape[: 1 + is_padded] + result.shape[1:]
         slots = {slot: [whole.get(v, v) for v in values] for slot, values in node.inputs.items()}
         moved.append(node.derived(node.type, slots, {"Out": [joined]}, **attrs))
         taken.add(node)
@@ -202,7 +203,10 @@ def _merged_biases(fc: Node, loop: Node, body: Graph, stopped: set[str]) -> list
     if [node.type for node in readers] != ["elementwise_add"] or fc.output().name in stopped:
         return []
     (add,), own = readers, readers[0].input("Y")
-    if own not in loop.inputs["Captured"] or own.shape != (1, *fc.input("Bias").shape):
+    if own not in loop.inputs["Captured"] or own.static_shape != (
+        1,
+        *fc.input("Bias").static_shape,
+    ):
         return []
     total = own.renamed(own.name + "@total")
     inputs = {"X": [own], "Y": fc.inputs["Bias"]}

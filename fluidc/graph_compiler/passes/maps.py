@@ -5,14 +5,19 @@ from __future__ import annotations
 import enum
 import math
 
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, changed_before_a_gradient
+from fluidc.graph_compiler.ir.graph import (
+    Graph,
+    Node,
+    Value,
+    changed_before_a_gradient,
+    gradient_sources,
+)
 from fluidc.graph_compiler.ir.row_form import obstacle, plausible_shape
 from fluidc.graph_compiler.ops.algebra.primitives import Pointwise
 from fluidc.graph_compiler.ops.algebra.steps import underlying
 from fluidc.graph_compiler.passes.chains import (
     find_chains,
     general_graphs,
-    gradient_sources,
     has_only_tensors,
     replace_by_maps,
     results_by_row,
@@ -50,7 +55,9 @@ def _fitness(node: Node, known: dict[object, _Fitness]) -> _Fitness:
     if node.op.rows is None or not node.op.rows.maps or obstacle([node]):
         return _Fitness.UNFIT
     values = [*node.reads, *node.writes]
-    is_small = all(-1 not in v.shape and math.prod(v.shape) < _FEWEST_ELEMENTS for v in values)
+    is_small = all(
+        -1 not in v.static_shape and math.prod(v.static_shape) < _FEWEST_ELEMENTS for v in values
+    )
     if is_small or not has_only_tensors(node):
         return _Fitness.UNFIT
     if (key := signature(node)) not in known:
@@ -73,6 +80,6 @@ def _try_rule(node: Node) -> _Fitness:
 
 def _continues(value: Value, reader: Node) -> bool:
     """Whether the rows of `value` are those that `reader` works on."""
-    is_widest = len(value.shape) == max(len(other.shape) for other in reader.reads)
-    is_stretched = value.shape[0] == 1 and reader.writes[0].shape[0] != 1
+    is_widest = len(value.static_shape) == max(len(other.static_shape) for other in reader.reads)
+    is_stretched = value.static_shape[0] == 1 and reader.writes[0].static_shape[0] != 1
     return is_widest and not is_stretched

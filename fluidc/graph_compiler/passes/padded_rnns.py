@@ -191,7 +191,9 @@ def _hold_outputs(loop: Node, held: list[tuple[int, Node | None]]) -> list[Node]
     (body,), outputs = loop.bodies, loop.outputs["Outputs"]
     states = _new_states(loop)
     count = max((position + 1 for position, _ in held), default=0)
-    stacked = [Value(f"{state.name}@steps", (-1, *state.shape), state.dtype) for state in states]
+    stacked = [
+        Value(f"{state.name}@steps", (-1, *state.static_shape), state.dtype) for state in states
+    ]
     body.results = states[:count] + states
     loop.outputs["Outputs"], loop.attrs["hold_outputs"] = stacked[:count], count > 0
     nodes = []

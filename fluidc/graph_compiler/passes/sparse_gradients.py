@@ -68,7 +68,7 @@ def _preserves_rows(node: Node, sparse: list[Value]) -> bool:
     if sparse != node.inputs.get("X"):
         return False
     if node.type in ("elementwise_mul", "elementwise_div"):
-        return node.input("Y").shape == (1,)
+        return node.input("Y").static_shape == (1,)
     return node.type in _ROW_PRESERVING or (node.type == "scale" and node.attrs["bias"] == 0)
 
 
@@ -95,7 +95,7 @@ def sparsify_tables(root: Graph) -> None:
 def _is_of_a_large_table(node: Node, made: dict[Value, Node]) -> bool:
     if node.type != "gradient_of" or node.attrs["sparse"]:
         return False
-    shape = node.output().shape
+    shape = node.output().static_shape
     return bool(shape) and shape[0] >= _LARGE_TABLE and _may_be_rows(node.input("Gradient"), made)
 
 
@@ -170,7 +170,7 @@ def _keeps_zeros(node: Node, held: list[Value]) -> bool:
 def _adds_rows(node: Node, held: list[Value]) -> bool:
     if node.type not in ("sum", "elementwise_add") or held != node.reads:
         return False
-    return all(value.shape == held[0].shape for value in held)
+    return all(value.static_shape == held[0].static_shape for value in held)
 
 
 def _sums_all(node: Node) -> bool:

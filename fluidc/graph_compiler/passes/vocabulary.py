@@ -31,15 +31,15 @@ def fuse_vocabulary(graph: Graph) -> None:
         hidden: set[Value] = {match["projected"], match["logits"]}
         if uses[match["softmax"]] or any(uses[v] > 1 or v.name in stopped for v in hidden):
             return None
-        width, classes = fc.input("W").shape
-        is_along_classes = loss.attrs["axis"] in (-1, len(match["logits"].shape) - 1)
+        width, classes = fc.input("W").static_shape
+        is_along_classes = loss.attrs["axis"] in (-1, len(match["logits"].static_shape) - 1)
         if classes < _FEWEST_CLASSES or loss.attrs["soft_label"] or not is_along_classes:
             return None
         if not unsteady.isdisjoint([*fc.reads, match["label"]]):
             return None
         new, x, row_axes = [], fc.input(), fc.attrs["row_axes"]
         if reshape is not fc:
-            if list(reshape.attrs["shape"]) != [-1, classes] or len(x.shape) != row_axes + 1:
+            if list(reshape.attrs["shape"]) != [-1, classes] or len(x.static_shape) != row_axes + 1:
                 return None
             rows = Value(x.name + "@rows", (-1, width), x.dtype, match["logits"].lod_level)
             new = [fc.derived("reshape2", {"X": [x]}, {"Out": [rows]}, shape=[-1, width])]
@@ -82,7 +82,7 @@ def _give_mask(fused: Node, graph: Graph) -> None:
 
 def _new_shape(node: Node) -> list[int]:
     """As `reshape2` takes it; empty for any other operator."""
-    rank = len(node.reads[0].shape)
+    rank = len(node.reads[0].static_shape)
     if node.type == "squeeze2" and rank > 1 and list(node.attrs["axes"]) in ([-1], [rank - 1]):
         return [0] * (rank - 1)
     return list(node.attrs["shape"]) if node.type == "reshape2" else []

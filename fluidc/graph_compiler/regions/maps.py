@@ -42,7 +42,7 @@ class MapCompiler:
 
     def __init__(self, node: Node) -> None:
         self._node, self._draws = node, node.draws
-        inputs = [Input(value.name, value.shape) for value in node.inputs["Captured"]]
+        inputs = [Input(value.name, value.static_shape) for value in node.inputs["Captured"]]
         self._function = RegionFunction(self._launch, inputs)
 
     @cached_property

@@ -42,7 +42,9 @@ class ScanCompiler:
         self._settings = Settings(**{field: node.attrs[field] for field in Settings._fields})
         groups = [node.inputs.get(slot, []) for slot in _SLOTS]
         self._edges = [0, *itertools.accumulate(map(len, groups))]
-        inputs = [Input(v.name, v.shape, is_frozen=v.is_fixed) for group in groups for v in group]
+        inputs = [
+            Input(v.name, v.static_shape, is_frozen=v.is_fixed) for group in groups for v in group
+        ]
         self._function = RegionFunction(self._launch, inputs)
 
     @property

@@ -89,7 +89,8 @@ class WhileCompiler:
     @cached_property
     def _function(self) -> RegionFunction:
         inputs = [
-            Input(value.name, value.shape, is_frozen=value.is_fixed) for value in self._values
+            Input(value.name, value.static_shape, is_frozen=value.is_fixed)
+            for value in self._values
         ]
         return RegionFunction(self._launch, [*inputs, Input("taken", (1,)), Input("key", (1,))])
 
@@ -146,8 +147,10 @@ class WhileCompiler:
         dtype, dimensions = real_dtype(operands, body), current.trace.dimensions
         arguments = [Argument(operand.shape, operand.dtype) for operand in operands]
         # The batch is the smallest first size that the program leaves open, or else the largest.
-        firsts = [argument.shape[0] for argument in arguments[: len(self._carried.states)]]
-        declared = [value.shape[:1] for value in self._values[: len(firsts)]]
+        firsts = [
+            (argument.shape or (1,))[0] for argument in arguments[: len(self._carried.states)]
+        ]
+        declared = [value.static_shape[:1] for value in self._values[: len(firsts)]]
         unknown = [size for size, first in zip(firsts, declared, strict=True) if first == (-1,)]
         rows = min(unknown) if unknown else max(firsts, default=1)
 

@@ -33,7 +33,7 @@ class Affine(NamedTuple):
 
 def width_of(value: Value) -> int:
     """-1 unless it is a matrix whose columns are known."""
-    return value.shape[1] if len(value.shape) == 2 else -1
+    return value.static_shape[1] if len(value.static_shape) == 2 else -1
 
 
 def _along_columns(node: Node) -> bool:

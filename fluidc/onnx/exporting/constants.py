@@ -1,42 +1,12 @@
-"""Tensors that are filled, and those that are computed while exporting."""
+"""Tensors that are filled or counted, to sizes that only a run can tell."""
 
 from typing import Any
 
-import numpy as np
-
 from fluidc.graph_compiler.dtypes import FLOATS, VarType
 from fluidc.graph_compiler.ops import OPERATORS
-from fluidc.graph_compiler.ops.registry import SAVED, parameter_name, parameters_of
 from fluidc.onnx.exporting.graph import Graph
 from fluidc.onnx.exporting.shaping import integers_of
 from fluidc.onnx.exporting.tensors import Call, Tensor, converts, require
-
-
-def folded(g: Graph, call: Call) -> list[Tensor] | None:
-    """The outputs, if every input is a constant and the operator depends on nothing else."""
-    op = OPERATORS[call.type]
-    is_varying = any(x.constant is None for given in call.inputs.values() for x in given)
-    if is_varying or op.effects or op.in_place or op.composite or op.is_random:
-        return None
-    known: dict[str, Any] = {"training": False}
-    for slot in op.inputs:
-        name, arrays = parameter_name(slot.name), [x.known for x in call.inputs.get(slot.name, [])]
-        known[name] = arrays if slot.many else next(iter(arrays), None)
-        known[name + "_lod"] = [()] * len(arrays) if slot.many else ()
-    names = parameters_of(op.compute)[0]
-    if not known.keys() >= set(names):
-        return None
-    with np.errstate(all="ignore"):
-        returned = op(*(known[name] for name in names), **call.attrs)
-    results: list[Any] = []
-    for slot, result in zip(op.returns, returned if op.returns[1:] else [returned], strict=True):
-        parts = result if slot.many else [result]
-        if slot.name.endswith(".lod"):
-            if any(parts):
-                return None
-        elif slot.name != SAVED:
-            results += parts
-    return list(map(g.known, results)) if all(type(x) is np.ndarray for x in results) else None
 
 
 def _filling(call: Call) -> Any:

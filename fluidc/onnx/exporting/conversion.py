@@ -7,22 +7,16 @@ from functools import partial
 
 from fluidc.errors import UnsupportedError
 from fluidc.graph_compiler.ir import graph as ir
-from fluidc.graph_compiler.passes.composites import expand_composites
+from fluidc.graph_compiler.passes.composites import expanded
 from fluidc.onnx.exporting.cell_loops import CellLoop
-from fluidc.onnx.exporting.constants import folded
 from fluidc.onnx.exporting.control_flow import convert_branch, convert_while
-from fluidc.onnx.exporting.formulas import convert_formula, is_formula
+from fluidc.onnx.exporting.formulas import convert_formula, is_formula, with_sizes_checked
 from fluidc.onnx.exporting.graph import WIDER, Graph
 from fluidc.onnx.exporting.scans import convert_scan
 from fluidc.onnx.exporting.tensors import CONVERTERS, SLOTS, Call, Tensor, require
 
 # These give their results a LoD of their own choosing.
 _MAKE_SEQUENCES = ("sequence_unpad", "sequence_expand", "sequence_expand_as", "lod_reset")
-# Their inputs must have one shape, though ONNX would broadcast a size of 1.
-_OF_ONE_SHAPE = (
-    *("sum", "dot", "choose", "huber_loss", "smooth_l1_loss", "log_loss", "kldiv_loss"),
-    *("rank_loss", "margin_rank_loss", "sigmoid_cross_entropy_with_logits"),
-)
 _WITH_BODIES = {"scan": convert_scan, "while_loop": convert_while, "if": convert_branch}
 
 
@@ -68,9 +62,7 @@ def _as_own_operators(g: Graph, node: ir.Node, tensors: _Tensors) -> dict[ir.Val
 def _in_general(g: Graph, node: ir.Node, tensors: _Tensors) -> list[Tensor]:
     run = partial(convert_graph, g, tensors)
     if node.op.composite:
-        expanded = ir.Graph([], [node], node.writes)
-        expand_composites(expanded)
-        return run(expanded)
+        return run(ir.Graph([], expanded(node), node.writes))
     if node.body is not None:
         return _WITH_BODIES[node.type](g, node, tensors, run)
     return list(_convert_call(g, node, tensors.__getitem__).values())
@@ -82,7 +74,10 @@ def _convert_call(
     require(node.body is None, "it has a loop inside its step")
     inputs = {slot: list(map(tensor_of, values)) for slot, values in node.inputs.items()}
     call = Call(node.type, inputs, node.attrs)
-    made = iter(folded(g, call) or _results_of(g, call))
+    constants = {value: value.constant for value in node.writes if value.constant is not None}
+    if len(constants) == len(node.writes):
+        return {value: replace(g.known(array), origin=call) for value, array in constants.items()}
+    made = iter(_results_of(g, call))
     results = {}
     for slot in node.op.outputs:
         values = node.outputs.get(slot.name, [])
@@ -103,30 +98,22 @@ def _results_of(g: Graph, call: Call) -> list[Tensor]:
     def prepared(x: Tensor) -> Tensor:
         if x.lengths and call.type != "lod_reset":
             x = g.with_lengths(x, lengths)
-        if call.type in _OF_ONE_SHAPE:
-            x = _shaped_like(g, x, tensors[0])
         return g.converted(x, WIDER.get(x.dtype, x.dtype))
 
     inputs = {slot: list(map(prepared, given)) for slot, given in call.inputs.items()}
+    g.dimensions.required = []
     results = _converted(g, call._replace(inputs=inputs), lengths)
+    results[0] = with_sizes_checked(g, results[0])
     if call.type == "empty_array":
         return results
     return [g.converted(x, spec.dtype) for x, spec in zip(results, call.specs, strict=True)]
-
-
-def _shaped_like(g: Graph, x: Tensor, first: Tensor) -> Tensor:
-    """`x`. If it has the rank of `first`, the run fails unless it also has its shape."""
-    if x is first or x.rank != first.rank or -1 not in x.shape + first.shape:
-        return x
-    is_other = g.differs(g("Shape", x.name), g("Shape", first.name))
-    return x.like(g.checked(x.name, is_other, "inputs that must have one shape differ", x.dtype))
 
 
 def _converted(g: Graph, call: Call, lengths: str) -> list[Tensor]:
     """A result that the converter gives by name alone has the sequences with these `lengths`."""
     if call.type not in CONVERTERS:
         require(is_formula(call.definition), "it has no counterpart there")
-        return [convert_formula(g, call)]
+        return convert_formula(g, call)
     slots, sequence_slots = SLOTS[call.type]
     for slot, given in call.inputs.items():
         require(slot in slots, f"{call.type} has the input {slot}")

@@ -1,6 +1,5 @@
 """ONNX forms of arithmetic, products and lookups."""
 
-import functools
 import math
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from fluidc.graph_compiler.dtypes import FLOATS, NUMPY_DTYPES, VarType
 from fluidc.graph_compiler.ops.algebra import axes, pointwise
 from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES
+from fluidc.graph_compiler.ops.algebra.products import matrix_product
 from fluidc.onnx.exporting.formulas import Traced, convert_formula
 from fluidc.onnx.exporting.graph import Graph
 from fluidc.onnx.exporting.tensors import Call, Tensor, converts, require
@@ -31,7 +31,7 @@ def clip(g: Graph, call: Call) -> Tensor:
 
 
 @converts("pow")
-def power(g: Graph, call: Call) -> Tensor:
+def power(g: Graph, call: Call) -> list[Tensor]:
     factor = call.attrs["factor"]
     is_natural = factor >= 0 and factor % 1 == 0
     require(is_natural or call().dtype in FLOATS, f"it raises integers to the power {factor}")
@@ -84,11 +84,6 @@ def binary(g: Graph, call: Call) -> Tensor:
     return PRIMITIVES[kind](left, right).tensor
 
 
-@converts("sum")
-def add_all(g: Graph, call: Call) -> Tensor:
-    return functools.reduce(pointwise.add, (Traced(g, x) for x in call.inputs["X"])).tensor
-
-
 def _to_average(g: Graph, x: Tensor) -> Tensor:
     return x if x.dtype in FLOATS else g.converted(x, VarType.INT64)
 
@@ -100,7 +95,7 @@ def mean(g: Graph, call: Call) -> Tensor:
 
 
 @converts("reduce_mean")
-def reduce_mean(g: Graph, call: Call) -> Tensor:
+def reduce_mean(g: Graph, call: Call) -> list[Tensor]:
     return convert_formula(g, call._replace(inputs={"X": [_to_average(g, call())]}))
 
 
@@ -119,17 +114,11 @@ def mul(g: Graph, call: Call) -> str:
 
 
 @converts("matmul", "X* Y")
-def matmul(g: Graph, call: Call) -> str:
-    x, y = call(), call("Y")
-    require(min(len(x.shape), len(y.shape)) > 1, "it multiplies by a vector")
-    is_rowwise = len(y.shape) == 2 and not call.attrs["transpose_x"]
-    require(is_rowwise or not x.lengths, "it works along the rows of sequences")
-    factors = (
-        g.swap(factor.name, factor.rank, factor.rank - 2) if call.attrs[key] else factor.name
-        for factor, key in ((x, "transpose_x"), (y, "transpose_y"))
-    )
-    product, alpha = g("MatMul", *factors), call.attrs["alpha"]
-    return product if alpha == 1 else g("Mul", product, g.constant(alpha, x.dtype))
+def matmul(g: Graph, call: Call) -> Tensor:
+    x, y = Traced(g, call()), Traced(g, call("Y"))
+    require(min(x.ndim, y.ndim) > 1, "it multiplies by a vector")
+    scalars = (call.attrs[key] for key in ("transpose_x", "transpose_y", "alpha"))
+    return matrix_product(x, y, *scalars).tensor
 
 
 @converts("lookup_table lookup_table_v2", "W Ids*")
@@ -154,13 +143,6 @@ def one_hot(g: Graph, call: Call) -> str:
         ids = g.in_range(ids, depth, "one_hot's id")
     column = g.unsqueeze(ids, [-1] if call.type == "one_hot_v2" else [])
     return g.cast(g("Equal", column, g.positions(g.constant(depth))), call.attrs["dtype"])
-
-
-@converts("gather", "X Index*")
-def gather(g: Graph, call: Call) -> str:
-    index = call("Index")
-    rows = g.squeeze(g.filled(index, 0), [-1] if len(index.shape) > 1 else [])
-    return g.gather(call().name, rows, what="gather's index")
 
 
 @converts("gather_nd", "X Index")

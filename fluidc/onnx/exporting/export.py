@@ -1,18 +1,19 @@
-"""From an inference model to ONNX's graph."""
+"""From a graph to an ONNX file's contents."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fluidc.fluid_api.execution.lowering import lower
-from fluidc.fluid_api.programs.program import Program
-from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
 from fluidc.graph_compiler.ir import graph as ir
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
-from fluidc.graph_compiler.ops.values import Item
+from fluidc.graph_compiler.ir.types import infer_types
+from fluidc.graph_compiler.ops.tensor.constants import constant
+from fluidc.graph_compiler.ops.values import Array
 from fluidc.graph_compiler.passes import normalize
-from fluidc.graph_compiler.passes.composites import expand_composites
+from fluidc.graph_compiler.passes.composites import expanded
 from fluidc.graph_compiler.passes.fusion import drop_identities
 from fluidc.graph_compiler.passes.loops import hoist_invariants, hoist_lookups
 from fluidc.onnx.exporting.conversion import convert_graph
@@ -25,22 +26,25 @@ LENGTHS_SUFFIX = "_lengths"
 
 
 def onnx_bytes(
-    program: Program,
-    feeds: Sequence[str],
-    targets: Sequence[str],
-    weights: Mapping[str, Item],
+    graph: ir.Graph,
+    weights: Mapping[str, Array],
     output_names: Sequence[str] | None = None,
 ) -> bytes:
-    """The contents of an ONNX file that computes `targets` from `feeds`."""
-    variables = [program.global_block().var(name) for name in feeds]
-    input_names = [*feeds, *(x.name + LENGTHS_SUFFIX for x in variables if x.lod_level)]
-    output_names = _output_names(output_names, targets, input_names)
-    g, graph = Graph([*input_names, *output_names]), _optimized(program, feeds, targets)
+    """The params that `weights` does not name are the inputs. The passes rewrite `graph`.
+
+    By default the outputs keep the names of its results.
+    """
+    inputs = [value for value in graph.params if value.name not in weights]
+    input_names = [x.name for x in inputs] + [
+        x.name + LENGTHS_SUFFIX for x in inputs if x.lod_level
+    ]
+    for name, count in Counter(input_names).items():
+        require(count == 1, f"the name '{name}' is taken")
+    output_names = _output_names(output_names, [value.name for value in graph.results], input_names)
+    g = Graph([*input_names, *output_names])
     model = Body([], g.nodes, [])
-    given = {name: g.known(array) for name, (array, _) in weights.items()}
-    for variable in variables:
-        given[variable.name] = _input(g, variable, model.inputs)
-    tensors = {value: given[value.name] for value in graph.params if value.name in given}
+    tensors = {value: _input(g, value, model.inputs) for value in inputs}
+    _optimize(graph, weights)
     for name, x in zip(output_names, convert_graph(g, tensors, graph), strict=True):
         require(not x.is_array, f"cannot export '{name}' to ONNX: it is a tensor array")
         x = g.packed(x) if x.has_lost_lod else x
@@ -70,28 +74,36 @@ def _output_names(
     return names
 
 
-def _optimized(program: Program, feeds: Sequence[str], targets: Sequence[str]) -> ir.Graph:
-    """After the passes that save work in any runtime. The others make fluidc's own kernels."""
-    graph = lower(program, feeds, targets).graph
-    graph.results = graph.results[: len(targets)]
-    for value in graph.params:
+def _optimize(graph: ir.Graph, weights: Mapping[str, Array]) -> None:
+    """The passes that save work in any runtime. The others make fluidc's own kernels."""
+    constants = []
+    for value in (value for value in graph.params if value.name in weights):
+        constants.append(ir.Node(constant, {}, {"Out": [value]}, {"array": weights[value.name]}))
         # Nothing updates a weight here, so its copies can go too.
         value.is_weight = False
+    graph.params = [value for value in graph.params if value.name not in weights]
+    graph.nodes = constants + graph.nodes
     normalize(graph)
     drop_identities(graph)
+    drop_dead_code(graph)
+    for value in graph.params:
+        # A runtime holds its inputs to their declarations.
+        value.is_certain = value.shape is not None
+    # Some operators have no counterpart, and can be exported only as constants.
+    infer_types(graph, most_new_elements=math.inf)
     for part in graph.walk():
         if part is not graph:
             # So that a step made of `gru_unit` or `lstm_unit` is recognised.
-            expand_composites(part)
+            part.nodes = [new for node in part.nodes for new in expanded(node, graph.dimensions)]
             copies = [node for node in part.nodes if node.type == "without_lod"]
             part.replace_values({n.output(): n.input() for n in copies if n.input() in part.params})
+    graph.update_captures()
     for rewrite in (drop_dead_code, _hoist_unguarded, hoist_lookups, drop_dead_code):
         rewrite(graph)
         graph.update_captures()
     for node in (node for part in graph.walk() for node in part.nodes):
         # Patterns take operands by position, and a file may list Y before X.
         node.inputs = dict(sorted(node.inputs.items()))
-    return graph
 
 
 def _hoist_unguarded(root: ir.Graph) -> None:
@@ -105,16 +117,17 @@ def _hoist_unguarded(root: ir.Graph) -> None:
             root.replace_values(dict(zip(guard.writes, body.results, strict=True)))
 
 
-def _input(g: Graph, variable: Variable, declarations: list[Declaration]) -> Tensor:
-    name, dtype = variable.name, NUMPY_DTYPES[variable.dtype]
-    require(variable.lod_level < 2, f"cannot export '{name}' to ONNX: it has nested sequences")
-    shape = (-1, -1, *variable.shape[1:]) if variable.lod_level else variable.shape
+def _input(g: Graph, value: ir.Value, declarations: list[Declaration]) -> Tensor:
+    name, own = value.name, value.static_shape
+    require(value.lod_level < 2, f"cannot export '{name}' to ONNX: it has nested sequences")
+    shape = (-1, -1, *own[1:]) if value.lod_level else own
     sizes = [size if size >= 0 else f"{name}_size_{axis}" for axis, size in enumerate(shape)]
-    declarations.append((name, dtype, list(sizes)))
-    if not variable.lod_level:
-        return Tensor(name, variable.shape, variable.dtype)
+    declarations.append((name, NUMPY_DTYPES[value.dtype], list(sizes)))
+    if not value.lod_level:
+        return Tensor(name, own, value.dtype)
     lengths = name + LENGTHS_SUFFIX
-    require(not variable.block.has_var(lengths), f"the name '{lengths}' is taken")
     declarations.append((lengths, np.dtype(np.int64), [sizes[0]]))
     lengths = g.checked_lengths(lengths, name, f"a length in {lengths}")
-    return Tensor(name, (-1, *variable.shape[1:]), variable.dtype, lengths)
+    # Its rows are those of all sequences, whatever it was declared with.
+    value.shape = (-1, *own[1:])
+    return Tensor(name, value.shape, value.dtype, lengths)

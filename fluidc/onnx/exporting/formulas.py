@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fluidc.errors import UnsupportedError
 from fluidc.graph_compiler.dtypes import FLOATS, NUMPY_DTYPES, VarType, as_var_type
-from fluidc.graph_compiler.ops import OPERATORS
-from fluidc.graph_compiler.ops.algebra.primitives import AlongLines, Predicate, Primitive, Reduction
+from fluidc.graph_compiler.ops.algebra.moves import reshape, transpose, window
+from fluidc.graph_compiler.ops.algebra.primitives import (
+    AlongLines,
+    Pointwise,
+    Predicate,
+    Primitive,
+    Reduction,
+)
 from fluidc.graph_compiler.ops.algebra.symbols import Symbol
+from fluidc.graph_compiler.ops.algebra.typed import outline_of
+from fluidc.graph_compiler.ops.named_sizes import static_form
 from fluidc.graph_compiler.ops.registry import OpDef, parameter_name, parameters_of
+from fluidc.graph_compiler.ops.sizes import Hints, broadcast_shapes, is_one
+from fluidc.graph_compiler.ops.values import Shape
+from fluidc.onnx.exporting import moves
 from fluidc.onnx.exporting.along_axes import along_lines, reduced
 from fluidc.onnx.exporting.functions import OF_ANY_NUMBERS, OF_FLOATS
-from fluidc.onnx.exporting.graph import Graph, Integer
+from fluidc.onnx.exporting.graph import Graph
 from fluidc.onnx.exporting.integers import OF_INTEGERS
 from fluidc.onnx.exporting.tensors import Call, Tensor, require
+from fluidc.runtime.dimensions import Size, Undecided, frozen, is_static
 
 # These primitives have ONNX's names.
 _SAME = (
@@ -30,128 +43,92 @@ _KINDS = {name: name.title() for name in _SAME} | {"greater_equal": "GreaterOrEq
 _LOSE_NAN = ("max", "min", "clip", "exp")
 
 
-class Size(int):
-    """A size that only a run can tell. Like any unknown size it equals -1, but it has a name."""
-
-    g: Graph
-    name: str
-
-    def __new__(cls, g: Graph, name: str) -> Size:
-        size = super().__new__(cls, -1)
-        size.g, size.name = g, name
-        return size
-
-    def _combined(self, kind: str, other: int) -> Size:
-        return Size(self.g, self.g(kind, self.name, self.g.vector(_integer(other))))
-
-    def __mul__(self, other: int) -> Size:
-        return self if other == 1 else self._combined("Mul", other)
-
-    __rmul__ = __mul__
-
-    def __floordiv__(self, other: int) -> Size:
-        return self if other == 1 else self._combined("Div", other)
-
-    def _refuse(self, *_: Any) -> Any:
-        raise UnsupportedError("it needs a size that the model leaves unknown")
-
-    def __lt__(self, other: int) -> bool:
-        # Checks of shapes ask this to find out that it is unknown.
-        return other == 0 or self._refuse()
-
-    __gt__ = __int__ = __float__ = __add__ = __radd__ = __sub__ = __mod__ = _refuse
-
-
-def _integer(size: int) -> Integer:
-    return size.name if isinstance(size, Size) else size
-
-
-def _is_kept(new: int, old: int) -> bool:
-    return new is old if old < 0 else new == old
-
-
-def _resolved(target: Sequence[int], own: Sequence[int]) -> list[int]:
-    """`target` with a size for its -1, which ONNX cannot infer once another size is 0."""
-    sizes = list(target)
-    open_axes = [axis for axis, size in enumerate(sizes) if size < 0 and not isinstance(size, Size)]
-    if not open_axes:
-        return sizes
-    require(len(open_axes) == 1, "it needs sizes that the model leaves unknown")
-    pairs = enumerate(zip(sizes, own, strict=False))
-    kept = [axis for axis, (new, old) in pairs if _is_kept(new, old)]
-    rest = math.prod(size for axis, size in enumerate(own) if axis not in kept)
-    given = math.prod(size for axis, size in enumerate(sizes) if axis not in kept + open_axes)
-    require(not isinstance(given, Size), "it needs sizes that the model leaves unknown")
-    # The runtime counts all elements better itself.
-    if kept or not isinstance(rest, Size):
-        sizes[open_axes[0]] = rest // given
-    return sizes
-
-
 class Traced(Symbol):
     """Stands for a tensor in Fluid's shape; applying a primitive to it appends ONNX nodes."""
 
-    def __init__(self, g: Graph, tensor: Tensor) -> None:
+    def __init__(self, g: Graph, tensor: Tensor, shape: Shape | None = None) -> None:
+        """`shape` is that of `tensor`, with the named dimensions that it is known to have."""
         self.g, self.tensor, self.dtype = g, tensor, NUMPY_DTYPES[tensor.dtype]
-        self.shape = tuple(
-            size if size >= 0 else Size(g, g.sizes(tensor.name, axis, axis + 1))
-            for axis, size in enumerate(tensor.shape, tensor.lod_level)
-        )
-
-    def _result(self, name: str, shape: Sequence[int]) -> Traced:
-        sizes = tuple(-1 if size < 0 else size for size in shape)
-        return Traced(self.g, Tensor(name, sizes, self.tensor.dtype, self.tensor.lengths))
+        sizes = list(map(g.dimensions.as_size, tensor.shape) if shape is None else shape)
+        if tensor.lengths:
+            sizes[0] = g.dimensions.rows
+        self.shape = tuple(sizes)
+        for axis, size in enumerate(sizes, tensor.lod_level):
+            g.dimensions.bind(size, partial(g.sizes, tensor.name, axis, axis + 1))
 
     def reshape(self, shape: Sequence[int]) -> Traced:
-        g, x, own, shape = self.g, self.tensor, self.shape, list(shape)
-        row, new_row = x.shape[1:], tuple(shape[1:])
-        if shape[0] == -1 and -1 not in row + new_row and math.prod(row) == math.prod(new_row):
-            shape[0] = own[0]
-        if len(shape) == len(own) and all(map(_is_kept, shape, own)):
+        if list(map(frozen, shape)) == list(map(frozen, self.shape)):
             return self
-        shape = _resolved(shape, own)
-        sizes = list(map(_integer, shape))
-        if x.lengths:
-            require(_is_kept(shape[0], own[0]), "it changes the rows of sequences")
-            sizes[0] = g.sizes(x.name, 0, 2)
-        return self._result(g.reshape(x.name, *sizes), shape)
+        name = moves.reshape(self.g, tuple(shape), self.tensor, self.shape)
+        return _result(self.g, name, tuple(shape), self.tensor.dtype, [self])
 
     def transpose(self, order: Sequence[int]) -> Traced:
-        x, moved = self.tensor, list(order)
-        if x.lengths:
-            moved = [0, 1, *map(x.axis, order[1:])]
-        return self._result(self.g("Transpose", x.name, perm=moved), [x.shape[a] for a in order])
+        return transpose(self, order)
+
+    def positions(self, count: int) -> Traced:
+        g = self.g
+        name = g.positions(g.squeeze(g.dimensions.tensor(count), [0]))
+        return _result(g, name, (count,), VarType.INT64, [])
+
+    def as_sizes(self, hints: Hints) -> list[int]:
+        g, x = self.g, self.tensor
+        if x.constant is not None:
+            return x.constant.ravel().tolist()
+        require(is_static(*self.shape), "the number of its sizes is unknown")
+        vector = g.reshape(g.cast(x.name, VarType.INT64), -1)
+        sizes = [g.dimensions.new_integer() for _ in range(math.prod(self.shape))]
+        for position, size in enumerate(sizes):
+            g.dimensions.bind(size, partial(g.slice, vector, 0, position, position + 1))
+        return sizes
 
     def cast(self, dtype: Any) -> Traced:
-        return Traced(self.g, self.g.converted(self.tensor, as_var_type(dtype)))
+        return Traced(self.g, self.g.converted(self.tensor, as_var_type(dtype)), self.shape)
 
     def native(self, kind: str, *others: Traced, **attrs: Any) -> Traced:
         """One of ONNX's own element-wise operators."""
-        tensors = [self.tensor, *(other.tensor for other in others)]
-        shape, lengths = _broadcast(tensors)
-        name = self.g(kind, *(x.name for x in tensors), **attrs)
-        return Traced(self.g, Tensor(name, shape, self.tensor.dtype, lengths))
+        operands = [self, *others]
+        name = self.g(kind, *(x.tensor.name for x in operands), **attrs)
+        return _result(self.g, name, _broadcast(operands), self.tensor.dtype, operands)
 
     def apply(self, primitive: Primitive, operands: Sequence[Any], scalars: Sequence[Any]) -> Any:
         g, x = self.g, self.tensor
+        if isinstance(primitive, Pointwise):
+            return _pointwise(g, primitive, operands, scalars)
+        if primitive is reshape:
+            return self.reshape(*scalars)
+        # ONNX's own operators check what the primitive requires.
+        required = list(g.dimensions.required)
+        shape = outline_of(primitive, operands, scalars).shape
+        g.dimensions.required = required
         if isinstance(primitive, AlongLines):
-            return self._result(along_lines(g, primitive.name, x, scalars), x.shape)
-        if isinstance(primitive, Reduction):
-            (axes,) = scalars
-            shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-            return self._result(reduced(g, primitive.name, x, axes), shape)
-        return _pointwise(g, primitive, operands, scalars)
+            name = along_lines(g, primitive.name, x, scalars)
+        elif isinstance(primitive, Reduction):
+            name = reduced(g, primitive.name, x, *scalars)
+        elif primitive is window:
+            name = moves.window(g, self.shape, x, *scalars)
+        else:
+            tensors = [operand.tensor for operand in operands]
+            name = moves.STRUCTURED[primitive.name](g, shape, *tensors, *scalars)
+        dtype = VarType.INT64 if primitive.name == "check_indices" else x.dtype
+        return _result(g, name, shape, dtype, operands)
 
 
-def _broadcast(tensors: Sequence[Tensor]) -> tuple[tuple[int, ...], str]:
-    """The shape and the lengths of an element-wise result."""
-    rank = max(len(x.shape) for x in tensors)
-    lengths = next((x.lengths for x in tensors if x.lengths), "")
-    shapes = [(1,) * (rank - len(x.shape)) + x.shape for x in tensors]
-    for x, shape in zip(tensors, shapes, strict=True):
-        fits = len(x.shape) == rank if x.lengths else shape[0] == 1
-        require(fits or not lengths, "it mixes rows and sequences")
-    return tuple(max(set(sizes) - {1}, default=1) for sizes in zip(*shapes, strict=True)), lengths
+def _result(
+    g: Graph, name: str, shape: Shape, dtype: VarType, operands: Sequence[Traced]
+) -> Traced:
+    lengths = next((x.tensor.lengths for x in operands if x.tensor.lengths), "")
+    return Traced(g, Tensor(name, static_form(shape), dtype, lengths), shape)
+
+
+def _broadcast(operands: Sequence[Traced]) -> Shape:
+    """The shape of an element-wise result."""
+    shape = broadcast_shapes(*(x.shape for x in operands))
+    if any(x.tensor.lengths for x in operands):
+        for x in operands:
+            is_shared = x.ndim < len(shape) or is_one(x.shape[0])
+            fits = x.ndim == len(shape) if x.tensor.lengths else is_shared
+            require(fits, "it mixes rows and sequences")
+    return shape
 
 
 def _pointwise(
@@ -171,7 +148,7 @@ def _pointwise(
 
     def name_of(operand: Any, wanted: VarType = working) -> str:
         if isinstance(operand, Size):
-            return g.cast(operand.name, wanted)
+            return g.cast(g.dimensions.tensor(operand), wanted)
         if isinstance(operand, Traced):
             return g.converted(operand.tensor, wanted).name
         return g.constant(operand, wanted)
@@ -193,21 +170,36 @@ def _pointwise(
             name = g("Where", g("IsNaN", operand), operand, name)
     if isinstance(primitive, Predicate):
         dtype = working = VarType.BOOL
-    shape, lengths = _broadcast([x.tensor for x in operands if isinstance(x, Traced)])
-    return Traced(g, Tensor(name, shape, working, lengths)).cast(dtype)
+    traced = [x for x in operands if isinstance(x, Traced)]
+    return _result(g, name, _broadcast(traced), working, traced).cast(dtype)
 
 
 def is_formula(op: OpDef) -> bool:
-    """Whether its row rule needs primitives alone, unless it has a converter of its own."""
-    return op.rows is not None and op.rows.maps
+    """Whether it compiles, and is written in primitives alone. It may have a converter too."""
+    return op.rows is not None and (op.rows.maps or op.formula is not None)
 
 
-def convert_formula(g: Graph, call: Call) -> Tensor:
-    rule = OPERATORS[call.type].rows
-    assert rule is not None
-    names, attributes = parameters_of(rule.function)
-    given = {parameter_name(slot): Traced(g, call(slot)) for slot in call.inputs}
-    for name in given:
-        require(name in names or len(names) == len(given) == 1, f"it has the input {name}")
-    operands = [given.get(name) for name in names] if names[1:] else given.values()
-    return rule.function(*operands, **{key: call.attrs[key] for key in attributes}).tensor
+def convert_formula(g: Graph, call: Call) -> list[Tensor]:
+    op = call.definition
+    assert op.rows is not None
+    inputs = {slot: [Traced(g, x) for x in given] for slot, given in call.inputs.items()}
+    function = op.formula or op.rows.function
+    names, attributes = parameters_of(function)
+    if op.formula is None:
+        for slot in inputs:
+            require(parameter_name(slot) in names or len(inputs) == 1, f"it has the input {slot}")
+    operands = list(op.by_name(inputs).values())[: len(names)]
+    try:
+        results = function(*operands, **{key: call.attrs[key] for key in attributes})
+    except Undecided:
+        raise UnsupportedError("it needs a size that the model leaves unknown") from None
+    return [x.tensor for x in (results if isinstance(results, list) else [results])]
+
+
+def with_sizes_checked(g: Graph, x: Tensor) -> Tensor:
+    """`x`. The run fails unless the sizes that its formula has required to be equal are."""
+    required, g.dimensions.required = g.dimensions.required, []
+    if not required:
+        return x
+    sides = [g.join(*map(g.dimensions.tensor, side)) for side in zip(*required, strict=True)]
+    return x.like(g.checked(x.name, g.differs(*sides), "sizes that must be equal differ", x.dtype))

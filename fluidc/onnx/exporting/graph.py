@@ -4,13 +4,14 @@ ONNX's Slice, Reshape, Pad and Gather each differ from NumPy at some edge, so co
 only through the methods here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fluidc.graph_compiler.dtypes import FLOATS, VarType, as_var_type
 from fluidc.graph_compiler.ops.values import Array
 from fluidc.onnx.exporting.nodes import Builder
+from fluidc.onnx.exporting.sizes import Integer, ReadableSizes
 from fluidc.onnx.exporting.tensors import Tensor
 
 # Beyond any size or position.
@@ -22,11 +23,13 @@ WIDER: dict[int, VarType] = {
     VarType.UINT8: VarType.INT32,
     VarType.INT16: VarType.INT32,
 }
-# A number, or the name of an int64 tensor of shape [1].
-Integer = int | str
 
 
 class Graph(Builder):
+    def __init__(self, reserved_names: Iterable[str]) -> None:
+        super().__init__(reserved_names)
+        self.dimensions = ReadableSizes(self)
+
     def known(self, array: Array) -> Tensor:
         dtype = as_var_type(array.dtype)
         return Tensor(self.constant(array, dtype), array.shape, dtype, constant=array)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType
-from fluidc.onnx.exporting.graph import Graph, Integer
+from fluidc.onnx.exporting.graph import Graph
 from fluidc.onnx.exporting.repetition import Step, repeat
+from fluidc.onnx.exporting.sizes import Integer
 from fluidc.onnx.exporting.tensors import Tensor
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from fluidc.graph_compiler.dtypes import FLOATS, NUMPY_DTYPES, VarType
 from fluidc.onnx.exporting.along_axes import extreme, floored_softmax, total
-from fluidc.onnx.exporting.graph import Graph, Integer
+from fluidc.onnx.exporting.graph import Graph
+from fluidc.onnx.exporting.sizes import Integer
 from fluidc.onnx.exporting.tensors import Call, Tensor, converts, require
 
 

@@ -1,12 +1,12 @@
 """ONNX forms of the operators that move elements without computing any."""
 
-import functools
-import math
 from collections.abc import Sequence
 
 from fluidc.graph_compiler.dtypes import VarType
+from fluidc.graph_compiler.ops.tensor.shaping import reshaped
 from fluidc.onnx.exporting.formulas import Traced
-from fluidc.onnx.exporting.graph import END, Graph, Integer
+from fluidc.onnx.exporting.graph import END, Graph
+from fluidc.onnx.exporting.sizes import Integer
 from fluidc.onnx.exporting.tensors import Call, Tensor, converts, require
 
 
@@ -16,19 +16,6 @@ def integers_of(g: Graph, call: Call, attribute: str, whole: str, each: str) -> 
     if not given:
         return g.constant(list(call.attrs[attribute]))
     return g.join(*(g.cast(x.name, VarType.INT64) for x in given))
-
-
-@converts("concat")
-def concat(g: Graph, call: Call) -> str:
-    parts = call.inputs["X"]
-    require(len({x.lod_level for x in parts}) == 1, "it mixes rows and sequences")
-    return g("Concat", *(x.name for x in parts), axis=call().axis(call.attrs["axis"]))
-
-
-@converts("stack", "X")
-def stack(g: Graph, call: Call) -> str:
-    axis = call.attrs["axis"]
-    return g("Concat", *(g.unsqueeze(x.name, [axis]) for x in call.inputs["X"]), axis=axis)
 
 
 @converts("unstack")
@@ -64,25 +51,16 @@ def _sizes_for(g: Graph, x: Tensor, target: str, rank: int) -> str:
 
 @converts("reshape2 reshape", "X* Shape ShapeTensor")
 def reshape(g: Graph, call: Call) -> Tensor | str:
-    x = Traced(g, call())
     if len(call.inputs) == 1:
-        return x.reshape([size or x.shape[a] for a, size in enumerate(call.attrs["shape"])]).tensor
+        x = Traced(g, call())
+        shape = reshaped(x.shape, call.attrs["shape"])
+        # Reshape makes that check.
+        g.dimensions.required = []
+        return x.reshape(shape).tensor
     require(not call().lengths, "it changes the rows of sequences")
     target, rank = integers_of(g, call, "shape", "ShapeTensor", "Shape"), len(call.specs[0].shape)
     require(rank, "the length of its shape is unknown")
     return g.reshape(call().name, _sizes_for(g, call(), target, rank))
-
-
-@converts("flatten2 flatten")
-def flatten(g: Graph, call: Call) -> Tensor:
-    x, axis = Traced(g, call()), call.attrs["axis"]
-    return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))).tensor
-
-
-@converts("transpose2 transpose")
-def transpose(g: Graph, call: Call) -> Tensor:
-    x = Traced(g, call())
-    return x.transpose([axis % x.ndim for axis in call.attrs["axis"]]).tensor
 
 
 @converts("squeeze2 squeeze")
@@ -99,44 +77,6 @@ def _without_axes(g: Graph, name: str, like: Tensor, axes: Sequence[int]) -> str
     dropped = sorted(set(map(like.axis, axes)))
     # Fluid has no tensors of rank 0.
     return g.squeeze(name, dropped[1:] if len(dropped) == like.rank else dropped)
-
-
-@converts("unsqueeze2 unsqueeze")
-def unsqueeze(g: Graph, call: Call) -> str:
-    x = call()
-    for given in call.attrs["axes"]:
-        axis = given % (len(x.shape) + 1)
-        shape = (*x.shape[:axis], 1, *x.shape[axis:])
-        wider = Tensor(x.name, shape, x.dtype, x.lengths)
-        x = wider.like(g.unsqueeze(x.name, [wider.axis(axis)]))
-    return x.name
-
-
-@converts("reverse flip")
-def reverse(g: Graph, call: Call) -> str:
-    axes = set(map(call().axis, call.attrs["axis" if call.type == "reverse" else "dims"]))
-    return functools.reduce(g.flip, sorted(axes), call().name)
-
-
-@converts("roll")
-def roll(g: Graph, call: Call) -> str:
-    name = call().name
-    for shift, axis in zip(call.attrs["shifts"], map(call().axis, call.attrs["dims"]), strict=True):
-        size = g.size(name, axis)
-        period = g("Max", size, g.constant(1))
-        sources = g("Mod", g("Sub", g.positions(size), g.constant(shift)), period)
-        name = g.gather(name, sources, axis)
-    return name
-
-
-@converts("tril_triu")
-def triangle(g: Graph, call: Call) -> str:
-    x = call()
-    rows, columns = (g.positions(g.size(x.name, x.axis(axis))) for axis in (-2, -1))
-    diagonals = g("Sub", columns, g.unsqueeze(rows, [1]))
-    kind = "LessOrEqual" if call.attrs["lower"] else "GreaterOrEqual"
-    is_kept = g(kind, diagonals, g.constant(call.attrs["diagonal"]))
-    return g.where(is_kept, x.name, g.constant(0, x.dtype), x.dtype)
 
 
 def _bounds(g: Graph, call: Call, attribute: str) -> Sequence[Integer]:
@@ -211,7 +151,7 @@ def _padded(g: Graph, x: Tensor, paddings: Sequence[int], value: float, mode: st
 
 @converts("pad")
 def pad(g: Graph, call: Call) -> str:
-    return _padded(g, call(), call.attrs["paddings"], call.attrs["pad_value"], "constant")
+    return _padded(g, call(), call.attrs["paddings"], call.attrs["pad_value"], call.attrs["mode"])
 
 
 @converts("pad2d")

@@ -56,11 +56,11 @@ def formula(
             parts = [None if p is None else p.astype(d_result.dtype, copy=False) for p in parts]
             return parts if len(parts) > 1 else parts[0]
 
-        parameters = list(inspect.signature(function).parameters.values())
-        _ask_for(compute, [*map(parameter_name, slots), "training"], parameters[len(slots) :])
-        _ask_for(gradient, ["saved", "d_" + parameter_name(output), "wanted"])
-        compute.__annotations__, compute.__doc__ = function.__annotations__, function.__doc__
+        names = [*map(parameter_name, slots), "training"]
+        ask_for(compute, names, attributes_of(function), function)
+        ask_for(gradient, ["saved", "d_" + parameter_name(output), "wanted"])
         definition = operator(type, inputs, output + " saved", native=True, **declaration)(compute)
+        definition.formula = function
         definition.row_rule(maps=True)(function)
         if positions:
             definition.gradient(differentiable)(gradient)
@@ -80,12 +80,24 @@ def of_one_shape(*tensors: Tensor) -> list[Tensor]:
     return [None if tensor is None else next(lined_up) for tensor in tensors]
 
 
-def _ask_for(
-    function: Function, names: Sequence[str], attributes: Sequence[inspect.Parameter] = ()
+def attributes_of(function: Function) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+def ask_for(
+    function: Function,
+    names: Sequence[str],
+    attributes: Sequence[inspect.Parameter] = (),
+    wrapped: Function | None = None,
 ) -> None:
+    """Give `function` the signature by which the registry knows what it needs."""
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [*(inspect.Parameter(name, kind) for name in names), *attributes]
+    # The underscore tells an input from an attribute of the same name.
+    parameters = [*(inspect.Parameter(name + "_", kind) for name in names), *attributes]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    if wrapped is not None:
+        function.__annotations__, function.__doc__ = wrapped.__annotations__, wrapped.__doc__
 
 
 def _computable(given: list[Any], integers: bool) -> tuple[list[Any], np.dtype[Any]]:

@@ -15,11 +15,12 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc.graph_compiler.ops.values import Array
+from fluidc.errors import NoCompiledForm
+from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import arrays, lines
 
 # An array, or a Symbolic that stands for one.
@@ -39,6 +40,14 @@ class Symbolic(ABC):
     def apply(self, primitive: Primitive, operands: Sequence[Any], scalars: Sequence[Any]) -> Any:
         """One of `operands` is this; the others may be plain numbers."""
 
+    @abstractmethod
+    def positions(self, count: int) -> Tensor:
+        """0, 1, 2 and so on, as a tensor that can be combined with this one."""
+
+    def as_sizes(self, hints: Sequence[int | None]) -> list[int]:
+        """Its elements, which are integers. The program's `hints` may say what some will be."""
+        raise NoCompiledForm("it takes a size from a tensor that each step computes")
+
 
 class Primitive:
     def __init__(self, name: str, twin: Callable[..., Any], *gradients: Rule | None) -> None:
@@ -49,7 +58,9 @@ class Primitive:
         self.needs = frozenset(name for names in self._asked for name in names)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        operands, scalars = arguments[: self.arity], arguments[self.arity :]
+        return self.apply(arguments[: self.arity], arguments[self.arity :])
+
+    def apply(self, operands: Sequence[Any], scalars: Sequence[Any] = ()) -> Tensor:
         for operand in operands:
             if type(operand) is not np.ndarray and isinstance(operand, Symbolic):
                 return operand.apply(self, operands, scalars)
@@ -62,6 +73,9 @@ class Primitive:
         self, operands: Sequence[Any], scalars: Sequence[Any]
     ) -> tuple[Array, Array | None]:
         return self.compute(operands, scalars), None
+
+    def has_gradient(self, position: int) -> bool:
+        return self.gradients[position] is not None
 
     def gradient(self, position: int, **known: Any) -> Tensor:
         rule = self.gradients[position]
@@ -138,3 +152,44 @@ class Reduction(Primitive):
 
     Its kernels are `<name>_cols`, along the last axis, and `<name>_mids`, along the one before.
     """
+
+
+# For each axis of a result, the axis of one operand that it comes from, position by position.
+Sources = tuple[int | None, ...]
+
+
+class Outline(NamedTuple):
+    shape: Shape
+    # One for each operand.
+    sources: Sequence[Sources]
+
+
+class Structured(Primitive, ABC):
+    """Works on whole axes, and has a method for each kind of tensor.
+
+    Each method takes the operands and then the scalars. The first operand gives the dtype.
+    """
+
+    def __init__(self, name: str, arity: int = 1) -> None:
+        super().__init__(name, self.on_arrays)
+        self.arity = arity
+
+    @abstractmethod
+    def on_arrays(self, *arguments: Any) -> Array:
+        """On NumPy's, and on Deferred ones."""
+
+    @abstractmethod
+    def on_terms(self, *arguments: Any) -> Tensor: ...
+
+    @abstractmethod
+    def outline(self, *arguments: Any) -> Outline: ...
+
+    @abstractmethod
+    def pull_back(self, position: int, d: Array, *arguments: Any) -> Any:
+        """The gradient of one operand. It may hold only what was read, as Pieces or rows."""
+
+    def has_gradient(self, position: int) -> bool:
+        return position == 0
+
+    def gradient(self, position: int, **known: Any) -> Tensor:
+        return self.pull_back(position, known["d"], *known["operands"], *known["scalars"])

@@ -6,31 +6,31 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
-Step = TypeVar("Step")
+Operation = TypeVar("Operation")
 
 
-class Sweep(ABC, Generic[Value, Step]):
-    """One walk back over `steps`. A value is active if it depends on one of `sources`."""
+class Sweep(ABC, Generic[Value, Operation]):
+    """One walk back over `operations`. A value is active if it depends on one of `sources`."""
 
-    def __init__(self, steps: Sequence[Step], sources: Iterable[Value]) -> None:
-        self.steps = steps
+    def __init__(self, operations: Sequence[Operation], sources: Iterable[Value]) -> None:
+        self.operations = operations
         self.parts: defaultdict[Value, list[Any]] = defaultdict(list)
         self.active = set(sources)
-        for step in steps:
-            if not self.active.isdisjoint(self.inputs_of(step)):
-                self.active.update(self.outputs_of(step))
+        for operation in operations:
+            if not self.active.isdisjoint(self.inputs_of(operation)):
+                self.active.update(self.outputs_of(operation))
 
     @abstractmethod
-    def inputs_of(self, step: Step) -> Iterable[Value]:
+    def inputs_of(self, operation: Operation) -> Iterable[Value]:
         """Those that get a gradient."""
 
     @abstractmethod
-    def outputs_of(self, step: Step) -> Iterable[Value]:
+    def outputs_of(self, operation: Operation) -> Iterable[Value]:
         """Those that pass one on."""
 
     @abstractmethod
-    def pull_back(self, step: Step) -> None:
-        """`seed` the step's active inputs, from the `total` of each of its outputs."""
+    def pull_back(self, operation: Operation) -> None:
+        """`seed` the operation's active inputs, from the `total` of each of its outputs."""
 
     @abstractmethod
     def add_up(self, value: Value, parts: list[Any]) -> Any: ...
@@ -48,15 +48,15 @@ class Sweep(ABC, Generic[Value, Step]):
         return parts[0]
 
     def run(self) -> None:
-        for step in reversed(self.steps):
-            has_gradient = any(self.parts.get(value) for value in self.outputs_of(step))
-            if has_gradient and not self.active.isdisjoint(self.inputs_of(step)):
-                self.pull_back(step)
+        for operation in reversed(self.operations):
+            has_gradient = any(self.parts.get(value) for value in self.outputs_of(operation))
+            if has_gradient and not self.active.isdisjoint(self.inputs_of(operation)):
+                self.pull_back(operation)
 
     def reached_from(self, results: Iterable[Value]) -> set[Value]:
         """The values that get a gradient if `results` do."""
         reached = self.active.intersection(results)
-        for step in reversed(self.steps):
-            if not reached.isdisjoint(self.outputs_of(step)):
-                reached.update(self.active.intersection(self.inputs_of(step)))
+        for operation in reversed(self.operations):
+            if not reached.isdisjoint(self.outputs_of(operation)):
+                reached.update(self.active.intersection(self.inputs_of(operation)))
         return reached

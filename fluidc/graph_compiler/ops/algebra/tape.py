@@ -9,32 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from fluidc.graph_compiler.ops.algebra import pointwise
+from fluidc.graph_compiler.ops.algebra import moves, pointwise
 from fluidc.graph_compiler.ops.algebra.axes import sum_to_shape
-from fluidc.graph_compiler.ops.algebra.primitives import Primitive
+from fluidc.graph_compiler.ops.algebra.primitives import Primitive, Structured, Symbolic, Tensor
 from fluidc.graph_compiler.ops.algebra.sweep import Sweep
 from fluidc.graph_compiler.ops.algebra.symbols import Symbol
-from fluidc.graph_compiler.ops.values import Array
+from fluidc.graph_compiler.ops.values import Array, Pieces, SelectedRows
 from fluidc.runtime import arrays
 from fluidc.runtime.traced import Continuation
 
-_reshape = Primitive(
-    "reshape", lambda x, shape: arrays.reshaped(x, tuple(shape)), lambda d, shape: d.reshape(shape)
-)
-_transpose = Primitive(
-    "transpose",
-    lambda x, order: x.transpose(order),
-    lambda d, scalars: d.transpose(np.argsort(scalars[0]).tolist()),
-)
 _ages = itertools.count()
 
 
 class Taped(Symbol):
-    """An array that knows the primitive and the operands that it came from."""
+    """An array that knows the primitive and the operands that it came from.
+
+    Where no gradient needs its values, `array` may be just a Typed.
+    """
 
     __slots__ = ("age", "array", "dtype", "extra", "operands", "primitive", "scalars", "shape")
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Tensor) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
         self.operands: Sequence[Taped] = ()
         self.age = next(_ages)
@@ -42,17 +37,24 @@ class Taped(Symbol):
     def apply(self, primitive: Primitive, operands: Sequence[Any], scalars: Sequence[Any]) -> Taped:
         real = next((o.dtype for o in operands if isinstance(o, Taped) and o.dtype != bool), None)
         taped = [o if isinstance(o, Taped) else Taped(_as_array(o, real)) for o in operands]
-        array, extra = primitive.compute_with_extra([t.array for t in taped], scalars)
+        given = [each.array for each in taped]
+        if any(isinstance(array, Symbolic) for array in given):
+            array, extra = primitive.apply(given, scalars), None
+        else:
+            array, extra = primitive.compute_with_extra(given, scalars)
         result = Taped(array)
         result.primitive, result.scalars, result.extra = primitive, scalars, extra
         result.operands = taped
         return result
 
+    def positions(self, count: int) -> Array:
+        return arrays.positions(count)
+
     def reshape(self, shape: Sequence[int]) -> Taped:
-        return _reshape(self, shape)
+        return moves.reshape(self, tuple(shape))
 
     def transpose(self, order: Sequence[int]) -> Taped:
-        return _transpose(self, order)
+        return moves.transpose(self, order)
 
     primitive: Primitive
     scalars: Sequence[Any]
@@ -60,28 +62,65 @@ class Taped(Symbol):
 
 
 def _as_array(operand: Any, dtype: Any) -> Array:
+    if arrays.is_tensor(operand):
+        return operand
     if arrays.is_deferred(operand):
         return arrays.as_array(operand, dtype)
     return np.asarray(operand, dtype)
 
 
-class _TapeSweep(Sweep[Taped, Taped]):
-    def inputs_of(self, step: Taped) -> Iterator[Taped]:
-        return itertools.compress(step.operands, step.primitive.gradients)
+def _history(results: Sequence[Taped]) -> list[Taped]:
+    """All that was computed on the way to `results`, oldest first."""
+    found, pending = set(), list(results)
+    while pending:
+        value = pending.pop()
+        if value.operands and value not in found:
+            found.add(value)
+            pending += value.operands
+    return sorted(found, key=lambda value: value.age)
 
-    def outputs_of(self, step: Taped) -> tuple[Taped]:
-        return (step,)
 
-    def add_up(self, value: Taped, parts: list[Array]) -> Array:
-        return functools.reduce(pointwise.add, parts)
+class TapeSweep(Sweep[Taped, Taped]):
+    """From `results` back to `sources`. Each Taped is also the operation that made it."""
 
-    def pull_back(self, step: Taped) -> None:
-        known: dict[str, Any] = dict(zip("xyz", (t.array for t in step.operands), strict=False))
-        known.update(d=self.total(step), out=step.array, extra=step.extra, scalars=step.scalars)
-        for position, operand in enumerate(step.operands):
-            if operand in self.active and step.primitive.gradients[position]:
-                part = step.primitive.gradient(position, shape=operand.shape, **known)
-                self.seed(operand, sum_to_shape(part, operand.shape))
+    def __init__(self, results: Sequence[Taped], sources: Sequence[Taped]) -> None:
+        super().__init__(_history(results), sources)
+
+    def inputs_of(self, operation: Taped) -> Iterator[Taped]:
+        has_gradient = operation.primitive.has_gradient
+        return (x for position, x in enumerate(operation.operands) if has_gradient(position))
+
+    def outputs_of(self, operation: Taped) -> tuple[Taped]:
+        return (operation,)
+
+    def add_up(self, value: Taped, parts: list[Any]) -> Array:
+        # The sweep meets the last reader first.
+        pieces = [piece for part in parts[::-1] if isinstance(part, Pieces) for piece in part.parts]
+        pieces += [part for part in parts if isinstance(part, SelectedRows)]
+        wholes = [part for part in parts if not isinstance(part, Pieces | SelectedRows)]
+        if pieces:
+            wholes.append(moves.side_by_side(Pieces(value.shape, value.dtype, pieces)))
+        return functools.reduce(pointwise.add, wholes)
+
+    def total_in_parts(self, value: Taped) -> Any:
+        """As `total`, but the gradient of a single slice or gather holds only what that read."""
+        parts = self.parts[value]
+        return parts[0] if len(parts) == 1 else self.total(value)
+
+    def pull_back(self, operation: Taped) -> None:
+        primitive, operands = operation.primitive, [x.array for x in operation.operands]
+        d = self.total_in_parts(operation)
+        if not (primitive is moves.reshape and isinstance(d, SelectedRows)):
+            d = self.total(operation)
+        known: dict[str, Any] = dict(zip("xyz"[: len(operands)], operands[:3], strict=True))
+        known.update(d=d, out=operation.array, extra=operation.extra)
+        known.update(operands=operands, scalars=operation.scalars)
+        for position, operand in enumerate(operation.operands):
+            if operand in self.active and primitive.has_gradient(position):
+                part = primitive.gradient(position, shape=operand.shape, **known)
+                if not isinstance(primitive, Structured):
+                    part = sum_to_shape(part, operand.shape)
+                self.seed(operand, part)
 
 
 class Tape(Continuation):
@@ -92,22 +131,18 @@ class Tape(Continuation):
 
     def __init__(self, result: Taped, sources: Sequence[Taped | None]) -> None:
         self._result, self._sources = result, sources
-        steps, pending = set(), [result]
-        while pending:
-            step = pending.pop()
-            if step.operands and step not in steps:
-                steps.add(step)
-                pending += step.operands
-        self._steps = sorted(steps, key=lambda step: step.age)
 
     def held(self) -> list[Any]:
-        return [[s.array, s.extra, [operand.array for operand in s.operands]] for s in self._steps]
+        return [
+            [value.array, value.extra, [operand.array for operand in value.operands]]
+            for value in _history([self._result])
+        ]
 
     def resume(self, values: list[Any], lods: list[Any]) -> list[Array | None]:
         d_result, *wishes = values
         pairs = zip(self._sources, wishes, strict=True)
         sources = [None if wish is None else source for source, wish in pairs]
-        sweep = _TapeSweep(self._steps, [source for source in sources if source is not None])
+        sweep = TapeSweep([self._result], [source for source in sources if source is not None])
         sweep.seed(self._result, arrays.converted(d_result, self._result.dtype))
         sweep.run()
         return [None if source is None else sweep.total(source) for source in sources]

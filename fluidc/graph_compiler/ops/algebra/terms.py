@@ -25,6 +25,7 @@ from fluidc.graph_compiler.ops.algebra.primitives import (
     Predicate,
     Primitive,
     Reduction,
+    Structured,
 )
 from fluidc.graph_compiler.ops.algebra.steps import (
     ALL,
@@ -173,6 +174,8 @@ class Term(Symbol):
     def apply(self, primitive: Primitive, operands: Sequence[Any], scalars: Sequence[Any]) -> Term:
         if isinstance(primitive, Pointwise):
             return _pointwise(primitive, [self._as_term(o) for o in operands], scalars)
+        if isinstance(primitive, Structured):
+            return primitive.on_terms(*operands, *scalars)
         if isinstance(primitive, Reduction):
             return self._reduced(primitive, scalars[0])
         assert isinstance(primitive, AlongLines)
@@ -180,6 +183,9 @@ class Term(Symbol):
         uses = [Use(t.row, ALL if t.shape[-1] == grid[2] else ONE_A_LINE) for t in operands]
         outputs = (ALL, ONE_A_LINE) if primitive.has_extra else (ALL,)
         return self.like(steps.make(primitive, grid, uses, scalars, outputs=outputs).writes[0])
+
+    def positions(self, count: int) -> Term:
+        return self.region.positions(count)
 
     def _as_term(self, operand: Any) -> Term:
         if isinstance(operand, Term):

@@ -21,6 +21,7 @@ from fluidc.graph_compiler.ops.values import (
     SelectedRows,
     Shape,
     describe,
+    joined_rows,
 )
 from fluidc.runtime import arrays
 
@@ -121,7 +122,7 @@ class GradientSum:
     def result(self, whole: bool = False) -> Any:
         """Unless it must be `whole`, a sum of parts alone stays in parts."""
         if self._rows:
-            rows = self._rows[0] if len(self._rows) == 1 else _joined(self._rows)
+            rows = joined_rows(self._rows)
             self._rows = []
             if self._dense is None and not self._pieces and not whole:
                 return rows
@@ -138,14 +139,6 @@ class GradientSum:
             self._add_to_run(self._earlier_runs.result())
             self._earlier_runs = None
         return self._dense if self._items is None else self._items
-
-
-def _joined(parts: list[SelectedRows]) -> SelectedRows:
-    rows, values = (
-        arrays.concatenate([p.rows for p in parts], 0),
-        arrays.concatenate([p.values for p in parts], 0),
-    )
-    return SelectedRows(rows, values, parts[0].height)
 
 
 def sum_of(parts: Iterable[Any], whole: bool = False) -> Any:

@@ -27,7 +27,7 @@ def position_of(i: Array) -> int:
     return int(i.item())
 
 
-@operator("empty_array", "", internal=True)
+@operator("empty_array", "", infer=lambda: Spec((), type=VarType.LOD_TENSOR_ARRAY), internal=True)
 def empty_array() -> TensorArray:
     return TensorArray()
 

@@ -16,7 +16,7 @@ from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.math.reductions import truncated_quotient, verdict_spec
 from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, numeric
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
-from fluidc.graph_compiler.ops.sizes import shapes_agree
+from fluidc.graph_compiler.ops.sizes import broadcast_shapes, broadcast_size, shapes_agree
 from fluidc.graph_compiler.ops.values import Array, SelectedRows, Shape
 from fluidc.runtime import arrays
 
@@ -32,7 +32,7 @@ def _mismatch(x_shape: Shape, y_shape: Shape, axis: int) -> ValueError:
 
 def _at_one_rank(x_shape: Shape, y_shape: Shape, axis: int) -> tuple[Shape, Shape]:
     """The shorter one starts at `axis` of the longer; with -1 they end together."""
-    if x_shape == y_shape:
+    if len(x_shape) == len(y_shape) and (axis in (-1, 0) or x_shape == y_shape):
         return x_shape, y_shape
     swapped = len(x_shape) < len(y_shape)
     longer, shorter = (y_shape, x_shape) if swapped else (x_shape, y_shape)
@@ -47,14 +47,13 @@ def _at_one_rank(x_shape: Shape, y_shape: Shape, axis: int) -> tuple[Shape, Shap
 def aligned_shapes(x_shape: Shape, y_shape: Shape, axis: int) -> tuple[Shape, Shape]:
     """Both shapes at one rank, ready for NumPy's broadcasting. A size of -1 fits any other."""
     shapes = _at_one_rank(x_shape, y_shape, axis)
-    if any(a != b and a not in (1, -1) and b not in (1, -1) for a, b in zip(*shapes, strict=True)):
+    if any(broadcast_size(a, b) is None for a, b in zip(*shapes, strict=True)):
         raise _mismatch(x_shape, y_shape, axis)
     return shapes
 
 
 def broadcast_shape(x_shape: Shape, y_shape: Shape, axis: int) -> Shape:
-    pairs = zip(*aligned_shapes(x_shape, y_shape, axis), strict=True)
-    return tuple(b if a == 1 or (a == -1 and b != 1) else a for a, b in pairs)
+    return broadcast_shapes(*aligned_shapes(x_shape, y_shape, axis))
 
 
 def both_stretch(x_shape: Shape, y_shape: Shape, axis: int) -> bool:
@@ -191,7 +190,7 @@ logical_not.row_rule(any_dtype=True, maps=True)(_is_false)
 
 def check_same_shape(x: Shape, y: Shape) -> None:
     """A size of -1 fits any other, and so does a shape that is not known at all."""
-    if x != y and x and y and not shapes_agree(x, y):
+    if x and y and not shapes_agree(x, y):
         raise ValueError(f"the shapes {list(x)} and {list(y)} differ")
 
 

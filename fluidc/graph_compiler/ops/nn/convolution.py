@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 
 from fluidc.errors import NoCompiledForm
+from fluidc.graph_compiler.ops.algebra.moves import pad
 from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES, as_lines
+from fluidc.graph_compiler.ops.algebra.products import times_weight
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.math.products import times_weight
 from fluidc.graph_compiler.ops.nn.sliding import (
     Slides,
     as_nhwc,
@@ -17,7 +18,6 @@ from fluidc.graph_compiler.ops.nn.sliding import (
 )
 from fluidc.graph_compiler.ops.registry import Reach, Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
-from fluidc.graph_compiler.ops.tensor.rearranging import padded_along
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import arrays, convolutions, lines
 
@@ -120,14 +120,16 @@ def _convolved_rows(
     window = list(map(int, filter.shape[2:]))
     slides = slides_over(image, window, strides, dilations, paddings, padding_algorithm)
     channels, *axes = (3, 1, 2) if data_format == "NHWC" else (1, 2, 3)
-    positions, taps = [], [(channels, image[1], 1)]
+    positions, taps, margins = [], [(channels, image[1], 1)], [(0, 0)] * 4
     for axis, (size, width, stride, dilation, before, count) in zip(axes, slides, strict=True):
         reach = (count - 1) * stride + (width - 1) * dilation + 1
-        input = padded_along(input, axis, before, max(reach - before - size, 0), 0.0)
+        margins[axis] = before, max(reach - before - size, 0)
         positions.append((axis, count, stride))
         taps.append((axis, width, dilation))
     weights = filter.reshape((filter.shape[0], math.prod(filter.shape[1:])))
-    return times_weight(input.windows(positions + taps), 3, weights, transposed=True)
+    return times_weight(
+        pad(input, margins, 0.0).windows(positions + taps), 3, weights, transposed=True
+    )
 
 
 @conv2d.row_rule(reach=Reach.CHECKED)

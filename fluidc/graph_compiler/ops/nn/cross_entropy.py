@@ -1,12 +1,12 @@
 """Cross-entropy of probabilities and of logits, against class numbers or distributions."""
 
 from fluidc.graph_compiler.ops.algebra import axes
+from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import equal, log, minimum, where
 from fluidc.graph_compiler.ops.algebra.primitives import as_lines
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, with_size
-from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import arrays, lines, tables
 

@@ -5,12 +5,12 @@ import numpy as np
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.checked import require, taken
+from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import cos, equal, sin, times
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sequence import ragged
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, integer_in
-from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Lod, SelectedRows, Shape, row_offsets
 from fluidc.runtime import arrays, sequences, tables
 from fluidc.runtime.dimensions import fixed, is_static

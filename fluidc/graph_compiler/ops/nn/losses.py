@@ -6,6 +6,7 @@ import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.axes import line_total, total
 from fluidc.graph_compiler.ops.algebra.formulas import formula, of_one_shape
+from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import (
     clip,
     indicator,
@@ -21,7 +22,6 @@ from fluidc.graph_compiler.ops.algebra.pointwise import (
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor, as_lines
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
-from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.tensor.shaping import flattened
 from fluidc.graph_compiler.ops.values import Array
 from fluidc.runtime import arrays

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.axes import cumsum, line_total
+from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import (
     both,
     clip,
@@ -20,7 +21,6 @@ from fluidc.graph_compiler.ops.algebra.pointwise import (
 from fluidc.graph_compiler.ops.nn.lookups import table_gradient
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
-from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import arrays, products
 from fluidc.runtime.keys import generator, key_for, uniform

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.axes import line_total
+from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import (
     both,
     indicator,
@@ -13,7 +14,6 @@ from fluidc.graph_compiler.ops.algebra.pointwise import (
 )
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
-from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, describe
 from fluidc.runtime import arrays
 from fluidc.runtime.tables import add_up_rows, take_rows

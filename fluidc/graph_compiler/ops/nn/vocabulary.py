@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.pointwise import both, either, not_equal
-from fluidc.graph_compiler.ops.math.products import as_matrix
+from fluidc.graph_compiler.ops.algebra.products import as_matrix
 from fluidc.graph_compiler.ops.nn.cross_entropy import class_numbers, loss_shape
 from fluidc.graph_compiler.ops.registry import Wanted, operator
 from fluidc.graph_compiler.ops.tensor.shaping import reshaped

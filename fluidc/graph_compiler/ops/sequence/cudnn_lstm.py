@@ -44,16 +44,18 @@ def _direction(
     )
     bias = build("elementwise_add", *parts[2:])
 
-    def step(build: Any, x: Symbol, h: Symbol, c: Symbol) -> list[Symbol]:
+    def step(inputs: list[Symbol], old: list[Symbol]) -> tuple[list[Symbol], list[Symbol]]:
+        (x,), (h, c) = inputs, old
         gates = build("elementwise_add", build("mul", x, from_input), bias)
         gates = build("elementwise_add", gates, build("mul", h, from_state))
         admit, keep, candidate, show = build("split", gates, axis=1, num=4)
         kept = build("elementwise_mul", build("sigmoid", keep), c)
         added = build("elementwise_mul", build("sigmoid", admit), build("tanh", candidate))
         c = build("elementwise_add", kept, added)
-        return [build("elementwise_mul", build("sigmoid", show), build("tanh", c)), c]
+        h = build("elementwise_mul", build("sigmoid", show), build("tanh", c))
+        return [h], [h, c]
 
-    outputs, finals = build.time_major_scan(step, input, states, reverse)
+    outputs, finals = build.scan(step, [input], states, reverse=reverse)
     return outputs[0], finals
 
 

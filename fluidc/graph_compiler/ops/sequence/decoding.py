@@ -3,13 +3,13 @@
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra import axes
 from fluidc.graph_compiler.ops.algebra.checked import INT64, arithmetic, exact_limit, sampled, taken
+from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import add, both, either, equal, where
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.steps import ONE_A_LINE, Use, make
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import one_integer_each
-from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.tensor.random_tensors import sampling_id
 from fluidc.graph_compiler.ops.values import Array, Shape, describe
 from fluidc.runtime import arrays, beams, tables

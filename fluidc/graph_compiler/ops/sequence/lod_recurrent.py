@@ -89,6 +89,19 @@ def _initial(build: Any, given: Symbol, input: Symbol, size: int) -> Symbol:
     return build("sequence_state", input, shape=[size], dtype=int(input.dtype))
 
 
+def _scan(
+    build: Any, step: Any, input: Symbol, states: list[Symbol], reverse: bool
+) -> list[Symbol]:
+    """Each state after each `step(x, *states)` along the innermost LoD level."""
+
+    def with_outputs(inputs: list[Symbol], old: list[Symbol]) -> tuple[list[Symbol], list[Symbol]]:
+        new = step(*inputs, *old)
+        return new, new
+
+    settings = {"layout": "sequences", "level": -1, "reverse": reverse}
+    return build.scan(with_outputs, [input], states, **settings)[0]
+
+
 def _gru_spec(input: Spec, weight: Spec, bias: Spec | None, h0: Spec | None) -> Spec:
     return Spec((input.shape[0], _gru_size(input, weight, bias, h0)))
 
@@ -116,10 +129,10 @@ def gru(
 ) -> Symbol:
     weights, activations = build("gru_weights", weight), (gate_activation, activation)
 
-    def step(build: Any, x: Symbol, h: Symbol) -> list[Symbol]:
+    def step(x: Symbol, h: Symbol) -> list[Symbol]:
         return [_gru_step(build, x, h, weights, bias, activations, origin_mode)[0]]
 
-    return build.scan(step, input, [_initial(build, h0, input, weight.shape[0])], is_reverse)[0]
+    return _scan(build, step, input, [_initial(build, h0, input, weight.shape[0])], is_reverse)[0]
 
 
 def _gru_unit_specs(
@@ -221,7 +234,7 @@ def lstmp(
     if use_peepholes:
         bias, *peepholes = build("split", bias, axis=1, sections=[4 * size, size, size, size])
 
-    def step(build: Any, x: Symbol, h: Symbol, c: Symbol) -> list[Symbol]:
+    def step(x: Symbol, h: Symbol, c: Symbol) -> list[Symbol]:
         def gate(total: Symbol, peephole: Symbol, cell: Symbol) -> Symbol:
             if peephole is not None:
                 total = build("elementwise_add", total, build("elementwise_mul", cell, peephole))
@@ -240,7 +253,7 @@ def lstmp(
         return [_clipped(build, h, proj_clip), c]
 
     states = [_initial(build, h0, input, weight.shape[0]), _initial(build, c0, input, size)]
-    return tuple(build.scan(step, input, states, is_reverse))
+    return tuple(_scan(build, step, input, states, is_reverse))
 
 
 @operator(

@@ -9,20 +9,30 @@ import numpy as np
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.algebra.typed import typed_inputs
+from fluidc.graph_compiler.ops.named_sizes import NamedSizes
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, only_element
-from fluidc.graph_compiler.ops.registry import Spec, operator
-from fluidc.graph_compiler.ops.sizes import integers_from
+from fluidc.graph_compiler.ops.registry import Spec, operator, parse_slots
+from fluidc.graph_compiler.ops.sizes import hints_in, integers_from
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe
 from fluidc.runtime import arrays
+from fluidc.runtime.dimensions import larger
 
 FLOAT32 = VarType.FP32.value
-SHAPE_SLOTS = "ShapeTensor? ShapeTensorList*?"
+SHAPE_SLOTS = "ShapeTensor#? ShapeTensorList#*?"
 
 
-def requested_spec(shape_tensor: Spec | None, *, shape: Sequence[int], dtype: int) -> Spec:
-    if shape_tensor is not None:
-        return Spec((-1,) * max(math.prod(shape_tensor.shape), 1), dtype)
-    return Spec(tuple(shape) or (1,), dtype)
+def requested_spec(
+    shape_tensor: Spec | None,
+    shape_tensor_list: list[Spec],
+    dimensions: NamedSizes,
+    *,
+    shape: Sequence[int],
+    dtype: int,
+) -> Spec:
+    given = typed_inputs(parse_slots(SHAPE_SLOTS), [shape_tensor, shape_tensor_list], dimensions)
+    hints = hints_in(shape) if shape_tensor is None else [None]
+    return Spec(tuple(integers_from(given[0], given[1], shape, hints)) or (1,), dtype)
 
 
 def requested_shape(tensor: Array | None, sizes: list[Array], shape: Sequence[int]) -> Shape:
@@ -152,7 +162,7 @@ def fill_any_like_rows(x: Term, *, value: float, dtype: int) -> Term:
 
 
 def _given_spec(*, shape: Sequence[int], dtype: int) -> Spec:
-    return requested_spec(None, shape=shape, dtype=dtype)
+    return Spec(tuple(shape) or (1,), dtype)
 
 
 @operator("assign_value", "", infer=_given_spec)
@@ -169,24 +179,57 @@ def assign_value(
     return np.array(values, as_numpy_dtype(dtype)).reshape(requested_shape(None, [], shape))
 
 
-def _vector_spec() -> Spec:
-    return Spec((-1,))
+@operator(
+    "constant",
+    "",
+    infer=lambda *, array: Spec(array.shape, array.dtype),
+    internal=True,
+    native=True,
+)
+def constant(*, array: Array) -> Array:
+    """The array is held, so no run copies it, and a product packs it once."""
+    return array
 
 
-@operator("range", "Start End Step", infer=_vector_spec)
-def arange(start: Array, end: Array, step: Array) -> Array:
+def _count(start: Array, end: Array, step: Array) -> int:
+    """How many numbers a range has."""
     first, limit = only_element(start, "start"), only_element(end, "end")
     stride = only_element(step, "step")
-    if stride == 0 or not math.isfinite(limit - first + stride):
+    is_real = any(isinstance(number, float) for number in (first, limit, stride))
+    if stride == 0 or (is_real and not math.isfinite(limit - first + stride)):
         raise ValueError(f"cannot count from {first} to {limit} in steps of {stride}")
-    if start.dtype.kind != "f":
-        return np.arange(first, limit, stride, dtype=start.dtype)
+    if not is_real:
+        return larger(-((first - limit) // stride), 0)
     # In the tensors' own precision, 0.3 / 0.1 is 3 steps and not a little more.
-    count = math.ceil(((end - start) / step).item())
-    return (first + stride * np.arange(max(count, 0))).astype(start.dtype)
+    ends = np.array([first, limit, stride], start.dtype if start.dtype.kind == "f" else np.float64)
+    return max(math.ceil((ends[1] - ends[0]) / ends[2]), 0)
 
 
-@operator("linspace", "Start Stop Num", infer=_vector_spec)
+def _contents(x: Spec) -> Array | None:
+    """What a graph knows of them. A program's variables do not say."""
+    sizes = getattr(x, "sizes", None)
+    return getattr(x, "constant", None) if sizes is None else sizes
+
+
+def _range_spec(start: Spec, end: Spec, step: Spec) -> Spec:
+    known = [array for array in map(_contents, (start, end, step)) if array is not None]
+    return Spec((_count(*known) if len(known) == 3 else -1,))
+
+
+@operator("range", "Start End Step", infer=_range_spec, native=True)
+def arange(start: Array, end: Array, step: Array) -> Array:
+    steps = arrays.positions(_count(start, end, step))
+    if start.dtype.kind == "f":
+        steps = arrays.converted(steps, np.float64)
+    return arrays.converted(steps * step.item() + start.item(), start.dtype)
+
+
+def _linspace_spec(num: Spec) -> Spec:
+    count = _contents(num)
+    return Spec((-1 if count is None else only_element(count, "num"),))
+
+
+@operator("linspace", "Start Stop Num", infer=_linspace_spec)
 def linspace(start: Array, stop: Array, num: Array) -> Array:
     count = only_element(num, "num")
     if count < 1:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_shape
-from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
 from fluidc.graph_compiler.ops.values import Array, Shape, describe
 
 # The constants of the XXH64 hash. Trained tables depend on its exact values.

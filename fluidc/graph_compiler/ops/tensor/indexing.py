@@ -5,143 +5,93 @@ import math
 import numpy as np
 
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
-from fluidc.graph_compiler.ops.algebra.checked import taken
-from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.algebra import moves
+from fluidc.graph_compiler.ops.algebra.moves import checked_indices, positions
+from fluidc.graph_compiler.ops.algebra.primitives import Tensor
+from fluidc.graph_compiler.ops.algebra.rearrangements import rearrangement
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Reach, Spec, Wanted, operator
-from fluidc.graph_compiler.ops.sizes import check_dtypes, check_shape, lod_if_same_rows, with_size
-from fluidc.graph_compiler.ops.values import (
-    Array,
-    Lod,
-    Pieces,
-    SelectedRows,
-    Shape,
-    add_rows,
-    describe,
+from fluidc.graph_compiler.ops.sizes import (
+    check_dtypes,
+    check_shape,
+    lod_if_same_rows,
+    unify,
+    with_size,
 )
-from fluidc.runtime import arrays
-from fluidc.runtime.tables import gather_rows, sum_rows, take_rows
+from fluidc.graph_compiler.ops.tensor.shaping import at_least_a_vector
+from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.runtime.tables import add_up_rows, gather_rows, sum_rows
 
 
-def checked_indices(
-    index: Array, size: int, name: str = "index", ignored: int | None = None
-) -> Array:
-    """`index` as int64, each entry of which is in `range(size)`. Any that are `ignored` become
-    -1.
+def _vector(index: Tensor, size: int) -> Tensor:
+    is_column = index.ndim == 2 and unify(index.shape[1], 1)
+    if index.ndim != 1 and not is_column:
+        raise ValueError(f"the index must be [N] or [N, 1], but is {list(index.shape)}")
+    return checked_indices(moves.drop_axes(index, [1]) if is_column else index, size)
+
+
+@rearrangement("gather", "X Index", partial=True, reach=Reach.CHECKED)
+def gather(x: Tensor, index: Tensor) -> Tensor:
+    return moves.take(x, _vector(index, x.shape[0]), 0)
+
+
+@rearrangement("index_select", "X Index", partial=True, lod=lod_if_same_rows, reach=None)
+def index_select(x: Tensor, index: Tensor, *, dim: int = 0) -> Tensor:
+    axis = checked_axis(dim, x.ndim)
+    return moves.take(x, _vector(index, x.shape[axis]), axis)
+
+
+@rearrangement("take", "X Index", partial=True, reach=Reach.CHECKED, internal=True)
+def take(x: Tensor, index: Tensor, *, axis: int = 0) -> Tensor:
+    """As NumPy's, for indices of any shape that are not negative."""
+    axis = checked_axis(axis, x.ndim)
+    return moves.take(x, checked_indices(index, x.shape[axis]), axis)
+
+
+def _as_table(shape: Shape, index: Tensor) -> tuple[Shape, Tensor]:
+    """`shape` as a table of what the coordinates along the last axis of `index` address.
+
+    And the ids of those rows.
     """
-    if index.dtype.kind not in "iu":
-        raise ValueError(f"the {name} must hold integers, but is {describe(index)}")
-    checked = arrays.checked_integers(index, 0, size - 1, ignored)
-    if checked is not None:
-        return checked
-    position = np.argwhere(((index < 0) | (index >= size)) & (index != ignored))[0].tolist()
-    raise ValueError(
-        f"{name} {index[tuple(position)]} at position {position} is outside the valid range "
-        f"[0, {size})"
-    )
-
-
-def _index_count(shape: Shape) -> int:
-    if shape[1:] not in ((), (1,), (-1,)):
-        raise ValueError(f"the index must be [N] or [N, 1], but is {list(shape)}")
-    return shape[0]
-
-
-def _vector(index: Array, size: int) -> Array:
-    return checked_indices(index.reshape(_index_count(index.shape)), size)
-
-
-def _gather_spec(x: Spec, index: Spec) -> Spec:
-    return Spec(with_size(x.shape, 0, _index_count(index.shape)))
-
-
-@operator("gather", "X Index", infer=_gather_spec, native=True)
-def gather(x: Array, index: Array) -> Array:
-    return take_rows(x, _vector(index, x.shape[0]))
-
-
-@gather.gradient("X", partial="X")
-def gather_grad(x_shape: Shape, index: Array, d_out: Array) -> SelectedRows:
-    return SelectedRows(_vector(index, x_shape[0]), d_out, x_shape[0])
-
-
-@gather.row_rule(any_dtype=True, reach=Reach.CHECKED)
-def gather_row_rule(x: Term, index: Term) -> Term:
-    return taken(x, 0, index, _gather_spec(Spec(x.shape), Spec(index.shape)).shape)
-
-
-def _index_select_spec(x: Spec, index: Spec, *, dim: int) -> Spec:
-    shape = with_size(x.shape, checked_axis(dim, len(x.shape)), _index_count(index.shape))
-    return Spec(shape, lod_level=x.lod_level)
-
-
-@operator("index_select", "X Index", "Out Out.lod", infer=_index_select_spec)
-def index_select(x: Array, x_lod: Lod, index: Array, *, dim: int = 0) -> tuple[Array, Lod]:
-    out = x.take(_vector(index, x.shape[checked_axis(dim, x.ndim)]), dim)
-    return out, lod_if_same_rows(out, x, x_lod)
-
-
-@index_select.gradient("X", partial="X")
-def index_select_grad(x_shape: Shape, index: Array, d_out: Array, *, dim: int) -> Pieces:
-    def add_to(whole: Array) -> None:
-        add_rows(whole.swapaxes(0, dim), index.ravel(), d_out.swapaxes(0, dim))
-
-    return Pieces(x_shape, d_out.dtype, [(add_to,)])
-
-
-def _addressed(shape: Shape, index: Shape) -> Shape:
-    """The shape of what coordinates along the last axis of `index` pick from `shape`."""
-    if index[-1] > len(shape):
-        raise ValueError(f"{index[-1]} coordinates are too many for {list(shape)}")
-    return index[:-1] + shape[max(index[-1], 0) :] or (1,)
-
-
-def _as_table(shape: Shape, index: Array) -> tuple[Shape, Array]:
-    """`shape` as a table whose rows are what `index` addresses, and the ids of those rows."""
     depth = index.shape[-1]
-    ids = np.zeros(math.prod(index.shape[:-1]), np.int64)
+    if depth > len(shape):
+        raise ValueError(f"{depth} coordinates are too many for {list(shape)}")
+    # Without coordinates, each entry addresses the whole tensor.
+    zero = moves.reshape(positions(1, index), (1,) * index.ndim)
+    ids = moves.broadcast(zero, (*index.shape[:-1], 1))
     for axis in range(depth):
-        coordinates = checked_indices(index[..., axis : axis + 1], shape[axis], "coordinate")
-        ids = ids * shape[axis] + coordinates.ravel()
-    return (math.prod(shape[:depth]), math.prod(shape[depth:])), ids
+        coordinates = moves.part(index, index.ndim - 1, axis, 1)
+        ids = ids * shape[axis] + checked_indices(coordinates, shape[axis], "coordinate")
+    return (math.prod(shape[:depth]), *shape[depth:]), moves.drop_axes(ids, [index.ndim - 1])
 
 
-def _gathered_nd(x: Array, index: Array) -> Array:
-    shape = _addressed(x.shape, index.shape)
+def _gathered_nd(x: Tensor, index: Tensor) -> Tensor:
     table, ids = _as_table(x.shape, index)
-    return gather_rows(x.reshape(table), ids).reshape(shape)
+    return at_least_a_vector(moves.take(moves.reshape(x, table), ids, 0))
 
 
-def _summed_nd(shape: Shape, index: Array, values: Array) -> Array:
-    (height, width), ids = _as_table(shape, index)
-    return sum_rows(ids, values.reshape(len(ids), width), height).reshape(shape)
+def _with_unknown_depth(x: Spec, index: Spec) -> Spec:
+    return Spec(index.shape[:-1] + x.shape, lod_level=x.lod_level)
 
 
-def _gather_nd_spec(x: Spec, index: Spec) -> Spec:
-    return Spec(_addressed(x.shape, index.shape), lod_level=x.lod_level)
+@rearrangement(
+    "gather_nd",
+    "X Index",
+    partial=True,
+    lod=lod_if_same_rows,
+    undecided=_with_unknown_depth,
+    reach=None,
+)
+def gather_nd(x: Tensor, index: Tensor) -> Tensor:
+    return _gathered_nd(x, index)
 
 
-@operator("gather_nd", "X Index", "Out Out.lod", infer=_gather_nd_spec)
-def gather_nd(x: Array, x_lod: Lod, index: Array) -> tuple[Array, Lod]:
-    out = _gathered_nd(x, index)
-    return out, lod_if_same_rows(out, x, x_lod)
-
-
-@gather_nd.gradient("X", partial="X")
-def gather_nd_grad(x_shape: Shape, index: Array, d_out: Array) -> Pieces:
-    (height, width), ids = _as_table(x_shape, index)
-
-    def add_to(whole: Array) -> None:
-        add_rows(whole.reshape(height, width), ids, d_out.reshape(len(ids), width))
-
-    return Pieces(x_shape, d_out.dtype, [(add_to,)])
-
-
-@operator("scatter_nd_add", "X Index Updates", lod="X")
+@operator("scatter_nd_add", "X Index Updates", lod="X", native=True)
 def scatter_nd_add(x: Array, index: Array, updates: Array) -> Array:
     check_dtypes(x, updates)
-    check_shape("updates", updates.shape, _addressed(x.shape, index.shape))
-    return x + _summed_nd(x.shape, index, updates)
+    (height, *row), ids = _as_table(x.shape, index)
+    check_shape("updates", updates.shape, (*ids.shape, *row) or (1,))
+    return x + add_up_rows(ids, updates.reshape((*ids.shape, *row)), height).reshape(x.shape)
 
 
 @scatter_nd_add.gradient("X Updates")
@@ -183,19 +133,14 @@ def scatter_grad(
     return d_x, d_updates
 
 
-@operator("multiplex", "X* Ids")
-def multiplex(x: list[Array], ids: Array) -> Array:
-    check_dtypes(*x)
-    ids, candidates = _vector(ids, len(x)), np.stack(x)
-    check_shape("the index", ids.shape, x[0].shape[:1])
-    return candidates[ids, np.arange(len(ids))]
-
-
-@multiplex.gradient("X")
-def multiplex_grad(x_shape: list[Shape], ids: Array, d_out: Array) -> list[Array]:
-    d_x = np.zeros((len(x_shape), *d_out.shape), d_out.dtype)
-    d_x[ids.ravel(), np.arange(len(ids))] = d_out
-    return list(d_x)
+@rearrangement("multiplex", "X* Ids", reach=None)
+def multiplex(x: list[Tensor], ids: Tensor) -> Tensor:
+    rows, choices = x[0].shape[0], _vector(ids, len(x))
+    for other in x[1:]:
+        check_shape("every input", other.shape, x[0].shape)
+    check_shape("the index", choices.shape, (rows,))
+    places = moves.reshape(choices * rows + positions(rows, ids), (rows,))
+    return moves.take(moves.concatenate(x, 0), places, 0)
 
 
 @operator(

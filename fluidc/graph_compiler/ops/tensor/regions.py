@@ -3,99 +3,65 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from fluidc.graph_compiler.ops.algebra import moves
+from fluidc.graph_compiler.ops.algebra.moves import Run, checked_indices, positions
+from fluidc.graph_compiler.ops.algebra.primitives import Tensor
+from fluidc.graph_compiler.ops.algebra.rearrangements import rearrangement
 from fluidc.graph_compiler.ops.registry import Spec, operator
-from fluidc.graph_compiler.ops.sizes import check_dtypes, check_shape, integers_from
-from fluidc.graph_compiler.ops.tensor.indexing import checked_indices
-from fluidc.graph_compiler.ops.values import Array, Shape
-from fluidc.runtime.tables import sum_rows
-
-Box = tuple[slice, ...]
-
-
-def _check_rank(whole: Shape, values: Sequence[int], name: str) -> None:
-    if len(values) != len(whole):
-        raise ValueError(f"{name} needs {len(whole)} entries, but is {list(values)}")
-
-
-def _box(whole: Shape, sizes: Sequence[int], offsets: Sequence[int]) -> Box:
-    """A size of -1 reaches to the end."""
-    offsets = offsets or [0] * len(whole)
-    _check_rank(whole, sizes, "shape")
-    _check_rank(whole, offsets, "offsets")
-    box = []
-    for room, size, start in zip(whole, sizes, offsets, strict=True):
-        end = room if size == -1 else start + size
-        if not 0 <= start <= end <= room:
-            raise ValueError(
-                f"a box of {list(sizes)} at {list(offsets)} does not fit in {list(whole)}"
-            )
-        box.append(slice(start, end))
-    return tuple(box)
-
-
-def _crop_spec(x: Spec, y: Spec | None, *, shape: Sequence[int]) -> Spec:
-    sizes = tuple(shape) if y is None else y.shape
-    _check_rank(x.shape, sizes, "shape")
-    return Spec(sizes)
-
-
-@operator("crop", "X Y? Offsets?", "Out saved", infer=_crop_spec)
-def crop(
-    x: Array,
-    y: Array | None,
-    offsets_: Array | None,
-    *,
-    shape: Sequence[int] = (),
-    offsets: Sequence[int] = (),
-) -> tuple[Array, Box]:
-    box = _box(x.shape, shape if y is None else y.shape, integers_from(offsets_, (), offsets))
-    return x[box], box
-
-
-def _crop_tensor_spec(x: Spec, *, shape: Sequence[int], offsets: Sequence[int]) -> Spec:
-    """In the attributes, a size of 0 and an offset of -1 stand for tensors."""
-    if not shape:
-        return Spec((-1,) * len(x.shape))
-    offsets = offsets or [-1] * len(x.shape)
-    _check_rank(x.shape, shape, "shape")
-    _check_rank(x.shape, offsets, "offsets")
-    return Spec(
-        tuple(
-            room - start if size == -1 and min(room, start) >= 0 else size or -1
-            for room, size, start in zip(x.shape, shape, offsets, strict=True)
-        )
-    )
-
-
-@operator(
-    "crop_tensor",
-    "X Shape? Offsets? ShapeTensor*? OffsetsTensor*?",
-    "Out saved",
-    infer=_crop_tensor_spec,
+from fluidc.graph_compiler.ops.sizes import (
+    check_shape,
+    hints_in,
+    if_known,
+    integers_from,
+    with_size,
 )
-def crop_tensor(
-    x: Array,
-    shape_: Array | None,
-    offsets_: Array | None,
-    shape_tensor: list[Array],
-    offsets_tensor: list[Array],
+
+
+def _box(x: Tensor, sizes: Sequence[int], offsets: Sequence[int]) -> Tensor:
+    """A size of -1 reaches to the end."""
+    offsets = offsets or [0] * x.ndim
+    for name, values in (("shape", sizes), ("offsets", offsets)):
+        if len(values) != x.ndim:
+            raise ValueError(f"{name} needs {x.ndim} entries, but is {list(values)}")
+    runs = []
+    for axis, (room, size, start) in enumerate(zip(x.shape, sizes, offsets, strict=True)):
+        end = room if size == -1 else start + size
+        with if_known():
+            if not 0 <= start <= end <= room:
+                raise ValueError(
+                    f"a box of {list(sizes)} at {list(offsets)} does not fit in {list(x.shape)}"
+                )
+        runs.append(Run(axis, start, end - start))
+    return moves.window(x, runs)
+
+
+@rearrangement("crop", "X Y? Offsets#?", reach=None)
+def crop(
+    x: Tensor,
+    y: Tensor | None,
+    offsets_: Tensor | None,
     *,
     shape: Sequence[int] = (),
     offsets: Sequence[int] = (),
-) -> tuple[Array, Box]:
-    sizes = integers_from(shape_, shape_tensor, shape)
-    box = _box(x.shape, sizes, integers_from(offsets_, offsets_tensor, offsets))
-    return x[box], box
+) -> Tensor:
+    offsets = integers_from(offsets_, (), offsets, [None] * x.ndim)
+    return _box(x, shape if y is None else y.shape, offsets)
 
 
-@crop.gradient("X")
-@crop_tensor.gradient("X")
-def crop_grad(x_shape: Shape, saved: Box, d_out: Array) -> Array:
-    d_x = np.zeros(x_shape, d_out.dtype)
-    d_x[saved] = d_out
-    return d_x
+@rearrangement("crop_tensor", "X Shape#? Offsets#? ShapeTensor#*? OffsetsTensor#*?", reach=None)
+def crop_tensor(
+    x: Tensor,
+    shape_: Tensor | None,
+    offsets_: Tensor | None,
+    shape_tensor: list[Tensor],
+    offsets_tensor: list[Tensor],
+    *,
+    shape: Sequence[int] = (),
+    offsets: Sequence[int] = (),
+) -> Tensor:
+    sizes = integers_from(shape_, shape_tensor, shape, hints_in(shape or [0] * x.ndim, 0))
+    hints = hints_in(offsets or [-1] * x.ndim)
+    return _box(x, sizes, integers_from(offsets_, offsets_tensor, offsets, hints))
 
 
 def _columns(x: Sequence[Spec], start_index: int, length: int) -> tuple[int, int]:
@@ -137,45 +103,20 @@ def partial_concat(build: Any, x: list[Any], *, start_index: int = 0, length: in
     return build("concat", _cut(build, x, start_index, length), axis=1)
 
 
-def _sampled_shape(x: Shape, index: Shape) -> Shape:
-    check_shape("X", x, (-1, -1))
-    check_shape("the index", index, (x[0], -1))
-    return index
+@rearrangement("index_sample", "X Index", reach=None)
+def index_sample(x: Tensor, index: Tensor) -> Tensor:
+    check_shape("X", x.shape, (-1, -1))
+    rows, width = x.shape
+    check_shape("the index", index.shape, (rows, -1))
+    firsts = moves.broadcast(moves.insert_axis(positions(rows, x), 1), index.shape) * width
+    places = firsts + checked_indices(index, width)
+    return moves.take(moves.reshape(x, (rows * width,)), places, 0)
 
 
-@operator(
-    "index_sample", "X Index", infer=lambda x, index: Spec(_sampled_shape(x.shape, index.shape))
-)
-def index_sample(x: Array, index: Array) -> Array:
-    _sampled_shape(x.shape, index.shape)
-    return np.take_along_axis(x, checked_indices(index, x.shape[1]), 1)
-
-
-@index_sample.gradient("X")
-def index_sample_grad(x_shape: Shape, index: Array, d_out: Array) -> Array:
-    rows, width = x_shape
-    places = index + np.arange(rows)[:, None] * width
-    return sum_rows(places.ravel(), d_out.reshape(-1, 1), rows * width).reshape(x_shape)
-
-
-def _grid_shape(shapes: Sequence[Shape]) -> Shape:
-    for shape in shapes:
-        check_shape("each input", shape, (-1,))
-    return tuple(shape[0] for shape in shapes)
-
-
-def _meshgrid_specs(x: list[Spec]) -> list[Spec]:
-    return [Spec(_grid_shape([each.shape for each in x]))] * len(x)
-
-
-@operator("meshgrid", "X*", "Out*", infer=_meshgrid_specs)
-def meshgrid(x: list[Array]) -> list[Array]:
-    _grid_shape([each.shape for each in x])
-    check_dtypes(*x)
-    return list(np.meshgrid(*x, indexing="ij"))
-
-
-@meshgrid.gradient("X")
-def meshgrid_grad(d_out: list[Array | None]) -> list[Array | None]:
-    axes = set(range(len(d_out)))
-    return [None if d is None else d.sum(tuple(axes - {own})) for own, d in enumerate(d_out)]
+@rearrangement("meshgrid", "X*", "Out*", reach=None)
+def meshgrid(x: list[Tensor]) -> list[Tensor]:
+    for each in x:
+        check_shape("each input", each.shape, (-1,))
+    shape, ones = tuple(each.shape[0] for each in x), (1,) * len(x)
+    lines = [moves.reshape(each, with_size(ones, axis, shape[axis])) for axis, each in enumerate(x)]
+    return [moves.broadcast(line, shape) for line in lines]

@@ -19,7 +19,6 @@ smartquotes_action = "D"
 
 # Annotations name private modules and aliases; the docstrings give shapes and dtypes instead.
 autodoc_typehints = "none"
-autodoc_mock_imports = ["torch"]
 napoleon_numpy_docstring = False
 # Keeps a shared entry, `x, y: ...`, as one.
 napoleon_use_param = False

@@ -12,7 +12,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from sphinx.ext.autodoc.mock import mock
 
 import fluidc
 
@@ -112,12 +111,11 @@ def entry(name, path, value, homes):
 
 def write_pages(app):
     groups = read_groups()
-    with mock(app.config.autodoc_mock_imports):
-        values = {
-            f"{group.namespace}.{name}": getattr(load(group.namespace), name)
-            for group in groups
-            for name in group.names
-        }
+    values = {
+        f"{group.namespace}.{name}": getattr(load(group.namespace), name)
+        for group in groups
+        for name in group.names
+    }
     homes = home_paths(values)
     (DOCS / "reference").mkdir(exist_ok=True)
     for old in DOCS.glob("reference/*.rst"):

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fluidc.errors import ExpiredStreamError
-from fluidc.streaming.states import Arrays, Batch, Keys, OpenStreams, Shares, State, bookkeeping
+from fluidc.streaming.states import Arrays, Keys, OpenStreams, Shares, State, bookkeeping
 
 
 class Limits(NamedTuple):
@@ -68,11 +68,11 @@ class _ExpiringStreams(OpenStreams):
             self._mark_used(key for key in keys if key in self._used)
             return super().begin(keys)
 
-    def advance(self, batch: Batch, stamps: list[object]) -> bool:
+    def advance(self, keys: Keys, arrays: Arrays, is_unnamed: bool, stamps: list[object]) -> bool:
         with bookkeeping:
-            has_advanced = super().advance(batch, stamps)
+            has_advanced = super().advance(keys, arrays, is_unnamed, stamps)
             if has_advanced:
-                self._mark_used(batch.keys)
+                self._mark_used(keys)
             return has_advanced
 
     def put(self, shares: Shares, closes_others: bool) -> None:

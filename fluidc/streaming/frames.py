@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fluidc._kernels.frames import indexed
 from fluidc.fluid_api.execution.executor import as_tensor
 from fluidc.fluid_api.execution.feeds import Feed
 from fluidc.fluid_api.execution.tensor import LoDTensor
@@ -27,6 +28,9 @@ class Input(NamedTuple):
 
 class Steps:
     """A program of one step takes its feed as it is."""
+
+    # For each fetch, the index that gives a frame's result.
+    first_frames: list[Any]
 
     def __init__(self, leader: Input | None) -> None:
         self.leader = leader
@@ -79,9 +83,7 @@ class Padded(Steps):
         return count, is_frame
 
     def finish(self, results: list[Any], lods: list[Lod], is_frame: bool) -> list[Any]:
-        if not is_frame:
-            return results
-        return [x[index] for x, index in zip(results, self.first_frames, strict=True)]
+        return indexed(results, self.first_frames) if is_frame else results
 
 
 class Ragged(Steps):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fluidc._kernels.frames import Batch
 from fluidc.fluid_api.execution.locks import fork_safe_lock
 from fluidc.graph_compiler.ops.sizes import with_size
 from fluidc.graph_compiler.ops.values import Array, Shape
@@ -39,6 +40,8 @@ class State(NamedTuple):
 
 def split(states: Sequence[State], batch: Arrays, count: int) -> list[Arrays]:
     """Each stream's share. They are copies, so an idle stream keeps no batch alive."""
+    if count == 1:
+        return [batch]
     return [
         [
             array if state.batch_axis is None else array.take([row], state.batch_axis)
@@ -55,24 +58,13 @@ def join(states: Sequence[State], shares: Sequence[Arrays]) -> Arrays:
     return [np.concatenate(arrays, state.batch_axis) for state, arrays in by_state]
 
 
-class Batch(NamedTuple):
-    """The streams of one step, with their states joined."""
-
-    keys: Keys
-    arrays: Arrays
-    # Whether they were given no keys, and so are all that is open.
-    is_unnamed: bool
-    # An object that stands for this step alone.
-    stamp: object
-
-
 class _Share(NamedTuple):
     arrays: Arrays | None
     # That of the step or the reset that made these states.
     stamp: object
 
 
-_NO_BATCH = Batch((), [], False, None)
+_NO_BATCH = Batch((), [], False)
 
 
 class OpenStreams:
@@ -115,18 +107,18 @@ class OpenStreams:
             found = [self._resting.get(key, _Share(None, None)) for key in keys]
         return [share.arrays for share in found], [share.stamp for share in found]
 
-    def advance(self, batch: Batch, stamps: list[object]) -> bool:
-        """Keep the states of `batch`, if its streams still have these stamps."""
+    def advance(self, keys: Keys, arrays: Arrays, is_unnamed: bool, stamps: list[object]) -> bool:
+        """Keep the joined states of these streams, if they still have these stamps."""
         with bookkeeping:
             last = self.last
-            if last.keys == batch.keys:
+            if last.keys == keys:
                 is_current = stamps.count(last.stamp) == len(stamps)
             else:
-                is_current = self._read(batch.keys)[1] == stamps
-            if is_current and batch.is_unnamed and not self.last.is_unnamed:
-                is_current = set(batch.keys).issuperset(OpenStreams.keys(self))
+                is_current = self._read(keys)[1] == stamps
+            if is_current and is_unnamed and not self.last.is_unnamed:
+                is_current = set(keys).issuperset(OpenStreams.keys(self))
             if is_current:
-                self.last = batch
+                self.last = Batch(keys, arrays, is_unnamed)
             return is_current
 
     def put(self, shares: Shares, closes_others: bool) -> None:
@@ -150,8 +142,7 @@ class OpenStreams:
     def _rest(self) -> None:
         """Split up the last batch."""
         last = self.last
-        for key, arrays in zip(
-            last.keys, split(self._states, last.arrays, len(last.keys)), strict=True
-        ):
+        shares = split(self._states, last.arrays, len(last.keys))
+        for key, arrays in zip(last.keys, shares, strict=True):
             self._resting[key] = _Share(arrays, last.stamp)
         self.last = _NO_BATCH

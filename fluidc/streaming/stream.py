@@ -6,6 +6,9 @@ import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
+from fluidc._kernels.frames import FeedForm, Shortcut, first_reshaped, with_states
 from fluidc.fluid_api.execution import flags
 from fluidc.fluid_api.execution.executor import plain_program
 from fluidc.fluid_api.execution.loaded_models import note_use, scope_for
@@ -29,7 +32,7 @@ from fluidc.streaming.state_files import (
     weight_checksums,
     write_states,
 )
-from fluidc.streaming.states import Arrays, Batch, Keys, join, split
+from fluidc.streaming.states import Arrays, Keys, OpenStreams, bookkeeping, join, split
 from fluidc.streaming.whole_sequences import whole_sequence_model
 
 Name = Variable | str
@@ -92,6 +95,9 @@ class Stream:
         self._scope = scope_for(program, scope)
         note_use(needed, self._scope)
         self._streams = open_streams(self._model.states, self._limits)
+        self._form: FeedForm | None = None
+        self._shortcut: Shortcut | None = None
+        self._shortcut_options = flags.options
 
     @classmethod
     def from_model(
@@ -143,26 +149,14 @@ class Stream:
         Returns:
             A list with a value for each fetch. Those of a frame have no time axis.
         """
-        model, streams = self._model, self._streams
-        if (type(feed) is not dict and not isinstance(feed, Mapping)) or feed.keys() != model.feeds:
-            _reject_feed(feed, model.feeds, "step")
-        feed = dict(feed)
-        count, is_frame = model.framing.prepare(feed)
-        last = streams.last
-        if keys is None and last.is_unnamed and count in (len(last.keys), None):
-            names = last.keys
-        else:
-            names = self._name_rows(keys, count)
-        while True:
-            old, stamps = self._states_of(names, feed)
-            results, new = self._compute(feed, old, is_frame)
-            if streams.advance(Batch(names, new, keys is None, object()), stamps):
+        shortcut = self._shortcut
+        if shortcut is not None and self._shortcut_options is flags.options:
+            results: list[Any] | bool | None = shortcut.step(self._streams, feed, keys)
+            if type(results) is list:
                 return results
-            if keys is None:
-                raise RuntimeError(
-                    "another thread used this Stream during a step without keys. Give each signal "
-                    "a key of its own, or each thread a clone()"
-                )
+            if results is False and keys is None:
+                _reject_shared_use()
+        return self._any_step(feed, keys)
 
     def keys(self) -> list[Hashable]:
         """The streams that are open."""
@@ -248,35 +242,78 @@ class Stream:
             )
         return names
 
-    def _states_of(self, keys: Keys, feed: Mapping[str, Any]) -> tuple[Arrays, list[object]]:
-        """The joined states of these streams, and the stamp of each."""
+    def _any_step(self, feed: Mapping[str, Any], keys: Iterable[Hashable] | None) -> list[Any]:
+        streams, form = self._streams, self._form
+        prepared = None if form is None else form.prepare(feed)
+        if form is None or prepared is None:
+            form, prepared = self._checked_feed(feed)
+        last = streams.last
+        if keys is None and last.is_unnamed and form.count in (len(last.keys), None):
+            names = last.keys
+        else:
+            names = self._name_rows(keys, form.count)
+        while True:
+            old, shares, stamps = streams.begin(names)
+            if old is None:
+                old = self._joined(shares, prepared)
+            results, new = self._compute(prepared, old, form.is_frame)
+            if streams.advance(names, new, keys is None, stamps):
+                break
+            if keys is None:
+                _reject_shared_use()
+        if names == last.keys and form is self._form and type(streams) is OpenStreams:
+            self._make_shortcut(form, results)
+        return results
+
+    def _make_shortcut(self, form: FeedForm, results: list[Any]) -> None:
+        """The same streams have come twice, so they are likely to come again."""
+        model, scope = self._model, self._scope
+        if any(type(result) is not np.ndarray for result in results):
+            return
+        options, run = model.options, model.plan.run
+        indices = model.framing.first_frames if form.is_frame else [None] * len(results)
+        self._shortcut = Shortcut(
+            form, model.state_feeds, indices, run, (scope, model.seed), bookkeeping
+        )
+        self._shortcut_options = options
+
+    def _checked_feed(self, feed: Any) -> tuple[FeedForm, dict[str, Any]]:
+        """Its form, and the feed as the model takes it."""
         model = self._model
-        joined, shares, stamps = self._streams.begin(keys)
-        if joined is not None:
-            return joined, stamps
-        model.check_count(len(keys))
+        if not isinstance(feed, Mapping) or feed.keys() != model.feeds:
+            _reject_feed(feed, model.feeds, "step")
+        given, prepared = dict(feed), dict(feed)
+        count, is_frame = model.framing.prepare(prepared)
+        if any(type(value) is not np.ndarray for value in (*given.values(), *prepared.values())):
+            return FeedForm({}, {}, count, is_frame), prepared
+        self._form = form = FeedForm(given, prepared, count, is_frame)
+        return form, prepared
+
+    def _joined(self, shares: list[Arrays | None], feed: Mapping[str, Any]) -> Arrays:
+        """The states of a batch. A stream without a share is at its start."""
+        model, count = self._model, len(shares)
+        model.check_count(count)
         first: list[Arrays] = []
         if None in shares:
-            first = split(model.states, model.first_states(len(keys), feed, self._scope), len(keys))
+            first = split(model.states, model.first_states(count, feed, self._scope), count)
         known = [first[row] if share is None else share for row, share in enumerate(shares)]
-        return join(model.states, known), stamps
+        return join(model.states, known)
 
     def _compute(
         self, feed: dict[str, Any], old: Arrays, is_frame: bool
     ) -> tuple[list[Any], Arrays]:
         """The fetches and the next states."""
         model = self._model
-        feed = feed.copy()
-        feed.update(zip(model.state_feeds, old, strict=True))
         if model.options is not flags.options:
             model.compile()
+        feed = with_states(feed, model.state_feeds, old)
         results, lods = model.plan.run(feed, self._scope, model.seed)
         new = results[model.fetch_count :]
-        for before, after, state in zip(old, new, model.states, strict=True):
-            if before.shape != after.shape:
-                raise ValueError(
-                    f"the state '{state.feed}' went from {describe(before)} to {describe(after)}"
-                )
+        if (changed := first_reshaped(old, new)) >= 0:
+            raise ValueError(
+                f"the state '{model.states[changed].feed}' went from {describe(old[changed])} to "
+                f"{describe(new[changed])}"
+            )
         return model.framing.finish(results[: model.fetch_count], lods, is_frame), new
 
 
@@ -303,6 +340,13 @@ def _distinct(keys: Iterable[Hashable], name_rows: bool = True) -> Keys:
     if not names or len(set(names)) < len(names):
         raise ValueError(f"keys must name at least 1 stream, and none twice, but are {names!s:.80}")
     return names
+
+
+def _reject_shared_use() -> NoReturn:
+    raise RuntimeError(
+        "another thread used this Stream during a step without keys. Give each signal a key of "
+        "its own, or each thread a clone()"
+    )
 
 
 def _reject_feed(feed: Any, expected: set[str], method: str) -> NoReturn:

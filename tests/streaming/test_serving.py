@@ -137,3 +137,29 @@ def test_a_state_knows_its_model_and_its_weights():
         stream.set_state(0, state)
     stream.set_state(0, state, check_weights=False)
     assert stream.step({"x": [[10]]})[0].tolist() == [[1 + 2 * 11]]
+
+
+@pytest.mark.parametrize("keys", [None, ["a", "b"]])
+def test_steps_that_repeat_notice_every_change(keys):
+    x = fluid.data("x", [-1, -1, 3])
+    y = fluid.layers.rnn(fluid.layers.GRUCell(4), x)[0]
+    executor = fluid.Executor()
+    executor.run(fluid.default_startup_program())
+    stream = fluid.Stream(fluid.default_main_program(), [y])
+    signal = np.random.default_rng(0).normal(size=(2, 12, 3)).astype("float32")
+
+    def in_pieces():
+        frames = [stream.step({"x": signal[:, t]}, keys)[0][:, None] for t in range(4)]
+        with pytest.raises(ValueError, match="streams"):
+            stream.step({"x": signal[:1, 0]}, keys)
+        chunks = [stream.step({"x": signal[:, t : t + 2]}, keys)[0] for t in (4, 6, 8)]
+        lists = [stream.step({"x": signal[:, t].tolist()}, keys)[0][:, None] for t in (10, 11)]
+        return np.concatenate(frames + chunks + lists, 1)
+
+    for _ in range(2):
+        (whole,) = executor.run(feed={"x": signal}, fetch_list=[y])
+        np.testing.assert_allclose(in_pieces(), whole, atol=1e-6)
+        stream.reset()
+        name = fluid.default_main_program().all_parameters()[0].name
+        tensor = fluid.global_scope().find_var(name).get_tensor()
+        tensor.set(np.array(tensor) * 2, fluid.CPUPlace())

@@ -1,0 +1,20 @@
+from typing import Any
+
+class FeedForm:
+    count: int | None
+    is_frame: bool
+    def __init__(
+        self, given: dict[str, Any], prepared: dict[str, Any], count: int | None, is_frame: bool
+    ) -> None: ...
+    def prepare(self, feed: Any) -> dict[str, Any] | None: ...
+
+class Batch:
+    keys: tuple[Any, ...]
+    arrays: list[Any]
+    is_unnamed: bool
+    stamp: object
+    def __init__(self, keys: tuple[Any, ...], arrays: list[Any], is_unnamed: bool) -> None: ...
+
+def with_states(feed: dict[str, Any], names: list[str], states: list[Any]) -> dict[str, Any]: ...
+def first_reshaped(old: list[Any], new: list[Any]) -> int: ...
+def indexed(arrays: list[Any], indices: list[Any]) -> list[Any]: ...

@@ -46,15 +46,13 @@ def plans(monkeypatch):
 
 
 def check_plans(plans):
-    assert {line for plan in plans for line in verdicts(explain(plan, {}, DEFAULTS))} == {
-        "compiled"
-    }
+    found = {line for plan in plans for line in verdicts(explain(plan, {}, DEFAULTS))}
+    assert found == {"compiled"}
 
 
 # For each example: a small file, the options that come before its name, and what it imports.
 INPUTS = {
     "classify": ("text,label\n" + "".join(f"word {n},{n % 2}\n" for n in range(30)), [], "sklearn"),
-    "forecast": ("a\n" + "".join(f"{n % 5}\n" for n in range(240)), ["--season=5"], "numpy"),
     "g2p": (
         "".join(f"{a}{b} A B\n" for a in "abcdefgh" for b in "abcdefgh"),
         ["--hidden=32", "--lexicon"],
@@ -83,4 +81,13 @@ def test_a_recipe(recipe, plans, tmp_path):
     assert run("train", recipe, corpus, "--output", folder, "--hidden=8", "--epochs=1").status == 0
     (tmp_path / "text").write_text("Ada saw Paris\n")
     assert run("predict", folder, tmp_path / "text").status == 0
+    check_plans(plans)
+
+
+def test_the_forecaster(plans, tmp_path):
+    pytest.importorskip("pandas")
+    (table := tmp_path / "t.csv").write_text("t,y\n" + "".join(f"{n},{n % 5}\n" for n in range(60)))
+    options = ["--time=t", "--target=y", "--horizon=2", "--hidden=8", "--epochs=1"]
+    assert run("train", "forecaster", table, "--output", tmp_path / "model", *options).status == 0
+    assert run("predict", tmp_path / "model", table).status == 0
     check_plans(plans)

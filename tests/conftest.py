@@ -14,6 +14,7 @@ from fluidc._kernels import backend, dispatch, threads
 from fluidc.fluid_api.programs import quirks
 from fluidc.graph_compiler import passes
 from fluidc.graph_compiler.interpreter import native_nodes
+from fluidc.runtime import linking
 from fluidc.runtime.traced import TracedFunction
 
 settings.register_profile(
@@ -30,6 +31,27 @@ passes.verifies_each_pass = native_nodes.raises_faults = True
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--without-arenas", action="store_true", help="allocate each value of a run on its own"
+    )
+    parser.addoption(
+        "--real-threads", type=int, help="give `thread_count` only this many threads, all real"
+    )
+
+
+def pytest_configure(config):
+    linking.uses_arenas = not config.getoption("--without-arenas")
+
+
+def pytest_generate_tests(metafunc):
+    real = metafunc.config.getoption("--real-threads")
+    if "thread_count" in metafunc.fixturenames:
+        counts = [real] if real else [1, 3]
+        ids = [f"{count} thread{'s' if count > 1 else ''}" for count in counts]
+        metafunc.parametrize("thread_count", counts, ids=ids, indirect=True)
+
+
 @pytest.fixture(autouse=True)
 def fresh_programs(monkeypatch):
     # The `paddle` alias, which a test may install, must not reach the next one.
@@ -44,12 +66,14 @@ def paddles_quirks(fresh_programs):
     quirks.follow_paddle()
 
 
-@pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
+@pytest.fixture
 def thread_count(request):
     """One thread, and several that split even the smallest job."""
     previous = threads.set_smallest_part(1e-6)
+    was_allowed = threads.set_oversubscribed(bool(request.config.getoption("--real-threads")))
     fluid.set_num_threads(request.param)
     yield request.param
+    threads.set_oversubscribed(was_allowed)
     fluid.set_num_threads(None)
     threads.set_smallest_part(previous)
 

@@ -30,7 +30,7 @@ check_aarch64() {
 # The whole package, on LLVM's OpenMP (libomp-dev), as macOS has it.
 check_clang() {
     CC=clang LDSHARED="clang -shared" new_environment python3 "$work/source" pytest hypothesis
-    "$work/env/bin/pytest" --quiet "$work"/source/tests/{kernels,rows,runtime}
+    "$work/env/bin/pytest" --quiet "$work"/source/tests/{kernels,regions,runtime}
 }
 
 check_no_openmp() {

@@ -40,8 +40,8 @@ static void check_product(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k, int transposed)
     ptrdiff_t b_row = transposed ? 1 : n, b_col = transposed ? k : 1;
     randomize(a, m * k, -1, 1), randomize(b, k * n, -1, 1), randomize(bias, n, -1, 1);
     put(c, m * n, UNTOUCHED);
-    kernels->pack((char *)packed, (char *)b, k, n, b_row, b_col);
-    kernels->multiply(&(fc_product){
+    kernels->format.pack((char *)packed, (char *)b, k, n, b_row, b_col);
+    kernels->format.multiply(&(fc_product){
         .m = m, .n = n, .k = k, .a = (char *)a, .a_row = a_row, .a_col = a_col,
         .b = (char *)packed, .c = (char *)c, .c_row = n, .addend = (char *)bias});
     for (ptrdiff_t i = 0; i < m; i++)

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs the kernel tests under AddressSanitizer and UBSan, on a copy of the sources. Needs gcc.
+# Runs tests under AddressSanitizer and UBSan, on a copy of the sources. Needs gcc.
 # Usage: tools/sanitize.sh [PYTEST ARGUMENTS]
 # shellcheck source=tools/common.sh
 source "$(dirname "$0")/common.sh"
@@ -19,16 +19,31 @@ sanitized_python() { LD_PRELOAD=$runtimes PYTHONMALLOC=malloc "$work/env/bin/pyt
 # A clean result means something only if a kernel that overruns a pooled array is caught.
 sanitized_python - 2> "$work/overrun" <<'PYTHON' || true
 import numpy as np
-from fluidc._kernels import rowwise, runtime
+from fluidc._kernels import runtime
+from fluidc.runtime import lines
 
 def read_one_too_many():
     x = np.lib.stride_tricks.as_strided(np.ones(2**16 - 1, "float32"), (1, 2**16), (0, 4))
-    rowwise.apply("softmax", (np.empty_like(x), x))
+    lines.along_lines("softmax", [np.empty_like(x)], [x])
 
 runtime.run_isolated(read_one_too_many)
 PYTHON
 grep -q AddressSanitizer "$work/overrun" || fail "a deliberate overrun went unnoticed"
 
-(($#)) || set -- tests/kernels tests/rows tests/test_parity.py
+# So must a task that overruns a value which only the next task reads.
+sanitized_python - 2> "$work/overrun" <<'PYTHON' || true
+import numpy as np
+from fluidc.runtime import linking, traced
+
+def read_one_too_many(values, lods):
+    return (values[0] + 1).strided((100,), (8,), skipped=8) * 2
+
+linking.uses_arenas = False
+traced.TracedFunction(read_one_too_many).call([np.ones(100)])
+PYTHON
+grep -q AddressSanitizer "$work/overrun" || fail "a deliberate overrun in a task went unnoticed"
+
+(($#)) || set -- tests/kernels tests/regions tests/test_parity.py tests/ops/test_native_operators.py \
+    tests/runtime/test_{deferred_arrays,traced_functions,native_steps,absurd_sizes}.py
 # The reports go straight to descriptor 2, which pytest must leave alone.
-sanitized_python -m pytest --quiet --capture=sys "$@"
+sanitized_python -m pytest --quiet --capture=sys --without-arenas "$@"

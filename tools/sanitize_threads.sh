@@ -23,18 +23,19 @@ sanitized_python() {
 sanitized_python - 2> "$work/race" <<'PYTHON' || true
 import numpy as np
 import fluidc
-from fluidc._kernels import rowwise, threads
+from fluidc._kernels import threads
+from fluidc.runtime import lines
 
 threads.set_oversubscribed(True)
 threads.set_smallest_part(1)
 fluidc.set_num_threads(8)
 x = np.ones((64, 256), "float32")
 overlapping_rows = np.lib.stride_tricks.as_strided(np.empty(512, "float32"), x.shape, (4, 4))
-rowwise.apply("softmax", (overlapping_rows, x))
+lines.along_lines("softmax", [overlapping_rows], [x])
 PYTHON
 grep -q "SUMMARY: ThreadSanitizer: data race .*_kernels/c/" "$work/race" ||
     fail "a deliberate race went unnoticed: $(cat "$work/race")"
 
-(($#)) || set -- tests/rows/test_compiled_loops.py -k many_threads
+(($#)) || set -- tests/regions tests/runtime -k many_threads
 # The reports go straight to descriptor 2, which pytest must leave alone. Any report fails the run.
 sanitized_python -m pytest --quiet --capture=sys "$@"

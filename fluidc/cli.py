@@ -18,7 +18,7 @@ from fluidc import bench
 from fluidc._kernels import backend, bfloat16, int8
 from fluidc.errors import UnsupportedError
 from fluidc.fluid_api.compat import commands
-from fluidc.recipes import tagger_commands
+from fluidc.recipes import copies, tagger_commands
 from fluidc.recipes.folder import verify_inference_model
 from fluidc.recipes.forecasting import commands as forecasting
 from fluidc.recipes.forecasting import options as forecasting_options
@@ -85,7 +85,8 @@ def _check_files(args: argparse.Namespace) -> None:
     """For the commands that read an inference model, and those that write something from it."""
     if args.command not in ("quantize", "export", "inspect"):
         return
-    verify_inference_model(Path(args.source if args.command == "quantize" else args.model_dir))
+    if args.command == "inspect":
+        verify_inference_model(Path(args.model_dir))
     if args.command == "inspect" or args.overwrite:
         return
     target = Path(args.target if args.command == "quantize" else args.output)
@@ -204,7 +205,11 @@ def _parser() -> argparse.ArgumentParser:
 
     quantize = subparsers.add_parser("quantize", help="copy an inference model with 8-bit weights")
     quantize.set_defaults(handler=_quantize)
-    quantize.add_argument("source", metavar="SOURCE", help="what `save_inference_model` wrote")
+    quantize.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="an inference model, or the folder of a recipe or a Trainer",
+    )
     quantize.add_argument("target", metavar="TARGET", help="the folder to write")
     quantize.add_argument(
         "--exclude",
@@ -240,6 +245,7 @@ def _parser() -> argparse.ArgumentParser:
         "--seconds", type=_number(float, 0), default=1.0, help="for each line (default: 1)"
     )
     commands.add_commands(subparsers)
+    subparsers.choices["export"].set_defaults(handler=_export)
     for writing in (quantize, subparsers.choices["export"]):
         writing.add_argument("--overwrite", action="store_true", help="write over what is there")
     return parser
@@ -337,8 +343,8 @@ def _use_model(args: argparse.Namespace) -> None:
 
 
 def _quantize(args: argparse.Namespace) -> None:
-    files = args.model_filename, args.params_filename
-    names = fluid.io.quantize_model(args.source, args.target, args.exclude, *files)
+    source = copies.Source(Path(args.source), args.model_filename, args.params_filename)
+    names = copies.quantize(source, Path(args.target), args.exclude)
     if args.json:
         print_json({"target": args.target, "quantized": names})
     else:
@@ -347,6 +353,11 @@ def _quantize(args: argparse.Namespace) -> None:
 
 def _bench(args: argparse.Namespace) -> None:
     bench.report(bench.chosen(args.workloads, args.batches), args.threads, args.seconds)
+
+
+def _export(args: argparse.Namespace) -> None:
+    source = copies.Source(Path(args.model_dir), args.model_filename, args.params_filename)
+    copies.export(source, Path(args.output), args.output_names)
 
 
 def _info(args: argparse.Namespace) -> None:

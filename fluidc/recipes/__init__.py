@@ -1,1 +1,1 @@
-"""Ready-made trainers, written on the public API and on the all-or-nothing saves of `io`."""
+"""Ready-made models. Their networks use the public API; their folders use fluidc's own saves."""

@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from fluidc.fluid_api.io.disk import Writer
 from fluidc.fluid_api.io.folders import Files
-from fluidc.fluid_api.io.snapshots import Snapshot, blaming, read_folder
+from fluidc.fluid_api.io.snapshots import Snapshot, read_folder
 from fluidc.recipes.recipe import WEIGHTS_FOLDER, Model, Settings, Vocabulary
 from fluidc.trainer.stored import checksums_of, json_writer, parse_json, validated, verify_files
 
@@ -40,22 +41,28 @@ def read_entries(files: Snapshot) -> dict[str, Any]:
             f"'{files.folder}' is not what `fluidc train` writes: it has no {DESCRIPTION}"
         )
     with files.open(DESCRIPTION) as file:
-        return parse_json(file.read(), FORMAT, VERSION, checksummed_from=3)
+        return parse_entries(file.read())
 
 
-def model_for(folder: Path, description: Description, model_type: type[Model]) -> Model:
+def parse_entries(data: bytes) -> dict[str, Any]:
+    return parse_json(data, FORMAT, VERSION, checksummed_from=3)
+
+
+def model_for(description: Description, model_type: type[Model]) -> Model:
     """The model that is described, without its weights."""
-    with blaming(f"'{folder / DESCRIPTION}'"):
-        settings = validated(model_type.settings_type, description.settings)
-        vocabulary = validated(model_type.vocabulary_type, description.vocabulary)
-        return model_type(vars(settings), vars(vocabulary))
+    settings = validated(model_type.settings_type, description.settings)
+    vocabulary = validated(model_type.vocabulary_type, description.vocabulary)
+    return model_type(vars(settings), vars(vocabulary))
 
 
 def served_files(description: Description, model: Model) -> Files:
     """The inference model with the global scope's weights, and its description."""
     files = model.inference_files()
-    entries = asdict(description) | {"files": checksums_of(files)}
-    return {**files, DESCRIPTION: json_writer(FORMAT, VERSION, entries)}
+    return {**files, DESCRIPTION: description_writer(description, files)}
+
+
+def description_writer(description: Description, model_files: Files) -> Writer:
+    return json_writer(FORMAT, VERSION, asdict(description) | {"files": checksums_of(model_files)})
 
 
 def verify_inference_model(folder: Path) -> None:

@@ -4,7 +4,7 @@ import argparse
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -154,12 +154,26 @@ class LanguageModel(Model):
             draws = random.gumbel(size=(count, len(characters)))
             noise = np.full((count, self._classes), -np.inf, np.float32)
             noise[:, UNKNOWN + 1 :] = min(temperature, HIGHEST_TEMPERATURE) * draws
-            program, fetches = self._generators[count]
-            feed = {"last": last, "state": state, "noise": noise}
-            sampled, state = self._executor.run(program, feed, fetches, scope=self.scope)
+            sampled, state = self._generate(last, state, noise)
             chosen += sampled[0].tolist()
             last = sampled[:, -1]
         return "".join(characters[index - 1] for index in chosen[:length])
+
+    def _generate(self, last: Array, state: Array, noise: Array) -> Sequence[Array]:
+        """An id for each row of `noise`, as `[1, count]`, and the state to go on from."""
+        if self.other_runtime is None:
+            program, fetches = self._generators[len(noise)]
+            feed = {"last": last, "state": state, "noise": noise}
+            return self._executor.run(program, feed, fetches, scope=self.scope)
+        sampled = []
+        for row in noise:
+            feed = {"characters": last[:, None], "state": state}
+            logits, state = self.infer(feed, self.network.outputs)
+            sampled.append(last := (logits[:, 0] + row).argmax(1))
+        return np.stack(sampled, 1), state
+
+    def inference_programs(self) -> list[fluid.Program]:
+        return [*super().inference_programs(), *(own for own, _ in self._generators.values())]
 
     def _generator(self, count: int) -> tuple[fluid.Program, list[fluid.Variable]]:
         """A program that gives the ids of `count` more characters, and the state to go on from."""

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
@@ -96,6 +96,10 @@ class Model(ABC):
     # Settings that a resumed run may change, since the data's digest shows what they give.
     reading_options: ClassVar[tuple[str, ...]] = ()
     scope: fluid.Scope | None = None
+    # What predicting fetches beside the network's outputs.
+    inner_values: Sequence[fluid.Variable] = ()
+    # Takes the place of `infer`, in a model that was loaded from an ONNX file.
+    other_runtime: Callable[[Feed, Sequence[fluid.Variable]], list[Array]] | None = None
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         self.settings, self.vocabulary = settings, vocabulary
@@ -120,16 +124,25 @@ class Model(ABC):
     def set_pretrained_weights(self) -> None:  # noqa: B027
         """In the global scope. Most models have none."""
 
+    def inference_programs(self) -> list[fluid.Program]:
+        """All that predict with the weights."""
+        return [self._inference]
+
     def infer(self, feed: Feed, fetches: Sequence[fluid.Variable]) -> list[Array]:
+        if self.other_runtime is not None:
+            return self.other_runtime(feed, fetches)
         results = self._executor.run(
             self._inference, feed, fetches, scope=self.scope, return_numpy=False
         )
         return [np.array(result) for result in results]
 
-    def inference_files(self) -> dict[str, Writer | None]:
+    def inference_files(
+        self, more_outputs: Sequence[fluid.Variable] = ()
+    ) -> dict[str, Writer | None]:
         """The inference model, with the weights of the global scope."""
+        outputs = [*self.network.outputs, *more_outputs]
         with fluid.unique_name.guard():
-            return model_files(self.network.inputs, self.network.outputs, self._inference)[0]
+            return model_files(self.network.inputs, outputs, self._inference)[0]
 
 
 ModelType = TypeVar("ModelType", bound=Model)

@@ -141,13 +141,14 @@ class Tagger(Model):
         scores = dense(dropout(x, 0.3), len(self.vocabulary["tags"]), "output")
         if self.settings["crf"]:
             costs = layers.linear_chain_crf(scores, targets, weight("transitions"))
-            self._transitions = self._legal_transitions()
-            best = layers.crf_decoding(scores, self._transitions.name)
+            transitions = self._legal_transitions()
+            best = layers.crf_decoding(scores, transitions.name)
+            self.inner_values = [scores, transitions]
         else:
             costs = cross_entropy(scores, targets)
             # With its LoD, an export has the tags as [batch, time].
             best = layers.lod_reset(layers.argmax(scores, 1), scores)
-        self._scores = scores
+            self.inner_values = [scores]
         return Network(inputs, [best], costs, side_cost)
 
     def _embedded_words(self) -> tuple[fluid.Variable, list[str]]:
@@ -251,9 +252,7 @@ class Tagger(Model):
         self, sentences: Sequence[list[str]]
     ) -> Iterator[tuple[list[str], list[float]]]:
         """The tags of each sentence, and the probability of each tag."""
-        fetches = [*self.network.outputs, self._scores]
-        if self.settings["crf"]:
-            fetches.append(self._transitions)
+        fetches = [*self.network.outputs, *self.inner_values]
         for lengths, (best, scores, *transitions) in self._runs(sentences, fetches):
             path = best.reshape(-1, 1)
             if transitions:

@@ -1,11 +1,16 @@
 """How a run feeds its batches, and what its folder holds. A ready-made model changes these."""
 
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fluidc.errors import UnsupportedError
 from fluidc.fluid_api import distributed
+from fluidc.fluid_api.io.disk import Writer
 from fluidc.fluid_api.io.folders import Files
 from fluidc.trainer.folder import Record, Saved, holds_a_run, read_run
+from fluidc.trainer.predictions import PREDICTIONS, outputs_before, program_writer
 from fluidc.trainer.steps import Batch, Steps
 
 
@@ -16,8 +21,20 @@ class Task:
     prefers_later_epochs = False
     how_to_resume = "Continue with resume=True."
 
-    def __init__(self, steps: Steps) -> None:
-        self.steps = steps
+    def __init__(self, steps: Steps, loss: str = "", outputs: Sequence[str] = ()) -> None:
+        self.steps, self._loss = steps, loss
+        if outputs:
+            self._predictions = program_writer(outputs, steps.feeder.feed_names, steps.test_program)
+
+    @functools.cached_property
+    def _predictions(self) -> Writer | None:
+        """If no outputs were given. A model that cannot be saved still trains."""
+        program, feeds = self.steps.test_program, self.steps.feeder.feed_names
+        try:
+            outputs = outputs_before(self._loss, program)
+            return program_writer(outputs, feeds, program) if outputs else None
+        except (ValueError, UnsupportedError):
+            return None
 
     def before_pass(self, epoch: int) -> None:
         """Called before the training reader is, with the epoch's number from 0."""
@@ -40,7 +57,7 @@ class Task:
 
     def more_files(self, record: Record) -> Files:
         """Files for the same save. The global scope holds the best epoch, or else the last step."""
-        return {}
+        return {} if self._predictions is None else {PREDICTIONS: self._predictions}
 
     def after_saving(self, folder: Path, record: Record) -> None:
         """Called on the first rank, after each save that succeeded."""

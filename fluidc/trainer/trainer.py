@@ -43,6 +43,8 @@ class Trainer:
         accumulate: How many batches make one update, which equals that of one large batch.
         warm_start: What to do with weights that another Trainer has trained under the same names:
             True trains on from them, and by default they are refused. False initializes all.
+        outputs: What `fluidc quantize` and `export` make the model in `fit`'s folder compute. By
+            default it is what the loss compares with the labels.
         precision: `"bfloat16"` or `"float32"`, for the products of the program and of
             `test_program`. By default as `FLAGS_precision` says.
         precision_exclude: The layers or parameters, as in `fc_0`, whose products stay in float32.
@@ -59,6 +61,7 @@ class Trainer:
         weight: Variable | None = None,
         accumulate: int = 1,
         warm_start: bool | None = None,
+        outputs: Sequence[Variable] = (),
         precision: str | None = None,
         precision_exclude: str | Iterable[str] = (),
     ) -> None:
@@ -88,13 +91,20 @@ class Trainer:
             raise ValueError("the program already has an optimizer; Trainer calls minimize itself")
         feeder = PaddingFeeder(feed_list, lengths)
         set_precision(loss.block.program, precision, precision_exclude)
+        if not isinstance(outputs, list | tuple):
+            raise TypeError(
+                f"outputs must be a list of variables, but is a {type(outputs).__name__}"
+            )
+        for output in outputs:
+            check_variable(output, "outputs", "Trainer")
+        self._outputs = [output.name for output in outputs]
         self._accumulate = int(accumulate)
         self._steps = Steps(self._scores, optimizer, feeder, weight, accumulate > 1, warm_start)
         self._task = self._task_for(self._steps)
 
     def _task_for(self, steps: Steps) -> Task:
         """A ready-made model overrides this."""
-        return Task(steps)
+        return Task(steps, self._scores["loss"].name, self._outputs)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

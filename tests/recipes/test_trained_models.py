@@ -206,7 +206,7 @@ def test_odd_sentences():
 
 def test_a_crf_s_confidence_is_the_share_of_all_paths():
     model, words = trained.Tagger(TAGGER)._model, ["York", "Ann", "zzz"]
-    ((_, (scores, moves)),) = model._runs([words], [model._scores, model._transitions])
+    ((_, (scores, moves)),) = model._runs([words], model.inner_values)
     paths = np.array(list(itertools.product(range(scores.shape[1]), repeat=3)))
     totals = scores[range(3), paths].sum(1) + moves[2 + paths[:, :-1], paths[:, 1:]].sum(1)
     weights = np.exp(totals + moves[0, paths[:, 0]] + moves[1, paths[:, -1]])

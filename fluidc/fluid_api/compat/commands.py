@@ -10,12 +10,11 @@ from typing import Any
 from fluidc.fluid_api.compat.import_paths import install_as_paddle
 from fluidc.fluid_api.compat.remedies import remedy_for
 from fluidc.fluid_api.io.inference import read_model
-from fluidc.fluid_api.io.onnx_files import export_onnx
 from fluidc.graph_compiler.ops.values import describe
 
 
 def add_commands(subparsers: Any) -> None:
-    """Add the three commands; each sets `handler`, a function of the parsed arguments."""
+    """Add the three commands; `run` and `inspect` set `handler`, which takes the arguments."""
     run = subparsers.add_parser(
         "run",
         help="run a Paddle script, unmodified, on fluidc",
@@ -28,11 +27,11 @@ def add_commands(subparsers: Any) -> None:
 
     export = subparsers.add_parser("export", help="write an inference model as an ONNX file")
     inspect = subparsers.add_parser("inspect", help="describe an inference model")
-    for command, handler in ((export, _export), (inspect, _inspect)):
+    for command in (export, inspect):
         command.add_argument("model_dir", metavar="MODEL_DIR")
         command.add_argument("--model-filename", help="the program's file (default: __model__)")
         command.add_argument("--params-filename", help="the file of combined parameters, if any")
-        command.set_defaults(handler=handler)
+    inspect.set_defaults(handler=_inspect)
     export.add_argument("output", metavar="OUT.onnx")
     export.add_argument("--output-names", nargs="+", metavar="NAME", help="one for each output")
 
@@ -57,11 +56,6 @@ def _run(args: argparse.Namespace) -> None:
         if remedy := remedy_for(error):
             error.add_note(remedy)
         raise
-
-
-def _export(args: argparse.Namespace) -> None:
-    filenames = args.model_filename, args.params_filename
-    export_onnx(args.model_dir, args.output, *filenames, output_names=args.output_names)
 
 
 def _inspect(args: argparse.Namespace) -> None:

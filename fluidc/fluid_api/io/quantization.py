@@ -74,6 +74,18 @@ def quantize_model(
     return done
 
 
+def use_quantized_weights(program: Program, quantized: Program) -> None:
+    """Make `program` compute its weights from codes and scales, where `quantized` does."""
+    block, source = program.global_block(), quantized.global_block()
+    for op in source.ops:
+        if op.type == "dequantize_weight" and block.has_var(name := op.output_arg_names[0]):
+            for own in map(source.var, op.input_arg_names):
+                block.create_var(own.name, shape=own.shape, dtype=own.dtype, persistable=True)
+            for declaring in (other for other in program.blocks if other.has_var(name)):
+                declaring.var(name).persistable = False
+            block.insert_op(0, op.type, op.inputs, op.outputs, op.attrs)
+
+
 def _check_target(folder: Path, files: ModelFiles) -> None:
     """Weights without a model file are a checkpoint. Other checks know what else may be there."""
     if os.path.isfile(folder / files.model_name) or not may_save():

@@ -1,11 +1,10 @@
-import argparse
 import subprocess
 import sys
 
 import pytest
 from saved_models import PADDLE_MODELS
 
-from fluidc.fluid_api.compat.commands import add_commands
+from fluidc import cli
 
 LAUNCHER = """
 import argparse, sys
@@ -23,9 +22,7 @@ sys.exit(3)
 
 
 def command(*words):
-    add_commands((parser := argparse.ArgumentParser()).add_subparsers())
-    args = parser.parse_args(list(map(str, words)))
-    args.handler(args)
+    assert cli.main(list(map(str, words))) == 0
 
 
 @pytest.mark.parametrize("start", [["old.py"], ["-m", "old"]])

@@ -101,6 +101,19 @@ def test_an_exported_language_model_generates(folders, onnx):
     assert "'prompt': it is" in error_of("predict", "prompt", "prompt")
 
 
+def test_a_forecaster_s_copies_forecast(onnx):
+    pytest.importorskip("pandas")
+    rows = (f"2024-01-{day:02},{10 + day % 7 + day % 3}\n" for day in range(1, 32))
+    Path("sales.csv").write_text("day,sold\n" + "".join(rows))
+    options = ["--horizon", 2, "--hidden", 32, "--epochs", 1, "--output", "float"]
+    assert run("train", "forecaster", "sales.csv", *options).status == 0
+    assert run("quantize", "float", "int8").status == run("export", "float", "f.onnx").status == 0
+    expected = trained.Forecaster("float").predict("sales.csv")
+    for copy in "int8", "f.onnx":
+        found = trained.Forecaster(copy).predict("sales.csv")
+        np.testing.assert_allclose(found["sold_p90"], expected["sold_p90"], rtol=0.01)
+
+
 def fit(gives_outputs=False):
     x, y = fluid.data("x", [-1, 40]), fluid.data("y", [-1, 1], "int64")
     logits = layers.fc(layers.dropout(layers.fc(x, 40), 0.5), 2)

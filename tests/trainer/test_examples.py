@@ -25,11 +25,26 @@ def example(name, *packages):
     return importlib.import_module(name)
 
 
-def test_the_classifier_and_its_baseline_learn(capsys):
-    example("classify", "sklearn", "movie_reviews").main(["--epochs", "2"])
+def test_the_classifier_and_its_baseline_learn(tmp_path, capsys):
+    classify, options = (
+        example("classify", "sklearn", "movie_reviews"),
+        ["--model", f"{tmp_path}/m"],
+    )
+    classify.main(["--epochs", "2", *options])
     out = capsys.readouterr().out
     scores = [float(score) for score in re.findall(r": ([\d.]+)%", out)]
     assert "on 853 held-out" in out and len(scores) == 2 and min(scores) > 68
+    classify.main([*options, "--predict", "A warm, wonderful film.", "Dull, flat and too bad.", ""])
+    assert capsys.readouterr().out.split()[:4:2] == ["1", "0"]
+    with pytest.raises(SystemExit):
+        classify.main(options)
+    assert "--overwrite" in capsys.readouterr().err
+
+
+def test_marks_stay_in_their_words():
+    tokenize = example("classify", "sklearn").tokenize
+    assert tokenize("किताबें अच्छी हैं।") == ["किताबें", "अच्छी", "हैं", "।"]
+    assert tokenize("Cafe\u0301 o\u0323\u0300run") == ["café", "ọ\u0300run"]
 
 
 def test_a_text_comes_once_however_it_is_typed(tmp_path):
@@ -37,7 +52,9 @@ def test_a_text_comes_once_however_it_is_typed(tmp_path):
     (path := tmp_path / "texts.csv").write_text(
         "TEXT,Label\nGood!,a\ngood !,a\n很好ok,b\n", "utf-8"
     )
-    examples = classify.read_examples(Namespace(file=path, text="text", label="label"))
+    examples = classify.read_examples(
+        Namespace(file=path, text="text", label="label", encoding="utf-8")
+    )
     assert [classify.tokenize(text) for text, _ in examples] == [["good", "!"], ["很", "好", "ok"]]
 
 
@@ -47,8 +64,10 @@ def test_a_text_comes_once_however_it_is_typed(tmp_path):
 @pytest.mark.parametrize("text", ['Zoë said "no",\nthen; left', "two\nlines", '"Up" is good'])
 def test_a_table_reads_alike_however_it_was_saved(tmp_path, encoding, delimiter, text):
     with (path := tmp_path / "table").open("w", encoding=encoding, newline="") as file:
-        csv.writer(file, delimiter=delimiter).writerows([["text", "label"], [text, "a"], ["", ""]])
-    assert example("tables").read_table(path) == [{"text": text, "label": "a"}]
+        csv.writer(file, delimiter=delimiter).writerows(
+            [["My texts"], ["text", "label"], [text, "a"], ["", ""]]
+        )
+    assert example("tables").read_table(path, ["text"], encoding) == [{"text": text, "label": "a"}]
 
 
 def test_quotes_between_tabs_may_be_plain_text(tmp_path):

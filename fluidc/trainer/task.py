@@ -24,12 +24,12 @@ class Task:
     def __init__(self, steps: Steps, loss: str = "", outputs: Sequence[str] = ()) -> None:
         self.steps, self._loss = steps, loss
         if outputs:
-            self._predictions = program_writer(outputs, steps.feeder.feed_names, steps.test_program)
+            self._predictions = program_writer(outputs, steps.feeder.all_names, steps.test_program)
 
     @functools.cached_property
     def _predictions(self) -> Writer | None:
         """If no outputs were given. A model that cannot be saved still trains."""
-        program, feeds = self.steps.test_program, self.steps.feeder.feed_names
+        program, feeds = self.steps.test_program, self.steps.feeder.all_names
         try:
             outputs = outputs_before(self._loss, program)
             return program_writer(outputs, feeds, program) if outputs else None

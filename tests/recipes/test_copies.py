@@ -105,7 +105,8 @@ def test_a_forecaster_s_copies_forecast(onnx):
     pytest.importorskip("pandas")
     rows = (f"2024-01-{day:02},{10 + day % 7 + day % 3}\n" for day in range(1, 32))
     Path("sales.csv").write_text("day,sold\n" + "".join(rows))
-    options = ["--horizon", 2, "--hidden", 32, "--epochs", 1, "--output", "float"]
+    options = ["--time", "day", "--target", "sold", "--horizon", 2]
+    options += ["--hidden", 32, "--epochs", 1, "--output", "float"]
     assert run("train", "forecaster", "sales.csv", *options).status == 0
     assert run("quantize", "float", "int8").status == run("export", "float", "f.onnx").status == 0
     expected = trained.Forecaster("float").predict("sales.csv")
@@ -159,3 +160,16 @@ def test_the_outputs_are_what_meets_the_labels():
     scores = layers.fc(fluid.data("words", [-1, 3], lod_level=1), 3)
     costs = layers.linear_chain_crf(scores, fluid.data("tags", [-1, 1], "int64", lod_level=1))
     assert outputs_before(costs.mean().name, program) == []
+
+
+def test_a_trainer_s_copy_takes_the_lengths_that_it_padded_by():
+    x, y = fluid.data("x", [-1, -1, 32]), fluid.data("y", [-1, 1])
+    lengths = fluid.data("lengths", [-1], "int64")
+    guess = layers.fc(layers.rnn(layers.GRUCell(32), x, sequence_length=lengths)[1], 1)
+    sgd = fluid.optimizer.SGD(0.1)
+    trainer = fluid.Trainer(layers.mse_loss(guess, y), sgd, [x, y], lengths={x: lengths})
+    trainer.fit(lambda: [[(np.ones((n, 32)), [n]) for n in (1, 3)]], 1, folder="run", verbose=False)
+    feed = {"x": np.ones((2, 3, 32), "float32"), "lengths": np.int64([1, 3])}
+    expected = fluid.Executor().run(trainer.test_program, feed, [guess])
+    assert run("quantize", "run", "int8").status == 0
+    np.testing.assert_allclose(outputs_of("int8", feed), expected, atol=0.05)

@@ -1,129 +1,96 @@
 """Time fluidc beside its peers, each in a process of its own, in alternating rounds.
 
+First each peer must show that it computes what fluidc does, from the same weights and batches: the
+same outputs, or in training the same loss in each of nine steps. PyTorch and Keras have another GRU
+than Fluid. They are checked and timed against `fluidc-reset-after`, which is fluidc running theirs.
+
 Prints milliseconds per step (the best round's median) for each engine that ran, and fluidc's
-speed-up over the fastest peer. Peers that are not installed are left out. A workload is a name,
+speed-up over the closest peer. Peers that are not installed are left out. A workload is a name,
 `gru_train:BATCHxSTEPSxWIDTH`, or a whole model at other sizes, as `word_lm_train:width=64,batch=8`.
 """
 
 import argparse
-import gc
-import importlib
 import json
 import os
-import re
-import statistics
+import pickle
 import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 
-from report import advantage, plain_line, sweep_table, workload_table
-from whole_sizes import CYCLE, WHOLE_MODELS, Sizes
-from workloads import WORKLOADS, flops, sweep, workload
-
-# What builds a step of a recurrent layer, and of a whole model. These are names, so that a process
-# imports no framework but the one that it times.
-ENGINES = {
-    "fluidc": ("fluid_models:fluidc", "whole_fluid:fluidc_step"),
-    "torch": ("peers:torch", "whole_torch:torch_step"),
-    "torch-compile": ("peers:torch_compile", "whole_torch:compiled_step"),
-    "jax": ("peers:jax", "whole_jax:jax_step"),
-    "keras": ("peers:keras", None),
-    "onnxruntime": ("peers:onnxruntime", "whole_onnx:onnxruntime_step"),
-    "openvino": ("peers:openvino", "whole_onnx:openvino_step"),
-    "paddle18": ("fluid_models:paddle18", None),
-}
-# fluidc with one of its slower paths forced.
-VARIANTS = {"fluidc-avx2": {"FLUIDC_ISA": "avx2"}, "fluidc-blas": {"FLUIDC_GEMM": "blas"}}
+from agreement import Disagreement, require_same
+from engines import ENGINES, RESET_AFTER, VARIANTS
+from report import counterpart, plain_line, speed_ups, sweep_table, workload_table
+from whole_sizes import WHOLE_MODELS
+from workloads import WORKLOADS, sweep
 
 
-def new_step(engine, w, threads):
-    """A function that runs one step, or None if this engine lacks the workload."""
-    builder = ENGINES[engine][isinstance(w, Sizes)]
-    if builder is None:
-        return None
-    module, function = builder.split(":")
-    return getattr(importlib.import_module(module), function)(w, threads)
-
-
-def milliseconds(engine, w, args):
-    step = new_step(engine, w, args.threads)
-    if step is None:
-        return None
-    step()
-    # Batches that differ are timed together, and so are short steps.
-    cycle = CYCLE if isinstance(w, Sizes) or w.model == "tagger" or flops(w) < 2e9 else 1
-    samples, deadline = [], None
-    while len(samples) < 4 or time.perf_counter() < deadline:
-        begin = time.perf_counter()
-        for _ in range(cycle):
-            step()
-        samples.append((time.perf_counter() - begin) / cycle)
-        deadline = deadline or time.perf_counter() + args.seconds
-    return 1e3 * statistics.median(samples[1:])
-
-
-def megabytes(engine, w, args):
-    """The peak memory of building and training the model, after a tiny one has loaded all code."""
-
-    def status(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-    tiny = new_step(engine, w._replace(batch=2, width=16), args.threads)
-    if tiny is None:
-        return None
-    tiny()
-    del tiny
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    step = new_step(engine, w, args.threads)
-    for _ in range(3 * CYCLE):
-        step()
-    return status("VmHWM") - before
-
-
-def measure_here(args):
-    measure = megabytes if args.memory else milliseconds
-    try:
-        results = [measure(args.child, workload(name), args) for name in args.workloads]
-    except ModuleNotFoundError:
-        results = [None] * len(args.workloads)
-    print(json.dumps(results))
-
-
-def measure_in_child(engine, names, args):
+def in_child(job, engine, names, args):
+    """The result for each name of one of the jobs of `engines.py`."""
+    if not names:
+        return {}
     # A pinned OpenBLAS core type would hold back every engine that uses OpenBLAS.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     environment.update(OMP_NUM_THREADS=str(args.threads), MKL_NUM_THREADS=str(args.threads))
     environment.update(VARIANTS.get(engine, {}))
     python = dict(pair.split("=", 1) for pair in args.python).get(engine, sys.executable)
-    command = [python, __file__, *names, "--child", "fluidc" if engine in VARIANTS else engine]
-    command += ["--threads", str(args.threads), "--seconds", str(args.seconds)]
-    cores = sorted(os.sched_getaffinity(0))[: args.threads]
-    done = subprocess.run(
-        command + ["--memory"] * args.memory,
-        env=environment,
-        check=False,
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: os.sched_setaffinity(0, cores),
-    )
-    if done.returncode:
-        sys.exit(f"{engine} failed: {(done.stderr.strip().splitlines() or ['?'])[-1]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    script, cores = Path(__file__).with_name("engines.py"), sorted(os.sched_getaffinity(0))
+    with tempfile.NamedTemporaryFile() as results:
+        done = subprocess.run(
+            [
+                python,
+                script,
+                job,
+                engine,
+                str(args.threads),
+                str(args.seconds),
+                results.name,
+                *names,
+            ],
+            env=environment,
+            check=False,
+            capture_output=True,
+            text=True,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores[: args.threads]),
+        )
+        if done.returncode:
+            sys.exit(f"{engine} failed: {(done.stderr.strip().splitlines() or ['?'])[-1]}")
+        return pickle.load(results)
 
 
-def compare(names, args):
+def checked(names, args):
+    """For each engine to time, its workloads. Exits if one computes something else than fluidc."""
+
+    def records_of(engine, names):
+        found = in_child("record", engine, names, args)
+        return {name: record for name, record in found.items() if record}
+
+    engines = args.engines.split(",")
+    others = {engine: records_of(engine, names) for engine in engines if engine != "fluidc"}
+    pairs = [(engine, name) for engine, records in others.items() for name in records]
+    with_other_gru = sorted({name for e, name in pairs if counterpart(e, name) == RESET_AFTER})
+    ours = {
+        "fluidc": records_of("fluidc", names),
+        RESET_AFTER: records_of(RESET_AFTER, with_other_gru),
+    }
+    for engine, name in pairs:
+        own = counterpart(engine, name)
+        try:
+            require_same(ours[own][name], others[engine][name])
+        except Disagreement as reason:
+            sys.exit(f"{name}: {engine} does not compute what {own} does: {reason}")
+    timed = {**ours, **others} if "fluidc" in engines else others
+    return {engine: list(records) for engine, records in timed.items()}
+
+
+def compare(names, workloads_of, args):
     """For each workload, each engine's best result. All get the same number of rounds."""
     best = {name: {} for name in names}
-    engines = args.engines.split(",")
+    job = "megabytes" if args.memory else "milliseconds"
     for _ in range(args.rounds):
-        for engine in engines:
-            for name, result in zip(names, measure_in_child(engine, names, args), strict=True):
-                if result is not None:
-                    best[name][engine] = min(best[name].get(engine, result), result)
-        engines = [engine for engine in engines if any(engine in row for row in best.values())]
+        for engine, own_names in workloads_of.items():
+            for name, result in in_child(job, engine, own_names, args).items():
+                best[name][engine] = min(best[name].get(engine, result), result)
     return best
 
 
@@ -136,31 +103,39 @@ def arguments():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.0)
     parser.add_argument("--need", type=float, default=0.0, help="fail below this speed-up")
+    parser.add_argument("--check", action="store_true", help="only check, and time nothing")
     parser.add_argument("--sweep", action="store_true", help="many widths, batches and lengths")
     parser.add_argument("--memory", action="store_true", help="peak megabytes instead of time")
     parser.add_argument("--markdown", action="store_true", help="end with a table for the docs")
     parser.add_argument("--json", type=Path, help="also write the results here")
-    parser.add_argument("--child", help=argparse.SUPPRESS)
-    return parser.parse_args()
+    args = parser.parse_args()
+    if unknown := set(args.engines.split(",")) - {*ENGINES, *VARIANTS}:
+        parser.error(f"no engine {min(unknown)!r}; there are {', '.join([*ENGINES, *VARIANTS])}")
+    return args
 
 
 def main():
     args = arguments()
-    if args.child:
-        return measure_here(args)
     # A sweep's points share a process, a few at a time, as starting one takes longer than a point.
     names, size = (sweep(), 15) if args.sweep else (args.workloads, 1)
     table = {}
     for start in range(0, len(names), size):
-        for name, row in compare(names[start : start + size], args).items():
+        group = names[start : start + size]
+        workloads_of = checked(group, args)
+        if args.check:
+            for name in group:
+                engines = [engine for engine, own in workloads_of.items() if name in own]
+                print(f"{name:23} checked: {', '.join(engines)}", flush=True)
+            continue
+        for name, row in compare(group, workloads_of, args).items():
             table[name] = row
             print(plain_line(name, row, args.memory), flush=True)
         # After each, so that a long run that fails keeps what it had.
         if args.json:
             args.json.write_text(json.dumps(table, indent=1))
-    if args.markdown:
+    if args.markdown and table:
         print("\n" + (sweep_table(table) if args.sweep else workload_table(table, args.memory)))
-    return int(any(ratio < args.need for ratio in filter(None, map(advantage, table.values()))))
+    return int(any(ratio < args.need for ratio in speed_ups(table).values()))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 import statistics
 from collections import defaultdict
 
-from workloads import flops, workload
+from engines import RESET_AFTER
+from workloads import WITH_A_GRU, flops, workload
 
 TITLES = {
     "torch": "PyTorch",
@@ -16,14 +17,34 @@ TITLES = {
 }
 
 
-def peers_of(row):
-    """The peers that ran, the fastest first."""
-    return sorted((engine for engine in row if not engine.startswith("fluidc")), key=row.get)
+# These have PyTorch's GRU, so on a model with a GRU they are compared with fluidc running that one.
+RESETTING_AFTER = ("torch", "torch-compile", "keras")
 
 
-def advantage(row):
-    peers = peers_of(row)
-    return row[peers[0]] / row["fluidc"] if peers and "fluidc" in row else None
+def counterpart(engine, name):
+    """The fluidc engine that computes the same as this one."""
+    is_other_gru = engine in RESETTING_AFTER and workload(name).model in WITH_A_GRU
+    return RESET_AFTER if is_other_gru else "fluidc"
+
+
+def advantages(name, row):
+    """fluidc's gain over each peer that ran, the smallest first."""
+    gains = {
+        engine: row[engine] / row[counterpart(engine, name)]
+        for engine in row
+        if engine in TITLES and counterpart(engine, name) in row
+    }
+    return dict(sorted(gains.items(), key=lambda item: item[1]))
+
+
+def closest_peer(name, row):
+    """That peer and fluidc's gain over it, or two Nones."""
+    return next(iter(advantages(name, row).items()), (None, None))
+
+
+def speed_ups(table):
+    """Over the closest peer, for each workload that has one."""
+    return {name: gain for name, row in table.items() if (gain := closest_peer(name, row)[1])}
 
 
 def gigaflops(name, row):
@@ -33,8 +54,9 @@ def gigaflops(name, row):
 
 def plain_line(name, row, is_memory):
     line = f"{name:23} " + "  ".join(f"{engine} {value:.3f}" for engine, value in row.items())
-    if ratio := advantage(row):
-        line += f"  | {ratio:.2f}x {peers_of(row)[0]}"
+    peer, ratio = closest_peer(name, row)
+    if peer:
+        line += f"  | {ratio:.2f}x {peer}"
     if not is_memory and (rate := gigaflops(name, row)):
         line += f"  {rate:.0f} GFLOP/s"
     return line
@@ -56,13 +78,12 @@ def workload_table(table, is_memory):
     variants = sorted({e for row in table.values() for e in row if e.startswith("fluidc-")})
 
     def cells(name, row):
-        peers, ratio = peers_of(row), advantage(row)
-        fastest = f"{TITLES[peers[0]]}, {figure(row[peers[0]])}" if peers else ""
+        peer, ratio = closest_peer(name, row)
         return {
             "Workload": f"`{name}`",
             f"fluidc, {unit}": figure(row.get("fluidc")),
-            f"{'Smallest' if is_memory else 'Fastest'} peer, {unit}": fastest,
-            "Peers that ran": ", ".join(title for e, title in TITLES.items() if e in peers),
+            f"Closest peer, {unit}": f"{TITLES[peer]}, {figure(row[peer])}" if peer else "",
+            "Peers that ran": ", ".join(title for e, title in TITLES.items() if e in row),
             gain: f"**{ratio:.2f}x**" if ratio else "",
             **({} if is_memory else {"GFLOP/s": figure(gigaflops(name, row))}),
             **{f"`{engine}`, {unit}": figure(row.get(engine)) for engine in variants},
@@ -73,12 +94,12 @@ def workload_table(table, is_memory):
 
 def sweep_table(table):
     """A line for each model, over all its shapes."""
-    models = defaultdict(list)
+    models = defaultdict(dict)
     for name, row in table.items():
-        models[name.partition(":")[0]].append(row)
+        models[name.partition(":")[0]][name] = row
 
-    def cells(model, rows):
-        ratios = list(filter(None, map(advantage, rows)))
+    def cells(model, shapes):
+        ratios, rows = list(speed_ups(shapes).values()), shapes.values()
         return {
             "Model": f"`{model}`",
             "Peers that ran": ", ".join(t for e, t in TITLES.items() if any(e in r for r in rows)),
@@ -87,4 +108,4 @@ def sweep_table(table):
             "Shapes won": f"{sum(ratio > 1 for ratio in ratios)} of {len(ratios)}",
         }
 
-    return markdown([cells(model, rows) for model, rows in models.items()])
+    return markdown([cells(model, shapes) for model, shapes in models.items()])

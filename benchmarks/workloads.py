@@ -1,11 +1,14 @@
 """The recurrent layers that the engines run. float32 throughout; training steps include Adam."""
 
+import json
 from collections import namedtuple
 
 import numpy as np
 from whole_sizes import WHOLE_MODELS, Sizes, whole_flops
 
-Workload = namedtuple("Workload", "model train batch steps width has_state", defaults=[False])
+# The last two fields are as in Sizes.
+FIELDS = "model train batch steps width has_state epsilon resets_after"
+Workload = namedtuple("Workload", FIELDS, defaults=[False, 1e-8, False])
 
 CLASSES = 16
 VOCABULARY = 10000
@@ -19,6 +22,8 @@ SOURCE_STEPS = 16
 WORKLOADS = {
     "gru_infer": Workload("gru", False, 64, 32, 128),
     "gru_latency": Workload("gru", False, 1, 32, 128),
+    "lstm_latency": Workload("lstm", False, 1, 100, 256),
+    "gru_tiny_train": Workload("gru", True, 2, 4, 16),
     "gru_train": Workload("gru", True, 64, 32, 128),
     "gru_wide_train": Workload("gru", True, 64, 32, 512),
     "lstm_train": Workload("lstm", True, 64, 32, 256),
@@ -28,6 +33,8 @@ WORKLOADS = {
     "hand_gru_train": Workload("hand_gru", True, 64, 32, 128),
     "attending_cell_train": Workload("attending_cell", True, 64, 32, 128),
 }
+WITH_A_GRU = {"gru", "tagger", "hand_gru", "attending_cell", "translate_train", "translate_beam"}
+WITH_A_GRU |= {"generate", "crf_train", "stream_step", "stream_object"}
 
 
 def sweep():
@@ -52,10 +59,14 @@ def workload(name):
     kind, _, sizes = name.partition(":")
     if kind in WHOLE_MODELS:
         changes = (pair.split("=") for pair in sizes.split(",") if pair)
-        return WHOLE_MODELS[kind]._replace(**{size: int(value) for size, value in changes})
+        return WHOLE_MODELS[kind]._replace(**{size: json.loads(value) for size, value in changes})
     model, _, mode = kind.rpartition("_")
     # From a state of zeros, an engine could skip half the work of a one-step shape.
     return Workload(model, mode == "train", *map(int, sizes.split("x")), has_state=True)
+
+
+def is_training(w):
+    return w.model.endswith("_train") if isinstance(w, Sizes) else w.train
 
 
 def initial_states(w):
@@ -65,10 +76,12 @@ def initial_states(w):
     return {name: rng.uniform(-1, 1, (w.batch, w.width)).astype("float32") for name in names}
 
 
-def dense_batch(w):
+def dense_batches(w):
+    """Inference has two, so that an engine which only repeats its last outputs is found out."""
     rng = np.random.RandomState(0)
-    x = rng.uniform(-1, 1, (w.batch, w.steps, w.width)).astype("float32")
-    return x, rng.randint(0, CLASSES, w.batch).astype("int64")
+    for _ in range(1 if w.train else 2):
+        x = rng.uniform(-1, 1, (w.batch, w.steps, w.width)).astype("float32")
+        yield x, rng.randint(0, CLASSES, w.batch).astype("int64")
 
 
 def attended_memory(w):

@@ -12,7 +12,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-
 import fluidc
 
 DOCS = Path(__file__).parent

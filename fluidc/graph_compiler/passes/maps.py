@@ -48,7 +48,7 @@ def fuse_maps(root: Graph) -> None:
         members = {n for n, fit in fitness.items() if fit is not _Fitness.UNFIT}
         members -= {node for node in members if not unsteady.isdisjoint(node.reads)}
         chains = find_chains(graph, members, lambda v, n: v not in asked_for and _continues(v, n))
-        replace_by_maps(graph, [c for c in chains if c[1:] or fitness[c[0]] is _Fitness.EVEN_ALONE])
+        replace_by_maps(graph, [c for c in chains if len(c) > 1 or fitness[c[0]] is _Fitness.EVEN_ALONE])
 
 
 def _fitness(node: Node, known: dict[object, _Fitness]) -> _Fitness:

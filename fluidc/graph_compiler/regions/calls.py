@@ -62,7 +62,7 @@ def calls_of(step: Step) -> Iterator[Call]:
         case "keep":
             pass
         case "gather" | "scatter":
-            outer = Operand(Row(cols, key=step.detail), 0, (0, 0, 1))
+            outer = Operand(Row(cols, key=step.key), 0, (0, 0, 1))
             yield Call(step.type, grid, [*operands, outer])
         case "read" | "write" | "store":
             yield _copy(grid, *operands)
@@ -71,7 +71,7 @@ def calls_of(step: Step) -> Iterator[Call]:
         case "add_to":
             yield Call("add_rows", grid, operands)
         case "slice":
-            start, whole = step.detail
+            start, whole = step.columns
             yield _copy(grid, operands[0], Operand(step.reads[0], start, (0, whole, 1)))
         case "concat":
             mids, start = grid[1], 0
@@ -81,16 +81,16 @@ def calls_of(step: Step) -> Iterator[Call]:
                 yield _copy((1, mids, size), target, Operand(row, 0, (0, size, 1)))
                 start += size
         case "pick":
-            yield _copy(grid, operands[0], Operand(step.reads[0], *step.detail))
+            yield _copy(grid, operands[0], Operand(step.reads[0], *step.window))
         case "place":
             (whole_row,) = step.writes
             if whole_row.width != math.prod(grid):
                 zeros = [Operand(whole_row, 0, (0, 0, 1))]
                 yield Call("fill", flat(whole_row.width), zeros, (0,), is_pointwise=True)
-            yield _copy(grid, Operand(whole_row, *step.detail), operands[1])
+            yield _copy(grid, Operand(whole_row, *step.window), operands[1])
         case "product":
             operands[1] = Operand(step.reads[0], 0, (step.reads[0].width // grid[0], 0, 1))
-            yield Call("product", grid, operands, weight=step.detail)
+            yield Call("product", grid, operands, weight=step.weight)
         case "take":
             operands[1] = Operand(step.reads[0], 0, (step.reads[0].width // grid[0], 0, 1))
             yield Call("take", grid, operands, step.scalars)
@@ -106,7 +106,7 @@ def calls_of(step: Step) -> Iterator[Call]:
 
 
 def _matmul_call(step: Step) -> Call:
-    (folds, m, n), (flip_a, flip_b) = step.grid, step.detail
+    (folds, m, n), (flip_a, flip_b) = step.grid, step.transposed
     k: int = step.scalars[0]  # type: ignore[assignment]
     a = Operand(step.reads[0], 0, (m * k, 1, m) if flip_a else (m * k, k, 1))
     b = Operand(step.reads[1], 0, (k * n, 1, k) if flip_b else (k * n, n, 1))

@@ -47,7 +47,7 @@ def fuse_gates(graph: StepGraph, with_gradient: Collection[Row]) -> None:
             return None
         if gates in with_gradient and not _cover(gates, slices, with_gradient):
             return None
-        sums = steps.sliced(match["sums"], 1, part.maker.detail[0], part.width)
+        sums = steps.sliced(match["sums"], 1, part.maker.columns.start, part.width)
         return [taking_over(make(pointwise.sigmoid, flat(part.width), [sums]), 0, part)]
 
     def lstm(match: Match) -> list[Step] | None:
@@ -66,9 +66,9 @@ def fuse_gates(graph: StepGraph, with_gradient: Collection[Row]) -> None:
 
 def _cover(whole: Row, slices: list[Step], with_gradient: Collection[Row]) -> bool:
     end = 0
-    for step in sorted(slices, key=lambda step: step.detail[0]):
-        if step.writes[0] in with_gradient and step.detail[0] <= end:
-            end = max(end, step.detail[0] + step.grid[2])
+    for step in sorted(slices, key=lambda step: step.columns.start):
+        if step.writes[0] in with_gradient and step.columns.start <= end:
+            end = max(end, step.columns.start + step.grid[2])
     return end == whole.width
 
 

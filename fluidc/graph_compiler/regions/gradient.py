@@ -67,7 +67,7 @@ class RowSweep(Sweep[Row, Step]):
         return step.writes
 
     def _matrix_of(self, step: Step) -> Row:
-        return self.region.captured_rows[step.detail.captured, False]
+        return self.region.captured_rows[step.weight.captured, False]
 
     def add_up(self, value: Row, parts: list[Row | _Piece]) -> Row:
         wholes = [part for part in parts if isinstance(part, Row)]
@@ -83,7 +83,7 @@ class RowSweep(Sweep[Row, Step]):
         else:
             parts = _STRUCTURAL[step.type](step, found[0])
         if step.type == "product" and self._matrix_of(step) in self.active:
-            self.weight_terms.append(WeightTerm(step.detail, step.reads[0], found[0], step.grid[0]))
+            self.weight_terms.append(WeightTerm(step.weight, step.reads[0], found[0], step.grid[0]))
         # Steps that no gradient turns out to need are never run.
         for row, part in zip(step.reads, parts, strict=True):
             if part is not None:
@@ -138,7 +138,7 @@ def _by_fused_kernel(step: Step, found: list[Row | None]) -> list[Row]:
 
 
 def _slice_grad(step: Step, d: Row) -> list[_Piece]:
-    return [_Piece(step.grid[1], step.detail[0], d)]
+    return [_Piece(step.grid[1], step.columns.start, d)]
 
 
 def _concat_grad(step: Step, d: Row) -> Iterator[Row]:
@@ -155,12 +155,12 @@ def _pick_grad(step: Step, d: Row) -> list[Row]:
 
 
 def _product_grad(step: Step, d: Row) -> list[Row]:
-    flipped = dataclasses.replace(step.detail, transposed=not step.detail.transposed)
+    flipped = dataclasses.replace(step.weight, transposed=not step.weight.transposed)
     return [steps.product(d, flipped, step.grid[0]), d][: len(step.inputs)]
 
 
 def _matmul_grad(step: Step, d: Row) -> list[Row]:
-    (folds, m, n), (flip_a, flip_b), (a, b) = step.grid, step.detail, step.reads
+    (folds, m, n), (flip_a, flip_b), (a, b) = step.grid, step.transposed, step.reads
     k, alpha = step.scalars
 
     def product(x: Row, y: Row, rows: Any, depth: Any, cols: Any, *flips: bool) -> Row:

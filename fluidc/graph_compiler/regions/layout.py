@@ -240,7 +240,7 @@ def _shared_memory(graph: StepGraph, steps: list[Step]) -> dict[Row, tuple[Row, 
     inside: dict[Row, tuple[Row, int]] = {}
     for step in steps:
         if step.is_view:
-            inside[step.writes[0]] = step.reads[0], step.detail[0] if step.detail else 0
+            inside[step.writes[0]] = step.reads[0], step.columns.start if step.detail else 0
     for step in reversed(steps):
         if step.type == "store" or (step.type == "concat" and step.grid[1] == 1):
             start = 0

@@ -91,7 +91,7 @@ class CellLoop:
         g, initial = self.g, [self.initial[old] for old in found.old]
         parts = [self._value(part) for part in found.inputs]
         require(all(part.lengths for part in parts), "a cell's input is the same at every step")
-        x = g("Concat", *(part.name for part in parts), axis=2) if parts[1:] else parts[0].name
+        x = g("Concat", *(part.name for part in parts), axis=2) if len(parts) > 1 else parts[0].name
         starts = [state.name for state in initial]
         steps, ends = found.cell.run(g, x, self.lengths, starts, self.reverse)
         if self.lengths:

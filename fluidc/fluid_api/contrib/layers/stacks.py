@@ -49,7 +49,7 @@ def _stack(
             loop = Recurrence(name, "batch_major" if batch_first else "time_major")
             loop.lengths = sequence_length
             loop.attrs.update(reverse=bool(direction), hold_outputs=True)
-            hidden, final = unroll(loop, cell, hidden, states if states[1:] else states[0], {})
+            hidden, final = unroll(loop, cell, hidden, states if len(states) > 1 else states[0], {})
             hidden, finals[position] = dropout(hidden), layers.utils.flatten(final)
         outputs.append(hidden)
     by_state = zip(*(finals[position] for position in sorted(finals)), strict=True)

@@ -74,7 +74,7 @@ class _Product(Structured):
             raise NoCompiledForm("it broadcasts one factor within a row")
         shape = product_shape(x.shape, y.shape, flip_x, flip_y)
         depth = x.shape[-2 if flip_x else -1]
-        grid, flips = (folds, shape[-2], shape[-1]), (flip_x, flip_y)
+        grid, flips = (folds, shape[-2], shape[-1]), steps.Transposed(flip_x, flip_y)
         row = steps.compute("matmul", grid, x.row, y.row, scalars=(depth, alpha), detail=flips)
         return x.like(row, shape)
 

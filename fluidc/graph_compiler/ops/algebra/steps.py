@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from fluidc.graph_compiler.ops.algebra.primitives import Primitive
 
@@ -67,6 +67,23 @@ class Window(NamedTuple):
     strides: tuple[int, ...]
 
 
+class Columns(NamedTuple):
+    """Where a slice starts, among the columns of its input."""
+
+    start: int
+    among: int
+
+
+class Transposed(NamedTuple):
+    """For each factor of a matmul."""
+
+    left: bool
+    right: bool
+
+
+Detail = Key | Weight | Window | Columns | Transposed | None
+
+
 @dataclass(eq=False)
 class Step:
     """A kernel by its name, or one of the types below, with what `detail` holds.
@@ -77,8 +94,8 @@ class Step:
     add_to           a stored row, which belongs to the sequence or to all of them
     keep             rows that must outlive the loop
     product          inputs[0] @ weight (+ inputs[1]), for each fold: the Weight
-    matmul           of two rows: whether each is transposed
-    slice, concat    along cols: for a slice, its first column and the input's cols
+    matmul           of two rows: which are Transposed
+    slice, concat    along cols: for a slice, its Columns
     pick, place      reading a Window of the input, and writing one of an output of zeros
     stop             the same row, without a gradient
     """
@@ -88,8 +105,28 @@ class Step:
     inputs: list[Use]
     outputs: list[Use]
     scalars: tuple[float, ...] = ()
-    detail: Any = None
+    detail: Detail = None
     primitive: Primitive | None = None
+
+    @property
+    def key(self) -> Key:
+        return cast(Key, self.detail)
+
+    @property
+    def weight(self) -> Weight:
+        return cast(Weight, self.detail)
+
+    @property
+    def window(self) -> Window:
+        return cast(Window, self.detail)
+
+    @property
+    def columns(self) -> Columns:
+        return cast(Columns, self.detail)
+
+    @property
+    def transposed(self) -> Transposed:
+        return cast(Transposed, self.detail)
 
     @property
     def reads(self) -> list[Row]:
@@ -123,7 +160,7 @@ def make(
     grid: Grid,
     inputs: Iterable[Row | Use],
     scalars: Sequence[float] = (),
-    detail: Any = None,
+    detail: Detail = None,
     outputs: Sequence[Presence] = (ALL,),
 ) -> Step:
     uses = [given if isinstance(given, Use) else Use(given) for given in inputs]
@@ -140,7 +177,7 @@ def compute(
     grid: Grid,
     *inputs: Row | Use,
     scalars: Sequence[float] = (),
-    detail: Any = None,
+    detail: Detail = None,
 ) -> Row:
     return make(kind, grid, inputs, scalars, detail).writes[0]
 
@@ -159,7 +196,7 @@ def gathered(key: Key, width: int) -> Row:
 
 def sliced(row: Row, mids: int, start: int, size: int) -> Row:
     cols = row.width // mids
-    return row if size == cols else compute("slice", (1, mids, size), row, detail=(start, cols))
+    return row if size == cols else compute("slice", (1, mids, size), row, detail=Columns(start, cols))
 
 
 def joined(rows: Sequence[Row], mids: int = 1) -> Row:
@@ -179,6 +216,6 @@ def product(row: Row, weight: Weight, folds: int = 1) -> Row:
     return compute("product", (folds, 1, cols), row, detail=weight)
 
 
-def sink(type: str, *rows: Row, target: Row | None = None, detail: Any = None) -> Step:
+def sink(type: str, *rows: Row, target: Row | None = None, detail: Detail = None) -> Step:
     outputs = [] if target is None else [Use(target)]
     return Step(type, flat(rows[0].width), [Use(row) for row in rows], outputs, detail=detail)

@@ -266,7 +266,7 @@ class Term(Symbol):
             return self.like(self.row, shape)
         # A call has three axes. A short fourth, such as the beams, takes a call for each entry.
         *more, (count, apart) = [(1, 0), *merged[:-3]]
-        if more[1:] or type(count) is not int or count > _MOST_PICKS:
+        if len(more) > 1 or type(count) is not int or count > _MOST_PICKS:
             raise NoCompiledForm("it moves more than three separate axes of a row")
         grid, strides = zip(*[(1, 0)] * (3 - len(merged)), *merged[-3:], strict=True)
         windows = (Window(window.offset + index * apart, strides) for index in range(count))

@@ -12,7 +12,7 @@ from fluidc._kernels.weights import Derivation, hold, is_held
 from fluidc.runtime.arrays import Deferred, deferred
 from fluidc.runtime.dimensions import Dimensions, Shape
 from fluidc.runtime.tracing import Trace, current, tracing_into
-from fluidc.runtime.views import Array, Buffer, Recipe, View
+from fluidc.runtime.views import Array, Buffer, Preparation, View
 
 
 def is_frozen(x: Any) -> bool:
@@ -33,38 +33,40 @@ def derived(
     Giving the `result`'s shape and dtype saves computing it once more while tracing.
     """
     if current.trace is None:
-        recipe = _recipe(name, function, list(map(Trace(Dimensions()).view_of, sources)))
-        return derivation(recipe, range(len(recipe.sources))).result_for(
-            [source.constant for source in recipe.sources]
+        preparation = _preparation(name, function, list(map(Trace(Dimensions()).view_of, sources)))
+        return derivation(preparation, range(len(preparation.sources))).result_for(
+            [source.constant for source in preparation.sources]
         )
-    recipe = _recipe(name, function, list(map(deferred, sources)))
-    key = recipe.key, *recipe.sources
+    preparation = _preparation(name, function, list(map(deferred, sources)))
+    key = preparation.key, *preparation.sources
     if key not in current.trace.shared:
         if result is None:
             given = current.trace.given
-            example = recipe.build(
-                *(given[s][1] if s in given else s.constant for s in recipe.sources)
+            example = preparation.build(
+                *(given[s][1] if s in given else s.constant for s in preparation.sources)
             )
             result = example.shape, example.dtype
-        buffer = Buffer(result[1], result[0], is_frozen=True, recipe=recipe)
+        buffer = Buffer(result[1], result[0], is_frozen=True, preparation=preparation)
         current.trace.shared[key] = Deferred.of_whole(buffer)
     return current.trace.shared[key]
 
 
-def derivation(recipe: Recipe, positions: Sequence[int]) -> Derivation:
-    """For a run that has the recipe's sources at these positions."""
-    return Derivation(list(positions), recipe.key, recipe.build)
+def derivation(preparation: Preparation, positions: Sequence[int]) -> Derivation:
+    """For a run that has the preparation's sources at these positions."""
+    return Derivation(list(positions), preparation.key, preparation.build)
 
 
-def _recipe(name: str, function: Callable[..., Array], views: list[View]) -> Recipe:
+def _preparation(name: str, function: Callable[..., Array], views: list[View]) -> Preparation:
     """A source that is derived itself is made in passing, and is not kept."""
-    recipes = [view.buffer.recipe for view in views]
-    groups = [(v.buffer,) if r is None else r.sources for v, r in zip(views, recipes, strict=True)]
+    preparations = [view.buffer.preparation for view in views]
+    groups = [
+        (v.buffer,) if r is None else r.sources for v, r in zip(views, preparations, strict=True)
+    ]
     roots = tuple(dict.fromkeys(root for group in groups for root in group))
     positions = [[roots.index(root) for root in group] for group in groups]
     # It must not hold the buffers, or a cached result would keep its own constant alive.
     layouts = [(view.shape, view.dtype, view.offset, view.strides) for view in views]
-    builds = [recipe and recipe.build for recipe in recipes]
+    builds = [preparation and preparation.build for preparation in preparations]
 
     def compute(*arrays: Array) -> Array:
         operands = []
@@ -77,6 +79,6 @@ def _recipe(name: str, function: Callable[..., Array], views: list[View]) -> Rec
             result = function(*operands)
         return hold(result.copy() if any(result is array for array in arrays) else result)
 
-    keys = [recipe and recipe.key for recipe in recipes]
+    keys = [preparation and preparation.key for preparation in preparations]
     key = f"{name}{list(zip(layouts, positions, keys, strict=True))}"
-    return Recipe(roots, key, lambda *arrays: run_isolated(compute, *arrays))
+    return Preparation(roots, key, lambda *arrays: run_isolated(compute, *arrays))

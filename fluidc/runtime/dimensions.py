@@ -184,7 +184,7 @@ class Symbol(NamedTuple):
     definition: tuple[str, tuple[Any, ...]] | None = None
 
 
-class Step(NamedTuple):
+class SizeInstruction(NamedTuple):
     """As `SizeProgram` takes it."""
 
     kind: str
@@ -197,7 +197,7 @@ class Dimensions:
 
     def __init__(self) -> None:
         self.symbols: list[Symbol] = []
-        self.steps: list[Step] = []
+        self.steps: list[SizeInstruction] = []
         self._conditions: dict[Frozen, int] = {}
         self._defined: dict[object, int] = {}
 
@@ -226,7 +226,9 @@ class Dimensions:
             example = None if None in examples else call_size_function(function, *examples)
             name = f"{function}({', '.join(map(str, arguments))})"
             least = _least_result(function, arguments)
-            self.steps.append(Step(function, len(self.symbols), list(map(frozen, arguments))))
+            self.steps.append(
+                SizeInstruction(function, len(self.symbols), list(map(frozen, arguments)))
+            )
             self.symbols.append(Symbol(name, example, least, (function, arguments)))
         return self.size_of(polynomials.unknown(self._defined[key]))
 
@@ -235,7 +237,9 @@ class Dimensions:
         key = _key_of(summary, arguments)
         if key not in self._defined:
             self._defined[key] = len(self.symbols)
-            self.steps.append(Step(summary, len(self.symbols), list(map(frozen, arguments))))
+            self.steps.append(
+                SizeInstruction(summary, len(self.symbols), list(map(frozen, arguments)))
+            )
             self.symbols.append(Symbol(name, example, None))
         return self.size_of(polynomials.unknown(self._defined[key]))
 
@@ -305,7 +309,7 @@ class Dimensions:
             self.steps[self._conditions[key]] = earlier._replace(target=earlier.target & signs)
         else:
             self._conditions[key] = len(self.steps)
-            self.steps.append(Step("condition", signs, [key]))
+            self.steps.append(SizeInstruction("condition", signs, [key]))
 
     def quotient(self, a: Any, b: Any) -> int:
         if not isinstance(a, int | Size) or not isinstance(b, int | Size):

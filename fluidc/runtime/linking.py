@@ -103,23 +103,23 @@ class Linker:
         self.sources = {buffer: position for buffer, (position, _) in trace.given.items()}
         touched = (b for task in self._tasks for b in _buffers(task.outputs + task.inputs))
         used = [b for b in dict.fromkeys([*results, *touched]) if b not in self.sources]
-        derived = [buffer for buffer in used if buffer.recipe]
-        roots = [root for buffer in derived for root in buffer.recipe.sources]  # type: ignore[union-attr]
+        derived = [buffer for buffer in used if buffer.preparation]
+        roots = [root for buffer in derived for root in buffer.preparation.sources]  # type: ignore[union-attr]
         constants = [b for b in dict.fromkeys([*used, *roots]) if b.constant is not None]
         self._constants = [buffer.constant for buffer in constants]
         self._derivations: list[Any] = []
         fed = [buffer for buffer in derived if _is_from_inputs(buffer)]
         settled = [buffer for buffer in derived if not _is_from_inputs(buffer)]
         self._constants += map(_from_constants, settled)
-        filled = [b for b in used if b.constant is None and not b.recipe]
+        filled = [b for b in used if b.constant is None and not b.preparation]
         self._allocated = [b for b in filled if b in results or not uses_arenas]
         first = max(self.sources.values(), default=-1) + 1
         for position, buffer in enumerate([*constants, *settled, *fed, *self._allocated], first):
             self.sources[buffer] = position
         for buffer in fed:
-            assert buffer.recipe is not None
-            positions = [self.sources[root] for root in buffer.recipe.sources]
-            self._derivations.append(derivation(buffer.recipe, positions))
+            assert buffer.preparation is not None
+            positions = [self.sources[root] for root in buffer.preparation.sources]
+            self._derivations.append(derivation(buffer.preparation, positions))
         self._blocks = self._place_in_arena()
 
     def position(self, size: int) -> int:
@@ -208,10 +208,12 @@ class Linker:
 
 
 def _is_from_inputs(buffer: Buffer) -> bool:
-    return buffer.recipe is not None and any(root.is_input for root in buffer.recipe.sources)
+    return buffer.preparation is not None and any(
+        root.is_input for root in buffer.preparation.sources
+    )
 
 
 def _from_constants(buffer: Buffer) -> Any:
-    assert buffer.recipe is not None
-    arrays = [root.constant for root in buffer.recipe.sources]
-    return derivation(buffer.recipe, range(len(arrays))).result_for(arrays)
+    assert buffer.preparation is not None
+    arrays = [root.constant for root in buffer.preparation.sources]
+    return derivation(buffer.preparation, range(len(arrays))).result_for(arrays)

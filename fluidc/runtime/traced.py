@@ -215,8 +215,10 @@ class _Results:
                     seen.add(id(leaf))
                     continuations.append(leaf)
                 elif isinstance(leaf, View | Opaque):
-                    recipe = leaf.buffer.recipe
-                    buffers.update(dict.fromkeys(recipe.sources if recipe else [leaf.buffer]))
+                    preparation = leaf.buffer.preparation
+                    buffers.update(
+                        dict.fromkeys(preparation.sources if preparation else [leaf.buffer])
+                    )
         return [buffer for buffer in buffers if buffer.constant is None]
 
     def variant(self, signature: Any) -> Any:

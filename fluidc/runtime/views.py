@@ -15,8 +15,8 @@ from fluidc.runtime.dimensions import Shape, Size, example_of, is_static, larger
 Array = np.ndarray[Any, Any]
 
 
-class Recipe(NamedTuple):
-    """`build(*sources)` gives a buffer's contents. Recipes with one `key` do the same."""
+class Preparation(NamedTuple):
+    """`build(*sources)` gives a buffer's contents. Preparations with one `key` do the same."""
 
     sources: tuple[Buffer, ...]
     key: str
@@ -34,7 +34,7 @@ class Buffer:
     is_weight: bool = False
     is_frozen: bool = False
     constant: Array | None = None
-    recipe: Recipe | None = None
+    preparation: Preparation | None = None
     # If it holds sizes: its elements, as an array of ints and Sizes.
     sizes: Array | None = None
 

@@ -306,7 +306,9 @@ def _filling_window(image: Sequence[int], attrs: dict[str, Any]) -> list[int]:
     if len(attrs["output_size"]) != 2 or -1 in image or min(attrs["dilations"]) < 1:
         raise ValueError("conv2d_transpose: give filter_size, or output_size and a known H and W")
     paddings = attrs["paddings"]
-    margins = [sum(paddings[:2]), sum(paddings[2:])] if len(paddings) > 2 else [2 * p for p in paddings]
+    margins = (
+        [sum(paddings[:2]), sum(paddings[2:])] if len(paddings) > 2 else [2 * p for p in paddings]
+    )
     return [
         (size - (length - 1) * stride + margin - 1) // dilation + 1
         for size, length, stride, margin, dilation in zip(

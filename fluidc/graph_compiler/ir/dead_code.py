@@ -36,7 +36,7 @@ def _trim_step_outputs(node: Node, live: set[Value]) -> None:
     if node.attrs["hold_outputs"] and not live.isdisjoint(outputs):
         # These go with the states by position.
         return
-    steps = [result for result, out in zip(body.results, outputs, strict=False) if out in live]
+    steps = [body.results[i] for i, out in enumerate(outputs) if out in live]
     body.results = steps + body.results[len(outputs) :]
     node.outputs["Outputs"] = [out for out in outputs if out in live]
 
@@ -46,8 +46,8 @@ def _trim_carried(node: Node, live: set[Value]) -> None:
     (body,), outputs = node.bodies, node.outputs["Out"]
     _trim_stacks(node, live)
     makers = body.producers()
-    following = dict(zip(body.params, body.results, strict=False))
-    pending = [result for result, out in zip(body.results, outputs, strict=False) if out in live]
+    following = {body.params[i]: body.results[i] for i in range(len(outputs))}
+    pending = [body.results[i] for i, out in enumerate(outputs) if out in live]
     pending += body.results[len(outputs) :]
     pending += (value for inner in body.nodes if inner.has_effects for value in inner.reads)
     needed: set[Value] = set()

@@ -16,7 +16,7 @@ from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
 from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.passes.origins import Origins, has_attributes
-from fluidc.graph_compiler.passes.while_arrays import Carried, CountedLoop
+from fluidc.graph_compiler.passes.while_arrays import CarriedValue, CountedLoop
 
 
 class _OtherForm(Exception):
@@ -53,7 +53,7 @@ class _DynamicRnn:
         self.sequences, self.level = ranking.input(), ranking.attrs["level"]
         # Each of these is keyed by the value that a step has for it.
         self.inputs: dict[Value, Value] = {}
-        self.states: dict[Value, Carried] = {}
+        self.states: dict[Value, CarriedValue] = {}
         self.statics: dict[Value, Value] = {}
         self.step_nodes = [inner for inner in self.loop.body.nodes if not self._is_param(inner)]
 

@@ -14,7 +14,7 @@ from fluidc.graph_compiler.ir.graph import (
 )
 from fluidc.graph_compiler.ir.row_form import obstacle, plausible_shape
 from fluidc.graph_compiler.ops.algebra.primitives import Pointwise
-from fluidc.graph_compiler.ops.algebra.steps import underlying
+from fluidc.graph_compiler.ops.algebra.row_ops import underlying
 from fluidc.graph_compiler.passes.chains import (
     find_chains,
     general_graphs,
@@ -48,7 +48,9 @@ def fuse_maps(root: Graph) -> None:
         members = {n for n, fit in fitness.items() if fit is not _Fitness.UNFIT}
         members -= {node for node in members if not unsteady.isdisjoint(node.reads)}
         chains = find_chains(graph, members, lambda v, n: v not in asked_for and _continues(v, n))
-        replace_by_maps(graph, [c for c in chains if len(c) > 1 or fitness[c[0]] is _Fitness.EVEN_ALONE])
+        replace_by_maps(
+            graph, [c for c in chains if len(c) > 1 or fitness[c[0]] is _Fitness.EVEN_ALONE]
+        )
 
 
 def _fitness(node: Node, known: dict[object, _Fitness]) -> _Fitness:
@@ -70,12 +72,12 @@ def _try_rule(node: Node) -> _Fitness:
     results = results_by_row(node, max(shapes, key=lambda v: (len(shapes[v]), shapes[v][0])))
     if results is None:
         return _Fitness.UNFIT
-    step = results[0].row.maker
-    if step is None:
+    row_op = results[0].row.maker
+    if row_op is None:
         return _Fitness.IN_A_CHAIN
-    has_several_steps = any(underlying(row).maker for row in step.reads)
-    stretches = len(set(shapes.values())) > 1 and isinstance(step.primitive, Pointwise)
-    return _Fitness.EVEN_ALONE if has_several_steps or stretches else _Fitness.IN_A_CHAIN
+    has_several_ops = any(underlying(row).maker for row in row_op.reads)
+    stretches = len(set(shapes.values())) > 1 and isinstance(row_op.primitive, Pointwise)
+    return _Fitness.EVEN_ALONE if has_several_ops or stretches else _Fitness.IN_A_CHAIN
 
 
 def _continues(value: Value, reader: Node) -> bool:

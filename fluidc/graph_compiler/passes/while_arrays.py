@@ -19,7 +19,7 @@ from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.passes.origins import Origins, become_copy
 
 
-class Carried(NamedTuple):
+class CarriedValue(NamedTuple):
     """A value that a loop carries: before the loop, before a step, after it, and after the loop."""
 
     initial: Value
@@ -35,11 +35,11 @@ class CountedLoop:
         self.origins, self.body = origins, loop.bodies[0]
         self.readers, self._uses = self.body.readers(), self.body.use_counts()
         inside = self.body.params, self.body.results
-        self.carried = list(map(Carried, loop.inputs["Carried"], *inside, loop.outputs["Out"]))
+        self.carried = list(map(CarriedValue, loop.inputs["Carried"], *inside, loop.outputs["Out"]))
         # Each of these starts at 0, and grows by 1.
         self.counters = [each for each in self.carried if self._counts(each)]
 
-    def _counts(self, each: Carried) -> bool:
+    def _counts(self, each: CarriedValue) -> bool:
         is_integer = each.old.dtype in (VarType.INT32, VarType.INT64)
         starts_at_zero = is_integer and self.origins.number(each.initial) == 0
         return starts_at_zero and self._one_less(each.new) is each.old
@@ -66,20 +66,20 @@ class CountedLoop:
         """After the loop."""
         return any(self.origins.original(value) is counter.final for counter in self.counters)
 
-    def _only_write(self, array: Carried) -> Node | None:
+    def _only_write(self, array: CarriedValue) -> Node | None:
         write = self.origins.maker(array.new, "write_to_array")
         if write is None or write.output() is not array.new or self._uses[array.new] > 1:
             return None
         return write if write.input("Array") is array.old else None
 
-    def appending(self, array: Carried) -> Node | None:
+    def appending(self, array: CarriedValue) -> Node | None:
         """The write, if the array starts empty, and step i writes item i and reads none."""
         write = self._only_write(array)
         if write is None or self._uses[array.old] > 1 or not self.is_step_number(write.input("I")):
             return None
         return write if self.origins.is_empty_array(array.initial) else None
 
-    def handing_on(self, array: Carried) -> tuple[Node, Node] | None:
+    def handing_on(self, array: CarriedValue) -> tuple[Node, Node] | None:
         """The writes before the loop and in it, if step i reads item i and writes the next."""
         first, write = self.origins.maker(array.initial, "write_to_array"), self._only_write(array)
         if first is None or write is None or array.old in self.body.results:
@@ -134,7 +134,7 @@ def _carry_latest_item(node: Node, loop: CountedLoop, position: int, readers: li
 
 
 def _stack_items(
-    node: Node, loop: CountedLoop, array: Carried, readers: list[Node], uses: Counter[Value]
+    node: Node, loop: CountedLoop, array: CarriedValue, readers: list[Node], uses: Counter[Value]
 ) -> list[Node]:
     """Returns the readers whose results the loop now gives. The array is left as dead code."""
     write = loop.appending(array)

@@ -1,4 +1,4 @@
-"""What scans, whiles and maps share on their way from a body to a graph of steps."""
+"""What scans, whiles and maps share on their way from a body to a graph of row operations."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph, Node
-from fluidc.graph_compiler.ops.algebra.steps import Key, Row, Step, sink
+from fluidc.graph_compiler.ops.algebra.row_ops import Key, Row, RowOp, sink
 from fluidc.graph_compiler.regions.branches import decide, without_branches
 from fluidc.graph_compiler.regions.gates import fuse_gates
-from fluidc.graph_compiler.regions.step_graph import StepGraph
+from fluidc.graph_compiler.regions.row_graph import RowGraph
 from fluidc.graph_compiler.regions.sums import fold_sums
 from fluidc.runtime.views import View
 
@@ -49,12 +49,12 @@ def real_dtype(operands: Sequence[Any], body: Graph) -> np.dtype[Any]:
     return dtype
 
 
-def fuse(graph: StepGraph, with_gradient: Collection[Row] = (), is_loop: bool = False) -> None:
+def fuse(graph: RowGraph, with_gradient: Collection[Row] = (), is_loop: bool = False) -> None:
     fuse_gates(graph, with_gradient)
     fold_sums(graph, is_loop=is_loop)
 
 
-def stored(row: Row, role: str, position: int) -> Step:
+def stored(row: Row, role: str, position: int) -> RowOp:
     return sink("store", row, target=Row(row.width, key=(role, position), is_own=True))
 
 

@@ -1,4 +1,4 @@
-"""The kernel calls that do a step."""
+"""The kernel calls that do a row operation."""
 
 from __future__ import annotations
 
@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fluidc.graph_compiler.ops.algebra.primitives import Pointwise
-from fluidc.graph_compiler.ops.algebra.steps import Grid, Row, Step, Use, Weight, flat, sizes_along
+from fluidc.graph_compiler.ops.algebra.row_ops import (
+    Grid,
+    Row,
+    RowOp,
+    Use,
+    Weight,
+    flat,
+    sizes_along,
+)
 from fluidc.graph_compiler.regions.gates import FUSED
 
 _POINTWISE = {"fill", *FUSED, *(name + "_grad" for name in FUSED)}
@@ -52,67 +60,67 @@ def _copy(grid: Grid, target: Operand, source: Operand) -> Call:
     return Call("copy_strided", grid, [target, source])
 
 
-def calls_of(step: Step) -> Iterator[Call]:
+def calls_of(row_op: RowOp) -> Iterator[Call]:
     """A copy is listed even if its two sides may turn out to be the same memory."""
-    grid, cols = step.grid, step.grid[2]
-    operands = [_dense(grid, use) for use in step.outputs + step.inputs]
-    if step.is_view:
+    grid, cols = row_op.grid, row_op.grid[2]
+    operands = [_dense(grid, use) for use in row_op.outputs + row_op.inputs]
+    if row_op.is_view:
         return
-    match step.type:
+    match row_op.type:
         case "keep":
             pass
         case "gather" | "scatter":
-            outer = Operand(Row(cols, key=step.key), 0, (0, 0, 1))
-            yield Call(step.type, grid, [*operands, outer])
+            outer = Operand(Row(cols, key=row_op.key), 0, (0, 0, 1))
+            yield Call(row_op.type, grid, [*operands, outer])
         case "read" | "write" | "store":
             yield _copy(grid, *operands)
-        case "add_to" if step.writes[0].is_own:
+        case "add_to" if row_op.writes[0].is_own:
             yield Call("add", grid, [operands[0], *operands], is_pointwise=True)
         case "add_to":
             yield Call("add_rows", grid, operands)
         case "slice":
-            start, whole = step.columns
-            yield _copy(grid, operands[0], Operand(step.reads[0], start, (0, whole, 1)))
+            start, whole = row_op.columns
+            yield _copy(grid, operands[0], Operand(row_op.reads[0], start, (0, whole, 1)))
         case "concat":
             mids, start = grid[1], 0
-            for row in step.reads:
+            for row in row_op.reads:
                 size = row.width // mids
-                target = Operand(step.writes[0], start, (0, cols, 1))
+                target = Operand(row_op.writes[0], start, (0, cols, 1))
                 yield _copy((1, mids, size), target, Operand(row, 0, (0, size, 1)))
                 start += size
         case "pick":
-            yield _copy(grid, operands[0], Operand(step.reads[0], *step.window))
+            yield _copy(grid, operands[0], Operand(row_op.reads[0], *row_op.window))
         case "place":
-            (whole_row,) = step.writes
+            (whole_row,) = row_op.writes
             if whole_row.width != math.prod(grid):
                 zeros = [Operand(whole_row, 0, (0, 0, 1))]
                 yield Call("fill", flat(whole_row.width), zeros, (0,), is_pointwise=True)
-            yield _copy(grid, Operand(whole_row, *step.window), operands[1])
+            yield _copy(grid, Operand(whole_row, *row_op.window), operands[1])
         case "product":
-            operands[1] = Operand(step.reads[0], 0, (step.reads[0].width // grid[0], 0, 1))
-            yield Call("product", grid, operands, weight=step.weight)
+            operands[1] = Operand(row_op.reads[0], 0, (row_op.reads[0].width // grid[0], 0, 1))
+            yield Call("product", grid, operands, weight=row_op.weight)
         case "take":
-            operands[1] = Operand(step.reads[0], 0, (step.reads[0].width // grid[0], 0, 1))
-            yield Call("take", grid, operands, step.scalars)
+            operands[1] = Operand(row_op.reads[0], 0, (row_op.reads[0].width // grid[0], 0, 1))
+            yield Call("take", grid, operands, row_op.scalars)
         case "sample":
-            operands[2] = Operand(step.reads[1], 0, (0, step.reads[1].width // grid[1], 0))
+            operands[2] = Operand(row_op.reads[1], 0, (0, row_op.reads[1].width // grid[1], 0))
             yield Call("sample", grid, operands)
         case "matmul":
-            yield _matmul_call(step)
+            yield _matmul_call(row_op)
         case _:
-            is_pointwise = step.type in _POINTWISE or isinstance(step.primitive, Pointwise)
-            call = Call(step.type, grid, operands, step.scalars, is_pointwise=is_pointwise)
-            yield call._replace(output_count=len(step.outputs))
+            is_pointwise = row_op.type in _POINTWISE or isinstance(row_op.primitive, Pointwise)
+            call = Call(row_op.type, grid, operands, row_op.scalars, is_pointwise=is_pointwise)
+            yield call._replace(output_count=len(row_op.outputs))
 
 
-def _matmul_call(step: Step) -> Call:
-    (folds, m, n), (flip_a, flip_b) = step.grid, step.transposed
-    k: int = step.scalars[0]  # type: ignore[assignment]
-    a = Operand(step.reads[0], 0, (m * k, 1, m) if flip_a else (m * k, k, 1))
-    b = Operand(step.reads[1], 0, (k * n, 1, k) if flip_b else (k * n, n, 1))
+def _matmul_call(row_op: RowOp) -> Call:
+    (folds, m, n), (flip_a, flip_b) = row_op.grid, row_op.transposed
+    k: int = row_op.scalars[0]  # type: ignore[assignment]
+    a = Operand(row_op.reads[0], 0, (m * k, 1, m) if flip_a else (m * k, k, 1))
+    b = Operand(row_op.reads[1], 0, (k * n, 1, k) if flip_b else (k * n, n, 1))
     if n == 1:
         # The kernel vectorises along the result's columns, so compute its transpose.
         a, b = (x._replace(strides=(x.strides[0], x.strides[2], x.strides[1])) for x in (b, a))
         m, n = n, m
-    out = Operand(step.writes[0], 0, (m * n, n, 1))
-    return Call("matmul", (folds, m, n), [out, a, b], step.scalars)
+    out = Operand(row_op.writes[0], 0, (m * n, n, 1))
+    return Call("matmul", (folds, m, n), [out, a, b], row_op.scalars)

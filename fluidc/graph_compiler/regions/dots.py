@@ -7,22 +7,22 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from fluidc.graph_compiler.ops.algebra.pointwise import multiply_add
-from fluidc.graph_compiler.ops.algebra.steps import ALL, ONE_A_LINE, Row, Step, Use
+from fluidc.graph_compiler.ops.algebra.row_ops import ALL, ONE_A_LINE, Row, RowOp, Use
 
 
-def with_dots(steps: list[Step], kept: Collection[Row]) -> list[Step]:
-    """These have no gradient, so the steps are only listed anew: each row keeps its maker."""
-    uses = Counter([*kept, *(row for step in steps for row in step.reads)])
-    products = {s.writes[0]: s for s in steps if s.type in _MERGES and uses[s.writes[0]] == 1}
-    merged: dict[Step, Step | None] = {}
-    for step in steps:
-        product = products.get(step.reads[0]) if step.reads else None
-        if product and (new := _MERGES[product.type](product, step)):
-            merged.update({product: None, step: new})
-    return [new for step in steps if (new := merged.get(step, step))]
+def with_dots(row_ops: list[RowOp], kept: Collection[Row]) -> list[RowOp]:
+    """These have no gradient, so the operations are only listed anew: each row keeps its maker."""
+    uses = Counter([*kept, *(row for row_op in row_ops for row in row_op.reads)])
+    products = {s.writes[0]: s for s in row_ops if s.type in _MERGES and uses[s.writes[0]] == 1}
+    merged: dict[RowOp, RowOp | None] = {}
+    for row_op in row_ops:
+        product = products.get(row_op.reads[0]) if row_op.reads else None
+        if product and (new := _MERGES[product.type](product, row_op)):
+            merged.update({product: None, row_op: new})
+    return [new for row_op in row_ops if (new := merged.get(row_op, row_op))]
 
 
-def _biased(product: Step, reader: Step) -> Step | None:
+def _biased(product: RowOp, reader: RowOp) -> RowOp | None:
     folds, _, cols = product.grid
     if reader.type != "add" or len(product.inputs) > 1 or reader.grid != (1, folds, cols):
         return None
@@ -32,11 +32,11 @@ def _biased(product: Step, reader: Step) -> Step | None:
     return replace(product, inputs=inputs, outputs=[Use(reader.writes[0])])
 
 
-def _summed(product: Step, reader: Step) -> Step | None:
+def _summed(product: RowOp, reader: RowOp) -> RowOp | None:
     x, y = product.inputs
     if reader.type == "add_to" and reader.writes[0].is_own:
         inputs = [x, y, *reader.outputs]
-        return Step("mul_add", product.grid, inputs, reader.outputs, primitive=multiply_add)
+        return RowOp("mul_add", product.grid, inputs, reader.outputs, primitive=multiply_add)
     if reader.type not in ("sum_cols", "sum_mids"):
         return None
     grid = reader.grid

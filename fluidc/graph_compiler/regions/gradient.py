@@ -1,4 +1,4 @@
-"""The backward steps of compiled rows. A primitive brings its own gradient."""
+"""The backward operations of compiled rows. A primitive brings its own gradient."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from fluidc.graph_compiler.ops.algebra import pointwise, steps
+from fluidc.graph_compiler.ops.algebra import pointwise, row_ops
 from fluidc.graph_compiler.ops.algebra.axes import sum_to_shape
 from fluidc.graph_compiler.ops.algebra.primitives import Primitive, Reduction
-from fluidc.graph_compiler.ops.algebra.steps import (
+from fluidc.graph_compiler.ops.algebra.row_ops import (
     ALL,
     Row,
-    Step,
+    RowOp,
     Use,
     Weight,
     compute,
@@ -46,60 +46,64 @@ class WeightTerm(NamedTuple):
     folds: int
 
 
-class RowSweep(Sweep[Row, Step]):
+class RowSweep(Sweep[Row, RowOp]):
     """Its gradients are rows. Those of weights are left as `weight_terms`, for after the loop."""
 
-    def __init__(self, operations: Sequence[Step], sources: Iterable[Row], region: Region) -> None:
+    def __init__(self, operations: Sequence[RowOp], sources: Iterable[Row], region: Region) -> None:
         self.region = region
         self.weight_terms: list[WeightTerm] = []
         super().__init__(operations, sources)
 
-    def inputs_of(self, step: Step) -> list[Row]:
-        if step.primitive:
+    def inputs_of(self, row_op: RowOp) -> list[Row]:
+        if row_op.primitive:
             return [
-                row for row, rule in zip(step.reads, step.primitive.gradients, strict=True) if rule
+                row
+                for row, rule in zip(row_op.reads, row_op.primitive.gradients, strict=True)
+                if rule
             ]
-        if step.type == "product":
-            return [*step.reads, self._matrix_of(step)]
-        return [] if step.type in _WITHOUT_GRADIENT else step.reads
+        if row_op.type == "product":
+            return [*row_op.reads, self._matrix_of(row_op)]
+        return [] if row_op.type in _WITHOUT_GRADIENT else row_op.reads
 
-    def outputs_of(self, step: Step) -> list[Row]:
-        return step.writes
+    def outputs_of(self, row_op: RowOp) -> list[Row]:
+        return row_op.writes
 
-    def _matrix_of(self, step: Step) -> Row:
-        return self.region.captured_rows[step.weight.captured, False]
+    def _matrix_of(self, row_op: RowOp) -> Row:
+        return self.region.captured_rows[row_op.weight.captured, False]
 
     def add_up(self, value: Row, parts: list[Row | _Piece]) -> Row:
         wholes = [part for part in parts if isinstance(part, Row)]
         wholes += _assembled([part for part in parts if isinstance(part, _Piece)], value.width)
-        return functools.reduce(lambda a, b: steps.elementwise(pointwise.add, a, b), wholes)
+        return functools.reduce(lambda a, b: row_ops.elementwise(pointwise.add, a, b), wholes)
 
-    def pull_back(self, step: Step) -> None:
-        found = [self.total(row) for row in step.writes]
-        if step.primitive:
-            parts: Iterable[Any] = self._by_primitive(step, step.primitive, found[0])
-        elif step.type in FUSED:
-            parts = _by_fused_kernel(step, found)
+    def pull_back(self, row_op: RowOp) -> None:
+        found = [self.total(row) for row in row_op.writes]
+        if row_op.primitive:
+            parts: Iterable[Any] = self._by_primitive(row_op, row_op.primitive, found[0])
+        elif row_op.type in FUSED:
+            parts = _by_fused_kernel(row_op, found)
         else:
-            parts = _STRUCTURAL[step.type](step, found[0])
-        if step.type == "product" and self._matrix_of(step) in self.active:
-            self.weight_terms.append(WeightTerm(step.weight, step.reads[0], found[0], step.grid[0]))
-        # Steps that no gradient turns out to need are never run.
-        for row, part in zip(step.reads, parts, strict=True):
+            parts = _STRUCTURAL[row_op.type](row_op, found[0])
+        if row_op.type == "product" and self._matrix_of(row_op) in self.active:
+            self.weight_terms.append(
+                WeightTerm(row_op.weight, row_op.reads[0], found[0], row_op.grid[0])
+            )
+        # Operations that no gradient turns out to need are never run.
+        for row, part in zip(row_op.reads, parts, strict=True):
             if part is not None:
                 self.seed(row, part)
 
-    def _by_primitive(self, step: Step, primitive: Primitive, d: Row) -> Iterator[Row | None]:
+    def _by_primitive(self, row_op: RowOp, primitive: Primitive, d: Row) -> Iterator[Row | None]:
         def term(use: Use) -> Term:
-            return Term(use.row, sizes_along(step.grid, use.axes), self.region)
+            return Term(use.row, sizes_along(row_op.grid, use.axes), self.region)
 
-        operands, (out, *extra) = list(map(term, step.inputs)), map(term, step.outputs)
+        operands, (out, *extra) = list(map(term, row_op.inputs)), map(term, row_op.outputs)
         known: dict[str, Any] = dict(zip("xyz"[: len(operands)], operands, strict=True))
         known.update(
-            d=out.like(d), out=out, extra=extra[0] if extra else None, scalars=step.scalars
+            d=out.like(d), out=out, extra=extra[0] if extra else None, scalars=row_op.scalars
         )
         if isinstance(primitive, Reduction):
-            known["scalars"] = ((step.outputs[0].axes.index(False),),)
+            known["scalars"] = ((row_op.outputs[0].axes.index(False),),)
         for position, operand in enumerate(operands):
             if operand.row in self.active and primitive.gradients[position]:
                 part = primitive.gradient(position, shape=operand.shape, **known)
@@ -118,53 +122,54 @@ def _assembled(pieces: list[_Piece], width: int) -> list[Row]:
             if piece.mids != mids or piece.start < end:
                 rest.append(piece)
                 continue
-            parts += [steps.filled((piece.start - end) * mids), piece.row]
+            parts += [row_ops.filled((piece.start - end) * mids), piece.row]
             end = piece.start + piece.row.width // mids
-        parts.append(steps.filled(width - end * mids))
-        wholes.append(steps.joined([part for part in parts if part.width], mids))
+        parts.append(row_ops.filled(width - end * mids))
+        wholes.append(row_ops.joined([part for part in parts if part.width], mids))
         pieces = rest
     return wholes
 
 
-def _by_fused_kernel(step: Step, found: list[Row | None]) -> list[Row]:
-    gates, state = FUSED[step.type]
-    width = step.grid[2]
-    inputs = [*step.writes[:gates], step.reads[state]]
-    inputs += [gradient or steps.filled(width) for gradient in found[gates:]]
-    if step.type == "gru_reset":
-        inputs.append(steps.filled(width))
-    outputs = [ALL] * len(step.inputs)
-    return make(step.type + "_grad", step.grid, inputs, step.scalars, outputs=outputs).writes
+def _by_fused_kernel(row_op: RowOp, found: list[Row | None]) -> list[Row]:
+    gates, state = FUSED[row_op.type]
+    width = row_op.grid[2]
+    inputs = [*row_op.writes[:gates], row_op.reads[state]]
+    inputs += [gradient or row_ops.filled(width) for gradient in found[gates:]]
+    if row_op.type == "gru_reset":
+        inputs.append(row_ops.filled(width))
+    outputs = [ALL] * len(row_op.inputs)
+    return make(row_op.type + "_grad", row_op.grid, inputs, row_op.scalars, outputs=outputs).writes
 
 
-def _slice_grad(step: Step, d: Row) -> list[_Piece]:
-    return [_Piece(step.grid[1], step.columns.start, d)]
+def _slice_grad(row_op: RowOp, d: Row) -> list[_Piece]:
+    return [_Piece(row_op.grid[1], row_op.columns.start, d)]
 
 
-def _concat_grad(step: Step, d: Row) -> Iterator[Row]:
-    mids, start = step.grid[1], 0
-    for row in step.reads:
-        yield steps.sliced(d, mids, start, row.width // mids)
+def _concat_grad(row_op: RowOp, d: Row) -> Iterator[Row]:
+    mids, start = row_op.grid[1], 0
+    for row in row_op.reads:
+        yield row_ops.sliced(d, mids, start, row.width // mids)
         start += row.width // mids
 
 
-def _pick_grad(step: Step, d: Row) -> list[Row]:
-    place = make("place", step.grid, [d], detail=step.detail)
-    place.writes[0].width = step.reads[0].width
+def _pick_grad(row_op: RowOp, d: Row) -> list[Row]:
+    place = make("place", row_op.grid, [d], detail=row_op.detail)
+    place.writes[0].width = row_op.reads[0].width
     return place.writes
 
 
-def _product_grad(step: Step, d: Row) -> list[Row]:
-    flipped = dataclasses.replace(step.weight, transposed=not step.weight.transposed)
-    return [steps.product(d, flipped, step.grid[0]), d][: len(step.inputs)]
+def _product_grad(row_op: RowOp, d: Row) -> list[Row]:
+    flipped = dataclasses.replace(row_op.weight, transposed=not row_op.weight.transposed)
+    return [row_ops.product(d, flipped, row_op.grid[0]), d][: len(row_op.inputs)]
 
 
-def _matmul_grad(step: Step, d: Row) -> list[Row]:
-    (folds, m, n), (flip_a, flip_b), (a, b) = step.grid, step.transposed, step.reads
-    k, alpha = step.scalars
+def _matmul_grad(row_op: RowOp, d: Row) -> list[Row]:
+    (folds, m, n), (flip_a, flip_b), (a, b) = row_op.grid, row_op.transposed, row_op.reads
+    k, alpha = row_op.scalars
 
     def product(x: Row, y: Row, rows: Any, depth: Any, cols: Any, *flips: bool) -> Row:
-        return compute("matmul", (folds, rows, cols), x, y, scalars=(depth, alpha), detail=flips)
+        grid, detail = (folds, rows, cols), row_ops.Transposed(*flips)
+        return compute("matmul", grid, x, y, scalars=(depth, alpha), detail=detail)
 
     d_a = (
         product(b, d, k, n, m, flip_b, True)

@@ -1,29 +1,29 @@
 """What a `while_loop` need not compute for a row that has finished.
 
 A state of bools that stays true once it is true says which rows have finished. For those, some
-steps ignore an operand: a choice by that state its other side, and beam search its logits. Whatever
-leads only to such operands can rest, and no result changes.
+operations ignore an operand: a choice by that state its other side, and beam search its logits.
+Whatever leads only to such operands can rest, and no result changes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from fluidc.graph_compiler.ops.algebra import steps
-from fluidc.graph_compiler.ops.algebra.steps import ONE_A_LINE, ONE_A_ROW, Key, Row, Step, Use
-from fluidc.graph_compiler.regions.step_graph import StepGraph
+from fluidc.graph_compiler.ops.algebra import row_ops
+from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, ONE_A_ROW, Key, Row, RowOp, Use
+from fluidc.graph_compiler.regions.row_graph import RowGraph
 
 RUNNING, FAILED, IDLE = (("flag", number) for number in range(3))
 
 
-def flag_write(row: Row, key: Key) -> Step:
-    return steps.sink("write", row, target=Row(1, key=key, is_own=True))
+def flag_write(row: Row, key: Key) -> RowOp:
+    return row_ops.sink("write", row, target=Row(1, key=key, is_own=True))
 
 
 def let_rows_rest(
-    graph: StepGraph,
-    results: list[Step],
-    state_writes: Mapping[int, Step],
+    graph: RowGraph,
+    results: list[RowOp],
+    state_writes: Mapping[int, RowOp],
     flags: Mapping[Row, Row],
 ) -> set[Row] | None:
     """Make `graph` set the flag IDLE, and return what an idle row still computes.
@@ -31,7 +31,7 @@ def let_rows_rest(
     It gives None, and changes nothing, unless some product can rest. `results` are the sinks that
     are read outside the loop. `flags` has each state of bools before and after a step.
     """
-    products = [step.writes[0] for step in graph.operations() if step.type == "product"]
+    products = [row_op.writes[0] for row_op in graph.operations() if row_op.type == "product"]
     for old, new in flags.items():
         if not _stays_true(old, new):
             continue
@@ -39,7 +39,7 @@ def let_rows_rest(
         needs.add(results)
         if needs.rows.issuperset(products):
             continue
-        (failed,) = (step for step in graph.sinks if step.writes[0].key == FAILED)
+        (failed,) = (row_op for row_op in graph.sinks if row_op.writes[0].key == FAILED)
         failed.inputs = [Use(_checks_that_count(failed.reads[0], needs))]
         graph.sinks.append(flag_write(_all_of(new), IDLE))
         needs.add([failed, graph.sinks[-1]])
@@ -47,10 +47,10 @@ def let_rows_rest(
     return None
 
 
-def _operands_of(step: Step) -> list[Row]:
+def _operands_of(row_op: RowOp) -> list[Row]:
     """Without the views that only stop a gradient."""
     operands = []
-    for row in step.reads:
+    for row in row_op.reads:
         while row.maker and row.maker.type == "stop":
             row = row.maker.reads[0]
         operands.append(row)
@@ -69,38 +69,40 @@ def _stays_true(old: Row, new: Row) -> bool:
 def _all_of(flags: Row) -> Row:
     if flags.width == 1:
         return flags
-    return steps.make("min_cols", steps.flat(flags.width), [flags], outputs=[ONE_A_LINE]).writes[0]
+    return row_ops.make(
+        "min_cols", row_ops.flat(flags.width), [flags], outputs=[ONE_A_LINE]
+    ).writes[0]
 
 
 class _Needs:
-    """The rows that some steps depend on, now or later, while all of `finished` is true."""
+    """The rows that some operations depend on, now or later, while all of `finished` is true."""
 
-    def __init__(self, finished: Row, state_writes: Mapping[int, Step]) -> None:
+    def __init__(self, finished: Row, state_writes: Mapping[int, RowOp]) -> None:
         self.finished, self._state_writes = finished, state_writes
         self.is_idle = _all_of(finished)
         self.rows: set[Row] = set()
-        self._seen: set[Step] = set()
+        self._seen: set[RowOp] = set()
 
-    def add(self, first: Iterable[Step]) -> None:
+    def add(self, first: Iterable[RowOp]) -> None:
         pending = list(first)
         while pending:
-            if (step := pending.pop()) in self._seen:
+            if (row_op := pending.pop()) in self._seen:
                 continue
-            self._seen.add(step)
-            self.rows.update(step.writes)
-            for row in self._operands_that_count(step):
+            self._seen.add(row_op)
+            self.rows.update(row_op.writes)
+            for row in self._operands_that_count(row_op):
                 if row.maker:
                     pending.append(row.maker)
                 elif row.key and row.key[0] == "state":
                     pending.append(self._state_writes[row.key[1]])
 
-    def _operands_that_count(self, step: Step) -> list[Row]:
-        reads = _operands_of(step)
-        if step.type == "select" and reads[0] in (self.finished, self.is_idle):
+    def _operands_that_count(self, row_op: RowOp) -> list[Row]:
+        reads = _operands_of(row_op)
+        if row_op.type == "select" and reads[0] in (self.finished, self.is_idle):
             return reads[:2]
-        if step.type == "either" and self.finished in reads:
+        if row_op.type == "either" and self.finished in reads:
             return [self.finished]
-        if step.type == "choose_beams" and reads[2] is self.finished:
+        if row_op.type == "choose_beams" and reads[2] is self.finished:
             return reads[1:]
         return reads
 
@@ -113,17 +115,17 @@ def _checks_that_count(failure: Row, needs: _Needs) -> Row:
         failure = failure.maker.reads[1]
     always = unless_idle = no_failure = failure
     for check in reversed(checks):
-        checked = steps.underlying(check.reads[0])
+        checked = row_ops.underlying(check.reads[0])
         if checked.maker and checked not in needs.rows:
             unless_idle = _checked(check, unless_idle)
         else:
             always = _checked(check, always)
     if unless_idle is no_failure:
         return always
-    heeded = steps.elementwise("select", needs.is_idle, no_failure, unless_idle)
-    return steps.elementwise("either", always, heeded)
+    heeded = row_ops.elementwise("select", needs.is_idle, no_failure, unless_idle)
+    return row_ops.elementwise("either", always, heeded)
 
 
-def _checked(check: Step, earlier: Row) -> Row:
+def _checked(check: RowOp, earlier: Row) -> Row:
     inputs = [check.inputs[0], Use(earlier, ONE_A_ROW)]
-    return steps.make("outside", check.grid, inputs, check.scalars, outputs=[ONE_A_ROW]).writes[0]
+    return row_ops.make("outside", check.grid, inputs, check.scalars, outputs=[ONE_A_ROW]).writes[0]

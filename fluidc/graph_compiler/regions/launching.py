@@ -13,7 +13,7 @@ from fluidc._kernels import calls, formats
 from fluidc._kernels.dispatch import ROW_KERNELS
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra.checked import exact_limit
-from fluidc.graph_compiler.ops.algebra.steps import Key, Weight
+from fluidc.graph_compiler.ops.algebra.row_ops import Key, Weight
 from fluidc.graph_compiler.regions.calls import Call
 from fluidc.graph_compiler.regions.layout import SCRATCH_KINDS, Buffer, Layout
 from fluidc.graph_compiler.regions.phases import IN_LOOP

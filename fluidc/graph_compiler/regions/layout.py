@@ -25,12 +25,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fluidc._kernels import calls as kinds
-from fluidc.graph_compiler.ops.algebra.steps import Key, Row, Step
+from fluidc.graph_compiler.ops.algebra.row_ops import Key, Row, RowOp
 from fluidc.graph_compiler.ops.algebra.terms import Region
 from fluidc.graph_compiler.regions.calls import Call, calls_of
 from fluidc.graph_compiler.regions.dots import with_dots
 from fluidc.graph_compiler.regions.phases import IN_LOOP, phases_of
-from fluidc.graph_compiler.regions.step_graph import StepGraph
+from fluidc.graph_compiler.regions.row_graph import RowGraph
 from fluidc.runtime.dimensions import frozen
 
 SCRATCH_KINDS = (kinds.STRIP, kinds.STEP, kinds.CHUNK)
@@ -76,7 +76,7 @@ class Layout:
 
     def __init__(
         self,
-        graph: StepGraph,
+        graph: RowGraph,
         region: Region,
         kept: Collection[Row] = (),
         given: Mapping[Row, Place] | None = None,
@@ -85,17 +85,20 @@ class Layout:
         self.region, self._given, self._needed = region, given or {}, needed_when_idle
         # The roles of the arrays that have other rows in each step of a `While`.
         self._per_step = ("written", "keys", "draws") if region.failure else ()
-        steps = graph.operations()
-        kept = [*kept, *(row for step in steps if step.type == "keep" for row in step.reads)]
-        steps = with_dots(steps, kept)
-        phases = phases_of(steps) if region.is_loop else dict.fromkeys(steps, IN_LOOP)
+        row_ops = graph.operations()
+        kept = [
+            *kept,
+            *(row for row_op in row_ops if row_op.type == "keep" for row in row_op.reads),
+        ]
+        row_ops = with_dots(row_ops, kept)
+        phases = phases_of(row_ops) if region.is_loop else dict.fromkeys(row_ops, IN_LOOP)
         # 1. Find the rows that are parts of others, and where in them.
-        self._inside = _shared_memory(graph, steps)
+        self._inside = _shared_memory(graph, row_ops)
         if needed_when_idle is None:
             # Only in scratch can the rows that are not idle lie side by side, for one product.
-            self._read_states_in_place(steps, phases, kept)
+            self._read_states_in_place(row_ops, phases, kept)
         # 2. List the calls, less the copies that this has made needless.
-        self.chains = self._chains(steps, phases)
+        self.chains = self._chains(row_ops, phases)
         self.calls = [call for chain in self.chains for call in chain.calls]
         # 3. Give each outermost row a buffer.
         self.constants = Buffer(kinds.SHARED, 0, ("constants", 0))
@@ -145,29 +148,29 @@ class Layout:
         return Place(Buffer(kind, row.width, row.key), 0)
 
     def _read_states_in_place(
-        self, steps: list[Step], phases: Mapping[Step, int], kept: list[Row]
+        self, row_ops: list[RowOp], phases: Mapping[RowOp, int], kept: list[Row]
     ) -> None:
         """A state needs no copy if all its readers run before it is overwritten."""
-        late = [step for step in steps if step.type == "write" or phases[step] != IN_LOOP]
-        read_late = [*kept, *(row for step in late for row in step.reads)]
+        late = [row_op for row_op in row_ops if row_op.type == "write" or phases[row_op] != IN_LOOP]
+        read_late = [*kept, *(row for row_op in late for row in row_op.reads)]
         outlasting = {self._outermost(row)[0] for row in read_late}
-        for step in steps:
-            if step.type == "read" and step.writes[0] not in outlasting:
-                self._inside.setdefault(step.writes[0], (step.reads[0], 0))
+        for row_op in row_ops:
+            if row_op.type == "read" and row_op.writes[0] not in outlasting:
+                self._inside.setdefault(row_op.writes[0], (row_op.reads[0], 0))
 
-    def _chains(self, steps: list[Step], phases: Mapping[Step, int]) -> list[Chain]:
+    def _chains(self, row_ops: list[RowOp], phases: Mapping[RowOp, int]) -> list[Chain]:
         chains: list[Chain] = []
-        for step in sorted(steps, key=lambda step: (phases[step], step.type == "write")):
-            for call in itertools.filterfalse(self._copies_onto_itself, calls_of(step)):
+        for row_op in sorted(row_ops, key=lambda row_op: (phases[row_op], row_op.type == "write")):
+            for call in itertools.filterfalse(self._copies_onto_itself, calls_of(row_op)):
                 last = chains[-1] if chains else None
                 if (
                     last is None
-                    or last.phase != phases[step]
+                    or last.phase != phases[row_op]
                     or call.weight
                     or last.calls[0].weight
                 ):
-                    chains.append(Chain(phases[step], []))
-                may_rest = self._needed is not None and self._needed.isdisjoint(step.writes)
+                    chains.append(Chain(phases[row_op], []))
+                may_rest = self._needed is not None and self._needed.isdisjoint(row_op.writes)
                 chains[-1].calls.append(call._replace(may_rest=may_rest))
         return chains
 
@@ -235,17 +238,17 @@ def _multiply_adds(calls: list[Call]) -> int:
     return sum(call.operands[1].row.width * call.grid[2] for call in calls if call.weight)
 
 
-def _shared_memory(graph: StepGraph, steps: list[Step]) -> dict[Row, tuple[Row, int]]:
+def _shared_memory(graph: RowGraph, row_ops: list[RowOp]) -> dict[Row, tuple[Row, int]]:
     """Slices are views. A map's results, and the parts of a concat, are computed where they go."""
     inside: dict[Row, tuple[Row, int]] = {}
-    for step in steps:
-        if step.is_view:
-            inside[step.writes[0]] = step.reads[0], step.columns.start if step.detail else 0
-    for step in reversed(steps):
-        if step.type == "store" or (step.type == "concat" and step.grid[1] == 1):
+    for row_op in row_ops:
+        if row_op.is_view:
+            inside[row_op.writes[0]] = row_op.reads[0], row_op.columns.start if row_op.detail else 0
+    for row_op in reversed(row_ops):
+        if row_op.type == "store" or (row_op.type == "concat" and row_op.grid[1] == 1):
             start = 0
-            for row in step.reads:
+            for row in row_op.reads:
                 if graph.maker(row) and row not in inside:
-                    inside[row] = step.writes[0], start
+                    inside[row] = row_op.writes[0], start
                 start += row.width
     return inside

@@ -16,7 +16,7 @@ from fluidc._kernels import calls
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import RowForm
-from fluidc.graph_compiler.ops.algebra.steps import Key, Row, sink
+from fluidc.graph_compiler.ops.algebra.row_ops import Key, Row, sink
 from fluidc.graph_compiler.ops.algebra.terms import Region
 from fluidc.graph_compiler.ops.control.gradients import add_gradients
 from fluidc.graph_compiler.ops.control.maps import Results, map_rows
@@ -25,7 +25,7 @@ from fluidc.graph_compiler.regions.building import forward_body, fuse, numbered,
 from fluidc.graph_compiler.regions.gradient import RowSweep
 from fluidc.graph_compiler.regions.launching import Division, Extent, Launch, RegionFunction, report
 from fluidc.graph_compiler.regions.layout import Buffer, Layout, Place
-from fluidc.graph_compiler.regions.step_graph import StepGraph
+from fluidc.graph_compiler.regions.row_graph import RowGraph
 from fluidc.graph_compiler.regions.sums import fold_sums
 from fluidc.runtime import arrays
 from fluidc.runtime.keys import as_array, key_for, mix, row_keys
@@ -89,7 +89,7 @@ class CompiledMap:
         form.add_all(body.nodes)
         self.region, self._form, self._body, self._captured = region, form, body, captured
         self.results = [form.term_of(value).per_row() for value in body.results]
-        graph = StepGraph([stored(term.row, "output", i) for i, term in enumerate(self.results)])
+        graph = RowGraph([stored(term.row, "output", i) for i, term in enumerate(self.results)])
         wanted = [i for i, value in enumerate(captured) if recording and value in recording.sources]
         sources = {row: i for (i, _), row in region.captured_rows.items() if i in wanted}
         self.seeded = sorted(recording.seeded) if recording else []
@@ -98,10 +98,10 @@ class CompiledMap:
         self.forward = Layout(graph, region)
         self.backward = self._differentiate(graph, sources) if recording else None
 
-    def _differentiate(self, forward: StepGraph, sources: dict[Row, int]) -> Layout:
+    def _differentiate(self, forward: RowGraph, sources: dict[Row, int]) -> Layout:
         """The backward program reads the results, and computes the rest of the chain again."""
-        forward_steps, rows = forward.operations(), [term.row for term in self.results]
-        sweep = RowSweep(forward_steps, sources, self.region)
+        forward_ops, rows = forward.operations(), [term.row for term in self.results]
+        sweep = RowSweep(forward_ops, sources, self.region)
         for position in self.seeded:
             sweep.seed(
                 rows[position], Row(rows[position].width, key=("d_output", position), is_own=True)
@@ -112,7 +112,7 @@ class CompiledMap:
             for position, row in enumerate(rows)
             if row.maker
         }
-        graph = StepGraph(given=places)
+        graph = RowGraph(given=places)
         # The captured values that get a gradient for each row; and those that get a result's own.
         self.own_gradients: list[int] = []
         self.passed_on: dict[int, Key] = {}
@@ -127,7 +127,7 @@ class CompiledMap:
             else:
                 self.own_gradients.append(position)
                 graph.sinks.append(stored(total, "d_own", position))
-        fold_sums(graph, fixed=set(forward_steps))
+        fold_sums(graph, fixed=set(forward_ops))
         return Layout(graph, self.region, given=places)
 
     def lods_of_results(self, given: list[Lod]) -> list[Lod]:

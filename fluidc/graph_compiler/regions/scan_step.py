@@ -12,14 +12,14 @@ import numpy as np
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import RowForm
-from fluidc.graph_compiler.ops.algebra import pointwise, steps
-from fluidc.graph_compiler.ops.algebra.steps import Key, Row, sink
+from fluidc.graph_compiler.ops.algebra import pointwise, row_ops
+from fluidc.graph_compiler.ops.algebra.row_ops import Key, Row, sink
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
 from fluidc.graph_compiler.ops.control.control_flow import Recording
 from fluidc.graph_compiler.regions.building import fuse, numbered
 from fluidc.graph_compiler.regions.gradient import RowSweep, WeightTerm
 from fluidc.graph_compiler.regions.layout import Layout
-from fluidc.graph_compiler.regions.step_graph import StepGraph
+from fluidc.graph_compiler.regions.row_graph import RowGraph
 from fluidc.graph_compiler.regions.sums import fold_sums
 
 
@@ -28,7 +28,7 @@ class Argument(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class Signature(NamedTuple):
+class LoopOperands(NamedTuple):
     """A loop's operands. All but the captured ones are without their batch and time axes."""
 
     inputs: list[Argument]
@@ -42,7 +42,7 @@ class Signature(NamedTuple):
 class ScanStep:
     """Raises NoCompiledForm if the body cannot be compiled for this signature."""
 
-    def __init__(self, node: Node, body: Graph, region: Region, signature: Signature) -> None:
+    def __init__(self, node: Node, body: Graph, region: Region, signature: LoopOperands) -> None:
         self.region, self.signature = region, signature
         recording, captured = node.recording, node.inputs["Captured"]
         form = RowForm(region, recording.stopped if recording else ())
@@ -56,7 +56,7 @@ class ScanStep:
         holds_outputs = node.attrs.get("hold_outputs", False)
         self.outputs = (self._new_states if holds_outputs else results)[:count]
 
-        graph = StepGraph()
+        graph = RowGraph()
         for old, new in zip(self._old_states, self._new_states, strict=True):
             assert old.maker is not None
             graph.sinks.append(sink("write", new.row, target=old.maker.reads[0]))
@@ -84,7 +84,7 @@ class ScanStep:
         )
         backward = self._differentiate(graph, sources)
         fold_sums(backward, is_loop=True)
-        read = (row for step in backward.operations() for row in step.reads)
+        read = (row for row_op in backward.operations() for row in row_op.reads)
         kept = [row for row in read if row in backward.given]
         self.forward = Layout(graph, region, kept)
         places = {row: self.forward.place(row) for row in kept}
@@ -109,9 +109,9 @@ class ScanStep:
                 continue
             row = Row(math.prod(shape), key=key, is_own=True)
             if key[0] == "input":
-                row = steps.gathered(key, row.width)
+                row = row_ops.gathered(key, row.width)
             elif key[0] == "state":
-                row = steps.elementwise("read", row)
+                row = row_ops.elementwise("read", row)
             params[key] = row
             form.define(value, Term(row, (*self.region.batch, *shape), self.region, dtype))
         return params
@@ -121,9 +121,11 @@ class ScanStep:
             raise NoCompiledForm("a state changes its shape or its dtype")
         if not self.signature.is_masked:
             return computed
-        running = steps.Use(steps.gathered(("mask", 0), 1), steps.ONE_A_ROW)
+        running = row_ops.Use(row_ops.gathered(("mask", 0), 1), row_ops.ONE_A_ROW)
         return [
-            new.like(steps.compute(pointwise.where, steps.flat(old.width), running, new.row, old))
+            new.like(
+                row_ops.compute(pointwise.where, row_ops.flat(old.width), running, new.row, old)
+            )
             for old, new in zip(self._old_states, computed, strict=True)
         ]
 
@@ -133,23 +135,25 @@ class ScanStep:
         positions = self.seeded_states if holds_outputs else sorted(recording.seeded)
         self.seeded_outputs = [position for position in positions if position < count]
 
-    def _differentiate(self, forward: StepGraph, sources: dict[Row, Key]) -> StepGraph:
+    def _differentiate(self, forward: RowGraph, sources: dict[Row, Key]) -> RowGraph:
         """(d_outputs, d_states) -> (d_inputs, d_states before), adding to the other gradients."""
-        forward_steps = forward.operations()
-        sweep = RowSweep(forward_steps, sources, self.region)
+        forward_ops = forward.operations()
+        sweep = RowSweep(forward_ops, sources, self.region)
         homes = {}
         for index in self.seeded_states:
             row = self._new_states[index].row
             homes[index] = Row(row.width, key=("d_state", index), is_own=True)
-            sweep.seed(row, steps.elementwise("read", homes[index]))
+            sweep.seed(row, row_ops.elementwise("read", homes[index]))
         for index in self.seeded_outputs:
             row = self.outputs[index].row
-            sweep.seed(row, steps.gathered(("d_output", index), row.width))
+            sweep.seed(row, row_ops.gathered(("d_output", index), row.width))
         sweep.run()
 
-        graph = StepGraph(given={row for step in forward_steps for row in step.writes if row.maker})
+        graph = RowGraph(
+            given={row for row_op in forward_ops for row in row_op.writes if row.maker}
+        )
         for index, home in homes.items():
-            total = sweep.total(self._old_states[index]) or steps.filled(home.width)
+            total = sweep.total(self._old_states[index]) or row_ops.filled(home.width)
             graph.sinks.append(sink("write", total, target=home))
         for row, (role, index) in sources.items():
             if role == "state" or (total := sweep.total(row)) is None:

@@ -21,7 +21,7 @@ from fluidc.graph_compiler.regions.branches import decide
 from fluidc.graph_compiler.regions.building import check_tensors, forward_body, numbered
 from fluidc.graph_compiler.regions.launching import Launch, RegionFunction, division_of, report
 from fluidc.graph_compiler.regions.layout import Layout
-from fluidc.graph_compiler.regions.scan_step import Argument, ScanStep, Signature
+from fluidc.graph_compiler.regions.scan_step import Argument, LoopOperands, ScanStep
 from fluidc.graph_compiler.regions.weight_gradients import weight_gradients
 from fluidc.runtime import arrays, keys
 from fluidc.runtime.dimensions import frozen
@@ -94,7 +94,7 @@ class ScanCompiler:
         axes = len(batch.leading)
         if any(array.shape[:axes] != batch.leading for array in inputs):
             raise NoCompiledForm("its inputs differ in batch size or in length")
-        signature = Signature(
+        signature = LoopOperands(
             inputs=[Argument(array.shape[axes:], array.dtype) for array in inputs],
             states=[Argument(array.shape[1:], array.dtype) for array in states],
             statics=[Argument(array.shape[1:], array.dtype) for array in statics],

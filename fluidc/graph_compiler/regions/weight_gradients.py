@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from fluidc.graph_compiler.ops.algebra.steps import Row
+from fluidc.graph_compiler.ops.algebra.row_ops import Row
 from fluidc.graph_compiler.ops.values import Shape
 from fluidc.graph_compiler.regions.gradient import WeightTerm
 from fluidc.graph_compiler.regions.launching import Launch

@@ -14,14 +14,14 @@ from typing import NamedTuple
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import RowForm, describe_node
-from fluidc.graph_compiler.ops.algebra import axes, checked, steps
-from fluidc.graph_compiler.ops.algebra.steps import Row, Step, sink, underlying
+from fluidc.graph_compiler.ops.algebra import axes, checked, row_ops
+from fluidc.graph_compiler.ops.algebra.row_ops import Row, RowOp, sink, underlying
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
 from fluidc.graph_compiler.regions.building import fuse, stored
 from fluidc.graph_compiler.regions.idle_rows import FAILED, RUNNING, flag_write, let_rows_rest
 from fluidc.graph_compiler.regions.layout import Layout
+from fluidc.graph_compiler.regions.row_graph import RowGraph
 from fluidc.graph_compiler.regions.scan_step import Argument
-from fluidc.graph_compiler.regions.step_graph import StepGraph
 
 COMPARISONS = ("less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal")
 _REDUCTIONS = {"reduce_all": axes.smallest, "reduce_any": axes.largest}
@@ -32,7 +32,7 @@ _DISTRIBUTES = {"reduce_all": "logical_and", "reduce_any": "logical_or"}
 _WIDEST_COPY = 64
 
 
-class Carried(NamedTuple):
+class CarriedRoles(NamedTuple):
     """What a `While`'s body does with the values that it carries, by their positions."""
 
     # The tensors that a step reads, and those that it only writes.
@@ -94,7 +94,12 @@ class WhileStep:
     """
 
     def __init__(
-        self, node: Node, body: Graph, carried: Carried, region: Region, arguments: list[Argument]
+        self,
+        node: Node,
+        body: Graph,
+        carried: CarriedRoles,
+        region: Region,
+        arguments: list[Argument],
     ) -> None:
         self.region, captured = region, node.inputs["Captured"]
         region.failure = Row(1, number=0)
@@ -134,9 +139,9 @@ class WhileStep:
         }
         always = [stored(term.row, "written", i) for i, term in enumerate(self.written)]
         always.append(flag_write(running.row, RUNNING))
-        graph = StepGraph([*always, flag_write(region.failure, FAILED), *writes.values()])
+        graph = RowGraph([*always, flag_write(region.failure, FAILED), *writes.values()])
         fuse(graph)
-        always += [step for p, step in writes.items() if p not in node.attrs["unread"]]
+        always += [row_op for p, row_op in writes.items() if p not in node.attrs["unread"]]
         flags = {olds[p].row: self.states[p].row for p in olds if olds[p].dtype == bool}
         needed = let_rows_rest(graph, always, writes, flags) if region.batch else None
         self.layout = Layout(graph, region, needed_when_idle=needed)
@@ -149,7 +154,7 @@ class WhileStep:
         width = math.prod(shape[has_rows:])
         if region.batch and not has_rows and width > _WIDEST_COPY:
             raise NoCompiledForm("its states differ in batch size")
-        row = steps.elementwise("read", Row(width, key=("state", position), is_own=True))
+        row = row_ops.elementwise("read", Row(width, key=("state", position), is_own=True))
         return Term(row, (*region.batch, *shape[1:]) if has_rows else shape, region, dtype)
 
     def _clock(self, time: Row | None, olds: dict[int, Term]) -> int | None:
@@ -170,6 +175,6 @@ def _next_state(old: Term, new: Term) -> Term:
     return new
 
 
-def _write(row: Row, key: steps.Key, old: Term | None) -> Step:
+def _write(row: Row, key: row_ops.Key, old: Term | None) -> RowOp:
     home = old.row.maker.reads[0] if old is not None and old.row.maker else None
     return sink("write", row, target=home or Row(row.width, key=key, is_own=True))

@@ -33,7 +33,7 @@ from fluidc.graph_compiler.regions.launching import (
     report,
 )
 from fluidc.graph_compiler.regions.scan_step import Argument
-from fluidc.graph_compiler.regions.while_step import COMPARISONS, Carried, WhileStep
+from fluidc.graph_compiler.regions.while_step import COMPARISONS, CarriedRoles, WhileStep
 from fluidc.runtime import arrays
 from fluidc.runtime.dimensions import larger, smaller
 from fluidc.runtime.keys import as_array, key_for, mix, uniform
@@ -59,7 +59,7 @@ class _Written(NamedTuple):
         return own.astype(self.dtype, copy=False).reshape((count, *self.shape))
 
 
-class _Stretch(NamedTuple):
+class _Progress(NamedTuple):
     # For each part, the steps that it has taken, which are the same; and for each row, a flag.
     taken: Array
     running: Array
@@ -76,7 +76,7 @@ class WhileCompiler:
         self._node = node
 
     @cached_property
-    def _carried(self) -> Carried:
+    def _carried(self) -> CarriedRoles:
         return _find_uses(self._node.bodies[0], self._node.inputs["Captured"])
 
     @cached_property
@@ -96,7 +96,7 @@ class WhileCompiler:
 
     def stretch(
         self, carried: list[Any], captured: list[Any], taken: int, key: Any
-    ) -> _Stretch | None:
+    ) -> _Progress | None:
         values = [carried[position] for position in self._carried.states]
         values += *captured, np.array([taken]), as_array(key)
         return self._function(values, [()] * len(values))
@@ -126,7 +126,7 @@ class WhileCompiler:
             finals[position] = _appended(carried[position], blocks[number], indices)
         return None if any(final is None for final in finals) else finals + blocks[:stack_count]
 
-    def _launch(self, values: list[Any], lods: list[Any]) -> _Stretch:
+    def _launch(self, values: list[Any], lods: list[Any]) -> _Progress:
         if self._node.recording:
             raise NoCompiledForm("it has a gradient")
         *operands, taken, key = values
@@ -168,7 +168,7 @@ class WhileCompiler:
         )
 
 
-def _find_uses(body: Graph, captured: list[Value]) -> Carried:
+def _find_uses(body: Graph, captured: list[Value]) -> CarriedRoles:
     uses, makers, readers = body.use_counts(), body.producers(), body.readers()
     states, lasts, arrays = list[int](), list[int](), {}
     for position, param in enumerate(body.params):
@@ -185,12 +185,12 @@ def _find_uses(body: Graph, captured: list[Value]) -> Carried:
         if value.dtype in (VarType.INT32, VarType.INT64)
         and uses[value] == sum(node.type in COMPARISONS for node in readers[value])
     ]
-    return Carried(states, lasts, arrays, bounds)
+    return CarriedRoles(states, lasts, arrays, bounds)
 
 
 class _Launcher:
     def __init__(
-        self, step: WhileStep, carried: Carried, states: list[Any], captured: list[Any]
+        self, step: WhileStep, carried: CarriedRoles, states: list[Any], captured: list[Any]
     ) -> None:
         self._step, self._region = step, step.region
         self._rows, dtype = math.prod(step.region.extent or ()), step.region.dtype
@@ -217,7 +217,7 @@ class _Launcher:
         step_time = nanoseconds_of(self._step.layout, Extent(self._rows, self._rows, 1))
         return larger(smaller(larger(first, taken), _LONGEST_STRETCH // (step_time + 100)), 1)
 
-    def stretch(self, taken: int, key: Any) -> _Stretch:
+    def stretch(self, taken: int, key: Any) -> _Progress:
         step, rows, dtype = self._step, self._rows, self._region.dtype
         most = self._most_steps(taken)
         blocks = [arrays.empty((most, rows, term.row.width), dtype) for term in step.written]
@@ -238,7 +238,7 @@ class _Launcher:
             _Written(block, self._shape_of(term), term.dtype, term.has_rows)
             for block, term in zip(blocks, step.written, strict=True)
         ]
-        return _Stretch(second, launch.by_key(RUNNING), finals, written)
+        return _Progress(second, launch.by_key(RUNNING), finals, written)
 
     def _random(self, taken: int, most: int, key: Any) -> dict[Any, Any]:
         """The draws, and dropout's keys, that the general path would have in these steps."""

@@ -7,7 +7,7 @@ from fluidc.errors import UnsupportedError
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir import graph as ir
 from fluidc.graph_compiler.passes.origins import Origins
-from fluidc.graph_compiler.passes.while_arrays import Carried, CountedLoop
+from fluidc.graph_compiler.passes.while_arrays import CarriedValue, CountedLoop
 from fluidc.onnx.exporting.graph import Graph
 from fluidc.onnx.exporting.repetition import Step, either, repeat
 from fluidc.onnx.exporting.scans import RunBody
@@ -92,7 +92,7 @@ class _Origins(Origins):
         return self._outer[value].is_array and not self._outer[value].has_name
 
 
-def _appending(loop: CountedLoop, array: Carried) -> ir.Node:
+def _appending(loop: CountedLoop, array: CarriedValue) -> ir.Node:
     write = loop.appending(array)
     if write is None:
         raise UnsupportedError(

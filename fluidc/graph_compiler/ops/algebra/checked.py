@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from fluidc.errors import NoCompiledForm
-from fluidc.graph_compiler.ops.algebra import pointwise, steps
-from fluidc.graph_compiler.ops.algebra.steps import ONE_A_LINE, ONE_A_ROW, Use
+from fluidc.graph_compiler.ops.algebra import pointwise, row_ops
+from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, ONE_A_ROW, Use
 from fluidc.graph_compiler.ops.algebra.terms import Draws, Term, row_shape
 from fluidc.graph_compiler.ops.values import Shape
 
@@ -31,8 +31,10 @@ def require(x: Term, low: int, high: int) -> None:
     if region.failure is None:
         raise NoCompiledForm(f"it computes in {x.dtype}")
     inputs = [Use(x.row), Use(region.failure, ONE_A_ROW)]
-    step = steps.make("outside", steps.flat(x.row.width), inputs, (low, high), outputs=[ONE_A_ROW])
-    (region.failure,) = step.writes
+    row_op = row_ops.make(
+        "outside", row_ops.flat(x.row.width), inputs, (low, high), outputs=[ONE_A_ROW]
+    )
+    (region.failure,) = row_op.writes
 
 
 def require_exact(x: Term) -> None:
@@ -69,7 +71,7 @@ def taken(source: Term, axis: int, ids: Term, shape: Shape, padding: int = -1) -
     require(ids, 0, source.shape[axis])
     inputs = Use(source.row, ONE_A_ROW), Use(ids.row, ONE_A_LINE)
     grid = folds, ids.row.width // folds, cols
-    row = steps.compute("take", grid, *inputs, scalars=(source.shape[axis], padding))
+    row = row_ops.compute("take", grid, *inputs, scalars=(source.shape[axis], padding))
     return source.like(row, shape)
 
 
@@ -84,5 +86,7 @@ def sampled(
     draws = region.token_row(("draws", len(region.draws)), lines * per_draw)
     region.draws.append(Draws(lines, low, high, seed, stream, None if time is None else time.row))
     grid = 1, lines, math.prod(x.shape[1:])
-    step = steps.make("sample", grid, [Use(x.row), Use(draws, ONE_A_LINE)], outputs=[ONE_A_LINE])
-    return Term(step.writes[0], x.shape[:1], region, INT64)
+    row_op = row_ops.make(
+        "sample", grid, [Use(x.row), Use(draws, ONE_A_LINE)], outputs=[ONE_A_LINE]
+    )
+    return Term(row_op.writes[0], x.shape[:1], region, INT64)

@@ -7,10 +7,10 @@ import math
 from typing import Any
 
 from fluidc.errors import NoCompiledForm
-from fluidc.graph_compiler.ops.algebra import pointwise, steps
+from fluidc.graph_compiler.ops.algebra import pointwise, row_ops
 from fluidc.graph_compiler.ops.algebra.axes import line_total, sum_to_shape
 from fluidc.graph_compiler.ops.algebra.primitives import Outline, Structured, Tensor
-from fluidc.graph_compiler.ops.algebra.steps import Row, Weight
+from fluidc.graph_compiler.ops.algebra.row_ops import Row, Weight
 from fluidc.graph_compiler.ops.algebra.terms import Term, row_shape
 from fluidc.graph_compiler.ops.algebra.typed import broadcast_sources
 from fluidc.graph_compiler.ops.sizes import broadcast_shapes, unify
@@ -74,8 +74,8 @@ class _Product(Structured):
             raise NoCompiledForm("it broadcasts one factor within a row")
         shape = product_shape(x.shape, y.shape, flip_x, flip_y)
         depth = x.shape[-2 if flip_x else -1]
-        grid, flips = (folds, shape[-2], shape[-1]), steps.Transposed(flip_x, flip_y)
-        row = steps.compute("matmul", grid, x.row, y.row, scalars=(depth, alpha), detail=flips)
+        grid, flips = (folds, shape[-2], shape[-1]), row_ops.Transposed(flip_x, flip_y)
+        row = row_ops.compute("matmul", grid, x.row, y.row, scalars=(depth, alpha), detail=flips)
         return x.like(row, shape)
 
     def outline(self, x: Tensor, y: Tensor, flip_x: bool, flip_y: bool, alpha: float) -> Outline:
@@ -138,10 +138,10 @@ def times_weight(x: Term, row_axes: int, matrix: Term, transposed: bool = False)
         size = part.width // folds
         block = (0, cols, start, size) if transposed else (start, size, 0, cols)
         weight = Weight(position, matrix.shape[1], *block, transposed, current.precision)
-        if steps.underlying(part).maker is None and (x.region.is_loop or not part.is_own):
+        if row_ops.underlying(part).maker is None and (x.region.is_loop or not part.is_own):
             # The weight's gradient needs this factor once for each token.
-            part = steps.elementwise(pointwise.copy, part)
-        row = steps.product(part, weight, folds)
+            part = row_ops.elementwise(pointwise.copy, part)
+        row = row_ops.product(part, weight, folds)
         products.append(x.like(row, (*x.shape[:row_axes], cols)))
         start += size
     return functools.reduce(pointwise.add, products)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from fluidc.errors import NoCompiledForm
-from fluidc.graph_compiler.ops.algebra import pointwise, steps
+from fluidc.graph_compiler.ops.algebra import pointwise, row_ops
 from fluidc.graph_compiler.ops.algebra.axes import cumsum
 from fluidc.graph_compiler.ops.algebra.primitives import (
     AlongLines,
@@ -27,7 +27,7 @@ from fluidc.graph_compiler.ops.algebra.primitives import (
     Reduction,
     Structured,
 )
-from fluidc.graph_compiler.ops.algebra.steps import (
+from fluidc.graph_compiler.ops.algebra.row_ops import (
     ALL,
     ONE_A_LINE,
     Grid,
@@ -88,10 +88,10 @@ class Region:
 
     def token_row(self, key: Key, width: int) -> Row:
         """A row of an array that has one for each token."""
-        return steps.gathered(key, width) if self.is_loop else Row(width, key=key, is_own=True)
+        return row_ops.gathered(key, width) if self.is_loop else Row(width, key=key, is_own=True)
 
     def filled(self, shape: Shape, value: float, dtype: np.dtype[Any] | None = None) -> Term:
-        return Term(steps.filled(math.prod(row_shape(shape)), value), shape, self, dtype)
+        return Term(row_ops.filled(math.prod(row_shape(shape)), value), shape, self, dtype)
 
     def positions(self, count: int) -> Term:
         """0, 1, 2 and so on."""
@@ -136,7 +136,7 @@ class Term(Symbol):
         return Term(self.row, self.shape, self.region, dtype)
 
     def without_gradient(self) -> Term:
-        return self.like(steps.elementwise("stop", self.row))
+        return self.like(row_ops.elementwise("stop", self.row))
 
     @property
     def has_rows(self) -> bool:
@@ -182,7 +182,7 @@ class Term(Symbol):
         grid = 1, self.around(self.ndim - 1)[0], self.shape[-1]
         uses = [Use(t.row, ALL if t.shape[-1] == grid[2] else ONE_A_LINE) for t in operands]
         outputs = (ALL, ONE_A_LINE) if primitive.has_extra else (ALL,)
-        return self.like(steps.make(primitive, grid, uses, scalars, outputs=outputs).writes[0])
+        return self.like(row_ops.make(primitive, grid, uses, scalars, outputs=outputs).writes[0])
 
     def positions(self, count: int) -> Term:
         return self.region.positions(count)
@@ -207,10 +207,10 @@ class Term(Symbol):
                 name, grid, kept = "cols", (1, before, size), (True, True, False)
             else:
                 name, grid, kept = "mids", (before, size, after), (True, False, True)
-            step = steps.make(primitive, grid, [term.row], (1,), outputs=[kept])
-            step.type = f"{primitive.name}_{name}"
+            row_op = row_ops.make(primitive, grid, [term.row], (1,), outputs=[kept])
+            row_op.type = f"{primitive.name}_{name}"
             shape = (*term.shape[:first], *[1] * (last + 1 - first), *term.shape[last + 1 :])
-            term = term.like(step.writes[0], shape)
+            term = term.like(row_op.writes[0], shape)
         return term
 
     def reshape(self, shape: Sequence[int]) -> Term:
@@ -222,7 +222,7 @@ class Term(Symbol):
         if shape == self.shape:
             return self
         grid, (axes,) = _grid(row_shape(shape), [row_shape(self.shape)])
-        return self.like(steps.compute(pointwise.copy, grid, Use(self.row, axes)), shape)
+        return self.like(row_ops.compute(pointwise.copy, grid, Use(self.row, axes)), shape)
 
     def transpose(self, order: Sequence[int]) -> Term:
         order = [axis % self.ndim for axis in order]
@@ -238,7 +238,7 @@ class Term(Symbol):
         before, after = self.around(axis)
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
         if step == 1:
-            return self.like(steps.sliced(self.row, before, start * after, size * after), shape)
+            return self.like(row_ops.sliced(self.row, before, start * after, size * after), shape)
         strides = self._strides()
         strides[axis] *= step
         return self._picked(shape, Window(start * after, tuple(strides)))
@@ -270,8 +270,8 @@ class Term(Symbol):
             raise NoCompiledForm("it moves more than three separate axes of a row")
         grid, strides = zip(*[(1, 0)] * (3 - len(merged)), *merged[-3:], strict=True)
         windows = (Window(window.offset + index * apart, strides) for index in range(count))
-        picks = [steps.compute("pick", grid, self.row, detail=each) for each in windows]
-        return self.like(steps.joined(picks), shape)
+        picks = [row_ops.compute("pick", grid, self.row, detail=each) for each in windows]
+        return self.like(row_ops.joined(picks), shape)
 
 
 def together(terms: Sequence[Term]) -> list[Term]:
@@ -291,7 +291,7 @@ def concatenate(terms: Sequence[Term], axis: int) -> Term:
             raise NoCompiledForm("its inputs do not fit each other")
     size = sum(term.shape[axis] for term in terms)
     shape = (*first.shape[:axis], size, *first.shape[axis + 1 :])
-    return first.like(steps.joined([term.row for term in terms], before), shape)
+    return first.like(row_ops.joined([term.row for term in terms], before), shape)
 
 
 def _pointwise(primitive: Pointwise, terms: list[Term], scalars: Sequence[Any]) -> Term:
@@ -310,7 +310,7 @@ def _pointwise(primitive: Pointwise, terms: list[Term], scalars: Sequence[Any]) 
         shape.append(sizes[0] if sizes else 1)
     grid, presences = _grid(row_shape(tuple(shape)), [row_shape(term.shape) for term in terms])
     uses = [Use(term.row, axes) for term, axes in zip(terms, presences, strict=True)]
-    row = steps.compute(primitive, grid, *uses, scalars=scalars)
+    row = row_ops.compute(primitive, grid, *uses, scalars=scalars)
     return Term(row, shape, region, BOOL if isinstance(primitive, Predicate) else None)
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
-from fluidc.graph_compiler.ops.algebra import steps
+from fluidc.graph_compiler.ops.algebra import row_ops
 from fluidc.graph_compiler.ops.algebra.axes import best_so_far, largest, smallest, total
 from fluidc.graph_compiler.ops.algebra.checked import exact_limit
 from fluidc.graph_compiler.ops.algebra.pointwise import equal
 from fluidc.graph_compiler.ops.algebra.primitives import Reduction
-from fluidc.graph_compiler.ops.algebra.steps import ONE_A_LINE
+from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, numeric, only_element
 from fluidc.graph_compiler.ops.registry import Spec, operator
@@ -51,8 +51,8 @@ def _declare_position(type: str, find: Callable[..., Array], extreme: Reduction)
             raise NoCompiledForm("a float cannot hold its positions")
         if after == 1:
             grid, sign = (1, lines, x.shape[axis]), 1 if extreme is largest else -1
-            step = steps.make("first_best", grid, [x.row], (sign,), outputs=[ONE_A_LINE])
-            return Term(step.writes[0], spec.shape, x.region, as_numpy_dtype(spec.dtype))
+            row_op = row_ops.make("first_best", grid, [x.row], (sign,), outputs=[ONE_A_LINE])
+            return Term(row_op.writes[0], spec.shape, x.region, as_numpy_dtype(spec.dtype))
         earlier = total(equal(best_so_far(x, axis, extreme)[1], 0), (axis,))
         return earlier.reshape(spec.shape).seen_as(as_numpy_dtype(spec.dtype))
 

@@ -1,7 +1,7 @@
 """Dropout."""
 
 from fluidc.errors import NoCompiledForm
-from fluidc.graph_compiler.ops.algebra import steps
+from fluidc.graph_compiler.ops.algebra import row_ops
 from fluidc.graph_compiler.ops.algebra.pointwise import multiply, times
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.registry import Spec, operator
@@ -83,6 +83,8 @@ def dropout_rows(
     if not region.batch and x.shape[0] != 1:
         raise NoCompiledForm("each row of the batch needs a key of its own")
     region.streams[stream] = seed if fix_seed else 0, x.row.width
-    key = steps.Use(region.token_row(("keys", stream), 8 // x.dtype.itemsize), steps.ONE_A_ROW)
-    mask = steps.compute("dropout_mask", steps.flat(x.row.width), key, scalars=(dropout_prob, kept))
+    key = row_ops.Use(region.token_row(("keys", stream), 8 // x.dtype.itemsize), row_ops.ONE_A_ROW)
+    mask = row_ops.compute(
+        "dropout_mask", row_ops.flat(x.row.width), key, scalars=(dropout_prob, kept)
+    )
     return x * x.like(mask)

@@ -6,7 +6,7 @@ from fluidc.graph_compiler.ops.algebra.checked import INT64, arithmetic, exact_l
 from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import add, both, either, equal, where
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
-from fluidc.graph_compiler.ops.algebra.steps import ONE_A_LINE, Use, make
+from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, Use, make
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import one_integer_each
@@ -53,21 +53,21 @@ def beam_step(
 
     The continuations of a beam rank by their log-probabilities divided by its penalty.
     """
-    steps = axes.log_softmax(logits)
+    row_ops = axes.log_softmax(logits)
     if penalties is None:
-        return beams.step(steps, log_probs, finished, lengths, end_token)
+        return beams.step(row_ops, log_probs, finished, lengths, end_token)
     if (penalties.shape, penalties.dtype) != (logits.shape[:2], logits.dtype):
         raise ValueError(f"expected a penalty for each beam, but got {describe(penalties)}")
     scores, tokens, parents, *others = beams.step(
-        *_penalized(steps, log_probs, penalties), finished, lengths, end_token
+        *_penalized(row_ops, log_probs, penalties), finished, lengths, end_token
     )
     earlier = (gather_beams(x, parents) for x in (log_probs, penalties, finished))
     return _without_penalty(scores, equal(tokens, end_token), *earlier), tokens, parents, *others
 
 
-def _penalized(steps: Tensor, log_probs: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
+def _penalized(row_ops: Tensor, log_probs: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
     factors = 1 / penalties
-    return steps * factors.reshape((*factors.shape, 1)), log_probs * factors
+    return row_ops * factors.reshape((*factors.shape, 1)), log_probs * factors
 
 
 def _without_penalty(
@@ -108,12 +108,12 @@ def beam_step_rows(
         raise NoCompiledForm("its inputs differ in shape")
     if not 0 <= end_token < words <= exact_limit(region.dtype):
         raise NoCompiledForm("end_token is not in the vocabulary")
-    steps, totals = axes.log_softmax(logits), log_probs
+    row_ops, totals = axes.log_softmax(logits), log_probs
     if penalties is not None:
         if (penalties.shape, penalties.dtype) != (shape, region.dtype):
             raise NoCompiledForm("it needs a penalty for each beam")
-        steps, totals = _penalized(steps, totals, penalties)
-    inputs = [Use(steps.row), Use(totals.row, ONE_A_LINE), Use(finished.row, ONE_A_LINE)]
+        row_ops, totals = _penalized(row_ops, totals, penalties)
+    inputs = [Use(row_ops.row), Use(totals.row, ONE_A_LINE), Use(finished.row, ONE_A_LINE)]
     grid, scalars = (folds, shape[1], words), (end_token, beams.IMPOSSIBLE)
     rows = make("choose_beams", grid, inputs, scalars, outputs=[ONE_A_LINE] * 3).writes
     scores, tokens, parents = log_probs.like(rows[0]), *map(lengths.like, rows[1:])

@@ -1,4 +1,4 @@
-"""A region as one row of the batch sees it: each value is a flat row, made by a step."""
+"""A region as one row of the batch sees it: each value is a flat row, made by a RowOp."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 from fluidc.graph_compiler.ops.algebra.primitives import Primitive
 
-# A step sees a row as (folds, mids, cols). An operand may lack some of those axes: it broadcasts.
+# An operation sees a row as (folds, mids, cols). An operand that lacks an axis broadcasts.
 Grid = tuple[int, int, int]
 Presence = tuple[bool, bool, bool]
 ALL: Presence = (True, True, True)
@@ -21,10 +21,10 @@ Key = tuple[str, int]
 
 @dataclass(eq=False)
 class Row:
-    """Made by a step, or else stored in the array `key`, or else one number."""
+    """Made by an operation, or else stored in the array `key`, or else one number."""
 
     width: int
-    maker: Step | None = None
+    maker: RowOp | None = None
     key: Key | None = None
     # For a stored row: whether each sequence, or each row of a map, has its own.
     is_own: bool = False
@@ -85,7 +85,7 @@ Detail = Key | Weight | Window | Columns | Transposed | None
 
 
 @dataclass(eq=False)
-class Step:
+class RowOp:
     """A kernel by its name, or one of the types below, with what `detail` holds.
 
     gather, scatter  a token's row of an outer array: its Key
@@ -162,14 +162,16 @@ def make(
     scalars: Sequence[float] = (),
     detail: Detail = None,
     outputs: Sequence[Presence] = (ALL,),
-) -> Step:
+) -> RowOp:
     uses = [given if isinstance(given, Use) else Use(given) for given in inputs]
     if isinstance(kind, str):
-        step = Step(kind, grid, uses, [], tuple(scalars), detail)
+        row_op = RowOp(kind, grid, uses, [], tuple(scalars), detail)
     else:
-        step = Step(kind.name, grid, uses, [], tuple(scalars), detail, kind)
-    step.outputs = [Use(Row(math.prod(sizes_along(grid, axes)), step), axes) for axes in outputs]
-    return step
+        row_op = RowOp(kind.name, grid, uses, [], tuple(scalars), detail, kind)
+    row_op.outputs = [
+        Use(Row(math.prod(sizes_along(grid, axes)), row_op), axes) for axes in outputs
+    ]
+    return row_op
 
 
 def compute(
@@ -196,7 +198,9 @@ def gathered(key: Key, width: int) -> Row:
 
 def sliced(row: Row, mids: int, start: int, size: int) -> Row:
     cols = row.width // mids
-    return row if size == cols else compute("slice", (1, mids, size), row, detail=Columns(start, cols))
+    return (
+        row if size == cols else compute("slice", (1, mids, size), row, detail=Columns(start, cols))
+    )
 
 
 def joined(rows: Sequence[Row], mids: int = 1) -> Row:
@@ -216,6 +220,6 @@ def product(row: Row, weight: Weight, folds: int = 1) -> Row:
     return compute("product", (folds, 1, cols), row, detail=weight)
 
 
-def sink(type: str, *rows: Row, target: Row | None = None, detail: Detail = None) -> Step:
+def sink(type: str, *rows: Row, target: Row | None = None, detail: Detail = None) -> RowOp:
     outputs = [] if target is None else [Use(target)]
-    return Step(type, flat(rows[0].width), [Use(row) for row in rows], outputs, detail=detail)
+    return RowOp(type, flat(rows[0].width), [Use(row) for row in rows], outputs, detail=detail)

@@ -8,22 +8,24 @@ enum { MOST = 130 };
 
 /* Whole numbers, of which the first is the largest code, so that nothing is rounded. */
 static long wrong_in(fc_int8_kernel kernel, int m, int n, int k) {
-    static float a[MOST * MOST], b[MOST * MOST], c[MOST * MOST + 1], packed[MOST * MOST];
+    static float a[MOST * MOST], c[MOST * MOST + 1], scales[MOST], balance[MOST];
+    static int8_t b[MOST * MOST];
+    char *packed = calloc(fc_int8_packed_bytes(k, n), 1);
     for (int i = 0; i < m * k; i++) a[i] = i % k == 0 ? 127 : i % k < 8 ? 0 : rand() % 127 - 63;
     for (int i = 0; i < k * n; i++) b[i] = i < n ? 64 : rand() % 129 - 64;
-    for (int j = 0; j < n; j += FC_INT8_PANEL)
-        fc_pack_int8((char *)packed + j * fc_int8_column_bytes(k), b + j, k,
-                     n - j < FC_INT8_PANEL ? n - j : FC_INT8_PANEL, n, 1);
+    for (int i = 0; i < MOST; i++) scales[i] = 1, balance[i] = i % 3 ? 1 : -1;
+    fc_pack_int8(packed, b, k, n, n, 1, m % 2 ? balance : NULL, scales);
     c[m * n] = -1;
     kernel.multiply(&(fc_product){.m = m, .n = n, .k = k, .a = (char *)a, .a_row = k, .a_col = 1,
-                                  .b = (char *)packed, .c = (char *)c, .c_row = n});
+                                  .b = packed, .c = (char *)c, .c_row = n});
     long wrong = c[m * n] != -1;
     for (int i = 0; i < m; i++)
         for (int j = 0; j < n; j++) {
             float sum = 0;
-            for (int p = 0; p < k; p++) sum += a[i * k + p] * b[p * n + j];
+            for (int p = 0; p < k; p++) sum += a[i * k + p] * (m % 2 ? balance[p] : 1) * b[p * n + j];
             wrong += c[i * n + j] != sum;
         }
+    free(packed);
     return wrong;
 }
 

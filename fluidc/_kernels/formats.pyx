@@ -46,8 +46,7 @@ cdef int prepare_pack(Task *task) noexcept nogil:
     """(packed, matrix), with the precision."""
     cdef Tensor *b = &task.tensors[1]
     cdef const fc_format *format = format_for(task.integers[0], b.itemsize)
-    cdef double each = 10 if task.integers[0] == INT8 else 0.2
-    return divide(task, each * b.shape[0] * b.shape[1], panels_in(b.shape[1], format))
+    return divide(task, 0.2 * b.shape[0] * b.shape[1], panels_in(b.shape[1], format))
 
 
 cdef int run_pack(Task *task, ptrdiff_t part) noexcept nogil:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fluidc._kernels import backend, bfloat16, formats, gemm, int8
+from fluidc.errors import NoCompiledForm
 from fluidc.runtime import arrays, lines
+from fluidc.runtime.codes import Coded, coded_and_packed
 from fluidc.runtime.derived import derived, is_frozen
 from fluidc.runtime.dimensions import computed, example_of, frozen, is_static
 from fluidc.runtime.tracing import current, launch
@@ -98,11 +100,34 @@ def _pack(precision: int, b: Any) -> Any:
     return packed
 
 
+def _in_8_bits(name: str, pack: Callable[..., Any], sources: list[Any]) -> Factor:
+    k, n = sources[0].shape
+    packed = derived(name, pack, sources, ((int8.packed_size(k, n),), _BYTES))
+    return Factor(packed, formats.INT8, True, k, n)
+
+
+def _coded_factor(b: Coded) -> Factor:
+    b.check()
+    sources, is_given = [x for x in b if x is not None], [x is not None for x in b]
+    if current.trace is not None and not all(map(is_frozen, sources)):
+        raise NoCompiledForm("its 8-bit weight may change from run to run")
+
+    def pack(*given: Any) -> Any:
+        rest = iter(given)
+        return Coded(*(next(rest) if is_there else None for is_there in is_given)).packed()
+
+    int8.install()
+    _note(formats.INT8, b.dtype, *b.shape)
+    return _in_8_bits(f"packed codes {is_given}", pack, sources)
+
+
 def factor_of(b: Any, is_reused: bool = False, rows: int = _MANY_ROWS) -> Factor:
     """A frozen weight is packed once for all runs. Another matrix is packed if it `is_reused`.
 
     Each product with it has about this many `rows`.
     """
+    if isinstance(b, Coded):
+        return _coded_factor(b)
     if b.ndim != 2 or not arrays.is_real(b):
         raise ValueError(f"a product takes matrices of floats, but got {b.dtype}{list(b.shape)}")
     # Only a weight is worth its 8-bit codes.
@@ -112,6 +137,8 @@ def factor_of(b: Any, is_reused: bool = False, rows: int = _MANY_ROWS) -> Factor
         current.trace,
     )
     _note(precision, b.dtype, *b.shape)
+    if precision == formats.INT8:
+        return _in_8_bits("coded and packed", coded_and_packed, [b])
     if is_frozen(b):
         result = (computed("packed_size", precision, b.itemsize, *b.shape),), _BYTES
         packed = derived(f"pack {precision}", functools.partial(_pack, precision), [b], result)

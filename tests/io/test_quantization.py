@@ -1,13 +1,15 @@
 """Models with 8-bit weights: written, opened and run like any other."""
 
+import gc
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx_support import in_onnxruntime, onnx_feed
-from support import Given, tensor_named
+from support import Given, flags, python_nodes, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
@@ -71,6 +73,95 @@ def test_a_quarter_of_the_size_and_nearly_the_same(tmp_path, thread_count, build
     exact, found = (opened(tmp_path / name, **files)(feed) for name in "ab")
     assert 1e-3 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < 0.03
     assert size_of(tmp_path / "b") < 0.29 * size_of(tmp_path / "a")
+
+
+@pytest.mark.parametrize("build", [tagger, ragged, tied, decoder])
+def test_it_compiles_as_the_float32_model_does_and_agrees_with_the_plain_path(tmp_path, build):
+    feed, counts = saved(build, tmp_path / "a"), []
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    for name in "ab":
+        (run := opened(tmp_path / name))(feed)
+        with python_nodes() as nodes:
+            compiled = run(feed)
+        counts.append(len(nodes))
+    with flags(disable_passes="all"):
+        plain = run(feed)
+    # A sum's last bit may tip a code.
+    assert counts[1] <= counts[0] and np.linalg.norm(compiled - plain) < 1e-3 * np.linalg.norm(
+        plain
+    )
+
+
+def wide(given):
+    h = layers.embedding(given.ints(3, 1, high=4000, lod=[[1, 2]]), [4000, 256])
+    h = layers.dynamic_gru(layers.fc(layers.sequence_conv(h, 512), 1536), 512)
+    h = layers.dynamic_lstm(layers.fc(h, 1024), 1024)[0]
+    h = layers.rnn(layers.GRUCell(256), layers.reshape(h, [1, 3, 256]))[0]
+    return layers.fc(h, 2000, 2)
+
+
+def test_a_quarter_of_the_memory_when_loaded_and_after_a_run(tmp_path):
+    feed, used = saved(wide, tmp_path / "a"), []
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    for name in "ab":
+        tracemalloc.start()
+        run = opened(tmp_path / name)
+        loaded = tracemalloc.get_traced_memory()[0]
+        run(feed)
+        gc.collect()
+        used.append(np.array([loaded, tracemalloc.get_traced_memory()[0]]))
+        tracemalloc.stop()
+    assert (used[1] < 0.3 * used[0]).all()
+
+
+def dense(x):
+    return layers.fc(x, 64, 2, param_attr="w", bias_attr=False)
+
+
+def transposed(x):
+    return layers.matmul(x, layers.create_parameter([64, 64], "float32", "w"), transpose_y=True)
+
+
+def in_a_cell(x):
+    return layers.rnn(layers.LSTMCell(32, fluid.ParamAttr("w")), x)[0]
+
+
+@pytest.mark.parametrize("factor", [1e3, 1e-3])
+@pytest.mark.parametrize("layer", [dense, transposed, in_a_cell])
+def test_inputs_on_another_scale(tmp_path, layer, factor):
+    given = Given("float32")
+    out = layer(given.floats(8, 5, 64))
+    given.start()
+    x, weight = np.array(given.feed["input0"]), np.array(tensor_named("w"))
+    x[..., [5, 40]] *= factor
+    (weight.T if layer is transposed else weight)[[5, 40]] /= factor
+    tensor_named("w").set(weight)
+    fluid.io.save_inference_model(tmp_path / "a", ["input0"], [out], fluid.Executor())
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    exact, found = (opened(tmp_path / name)({"input0": x}) for name in "ab")
+    assert np.linalg.norm(found - exact) < 0.02 * np.linalg.norm(exact)
+
+
+def test_frames_equal_the_whole_sequence_where_inputs_are_joined(tmp_path):
+    def build(given):
+        x = given.floats(3, 6, 32)
+        h = layers.concat([layers.rnn(layers.GRUCell(32), x)[0], 5 * x], 2)
+        h = layers.concat([layers.fc(h, 32, 2, act="tanh"), h], 2)
+        return layers.fc(layers.concat([layers.rnn(layers.LSTMCell(32), h)[0], h], -1), 32, 2)
+
+    (x,) = map(np.array, saved(build, tmp_path / "a").values())
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    stream = fluid.Stream.from_model(tmp_path / "b")
+    frames = [stream.step({"input0": x[:, t]})[0] for t in range(6)]
+    assert_array_equal(np.stack(frames, 1), opened(tmp_path / "b")({"input0": x}))
+
+
+def test_explain_lists_the_products_in_8_bits(tmp_path):
+    feed = saved(tagger, tmp_path / "a")
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b", exclude="head")
+    program, _, targets = fluid.io.load_inference_model(tmp_path / "b", exe := fluid.Executor())
+    text = exe.explain(program, feed, targets)
+    assert "int8: by the kernel" in text and "65 x 260 in int8" in text and "48 x 40" not in text
 
 
 @pytest.mark.parametrize("build", [tagger, tied, decoder])
@@ -178,6 +269,20 @@ def test_what_is_refused(tmp_path):
         fluid.Executor().run(program, feed, gradients)
 
 
+@pytest.mark.parametrize("part", ["int8", "scales"])
+@pytest.mark.parametrize("build", [tagger, decoder])
+def test_codes_or_scales_of_the_wrong_size_are_refused(tmp_path, build, part):
+    feed = saved(build, tmp_path / "a")
+    names = fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    program, _, targets = fluid.io.load_inference_model(tmp_path / "b", exe := fluid.Executor())
+    for tensor in (tensor_named(f"{name}.{part}") for name in names):
+        whole = np.array(tensor)
+        tensor.set(whole[:3])
+        with pytest.raises((ValueError, fluid.core.EnforceNotMet)):
+            exe.run(program, feed, targets)
+        tensor.set(whole)
+
+
 def test_version_1_opens_and_a_later_one_is_refused(tmp_path):
     x = np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)
     assert_allclose(
@@ -185,7 +290,7 @@ def test_version_1_opens_and_a_later_one_is_refused(tmp_path):
     )
     later = Path(shutil.copytree(FIXTURE, tmp_path / "later"))
     program = fluid.Program.parse_from_string((later / "__model__").read_bytes())
-    program.global_block().ops[1].attrs["version"] = 2
+    program.global_block().ops[1].attrs["version"] = 3
     (later / "__model__").write_bytes(program.serialize_to_string())
-    with pytest.raises(ValueError, match="version 2, but this fluidc reads 1"):
+    with pytest.raises(ValueError, match="version 3, but this fluidc reads up to 2"):
         opened(later)

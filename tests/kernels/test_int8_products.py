@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fluidc._kernels import int8, weights
+from fluidc.runtime.codes import Coded
 from fluidc.runtime.products import product
 from fluidc.runtime.tracing import current
 
@@ -48,14 +49,18 @@ def rounded_rows(a):
 def test_against_the_twin(kernel, m, k, n, orders):
     rng = np.random.default_rng([m, k, n])
     draw = rng.choice([rng.standard_normal, rng.random, lambda size: rng.uniform(-1, 1, size)])
-    a, b = draw((m, k)).astype(np.float32, orders[0]), on_a_grid(rng, k, n)
+    a = draw((m, k)).astype(np.float32, orders[0])
+    codes = rng.integers(-64, 65, (k, n)).astype(np.int8, orders[1])
+    scales = rng.uniform(0.01, 3, n).astype(np.float32)
+    balance = np.ldexp(np.float32(1), rng.integers(-2, 3, k)) if rng.random() < 0.5 else None
     addend = rng.normal(size=(rng.choice([1, m]), n)).astype(np.float32)
-    held = in_8_bits(b) if orders[1] == "C" else in_8_bits(b.T.copy()).T
+    found = product(a, Coded(codes, balance, scales), addend)
+    a, b = a if balance is None else a * balance, codes * scales
     rounded, step = rounded_rows(a.astype(np.float64))
     # An element within rounding of a tie may take either code.
     ties = np.abs(a / step % 1 - 0.5) < 1e-4
     slack = (ties * step + 1e-6 * np.abs(a)) @ np.abs(b) + 1e-6
-    assert (np.abs(product(a, held, addend) - (rounded @ b + addend)) <= slack).all()
+    assert (np.abs(found - (rounded @ b + addend)) <= slack).all()
 
 
 @pytest.mark.parametrize("sign", [1, -1])

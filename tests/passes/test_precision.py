@@ -3,12 +3,16 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import Given, bfloat16_kernel, flags, in_bfloat16, tensor_named
+from support import Given, bfloat16_kernel, flags, in_bfloat16, python_nodes, tensor_named
 
 import fluidc as fluid
 from fluidc import layers
 from fluidc.cli import main
 from fluidc.contrib import mixed_precision
+from fluidc.graph_compiler.compiling import compile
+from fluidc.graph_compiler.ir.builder import Builder
+from fluidc.graph_compiler.options import Options
+from fluidc.graph_compiler.passes import OPTIONAL_PASSES
 
 
 @pytest.fixture(autouse=True)
@@ -226,3 +230,44 @@ def test_what_gains_nothing_stays_in_float32_and_is_reported(capsys):
         assert "every product is in float32" in fluid.Executor().explain(None, given.feed, outs)
         main(["info"])
     assert "bfloat16 product: none, so products stay in float32" in capsys.readouterr().out
+
+
+def built_gru(options):
+    """As an importer writes it: constants that are sliced and transposed, and a small head."""
+    build, rng = Builder(), np.random.default_rng(0)
+
+    def constant(name, *shape):
+        value = build.constant(rng.uniform(-0.15, 0.15, shape), "float32")
+        value.name = name
+        return value
+
+    x, first = build.input("x", ["time", "batch", 48]), build.input("h", ["batch", 48])
+    w = build("transpose2", build("squeeze2", constant("gru.w", 1, 144, 48), axes=[0]), axis=[1, 0])
+    r_gates, r_new = build("split", constant("gru.r", 144, 48), axis=0, sections=[96, 48])
+
+    def step(inputs, states):
+        (h,), (gates, new) = states, build("split", inputs[0] @ w, axis=1, sections=[96, 48])
+        gates = build("sigmoid", gates + build("matmul", h, r_gates, transpose_y=True))
+        keep, reset = build("split", gates, axis=1, num=2)
+        new = build("tanh", new + build("matmul", reset * h, r_new, transpose_y=True))
+        return [h := keep * h + (1 - keep) * new], [h]
+
+    (outputs,), _ = build.scan(step, [x], [first])
+    heads = [x @ constant("dense", 48, 40), x @ constant("small", 48, 3)]
+    function = compile(build.finish([outputs, *heads]), options)
+    given = [rng.normal(size=shape).astype(np.float32) for shape in [(6, 5, 48), (5, 48)]]
+    return lambda: function(*given)
+
+
+@pytest.mark.parametrize("disabled", [(), OPTIONAL_PASSES], ids=["compiled", "plain"])
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_graph_without_a_program_takes_an_option(precision, disabled):
+    options = Options(frozenset(disabled))
+    exact = built_gru(options)()
+    for excluded, is_rounded in [("", [1, 1]), ("gru", [0, 1]), ("dense", [1, 0])]:
+        own = options._replace(precision=precision, precision_exclude=frozenset([excluded]))
+        (run := built_gru(own))()
+        with python_nodes() as nodes:
+            errors = list(map(error_of, run(), exact))
+        assert [error > 1e-4 for error in errors] == [*is_rounded, precision == "bfloat16"]
+        assert max(errors) < 0.02 and bool(nodes) == bool(disabled)

@@ -14,6 +14,13 @@ LINE_KERNEL(take, 3, const real id = *line[2];
                 memcpy(line[0], line[1] + (ptrdiff_t)id * cols, cols * sizeof(real));
             else memset(line[0], 0, cols * sizeof(real));)
 
+/* The same of a table of 8-bit integers. */
+LINE_KERNEL(take_codes, 3, const real id = *line[2];
+            if (id >= 0 && id < s0 && id != s1) {
+                const int8_t *codes = (const int8_t *)line[1] + (ptrdiff_t)id * cols;
+                EACH_VECTOR(OUT(0, LANEWISE(i < n ? codes[j + i] : 0)))
+            } else memset(line[0], 0, cols * sizeof(real));)
+
 enum { SCANNED = 8 * LANES };
 
 /* The start of the first block from `start` on with an `x * factor + offset` that is NaN or above

@@ -1,6 +1,6 @@
 /* Products in 8-bit integers. Each column of b has a scale, and codes from -64 to 64, which are
    stored plus 64. Each row of a gets a scale of its own when it is read, so its result depends on
-   no other row.
+   no other row. If the rows of b have scales too, its balance, a is first multiplied by those.
 
    AVX2 adds two products in 16 bits, which such codes always fit. It is faster if it can add four.
    So where that costs little precision, a row's scale keeps the positive codes of each four, and the
@@ -19,58 +19,54 @@ enum { FC_LARGEST_WEIGHT = 64, FC_WEIGHT_OFFSET = 64 };
 /* Sixteen columns of b. */
 typedef struct {
     float scales[FC_INT8_PANEL];
+    /* How many bytes from here the balance lies, behind the last panel; 0 if there is none. */
+    int64_t to_balance, unused[7];
     uint8_t codes[][FC_INT8_PANEL][4];
 } fc_int8_panel;
 
 static inline ptrdiff_t fc_padded_depth(ptrdiff_t k) { return (k + 7) / 8 * 8; }
-static inline ptrdiff_t fc_int8_column_bytes(ptrdiff_t k) { return 4 + fc_padded_depth(k); }
+static inline ptrdiff_t fc_int8_column_bytes(ptrdiff_t k) { return 8 + fc_padded_depth(k); }
 
-static int fc_is_on_grid(const float *column, ptrdiff_t k, double step) {
-    for (ptrdiff_t p = 0; p < k; p++)
-        if (fabs(column[p] / step - rint(column[p] / step)) > 1e-3) return 0;
-    return 1;
+static inline ptrdiff_t fc_int8_panels_bytes(ptrdiff_t k, ptrdiff_t n) {
+    return (n + FC_INT8_PANEL - 1) / FC_INT8_PANEL * FC_INT8_PANEL * fc_int8_column_bytes(k);
 }
 
-/* Part of a column that was stored as codes keeps them, and is not rounded a second time. */
-static double fc_column_step(const float *column, ptrdiff_t k) {
-    double largest = 0;
-    for (ptrdiff_t p = 0; p < k; p++) largest = fabs(column[p]) > largest ? fabs(column[p]) : largest;
-    if (largest == 0) return 1;
-    for (int code = FC_LARGEST_WEIGHT; code; code--)
-        if (fc_is_on_grid(column, k, largest / code)) return largest / code;
-    return largest / (FC_LARGEST_WEIGHT + 0.49);
+static inline ptrdiff_t fc_int8_packed_bytes(ptrdiff_t k, ptrdiff_t n) {
+    return fc_int8_panels_bytes(k, n) + k * sizeof(float) + FC_INT8_SLACK;
 }
 
-/* One panel, from `n` columns. One that is not finite gives NaN in every product. */
-static inline void fc_pack_int8(char *packed, const float *b, ptrdiff_t k, ptrdiff_t n,
-                                ptrdiff_t b_row, ptrdiff_t b_col) {
-    fc_int8_panel *panel = (fc_int8_panel *)packed;
-    float column[FC_INT8_DEEPEST];
-    memset(panel, 0, FC_INT8_PANEL * fc_int8_column_bytes(k));
-    for (ptrdiff_t j = 0; j < n; j++) {
-        for (ptrdiff_t p = 0; p < k; p++) column[p] = b[p * b_row + j * b_col];
-        int is_finite = 1;
-        for (ptrdiff_t p = 0; p < k; p++) is_finite &= isfinite(column[p]);
-        if (!is_finite) {
-            panel->scales[j] = NAN;
-            continue;
-        }
-        const double step = fc_column_step(column, k);
-        panel->scales[j] = step;
+/* `packed` has zeros. The strides of the codes are `b_row` and `b_col`, and `balance` may be NULL. */
+static inline void fc_pack_int8(char *packed, const int8_t *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
+                                ptrdiff_t b_col, const float *balance, const float *scales) {
+    char *const end = packed + fc_int8_panels_bytes(k, n);
+    if (balance) memcpy(end, balance, k * sizeof(float));
+    for (ptrdiff_t left = 0; left < n; left += FC_INT8_PANEL) {
+        fc_int8_panel *panel = (fc_int8_panel *)(packed + left * fc_int8_column_bytes(k));
+        const ptrdiff_t count = n - left < FC_INT8_PANEL ? n - left : FC_INT8_PANEL;
+        memcpy(panel->scales, scales + left, count * sizeof(float));
+        panel->to_balance = balance ? end - (char *)panel : 0;
         for (ptrdiff_t p = 0; p < k; p++)
-            panel->codes[p / 4][j][p % 4] = rint(column[p] / step) + FC_WEIGHT_OFFSET;
+            for (ptrdiff_t j = 0; j < count; j++)
+                panel->codes[p / 4][j][p % 4] = b[p * b_row + (left + j) * b_col] + FC_WEIGHT_OFFSET;
     }
+}
+
+static inline const float *fc_balance_of(const fc_product *p) {
+    const int64_t distance = p->n > 0 ? ((const fc_int8_panel *)p->b)->to_balance : 0;
+    return distance ? (const float *)(p->b + distance) : NULL;
 }
 
 /* A row that has no codes, since it is not finite or its range is too near a float's limits. */
 static void fc_multiply_in_floats(const fc_product *p, ptrdiff_t row) {
     const float *a = (const float *)p->a + row * p->a_row, *addend = (const float *)p->addend;
+    const float *balance = fc_balance_of(p);
     for (ptrdiff_t j = 0; j < p->n; j++) {
         const ptrdiff_t lane = j % FC_INT8_PANEL;
         const fc_int8_panel *panel = (const void *)(p->b + (j - lane) * fc_int8_column_bytes(p->k));
         double sum = 0;
         for (ptrdiff_t i = 0; i < p->k; i++)
-            sum += (double)a[i * p->a_col] * (panel->codes[i / 4][lane][i % 4] - FC_WEIGHT_OFFSET);
+            sum += (double)a[i * p->a_col] * (balance ? balance[i] : 1) *
+                   (panel->codes[i / 4][lane][i % 4] - FC_WEIGHT_OFFSET);
         ((float *)p->c)[row * p->c_row + j] =
             sum * panel->scales[lane] + (addend ? addend[row * p->addend_row + j] : 0);
     }

@@ -92,13 +92,22 @@ PART int OWN(fc_code_row)(int8_t *restrict codes, fc_coded_row *coded, const flo
    Rows that can have no codes are multiplied here. */
 PART ptrdiff_t OWN(fc_code_rows)(const fc_product *p, ptrdiff_t *row, ptrdiff_t most, int8_t *codes,
                                  ptrdiff_t stride, fc_coded_row *coded) {
+    const float *const balance = fc_balance_of(p);
+    const ptrdiff_t k = p->k;
+    float balanced[FC_INT8_DEEPEST];
     ptrdiff_t count = 0;
     for (; *row < p->m && count < most; ++*row) {
         const float *a = (const float *)p->a + *row * p->a_row;
         int8_t *own = codes + count * stride;
-        if (stride > p->k) memset(own + p->k, 0, stride - p->k);
-        if (p->a_col == 1 ? OWN(fc_code_row)(own, coded + count, a, p->k, 1)
-                          : OWN(fc_code_row)(own, coded + count, a, p->k, p->a_col))
+        ptrdiff_t step = p->a_col;
+        if (stride > k) memset(own + k, 0, stride - k);
+        if (balance) {
+            if (step == 1) for (ptrdiff_t i = 0; i < k; i++) balanced[i] = a[i] * balance[i];
+            else for (ptrdiff_t i = 0; i < k; i++) balanced[i] = a[i * step] * balance[i];
+            a = balanced, step = 1;
+        }
+        if (step == 1 ? OWN(fc_code_row)(own, coded + count, a, k, 1)
+                      : OWN(fc_code_row)(own, coded + count, a, k, step))
             coded[count++].row = *row;
         else
             fc_multiply_in_floats(p, *row);

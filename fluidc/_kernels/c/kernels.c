@@ -32,7 +32,7 @@ static const fc_named_kernel row_kernels[] = {
     K(prod_mids), K(add_rows), K(cumsum), K(copy_strided), K(softmax), K(softmax_grad),
     K(log_softmax), K(cross_entropy), K(cross_entropy_grad), K(normalize), K(normalize_grad),
     K(matmul), K(sparse_matmul), K(dot_cols), K(dot_mids),
-    K(outside), K(take), K(first_best), K(sample), K(choose_beams),
+    K(outside), K(take), K(take_codes), K(first_best), K(sample), K(choose_beams),
     {NULL, NULL},
 };
 

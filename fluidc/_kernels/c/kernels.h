@@ -69,6 +69,7 @@ typedef struct {
     /* From this many rows on, a column's sums have the same bits however the columns are cut. */
     ptrdiff_t exact_cuts_from;
     ptrdiff_t (*column_bytes)(ptrdiff_t k);
+    /* NULL if b is not packed from floats. */
     void (*pack)(char *packed, const char *b, ptrdiff_t k, ptrdiff_t n, ptrdiff_t b_row,
                  ptrdiff_t b_col);
     void (*multiply)(const fc_product *);

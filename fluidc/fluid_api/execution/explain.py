@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from fluidc._kernels import bfloat16
+from fluidc._kernels import bfloat16, int8
 from fluidc.fluid_api.execution.plan import Plan
 from fluidc.fluid_api.programs.program import Program
 from fluidc.graph_compiler.dtypes import VarType
@@ -43,6 +43,8 @@ def explain(plan: Plan, feed: Mapping[str, Any]) -> str:
             lines += _region_lines(node, finding)
     if options.precision == "bfloat16":
         lines += _bfloat16_lines(findings)
+    if in_8_bits := _product_lines(findings, only="int8"):
+        lines += [f"int8: by the kernel {int8.selected()}", *in_8_bits]
     lines += (
         _python_lines(graph, findings) if options.makes_tasks else ["In Python: every operator"]
     )
@@ -80,12 +82,17 @@ def _python_lines(graph: Graph, findings: Mapping[Node, Finding]) -> list[str]:
 def _bfloat16_lines(findings: Mapping[Node, Finding]) -> list[str]:
     if bfloat16.selected() == "none":
         return ["bfloat16: this CPU gains nothing from it, so every product is in float32"]
+    return [f"bfloat16: by the kernel {bfloat16.selected()}", *_product_lines(findings)]
+
+
+def _product_lines(findings: Mapping[Node, Finding], only: str = "") -> list[str]:
     lines = [
         f"  {_place(node)}: {depth} x {columns} in {verdict}"
         for node, finding in findings.items()
         for depth, columns, verdict in finding.products
+        if only in ("", verdict)
     ]
-    return [f"bfloat16: by the kernel {bfloat16.selected()}", *dict.fromkeys(lines)]
+    return list(dict.fromkeys(lines))
 
 
 def _region_lines(node: Node, finding: Finding) -> list[str]:

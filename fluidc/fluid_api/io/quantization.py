@@ -11,12 +11,17 @@ from fluidc.fluid_api.io.inference import Model, ModelFiles, is_quantized, read_
 from fluidc.fluid_api.programs.program import Operator, Program
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.layer_names import checked_layers, is_of_layer
-from fluidc.graph_compiler.ops.nn.quantized import VERSION, Layout, quantize
+from fluidc.graph_compiler.ops.nn.quantized import (
+    FEWEST_ELEMENTS,
+    VERSION,
+    Layout,
+    is_worth_codes,
+    quantize,
+)
 from fluidc.graph_compiler.ops.values import Item
 from fluidc.runtime.mpi.ranks import may_save
 
-# Smaller weights would save nothing, and narrower ones would only lose precision.
-_FEWEST_ELEMENTS, _NARROWEST = 1024, 2
+_SUFFIXES = {"Codes": "int8", "Scales": "scales", "Balance": "balance"}
 _COLUMNS, _ROWS, _TABLE = Layout("columns", True), Layout("rows", True), Layout("rows", False)
 _LAYOUTS = {
     ("mul", "Y"): _COLUMNS,
@@ -66,7 +71,7 @@ def quantize_model(
     ]
     if not done:
         raise ValueError(
-            f"'{source_dir}' has no float32 weight of {_FEWEST_ELEMENTS} elements to quantize"
+            f"'{source_dir}' has no float32 weight of {FEWEST_ELEMENTS} elements to quantize"
         )
     files = ModelFiles.of(model.program, model_name, model.tensors, params_name)
     _check_target(Path(target_dir), files)
@@ -126,15 +131,12 @@ def _replace(model: Model, name: str, layout: Layout) -> bool:
     if name not in model.tensors or block.var(name).dtype != VarType.FP32:
         return False
     weight = model.tensors[name].array
-    is_small = weight.size < _FEWEST_ELEMENTS or (
-        weight.ndim == 2 and min(weight.shape) < _NARROWEST
-    )
-    if is_small or (stored := quantize(weight, layout)) is None:
+    if not is_worth_codes(weight.shape) or (stored := quantize(weight, layout)) is None:
         return False
-    inputs = {"Codes": f"{name}.int8", "Scales": f"{name}.scales"}
+    inputs = {slot: f"{name}.{_SUFFIXES[slot]}" for slot in stored}
     if any(map(block.has_var, inputs.values())):
         raise ValueError(f"cannot quantize '{name}': the model has one of {list(inputs.values())}")
-    for own, array in zip(inputs.values(), stored, strict=True):
+    for own, array in zip(inputs.values(), stored.values(), strict=True):
         block.create_var(own, shape=array.shape, dtype=array.dtype, persistable=True)
         model.tensors[own] = Item(array, ())
     del model.tensors[name]

@@ -273,10 +273,6 @@ def gradient_sources(root: Graph) -> set[Value]:
     return {value for node in gradient_requests(root) for value in node.inputs["Sources"]}
 
 
-def is_quantized(root: Graph) -> bool:
-    return any(node.type == "dequantize_weight" for node in root.nodes)
-
-
 def stopped_names(root: Graph) -> set[str]:
     """The variables that some gradient must not pass through, which no fusion may hide."""
     return {name for node in gradient_requests(root) for name in node.attrs["stopped"]}

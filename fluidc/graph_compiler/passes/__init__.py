@@ -10,6 +10,7 @@ from fluidc.graph_compiler.ir.types import infer_types
 from fluidc.graph_compiler.ir.verify import InvalidGraphError, verify
 from fluidc.graph_compiler.options import DEFAULTS, Options
 from fluidc.graph_compiler.passes.branches import merge_branches
+from fluidc.graph_compiler.passes.codes import read_codes, split_coded_grus
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.graph_compiler.passes.conv_fusion import fuse_conv
 from fluidc.graph_compiler.passes.differentiate import differentiate
@@ -29,7 +30,7 @@ from fluidc.graph_compiler.passes.loops import (
 )
 from fluidc.graph_compiler.passes.maps import fuse_maps
 from fluidc.graph_compiler.passes.padded_rnns import restore_padded_rnns
-from fluidc.graph_compiler.passes.precision import ask_for_precision, mark_precision
+from fluidc.graph_compiler.passes.precision import ask_for_precision
 from fluidc.graph_compiler.passes.recomputation import recompute
 from fluidc.graph_compiler.passes.sparse_gradients import adapt_sparse_gradients, sparsify_tables
 from fluidc.graph_compiler.passes.vocabulary import fuse_vocabulary
@@ -64,6 +65,7 @@ PASSES = (
     Pass(drop_dead_code, optional=False),
     Pass(find_types, optional=False),
     Pass(expand_composites, optional=False),
+    Pass(split_coded_grus, optional=False),
     Pass(fold_constants),
     Pass(drop_dead_code, optional=False),
     Pass(drop_identities),
@@ -79,7 +81,7 @@ PASSES = (
     Pass(find_unread_padding, optional=False),
     Pass(skip_padding),
     Pass(compile_loops),
-    Pass(mark_precision, optional=False),
+    Pass(read_codes, optional=False),
     Pass(fuse_maps),
     Pass(differentiate, optional=False),
     Pass(drop_dead_code, optional=False),

@@ -17,7 +17,6 @@ from fluidc.graph_compiler.ir.graph import (
     Node,
     Value,
     gradient_requests,
-    is_quantized,
 )
 from fluidc.graph_compiler.ops.algebra.sweep import Sweep
 from fluidc.graph_compiler.ops.control.branches import branch
@@ -38,11 +37,6 @@ _Reruns = defaultdict[Node, list[Node]]
 
 def differentiate(graph: Graph) -> None:
     """Replace each `backward` node with the gradient operators of the nodes before it."""
-    if (requests := gradient_requests(graph)) and is_quantized(graph):
-        raise UnsupportedError(
-            f"a quantized model has no gradients (asked for at {requests[0].origin}): "
-            "train the float32 model, and quantize it again"
-        )
     _expand_requests(graph, [], defaultdict(list))
 
 

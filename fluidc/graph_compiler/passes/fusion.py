@@ -49,7 +49,7 @@ def _fuse_fc_in(graph: Graph, stopped: Collection[str]) -> None:
     nodes.finish()
 
 
-def _is_identity(node: Node) -> bool:
+def is_identity(node: Node) -> bool:
     attrs = node.attrs
     if node.type == "scale":
         return len(node.reads) == 1 and attrs["scale"] == 1 and attrs["bias"] == 0
@@ -64,7 +64,7 @@ def drop_identities(root: Graph) -> None:
     asked_for = gradient_sources(root)
     replacements: dict[Value, Value] = {}
     for graph in root.walk():
-        for node in filter(_is_identity, graph.nodes):
+        for node in filter(is_identity, graph.nodes):
             source, result = node.input(), node.output()
             # A copy of a parameter must not follow its updates.
             if not source.is_weight and result not in asked_for and result.name not in stopped:

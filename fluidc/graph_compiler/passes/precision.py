@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ir.graph import Graph, Node
 from fluidc.graph_compiler.layer_names import is_of_layer
+from fluidc.graph_compiler.ops.nn.quantized import is_worth_codes
 from fluidc.graph_compiler.options import Options, check_precision
+from fluidc.graph_compiler.passes.codes import weight_of
 from fluidc.graph_compiler.roles import Role
 
 
@@ -21,8 +23,15 @@ def ask_for_precision(root: Graph, options: Options) -> None:
         is_left_out = is_named or any(weights.get(value) for value in node.reads)
         if not node.bodies and all(value in weights for value in node.reads):
             weights.update(dict.fromkeys(node.writes, is_left_out))
+        if options.precision == "int8" and _has_small_weight(node):
+            continue
         if not is_left_out and node.role is not Role.OPTIMIZE:
             node.precision = options.precision
+
+
+def _has_small_weight(node: Node) -> bool:
+    shape = weight.static_shape if (weight := weight_of(node)) else ()
+    return bool(shape) and -1 not in shape and not is_worth_codes(shape)
 
 
 def _in_order(graph: Graph) -> Iterator[Node]:
@@ -30,20 +39,3 @@ def _in_order(graph: Graph) -> Iterator[Node]:
         yield node
         for body in node.bodies:
             yield from _in_order(body)
-
-
-def mark_precision(root: Graph) -> None:
-    _mark(root, set())
-
-
-def _mark(graph: Graph, coded: set[Value]) -> None:
-    for node in graph.nodes:
-        for body in node.bodies:
-            _mark(body, coded)
-        if not coded.isdisjoint(node.reads):
-            node.precision = "int8"
-        is_source = node.type == "dequantize_weight" and node.attrs["is_multiplied"]
-        if is_source or (node.reads and node.body is None and coded.issuperset(node.reads)):
-            coded.update(node.writes)
-            for value in node.writes:
-                value.is_derived = True

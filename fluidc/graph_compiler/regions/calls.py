@@ -99,9 +99,9 @@ def calls_of(row_op: RowOp) -> Iterator[Call]:
         case "product":
             operands[1] = Operand(row_op.reads[0], 0, (row_op.reads[0].width // grid[0], 0, 1))
             yield Call("product", grid, operands, weight=row_op.weight)
-        case "take":
+        case "take" | "take_codes":
             operands[1] = Operand(row_op.reads[0], 0, (row_op.reads[0].width // grid[0], 0, 1))
-            yield Call("take", grid, operands, row_op.scalars)
+            yield Call(row_op.type, grid, operands, row_op.scalars)
         case "sample":
             operands[2] = Operand(row_op.reads[1], 0, (0, row_op.reads[1].width // grid[1], 0))
             yield Call("sample", grid, operands)

@@ -18,6 +18,7 @@ from fluidc.graph_compiler.regions.calls import Call
 from fluidc.graph_compiler.regions.layout import SCRATCH_KINDS, Buffer, Layout
 from fluidc.graph_compiler.regions.phases import IN_LOOP
 from fluidc.runtime import arrays, lines, products
+from fluidc.runtime.codes import Coded
 from fluidc.runtime.dimensions import example_of, is_static
 from fluidc.runtime.traced import Input, TracedFunction
 from fluidc.runtime.tracing import Task, by_threads, current, launch
@@ -160,6 +161,9 @@ class Launch:
                 arrays.as_array(number, dtype).reshape((1, 1)) for number in self.layout.numbers
             ]
             return arrays.concatenate(numbers, 1)
+        if buffer.key and buffer.key[0] == "codes":
+            # Its kernel reads bytes.
+            return arrays.deferred(self.given["captured", buffer.key[1]]).reshape((1, width))
         if buffer.kind == calls.PARTIAL_SUM:
             # Padded to a cache line, so that threads do not share one.
             threads = self.division.parts * self.division.sharers
@@ -185,12 +189,16 @@ class Launch:
         return matrix if is_apart and is_wide else arrays.contiguous(matrix)
 
     def _factor(self, weight: Weight) -> products.Factor:
-        matrix = arrays.deferred(self.given["captured", weight.captured]).reshape(
+        matrix: Any = arrays.deferred(self.given["captured", weight.captured]).reshape(
             (-1, weight.matrix_width)
         )
+        is_reused = not matrix.buffer.is_frozen and self.extent.tokens > _MOST_TOKENS_UNPACKED
+        if positions := self.layout.region.scales.get(weight.captured):
+            scales = (None if p is None else self.given["captured", p] for p in positions)
+            matrix = Coded(matrix, *scales)
+            matrix.check()
         block = matrix.narrowed(0, weight.top, weight.height).narrowed(1, weight.left, weight.width)
         block = block.T if weight.transposed else block
-        is_reused = not block.buffer.is_frozen and self.extent.tokens > _MOST_TOKENS_UNPACKED
         with current.in_precision(weight.precision):
             return products.factor_of(block, is_reused, _rows_for(weight, self.layout, self.extent))
 

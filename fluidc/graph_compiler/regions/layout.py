@@ -142,7 +142,11 @@ class Layout:
             self.numbers.append(row.number)
             self.constants.width += 1
             return Place(self.constants, len(self.numbers) - 1)
-        shared_kinds = {"captured": kinds.SHARED, "d_captured": kinds.PARTIAL_SUM}
+        shared_kinds = {
+            "captured": kinds.SHARED,
+            "codes": kinds.SHARED,
+            "d_captured": kinds.PARTIAL_SUM,
+        }
         own_kind = kinds.TOKEN if row.key[0] in self._per_step else kinds.SEQUENCE
         kind = own_kind if row.is_own else shared_kinds.get(row.key[0], kinds.OUTER)
         return Place(Buffer(kind, row.width, row.key), 0)

@@ -63,7 +63,9 @@ def arithmetic(function: Callable[..., Term], *operands: Term, of_integers: bool
     return result
 
 
-def taken(source: Term, axis: int, ids: Term, shape: Shape, padding: int = -1) -> Term:
+def taken(
+    source: Term, axis: int, ids: Term, shape: Shape, padding: int = -1, kernel: str = "take"
+) -> Term:
     """The slices of `source` along `axis` that `ids` name, or zeros for the id `padding`."""
     folds, cols = source.around(axis)
     if ids.dtype.kind != "i" or source.shape[axis] > exact_limit(source.region.dtype):
@@ -71,7 +73,7 @@ def taken(source: Term, axis: int, ids: Term, shape: Shape, padding: int = -1) -
     require(ids, 0, source.shape[axis])
     inputs = Use(source.row, ONE_A_ROW), Use(ids.row, ONE_A_LINE)
     grid = folds, ids.row.width // folds, cols
-    row = row_ops.compute("take", grid, *inputs, scalars=(source.shape[axis], padding))
+    row = row_ops.compute(kernel, grid, *inputs, scalars=(source.shape[axis], padding))
     return source.like(row, shape)
 
 

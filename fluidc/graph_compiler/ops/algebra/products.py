@@ -121,27 +121,36 @@ def _parts_of(row: Row) -> list[Row]:
 
 
 def times_weight(x: Term, row_axes: int, matrix: Term, transposed: bool = False) -> Term:
+    return functools.reduce(pointwise.add, times_blocks([x], row_axes, matrix, transposed))
+
+
+def times_blocks(xs: list[Term], row_axes: int, matrix: Term, transposed: bool) -> list[Term]:
+    """Products whose sum is that of the matrix with `xs`, joined along their last axis."""
     if matrix.has_rows or matrix.row.key is None or matrix.ndim != 2:
         raise NoCompiledForm("its weight must be one matrix for all sequences and steps")
-    if not 0 < row_axes < x.ndim:
-        raise NoCompiledForm("the factors' shapes do not fit")
-    x = x if x.has_rows else x.per_row()
-    folds, depth = x.around(row_axes)[0], math.prod(x.shape[row_axes:])
     height, cols = matrix.shape[::-1] if transposed else matrix.shape
-    if height != depth:
+    depths = [math.prod(x.shape[row_axes:]) for x in xs]
+    if not all(0 < row_axes < x.ndim for x in xs) or height != sum(depths):
         raise NoCompiledForm("the factors' shapes do not fit")
-    if cols == 1:
-        return line_total(x.reshape((*x.shape[:row_axes], depth)) * matrix.reshape((height,)))
-    # A product with concat([x, h]) is a sum of products, of which x's needs no state.
+    xs = [x if x.has_rows else x.per_row() for x in xs]
+    leading, folds = xs[0].shape[:row_axes], xs[0].around(row_axes)[0]
+    if any(x.shape[:row_axes] != leading for x in xs):
+        raise NoCompiledForm("the factors' shapes do not fit")
+    if cols == 1 and len(xs) == 1:
+        return [line_total(xs[0].reshape((*leading, height)) * matrix.reshape((height,)))]
+    parts = [x.row for x in xs]
+    # A product with concat([x, h]) is a sum of products, of which x's needs no state. In 8 bits
+    # that changes the result, so there the graph must ask for it.
+    if folds == 1 and current.precision != "int8":
+        parts = [part for row in parts for part in _parts_of(row)]
     products, start, position = [], 0, matrix.row.key[1]
-    for part in _parts_of(x.row) if folds == 1 else [x.row]:
+    for part in parts:
         size = part.width // folds
         block = (0, cols, start, size) if transposed else (start, size, 0, cols)
         weight = Weight(position, matrix.shape[1], *block, transposed, current.precision)
-        if row_ops.underlying(part).maker is None and (x.region.is_loop or not part.is_own):
+        if row_ops.underlying(part).maker is None and (matrix.region.is_loop or not part.is_own):
             # The weight's gradient needs this factor once for each token.
             part = row_ops.elementwise(pointwise.copy, part)
-        row = row_ops.product(part, weight, folds)
-        products.append(x.like(row, (*x.shape[:row_axes], cols)))
+        products.append(xs[0].like(row_ops.product(part, weight, folds), (*leading, cols)))
         start += size
-    return functools.reduce(pointwise.add, products)
+    return products

@@ -70,6 +70,8 @@ class Region:
         self.dtype, self.dimensions, self.extent, self.is_loop = dtype, dimensions, extent, is_loop
         self.batch = dimensions.batch(1 if extent is None else len(extent))
         self.captured_rows: dict[tuple[int, bool], Row] = {}
+        # For captured 8-bit codes, where the scales of their rows and columns are, or None.
+        self.scales: dict[int, tuple[int | None, int | None]] = {}
         # Dropout's streams: the fixed seed of each, and the width of its rows.
         self.streams: dict[int, tuple[int, int]] = {}
         # Where a run can be given up: 1 in the rows that have failed a check. See `checked.py`.

@@ -24,6 +24,8 @@ class Options(NamedTuple):
 
 
 DEFAULTS = Options()
+# FLAGS_precision, for the front ends that do not import Fluid's.
+flagged_precision = "float32"
 
 
 def check_precision(precision: Any, argument: str, choices: Sequence[str] = PRECISIONS) -> None:

@@ -46,11 +46,11 @@ def compiled(
     inputs: Sequence[Input],
     outputs_of: Callable[[Builder, list[Built]], list[Built]],
     plain: Callable[..., Sequence[Tensor]],
+    precision: str,
 ) -> Native:
     """`outputs_of` is given a value for each input. The gradients follow a pause."""
     build, given = Builder(), []
-    if any(x.is_in_8_bits for x in inputs):
-        build.precision = "int8"
+    build.precision = "" if precision == "float32" else precision
     for position, x in enumerate(inputs):
         declare = build.weight if x.is_in_8_bits else build.input
         given.append(declare(f"input{position}", x.shape or (1,), x.dtype))

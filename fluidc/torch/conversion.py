@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -10,31 +11,43 @@ from torch.ao.nn import quantizable
 from torch.ao.nn.quantized.dynamic.modules import rnn as quantized
 
 from fluidc.errors import warn_once
+from fluidc.graph_compiler.layer_names import checked_layers, is_of_layer
+from fluidc.graph_compiler.options import check_precision
 from fluidc.torch import modules, obstacles
 from fluidc.torch.classes import with_mark
-from fluidc.torch.modules import KINDS, MARK, precision_of
-from fluidc.torch.precision import PRECISIONS
+from fluidc.torch.modules import BY_DEFAULT, KINDS, MARK, ONLY_FLOAT32, precision_of
 
 Model = TypeVar("Model", bound=nn.Module)
 _SCRIPTED = {"GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"}
 
 
-def accelerate(model: Model, precision: str = "float32") -> Model:
+def accelerate(
+    model: Model, precision: str | None = None, precision_exclude: str | Iterable[str] = ()
+) -> Model:
     """Make each `nn.GRU`, `nn.LSTM` and `nn.RNN` in `model` run on fluidc, and return `model`.
 
     The modules, their types and their parameters stay the same, so an existing optimizer still
-    works. With the precision "int8", their float32 weights multiply in 8 bits, for inference only.
+    works.
+
+    Args:
+        model: Any module.
+        precision: Of their products: `"float32"`, `"bfloat16"` or, for inference only, `"int8"`.
+            None follows CPU autocast and `FLAGS_precision`.
+        precision_exclude: The modules, by their names in `model`, whose products stay in float32.
     """
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {PRECISIONS}, but is {precision!r}")
-    found = [(name, module) for name, module in _named(model) if isinstance(module, KINDS)]
+    if precision is not None:
+        check_precision(precision, "precision")
+    found = {name: module for name, module in _named(model) if isinstance(module, KINDS)}
+    excluded = checked_layers(precision_exclude, found, "precision_exclude")
     if not found:
         warn_once(f"accelerate has changed nothing: {'; '.join(report(model).splitlines()[:3])}")
-    for name, module in found if precision == "int8" else ():
-        if any(parameter.dtype != torch.float32 for parameter in module.parameters()):
+    mark = ONLY_FLOAT32 if precision == "float32" else precision or BY_DEFAULT
+    marks = {name: ONLY_FLOAT32 if is_of_layer(name, excluded) else mark for name in found}
+    for name, module in found.items():
+        if marks[name] == "int8" and any(p.dtype != torch.float32 for p in module.parameters()):
             raise ValueError(f"int8 needs float32 weights, which '{name}' does not have")
-    for _, module in found:
-        vars(module)[MARK] = precision
+    for name, module in found.items():
+        vars(module)[MARK] = marks[name]
     return model
 
 
@@ -67,7 +80,8 @@ def _verdict(module: nn.Module) -> str | None:
         return None
     if reason := modules.last_obstacles.get(module):
         return f"accelerated, but its last call ran on PyTorch, because {reason}"
-    verdict = "accelerated, in int8" if precision_of(module) == "int8" else "accelerated"
+    mark = precision_of(module)
+    verdict = f"accelerated, in {mark}" if mark in ("bfloat16", "int8") else "accelerated"
     has_run = module in modules.last_obstacles
     if not has_run and modules.has_own_forward(module, modules.kind_of(module)):
         return f"{verdict}, if its own forward calls PyTorch's, which it has not done yet"

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ir.builder import Builder, Built
-from fluidc.torch import bridge, tracing
+from fluidc.torch import autocast, bridge, tracing
 from fluidc.torch.obstacles import DTYPES
 from fluidc.torch.recording import Record
 
@@ -85,6 +85,7 @@ class _Signature(NamedTuple):
     first_state: int
     first_fixed: int
     dtype: torch.dtype
+    precision: str
     has_lengths: bool
     reverse: bool
 
@@ -106,7 +107,8 @@ class CompiledLoop:
     """All of `loop`, with `record` for its step. Raises NoCompiledForm if there is no such loop."""
 
     def __init__(self, record: Record, loop: PythonLoop, fixed: list[Tensor]) -> None:
-        self._loop, self._tensors = loop, [*loop.steps, *loop.states, *fixed]
+        self._loop, self._given = loop, [*loop.steps, *loop.states, *fixed]
+        self._tensors = autocast.widened(self._given)
         shapes = [x.shape[1:] for x in loop.steps] + [x.shape for x in (*loop.states, *fixed)]
         has_gradients = torch.is_grad_enabled()
         self.signature = _Signature(
@@ -115,7 +117,8 @@ class CompiledLoop:
             tuple([has_gradients and tensor.requires_grad for tensor in self._tensors]),
             first_state=len(loop.steps),
             first_fixed=len(loop.steps) + len(loop.states),
-            dtype=loop.states[0].dtype,
+            dtype=self._tensors[0].dtype,
+            precision=autocast.default_precision(),
             has_lengths=loop.lengths is not None,
             reverse=loop.reverse,
         )
@@ -128,6 +131,11 @@ class CompiledLoop:
         """The outputs and the last states."""
         reach = self._reach() if self._native.differentiated else None
         results = bridge.run(self._native, self._tensors, self._loop.lengths, reach)
+        if autocast.is_on():
+            # By then, each state's dtype has reached all the others.
+            steps = min(self._loop.count, len(self._loop.states) + 2)
+            dtypes = _autocast_dtypes(self.signature, tuple(x.dtype for x in self._given), steps)
+            results = tuple(y.to(dtype) for y, dtype in zip(results, dtypes, strict=True))
         return self.signature.outputs_and_states(results)
 
     def _reach(self) -> bridge.Reach:
@@ -157,12 +165,36 @@ def _compiled_or_refusal(signature: _Signature) -> tuple[bridge.Native, list[fro
         return str(reason)
 
 
-def _compiled(signature: _Signature) -> tuple[bridge.Native, list[frozenset[int]]]:
-    def step(*tensors: Tensor) -> list[Tensor]:
-        varying, fixed = tensors[: signature.first_fixed], tensors[signature.first_fixed :]
-        return signature.record.replay(varying, fixed)
+@functools.lru_cache(maxsize=256)
+def _autocast_dtypes(
+    signature: _Signature, given: tuple[torch.dtype, ...], steps: int
+) -> list[torch.dtype]:
+    """Those of the results, from a short Python loop over zeros."""
+    tensors = []
+    for position, (shape, dtype) in enumerate(zip(signature.shapes, given, strict=True)):
+        whole = (steps, *shape) if position < signature.first_state else shape
+        tensors.append(torch.zeros(whole, dtype=dtype, device="cpu"))
+    if signature.has_lengths:
+        tensors.append(torch.full(signature.shapes[0][:1], steps, device="cpu"))
+    return [result.dtype for result in _on_pytorch(signature, *tensors)]
 
-    graph = tracing.traced(step, signature.shapes, signature.dtype)
+
+def _step(signature: _Signature, *tensors: Tensor) -> list[Tensor]:
+    varying, fixed = tensors[: signature.first_fixed], tensors[signature.first_fixed :]
+    return signature.record.replay(varying, fixed)
+
+
+def _on_pytorch(signature: _Signature, *tensors: Tensor) -> list[Tensor]:
+    steps, states, fixed, lengths = signature.parts(tensors)
+    loop = PythonLoop(steps, states, lengths, signature.reverse)
+    outputs, finals = loop.finish(
+        lambda x, old: signature.outputs_and_states(_step(signature, *x, *old, *fixed))
+    )
+    return [*outputs, *finals]
+
+
+def _compiled(signature: _Signature) -> tuple[bridge.Native, list[frozenset[int]]]:
+    graph = tracing.traced(functools.partial(_step, signature), signature.shapes, signature.dtype)
     batch = signature.shapes[0][0]
     for result in list(graph.nodes)[-1].args[0]:
         if result.meta["val"].shape[:1] != (batch,):
@@ -179,14 +211,6 @@ def _compiled(signature: _Signature) -> tuple[bridge.Native, list[frozenset[int]
         )
         return [*outputs, *finals]
 
-    def on_pytorch(*tensors: Tensor) -> list[Tensor]:
-        steps, states, fixed, lengths = signature.parts(tensors)
-        loop = PythonLoop(steps, states, lengths, signature.reverse)
-        outputs, finals = loop.finish(
-            lambda x, old: signature.outputs_and_states(step(*x, *old, *fixed))
-        )
-        return [*outputs, *finals]
-
     inputs = []
     for position, shape in enumerate(signature.shapes):
         whole = (-1, *shape) if position < signature.first_state else shape
@@ -194,4 +218,7 @@ def _compiled(signature: _Signature) -> tuple[bridge.Native, list[frozenset[int]
         inputs.append(bridge.Input(whole, DTYPES[signature.dtype], needs_gradient))
     if signature.has_lengths:
         inputs.append(bridge.Input((batch,), "int64", False))
-    return bridge.compiled(inputs, outputs_of, on_pytorch), tracing.gradient_sources(graph)
+    plain = functools.partial(_on_pytorch, signature)
+    return bridge.compiled(
+        inputs, outputs_of, plain, signature.precision
+    ), tracing.gradient_sources(graph)

@@ -17,13 +17,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fluidc.torch import bridge, obstacles
+from fluidc.torch import autocast, bridge, obstacles
 from fluidc.torch.precision import WithoutGradient, in_8_bits
 from fluidc.torch.stack import Stack, run_layers, weight_shapes
 
 KINDS = (nn.GRU, nn.LSTM, nn.RNN)
 # The attribute whose value is the precision. Pickles have it, so its name must stay.
 MARK = "fluidc_precision"
+# Of these two marks, only the first gives way to autocast and to FLAGS_precision.
+BY_DEFAULT, ONLY_FLOAT32 = "float32", "only float32"
 # Why a module's last call ran on PyTorch's code, or None. It is kept here so that no pickle has it.
 last_obstacles: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
 # PyTorch's `forward` calls these, and ours does not.
@@ -69,7 +71,11 @@ def _on_fluidc(module: nn.RNNBase, input: Any, hx: Any) -> Any:
     if reason is not None:
         return None
     run = _run_packed if is_packed else _run_padded
-    output, finals = run(module, stack, input, states)
+    output, finals = run(module, stack, input, autocast.widened(states))
+    if autocast.is_on() and x.dtype is not torch.float64:
+        dtypes = autocast.state_dtypes(module, x, states, is_packed)
+        output = output.to(dtypes[0])
+        finals = [final.to(dtype) for final, dtype in zip(finals, dtypes, strict=True)]
     return output, tuple(finals) if stack.mode == "LSTM" else finals[0]
 
 
@@ -90,7 +96,9 @@ def _misfit(
         return "its input or its state does not fit"
     if [weight.shape for weight in module._flat_weights] != weight_shapes(stack):
         return "its weights do not have the shapes that its sizes imply"
-    if precision_of(module) == "int8" and x.dtype != torch.float32:
+    if autocast.is_on() and any(w.dtype is torch.bfloat16 for w in module._flat_weights):
+        return "its weights are torch.bfloat16, and must be float32"
+    if precision_of(module) == "int8" and x.dtype is torch.float64:
         return f"int8 needs float32 weights, but they are {x.dtype}"
     return None
 
@@ -98,7 +106,7 @@ def _misfit(
 def _run_padded(
     module: nn.RNNBase, stack: Stack, x: Tensor, states: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    is_batched = x.dim() == 3
+    (x,), is_batched = autocast.widened([x]), x.dim() == 3
     swaps = is_batched and module.batch_first
     if not is_batched:
         x, states = x.unsqueeze(1), [state.unsqueeze(1) for state in states]
@@ -117,7 +125,7 @@ def _run_packed(
     module: nn.RNNBase, stack: Stack, input: PackedSequence, states: list[Tensor]
 ) -> tuple[PackedSequence, list[Tensor]]:
     x, batch_sizes, order, way_back = input
-    count = int(batch_sizes[0])
+    (x,), count = autocast.widened([x]), int(batch_sizes[0])
     lengths = batch_sizes.bincount().flip(0).cumsum(0)[:count].flip(0)
     if order is not None:
         states = [state.index_select(1, order) for state in states]
@@ -132,10 +140,16 @@ def _run(
     module: nn.RNNBase, stack: Stack, x: Tensor, states: list[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
     weights, dropout = module._flat_weights, module.dropout if module.training else 0
-    if precision_of(module) != "int8":
-        return run_layers(stack, x, states, weights, lengths, dropout)
+    mark = vars(module)[MARK]
+    if mark != "int8":
+        precision = {BY_DEFAULT: autocast.default_precision(), ONLY_FLOAT32: "float32"}.get(
+            mark, mark
+        )
+        return run_layers(stack, x, states, weights, lengths, dropout, precision)
     with torch.no_grad():
-        output, finals = run_layers(stack, x, states, in_8_bits(module, weights), lengths, dropout)
+        output, finals = run_layers(
+            stack, x, states, in_8_bits(module, weights), lengths, dropout, mark
+        )
     if torch.is_grad_enabled():
         output, *finals = (
             WithoutGradient.apply(y, x, *states, *weights) for y in (output, *finals)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._device import DeviceContext
 
+from fluidc.torch import autocast
+
 DTYPES = {torch.float32: "float32", torch.float64: "float64"}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -17,7 +19,9 @@ def of_transforms() -> str | None:
     """Something changes what PyTorch's operations do."""
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode differentiation is active"
-    return "autocast is on" if torch.is_autocast_enabled("cpu") else None
+    if autocast.current_dtype() not in (None, torch.bfloat16):
+        return f"autocast to {autocast.current_dtype()} is on"
+    return None
 
 
 def of_context() -> str | None:
@@ -32,14 +36,19 @@ def of_context() -> str | None:
 
 
 def of_tensors(tensors: Sequence[Any]) -> str | None:
-    """fluidc takes dense tensors on the CPU, all float32 or all float64."""
-    dtype = getattr(tensors[0], "dtype", None)
+    """fluidc takes dense tensors on the CPU, all float32 or all float64.
+
+    Under autocast, bfloat16 counts as float32: see `autocast.widened`.
+    """
+    counts_as = {torch.bfloat16: torch.float32} if autocast.is_on() else {}
+    first: Any = getattr(tensors[0], "dtype", None)
+    dtype = counts_as.get(first, first)
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
             return f"it was given a {type(tensor).__name__} that is not a plain dense tensor"
         if not tensor.is_cpu:
             return f"a tensor is on {tensor.device}"
-        if tensor.dtype is not dtype or dtype not in DTYPES:
+        if counts_as.get(tensor.dtype, tensor.dtype) is not dtype or dtype not in DTYPES:
             return f"a tensor is {tensor.dtype}, and all must be float32 or all float64"
         if not tensor.numel():
             return "a tensor is empty"

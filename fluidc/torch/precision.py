@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fluidc._kernels.weights import are_same, hold
 from fluidc.graph_compiler.ops.values import Array
 
-PRECISIONS = ("float32", "int8")
 _copies: weakref.WeakKeyDictionary[nn.Module, list[Array | None]] = weakref.WeakKeyDictionary()
 _REFUSAL = (
     'a layer with precision="int8" has no gradients: call accelerate(model) again to train it'

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from fluidc.torch import obstacles
+from fluidc.torch import autocast, obstacles
 from fluidc.torch.dispatch import OperatorMode, is_random, written_by
 
 # What may be asked of a varying tensor, since the answer is the same in every step.
@@ -107,6 +107,7 @@ class Recorder(TorchFunctionMode):
         self._addresses: list[int | None] = []
         self._fixed_ids: dict[int, int] = {}
         self._has_gradients = torch.is_grad_enabled()
+        self._autocast_dtype = autocast.current_dtype()
 
     def record(self, results: Sequence[Tensor]) -> Record:
         return Record(tuple(self._calls), tuple(self._form(result, True) for result in results))
@@ -157,6 +158,8 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"it takes a tensor's value into Python, with {name}")
         if reason := obstacles.of_transforms():
             self.refuse(f"{reason} inside it")
+        if autocast.current_dtype() != self._autocast_dtype:
+            self.refuse(f"autocast is {'on' if autocast.current_dtype() else 'off'} inside it")
         # PyTorch turns this off inside the `forward` of a Function, but not under `no_grad`.
         if self._has_gradients and not torch._C._is_fwd_grad_enabled():
             self.refuse("it calls an autograd.Function, which has a backward of its own")

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fluidc.errors import NoCompiledForm, warn_once
-from fluidc.torch import bridge, obstacles, survey
+from fluidc.torch import autocast, bridge, obstacles, survey
 from fluidc.torch.loops import CompiledLoop, PythonLoop
 from fluidc.torch.recording import Audit, Record, Recorder, saving_as_usual
 
@@ -208,4 +208,5 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     # Two parameters that happen to be equal have gradients of their own.
     if first.shape != second.shape or (first.requires_grad and first.is_leaf):
         return False
-    return torch.allclose(first.detach(), second.detach(), rtol=0, atol=0, equal_nan=True)
+    first, second = autocast.widened([first.detach(), second.detach()])
+    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

@@ -124,7 +124,7 @@ def _native(
     is_packed: bool,
     dtype: torch.dtype,
     needs: tuple[bool, ...],
-    is_in_8_bits: bool,
+    precision: str,
 ) -> bridge.Native:
     """One layer. `needs` says which of its tensors need gradients."""
     weights = _share(weight_shapes(stack), 0 if is_first else 1, stack.num_layers)
@@ -134,12 +134,12 @@ def _native(
     inputs = [
         bridge.Input(shape, DTYPES[dtype], need) for shape, need in zip(shapes, needs, strict=True)
     ]
-    for position in range(1 + len(states), len(inputs) if is_in_8_bits else 0):
+    for position in range(1 + len(states), len(inputs) if precision == "int8" else 0):
         inputs[position] = inputs[position]._replace(is_in_8_bits=len(shapes[position]) == 2)
     if is_packed:
         inputs.append(bridge.Input((-1,), "int64", False))
     layer = Layer(stack.mode, stack.directions, is_packed)
-    return bridge.compiled(inputs, layer.outputs_of, layer.on_pytorch)
+    return bridge.compiled(inputs, layer.outputs_of, layer.on_pytorch, precision)
 
 
 def run_layers(
@@ -149,16 +149,16 @@ def run_layers(
     weights: list[Any],
     lengths: Tensor | None,
     dropout: float,
+    precision: str,
 ) -> tuple[Tensor, list[Tensor]]:
     """`x` is time-major, or packed with these lengths. A state is `[layers * directions, ...]`.
 
-    Without gradients, a weight may be an array that is held in 8 bits.
+    In int8, which has no gradients, each matrix is an array that is held.
     """
     by_direction = [
         state for group in zip(*(s.unbind() for s in states), strict=True) for state in group
     ]
     has_gradients = torch.is_grad_enabled()
-    is_in_8_bits = not isinstance(weights[0], Tensor)
     finals: list[Tensor] = []
     for number in range(stack.num_layers):
         if number and dropout:
@@ -166,7 +166,7 @@ def run_layers(
         own_states = _share(by_direction, number, stack.num_layers)
         tensors = [x, *own_states, *_share(weights, number, stack.num_layers)]
         needs = tuple([has_gradients and tensor.requires_grad for tensor in tensors])
-        native = _native(stack, number == 0, lengths is not None, x.dtype, needs, is_in_8_bits)
+        native = _native(stack, number == 0, lengths is not None, x.dtype, needs, precision)
         x, *last = bridge.run(native, tensors, lengths)
         finals += last
     return x, [torch.stack(finals[kind :: len(states)]) for kind in range(len(states))]

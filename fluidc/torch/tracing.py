@@ -23,7 +23,7 @@ def traced(
 ) -> fx.Graph:
     """Unlike `make_fx`, this patches nothing that another thread could be using."""
     # Without autograd, operators such as `linear` and `gru_cell` arrive whole.
-    with torch.inference_mode():
+    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
         examples = [torch.zeros(shape, dtype=dtype, device="cpu") for shape in shapes]
         tracer = _Tracer(examples)
         try:

@@ -229,7 +229,7 @@ class _Caller(nn.Module):
 
 
 def under_autocast(model, x):
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu", torch.float16):
         return model(x)
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from fluidc.graph_compiler import options as compiler_options
 from fluidc.graph_compiler.options import FOR_TRAINING, Options, check_precision
 from fluidc.graph_compiler.passes import OPTIONAL_PASSES
 
@@ -40,6 +41,7 @@ _hints: dict[str, Any] = {}
 def update(**changes: Any) -> None:
     global options
     options = options._replace(**changes)
+    compiler_options.flagged_precision = options.precision
 
 
 def set_flags(flags: Mapping[str, Any]) -> None:

@@ -294,3 +294,11 @@ def test_version_1_opens_and_a_later_one_is_refused(tmp_path):
     (later / "__model__").write_bytes(program.serialize_to_string())
     with pytest.raises(ValueError, match="version 3, but this fluidc reads up to 2"):
         opened(later)
+
+
+def test_version_2_opens_with_its_balance():
+    x = np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)
+    expected = x @ np.sin(np.arange(1024)).reshape(32, 32)
+    x[:, 5] *= 1000
+    found = opened(FIXTURE.with_name("int8-v2"))({"x": x})
+    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)

@@ -49,6 +49,14 @@ def test_take(kernel_variant, cols, dtype, rng):
 
 
 @given(WIDTHS, DTYPES, GENERATORS)
+def test_take_codes(kernel_variant, cols, dtype, rng):
+    codes, ids = rng.integers(-128, 128, (8, cols), np.int8), rng.integers(-2, 11, (4, 3, 1))
+    expected = np.where((ids >= 0) & (ids < 8) & (ids != 2), codes[ids[..., 0] % 8], 0)
+    inputs = [codes.ravel().view(dtype)[None, None, :cols], ids.astype(dtype)]
+    assert_array_equal(applied("take_codes", inputs, (8, 2), cols), expected)
+
+
+@given(WIDTHS, DTYPES, GENERATORS)
 def test_sample(kernel_variant, cols, dtype, rng):
     x, drawn = rng.dirichlet(np.ones(cols), (4, 3)).astype(dtype), rng.random((4, 3, 1))
     expected = (x[..., :-1].cumsum(2, np.float64) <= drawn).sum(2, keepdims=True)

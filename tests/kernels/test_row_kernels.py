@@ -181,7 +181,7 @@ TESTED_ALONE = {"fill", "dropout_mask", "matmul", "prod_cols", "cumsum", "copy_s
 TESTED_ALONE |= {"adamax", "adadelta", "decayed_adagrad", "rmsprop", "centered_rmsprop", "ftrl"}
 TESTED_ALONE |= {"sparse_matmul"}
 # These are in test_decoding_kernels.py.
-TESTED_ALONE |= {"outside", "take", "first_best", "sample", "choose_beams"}
+TESTED_ALONE |= {"outside", "take", "take_codes", "first_best", "sample", "choose_beams"}
 TESTED_ALONE |= {"lars_momentum", "lamb_moments", "lamb_squares", "lamb"}
 
 DTYPES = st.sampled_from(["float32", "float64"])

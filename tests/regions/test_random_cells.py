@@ -163,6 +163,8 @@ def test_the_draws_have_every_operator_that_compiles():
             )
     # Passes make the first two, and the others are older names of operators that are drawn.
     others = {"fc", "without_lod", "reshape", "squeeze", "unsqueeze", "flatten", "transpose"}
+    # This one is of quantized models, and test_quantization.py compiles it.
+    others |= {"coded_fc"}
     # These take their sizes as tensors.
     others |= {"reshape_to", "broadcast_to"}
     # Rules of a narrower reach are drawn in test_random_decoders.py and test_steps.py.

@@ -44,6 +44,35 @@ cdef int run_gather(Task *task, ptrdiff_t part) noexcept nogil:
     return 0
 
 
+cdef int prepare_put(Task *task) noexcept nogil:
+    """(table [height, width], rows [count, width], ids [count]), with a row kernel or else -1.
+
+    In turn, each row replaces the one that its id names, or is combined with it. Rows are dense.
+    """
+    cdef const Tensor *rows = task.tensors + 1
+    task.nanoseconds = rows.shape[0] * (5 + 0.05 * rows.shape[1] * rows.itemsize)
+    return 0
+
+
+cdef int run_put(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef const Tensor *table = task.tensors
+    cdef const Tensor *rows = task.tensors + 1
+    cdef const int64_t *ids = integers_in(task, 2)
+    cdef ptrdiff_t i
+    cdef char *target
+    cdef fc_call call
+    call.rows, call.mids, call.cols = 1, 1, rows.shape[1]
+    for i in range(rows.shape[0]):
+        target = table.data + ids[i] * table.strides[0]
+        if task.integers[0] < 0:
+            memcpy(target, rows.data + i * rows.strides[0], rows.shape[1] * rows.itemsize)
+            continue
+        call.operands[0] = call.operands[1] = fc_operand(target, 0, 0, 1)
+        call.operands[2] = fc_operand(rows.data + i * rows.strides[0], 0, 0, 1)
+        kernels_of(rows.itemsize).row_kernels[task.integers[0]].run(&call)
+    return 0
+
+
 cdef int prepare_group(Task *task) noexcept nogil:
     """(distinct [count], order [count], starts [count + 1], ids [count]), with the table's height.
 
@@ -195,3 +224,4 @@ register("choose_rows", prepare_choice, run_choice)
 register("gather_rows", prepare_gather, run_gather)
 register("group_ids", prepare_group, run_group)
 register("add_groups", prepare_add_groups, run_add_groups)
+register("put_rows", prepare_put, run_put)

@@ -46,6 +46,10 @@ cdef extern from "scheduler.h" nogil:
     bint fc_wait_for(const int64_t *counter, int64_t target)
     void fc_count_to(int64_t *counter, int64_t value)
 
+cdef extern from * nogil:
+    "static _Thread_local Py_ssize_t fc_own_limit;"
+    Py_ssize_t fc_own_limit
+
 MOST_THREADS = LARGEST_TEAM
 
 cdef Py_ssize_t thread_count = 1, team_size = 1, most_threads_run = 1, version = 0
@@ -76,6 +80,12 @@ def set_count(Py_ssize_t count):
     thread_count = count
     # More threads than cores would only wait for each other; the parts stay as they are.
     team_size = max(1, min(thread_count, omp_get_num_procs()))
+
+
+def limit_own_runs(Py_ssize_t count):
+    """Run what this thread starts on at most so many threads; 0 lifts that. The parts stay."""
+    global fc_own_limit
+    fc_own_limit = max(count, 0)
 
 
 def cpus_before_binding():
@@ -166,10 +176,10 @@ cdef void count_to(int64_t *counter, int64_t value) noexcept nogil:
 
 cdef Py_ssize_t allowed_team() noexcept nogil:
     """The team's size under OMP_THREAD_LIMIT, and under the count that `threadpool_limits` sets."""
-    cdef Py_ssize_t team = min(team_size, omp_get_thread_limit())
+    cdef Py_ssize_t team = min(team_size, omp_get_thread_limit(), fc_own_limit or LARGEST_TEAM)
     cdef Py_ssize_t openmp_count = omp_get_max_threads()
     if fc_oversubscribes:
-        return min(thread_count, omp_get_thread_limit())
+        return min(thread_count, omp_get_thread_limit(), fc_own_limit or LARGEST_TEAM)
     # OMP_NUM_THREADS is only a default, which `set_num_threads` may exceed.
     if openmp_count == initial_openmp_count:
         return team

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fluidc._kernels.dispatch import ROW_KERNELS
 from fluidc.runtime import arrays
 from fluidc.runtime.tracing import current, launch
 
 # Among checked ids, it names no row.
 NO_ROW = -1
+_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def checked_ids(ids: Any, height: int, padding: int | None = None) -> Any:
@@ -51,6 +53,24 @@ def take_rows(table: Any, ids: Any) -> Any:
 def gather_rows(table: Any, ids: Any, padding: int | None = None) -> Any:
     """`table[ids]`. The id `padding` reads zeros."""
     return take_rows(table, checked_ids(ids, table.shape[0], padding))
+
+
+def with_rows(table: Any, ids: Any, rows: Any, combine: str = "") -> Any:
+    """A copy of `table`, in which each of `rows` in turn goes where its checked id says.
+
+    `combine` names a kernel of the old row and the new one, such as "add".
+    """
+    if ids.ndim != 1 or (rows.shape, rows.dtype) != ((*ids.shape, *table.shape[1:]), table.dtype):
+        raise ValueError(f"{rows.dtype}{list(rows.shape)} are no rows for {list(ids.shape)} ids")
+    if combine and not arrays.is_real(table):
+        # Python does what the kernels cannot, which compute only in floats.
+        out = np.array(table)
+        _UFUNCS[combine].at(out, ids, rows)
+        return out
+    out = arrays.copy_into(arrays.empty(table.shape, table.dtype), table)
+    inputs = arrays.with_dense_lines(_as_rows(rows)), arrays.contiguous(ids)
+    launch("put_rows", [_as_rows(out)], inputs, (ROW_KERNELS[combine] if combine else -1,))
+    return out
 
 
 class Choice(NamedTuple):

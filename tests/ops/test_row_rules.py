@@ -23,7 +23,7 @@ WITHOUT_A_RULE = {
         nce uniform_random_batch_size_like gaussian_random_batch_size_like""",
     "it reads by indices, which must be checked before native code runs": """gather_nd
         index_select scatter scatter_nd_add multiplex cross_entropy cross_entropy2
-        softmax_with_cross_entropy bpr_loss hierarchical_sigmoid fc_cross_entropy""",
+        softmax_with_cross_entropy bpr_loss hierarchical_sigmoid fc_cross_entropy put_rows""",
     "it gives a weight, once": "dequantize_weight",
     "it belongs before or after a recurrence": """trace diag_embed kron cross dist
         meshgrid crop crop_tensor index_sample hash shard_index cvm data_norm filter_by_instag

@@ -215,11 +215,13 @@ class Builder:
         step: WhileStep,
         carried: Sequence[Value],
         changing: Sequence[int] = (),
+        stacked: int = 0,
     ) -> list[Built]:
         """The last carried values. `condition` is one bool: whether to take a first step.
 
         Each value keeps its dtype and its rank. Those at the positions `changing` may take other
-        sizes in each step.
+        sizes in each step. A step gives `stacked` further values, whose stacks follow in the
+        result. A loop with any must take a step.
         """
         params = [self._twin(value, "carried") for value in carried]
         for position in changing:
@@ -229,9 +231,15 @@ class Builder:
         self._types.enter_while(node)
         with self._types.inside(node), self._inside(node.bodies[0]):
             new, goes_on = step(params)
+            new, items = new[: len(new) - stacked], new[len(new) - stacked :]
             _check_states("while_loop", params, new)
-        node.bodies[0].results = [*new, goes_on]
-        return self._close(node, new)
+        node.bodies[0].results = [*new, *items, goes_on]
+        finals, stacks = self._close(node, new), [self._twin(item, "stack") for item in items]
+        for stack in stacks:
+            stack.shape = stack.shape and (self._types.dimensions.new_size(), *stack.shape)
+        if stacks:
+            node.outputs["Stacked"], node.attrs["stack_axes"] = list(stacks), [0] * stacked
+        return finals + stacks
 
     def branch(
         self,

@@ -20,7 +20,7 @@ from fluidc.graph_compiler.ops.sizes import (
 )
 from fluidc.graph_compiler.ops.tensor.shaping import at_least_a_vector
 from fluidc.graph_compiler.ops.values import Array, Shape
-from fluidc.runtime.tables import add_up_rows, gather_rows, sum_rows
+from fluidc.runtime.tables import add_up_rows, gather_rows, sum_rows, with_rows
 
 
 def _vector(index: Tensor, size: int) -> Tensor:
@@ -97,6 +97,12 @@ def scatter_nd_add(x: Array, index: Array, updates: Array) -> Array:
 @scatter_nd_add.gradient("X Updates")
 def scatter_nd_add_grad(index: Array, d_out: Array, wanted: Wanted) -> tuple[Array, Array | None]:
     return d_out, _gathered_nd(d_out, index) if wanted[1] else None
+
+
+@operator("put_rows", "X Ids Updates", infer=lambda x: Spec(x.shape), internal=True, native=True)
+def put_rows(x: Array, ids: Array, updates: Array, *, combine: str = "") -> Array:
+    """See `with_rows`. Only imported models have it, so it has no gradient."""
+    return with_rows(x, _vector(ids, x.shape[0]), updates, combine)
 
 
 def _last_of_each(ids: Array) -> Array:

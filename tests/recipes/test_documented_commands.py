@@ -1,19 +1,23 @@
 """The `fluidc` commands in the manual's shell examples run, in the order given."""
 
+import io
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from recipe_support import ENVIRONMENT, tagged_sentences, write_corpus
+from recipe_support import ENVIRONMENT, run, tagged_sentences, write_corpus
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "docs/recipes.md", *sorted((ROOT / "docs").glob("*.md"))]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-COMMAND = re.compile(r"(?:\.venv/bin/)?fluidc (?=train|predict|evaluate|export|inspect|info)")
+COMMAND = re.compile(
+    r"(?:\.venv/bin/)?fluidc (?=train|predict|evaluate|export|quantize|inspect|info)"
+)
 
 
 def documented_commands():
@@ -26,15 +30,35 @@ def documented_commands():
     return list(dict.fromkeys(commands))
 
 
+def run_here(command, monkeypatch):
+    """`[echo TEXT |] fluidc ...`, without the cost of a new process."""
+    echo, _, command = command.rpartition("|")
+    text = " ".join(shlex.split(echo)[1:]) + "\n"
+    stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(text.encode())))
+    monkeypatch.setattr(sys, "stdin", stdin)
+    outcome = run(*shlex.split(command)[1:])
+    assert outcome.status == 0, f"{command}: {outcome.err}"
+
+
+def run_in_shell(command):
+    done = subprocess.run(
+        COMMAND.sub(f'"{sys.executable}" -m fluidc ', command),
+        shell=True,
+        env={**ENVIRONMENT, "PATH": PATH},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, f"{command}: {done.stderr}"
+
+
 @pytest.mark.parametrize("launcher", ["", "mpiexec"], ids=["one process", "ranks"])
-def test_commands_run(tmp_path, launcher):
+def test_commands_run(tmp_path, monkeypatch, launcher):
+    monkeypatch.chdir(tmp_path)
     if launcher and not shutil.which(launcher, path=PATH):
         pytest.skip("MPI is not installed")
     commands = [c for c in documented_commands() if ("mpiexec" in c) == bool(launcher)]
     assert commands
-    text = write_corpus("lm", tmp_path)
-    for name in ("book.txt", "ewt.txt"):
-        shutil.copy(text, tmp_path / name)
+    write_corpus("lm", tmp_path).rename("book.txt")
     conllu = "\n".join(
         "".join(f"{i}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for i, (word, tag) in enumerate(row, 1))
         for row in tagged_sentences(40)
@@ -44,12 +68,7 @@ def test_commands_run(tmp_path, launcher):
     for command in commands:
         command += " --epochs 1 --hidden 8" if " train " in command else ""
         command = command.replace("MODEL_DIR", "fluidc-tagger")
-        done = subprocess.run(
-            COMMAND.sub(f'"{sys.executable}" -m fluidc ', command),
-            shell=True,
-            cwd=tmp_path,
-            env={**ENVIRONMENT, "PATH": PATH},
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, f"{command}: {done.stderr}"
+        if launcher:
+            run_in_shell(command)
+        else:
+            run_here(command, monkeypatch)

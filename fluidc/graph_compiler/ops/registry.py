@@ -1,6 +1,6 @@
 """How an operator is declared.
 
-    @operator("mul", inputs="X Y", outputs="Out", infer=product_shape, lod="X")
+    @operator("mul", inputs="X Y", outputs="Out", infer=product_shape, lod="X", axes=product_axes)
     def mul(x: Array, y: Array, *, x_num_col_dims: int = 1) -> Array: ...
 
     @mul.gradient("X Y")
@@ -49,6 +49,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from fluidc.graph_compiler.dtypes import VarType, as_var_type
+from fluidc.graph_compiler.ops.axis_rules import AxesRule, Link, Use, consistent
 from fluidc.graph_compiler.ops.named_sizes import NamedSizes, UnnamedSizes, static_form
 from fluidc.graph_compiler.ops.values import Shape
 from fluidc.runtime.dimensions import Undecided
@@ -156,6 +157,7 @@ class OpDef:
     compiler: Function | None = None
     # What it computes, as a function of primitives with a parameter for each input slot.
     formula: Function | None = None
+    axes: AxesRule | None = None
 
     def __call__(self, *arguments: Any, **attrs: Any) -> Any:
         return self.compute(*arguments, **attrs)
@@ -225,6 +227,16 @@ class OpDef:
         if any(slot.name == output + ".lod" for slot in self.returns):
             return self.inputs[0].name
         return self.lod.get(output)
+
+    def links(self, use: Use) -> list[Link]:
+        """What its `axes` rule says."""
+        if self.axes is None:
+            return []
+        try:
+            return consistent(self.axes(use), use)
+        except (ValueError, IndexError, ZeroDivisionError):
+            # The run will say what is wrong with the inputs.
+            return []
 
     def also_named(self, type: str, spare: str = "") -> None:
         """Declare another spelling of this operator, with the rules that it has by now."""
@@ -303,6 +315,7 @@ def operator(
     *,
     infer: Function | None = None,
     lod: str | Mapping[str, str] = "",
+    axes: AxesRule | None = None,
     spare: str = "",
     in_place: str = "",
     effects: bool = False,
@@ -314,6 +327,7 @@ def operator(
 ) -> Callable[[Function], OpDef]:
     """Declare an operator.
 
+    axes        which axes of its inputs it keeps apart: see `axis_rules.py`
     spare       outputs that Paddle insists on, such as XShape; declared, but never computed
     in_place    inputs that the function updates, in the order of the outputs that return them
     effects     it runs even if nothing uses its outputs
@@ -333,7 +347,7 @@ def operator(
         definition.lod = {output: source for output, source in shared.items() if source}
         definition.spare, definition.in_place = tuple(spare.split()), tuple(in_place.split())
         definition.effects, definition.composite = effects, composite
-        definition.collective = collective
+        definition.collective, definition.axes = collective, axes
         definition.internal, definition.native = internal, native
         definition.reads_only_shapes = reads_only_shapes
         OPERATORS[type] = definition

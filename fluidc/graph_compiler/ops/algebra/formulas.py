@@ -4,7 +4,7 @@
     def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
         return x * sigmoid(beta * x)
 
-That is its computation, its gradient, and its rule for compiled rows.
+That is its computation, its gradient, its `axes` rule, and its rule for compiled rows.
 """
 
 import inspect
@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.algebra.following import following
 from fluidc.graph_compiler.ops.algebra.primitives import Pointwise, Tensor
 from fluidc.graph_compiler.ops.algebra.tape import Tape, Taped
 from fluidc.graph_compiler.ops.algebra.terms import Term, together
+from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, numeric, on_floats
 from fluidc.graph_compiler.ops.registry import Function, Wanted, operator, parameter_name
 from fluidc.graph_compiler.ops.sizes import check_shape
@@ -61,6 +63,7 @@ def formula(
         ask_for(gradient, ["saved", "d_" + parameter_name(output), "wanted"])
         definition = operator(type, inputs, output + " saved", native=True, **declaration)(compute)
         definition.formula = function
+        definition.axes = definition.axes or following(function, definition.inputs)
         definition.row_rule(maps=True)(function)
         if positions:
             definition.gradient(differentiable)(gradient)
@@ -127,7 +130,7 @@ def unary_operator(primitive: Pointwise, *, integers: bool = False) -> None:
         return primitive.compute((x,))
 
     rule = primitive.gradients[0]
-    definition = operator(primitive.name, lod="X", native=True)(
+    definition = operator(primitive.name, lod="X", axes=element_wise(), native=True)(
         of_numbers if integers else on_floats(of_floats)
     )
     definition.row_rule(maps=True)(lambda x: primitive(x))

@@ -82,7 +82,8 @@ class _Reshape(Structured):
 
 
 def _places_of_axes(shape: Shape) -> list[object]:
-    return [(frozen(math.prod(shape[:axis])), frozen(size)) for axis, size in enumerate(shape)]
+    totals = [frozen(math.prod(shape[:count])) for count in range(len(shape) + 1)]
+    return list(itertools.pairwise(totals))
 
 
 class _InsertAxis(_Reshape):

@@ -4,8 +4,9 @@
     def flip(x: Tensor, *, axis: int) -> Tensor:
         return part(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
-That is its computation and its native tasks, its shape rule, its gradient, and its rule for
-compiled rows. It takes any dtype. Its gradient keeps nothing of the moved tensors but their shapes.
+That is its computation and its native tasks, its shape rule, its `axes` rule, its gradient, its
+rule for compiled rows and its ONNX form. It takes any dtype. Its gradient keeps nothing of the
+moved tensors but their shapes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.algebra.following import following
 from fluidc.graph_compiler.ops.algebra.formulas import ask_for, attributes_of
 from fluidc.graph_compiler.ops.algebra.tape import Taped, TapeSweep
 from fluidc.graph_compiler.ops.algebra.typed import Typed, typed_inputs
@@ -96,6 +98,7 @@ def rearrangement(
                 type, inputs, output, infer=infer, lod=lod, native=True, **declaration
             )(function)
         definition.formula = function
+        definition.axes = definition.axes or following(function, slots)
         gradient = _gradient(function, slots, result, moved, partial)
         definition.gradient(moved, partial=moved if partial else "")(gradient)
         if reach is not None:

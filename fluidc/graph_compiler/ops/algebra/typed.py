@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,34 +26,20 @@ from fluidc.graph_compiler.ops.sizes import Hints, broadcast_shapes, is_one
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime.dimensions import Undecided, is_static
 
-# Among a tensor's origins, it says that the elements depend on where they are.
-POSITIONS = "positions"
 _MOST_SIZES = 64
 
 
 class Typed(Symbol):
-    """For each tensor that it was made from, `origins` says which axes it still has."""
+    __slots__ = ("dtype", "shape")
 
-    __slots__ = ("dtype", "origins", "shape")
-
-    def __init__(
-        self, shape: Shape, dtype: np.dtype[Any], origins: Mapping[Hashable, Sources] | None = None
-    ) -> None:
-        self.shape, self.dtype, self.origins = shape, dtype, origins or {}
+    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype = shape, dtype
 
     def apply(self, primitive: Primitive, operands: Sequence[Any], scalars: Sequence[Any]) -> Typed:
-        outline = outline_of(primitive, operands, scalars)
-        origins: dict[Hashable, Sources] = {}
-        for operand, sources in zip(operands, outline.sources, strict=True):
-            for origin, axes in getattr(operand, "origins", {}).items():
-                found = tuple(None if source is None else axes[source] for source in sources)
-                # An axis is kept only if it is on each way from the origin.
-                pairs = zip(found, origins.get(origin, found), strict=True)
-                origins[origin] = tuple(a if a == b else None for a, b in pairs)
-        return Typed(outline.shape, _dtype(primitive, operands), origins)
+        return Typed(outline_of(primitive, operands, scalars).shape, dtype_of(primitive, operands))
 
     def positions(self, count: int) -> Typed:
-        return Typed((count,), np.dtype(np.int64), {POSITIONS: (None,)})
+        return Typed((count,), np.dtype(np.int64))
 
     def reshape(self, shape: Sequence[int]) -> Typed:
         return moves.reshape(self, tuple(shape))
@@ -125,7 +111,7 @@ def outline_of(primitive: Primitive, operands: Sequence[Any], scalars: Sequence[
     return Outline(shape, [moves.all_but(len(shape), [len(shape) - 1])] * len(operands))
 
 
-def _dtype(primitive: Primitive, operands: Sequence[Any]) -> np.dtype[Any]:
+def dtype_of(primitive: Primitive, operands: Sequence[Any]) -> np.dtype[Any]:
     if isinstance(primitive, Predicate):
         return np.dtype(bool)
     values = operands[1:] if primitive is pointwise.where else operands

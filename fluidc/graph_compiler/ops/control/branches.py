@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra.pointwise import where
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.control.control_flow import (
     Body,
     Recording,
@@ -58,7 +59,9 @@ def _like_first(x: list[Spec]) -> Spec:
     return Spec(x[0].shape, x[0].dtype, x[0].lod_level)
 
 
-@operator("select_input", "X* Mask", "Out Out.lod", infer=_like_first, native=True)
+@operator(
+    "select_input", "X* Mask", "Out Out.lod", infer=_like_first, axes=element_wise(), native=True
+)
 def select_input(x: list[Array], x_lod: list[Lod], mask: Array) -> tuple[Array, Lod]:
     """How a `cond` that Paddle saved picks its result."""
     choice = int(mask.item())

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fluidc._kernels.runtime import call_user_code
+from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.registry import operator
 from fluidc.graph_compiler.ops.values import Array, Item, Lod, describe
 
@@ -86,7 +87,7 @@ class Printer:
         print(*lines, f"  data: [{', '.join(map(str, shown))}]", sep="\n", flush=True)
 
 
-@operator("show", lod="X", effects=True)
+@operator("show", lod="X", axes=element_wise(), effects=True)
 def show(
     x: Array, x_lod: Lod, *, func: Printer | None = None, backward_func: Printer | None = None
 ) -> Array:
@@ -102,7 +103,7 @@ def show_grad(d_out: Array, x_lod: Lod, *, backward_func: Printer | None) -> Arr
     return d_out
 
 
-@operator("print", "In", lod="In", composite=True)
+@operator("print", "In", lod="In", axes=element_wise("In"), composite=True)
 def saved_print(build: Any, in_: Any) -> Any:
     """Paddle's form of `show`. In a loaded model, neither prints."""
     return build("assign", in_)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import as_numpy_dtype
+from fluidc.graph_compiler.ops.axis_rules import Kind, element_wise, row_by_row
 from fluidc.graph_compiler.ops.control.control_flow import Body, Recording
 from fluidc.graph_compiler.ops.control.stepping import Stepwise
 from fluidc.graph_compiler.ops.control.walks import (
@@ -70,7 +71,7 @@ def recurrent(
     raise AssertionError("lowering replaces this operator")
 
 
-@operator("rnn_memory_helper", lod="X", native=True)
+@operator("rnn_memory_helper", lod="X", axes=element_wise(), native=True)
 def rnn_memory_helper(x: Array, *, dtype: int = 5) -> Array:
     """How Paddle's StaticRNN names a step's results."""
     return x
@@ -88,7 +89,7 @@ def _state_spec(*, shape: list[int], dtype: int) -> Spec:
     return Spec((-1, *shape), dtype, 0)
 
 
-@operator("sequence_state", infer=_state_spec, native=True)
+@operator("sequence_state", infer=_state_spec, axes=row_by_row(kind=Kind.COUNT), native=True)
 def sequence_state(
     x_lod: Lod, *, shape: list[int], dtype: int, value: float = 0.0, level: int = -1
 ) -> Array:

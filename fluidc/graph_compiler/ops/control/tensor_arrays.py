@@ -6,6 +6,7 @@ import numpy as np
 
 from fluidc._kernels.weights import unshared
 from fluidc.graph_compiler.dtypes import VarType
+from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sparse_list import SparseList
 from fluidc.graph_compiler.ops.values import (
@@ -36,7 +37,7 @@ def _array_of(x: Spec) -> Spec:
     return Spec(x.shape, x.dtype, x.lod_level, VarType.LOD_TENSOR_ARRAY)
 
 
-@operator("write_to_array", "X I Array?", infer=_array_of)
+@operator("write_to_array", "X I Array?", infer=_array_of, axes=element_wise("X Array"))
 def write_to_array(x: Array, x_lod: Lod, i: Array, array: TensorArray) -> TensorArray:
     """Fluid writes to Out in place; lowering passes its previous value as Array."""
     if isinstance(x, TensorArray):
@@ -54,7 +55,7 @@ def _item_of(x: Spec) -> Spec:
     return Spec(x.shape, x.dtype, x.lod_level)
 
 
-@operator("read_from_array", "X I", "Out Out.lod", infer=_item_of)
+@operator("read_from_array", "X I", "Out Out.lod", infer=_item_of, axes=element_wise())
 def read_from_array(x: TensorArray, i: Array) -> Item:
     return x.read(position_of(i))
 

@@ -19,6 +19,7 @@ from fluidc.graph_compiler.ops.algebra.pointwise import (
 )
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.operands import numeric, only_element
 from fluidc.graph_compiler.ops.registry import operator
 from fluidc.graph_compiler.ops.values import Array, Shape
@@ -179,7 +180,7 @@ def _raised(x: Tensor, exponent: float) -> Tensor:
     return x if exponent == 1 else pointwise.power(x, exponent)
 
 
-@operator("pow", "X FactorTensor?", lod="X")
+@operator("pow", "X FactorTensor?", lod="X", axes=element_wise())
 def power(x: Array, factor_tensor: Array | None, *, factor: float = 1.0) -> Array:
     x = numeric(x)
     exponent = factor if factor_tensor is None else only_element(factor_tensor, "the factor")

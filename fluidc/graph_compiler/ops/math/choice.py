@@ -1,11 +1,14 @@
 """Choosing between two tensors, element by element."""
 
+from collections.abc import Iterator
+
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra.axes import sum_to_shape
 from fluidc.graph_compiler.ops.algebra.formulas import formula, of_one_shape
 from fluidc.graph_compiler.ops.algebra.pointwise import where
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import Link, Use, broadcast
 from fluidc.graph_compiler.ops.operands import check_same_dtype
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import broadcast_shapes
@@ -23,7 +26,21 @@ def _selected_spec(condition: Spec, x: Spec, y: Spec) -> Spec:
     return Spec(broadcast_shapes(condition.shape, x.shape, y.shape), x.dtype)
 
 
-@operator("select", "Condition X Y", infer=_selected_spec, lod="X", internal=True, native=True)
+def _selected_axes(use: Use) -> Iterator[Link]:
+    operands = use.given("Condition X Y")
+    shape = broadcast_shapes(*(operand.shape for operand in operands))
+    return broadcast(use, {each: len(shape) - len(each.shape) for each in operands}, shape)
+
+
+@operator(
+    "select",
+    "Condition X Y",
+    infer=_selected_spec,
+    lod="X",
+    axes=_selected_axes,
+    internal=True,
+    native=True,
+)
 def select(condition: Array, x: Array, y: Array) -> Array:
     """As NumPy's `where`: Condition holds bools, and all three broadcast."""
     if condition.dtype != bool:

@@ -1,6 +1,6 @@
 """Arithmetic and comparisons between two tensors, broadcast by Fluid's `axis` rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from fluidc.graph_compiler.ops.algebra.checked import arithmetic
 from fluidc.graph_compiler.ops.algebra.formulas import formula, of_one_shape
 from fluidc.graph_compiler.ops.algebra.primitives import Pointwise, Tensor
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import Link, Use, broadcast, element_wise
 from fluidc.graph_compiler.ops.math.reductions import truncated_quotient, verdict_spec
 from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, numeric
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
@@ -81,6 +82,17 @@ def _broadcast_spec(x: Spec, y: Spec, *, axis: int) -> Spec:
     return Spec(broadcast_shape(x.shape, y.shape, axis))
 
 
+def _broadcast_axes(use: Use) -> Iterator[Link]:
+    (x,), (y,), axis = use.inputs["X"], use.inputs["Y"], use.attrs["axis"]
+    shape, starts = broadcast_shape(x.shape, y.shape, axis), {}
+    for operand in (x, y):
+        spare = len(shape) - len(operand.shape)
+        starts[operand] = axis if spare and axis != -1 else spare
+    if len(x.shape) == len(y.shape) and axis > 0 and x.shape != y.shape:
+        starts[y] = axis
+    return broadcast(use, starts, shape)
+
+
 def _product_spec(x: Spec, y: Spec, *, axis: int) -> Spec:
     stays_sparse = x.type == VarType.SELECTED_ROWS and y.shape == (1,)
     spec = _broadcast_spec(x, y, axis=axis)
@@ -92,7 +104,14 @@ def _arithmetic(primitive: Pointwise, of_integers: Binary | None = None) -> None
     is_product = primitive is pointwise.multiply
     infer = _product_spec if is_product else _broadcast_spec
 
-    @operator("elementwise_" + primitive.name, "X Y", infer=infer, lod="X", native=True)
+    @operator(
+        "elementwise_" + primitive.name,
+        "X Y",
+        infer=infer,
+        lod="X",
+        axes=_broadcast_axes,
+        native=True,
+    )
     def compute(x: Any, y: Any, *, axis: int = -1) -> Any:
         if not (type(x) is type(y) is np.ndarray and x.dtype is y.dtype and x.dtype.char != "?"):
             if is_product and type(x) is SelectedRows and getattr(y, "shape", ()) == (1,):
@@ -151,7 +170,7 @@ def _are_comparable(x: Tensor, y: Tensor) -> bool:
 
 
 def _predicate(type: str, holds: Binary) -> None:
-    @operator(type, "X Y", infer=_boolean_spec, lod="X", native=True)
+    @operator(type, "X Y", infer=_boolean_spec, lod="X", axes=_broadcast_axes, native=True)
     def compute(x: Array, y: Array, *, axis: int = -1) -> Array:
         x, y = dense_form(x), dense_form(y)
         if not _are_comparable(x, y):
@@ -180,7 +199,13 @@ def _is_false(x: Tensor) -> Tensor:
     return pointwise.equal(x, 0)
 
 
-@operator("logical_not", infer=lambda x: Spec(x.shape, VarType.BOOL), lod="X", native=True)
+@operator(
+    "logical_not",
+    infer=lambda x: Spec(x.shape, VarType.BOOL),
+    lod="X",
+    axes=element_wise(),
+    native=True,
+)
 def logical_not(x: Array) -> Array:
     return _is_false(dense_form(x))
 

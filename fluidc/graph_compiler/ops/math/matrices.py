@@ -1,11 +1,13 @@
 """Diagonals, distances, and the products other than `matmul`."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.axes import sum_to_shape
+from fluidc.graph_compiler.ops.axis_rules import Link, Use
 from fluidc.graph_compiler.ops.operands import check_same_dtype, checked_axis, numeric
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
@@ -21,7 +23,12 @@ def _bmm_spec(x: Spec, y: Spec) -> Spec:
     return Spec((*x.shape[:2], y.shape[2]))
 
 
-@operator("bmm", "X Y", infer=_bmm_spec, composite=True)
+def _bmm_axes(use: Use) -> Iterator[Link]:
+    yield from use.links(use.inputs["X"][0], {0: 0, 1: 1})
+    yield from use.links(use.inputs["Y"][0], {0: 0, 2: 2})
+
+
+@operator("bmm", "X Y", infer=_bmm_spec, axes=_bmm_axes, composite=True)
 def bmm(build: Any, x: Any, y: Any) -> Any:
     return build("matmul", x, y)
 

@@ -3,7 +3,9 @@
 import math
 
 from fluidc.errors import NoCompiledForm
-from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES
+from fluidc.graph_compiler.ops.algebra.following import following
+from fluidc.graph_compiler.ops.algebra.moves import insert_axis
+from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES, Tensor
 from fluidc.graph_compiler.ops.algebra.products import (
     as_matrix,
     matrix_product,
@@ -11,7 +13,8 @@ from fluidc.graph_compiler.ops.algebra.products import (
     times_weight,
 )
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
+from fluidc.graph_compiler.ops.axis_rules import AxesRule, all_but
+from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator, parse_slots
 from fluidc.graph_compiler.ops.sizes import unify
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import arrays, lines
@@ -32,6 +35,10 @@ def _mul_spec(x: Spec, y: Spec, *, x_num_col_dims: int, y_num_col_dims: int) -> 
     return Spec(x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:])
 
 
+def _rows_of_x(attribute: str) -> AxesRule:
+    return lambda use: all_but(use, "X", range(use.attrs[attribute], use.rank()))
+
+
 def _affine(x: Array, y: Array, bias: Array | None, x_rows: int, y_rows: int) -> Array:
     out = product(as_matrix(x, x_rows), as_matrix(y, y_rows), bias)
     return out.reshape(x.shape[:x_rows] + y.shape[y_rows:])
@@ -45,7 +52,7 @@ def _affine_grad(
     return d_x, product(a.T, d).reshape(y.shape) if wanted[1] else None
 
 
-@operator("mul", "X Y", infer=_mul_spec, lod="X", native=True)
+@operator("mul", "X Y", infer=_mul_spec, lod="X", axes=_rows_of_x("x_num_col_dims"), native=True)
 def mul(x: Array, y: Array, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Array:
     return _affine(x, y, None, x_num_col_dims, y_num_col_dims)
 
@@ -68,7 +75,15 @@ def _fc_spec(x: Spec, w: Spec, *, row_axes: int) -> Spec:
     return _mul_spec(x, w, x_num_col_dims=row_axes, y_num_col_dims=1)
 
 
-@operator("fc", "X W Bias", infer=_fc_spec, lod="X", internal=True, native=True)
+@operator(
+    "fc",
+    "X W Bias",
+    infer=_fc_spec,
+    lod="X",
+    axes=_rows_of_x("row_axes"),
+    internal=True,
+    native=True,
+)
 def fc(x: Array, w: Array, bias: Array, *, row_axes: int, activation: str = "") -> Array:
     """`activation(x @ w + bias)`: what a pass makes of mul, elementwise_add and an activation."""
     out = _affine(x, w, bias, row_axes, 1)
@@ -122,7 +137,16 @@ def _factors(x: Array, y: Array) -> tuple[Array, Array]:
     return x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
 
 
-@operator("matmul", "X Y", infer=_matmul_spec, lod="X", native=True)
+def _of_any_ranks(x: Tensor, y: Tensor, *, transpose_x: bool, transpose_y: bool) -> Tensor:
+    a, b = insert_axis(x, 0) if x.ndim == 1 else x, insert_axis(y, 1) if y.ndim == 1 else y
+    out = matrix_product(a, b, transpose_x, transpose_y, 1.0)
+    return out.reshape(matmul_shape(x.shape, y.shape, transpose_x, transpose_y))
+
+
+_matmul_axes = following(_of_any_ranks, parse_slots("X Y"))
+
+
+@operator("matmul", "X Y", infer=_matmul_spec, lod="X", axes=_matmul_axes, native=True)
 def matmul(
     x: Array, y: Array, *, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
 ) -> Array:

@@ -1,7 +1,7 @@
 """Sums, extremes and other reductions over axes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -11,6 +11,7 @@ from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ops.algebra.axes import Axes, largest, product, smallest, spread, total
 from fluidc.graph_compiler.ops.algebra.primitives import Reduction
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import Link, Use, all_but
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, numeric
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape
@@ -70,6 +71,12 @@ def _reduced_spec(x: Spec, *, dim: Sequence[int], keep_dim: bool, reduce_all: bo
     return Spec(_reduced_shape(x.shape, axes, keep_dim), None, x.lod_level if axes[0] else 0)
 
 
+def _reduced_axes(use: Use) -> Iterator[Link]:
+    attrs = use.attrs
+    axes = _sorted_axes(use.rank(), tuple(attrs["dim"]), attrs["reduce_all"])
+    return all_but(use, "X", axes, drops=not attrs["keep_dim"])
+
+
 def _reduction(
     type: str,
     primitive: Reduction,
@@ -78,7 +85,7 @@ def _reduction(
 ) -> None:
     """Declare a reduction. It keeps the LoD if it keeps the rows."""
 
-    @operator(type, outputs="Out Out.lod", infer=_reduced_spec, native=True)
+    @operator(type, outputs="Out Out.lod", infer=_reduced_spec, axes=_reduced_axes, native=True)
     def compute(
         x: Array,
         x_lod: Lod,

@@ -12,6 +12,7 @@ from fluidc.graph_compiler.ops.algebra import pointwise
 from fluidc.graph_compiler.ops.algebra.checked import arithmetic, exact_limit
 from fluidc.graph_compiler.ops.algebra.formulas import of_one_shape
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.control.gradients import sum_of
 from fluidc.graph_compiler.ops.math.elementwise import check_same_shape
 from fluidc.graph_compiler.ops.math.products import matmul_shape
@@ -28,7 +29,7 @@ def _same_kind_spec(x: Spec) -> Spec:
     return Spec(x.shape, type=x.type)
 
 
-@operator("assign", infer=_same_kind_spec, lod="X", native=True)
+@operator("assign", infer=_same_kind_spec, lod="X", axes=element_wise(), native=True)
 def assign(x: Any) -> Any:
     if x is None:
         raise TypeError("its input has no value")
@@ -49,7 +50,7 @@ def _cast_spec(x: Spec, *, out_dtype: int) -> Spec:
     return Spec(x.shape, out_dtype)
 
 
-@operator("cast", infer=_cast_spec, lod="X", native=True)
+@operator("cast", infer=_cast_spec, lod="X", axes=element_wise(), native=True)
 def cast(x: Tensor, *, out_dtype: int) -> Array:
     return dense_form(x).astype(as_numpy_dtype(out_dtype), copy=False)
 
@@ -97,7 +98,9 @@ def _factor(x: Any, scale_tensor: Array | None, scale: float) -> Any:
     return only_element(scale_tensor, "the scale")
 
 
-@operator("scale", "X ScaleTensor?", infer=_same_kind_spec, lod="X", native=True)
+@operator(
+    "scale", "X ScaleTensor?", infer=_same_kind_spec, lod="X", axes=element_wise(), native=True
+)
 def scale(
     x: Tensor,
     scale_tensor: Array | None,
@@ -162,7 +165,7 @@ def _checked_sum(a: Array, b: Array) -> Array:
     return pointwise.add(a, b)
 
 
-@operator("sum", "X*", infer=_sum_spec, lod="X", native=True)
+@operator("sum", "X*", infer=_sum_spec, lod="X", axes=element_wise(), native=True)
 def sum_all(x: list[Any]) -> Tensor:
     if not all(isinstance(term, SelectedRows) for term in x):
         return functools.reduce(_checked_sum, map(numeric, x))
@@ -188,7 +191,7 @@ def _clip_spec(x: Spec, *, min: float, max: float) -> Spec:
     return _same_kind_spec(x)
 
 
-@operator("clip", "X Min? Max?", infer=_clip_spec, lod="X", native=True)
+@operator("clip", "X Min? Max?", infer=_clip_spec, lod="X", axes=element_wise(), native=True)
 def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     if isinstance(x, SelectedRows):
         x = x.merged()
@@ -202,7 +205,9 @@ def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     return out
 
 
-@operator("clip_by_tensors", "X Min? Max?", lod="X", composite=True, internal=True)
+@operator(
+    "clip_by_tensors", "X Min? Max?", lod="X", axes=element_wise(), composite=True, internal=True
+)
 def clip_by_tensors(build: Any, x: Any, min_: Any, max_: Any, *, min: float, max: float) -> Any:
     """What lowering makes of a `clip` in which Paddle gives a bound as a tensor."""
     if min_ is not None:

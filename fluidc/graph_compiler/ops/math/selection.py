@@ -1,7 +1,7 @@
 """Finding the largest and smallest elements, and sorting."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from fluidc.graph_compiler.ops.algebra.pointwise import equal
 from fluidc.graph_compiler.ops.algebra.primitives import Reduction
 from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import Link, Use, all_but, along_last
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, numeric, only_element
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Shape
@@ -28,8 +29,12 @@ def _position_spec(x: Spec, *, axis: int, keepdims: bool, dtype: int) -> Spec:
     return Spec(x.shape[:axis] + (1,) * keepdims + x.shape[axis + 1 :] or (1,), dtype)
 
 
+def _position_axes(use: Use) -> Iterator[Link]:
+    return all_but(use, "X", [use.attrs["axis"]], drops=not use.attrs["keepdims"])
+
+
 def _declare_position(type: str, find: Callable[..., Array], extreme: Reduction) -> None:
-    @operator(type, infer=_position_spec, native=True)
+    @operator(type, infer=_position_spec, axes=_position_axes, native=True)
     def compute(x: Array, *, axis: int, keepdims: bool = False, dtype: int = -1) -> Array:
         x = dense_form(x)
         if arrays.is_deferred(x):
@@ -72,7 +77,14 @@ def _sorted_specs(x: Spec, *, axis: int) -> tuple[Spec, Spec]:
     return Spec(x.shape), Spec(x.shape, VarType.INT64)
 
 
-@operator("argsort", "X", "Out Indices", infer=_sorted_specs, lod="X")
+@operator(
+    "argsort",
+    "X",
+    "Out Indices",
+    infer=_sorted_specs,
+    lod="X",
+    axes=lambda use: all_but(use, "X", [use.attrs["axis"]]),
+)
 def argsort(x: Array, *, axis: int = -1, descending: bool = False) -> tuple[Array, Array]:
     x = dense_form(x)
     if descending:
@@ -97,7 +109,7 @@ def _top_specs(x: Spec, k_: Spec | None, *, k: int) -> tuple[Spec, Spec]:
     return Spec(shape), Spec(shape, VarType.INT64)
 
 
-@operator("top_k", "X K?", "Out Indices", infer=_top_specs, lod="X", native=True)
+@operator("top_k", "X K?", "Out Indices", infer=_top_specs, lod="X", axes=along_last(), native=True)
 def top_k(x: Array, k_: Array | None, *, k: int = 1) -> tuple[Array, Array]:
     x, k = numeric(x), k if k_ is None else only_element(k_, "k")
     if x.itemsize >= 4:

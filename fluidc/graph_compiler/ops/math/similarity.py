@@ -4,6 +4,7 @@ from fluidc.graph_compiler.ops.algebra.axes import line_total, total
 from fluidc.graph_compiler.ops.algebra.formulas import formula, of_one_shape
 from fluidc.graph_compiler.ops.algebra.pointwise import maximum, sqrt
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
+from fluidc.graph_compiler.ops.axis_rules import row_by_row
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.shaping import flattened
@@ -41,7 +42,14 @@ def _bilinear_spec(x: Spec, y: Spec, weight: Spec) -> Spec:
     return Spec((x.shape[0], weight.shape[0]))
 
 
-@operator("bilinear_tensor_product", "X Y Weight Bias?", "Out saved", infer=_bilinear_spec, lod="X")
+@operator(
+    "bilinear_tensor_product",
+    "X Y Weight Bias?",
+    "Out saved",
+    infer=_bilinear_spec,
+    lod="X",
+    axes=row_by_row("X Y"),
+)
 def bilinear_tensor_product(
     x: Array, y: Array, weight: Array, bias: Array | None
 ) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.axis_rules import row_by_row
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.values import Array, Shape
@@ -57,7 +58,7 @@ def _average_spec(x: Spec, *, ksize: Sequence[int]) -> Spec:
     return Spec(pooled_shape(x.shape, ksize))
 
 
-@operator("adaptive_average", infer=_average_spec, lod="X", internal=True)
+@operator("adaptive_average", infer=_average_spec, lod="X", axes=row_by_row(), internal=True)
 def adaptive_average(x: Array, *, ksize: Sequence[int]) -> Array:
     """What lowering makes of an adaptive `pool2d`."""
     check_floats(x)
@@ -76,7 +77,7 @@ def _maximum_specs(x: Spec, *, ksize: Sequence[int]) -> tuple[Spec, Spec]:
     return Spec(shape), Spec(shape, "int32")
 
 
-@operator("max_pool2d_with_index", "X", "Out Mask", infer=_maximum_specs)
+@operator("max_pool2d_with_index", "X", "Out Mask", infer=_maximum_specs, axes=row_by_row())
 def adaptive_maximum(
     x: Array,
     *,

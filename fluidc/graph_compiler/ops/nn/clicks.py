@@ -10,6 +10,7 @@ import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.axes import total
 from fluidc.graph_compiler.ops.algebra.pointwise import log1p
+from fluidc.graph_compiler.ops.axis_rules import by_samples, row_by_row
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.nesting import rows_of_items
 from fluidc.graph_compiler.ops.sequence.ragged import count_of, kept_offsets, lengths_of, repeated
@@ -34,7 +35,7 @@ def _cvm_spec(x: Spec, cvm: Spec, *, use_cvm: bool) -> Spec:
     return Spec(_cvm_shape(x.shape, cvm.shape, use_cvm))
 
 
-@operator("cvm", "X CVM", "Y", infer=_cvm_spec, lod="X", native=True)
+@operator("cvm", "X CVM", "Y", infer=_cvm_spec, lod="X", axes=row_by_row("X CVM"), native=True)
 def continuous_values(x: Array, cvm: Array, *, use_cvm: bool = True) -> Array:
     check_floats(x, cvm)
     _cvm_shape(x.shape, cvm.shape, use_cvm)
@@ -75,6 +76,7 @@ def _data_norm_spec(x: Spec) -> Spec:
     "Y",
     infer=_data_norm_spec,
     lod="X",
+    axes=row_by_row(),
     spare="Means Scales",
     native=True,
 )
@@ -210,7 +212,13 @@ def _pooled_embedding_spec(w: Spec, ids: Spec, *, combiner: str) -> Spec:
     return Spec((-1, math.prod(ids.shape[1:]) * w.shape[1]))
 
 
-@operator("fused_embedding_seq_pool", "W Ids", infer=_pooled_embedding_spec, composite=True)
+@operator(
+    "fused_embedding_seq_pool",
+    "W Ids",
+    infer=_pooled_embedding_spec,
+    axes=by_samples("Ids"),
+    composite=True,
+)
 def fused_embedding_seq_pool(
     build: Any,
     w: Any,

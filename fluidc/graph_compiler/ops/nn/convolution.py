@@ -15,6 +15,7 @@ from fluidc.graph_compiler.ops.nn.sliding import (
     from_nhwc,
     result_spec,
     slides_over,
+    sliding_over,
 )
 from fluidc.graph_compiler.ops.registry import Reach, Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
@@ -66,7 +67,15 @@ def _convolve_grad(
     return d_input, d_filter
 
 
-@operator("conv2d", "Input Filter", "Output saved", infer=_conv2d_spec, lod="Input", native=True)
+@operator(
+    "conv2d",
+    "Input Filter",
+    "Output saved",
+    infer=_conv2d_spec,
+    lod="Input",
+    axes=sliding_over("Input"),
+    native=True,
+)
 def conv2d(
     input: Array,
     filter: Array,
@@ -159,6 +168,7 @@ conv2d.also_named("depthwise_conv2d")
     "Out saved",
     infer=_conv2d_spec,
     lod="Input",
+    axes=sliding_over("Input"),
     internal=True,
     native=True,
 )

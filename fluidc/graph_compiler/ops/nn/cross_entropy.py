@@ -1,9 +1,12 @@
 """Cross-entropy of probabilities and of logits, against class numbers or distributions."""
 
+from collections.abc import Iterator
+
 from fluidc.graph_compiler.ops.algebra import axes
 from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import equal, log, minimum, where
 from fluidc.graph_compiler.ops.algebra.primitives import as_lines
+from fluidc.graph_compiler.ops.axis_rules import AxesRule, Link, Use
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, with_size
@@ -44,11 +47,29 @@ def _cross_entropy_spec(x: Spec, label: Spec, *, soft_label: bool) -> Spec:
     return Spec(x.shape[:-1] if len(label.shape) < len(x.shape) else (*x.shape[:-1], 1))
 
 
+def _over_the_classes(slot: str) -> AxesRule:
+    def rule(use: Use) -> Iterator[Link]:
+        classes = checked_axis(use.attrs.get("axis", -1), use.rank(slot))
+        kept = {axis: axis for axis in range(use.rank(slot)) if axis != classes}
+        for operand in use.given(f"{slot} Label"):
+            yield from use.links(operand, kept)
+
+    return rule
+
+
 def _cost(probabilities: Array) -> Array:
     return minimum(-log(probabilities), probabilities.dtype.type(_HIGHEST_COST))
 
 
-@operator("cross_entropy", "X Label", "Y saved", infer=_cross_entropy_spec, lod="X", native=True)
+@operator(
+    "cross_entropy",
+    "X Label",
+    "Y saved",
+    infer=_cross_entropy_spec,
+    lod="X",
+    axes=_over_the_classes("X"),
+    native=True,
+)
 def cross_entropy(
     x: Array, label: Array, *, soft_label: bool = False, ignore_index: int = -100
 ) -> tuple[Array, tuple[Array, Array]]:
@@ -95,6 +116,7 @@ def _softmax_with_cross_entropy_specs(logits: Spec, label: Spec, *, axis: int) -
     "Softmax Loss saved",
     infer=_softmax_with_cross_entropy_specs,
     lod="Logits",
+    axes=_over_the_classes("Logits"),
     native=True,
 )
 def softmax_with_cross_entropy(

@@ -4,6 +4,7 @@ from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra import row_ops
 from fluidc.graph_compiler.ops.algebra.pointwise import multiply, times
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats
 from fluidc.graph_compiler.ops.values import Array
@@ -29,7 +30,16 @@ def _dropout_spec(x: Spec, *, dropout_prob: float, dropout_implementation: str) 
     return Spec(x.shape)
 
 
-@operator("dropout", "X", "Out saved", infer=_dropout_spec, lod="X", spare="Mask", native=True)
+@operator(
+    "dropout",
+    "X",
+    "Out saved",
+    infer=_dropout_spec,
+    lod="X",
+    axes=element_wise(),
+    spare="Mask",
+    native=True,
+)
 def dropout(
     x: Array,
     entropy: int,

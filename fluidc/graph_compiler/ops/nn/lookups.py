@@ -8,6 +8,7 @@ from fluidc.graph_compiler.ops.algebra.checked import require, taken
 from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import cos, equal, sin, times
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import along_last, by_samples, element_wise
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sequence import ragged
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, integer_in
@@ -41,7 +42,9 @@ def _lookup_v2_spec(w: Spec, ids: Spec) -> Spec:
     return Spec((*ids.shape, w.shape[1]))
 
 
-@operator("lookup_table", "W Ids", infer=_lookup_spec, lod="Ids", native=True)
+@operator(
+    "lookup_table", "W Ids", infer=_lookup_spec, lod="Ids", axes=along_last("Ids"), native=True
+)
 def lookup_table(
     w: Array, ids: Array, *, padding_idx: int = NO_PADDING, is_sparse: bool = False
 ) -> Array:
@@ -49,7 +52,14 @@ def lookup_table(
     return tables.gather_rows(w, ids, _padding(padding_idx)).reshape(shape + w.shape[1:])
 
 
-@operator("lookup_table_v2", "W Ids", infer=_lookup_v2_spec, lod="Ids", native=True)
+@operator(
+    "lookup_table_v2",
+    "W Ids",
+    infer=_lookup_v2_spec,
+    lod="Ids",
+    axes=element_wise("Ids"),
+    native=True,
+)
 def lookup_table_v2(
     w: Array, ids: Array, *, padding_idx: int = NO_PADDING, is_sparse: bool = False
 ) -> Array:
@@ -87,7 +97,14 @@ def _one_hot_v2_spec(x: Spec, *, depth: int, dtype: int) -> Spec:
     return Spec((*x.shape, depth), dtype)
 
 
-@operator("one_hot_v2", "X depth_tensor?", infer=_one_hot_v2_spec, lod="X", native=True)
+@operator(
+    "one_hot_v2",
+    "X depth_tensor?",
+    infer=_one_hot_v2_spec,
+    lod="X",
+    axes=element_wise(),
+    native=True,
+)
 def one_hot_v2(
     x: Array,
     depth_tensor: Array | None,
@@ -108,7 +125,9 @@ def _one_hot_spec(x: Spec, *, depth: int, dtype: int) -> Spec:
     return Spec((*_without_last_one(x.shape, "fluid.one_hot"), depth), dtype)
 
 
-@operator("one_hot", "X depth_tensor?", infer=_one_hot_spec, lod="X", native=True)
+@operator(
+    "one_hot", "X depth_tensor?", infer=_one_hot_spec, lod="X", axes=along_last(), native=True
+)
 def one_hot(
     x: Array,
     depth_tensor: Array | None,
@@ -148,7 +167,7 @@ def _sinusoids(steps: int, width: int) -> Array:
     return arrays.concatenate([wave(angles) for wave in waves], 1)
 
 
-@operator("add_position_encoding", lod="X", native=True)
+@operator("add_position_encoding", lod="X", axes=by_samples(), native=True)
 def add_position_encoding(x: Array, x_lod: Lod, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
     check_floats(x)
     if x.ndim != (2 if x_lod else 3) or x.shape[-1] % 2:

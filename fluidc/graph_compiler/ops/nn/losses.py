@@ -20,6 +20,7 @@ from fluidc.graph_compiler.ops.algebra.pointwise import (
     where,
 )
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor, as_lines
+from fluidc.graph_compiler.ops.axis_rules import along_last, row_by_row
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.shaping import flattened
@@ -90,7 +91,14 @@ def _is_column_of(x: Tensor, other: Tensor) -> bool:
     return x.shape == (*other.shape, 1) or other.shape == (*x.shape, 1)
 
 
-@formula("rank_loss", "Left Right Label", differentiable="Left Right", infer=_pair_spec, lod="")
+@formula(
+    "rank_loss",
+    "Left Right Label",
+    differentiable="Left Right",
+    infer=_pair_spec,
+    lod="",
+    axes=row_by_row("Left Right Label"),
+)
 def rank_loss(left: Tensor, right: Tensor, label: Tensor) -> Tensor:
     # Fluid takes `[N]` and `[N, 1]` side by side, and the result is like the label.
     left, right = (x.reshape(label.shape) if _is_column_of(x, label) else x for x in (left, right))
@@ -127,7 +135,13 @@ def _leads_over_label(x: Array, label: Array) -> tuple[Array, Array]:
 
 
 @operator(
-    "bpr_loss", "X Label", "Y", infer=lambda x: Spec((*x.shape[:-1], 1)), lod="X", native=True
+    "bpr_loss",
+    "X Label",
+    "Y",
+    infer=lambda x: Spec((*x.shape[:-1], 1)),
+    lod="X",
+    axes=along_last("X Label"),
+    native=True,
 )
 def bpr_loss(x: Array, label: Array) -> Array:
     leads, _ = _leads_over_label(x, label)
@@ -159,7 +173,7 @@ def kldiv_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     return _grand_total(terms) / max(counts[reduction], 1)
 
 
-@formula("label_smooth", "X PriorDist?", differentiable="")
+@formula("label_smooth", "X PriorDist?", differentiable="", axes=along_last())
 def label_smooth(x: Tensor, prior_dist: Tensor, *, epsilon: float = 0.0) -> Tensor:
     if prior_dist is None:
         return x * (1 - epsilon) + epsilon / max(int(x.shape[-1]), 1)

@@ -1,6 +1,7 @@
 """Standardizing rows, channels or groups of channels."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from fluidc.graph_compiler.ops.algebra.axes import normalize
 from fluidc.graph_compiler.ops.algebra.formulas import formula
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
+from fluidc.graph_compiler.ops.axis_rules import Link, Use, all_but
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.shaping import flattened
@@ -82,6 +84,11 @@ def _batch_norm_specs(x: Spec, mean: Spec) -> tuple[Spec, Spec, Spec]:
     return Spec(x.shape), Spec(mean.shape), Spec(mean.shape)
 
 
+def _batch_norm_axes(use: Use) -> Iterator[Link]:
+    if use.attrs["is_test"] or use.attrs["use_global_stats"]:
+        yield from all_but(use.only("Y"), "X", [channel_axis(use.rank(), use.attrs["data_layout"])])
+
+
 def _by_position(x: Array, data_layout: str) -> Array:
     """`x` as the kernels take it: `[N, positions, channels]`, and not of float16."""
     x = x.astype(np.float32) if x.dtype.char == "e" else x
@@ -115,6 +122,7 @@ def _moments(values: Array) -> tuple[Array, Array]:
     "Y MeanOut VarianceOut saved",
     infer=_batch_norm_specs,
     lod={"Y": "X"},
+    axes=_batch_norm_axes,
     spare="SavedMean SavedVariance",
     native=True,
 )

@@ -12,6 +12,7 @@ from fluidc.graph_compiler.ops.nn.sliding import (
     from_nhwc,
     result_spec,
     slides_over,
+    sliding_over,
 )
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats
@@ -52,7 +53,9 @@ def _pool2d_spec(
     return result_spec(image[0], image[1], slides, data_format)
 
 
-@operator("pool2d", "X", "Out saved", infer=_pool2d_spec, lod="X", native=True)
+@operator(
+    "pool2d", "X", "Out saved", infer=_pool2d_spec, lod="X", axes=sliding_over("X"), native=True
+)
 def pool2d(
     x: Array,
     *,

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from fluidc.graph_compiler.ops.axis_rules import row_by_row
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Spec, operator
 
@@ -22,6 +23,7 @@ def _instance_norm_spec(x: Spec) -> Spec:
     "Y",
     infer=_instance_norm_spec,
     lod="X",
+    axes=row_by_row(),
     spare="SavedMean SavedVariance",
     composite=True,
 )

@@ -18,6 +18,7 @@ from fluidc.graph_compiler.ops.algebra.pointwise import (
     softplus,
     where,
 )
+from fluidc.graph_compiler.ops.axis_rules import by_samples, row_by_row
 from fluidc.graph_compiler.ops.nn.lookups import table_gradient
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
@@ -74,6 +75,7 @@ def _sample_logits_specs(logits: Spec, labels: Spec, *, num_samples: int) -> tup
     "Logits Labels CustomizedSamples? CustomizedProbabilities?",
     "Samples Probabilities SampledLogits SampledLabels",
     infer=_sample_logits_specs,
+    axes=by_samples("Logits Labels CustomizedSamples CustomizedProbabilities"),
     spare="LogitsDim LabelsDim",
 )
 def sample_logits(
@@ -155,6 +157,7 @@ def _scores_grad(
     "CustomDistProbs? CustomDistAlias? CustomDistAliasProbs?",
     "Cost saved",
     infer=lambda input: Spec((input.shape[0], 1)),
+    axes=by_samples("Input Label SampleWeight"),
     spare="SampleLogits SampleLabels",
     native=True,
 )
@@ -234,6 +237,7 @@ def _complete_tree_paths(label: Array, classes: int) -> tuple[Array, Array]:
     "Out saved",
     infer=lambda x: Spec((x.shape[0], 1)),
     lod="X",
+    axes=row_by_row("X Label PathTable PathCode"),
     spare="PreOut W_Out",
     native=True,
 )

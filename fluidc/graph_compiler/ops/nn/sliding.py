@@ -1,9 +1,10 @@
 """What convolution and pooling share: the layouts of an image, and how a window moves over it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
+from fluidc.graph_compiler.ops.axis_rules import AxesRule, Kind, Link, Use
 from fluidc.graph_compiler.ops.registry import Spec
 from fluidc.graph_compiler.ops.sizes import check_shape
 from fluidc.graph_compiler.ops.values import Array, Shape
@@ -19,6 +20,20 @@ def channels_first(shape: Shape, data_format: str) -> Shape:
     if data_format not in ("NCHW", "AnyLayout", "NHWC"):
         raise ValueError(f"data_format must be NCHW or NHWC, but is {data_format!r}")
     return (shape[0], shape[3], shape[1], shape[2]) if data_format == "NHWC" else tuple(shape)
+
+
+def image_axes(data_format: str) -> tuple[int, int]:
+    """The two axes that a window moves along."""
+    return (1, 2) if data_format == "NHWC" else (2, 3)
+
+
+def sliding_over(slot: str) -> AxesRule:
+    def rule(use: Use) -> Iterator[Link]:
+        (image,), sides = use.inputs[slot], image_axes(use.attrs["data_format"])
+        yield from use.links(image, {0: 0})
+        yield from use.links(image, {axis: axis for axis in sides}, Kind.WINDOWS)
+
+    return rule
 
 
 def as_nhwc(x: Array, data_format: str) -> Array:

@@ -12,6 +12,7 @@ from fluidc.graph_compiler.ops.algebra.pointwise import (
     softplus,
     where,
 )
+from fluidc.graph_compiler.ops.axis_rules import by_samples, row_by_row
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.values import Array, describe
@@ -43,6 +44,7 @@ def _center_specs(x: Spec, centers: Spec) -> tuple[Spec, Spec]:
     "Loss CentersOut saved",
     infer=_center_specs,
     lod={"Loss": "X"},
+    axes=lambda use: by_samples("X Label")(use.only("Loss")),
     spare="SampleCenterDiff",
     native=True,
 )
@@ -87,7 +89,7 @@ def _focal_terms(x: Array, label: Array, fg_num: Array, alpha: float) -> tuple[A
     return where(is_positive, -one, one), weights.astype(x.dtype)
 
 
-@operator("sigmoid_focal_loss", "X Label FgNum", native=True)
+@operator("sigmoid_focal_loss", "X Label FgNum", axes=row_by_row("X Label"), native=True)
 def sigmoid_focal_loss(
     x: Array, label: Array, fg_num: Array, *, gamma: float = 2.0, alpha: float = 0.25
 ) -> Array:
@@ -113,7 +115,9 @@ def _teacher_terms(x: Array, label: Array) -> tuple[Array, Array]:
     return 1 + indicator(label >= 0, x), where(label < 0, indicator(label >= -1, x), label)
 
 
-@operator("teacher_student_sigmoid_loss", "X Label", "Y", lod="X", native=True)
+@operator(
+    "teacher_student_sigmoid_loss", "X Label", "Y", lod="X", axes=row_by_row("X Label"), native=True
+)
 def teacher_student_sigmoid_loss(
     x: Array, label: Array, *, soft_max_up_bound: float = 15.0, soft_max_lower_bound: float = -15.0
 ) -> Array:

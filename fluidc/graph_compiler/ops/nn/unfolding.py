@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.axis_rules import row_by_row
 from fluidc.graph_compiler.ops.nn.sliding import (
     Slide,
     Slides,
@@ -160,7 +161,14 @@ def _transposed_spec(
     return result_spec(image[0], filter.shape[1] * groups, sizes, data_format)
 
 
-@operator("conv2d_transpose", "Input Filter", "Output saved", infer=_transposed_spec, native=True)
+@operator(
+    "conv2d_transpose",
+    "Input Filter",
+    "Output saved",
+    infer=_transposed_spec,
+    axes=row_by_row("Input"),
+    native=True,
+)
 def conv2d_transpose(
     input: Array,
     filter: Array,

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fluidc.graph_compiler.ops.algebra import pointwise
+from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.operands import dense_form
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
@@ -77,7 +78,7 @@ def get_tensor_from_selected_rows(x: Gradient) -> Array:
     return x.values if isinstance(x, SelectedRows) else x
 
 
-@operator("error_clip", lod="X", internal=True, native=True)
+@operator("error_clip", lod="X", axes=element_wise(), internal=True, native=True)
 def error_clip(x: Array, *, min: float, max: float) -> Array:
     """Passes a value on, and clips the gradient that comes back."""
     return x

@@ -5,8 +5,10 @@ For each layer, and in it for each direction, come the input's matrix `[4H, D]` 
 input, forget, candidate and output.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
+from fluidc.graph_compiler.ops.axis_rules import Kind, Link, Use
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_shape
 
@@ -59,8 +61,18 @@ def _direction(
     return outputs[0], finals
 
 
+def _batch_second(use: Use) -> Iterator[Link]:
+    for operand in use.given("Input InitH InitC"):
+        yield from use.links(operand, {1: 1}, Kind.SAMPLES)
+
+
 @operator(
-    "cudnn_lstm", "Input InitH InitC W Cache?", "Out last_h last_c", infer=_specs, composite=True
+    "cudnn_lstm",
+    "Input InitH InitC W Cache?",
+    "Out last_h last_c",
+    infer=_specs,
+    axes=_batch_second,
+    composite=True,
 )
 def cudnn_lstm(
     build: Any,

@@ -5,6 +5,7 @@ So they share the engine of `rnn`, and differ from its cells in weight layout an
 
 from typing import Any
 
+from fluidc.graph_compiler.ops.axis_rules import by_samples, element_wise, row_by_row
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import arrays
@@ -112,6 +113,7 @@ def _gru_spec(input: Spec, weight: Spec, bias: Spec | None, h0: Spec | None) -> 
     "Hidden",
     infer=_gru_spec,
     lod="Input",
+    axes=by_samples("Input H0"),
     spare="BatchGate BatchResetHiddenPrev BatchHidden",
     composite=True,
 )
@@ -147,6 +149,7 @@ def _gru_unit_specs(
     "Input HiddenPrev Weight Bias?",
     "Hidden ResetHiddenPrev Gate",
     infer=_gru_unit_specs,
+    axes=row_by_row("Input HiddenPrev"),
     composite=True,
 )
 def gru_unit(
@@ -172,7 +175,7 @@ def gru_unit(
     return new, reset_h, build("concat", gates, axis=1)
 
 
-@operator("without_lod", internal=True, native=True)
+@operator("without_lod", axes=element_wise(), internal=True, native=True)
 def without_lod(x: Array) -> Array:
     return x
 
@@ -209,6 +212,7 @@ def _clipped(build: Any, x: Symbol, limit: float) -> Symbol:
     "Projection Cell",
     infer=_lstm_specs,
     lod="Input",
+    axes=by_samples("Input H0 C0"),
     spare="BatchGate BatchCellPreAct BatchHidden",
     composite=True,
 )
@@ -262,6 +266,7 @@ def lstmp(
     "Hidden Cell",
     infer=_lstm_specs,
     lod="Input",
+    axes=by_samples("Input H0 C0"),
     spare="BatchGate BatchCellPreAct",
     composite=True,
 )
@@ -300,7 +305,14 @@ def _lstm_unit_specs(x: Spec, c_prev: Spec) -> tuple[Spec, Spec]:
     return Spec(c_prev.shape), Spec(c_prev.shape)
 
 
-@operator("lstm_unit", "X C_prev", "H C", infer=_lstm_unit_specs, composite=True)
+@operator(
+    "lstm_unit",
+    "X C_prev",
+    "H C",
+    infer=_lstm_unit_specs,
+    axes=row_by_row("X C_prev"),
+    composite=True,
+)
 def lstm_unit(
     build: Any, x: Symbol, c_prev: Symbol, *, forget_bias: float = 0.0
 ) -> tuple[Symbol, Symbol]:

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.axis_rules import by_samples
 from fluidc.graph_compiler.ops.nn.sliding import Slide, Slides
 from fluidc.graph_compiler.ops.nn.unfolding import patch_rows, summed_patches
 from fluidc.graph_compiler.ops.registry import Spec, operator
@@ -48,7 +49,13 @@ def _grid_sizes(row_lod: Lod, column_lod: Lod) -> tuple[Array, Array]:
     return _paired_lengths(innermost_offsets(row_lod, "row"), innermost_offsets(column_lod, "col"))
 
 
-@operator("match_matrix_tensor", "X Y W", "Out Out.lod Tmp", infer=lambda: (_FLAT, Spec((-1, 1))))
+@operator(
+    "match_matrix_tensor",
+    "X Y W",
+    "Out Out.lod Tmp",
+    infer=lambda: (_FLAT, Spec((-1, 1))),
+    axes=by_samples("X Y"),
+)
 def match_matrix_tensor(
     x: Array, x_lod: Lod, y: Array, y_lod: Lod, w: Array, *, dim_t: int = 1
 ) -> tuple[Array, Lod, Array]:
@@ -94,7 +101,14 @@ def _centred(size: int, window: int, stride: int) -> Slide:
 _Patches = list[tuple[int, Slides, Array]]
 
 
-@operator("var_conv_2d", "X ROW COLUMN W", "Out Out.lod saved", infer=lambda: _FLAT, spare="Col")
+@operator(
+    "var_conv_2d",
+    "X ROW COLUMN W",
+    "Out Out.lod saved",
+    infer=lambda: _FLAT,
+    axes=by_samples("X ROW COLUMN"),
+    spare="Col",
+)
 def var_conv_2d(
     x: Array,
     row_lod: Lod,
@@ -171,7 +185,12 @@ def _with_pooled(
 
 
 @operator(
-    "sequence_topk_avg_pooling", "X ROW COLUMN", "Out Out.lod saved", infer=_topk_spec, spare="pos"
+    "sequence_topk_avg_pooling",
+    "X ROW COLUMN",
+    "Out Out.lod saved",
+    infer=_topk_spec,
+    axes=by_samples("X ROW COLUMN"),
+    spare="pos",
 )
 def sequence_topk_avg_pooling(
     x: Array, row_lod: Lod, column_lod: Lod, *, topks: Sequence[int], channel_num: int

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.axis_rules import by_samples
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sequence.ragged import count_of, lengths_of, repeated
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape, describe, row_offsets
@@ -35,7 +36,12 @@ def _end_rows(offsets: Array, pooltype: str) -> Array:
 
 
 @operator(
-    "sequence_pool", outputs="Out Out.lod saved", infer=_pool_spec, spare="MaxIndex", native=True
+    "sequence_pool",
+    outputs="Out Out.lod saved",
+    infer=_pool_spec,
+    axes=by_samples(),
+    spare="MaxIndex",
+    native=True,
 )
 def sequence_pool(
     x: Array, x_lod: Lod, *, pooltype: str = "AVERAGE", pad_value: float = 0.0
@@ -70,7 +76,7 @@ def sequence_pool_grad(
     return repeated(_divided(d_rows, lengths, pooltype), offsets, x_shape[0]).reshape(x_shape)
 
 
-@operator("sequence_softmax", lod="X", native=True)
+@operator("sequence_softmax", lod="X", axes=by_samples(), native=True)
 def sequence_softmax(x: Array, x_lod: Lod) -> Array:
     if x.size != x.shape[0]:
         raise ValueError(f"X must have one number in each row, but is {describe(x)}")
@@ -94,7 +100,7 @@ def _conv_spec(x: Spec, filter: Spec, *, contextlength: int, contextstride: int)
     return Spec((x.shape[0], filter.shape[1]))
 
 
-@operator("sequence_conv", "X Filter", infer=_conv_spec, lod="X", native=True)
+@operator("sequence_conv", "X Filter", infer=_conv_spec, lod="X", axes=by_samples(), native=True)
 def sequence_conv(
     x: Array,
     x_lod: Lod,
@@ -140,7 +146,7 @@ def _steps(x: Array, lod: Lod) -> tuple[Array, Array]:
     return arrays.reshaped(x, (batch * steps, width)), arrays.positions(batch + 1) * steps
 
 
-@operator("row_conv", "X Filter", lod="X", native=True)
+@operator("row_conv", "X Filter", lod="X", axes=by_samples(), native=True)
 def row_conv(x: Array, x_lod: Lod, filter: Array) -> Array:
     return segments.filter_rows(*_steps(x, x_lod), filter).reshape(x.shape)
 

@@ -7,6 +7,7 @@ import numpy as np
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import by_samples
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import (
     count_of,
@@ -26,7 +27,7 @@ def _windows_spec(x: Spec, *, win_size: int) -> Spec:
     return Spec((x.shape[0], win_size))
 
 
-@operator("sequence_enumerate", infer=_windows_spec, lod="X", native=True)
+@operator("sequence_enumerate", infer=_windows_spec, lod="X", axes=by_samples(), native=True)
 def sequence_enumerate(x: Array, x_lod: Lod, *, win_size: int, pad_value: int = 0) -> Array:
     if win_size < 1:
         raise ValueError(f"win_size must be positive, but is {win_size}")
@@ -40,7 +41,7 @@ def _erased_spec(x: Spec) -> Spec:
     return Spec((-1, 1), lod_level=x.lod_level)
 
 
-@operator("sequence_erase", outputs="Out Out.lod", infer=_erased_spec)
+@operator("sequence_erase", outputs="Out Out.lod", infer=_erased_spec, axes=by_samples())
 def sequence_erase(x: Array, x_lod: Lod, *, tokens: Sequence[int] = ()) -> tuple[Array, Lod]:
     ids, offsets = tokens_in(x, x_lod, None, "X")
     is_kept = np.isin(ids, tokens, invert=True)
@@ -48,7 +49,7 @@ def sequence_erase(x: Array, x_lod: Lod, *, tokens: Sequence[int] = ()) -> tuple
     return kept[:, None], (*x_lod[:-1], kept_offsets(offsets, is_kept))
 
 
-@operator("sequence_scatter", "X Ids Updates", native=True)
+@operator("sequence_scatter", "X Ids Updates", axes=by_samples("X Ids Updates"), native=True)
 def sequence_scatter(x: Array, ids: Array, ids_lod: Lod, updates: Array) -> Array:
     columns, offsets = tokens_in(ids, ids_lod, None, "Ids")
     width = as_rows(x).shape[1]
@@ -77,7 +78,7 @@ def _mask_spec(x: Spec, max_len_tensor: Spec | None, *, maxlen: int, out_dtype: 
     return Spec((*x.shape, max(maxlen, -1) if max_len_tensor is None else -1), out_dtype)
 
 
-@operator("sequence_mask", "X MaxLenTensor?", "Y", infer=_mask_spec, native=True)
+@operator("sequence_mask", "X MaxLenTensor?", "Y", infer=_mask_spec, axes=by_samples(), native=True)
 def sequence_mask(
     x: Array, max_len_tensor: Array | None, *, maxlen: int = -1, out_dtype: int
 ) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.axis_rules import by_samples
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import (
     added_up,
@@ -63,7 +64,14 @@ def _interleaved(parts: list[Array], lods: Sequence[Lod]) -> Array:
     return out
 
 
-@operator("sequence_concat", "X*", "Out Out.lod", infer=lambda x: _other_rows(x[0]), native=True)
+@operator(
+    "sequence_concat",
+    "X*",
+    "Out Out.lod",
+    infer=lambda x: _other_rows(x[0]),
+    axes=by_samples(),
+    native=True,
+)
 def sequence_concat(x: list[Array], x_lod: list[Lod]) -> tuple[Array, Lod]:
     for part, lod in zip(x, x_lod, strict=True):
         row_offsets(lod, part.shape[0])
@@ -105,7 +113,14 @@ def _checked_total(lengths: Array, most: int) -> int:
     return smaller(larger(sequences.total_of(lengths), 0), most)
 
 
-@operator("sequence_slice", "X Offset Length", "Out Out.lod", infer=_other_rows, native=True)
+@operator(
+    "sequence_slice",
+    "X Offset Length",
+    "Out Out.lod",
+    infer=_other_rows,
+    axes=by_samples("X Offset Length"),
+    native=True,
+)
 def sequence_slice(x: Array, x_lod: Lod, offset: Array, length: Array) -> tuple[Array, Lod]:
     starts, offsets = _slices(row_offsets(x_lod, x.shape[0]), offset, length)
     return taken(x, starts, offsets, _checked_total(length, x.shape[0])), (*x_lod[:-1], offsets)
@@ -128,7 +143,9 @@ def _summed(x: Array, offsets: Array) -> Array:
     return segments.pool(as_rows(x), offsets).reshape((count_of(offsets), *x.shape[1:]))
 
 
-@operator("sequence_expand", "X Y", "Out Out.lod", infer=_other_rows, native=True)
+@operator(
+    "sequence_expand", "X Y", "Out Out.lod", infer=_other_rows, axes=by_samples("X Y"), native=True
+)
 def sequence_expand(x: Array, x_lod: Lod, y_lod: Lod, *, ref_level: int = -1) -> tuple[Array, Lod]:
     innermost_offsets(y_lod, "Y")
     if not -1 <= ref_level < len(y_lod):
@@ -166,7 +183,14 @@ def _expand_as_spec(x: Spec, y: Spec) -> Spec:
     return Spec((-1, *x.shape[1:]), lod_level=y.lod_level)
 
 
-@operator("sequence_expand_as", "X Y", "Out Out.lod", infer=_expand_as_spec, native=True)
+@operator(
+    "sequence_expand_as",
+    "X Y",
+    "Out Out.lod",
+    infer=_expand_as_spec,
+    axes=by_samples("X Y"),
+    native=True,
+)
 def sequence_expand_as(x: Array, y_lod: Lod) -> tuple[Array, Lod]:
     copies = innermost_offsets(y_lod, "Y")
     _check_one_each(x.shape[0], "rows", copies)
@@ -183,7 +207,14 @@ def _pad_specs(x: Spec, *, padded_length: int) -> tuple[Spec, Spec]:
     return Spec((-1, padded_length, *x.shape[1:]), lod_level=levels), Spec((-1,), "int64")
 
 
-@operator("sequence_pad", "X PadValue", "Out Out.lod Length", infer=_pad_specs, native=True)
+@operator(
+    "sequence_pad",
+    "X PadValue",
+    "Out Out.lod Length",
+    infer=_pad_specs,
+    axes=by_samples(),
+    native=True,
+)
 def sequence_pad(
     x: Array, x_lod: Lod, pad_value: Array, *, padded_length: int = -1
 ) -> tuple[Array, Lod, Array]:
@@ -209,7 +240,14 @@ def _unpad_spec(x: Spec) -> Spec:
     return Spec((-1, *(x.shape[2:] or (1,))), lod_level=1)
 
 
-@operator("sequence_unpad", "X Length", "Out Out.lod", infer=_unpad_spec, native=True)
+@operator(
+    "sequence_unpad",
+    "X Length",
+    "Out Out.lod",
+    infer=_unpad_spec,
+    axes=by_samples("X Length"),
+    native=True,
+)
 def sequence_unpad(x: Array, length: Array) -> tuple[Array, Lod]:
     offsets = padded_offsets(x, length, "Length")
     rows = _checked_total(length, x.shape[0] * x.shape[1])
@@ -225,7 +263,9 @@ def _reshape_spec(x: Spec, *, new_dim: int) -> Spec:
     return Spec((-1, new_dim), lod_level=x.lod_level)
 
 
-@operator("sequence_reshape", outputs="Out Out.lod", infer=_reshape_spec, native=True)
+@operator(
+    "sequence_reshape", outputs="Out Out.lod", infer=_reshape_spec, axes=by_samples(), native=True
+)
 def sequence_reshape(x: Array, x_lod: Lod, *, new_dim: int) -> tuple[Array, Lod]:
     elements = row_offsets(x_lod, x.shape[0]) * math.prod(x.shape[1:])
     if new_dim < 1 or not are_all_zero(elements % new_dim):
@@ -238,7 +278,7 @@ def sequence_reshape_grad(x_shape: Shape, d_out: Array) -> Array:
     return d_out.reshape(x_shape)
 
 
-@operator("sequence_reverse", outputs="Y", lod="X", native=True)
+@operator("sequence_reverse", outputs="Y", lod="X", axes=by_samples(), native=True)
 def sequence_reverse(x: Array, x_lod: Lod) -> Array:
     offsets = row_offsets(x_lod, x.shape[0])
     return taken(x, offsets[1:] - 1, offsets, x.shape[0], -1)
@@ -265,7 +305,9 @@ def _with_inner_level(lod: Lod, inner: Array) -> Lod:
     return (*lod[:-1], outer, inner)
 
 
-@operator("lod_reset", "X Y?", "Out Out.lod", infer=_reset_spec, native=True)
+@operator(
+    "lod_reset", "X Y?", "Out Out.lod", infer=_reset_spec, axes=by_samples("X Y"), native=True
+)
 def lod_reset(
     x: Array,
     x_lod: Lod,

@@ -1,8 +1,11 @@
 """Connectionist temporal classification (CTC), and the edit distance that scores it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.pointwise import multiply
+from fluidc.graph_compiler.ops.axis_rules import Kind, Link, Use, by_samples
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import (
     are_all_zero,
@@ -18,11 +21,18 @@ from fluidc.runtime import alignment, arrays
 from fluidc.runtime.sequences import as_rows, longest_of
 
 
+def _ctc_axes(use: Use) -> Iterator[Link]:
+    """Padded logits have time first."""
+    yield from use.links(use.inputs["Logits"][0], {len(use.given("LogitsLength")): 0}, Kind.SAMPLES)
+    yield from by_samples("Label LogitsLength LabelLength")(use)
+
+
 @operator(
     "warpctc",
     "Logits Label LogitsLength? LabelLength?",
     "Loss saved",
     infer=lambda: Spec((-1, 1)),
+    axes=_ctc_axes,
     spare="WarpCTCGrad",
     native=True,
 )
@@ -80,7 +90,13 @@ def _aligned_specs(input: Spec, input_length: Spec | None) -> tuple[Spec, Spec]:
     return Spec(input.shape), Spec((input.shape[0], 1))
 
 
-@operator("ctc_align", "Input InputLength?", "Output Output.lod OutputLength", infer=_aligned_specs)
+@operator(
+    "ctc_align",
+    "Input InputLength?",
+    "Output Output.lod OutputLength",
+    infer=_aligned_specs,
+    axes=by_samples("Input InputLength"),
+)
 def ctc_align(
     input: Array,
     input_lod: Lod,
@@ -112,6 +128,7 @@ def ctc_align(
     "Hyps Refs HypsLength? RefsLength?",
     "Out SequenceNum",
     infer=lambda: (Spec((-1, 1), "float32"), Spec((1,), "int64")),
+    axes=lambda use: by_samples("Hyps Refs HypsLength RefsLength")(use.only("Out")),
     native=True,
 )
 def edit_distance(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fluidc.graph_compiler.ops.axis_rules import by_samples
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import (
     are_all_zero,
@@ -37,6 +38,7 @@ def _labels_for(
     "Emission Transition Label Length?",
     "LogLikelihood saved",
     infer=lambda: Spec((-1, 1)),
+    axes=by_samples("Emission Label Length"),
     spare="Alpha EmissionExps TransitionExps",
     native=True,
 )
@@ -75,6 +77,7 @@ def _path_spec(emission: Spec, length: Spec | None) -> Spec:
     "ViterbiPath",
     infer=_path_spec,
     lod="Emission",
+    axes=by_samples("Emission Label Length"),
     native=True,
 )
 def crf_decoding(

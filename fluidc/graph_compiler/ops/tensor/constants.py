@@ -10,6 +10,7 @@ from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.algebra.typed import typed_inputs
+from fluidc.graph_compiler.ops.axis_rules import element_wise, sized_like_batch
 from fluidc.graph_compiler.ops.named_sizes import NamedSizes
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, only_element
 from fluidc.graph_compiler.ops.registry import Spec, operator, parse_slots
@@ -95,7 +96,13 @@ def fill_constant(
     return _filled(sizes, as_numpy_dtype(dtype), value)
 
 
-@operator("fill_constant_batch_size_like", "Input", infer=batch_size_like_spec, native=True)
+@operator(
+    "fill_constant_batch_size_like",
+    "Input",
+    infer=batch_size_like_spec,
+    axes=sized_like_batch,
+    native=True,
+)
 def fill_constant_batch_size_like(
     input: Array,
     input_lod: Lod,
@@ -135,7 +142,7 @@ def fill_constant_batch_size_like_rows(
     return _filled_like(input, sizes, as_numpy_dtype(dtype), _exact(value, str_value))
 
 
-@operator("fill_zeros_like", lod="X", native=True)
+@operator("fill_zeros_like", lod="X", axes=element_wise(), native=True)
 def fill_zeros_like(x: Array) -> Array:
     x = dense_form(x)
     return _filled(x.shape, x.dtype, 0)
@@ -150,7 +157,7 @@ def _like_spec(x: Spec, *, dtype: int) -> Spec:
     return Spec(x.shape, None if dtype < 0 else dtype)
 
 
-@operator("fill_any_like", infer=_like_spec, lod="X", native=True)
+@operator("fill_any_like", infer=_like_spec, lod="X", axes=element_wise(), native=True)
 def fill_any_like(x: Array, *, value: float = 0.0, dtype: int = -1) -> Array:
     x = dense_form(x)
     return _filled(x.shape, x.dtype if dtype < 0 else as_numpy_dtype(dtype), value)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.moves import checked_indices
+from fluidc.graph_compiler.ops.axis_rules import element_wise, row_by_row
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_shape
 from fluidc.graph_compiler.ops.values import Array, Shape, describe
@@ -63,7 +64,7 @@ def _hash_spec(x: Spec, *, num_hash: int, mod_by: int) -> Spec:
     return Spec(_hashed_shape(x.shape, num_hash, mod_by))
 
 
-@operator("hash", infer=_hash_spec, lod="X")
+@operator("hash", infer=_hash_spec, lod="X", axes=row_by_row())
 def hash_rows(x: Array, *, num_hash: int = 1, mod_by: int = 100000) -> Array:
     shape = _hashed_shape(x.shape, num_hash, mod_by)
     if x.dtype not in (np.int32, np.int64):
@@ -86,7 +87,7 @@ def _shard_spec(x: Spec, *, index_num: int, nshards: int, shard_id: int) -> Spec
     return Spec(x.shape)
 
 
-@operator("shard_index", infer=_shard_spec, lod="X")
+@operator("shard_index", infer=_shard_spec, lod="X", axes=element_wise())
 def shard_index(
     x: Array, *, index_num: int, nshards: int, shard_id: int, ignore_value: int = -1
 ) -> Array:

@@ -9,6 +9,7 @@ from fluidc.graph_compiler.ops.algebra import moves
 from fluidc.graph_compiler.ops.algebra.moves import checked_indices, positions
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.rearrangements import rearrangement
+from fluidc.graph_compiler.ops.axis_rules import row_by_row
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Reach, Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import (
@@ -139,7 +140,7 @@ def scatter_grad(
     return d_x, d_updates
 
 
-@rearrangement("multiplex", "X* Ids", reach=None)
+@rearrangement("multiplex", "X* Ids", axes=row_by_row("X Ids"), reach=None)
 def multiplex(x: list[Tensor], ids: Tensor) -> Tensor:
     rows, choices = x[0].shape[0], _vector(ids, len(x))
     for other in x[1:]:

@@ -8,6 +8,7 @@ import numpy as np
 from fluidc.graph_compiler.dtypes import VarType, as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra.checked import sampled
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import by_samples, sized_like_batch
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.tensor.constants import (
     FLOAT32,
@@ -109,7 +110,9 @@ def truncated_gaussian_random(
     return _stretched(draws, std, mean, dtype)
 
 
-@operator("uniform_random_batch_size_like", "Input", infer=batch_size_like_spec)
+@operator(
+    "uniform_random_batch_size_like", "Input", infer=batch_size_like_spec, axes=sized_like_batch
+)
 def uniform_random_batch_size_like(
     input: Array,
     entropy: int,
@@ -132,7 +135,9 @@ def uniform_random_batch_size_like(
     )
 
 
-@operator("gaussian_random_batch_size_like", "Input", infer=batch_size_like_spec)
+@operator(
+    "gaussian_random_batch_size_like", "Input", infer=batch_size_like_spec, axes=sized_like_batch
+)
 def gaussian_random_batch_size_like(
     input: Array,
     entropy: int,
@@ -188,7 +193,7 @@ def _sampled_spec(x: Spec) -> Spec:
     return Spec(x.shape[:1], INT64)
 
 
-@operator("sampling_id", infer=_sampled_spec, lod="X")
+@operator("sampling_id", infer=_sampled_spec, lod="X", axes=by_samples())
 def sampling_id(
     x: Array, entropy: int, *, min: float = 0.0, max: float = 1.0, seed: int = 0
 ) -> Array:

@@ -1,6 +1,6 @@
 """Repeating, padding, mirroring and masking a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fluidc.graph_compiler.ops.algebra import moves
 from fluidc.graph_compiler.ops.algebra.moves import Margins, Run, concatenate, part, positions
@@ -8,6 +8,7 @@ from fluidc.graph_compiler.ops.algebra.pointwise import where
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.rearrangements import rearrangement
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import Link, Use
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.sizes import (
     broadcast_shapes,
@@ -60,7 +61,17 @@ def _tiled_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     return tiled
 
 
-@rearrangement("expand_as", "X target_tensor")
+def _tiled_to_axes(use: Use) -> Iterator[Link]:
+    """Two sizes that are both unknown are taken to be equal."""
+    (x,), (target,) = use.inputs["X"], use.inputs["target_tensor"]
+    for axis, (size, full) in enumerate(zip(x.shape, target.shape, strict=True)):
+        if size == full:
+            yield from use.links(x, {axis: axis})
+        if size in (1, full):
+            yield from use.links(target, {axis: axis})
+
+
+@rearrangement("expand_as", "X target_tensor", axes=_tiled_to_axes)
 def expand_as(x: Tensor, target_tensor: Tensor) -> Tensor:
     return moves.reshape(_tiled_to(x, target_tensor.shape), target_tensor.shape)
 

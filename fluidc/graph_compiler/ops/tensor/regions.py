@@ -7,6 +7,7 @@ from fluidc.graph_compiler.ops.algebra import moves
 from fluidc.graph_compiler.ops.algebra.moves import Run, checked_indices, positions
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.rearrangements import rearrangement
+from fluidc.graph_compiler.ops.axis_rules import row_by_row
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import (
     check_shape,
@@ -93,17 +94,17 @@ def _partial_concat_spec(x: list[Spec], *, start_index: int, length: int) -> Spe
     return Spec((x[0].shape[0], len(x) * (end - start)))
 
 
-@operator("partial_sum", "X*", infer=_partial_sum_spec, composite=True)
+@operator("partial_sum", "X*", infer=_partial_sum_spec, axes=row_by_row(), composite=True)
 def partial_sum(build: Any, x: list[Any], *, start_index: int = 0, length: int = -1) -> Any:
     return build("sum", _cut(build, x, start_index, length))
 
 
-@operator("partial_concat", "X*", infer=_partial_concat_spec, composite=True)
+@operator("partial_concat", "X*", infer=_partial_concat_spec, axes=row_by_row(), composite=True)
 def partial_concat(build: Any, x: list[Any], *, start_index: int = 0, length: int = -1) -> Any:
     return build("concat", _cut(build, x, start_index, length), axis=1)
 
 
-@rearrangement("index_sample", "X Index", reach=None)
+@rearrangement("index_sample", "X Index", axes=row_by_row("X Index"), reach=None)
 def index_sample(x: Tensor, index: Tensor) -> Tensor:
     check_shape("X", x.shape, (-1, -1))
     rows, width = x.shape

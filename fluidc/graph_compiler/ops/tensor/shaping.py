@@ -10,6 +10,7 @@ from fluidc.graph_compiler.ops.algebra import moves
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.rearrangements import rearrangement
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import AxesRule
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import (
@@ -86,6 +87,14 @@ def squeeze(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     else:
         dropped = [axis for axis, size in enumerate(x.shape) if size == 1]
     return at_least_a_vector(moves.drop_axes(x, dropped))
+
+
+def _unless_sizes_decide(rule: AxesRule | None) -> AxesRule:
+    """Without `axes`, a size of -1 may turn out to be 1, and go too."""
+    return lambda use: rule(use) if rule and use.attrs["axes"] else ()
+
+
+squeeze.axes = _unless_sizes_decide(squeeze.axes)
 
 
 @squeeze.row_rule(any_dtype=True)

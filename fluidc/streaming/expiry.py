@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fluidc.errors import ExpiredStreamError
-from fluidc.streaming.states import Arrays, Keys, OpenStreams, Shares, State, bookkeeping
+from fluidc.streaming.states import Arrays, Keys, OpenStreams, Shares, bookkeeping
+from fluidc.streaming.stepped import State
 
 
 class Limits(NamedTuple):

@@ -1,6 +1,6 @@
 """The forms that a step's feed may take, and how many streams it holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ class Steps:
 class Padded(Steps):
     """A chunk has the declared axes, and a frame lacks that of time."""
 
-    def __init__(self, inputs: list[Input], result_axes: list[int | None], stride: int) -> None:
+    def __init__(self, inputs: list[Input], result_axes: Sequence[int | None], stride: int) -> None:
         self.inputs, self.stride = inputs, stride
         self.first_frames = [
             ... if axis is None else (*[slice(None)] * axis, 0) for axis in result_axes

@@ -1,86 +1,88 @@
-"""A model as its streams share it: a program for a step, and one for the first states."""
+"""A model as its streams share it: a plan for a step, and one for the first states."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fluidc.fluid_api.execution import flags
-from fluidc.fluid_api.execution.executor import plan_for
-from fluidc.fluid_api.execution.lowering import lower
+from fluidc.fluid_api.execution.feeds import Feed
+from fluidc.fluid_api.execution.lowering import Lowered
+from fluidc.fluid_api.execution.plan import Plan
 from fluidc.fluid_api.execution.scope import Scope
-from fluidc.fluid_api.io.pruning import pruned_for_inference
 from fluidc.fluid_api.programs.program import Program
+from fluidc.graph_compiler.ir.copying import copied
 from fluidc.graph_compiler.ir.graph import Graph, Value
 from fluidc.graph_compiler.ops.values import describe
-from fluidc.streaming.frames import Input, Steps
-from fluidc.streaming.normal_form import drop_statistics_updates
-from fluidc.streaming.refusals import refuse
-from fluidc.streaming.states import Arrays, State
+from fluidc.graph_compiler.options import Options
+from fluidc.streaming.frames import Input, Padded, Ragged, Steps
+from fluidc.streaming.states import Arrays
+from fluidc.streaming.stepped import ROWS, SteppedGraph
 
-# A feed of the start program, with an element for each stream.
-ROWS = "rows@stream"
-
-
-def needed_part(program: Program, fetches: Sequence[str], given: Sequence[str] = ()) -> Program:
-    """A copy in inference mode."""
-    program = pruned_for_inference(program, given, fetches)
-    drop_statistics_updates(program)
-    return program
-
-
-def graph_and_feeds(program: Program, fetches: Sequence[str]) -> tuple[Graph, list[Value]]:
-    lowered = lower(program, (), fetches)
-    graph = lowered.graph
-    for name in lowered.stores:
-        writer = next(node for node in graph.nodes if any(v.name == name for v in node.writes))
-        refuse(writer, f"it changes '{name}' in the scope, which all streams share")
-    return graph, [value for value in graph.params if not value.is_weight]
+# For each of the two graphs, the plans of a few settings of the flags are kept.
+_MOST_PLANS = 8
 
 
 class StepModel:
     """Holds nothing of any stream, so any number of threads can use it."""
 
     def __init__(
-        self,
-        program: Program,
-        fetches: list[str],
-        states: list[State],
-        framing: Steps,
-        start: Program,
-        start_inputs: list[Input],
+        self, stepped: SteppedGraph, program: Program | None = None, **fixed_options: Any
     ) -> None:
-        """`start_inputs` are the feeds of `start` that are known to have a row for each stream."""
-        self.states, self.framing = states, framing
-        self.state_feeds = [state.feed for state in states]
-        self.fetch_count = len(fetches)
-        self._fetches = fetches + [state.next for state in states]
-        self._program = needed_part(program, self._fetches, self.state_feeds)
-        self.seed = program.random_seed
-        fed = [value.name for value in graph_and_feeds(self._program, self._fetches)[1]]
-        self._feeds = tuple(fed)
-        self.feeds = set(fed).difference(self.state_feeds)
-        for name in set(fed) - self.feeds:
-            self._program.global_block().var(name).need_check_feed = False
+        """The `program` that it was made of has its seed and its precision, and checks feeds.
 
-        self._initial = [state.initial for state in states if state.initial]
-        self._start = needed_part(
-            start, self._initial, [s.feed for s in states if s.feed == s.initial]
-        )
-        self._start_feeds = tuple(v.name for v in graph_and_feeds(self._start, self._initial)[1])
-        self.start_feeds = set(self._start_feeds) - {ROWS}
-        self._start_inputs = start_inputs
+        `fixed_options` are fields of `Options`, which hold whatever the flags say.
+        """
+        self.stepped, self._program, self._fixed_options = stepped, program, fixed_options
+        self.states, self.fetch_count = stepped.states, stepped.fetch_count
+        self.state_feeds = [state.feed for state in self.states]
+        self.feeds = {value.name for value in _inputs(stepped.step)}.difference(self.state_feeds)
+        self.start_feeds = {value.name for value in _inputs(stepped.start)} - {ROWS}
+        self.seed = 0 if program is None else program.random_seed
+        self.framing = self._framing()
+        self._plan_of = functools.lru_cache(_MOST_PLANS)(self._make_plan)
         self.compile()
 
     def compile(self) -> None:
         """Make the step's plan for the flags as they are now."""
         options = flags.options
-        self.plan = plan_for(self._program, self._feeds, self._fetches, False)
+        self.plan = self._plan_of(self.stepped.step, options)
         self.options = options
 
+    def _make_plan(self, graph: Graph, options: Options) -> Plan:
+        feeds = [Feed(v.name, v.spec, self._is_checked(v, graph)) for v in _inputs(graph)]
+        lowered = Lowered(copied(graph), [value.name for value in graph.results], [])
+        return Plan(lowered, feeds, options._replace(**self._fixed_options), self._program)
+
+    def _is_checked(self, value: Value, graph: Graph) -> bool:
+        time = self.stepped.time
+        if value.name == ROWS or (graph is self.stepped.step and value.name in self.state_feeds):
+            return False
+        if self._program is None or (time is not None and value.name in time.input_axes):
+            return value.shape is not None
+        return bool(self._program.global_block().var(value.name).need_check_feed)
+
+    def _input(self, value: Value, time_axis: int = 0) -> Input:
+        """The plan checks its shape, once a frame has got its axis of time."""
+        batch_axis = self.stepped.batch_axes.get(value.name, 0)
+        return Input(Feed(value.name, value.spec, is_checked=False), batch_axis, time_axis)
+
+    def _framing(self) -> Steps:
+        step, time = self.stepped.step, self.stepped.time
+        inputs = [value for value in step.params if value.name in self.feeds]
+        if time is None:
+            leaders = (self._input(v) for v in inputs if v.name in self.stepped.batch_axes)
+            return Steps(next(leaders, None))
+        axes = time.input_axes
+        frames = [self._input(value, axes[value.name]) for value in inputs if value.name in axes]
+        return Ragged(frames) if time.is_ragged else Padded(frames, time.fetch_axes, time.stride)
+
     def streams_in_start_feed(self, feed: Mapping[str, Any]) -> int:
-        counts = (each.rows_in(feed) for each in self._start_inputs if each.feed.name in feed)
-        return next(counts, 1)
+        for value in self.stepped.start.params:
+            if value.name in feed and value.name in self.stepped.batch_axes:
+                return self._input(value).rows_in(feed)
+        return 1
 
     def check_count(self, count: int) -> None:
         if count > 1 and (fixed := [s.feed for s in self.states if s.batch_axis is None]):
@@ -89,22 +91,28 @@ class StepModel:
             )
 
     def first_states(self, count: int, feed: Mapping[str, Any], scope: Scope) -> Arrays:
-        """The states of `count` new streams. One that is itself a feed is zeros unless given."""
+        """The states of `count` new streams. One that is itself a feed has a default."""
         self.check_count(count)
-        zeros = [np.zeros(state.shape_for(count), state.dtype) for state in self.states]
-        given = {s.initial: z for s, z in zip(self.states, zeros, strict=True) if s.initial}
+        arrays = [state.default_for(count) for state in self.states]
+        computed = [position for position, state in enumerate(self.states) if state.initial]
+        start, given = self.stepped.start, {}
+        for position, value in zip(computed, start.results, strict=True):
+            if value in start.params:
+                given[value.name] = arrays[position]
         given |= {**feed, ROWS: np.zeros(count, np.float32)}
-        if missing := [name for name in self._start_feeds if name not in given]:
+        if missing := sorted(self.start_feeds - given.keys()):
             raise ValueError(f"a new stream's states need {missing}: call reset(keys, feed) first")
-        plan = plan_for(self._start, self._start_feeds, self._initial, False)
-        computed = dict(zip(self._initial, plan.run(given, scope, self.seed)[0], strict=True))
-        arrays = []
-        for state, default in zip(self.states, zeros, strict=True):
-            array = computed[state.initial] if state.initial else default
+        results, _ = self._plan_of(start, flags.options).run(given, scope, self.seed)
+        for position, array in zip(computed, results, strict=True):
+            default = arrays[position]
             if array.shape != default.shape or array.dtype != default.dtype:
                 raise ValueError(
-                    f"the first state '{state.initial}' of {count} streams must be "
+                    f"the first state '{self.states[position].initial}' of {count} streams must be "
                     f"{describe(default)}, but is {describe(array)}"
                 )
-            arrays.append(array)
+            arrays[position] = array
         return arrays
+
+
+def _inputs(graph: Graph) -> list[Value]:
+    return [value for value in graph.params if not value.is_weight]

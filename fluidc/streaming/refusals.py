@@ -1,21 +1,14 @@
 """Proving that a graph over whole sequences gives the same results chunk by chunk."""
 
 import math
+from collections import defaultdict
 from typing import NoReturn
 
+from fluidc.graph_compiler.ir.axes import ValueAxis, ValueLink, axes_of, links_of
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
-from fluidc.streaming.axis_links import RULES, Axis, axes_of, image_of, links_of
-from fluidc.streaming.roles import (
-    RECURRENCES,
-    SIZED_LIKE,
-    Role,
-    Roles,
-    all_nodes,
-    counted_axes,
-    declared_roles,
-    memories_of,
-)
-from fluidc.streaming.windows import SLIDING, causal_window
+from fluidc.graph_compiler.ops.axis_rules import Kind
+from fluidc.streaming.roles import Role, Roles, all_nodes, count_link, declared_roles, memories_of
+from fluidc.streaming.windows import SLIDING, causal_window, image_of
 
 # Paddle ends an open slice here, and fluidc later still.
 _OPEN_END = 10_000_000
@@ -26,26 +19,31 @@ _HINTS = {
 
 
 def refuse(node: Node, reason: str) -> NoReturn:
-    place = f"built at {node.origin}" if node.origin else f"it makes '{node.writes[0].name}'"
+    # The final states of Paddle's loops have no names in its files.
+    made = node.bodies[0].results if node.outputs.get("Outputs") == [] else node.writes
+    place = f"built at {node.origin}" if node.origin else f"it makes '{made[0].name}'"
     raise ValueError(f"cannot stream {node.label}: {reason}\n  {place}")
 
 
 def check_operators(graph: Graph) -> None:
     """Refuse what cannot be streamed whatever the roles of its axes."""
+    outermost = set(graph.nodes)
     for node in all_nodes(graph):
-        if node.body is not None and (node.type != "scan" or node not in graph.nodes):
+        if node.body is not None and (node.type != "scan" or node not in outermost):
             refuse(node, "a stream follows no While, no branch and no loop inside a loop")
-        if node.op.is_random and not node.body and not node.attrs.get("is_test"):
+        if node.draws and node.body is None:
             refuse(node, "it draws other random numbers in each call")
-        if node.attrs.get("is_reverse") or (node.type == "scan" and node.attrs["reverse"]):
+        if node.type == "scan" and node.attrs["reverse"]:
             refuse(node, "it runs backwards, from frames that have not come yet")
-    for block in graph.walk():
-        seen = {value.name for value in block.params}
-        for node in block.nodes:
-            for value in node.writes:
-                if value.name in seen:
-                    refuse(node, f"it overwrites '{value.name}'")
-                seen.add(value.name)
+
+
+def _linked_axes(node: Node, links: list[ValueLink]) -> set[ValueAxis]:
+    """The axes of results that have a link, and those of inputs that have one to each result."""
+    reached: defaultdict[ValueAxis, set[Value]] = defaultdict(set)
+    for link in links:
+        reached[link.source].add(link.target.value)
+    sources = {axis for axis, results in reached.items() if len(results) == len(node.writes)}
+    return sources | {link.target for link in links}
 
 
 class Proof:
@@ -59,9 +57,10 @@ class Proof:
         self.latest: set[Value] = set()
         if not self.found:
             self._refuse_without_states()
+        outermost = set(roles.graph.nodes)
         for node in all_nodes(roles.graph):
             self._check_axes(node)
-            if node in roles.graph.nodes:
+            if node in outermost:
                 self._follow_time(node)
 
     @property
@@ -83,10 +82,10 @@ class Proof:
             is_constant_state = role is Role.BATCH and axis.value not in self.roles.fed
             if self.found.get(axis) is not role and not is_constant_state:
                 refuse(node, f"axis {axis.number} of '{axis.value.name}' must follow {role.value}")
-        if node.type in RECURRENCES:
+        if node.type == "scan":
             self._check_recurrence(node)
-        elif node.type in SIZED_LIKE:
-            source, target = counted_axes(node)
+        elif link := count_link(node):
+            source, target, _ = link
             measured = self.found.get(source)
             expected = Role.BATCH if measured in (None, Role.TOKENS) else measured
             for axis in axes_of(target.value):
@@ -100,7 +99,8 @@ class Proof:
 
     def _check_links(self, node: Node) -> None:
         links = links_of(node)
-        linked = {axis for link in links for axis in link}
+        is_known = node.op.axes and all(link.kind is not Kind.SAMPLES for link in links)
+        linked = _linked_axes(node, links)
         for value in node.reads + node.writes:
             roles = [self.found[axis] for axis in axes_of(value) if axis in self.found]
             if len(set(roles)) < len(roles):
@@ -109,39 +109,38 @@ class Proof:
         axes = [a for value in node.reads + node.writes for a in axes_of(value) if a in self.found]
         for axis in sorted(axes, key=lambda axis: self.found[axis] is Role.BATCH):
             role = self.found[axis]
-            if node.type not in RULES:
+            if not is_known:
                 refuse(node, "it is not known to treat each frame of each stream on its own")
             if axis not in linked and not (role is Role.TIME and self._takes_last_frame(node)):
                 place = f"axis {axis.number} of '{axis.value.name}'"
                 refuse(node, f"it works across {role.value}, {place}{_HINTS.get(node.type, '')}")
-        for source, target in links:
-            self._check_link(node, source, target)
+        for link in links:
+            self._check_link(node, link)
 
-    def _check_link(self, node: Node, source: Axis, target: Axis) -> None:
+    def _check_link(self, node: Node, link: ValueLink) -> None:
+        source, target, kind = link
         role = self.found.get(target)
         if source.value in self.roles.fed:
             if self.found.get(source) is not role:
                 refuse(node, "its operands have time and the batch on different axes")
         elif role is not None and source.size != 1:
             refuse(node, f"'{source.value.name}' is not fed, but differs along {role.value}")
-        if node.type not in SLIDING or role is None or source.number == 0:
+        if kind is not Kind.WINDOWS or role is None:
             return
         if role is not Role.TIME or causal_window(node, source.number) is None:
             refuse(node, f"its window along {role.value} is not causal")
 
     def _check_recurrence(self, node: Node) -> None:
-        frames = node.inputs["Inputs" if node.type == "scan" else "Input"]
+        frames = node.inputs["Inputs"]
         for slot, values in node.inputs.items():
             for value in values if values is not frames else ():
                 if self.roles.time_axis(value) is not None or value in self.latest:
                     refuse(node, f"every step needs '{value.name}', and so the whole sequence")
                 if slot == "Lengths":
                     refuse(node, "its sequence_length must be a feed that nothing else reads")
-        if node.type != "scan":
-            return
         if node.inputs.get("Carried"):
             refuse(node, f"its step overwrites '{node.outputs['CarriedOut'][0].name}'")
-        if node.attrs["level"]:
+        if node.attrs["level"] > 0:
             refuse(node, "it steps along an inner level of nested sequences")
         # Such a loop sorts its rows by length, which differs from chunk to chunk.
         for value in node.inputs["Captured"] if node.attrs["layout"] == "sequences" else ():
@@ -159,14 +158,14 @@ class Proof:
             return False
         x, attrs = node.input("Input"), node.attrs
         for axis, start, end in zip(attrs["axes"], attrs["starts"], attrs["ends"], strict=True):
-            if self.found.get(Axis(x, axis % len(x.static_shape))) is Role.TIME:
+            if self.found.get(ValueAxis(x, axis % len(x.static_shape))) is Role.TIME:
                 reaches_end = end >= _OPEN_END or axis in attrs["decrease_axis"]
                 return start == -1 and reaches_end and self.roles.time_axis(node.output()) is None
         return False
 
     def _follow_time(self, node: Node) -> None:
         reads = node.reads
-        if node.type in SIZED_LIKE:
+        if count_link(node):
             reads = reads if self.roles.time_axis(node.output()) is not None else []
         strides = {self.strides[value] for value in reads if value in self.strides}
         if len(strides) > 1:

@@ -1,21 +1,20 @@
 """Finding the axis of time and the axis of the batch in each value of a graph.
 
 Recurrences and causal convolutions say which of their own axes those are. From there the roles
-spread along links, in both directions. Nothing is refused here: `refusals.py` judges the result.
+spread in both directions, along the links that the operators' `axes` rules give. Nothing is refused
+here: `refusals.py` judges the result.
 """
 
 import enum
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from fluidc.graph_compiler.ir.axes import ValueAxis, ValueLink, axes_of, links_of
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
-from fluidc.streaming.axis_links import CONVOLUTIONS, Axis, Links, axes_of, image_axes, links_of
-from fluidc.streaming.windows import causal_window
-
-LOD_LAYERS = ("gru", "lstm", "lstmp")
-RECURRENCES = ("scan", *LOD_LAYERS)
-SIZED_LIKE = ("fill_constant_batch_size_like", "sequence_state")
+from fluidc.graph_compiler.ops.axis_rules import Kind
+from fluidc.graph_compiler.ops.nn.sliding import image_axes
+from fluidc.streaming.windows import CONVOLUTIONS, causal_window
 
 
 class Role(enum.Enum):
@@ -54,30 +53,32 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
             yield from all_nodes(body)
 
 
-def counted_axes(node: Node) -> tuple[Axis, Axis]:
-    """For an operator of SIZED_LIKE: the axis that it measures, and the one that gets that size."""
-    source = Axis(node.reads[0], node.attrs.get("input_dim_idx", 0))
-    return source, Axis(node.output(), node.attrs.get("output_dim_idx", 0))
+def count_link(node: Node) -> ValueLink | None:
+    """If it only measures an axis: that, and the axis of its result that gets the size."""
+    return next((link for link in links_of(node) if link.kind is Kind.COUNT), None)
 
 
 class Roles:
     """The role of each axis that has one. Values that depend on no feed have none."""
 
-    def __init__(self, graph: Graph, feeds: Iterable[Value]) -> None:
-        self.graph, self.fed = graph, set(feeds)
-        self.found: dict[Axis, Role] = {}
-        self._neighbours: defaultdict[Axis, list[Axis]] = defaultdict(list)
-        self._counts: defaultdict[Axis, list[Axis]] = defaultdict(list)
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.fed = {value for value in graph.params if not value.is_weight}
+        self.found: dict[ValueAxis, Role] = {}
+        self._neighbours: defaultdict[ValueAxis, list[ValueAxis]] = defaultdict(list)
+        self._counts: defaultdict[ValueAxis, list[ValueAxis]] = defaultdict(list)
         for node in all_nodes(graph):
             if not self.fed.isdisjoint(node.reads):
                 self.fed.update(node.writes, *(body.params for body in node.bodies))
         for node in all_nodes(graph):
-            if node.type in SIZED_LIKE:
-                source, target = counted_axes(node)
-                self._counts[source].append(target)
-            for source, target in _loop_links(node) if node.type == "scan" else links_of(node):
-                self._neighbours[source].append(target)
-                self._neighbours[target].append(source)
+            for source, target, kind in (
+                _loop_links(node) if node.type == "scan" else links_of(node)
+            ):
+                if kind is Kind.COUNT:
+                    self._counts[source].append(target)
+                elif kind is not Kind.SAMPLES:
+                    self._neighbours[source].append(target)
+                    self._neighbours[target].append(source)
 
     def axis_with(self, role: Role, value: Value) -> int | None:
         return next((a.number for a in axes_of(value) if self.found.get(a) is role), None)
@@ -87,7 +88,7 @@ class Roles:
         axis = self.axis_with(Role.TIME, value)
         return self.axis_with(Role.TOKENS, value) if axis is None else axis
 
-    def spread(self, start: Axis, role: Role) -> None:
+    def spread(self, start: ValueAxis, role: Role) -> None:
         pending = [(start, role)]
         while pending:
             axis, role = pending.pop()
@@ -100,49 +101,45 @@ class Roles:
     def spread_from_layers(self) -> None:
         for feed in self.graph.params:
             if feed.lod_level:
-                self.spread(Axis(feed, 0), Role.TOKENS)
+                self.spread(ValueAxis(feed, 0), Role.TOKENS)
         for node in self.graph.nodes:
             for axis, role in declared_roles(node):
                 self.spread(axis, role)
         if self.found:
             return
         for node in (node for node in self.graph.nodes if node.type in CONVOLUTIONS):
-            for number in image_axes(node):
+            for number in image_axes(node.attrs["data_format"]):
                 window = causal_window(node, number)
                 if window and window.before:
-                    self.spread(Axis(node.input("Input"), 0), Role.BATCH)
-                    self.spread(Axis(node.input("Input"), number), Role.TIME)
+                    self.spread(ValueAxis(node.input("Input"), 0), Role.BATCH)
+                    self.spread(ValueAxis(node.input("Input"), number), Role.TIME)
 
 
-def declared_roles(node: Node) -> Iterator[tuple[Axis, Role]]:
+def declared_roles(node: Node) -> Iterator[tuple[ValueAxis, Role]]:
     """The roles that a recurrence, or the last step of sequences, gives to its operands."""
-    if node.type in LOD_LAYERS:
-        yield Axis(node.input("Input"), 0), Role.TOKENS
-        for state in node.inputs.get("H0", []) + node.inputs.get("C0", []):
-            yield Axis(state, 0), Role.BATCH
-    elif node.type == "sequence_pool":
-        yield Axis(node.input(), 0), Role.TOKENS
-        yield Axis(node.output(), 0), Role.BATCH
+    if node.type == "sequence_pool":
+        yield ValueAxis(node.input(), 0), Role.TOKENS
+        yield ValueAxis(node.output(), 0), Role.BATCH
     elif node.type == "scan" and node.body is not None:
         is_padded = node.attrs["layout"] != "sequences"
         for whole in node.inputs["Inputs"] + node.outputs["Outputs"]:
-            yield Axis(whole, stepped_axis(node)), Role.TIME if is_padded else Role.TOKENS
+            yield ValueAxis(whole, stepped_axis(node)), Role.TIME if is_padded else Role.TOKENS
         for step in node.body.params[: len(node.inputs["Inputs"])]:
-            yield Axis(step, 0), Role.BATCH
+            yield ValueAxis(step, 0), Role.BATCH
 
 
-def _loop_links(loop: Node) -> Links:
+def _loop_links(loop: Node) -> Iterator[ValueLink]:
     assert loop.body is not None
     inputs = zip(loop.inputs["Inputs"], loop.body.params, strict=False)
     outputs = zip(loop.outputs["Outputs"], loop.body.results, strict=False)
     for whole, step in (*inputs, *outputs):
         others = [axis for axis in axes_of(whole) if axis.number != stepped_axis(loop)]
         skipped = 1 if loop.attrs["layout"] == "sequences" else 0
-        yield from zip(others, axes_of(step)[skipped:], strict=False)
+        yield from map(ValueLink, others, axes_of(step)[skipped:])
     memories, statics = memories_of(loop), loop.inputs.get("StaticInputs", [])
     pairs = [(memory.old, value) for memory in memories for value in memory]
     pairs += zip(
         statics, loop.body.params[len(loop.inputs["Inputs"]) + len(memories) :], strict=False
     )
     for first, second in pairs:
-        yield from zip(axes_of(first), axes_of(second), strict=False)
+        yield from map(ValueLink, axes_of(first), axes_of(second))

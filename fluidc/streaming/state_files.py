@@ -22,7 +22,8 @@ from fluidc.fluid_api.io.snapshots import Snapshot, read_folder
 from fluidc.fluid_api.io.tensor_files import TensorReader, write_tensors
 from fluidc.fluid_api.io.variables import checksum_of_tensor
 from fluidc.graph_compiler.ops.values import Item, describe
-from fluidc.streaming.states import Arrays, Shares, State
+from fluidc.streaming.states import Arrays, Shares
+from fluidc.streaming.stepped import State
 
 SIGNATURE, VERSION = b"fluidc stream\n", 2
 _HEAD = struct.Struct(f"<{len(SIGNATURE)}sI")

@@ -1,14 +1,14 @@
 """What a model carries from step to step, and each stream's share of it."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fluidc._kernels.frames import Batch
 from fluidc.fluid_api.execution.locks import fork_safe_lock
-from fluidc.graph_compiler.ops.sizes import with_size
-from fluidc.graph_compiler.ops.values import Array, Shape
+from fluidc.graph_compiler.ops.values import Array
+from fluidc.streaming.stepped import State
 
 # An array for each state of the model, for one stream or for a batch.
 Arrays = list[Array]
@@ -18,24 +18,6 @@ Shares = Mapping[Hashable, Arrays | None]
 
 # It is never held while a model computes.
 bookkeeping = fork_safe_lock()
-
-
-class State(NamedTuple):
-    # The step program's names for it, before and after a step.
-    feed: str
-    next: str
-    # One stream's share.
-    shape: Shape
-    dtype: np.dtype[Any]
-    # None if the shape is fixed, so that all of it belongs to one stream.
-    batch_axis: int | None
-    # The start program's name for its first value. None stands for zeros.
-    initial: str | None
-
-    def shape_for(self, count: int) -> Shape:
-        if self.batch_axis is None:
-            return self.shape
-        return with_size(self.shape, self.batch_axis, count)
 
 
 def split(states: Sequence[State], batch: Arrays, count: int) -> list[Arrays]:

@@ -21,10 +21,11 @@ from fluidc.fluid_api.io.variables import assign, get_program_persistable_vars
 from fluidc.fluid_api.programs.program import Program, name_of
 from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import VarType
-from fluidc.graph_compiler.ops.values import describe
+from fluidc.graph_compiler.ops.values import Array, Item, describe
 from fluidc.graph_compiler.options import PRECISIONS
 from fluidc.streaming.expiry import Limits, checked_limits, open_streams
-from fluidc.streaming.one_step import one_step_model
+from fluidc.streaming.model import StepModel
+from fluidc.streaming.programs import needed_part, stepped_graph
 from fluidc.streaming.state_files import (
     read_states,
     state_as_bytes,
@@ -33,7 +34,6 @@ from fluidc.streaming.state_files import (
     write_states,
 )
 from fluidc.streaming.states import Arrays, Keys, OpenStreams, bookkeeping, join, split
-from fluidc.streaming.whole_sequences import whole_sequence_model
 
 Name = Variable | str
 
@@ -78,7 +78,7 @@ class Stream:
         max_streams: int | None = None,
         restart_expired: bool = False,
     ) -> None:
-        self._limits = checked_limits(idle_timeout, max_streams, restart_expired)
+        limits = checked_limits(idle_timeout, max_streams, restart_expired)
         program = plain_program(program)
         if scope is not None and not isinstance(scope, Scope):
             raise TypeError(f"scope must be a Scope, but is a {type(scope).__name__}")
@@ -87,14 +87,17 @@ class Stream:
         set_precision(own, precision, precision_exclude, PRECISIONS)
         if states is not None:
             pairs = {name_of(old): name_of(new) for old, new in _checked(states).items()}
-            self._model = one_step_model(own, fetches, pairs)
-        else:
-            self._model = whole_sequence_model(own, fetches)
+        part = needed_part(own, fetches, pairs)
+        model = StepModel(stepped_graph(part, fetches, pairs), part)
         needed = pruned_for_inference(program, [], [*fetches, *pairs.values()])
-        self._weights = [variable.name for variable in get_program_persistable_vars(needed)]
-        self._scope = scope_for(program, scope)
-        note_use(needed, self._scope)
-        self._streams = open_streams(self._model.states, self._limits)
+        scope = scope_for(program, scope)
+        note_use(needed, scope)
+        self._serve(model, scope, [v.name for v in get_program_persistable_vars(needed)], limits)
+
+    def _serve(self, model: StepModel, scope: Scope, weights: list[str], limits: Limits) -> None:
+        """A file of states holds the checksums of `weights`."""
+        self._model, self._scope, self._weights, self._limits = model, scope, weights, limits
+        self._streams = open_streams(model.states, limits)
         self._form: FeedForm | None = None
         self._shortcut: Shortcut | None = None
         self._shortcut_options = flags.options
@@ -315,6 +318,14 @@ class Stream:
                 f"{describe(new[changed])}"
             )
         return model.framing.finish(results[: model.fetch_count], lods, is_frame), new
+
+
+def stream_of(model: StepModel, weights: Mapping[str, Array], limits: Limits) -> Stream:
+    """A Stream without a program. `weights` has an array for each weight of the model's graphs."""
+    scope, stream = Scope(), Stream.__new__(Stream)
+    assign({name: Item(array, ()) for name, array in weights.items()}, scope)
+    stream._serve(model, scope, list(weights), limits)
+    return stream
 
 
 def _fetch_names(program: Program, fetch_list: Any) -> list[str]:

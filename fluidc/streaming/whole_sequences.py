@@ -1,176 +1,214 @@
-"""The model of a program over whole sequences: its hidden states become feeds and fetches."""
+"""The pass that makes a step of a graph over whole sequences: hidden states become params.
 
-from fluidc.fluid_api.execution.feeds import Feed
-from fluidc.fluid_api.programs.program import Operator, Program
-from fluidc.fluid_api.programs.variable import Variable
+y, _ = scan(cell, x, zeros)         ->   y, next_h = scan(cell, x, h)
+y = conv(pad(x, 2 before))          ->   joined = concat(history, x)
+                                         y, next_history = conv(joined), joined[-2:]
+"""
+
+import contextlib
+from collections.abc import Iterator
+
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
-from fluidc.graph_compiler.ir.graph import Node, Value
+from fluidc.graph_compiler.ir.axes import links_of
+from fluidc.graph_compiler.ir.copying import copied
+from fluidc.graph_compiler.ir.dead_code import drop_dead_code
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ir.liveness import part_for
+from fluidc.graph_compiler.ir.types import infer_types
+from fluidc.graph_compiler.ops.control.control_flow import pause
+from fluidc.graph_compiler.ops.nn.sliding import image_axes
+from fluidc.graph_compiler.ops.sequence.rank_tables import shrink_rnn_memory
 from fluidc.graph_compiler.ops.sizes import with_size
 from fluidc.graph_compiler.ops.values import Shape
-from fluidc.streaming.axis_links import CONVOLUTIONS, image_axes
-from fluidc.streaming.editing import insert_before, new_variable
-from fluidc.streaming.frames import Input, Padded, Ragged, Steps
-from fluidc.streaming.model import ROWS, StepModel, graph_and_feeds, needed_part
-from fluidc.streaming.normal_form import normalize
+from fluidc.graph_compiler.passes import normalize
+from fluidc.graph_compiler.passes.composites import expand_composites
+from fluidc.streaming.lengths import drop_lengths
 from fluidc.streaming.refusals import Proof, check_operators, refuse
-from fluidc.streaming.roles import (
-    LOD_LAYERS,
-    SIZED_LIKE,
-    Role,
-    Roles,
-    counted_axes,
-    memories_of,
-)
-from fluidc.streaming.states import State
-from fluidc.streaming.windows import causal_window, paddings_of
+from fluidc.streaming.roles import Role, Roles, all_nodes, count_link, memories_of
+from fluidc.streaming.stepped import ROWS, State, SteppedGraph, Time
+from fluidc.streaming.windows import CONVOLUTIONS, causal_window, paddings_of
 
 _END = 2**31 - 1
 
 
-def whole_sequence_model(program: Program, fetches: list[str]) -> StepModel:
-    program = needed_part(program, fetches)
-    normalize(program)
-    program = needed_part(program, fetches)
-    graph, feeds = graph_and_feeds(program, fetches)
+def with_found_states(graph: Graph) -> SteppedGraph:
+    """Raises ValueError unless chunks give what the whole sequence gives."""
+    graph = _with_plain_loops(graph)
     check_operators(graph)
-    roles = Roles(graph, feeds)
+    roles = Roles(graph)
     roles.spread_from_layers()
+    _allow_any_length(roles)
     proof = Proof(roles)
+    time, batch_axes = _time_of(proof), {}
+    for value in graph.params:
+        if (axis := roles.axis_with(Role.BATCH, value)) is not None:
+            batch_axes[value.name] = axis
+
+    without_frames = _sized_without_frames(roles)
+    rewriter = _Rewriter(roles)
+    graph.nodes = [new for node in graph.nodes for new in rewriter.rewritten(node)]
+    start = copied(part_for(without_frames, rewriter.first_values))
+    graph.update_captures()
+    _drop_unused(graph)
+    return SteppedGraph(graph, rewriter.states, start, batch_axes, time)
+
+
+def _with_plain_loops(original: Graph) -> Graph:
+    """A typed copy in which each recurrence is a `scan` that takes all its steps."""
+    graph = copied(original)
+    with _keeping_memories(graph):
+        normalize(graph)
+    drop_dead_code(graph)
+    drop_lengths(graph)
+    infer_types(graph)
+    expand_composites(graph)
+    _drop_unused(graph)
+    return graph
+
+
+@contextlib.contextmanager
+def _keeping_memories(graph: Graph) -> Iterator[None]:
+    """Stored files have each memory of Paddle's DynamicRNN, even one that no fetch needs."""
+    readers = set()
+    for body in graph.walk():
+        if memories := [node.output() for node in body.nodes_of(shrink_rnn_memory)]:
+            # An operator with effects is never dropped.
+            readers.add(reader := Node(pause, {"X": memories}, {"Out": []}))
+            body.nodes.append(reader)
+    yield
+    for body in graph.walk():
+        body.nodes = [node for node in body.nodes if node not in readers]
+
+
+def _drop_unused(graph: Graph) -> None:
+    drop_dead_code(graph)
+    uses = graph.use_counts()
+    graph.params = [value for value in graph.params if uses[value]]
+
+
+def _allow_any_length(roles: Roles) -> None:
+    """From here on, an operator has a link along time only if that holds for any length."""
+    for node in all_nodes(roles.graph):
+        if node.type in ("reshape", "reshape2") and len(node.reads) == 1:
+            _leave_length_open(node, roles)
+    for (value, axis), role in roles.found.items():
+        if role is Role.TIME:
+            value.shape, value.constant = with_size(value.static_shape, axis, -1), None
+
+
+def _leave_length_open(reshape: Node, roles: Roles) -> None:
+    sizes = list(reshape.attrs["shape"])
+    for source, target, _ in links_of(reshape):
+        if roles.found.get(target) is Role.TIME:
+            if source.number == target.number:
+                sizes[target.number] = 0
+            elif -1 not in sizes:
+                sizes[target.number] = -1
+    reshape.attrs["shape"] = sizes
+
+
+def _time_of(proof: Proof) -> Time:
+    roles, graph = proof.roles, proof.roles.graph
     for result in graph.results:
         if result not in proof.strides and result not in proof.latest:
             raise ValueError(f"cannot stream the fetch '{result.name}': it depends on no frame")
-
-    start, block = _start_program(program, roles), program.global_block()
-    rewriter = _Rewriter(program, roles)
-    for node in graph.nodes:
-        rewriter.rewrite(node)
-    for value in proof.strides:
-        if (axis := roles.axis_with(Role.TIME, value)) is not None:
-            block.var(value.name).shape = with_size(value.static_shape, axis, -1)
-    axes = {feed.name: roles.axis_with(Role.BATCH, feed) for feed in feeds}
-    rows = [Input(Feed(block.var(name)), axis) for name, axis in axes.items() if axis is not None]
-    framing = _framing(program, roles, [feed for feed in feeds if feed in proof.strides], proof)
-    return StepModel(program, fetches, rewriter.states, framing, start, rows)
-
-
-def _framing(program: Program, roles: Roles, feeds: list[Value], proof: Proof) -> Steps:
-    is_ragged, inputs = Role.TOKENS in roles.found.values(), []
-    for value in feeds:
-        variable = program.global_block().var(value.name)
+    is_ragged, input_axes = Role.TOKENS in roles.found.values(), {}
+    for value in filter(proof.strides.__contains__, graph.params):
         batch_axis = roles.axis_with(Role.TOKENS if is_ragged else Role.BATCH, value)
         if batch_axis is None or value.lod_level > 1 or (is_ragged and batch_axis):
             wanted = "one level of sequences" if is_ragged else "an axis for the batch"
-            raise ValueError(f"cannot stream the feed {variable}: it must have {wanted}")
-        # The plan checks the shape, once a frame has got its axis of time.
-        variable.need_check_feed = True
-        unchecked = Feed(Variable(variable.block, variable.name, variable.shape, variable.dtype))
-        inputs.append(Input(unchecked, batch_axis, roles.time_axis(value) or 0))
-    if is_ragged:
-        return Ragged(inputs)
-    return Padded(inputs, list(map(roles.time_axis, roles.graph.results)), proof.stride)
+            raise ValueError(f"cannot stream the feed {value}: it must have {wanted}")
+        input_axes[value.name] = roles.time_axis(value) or 0
+    return Time(input_axes, list(map(roles.time_axis, graph.results)), proof.stride, is_ragged)
 
 
-def _writer(program: Program, node: Node) -> Operator:
-    op = program.global_block().var(node.writes[0].name).last_writer()
-    assert op is not None
-    return op
-
-
-def _start_program(program: Program, roles: Roles) -> Program:
-    """A copy in which what was sized like the batch needs no frames."""
-    start = program.clone()
-    start.global_block().create_var(ROWS, shape=[-1], is_data=True)
-    for node in (node for node in roles.graph.nodes if node.type in SIZED_LIKE):
-        if roles.found.get(counted_axes(node)[1]) is Role.BATCH:
-            op = _writer(start, node)
-            if node.type == "sequence_state":
-                op.type, op.attrs["shape"] = SIZED_LIKE[0], [-1, *op.attrs["shape"]]
-            op.inputs, op.attrs["input_dim_idx"] = {"Input": [ROWS]}, 0
-    return start
+def _sized_without_frames(roles: Roles) -> Graph:
+    """The graph, but what was sized like the batch is sized like ROWS."""
+    rows, nodes = Value(ROWS, (-1,)), []
+    for node in roles.graph.nodes:
+        link = count_link(node)
+        if link is None or roles.found.get(link.target) is not Role.BATCH:
+            nodes.append(node)
+            continue
+        attrs = {**node.attrs, "input_dim_idx": 0}
+        if node.type == "sequence_state":
+            attrs["shape"] = [-1, *attrs["shape"]]
+        slots = {"Input": [rows]}, node.outputs
+        nodes.append(node.derived("fill_constant_batch_size_like", *slots, **attrs))
+    return Graph([*roles.graph.params, rows], nodes)
 
 
 class _Rewriter:
-    """Makes the program take each state as a feed, and give its next value."""
+    """Makes the graph take each state as a param, and give its next value."""
 
-    def __init__(self, program: Program, roles: Roles) -> None:
-        self.program, self.block, self.roles = program, program.global_block(), roles
+    def __init__(self, roles: Roles) -> None:
+        self.roles, self.graph = roles, roles.graph
         self.states: list[State] = []
+        self.first_values: list[Value] = []
 
-    def rewrite(self, node: Node) -> None:
+    def rewritten(self, node: Node) -> list[Node]:
         if node.type == "scan":
-            self._carry_memories(node)
-        elif node.type in LOD_LAYERS:
-            self._carry_last_steps(node)
-        elif node.type in CONVOLUTIONS:
-            self._carry_history(node)
-        elif node.type in ("reshape", "reshape2"):
-            self._take_any_length(node)
-
-    def _take_any_length(self, reshape: Node) -> None:
-        if (axis := self.roles.axis_with(Role.TIME, reshape.output())) is not None:
-            sizes = with_size(tuple(reshape.attrs["shape"]), axis, 0)
-            _writer(self.program, reshape).attrs["shape"] = list(sizes)
+            return self._carry_memories(node)
+        return self._carry_history(node) if node.type in CONVOLUTIONS else [node]
 
     def _add_state(
-        self, node: Node, like: Value, shape: Shape, axis: int, initial: str | None
-    ) -> tuple[Variable, Variable]:
-        """The variables for a state before and after the step."""
+        self, node: Node, like: Value, shape: Shape, axis: int, initial: Value | None
+    ) -> Value:
+        """Its param. Stored files know the states by these names, and in this order."""
         share = with_size(shape, axis, 1)
         if -1 in share:
             refuse(node, f"only the batch of its state may be unknown, but it is {list(shape)}")
-        old, new = (new_variable(self.block, stem, shape, like.dtype) for stem in ("state", "next"))
-        old.is_data = True
-        self.states.append(
-            State(old.name, new.name, share, NUMPY_DTYPES[like.dtype], axis, initial)
-        )
-        return old, new
+        old = Value(f"state@stream_{len(self.states)}", with_size(shape, axis, -1), like.dtype)
+        dtype = NUMPY_DTYPES[like.dtype]
+        self.states.append(State(old.name, share, dtype, axis, initial and initial.name))
+        self.first_values += [] if initial is None else [initial]
+        self.graph.params.append(old)
+        return old
 
-    def _take_last_step(self, steps: Variable | str, last: Variable) -> None:
-        self.block.append_op("sequence_pool", {"X": steps}, {"Out": last}, {"pooltype": "LAST"})
+    def _add_next_value(self, old: Value) -> Value:
+        self.graph.results.append(old.renamed(old.name + "@next"))
+        return self.graph.results[-1]
 
-    def _carry_memories(self, node: Node) -> None:
-        op = _writer(self.program, node)
-        finals, op.attrs["presorted"] = op.output("FinalStates"), []
-        for position, memory in enumerate(memories_of(node)):
+    def _carry_memories(self, loop: Node) -> list[Node]:
+        after, loop.attrs["presorted"] = [], []
+        for position, memory in enumerate(memories_of(loop)):
             axis = self.roles.axis_with(Role.BATCH, memory.old) or 0
             shape = memory.old.static_shape
-            old, new = self._add_state(node, memory.initial, shape, axis, memory.initial.name)
-            op.inputs["InitialStates"][position] = old.name
-            if node.attrs["layout"] == "sequences":
-                steps = new_variable(self.block, "steps", shape, old.dtype, lod_level=1)
-                op.attrs["step_outputs"] = [*op.attrs["step_outputs"], memory.new.name]
-                op.outputs["Outputs"].append(steps.name)
-                self._take_last_step(steps, new)
-            elif finals:
-                self.states[-1] = self.states[-1]._replace(next=finals[position])
-            else:
-                op.outputs.setdefault("FinalStates", []).append(new.name)
+            old = self._add_state(loop, memory.initial, shape, axis, memory.initial)
+            loop.inputs["InitialStates"][position] = old
+            if loop.attrs["layout"] != "sequences":
+                self.graph.results.append(memory.final)
+                continue
+            # A loop over sequences has no final states.
+            slots = {"X": [_all_steps_of(memory.new, loop)]}, {"Out": [self._add_next_value(old)]}
+            after.append(loop.derived("sequence_pool", *slots, pooltype="LAST"))
+        return [loop, *after]
 
-    def _carry_last_steps(self, node: Node) -> None:
-        op = _writer(self.program, node)
-        for slot, steps in zip(("H0", "C0"), node.writes, strict=False):
-            initial = node.input(slot).name if slot in node.inputs else None
-            old, new = self._add_state(node, steps, (-1, *steps.static_shape[1:]), 0, initial)
-            op.inputs[slot] = [old.name]
-            self._take_last_step(steps.name, new)
-
-    def _carry_history(self, node: Node) -> None:
+    def _carry_history(self, conv: Node) -> list[Node]:
         """The frames before a chunk take the place of the padding."""
-        x = node.input("Input")
+        x = conv.input("Input")
         axis = self.roles.axis_with(Role.TIME, x)
-        window = None if axis is None else causal_window(node, axis)
+        window = None if axis is None else causal_window(conv, axis)
         if axis is None or window is None or not window.before:
-            return
+            return [conv]
         if self.roles.axis_with(Role.BATCH, x) != 0:
-            refuse(node, f"axis 0 of '{x.name}' must follow the batch")
-        old, new = self._add_state(node, x, with_size(x.static_shape, axis, window.before), 0, None)
-        joined = new_variable(self.block, "joined", with_size(x.static_shape, axis, -1), x.dtype)
-        op, tail = _writer(self.program, node), {"starts": [-window.before], "ends": [_END]}
-        insert_before(
-            op,
-            ("concat", {"X": [old, x.name]}, {"Out": joined}, {"axis": axis}),
-            ("slice", {"Input": joined}, {"Out": new}, {"axes": [axis], **tail}),
-        )
-        paddings = paddings_of(node)
-        paddings[2 * image_axes(node).index(axis)] = 0
-        op.inputs["Input"], op.attrs["paddings"] = [joined.name], paddings
+            refuse(conv, f"axis 0 of '{x.name}' must follow the batch")
+        old = self._add_state(conv, x, with_size(x.static_shape, axis, window.before), 0, None)
+        joined = x.renamed(x.name + "@joined")
+        join = conv.derived("concat", {"X": [old, x]}, {"Out": [joined]}, axis=axis)
+        slots = {"Input": [joined]}, {"Out": [self._add_next_value(old)]}
+        tail = conv.derived("slice", *slots, axes=[axis], starts=[-window.before], ends=[_END])
+        paddings = paddings_of(conv)
+        paddings[2 * image_axes(conv.attrs["data_format"]).index(axis)] = 0
+        conv.inputs["Input"], conv.attrs["paddings"] = [joined], paddings
+        return [join, tail, conv]
+
+
+def _all_steps_of(value: Value, loop: Node) -> Value:
+    """The output of a loop over sequences that holds this value of its step. It may be new."""
+    results, outputs = loop.bodies[0].results, loop.outputs["Outputs"]
+    if value not in results[: len(outputs)]:
+        results.insert(len(outputs), value)
+        shape = (-1, *value.static_shape[1:])
+        outputs.append(Value(value.name + "@steps", shape, value.dtype, lod_level=1))
+    return outputs[results.index(value)]

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from fluidc.graph_compiler.ir.graph import Node
-from fluidc.streaming.axis_links import CONVOLUTIONS, image_axes
+from fluidc.graph_compiler.ir.graph import Node, Value
+from fluidc.graph_compiler.ops.nn.sliding import image_axes
 
+CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
 SLIDING = (*CONVOLUTIONS, "pool2d")
 
 
@@ -20,6 +21,10 @@ class Window(NamedTuple):
         return self.after == 0 and self.span - self.stride <= self.before < self.span
 
 
+def image_of(node: Node) -> Value:
+    return node.input("X" if node.type == "pool2d" else "Input")
+
+
 def paddings_of(node: Node) -> list[int]:
     """`[top, bottom, left, right]`."""
     sizes = list(node.attrs["paddings"])
@@ -30,10 +35,10 @@ def paddings_of(node: Node) -> list[int]:
 
 def causal_window(node: Node, axis: int) -> Window | None:
     """The window along that axis of the image, unless it looks ahead or depends on the length."""
-    attrs = node.attrs
-    if axis not in image_axes(node):
+    attrs, sides = node.attrs, image_axes(node.attrs["data_format"])
+    if axis not in sides:
         return None
-    side = image_axes(node).index(axis)
+    side = sides.index(axis)
     before, after = paddings_of(node)[2 * side : 2 * side + 2]
     if node.type == "pool2d":
         # A pool does not pad with zeros, so no history can stand for its padding.

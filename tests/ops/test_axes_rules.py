@@ -83,7 +83,7 @@ def test_a_part_gives_a_part(name):
         (lambda x: layers.transpose(x, [1, 2, 0]), {0: 2, 1: 0, 2: 1}),
         (lambda x: layers.reshape(x, [0, 0, 2, 2]), {0: 0, 1: 1}),
         (lambda x: layers.reshape(x, [-1, 4]), {2: 1}),
-        (lambda x: layers.reshape(x, [0, 6, 4]), {0: 0, 2: 2}),
+        (lambda x: layers.reshape(x, [0, 6, 4]), {0: 0}),
         (lambda x: layers.cos_sim(x, x + 1), {0: 0}),
         (lambda x: layers.roll(x, 1, 1), {0: 0, 2: 2}),
         (lambda x: layers.tril(x), {0: 0}),

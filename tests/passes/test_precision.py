@@ -172,6 +172,22 @@ def test_the_trainer_keeps_float32_weights_and_saves_no_precision(tmp_path):
     assert model.precisions(stream.step(model.feed)) == ["bfloat16", "float32"]
 
 
+def test_a_stream_leaves_out_a_layer_whose_weights_have_other_names():
+    x = fluid.data("x", [-1, 256], lod_level=1)
+    hidden, _ = layers.dynamic_lstm(x, 256, param_attr="w", bias_attr="b", name="kept")
+    Given("float32").start()
+    frame = {"x": np.random.default_rng(0).normal(size=(40, 256)).astype("float32")}
+
+    def second_step(**options):
+        stream = fluid.Stream(x.block.program, hidden, **options)
+        stream.step(frame)
+        return stream.step(frame)[0]
+
+    exact = second_step()
+    assert not np.array_equal(second_step(precision="bfloat16"), exact)
+    assert_array_equal(second_step(precision="bfloat16", precision_exclude="kept"), exact)
+
+
 def test_a_streams_own_precision_beats_the_flag_and_leaves_the_program_alone():
     model, program, states = TwoLayers(), fluid.default_main_program(), counter()
     fluid.Executor().run(fluid.default_startup_program())

@@ -156,7 +156,7 @@ def test_states_that_cannot_be_carried():
     growing, x = fluid.data("growing", [-1, -1]), fluid.data("x", [-1, 2])
     counted = old + layers.cast(layers.autoincreased_step_counter(), "float32")
     for states, message in (
-        ({old: layers.fc(old, 3)}, r"old: float32\[-1, 2\] cannot be followed by"),
+        ({old: layers.fc(old, 3)}, r"'old', float32\[-1, 2\] cannot be followed by"),
         ({growing: growing}, "only unknown size is the batch"),
         ({old: "absent"}, "no variable 'absent'"),
         ({old: x}, "nothing reads the state 'old'"),
@@ -198,6 +198,16 @@ def test_version_1_opens_with_states_that_were_found():
     # It was saved after the frames 1 and 10.
     stream.restore(FIXTURE.with_name("version_1_found"))
     assert stream.step({"x": [[[100], [1000]]]})[0].tolist() == [[[123], [1233]]]
+
+
+def test_version_1_opens_with_a_memory_that_no_fetch_needs():
+    # Paddle saved the model. The stream was saved after a frame of ones.
+    folder, frame = FIXTURE.with_name("unused_memory"), {"x": np.ones((1, 4), "float32")}
+    stream = fluid.Stream.from_model(folder, params_filename="params")
+    first, second = (stream.step(frame)[0] for _ in range(2))
+    stream.restore(folder / "version_1")
+    assert not np.allclose(first, second)
+    np.testing.assert_allclose(stream.step(frame)[0], second, atol=1e-6)
 
 
 def test_a_file_that_does_not_fit_changes_nothing(tmp_path):

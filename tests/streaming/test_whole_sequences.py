@@ -11,8 +11,6 @@ from support import Given, flags
 import fluidc as fluid
 from fluidc import layers
 from fluidc.contrib.layers import basic_gru, basic_lstm
-from fluidc.graph_compiler.ops import OPERATORS
-from fluidc.streaming.axis_links import RULES
 
 PADDLE_MODELS = Path(__file__).parents[1] / "parity" / "models"
 BATCH, LENGTH, WIDTH = 3, 12, 4
@@ -63,7 +61,24 @@ def learnt_start(x):
     return gru(x, initial_states=ones * layers.create_parameter([WIDTH], "float32"))
 
 
+def overwritten(x):
+    hidden = gru(x)
+    return layers.assign(hidden * 2, hidden)
+
+
+def merged_before_time(x):
+    heads = layers.transpose(layers.reshape(gru(x), [0, 0, 2, 2]), [0, 2, 3, 1])
+    return layers.transpose(layers.reshape(heads, [0, WIDTH, x.shape[1]]), [0, 2, 1])
+
+
+def scaled_by_a_parameter(x):
+    return x * layers.expand_as(layers.create_parameter([1, 1, WIDTH], "float32"), gru(x))
+
+
 PADDED = {
+    "overwritten": overwritten,
+    "merged before time": merged_before_time,
+    "expand_as": scaled_by_a_parameter,
     "gru": gru,
     "stacked": lambda x: layers.fc(layers.rnn(layers.LSTMCell(5), gru(x) + x)[0], 2, 2),
     "time major": lambda x: swapped(gru(swapped(x), time_major=True)),
@@ -177,6 +192,16 @@ def test_final_states_are_those_of_the_frames_so_far_and_lengths_are_not_fed():
         stream.step({"x": values, "lengths": np.full(BATCH, 2)})
 
 
+def test_a_mask_of_the_lengths_is_all_ones():
+    x, lengths = fluid.data("x", [-1, -1, WIDTH]), fluid.data("lengths", [-1], "int64")
+    mask = layers.sequence_mask(lengths, layers.shape(swapped(x))[0], "float32")
+    out = layers.elementwise_mul(gru(x, sequence_length=lengths), mask, axis=0)
+    stream, values = started([out]), reals(BATCH, LENGTH, WIDTH)
+    (whole,) = run_whole({"x": values, "lengths": np.full(BATCH, LENGTH)}, [out])
+    chunks = [stream.step({"x": chunk})[0] for chunk in np.split(values, [5], 1)]
+    assert_close(np.concatenate(chunks, 1), whole)
+
+
 class Attending(layers.RNNCell):
     state_shape = (WIDTH,)
 
@@ -253,7 +278,11 @@ def test_models_that_paddle_saved(name):
     ("name", "files", "message"),
     [
         ("crf_tagger", {}, "gru: it runs backwards.*\n  it makes 'gru_1.tmp_0'"),
-        ("lstm_combined", {"model_filename": "model", "params_filename": "params"}, "reverse: "),
+        (
+            "lstm_combined",
+            {"model_filename": "model", "params_filename": "params"},
+            "recurrent: it runs backwards",
+        ),
         ("beam_search_decoder", {"params_filename": "params"}, "while: "),
     ],
 )
@@ -272,6 +301,10 @@ def with_attention(x):
 
 def positions(x):
     return x + layers.create_parameter([LENGTH, WIDTH], "float32")
+
+
+def size(number):
+    return layers.fill_constant([1], "int32", number)
 
 
 def lengths_of(x):
@@ -314,7 +347,11 @@ REFUSED = [
     ("row_conv: it is not known", lambda x: layers.row_conv(gru(x), 2)),
     ("rnn: its sequence_length must be a feed", lambda x: gru(x, sequence_length=lengths_of(x))),
     ("uniform_random: it draws", lambda x: gru(x) + layers.uniform_random([WIDTH])),
-    ("assign: it overwrites", lambda x: layers.assign(x, gru(x))),
+    ("reshape2: it works across time", lambda x: layers.reshape(gru(x), [0, size(LENGTH), 2, 2])),
+    ("roll: it works across time", lambda x: layers.roll(gru(x), LENGTH, 1)),
+    ("prelu: it works across time", lambda x: layers.prelu(gru(x), "element")),
+    ("tril_triu: it works across time", lambda x: layers.tril(gru(x))),
+    ("squeeze2: it works across time", lambda x: layers.squeeze(gru(x), [])),
     ("conv2d: it is not causal", lambda x: layers.conv1d(x, 2, 3, padding="same")),
     (
         "conv2d: its window along time is not causal",
@@ -354,10 +391,6 @@ def test_a_fetch_must_follow_the_frames():
         fluid.Stream(fluid.default_main_program(), layers.tanh(x))
     with pytest.raises(ValueError, match="depends on no frame"):
         fluid.Stream(fluid.default_main_program(), [gru(x), layers.cumsum(y, 1)])
-
-
-def test_the_allow_list_names_operators():
-    assert RULES.keys() <= OPERATORS.keys()
 
 
 def last(x):

@@ -8,7 +8,7 @@ import numpy as np
 from fluidc.errors import EOFException
 from fluidc.fluid_api.execution.attached import LOADERS
 from fluidc.fluid_api.execution.executor import single_feed
-from fluidc.fluid_api.execution.feeds import Feed
+from fluidc.fluid_api.execution.feeds import feed_for
 from fluidc.fluid_api.execution.tensor import LoDTensor
 from fluidc.fluid_api.programs.program import Program
 from fluidc.graph_compiler.ops.values import Item, Lod, TensorArray, offsets_of
@@ -41,7 +41,7 @@ def _split_feed(program: Program, feed: Mapping[str, Any], places: int) -> Feeds
     block, shared, parts = program.global_block(), {}, {}
     for name in filter(block.has_var, feed):
         variable = block.var(name)
-        whole = Feed(variable)
+        whole = feed_for(variable)
         # The declared shape is that of one place's part, which its run checks.
         whole.is_checked = False
         pieces = _split(*whole.convert(feed[name]), places)

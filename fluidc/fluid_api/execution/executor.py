@@ -18,7 +18,7 @@ from fluidc.fluid_api.execution.dataset_runs import (
 from fluidc.fluid_api.execution.freezing import as_frozen_now
 from fluidc.fluid_api.execution.loaded_models import note_initial_values, note_use, scope_for
 from fluidc.fluid_api.execution.places import CPUPlace, check_place
-from fluidc.fluid_api.execution.plan import Plan
+from fluidc.fluid_api.execution.plan import Plan, plan_of
 from fluidc.fluid_api.execution.pruning import pruned
 from fluidc.fluid_api.execution.scalars import with_number_rows
 from fluidc.fluid_api.execution.scope import Scope
@@ -194,7 +194,7 @@ class Executor:
         feeds = explain.default_feeds(program) if feed is None else tuple(single_feed(feed))
         fetches = explain.default_fetches(program) if fetch_list is None else fetch_list
         program = part_to_run(program, feeds, fetches, False)
-        plan = Plan(program, feeds, split_fetches(fetches)[0], flags.options)
+        plan = plan_of(program, feeds, split_fetches(fetches)[0], flags.options)
         return explain.explain(plan, single_feed(feed))
 
 
@@ -257,7 +257,7 @@ def plan_for(program: Program, feeds: Sequence[str], fetch_list: Any, prune: boo
         raise TypeError(f"the keys of feed must be names, but one is {strays[0]!r}")
 
     def build() -> Plan:
-        return Plan(part_to_run(program, feeds, fetch_list, prune), feeds, fetches, key[-1])
+        return plan_of(part_to_run(program, feeds, fetch_list, prune), feeds, fetches, key[-1])
 
     return PLANS.add(program, key, build)
 

@@ -9,6 +9,7 @@ from fluidc.fluid_api.execution.conversions import LostValue, converted
 from fluidc.fluid_api.execution.tensor import LoDTensor
 from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType
+from fluidc.graph_compiler.ops.registry import Spec
 from fluidc.graph_compiler.ops.values import Array, Item, Lod, TensorArray, describe, lod_problem
 
 _SUPPORTED = frozenset(NUMPY_DTYPES.values())
@@ -17,11 +18,10 @@ _SUPPORTED = frozenset(NUMPY_DTYPES.values())
 class Feed:
     """One input of a plan."""
 
-    def __init__(self, variable: Variable) -> None:
-        self.name, self.shape = variable.name, variable.shape
-        self.dtype = NUMPY_DTYPES[variable.dtype]
-        self.is_checked = variable.need_check_feed
-        self.is_array = variable.type == VarType.LOD_TENSOR_ARRAY
+    def __init__(self, name: str, declared: Spec, is_checked: bool) -> None:
+        self.name, self.shape, self.is_checked = name, declared.shape, is_checked
+        self.dtype = NUMPY_DTYPES[declared.dtype]
+        self.is_array = declared.type == VarType.LOD_TENSOR_ARRAY
         # What needs neither converting nor refusing.
         self.pattern = None if self.is_array else Pattern(self.dtype, self.shape)
         self.known_sizes = [(axis, size) for axis, size in enumerate(self.shape) if size >= 0]
@@ -75,3 +75,8 @@ class Feed:
             if self.is_checked:
                 raise
             return np.asarray(value)
+
+
+def feed_for(variable: Variable) -> Feed:
+    declared = Spec(variable.shape, variable.dtype, variable.lod_level, variable.type)
+    return Feed(variable.name, declared, variable.need_check_feed)

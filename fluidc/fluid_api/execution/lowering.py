@@ -30,6 +30,7 @@ class Lowered:
     """
 
     graph: Graph
+    fetches: Sequence[str]
     stores: list[str]
 
 
@@ -47,7 +48,7 @@ def lower(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Low
     written = dict.fromkeys([*(name for name in feeds if block.has_var(name)), *root.written])
     stores = [name for name in written if block.var(name).persistable]
     root.graph.results = [root.read(name) for name in [*fetches, *stores]]
-    return Lowered(root.graph, stores)
+    return Lowered(root.graph, fetches, stores)
 
 
 def value_for(variable: Variable) -> Value:

@@ -32,15 +32,22 @@ _NUMBERS = {"scale": ("scale", "bias"), "clip": ("min", "max"), "increment": ("s
 class Misfits:
     """Checks each kind of feed that a plan is given once."""
 
-    def __init__(self, block: Block, feeds: Sequence[str], results: Sequence[str]) -> None:
-        self._block, self._feeds, self._results = block, feeds, results
+    def __init__(self, block: Block, feeds: Sequence[Feed], results: Sequence[str]) -> None:
+        self._block, self._feeds, self._results = block, [feed.name for feed in feeds], results
+        self._unchecked = {
+            feed.name: block.var(feed.name)
+            for feed in feeds
+            if not feed.is_checked and block.has_var(feed.name)
+        }
         self._harmless: set[Hashable] = set()
         # Until a feed has differed, runs need no check.
         self.has_seen_one = False
 
     def converter(self, feed: Feed) -> Callable[[Any], tuple[Any, Lod]]:
         """`feed.convert`, through which every value goes that is not as declared."""
-        variable = self._block.var(feed.name)
+        if feed.name not in self._unchecked:
+            return feed.convert
+        variable = self._unchecked[feed.name]
 
         def convert(value: Any) -> tuple[Any, Lod]:
             array, lod = feed.convert(value)
@@ -48,12 +55,14 @@ class Misfits:
                 self.has_seen_one = True
             return array, lod
 
-        return feed.convert if feed.is_checked else convert
+        return convert
 
     def check(self, values: Sequence[Any]) -> None:
         """Raise if one of the values, which begin with the feeds', would spoil an operator."""
-        fed = zip(self._feeds, values[: len(self._feeds)], strict=True)
-        misfits = {name: value for name, value in fed if _is_misfit(value, self._block.var(name))}
+        fed = dict(zip(self._feeds, values[: len(self._feeds)], strict=True))
+        misfits = {
+            n: fed[n] for n, variable in self._unchecked.items() if _is_misfit(fed[n], variable)
+        }
         if not misfits:
             return
         kind = tuple(

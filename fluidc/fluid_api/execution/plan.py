@@ -1,4 +1,4 @@
-"""A plan: one program, compiled for a set of feeds and fetches, and for any shapes."""
+"""A plan: a graph that is compiled for any shapes, and runs on a feed and a scope."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 from fluidc._kernels.feeds import Inputs
 from fluidc.errors import EnforceNotMet
 from fluidc.fluid_api.execution.attached import RANK
-from fluidc.fluid_api.execution.feeds import Feed
-from fluidc.fluid_api.execution.lowering import lower
+from fluidc.fluid_api.execution.feeds import Feed, feed_for
+from fluidc.fluid_api.execution.lowering import Lowered, lower
 from fluidc.fluid_api.execution.misfits import Misfits
 from fluidc.fluid_api.execution.precision import options_for
 from fluidc.fluid_api.execution.scope import Scope
@@ -23,36 +23,39 @@ from fluidc.graph_compiler.passes import optimize
 from fluidc.runtime.keys import mix
 
 
+def plan_of(
+    program: Program, feeds: Sequence[str], fetches: Sequence[str], options: Options
+) -> Plan:
+    lowered, block, given = lower(program, feeds, fetches), program.global_block(), set(feeds)
+    fed = [feed_for(block.var(value.name)) for value in lowered.graph.params if value.name in given]
+    return Plan(lowered, fed, options, program)
+
+
 class Plan:
     """Holds no value of any run, so any number of threads can run it at once."""
 
     def __init__(
-        self,
-        program: Program,
-        feeds: Sequence[str],
-        fetches: Sequence[str],
-        options: Options,
+        self, lowered: Lowered, feeds: Sequence[Feed], options: Options, program: Program | None
     ) -> None:
-        self.options = options = options_for(program, options)
-        lowered = lower(program, feeds, fetches)
-        self.graph, self.stores, self.fetches = lowered.graph, lowered.stores, fetches
+        """`feeds` are some of the graph's params, and the scope has the others."""
+        self.options = options = options if program is None else options_for(program, options)
+        self.graph, self.stores, self.fetches = lowered.graph, lowered.stores, lowered.fetches
         self.changes = optimize(self.graph, options)
-        block, used = program.global_block(), self.graph.use_counts()
-        given = set(feeds)
-        fed = [value for value in self.graph.params if value.name in given]
-        stored = [v for v in self.graph.params if v.name not in given and v in used]
-        self.graph.params = fed + stored
-        self.feeds = [Feed(block.var(value.name)) for value in fed]
-        self._misfits = Misfits(block, [value.name for value in fed], [*fetches, *self.stores])
+        used, params = self.graph.use_counts(), {value.name: value for value in self.graph.params}
+        fed = [params.pop(feed.name) for feed in feeds]
+        stored = [value for value in params.values() if value in used]
+        self.graph.params, self.feeds = fed + stored, feeds
+        block = (Program() if program is None else program).global_block()
+        self._misfits = Misfits(block, feeds, [*self.fetches, *self.stores])
         self.scope_names = [value.name for value in stored]
-        entries = [(f.name, f.pattern, self._misfits.converter(f)) for f in self.feeds]
+        entries = [(f.name, f.pattern, self._misfits.converter(f)) for f in feeds]
         self._inputs = Inputs(entries, self.scope_names)
-        self.persistable = {name for name in self.scope_names if block.var(name).persistable}
+        self.persistable = {value.name for value in stored if value.is_weight}
         nodes = [node for graph in self.graph.walk() for node in graph.nodes]
         self.is_random = any(node.draws for node in self.graph.nodes)
-        self.rank = RANK.get(program)
+        self.rank = 0 if program is None else RANK.get(program)
         self.joins_ranks = any(node.type == "agree_on_state" for node in nodes)
-        self.is_startup = not feeds and self._starts_a_model(program)
+        self.is_startup = program is not None and not feeds and self._starts_a_model(program)
         if not any(node.type == "private_copy" for node in nodes):
             self._drop_stores_in_place()
         self.function = Function(self.graph, options)

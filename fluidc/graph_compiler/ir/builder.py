@@ -105,8 +105,9 @@ class Builder:
         if replaced is not None:
             self.label, self.origin = replaced.label, replaced.origin
             self.precision, self._role = replaced.precision, replaced.role
+            # The new values belong to the same layer.
+            self._prefix = replaced.writes[0].name + "/"
             # Each draws its own numbers, in a range that lowering leaves free.
-            self._prefix = replaced.type + "."
             self._streams = itertools.count(replaced.stream + 1 << 34)
         self._sizes: dict[str, int] = {}
         self._input_names: set[str] = set()

@@ -6,11 +6,12 @@ from pathlib import Path
 from fluidc.fluid_api.io.disk import Writer
 from fluidc.fluid_api.io.inference import Model, model_files, read_program
 from fluidc.fluid_api.io.program_checks import marked_names
-from fluidc.fluid_api.io.pruning import pruned_for_inference, reads_and_writes
+from fluidc.fluid_api.io.pruning import pruned_for_inference
 from fluidc.fluid_api.io.snapshots import Snapshot, read_folder
 from fluidc.fluid_api.io.tensor_files import TensorReader
 from fluidc.fluid_api.io.variables import get_program_persistable_vars
 from fluidc.fluid_api.programs import unique_name
+from fluidc.fluid_api.programs.dependencies import reads_and_writes
 from fluidc.fluid_api.programs.program import Program
 from fluidc.trainer.folder import BEST, LAST, read_record
 from fluidc.trainer.stored import verify_files

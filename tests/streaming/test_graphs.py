@@ -26,7 +26,7 @@ def test_a_step_with_given_states(tmp_path):
     stream.save(tmp_path / "states")
     with flags(disable_passes="all"):
         (found,) = stream.step(frame, ["c", "a"])
-    np.testing.assert_allclose(found[0] / 2, [[1, 2] + added, [1, 2] + 2 * added])
+    np.testing.assert_allclose(found[0] / 2, np.add([1, 2], [added, 2 * added]))
     with pytest.raises(ValueError, match=r"feed 'x' must be float32\[-1, 2\]"):
         stream.step({"x": np.ones((1, 3), "float32")}, ["a"])
     with pytest.raises(ValueError, match="other weights"):

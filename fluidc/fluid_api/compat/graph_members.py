@@ -7,8 +7,7 @@ from typing import Any
 from fluidc.fluid_api.compat.descriptions import OperatorDescription, VariableDescription
 from fluidc.fluid_api.compat.members import computed, members_of
 from fluidc.fluid_api.execution.attached import LOADERS
-from fluidc.fluid_api.io.pruning import reads_and_writes
-from fluidc.fluid_api.programs.dependencies import needed_operators, with_nested
+from fluidc.fluid_api.programs.dependencies import needed_operators, reads_and_writes, with_nested
 from fluidc.fluid_api.programs.program import Block, Operator, Program, Role, name_of
 from fluidc.fluid_api.programs.variable import Parameter, Variable
 

@@ -13,7 +13,7 @@ from fluidc.fluid_api.compat.sharding import Feeds
 from fluidc.fluid_api.execution.executor import plan_for
 from fluidc.fluid_api.execution.scope import Scope
 from fluidc.fluid_api.execution.tensor import LoDTensor
-from fluidc.fluid_api.io.pruning import reads_and_writes
+from fluidc.fluid_api.programs.dependencies import reads_and_writes
 from fluidc.fluid_api.programs.program import Operator, Program, Role
 from fluidc.fluid_api.programs.variable import Parameter
 from fluidc.graph_compiler.dtypes import VarType

@@ -15,10 +15,11 @@ from fluidc.fluid_api.io.disk import Writer
 from fluidc.fluid_api.io.file_kinds import Kind, kind_of
 from fluidc.fluid_api.io.folders import PathLike, write_files
 from fluidc.fluid_api.io.program_checks import marked_names
-from fluidc.fluid_api.io.pruning import pruned_for_inference, reads_and_writes
+from fluidc.fluid_api.io.pruning import pruned_for_inference
 from fluidc.fluid_api.io.replacing import check_kinds, check_other_models
 from fluidc.fluid_api.io.snapshots import Snapshot, blaming, read_folder
 from fluidc.fluid_api.programs import unique_name
+from fluidc.fluid_api.programs.dependencies import reads_and_writes
 from fluidc.fluid_api.programs.messages import parse_message
 from fluidc.fluid_api.programs.program import Program, name_of
 from fluidc.fluid_api.programs.serialization import SEAL_TAG, parse_into, serialize_program

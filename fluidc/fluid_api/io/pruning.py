@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from fluidc.fluid_api.execution.attached import LOADERS
-from fluidc.fluid_api.programs.program import Block, Operator, Program, Role
+from fluidc.fluid_api.programs.dependencies import needed_operators, reads_and_writes
+from fluidc.fluid_api.programs.program import Block, Program, Role
 
 
 def pruned_for_inference(program: Program, feeds: Sequence[str], targets: Sequence[str]) -> Program:
@@ -15,32 +16,15 @@ def pruned_for_inference(program: Program, feeds: Sequence[str], targets: Sequen
     root.ops = [op for op in root.ops if op.type not in ("feed", "fetch")]
     for name in feeds:
         _cut_off_definition(root, name)
-    needed, kept = set(targets), []
-    for op in reversed(root.ops):
-        reads, writes = reads_and_writes(op)
-        if op.role is not Role.OPTIMIZE and not needed.isdisjoint(writes):
-            needed.update(reads)
-            kept.append(op)
-    root.ops = kept[::-1]
-    needed.update(name for op in kept for name in reads_and_writes(op)[1])
+    root.ops = [op for op in root.ops if op.role is not Role.OPTIMIZE]
+    root.ops = needed_operators(root, targets)
+    needed = set(targets).union(*(names for op in root.ops for names in reads_and_writes(op)))
     root.vars = {name: variable for name, variable in root.vars.items() if name in needed}
     _drop_unused_blocks(program)
     for op in (op for block in program.blocks for op in block.ops):
         if "is_test" in op.attrs:
             op.attrs["is_test"] = True
     return program
-
-
-def reads_and_writes(op: Operator) -> tuple[list[str], list[str]]:
-    """The names that `op` and its block use."""
-    if "sub_block" not in op.attrs:
-        return op.input_arg_names, op.output_arg_names
-    block = op.block.program.blocks[op.attrs["sub_block"]]
-    reads, writes = block.outer_names()
-    # A loop's attributes name the results of a step, and those may be outer variables.
-    lists = [value for value in op.attrs.values() if isinstance(value, list)]
-    reads += [n for names in lists for n in names if isinstance(n, str) and n not in block.vars]
-    return op.input_arg_names + reads, op.output_arg_names + writes
 
 
 def _cut_off_definition(block: Block, name: str) -> None:

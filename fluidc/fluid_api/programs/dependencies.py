@@ -17,11 +17,16 @@ def with_nested(op: Operator) -> Iterator[Operator]:
             yield from with_nested(inner)
 
 
-def _reads(op: Operator) -> list[str]:
-    if op.type == "backward":
-        # Its sources matter only as far as the targets depend on them.
-        return op.input("Targets") + op.input("Seeds")
-    return op.input_arg_names
+def reads_and_writes(op: Operator) -> tuple[list[str], list[str]]:
+    """The names that `op` and its block use."""
+    if "sub_block" not in op.attrs:
+        return op.input_arg_names, op.output_arg_names
+    block = op.block.program.blocks[op.attrs["sub_block"]]
+    reads, writes = block.outer_names()
+    # A loop's attributes name the results of a step, and those may be outer variables.
+    lists = [value for value in op.attrs.values() if isinstance(value, list)]
+    reads += [n for names in lists for n in names if isinstance(n, str) and n not in block.vars]
+    return op.input_arg_names + reads, op.output_arg_names + writes
 
 
 def needed_operators(
@@ -37,9 +42,11 @@ def needed_operators(
     needed = set(names).difference(given)
     kept = []
     for op in reversed(block.ops):
-        parts = list(with_nested(op))
-        writes = (name for part in parts for name in part.output_arg_names)
-        if any(map(is_wanted, parts)) or not needed.isdisjoint(writes):
+        reads, writes = reads_and_writes(op)
+        if op.type == "backward":
+            # Its sources matter only as far as the targets depend on them.
+            reads = op.input("Targets") + op.input("Seeds")
+        if not needed.isdisjoint(writes) or any(map(is_wanted, with_nested(op))):
             kept.append(op)
-            needed.update(name for part in parts for name in _reads(part) if name not in given)
+            needed.update(name for name in reads if name not in given)
     return kept[::-1]

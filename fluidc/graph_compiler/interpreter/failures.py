@@ -10,6 +10,7 @@ import numpy as np
 from fluidc.errors import EnforceNotMet, EOFException, NoCompiledForm
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
 from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
+from fluidc.graph_compiler.ir.liveness import values_behind
 from fluidc.graph_compiler.ops.registry import Function
 from fluidc.graph_compiler.ops.values import SelectedRows, describe
 from fluidc.runtime import arrays
@@ -68,12 +69,7 @@ def _values_behind(value: Value, root: Graph) -> set[Value]:
             if node.body and not node.is_gradient:
                 for position, stepped in enumerate(node.inputs.get("Inputs", ())):
                     sources[node.body.params[position]] = [stepped]
-    seen, pending = {value}, [value]
-    while pending:
-        fresh = set(sources.get(pending.pop(), ())) - seen
-        seen |= fresh
-        pending += fresh
-    return seen
+    return values_behind([value], lambda each: sources.get(each, ()))
 
 
 def check_arguments(params: Sequence[Value], values: Sequence[Any]) -> None:

@@ -1,6 +1,7 @@
 """Dropping work that no result needs."""
 
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ir.liveness import read_for_effects, sources_in, values_behind
 from fluidc.graph_compiler.ops.control.branches import branch
 from fluidc.graph_compiler.ops.control.gradients import backward
 from fluidc.graph_compiler.ops.control.scan import scan
@@ -45,17 +46,13 @@ def _trim_carried(node: Node, live: set[Value]) -> None:
     """Keep what is read after the loop, and what a later step needs for that or to go on."""
     (body,), outputs = node.bodies, node.outputs["Out"]
     _trim_stacks(node, live)
-    makers = body.producers()
-    following = {body.params[i]: body.results[i] for i in range(len(outputs))}
-    pending = [body.results[i] for i, out in enumerate(outputs) if out in live]
-    pending += body.results[len(outputs) :]
-    pending += (value for inner in body.nodes if inner.has_effects for value in inner.reads)
-    needed: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in needed:
-            needed.add(value)
-            pending += makers[value].reads if value in makers else ()
-            pending += [following[value]] if value in following else ()
+    results = body.results[: len(outputs)]
+    following, sources_of = dict(zip(body.params, results, strict=True)), sources_in(body)
+    wanted = [result for result, out in zip(results, outputs, strict=True) if out in live]
+    needed = values_behind(
+        [*wanted, *body.results[len(outputs) :], *read_for_effects(body)],
+        lambda value: [following[value]] if value in following else sources_of(value),
+    )
     kept = [i for i, out in enumerate(outputs) if out in live or body.params[i] in needed]
     body.params = [body.params[i] for i in kept]
     body.results = [body.results[i] for i in kept] + body.results[len(outputs) :]

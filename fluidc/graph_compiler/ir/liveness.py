@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ir.graph import Graph, Value
 
 
 def values_behind(
@@ -31,5 +31,5 @@ def read_for_effects(graph: Graph) -> Iterator[Value]:
 def part_for(graph: Graph, results: list[Value]) -> Graph:
     """The params and the nodes that these values need, which it shares with `graph`."""
     needed = values_behind(results, sources_in(graph))
-    nodes: list[Node] = [node for node in graph.nodes if not needed.isdisjoint(node.writes)]
+    nodes = [node for node in graph.nodes if not needed.isdisjoint(node.writes)]
     return Graph([value for value in graph.params if value in needed], nodes, results)

@@ -15,8 +15,6 @@ from fluidc.graph_compiler.ops.registry import Reach, parameter_name, parameters
 from fluidc.graph_compiler.ops.values import Shape
 from fluidc.runtime.tracing import current
 
-_ANY_SIZE = 13
-
 
 def describe_node(node: Node) -> str:
     return node.type + (f" at {node.origin}" if node.origin else "")
@@ -43,19 +41,6 @@ def obstacle(nodes: Iterable[Node], reach: Reach = Reach.ANY) -> str | None:
             if values and parameter_name(slot) not in named:
                 return f"{describe_node(node)} takes {slot} as a tensor"
     return None
-
-
-def plausible_shape(value: Value, neighbours: Iterable[Value]) -> Shape:
-    """The declared shape, with a size for each unknown one that agrees with its neighbours'."""
-    alike = [
-        other.static_shape
-        for other in neighbours
-        if len(other.static_shape) == len(value.static_shape)
-    ]
-    guesses = (max(sizes) if max(sizes) > 1 else _ANY_SIZE for sizes in zip(*alike, strict=True))
-    return tuple(
-        s if s >= 0 else guess for s, guess in zip(value.static_shape, guesses, strict=True)
-    )
 
 
 class RowForm:

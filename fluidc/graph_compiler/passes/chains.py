@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from fluidc.errors import NoCompiledForm
-from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType
+from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
-from fluidc.graph_compiler.ir.row_form import RowForm, obstacle, plausible_shape
-from fluidc.graph_compiler.ops.algebra.terms import Region, Term
-from fluidc.runtime.dimensions import Dimensions
+from fluidc.graph_compiler.ir.row_form import obstacle
 
 # A longer chain's rows would not stay in the cache.
 MOST_NODES = 64
@@ -41,22 +38,6 @@ def signature(node: Node) -> object:
         tuple(node.inputs),
         *((v.static_shape, v.dtype) for v in values),
     )
-
-
-def results_by_row(node: Node, leader: Value) -> list[Term] | None:
-    """At the declared shapes; None unless it treats the first axis of `leader` row by row."""
-    real = next((value for value in (*node.reads, *node.writes) if value.is_real), None)
-    if real is None or real.dtype == VarType.FP16:
-        return None
-    rows = plausible_shape(leader, node.reads)[0]
-    form = RowForm(Region(NUMPY_DTYPES[real.dtype], Dimensions(), (rows,), is_loop=False))
-    for position, value in enumerate(dict.fromkeys(node.reads)):
-        form.capture(value, position, plausible_shape(value, node.reads), NUMPY_DTYPES[value.dtype])
-    try:
-        form.add(node)
-        return [form.term_of(value).per_row() for value in node.writes]
-    except NoCompiledForm:
-        return None
 
 
 def find_chains(

@@ -8,10 +8,11 @@ transpose(loop(transpose(x)))                           the layout "batch_major"
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.graph_compiler.ir.liveness import read_for_effects, sources_in, values_behind
 from fluidc.graph_compiler.ir.row_form import obstacle
 from fluidc.graph_compiler.ops.control.scan import scan
 from fluidc.graph_compiler.passes.origins import Origins, become_copy, has_attributes
@@ -168,11 +169,13 @@ def _use_lengths(loop: Node, origins: Origins, readers: Readers) -> list[Node]:
 
 def _reads_mask(step: Graph, mask: Value, unmasked: Mapping[Value, Value]) -> bool:
     """Whether its results would depend on the mask, with these values replaced."""
-    needed = set(step.results)
-    for node in reversed(step.nodes):
-        if node.has_effects or not needed.isdisjoint(node.writes):
-            needed.update(unmasked.get(value, value) for value in node.reads)
-    return mask in needed
+    sources_of = sources_in(step)
+
+    def replaced(values: Iterable[Value]) -> list[Value]:
+        return [unmasked.get(value, value) for value in values]
+
+    wanted = [*step.results, *replaced(read_for_effects(step))]
+    return mask in values_behind(wanted, lambda value: replaced(sources_of(value)))
 
 
 def _held_state(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ir.liveness import values_behind
 from fluidc.graph_compiler.ops.registry import SAVED
 
 
@@ -54,14 +55,14 @@ class _Twins:
 
     def needed_for(self, gradient: Node) -> list[Node]:
         """The twins that it needs and that have not been made yet, in order."""
-        originals: set[Node] = set()
-        pending = gradient.reads
-        while pending:
-            value = pending.pop()
-            maker = self._makers.get(value)
-            if maker is not None and value not in self._copies and maker not in originals:
-                originals.add(maker)
-                pending += maker.reads
+
+        def lacks_a_twin(value: Value) -> bool:
+            return value in self._makers and value not in self._copies
+
+        needed = values_behind(
+            gradient.reads, lambda v: self._makers[v].reads if lacks_a_twin(v) else ()
+        )
+        originals = {self._makers[value] for value in needed if lacks_a_twin(value)}
         return [self._twin(node) for node in sorted(originals, key=self._positions.__getitem__)]
 
     def _twin(self, node: Node) -> Node:

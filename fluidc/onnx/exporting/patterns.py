@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidc.graph_compiler.ir.graph import Node, Value
+from fluidc.graph_compiler.ir.liveness import values_behind
 from fluidc.graph_compiler.ir.patterns import Match, Op, Values, Var
 from fluidc.graph_compiler.ops.values import Array
 from fluidc.onnx.exporting.affine import Affine, Columns, Constants, width_of
@@ -117,9 +118,5 @@ def find_cell(step: Values, new: Value, updates: Updates, constant: Constants) -
 
 
 def _depends_on(step: Values, values: Sequence[Value], sources: Sequence[Value]) -> bool:
-    seen, pending = set(), list(values)
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += maker.reads if (maker := step.maker(value)) else ()
+    seen = values_behind(values, lambda v: maker.reads if (maker := step.maker(v)) else ())
     return not seen.isdisjoint(sources)

@@ -10,13 +10,14 @@ import numpy as np
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph_compiler.interpreter.compiled_graphs import CompiledGraph
+from fluidc.graph_compiler.interpreter.example_sizes import ExampleSizes
 from fluidc.graph_compiler.interpreter.invocations import Frame
 from fluidc.graph_compiler.interpreter.native_nodes import trace_node
 from fluidc.graph_compiler.interpreter.schedules import Entry
-from fluidc.graph_compiler.ir.examples import example_shapes
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.control.maps import map_rows
-from fluidc.graph_compiler.ops.values import Item, Shape
+from fluidc.graph_compiler.ops.control.whiles import while_loop
+from fluidc.graph_compiler.ops.values import Item
 from fluidc.graph_compiler.options import Options
 from fluidc.graph_compiler.regions.layout import Layout
 from fluidc.graph_compiler.regions.whiles import WhileCompiler
@@ -38,20 +39,19 @@ class Finding(NamedTuple):
 def dry_run(graph: Graph, options: Options, given: Mapping[Value, Item]) -> dict[Node, Finding]:
     """It has the nodes of the graph, and those of each body that runs node by node.
 
-    The params that are not `given` get their declared shapes.
+    The params that are not `given` get the shapes of their types.
     """
-    shapes = example_shapes(graph, {value: item.array.shape for value, item in given.items()})
-    run = _DryRun(options, shapes, given)
+    run = _DryRun(options, given)
     with tracing_into(run.trace):
         run.visit(graph, [])
     return run.findings
 
 
 class _DryRun:
-    def __init__(
-        self, options: Options, shapes: Mapping[Value, Shape], given: Mapping[Value, Item]
-    ) -> None:
-        self._options, self._shapes, self._given = options, shapes, given
+    def __init__(self, options: Options, given: Mapping[Value, Item]) -> None:
+        self._options, self._given, self._sizes = options, given, ExampleSizes()
+        for value, item in given.items():
+            self._sizes.note(value, item.array)
         self.trace = Trace(Dimensions())
         self.findings: dict[Node, Finding] = {}
 
@@ -62,6 +62,7 @@ class _DryRun:
         for entry in compiled.schedule.entries:
             node, trace, reason = entry.node, self.trace, ""
             trace.layouts, trace.obstacle, trace.products = (), "", []
+            self._note_inputs(node, frame)
             try:
                 self._trace(entry, frame)
             except NoCompiledForm as error:
@@ -76,6 +77,15 @@ class _DryRun:
             if is_general and not node.is_gradient and node.op is not map_rows:
                 for body in node.bodies:
                     self.visit(body, node.inputs["Captured"])
+
+    def _note_inputs(self, node: Node, frame: Frame) -> None:
+        """What a `While` carries is taken to keep its first sizes."""
+        for value in node.reads:
+            self._sizes.note(value, frame.values.get(value))
+        if node.op is while_loop:
+            for position, first in enumerate(node.inputs["Carried"]):
+                for value in (node.bodies[0].params[position], node.outputs["Out"][position]):
+                    self._sizes.note(value, frame.values.get(first))
 
     def _trace(self, entry: Entry, frame: Frame) -> None:
         try:
@@ -96,7 +106,7 @@ class _DryRun:
         WhileCompiler(node).stretch(carried, captured, 0, 0)
 
     def _stand_in(self, frame: Frame, value: Value, is_frozen: bool = False) -> None:
-        shape = self._shapes[value] or (1,)
+        shape = self._sizes.shape_of(value) or (1,)
         # Its pages are never touched.
         array = (
             np.zeros(shape, NUMPY_DTYPES[value.dtype])

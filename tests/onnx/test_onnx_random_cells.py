@@ -22,12 +22,18 @@ import fluidc as fluid
 from fluidc import layers
 
 
+class SavableStep(RandomStep):
+    def as_numpy_does(self, x):
+        """A model file cannot hold the operators that only other front ends use."""
+        return x
+
+
 def check_draw(seed, folder, dtype):
     choose = random.Random(seed).choice
     given = GivenWithEdges(dtype, seed, choose(["none", "zeros and ties"]))
     with fresh_state(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        first, second = BUILDERS[seed % len(BUILDERS)](given, RandomStep(seed, dtype), choose)
+        first, second = BUILDERS[seed % len(BUILDERS)](given, SavableStep(seed, dtype), choose)
         given.start()
         # A model cannot be saved with an input that no target depends on.
         program = fluid.default_main_program()

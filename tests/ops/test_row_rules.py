@@ -18,7 +18,7 @@ WITHOUT_A_RULE = {
         batch_norm accuracy auc unique unique_with_counts where_index""",
     "it has no rows to work on, and runs once before a loop": """fill_constant assign_value range
         linspace eye diag shape size uniform_random gaussian_random truncated_gaussian_random
-        randint randperm""",
+        randint randperm constant""",
     "its random numbers come from one generator for the whole batch": """sample_logits
         nce uniform_random_batch_size_like gaussian_random_batch_size_like""",
     "it reads by indices, which must be checked before native code runs": """gather_nd

@@ -130,6 +130,7 @@ def test_every_optional_pass_has_a_case():
     # These have tests of their own.
     assert {case[0] for case in CASES} == set(OPTIONAL_PASSES) - {
         "group_updates",
+        "recompute",
         "restore_dynamic_rnns",
         "unpack_arrays",
         "sparsify_tables",

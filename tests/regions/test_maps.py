@@ -9,7 +9,7 @@ from fluidc import layers
 
 # The inputs' shapes, the chain, and the rows that it runs on.
 CHAINS = {
-    "one activation": ([(5, 6, 7)], layers.gelu, "6, 7] rows"),
+    "one activation": ([(5, 6, 7)], layers.swish, "6, 7] rows"),
     "a mask and a bias": (
         [(5, 6, 7), (5, 6, 1), (1, 1, 7)],
         lambda x, m, b: x * m + b,

@@ -165,6 +165,8 @@ def test_the_draws_have_every_operator_that_compiles():
     others = {"fc", "without_lod", "reshape", "squeeze", "unsqueeze", "flatten", "transpose"}
     # This one is of quantized models, and test_quantization.py compiles it.
     others |= {"coded_fc"}
+    # Only Paddle writes this one, for a `cond`.
+    others |= {"select_input"}
     # These take their sizes as tensors.
     others |= {"reshape_to", "broadcast_to"}
     # Rules of a narrower reach are drawn in test_random_decoders.py and test_steps.py.

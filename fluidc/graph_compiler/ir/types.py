@@ -298,6 +298,7 @@ class Types:
 
     def _either(self, value: Value, options: Sequence[Value], first_new: int) -> None:
         """`value` is one of `options`."""
+        may_be_unset = NOTHING in options
         options = [option for option in options if option is not NOTHING]
         shapes = [option.shape for option in options if option.shape is not None]
         if not (value.is_tensor and options and len(shapes) == len(options)):
@@ -312,7 +313,7 @@ class Types:
         is_certain = (
             all(x.is_certain for x in options) and self.dimensions.assumptions == assumptions
         )
-        self._declare(value, tuple(common), first_new, is_certain)
+        self._declare(value, tuple(common), first_new, is_certain and not may_be_unset)
         value.dtype = options[0].dtype
 
 

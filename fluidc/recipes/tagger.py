@@ -4,7 +4,8 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -122,6 +123,15 @@ class Tagger(Model):
         super().__init__(settings, vocabulary)
         if settings["crf"]:
             self._marginals = self._marginals_program()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "inner_values" in state:
+            self.__dict__.update(state)
+            return
+        # An earlier release pickled it. It is built again around its weights, as a folder is.
+        settings = asdict(_Settings()) | state["settings"]
+        Tagger.__init__(self, settings, asdict(_Vocabulary(**state["vocabulary"])))
+        self.scope = state.get("scope")
 
     def set_pretrained_weights(self) -> None:
         if isinstance(self.vocabulary, NewVocabulary) and self.vocabulary.vectors is not None:

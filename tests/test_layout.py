@@ -16,6 +16,7 @@ EXEMPT |= {"_global_forward_hooks", "_global_forward_pre_hooks", "_modules"}
 EXEMPT |= {"_get_tracing_state", "_len_torch_function_stack", "_get_function_stack_at"}
 EXEMPT |= {"_push_on_torch_dispatch_stack", "_pop_torch_dispatch_stack", "_is_alias_of"}
 EXEMPT |= {"_is_fwd_grad_enabled", "_autograd", "_saved_tensors_hooks_is_enabled"}
+EXEMPT |= {"_is_mkldnn_bf16_supported"}
 
 
 def defined_by(node):

@@ -43,8 +43,10 @@ def _ones(mask: Node, steps: Value) -> list[Node]:
         ones = Value(f"{result.name}@ones", shape, result.dtype)
         attrs = {"shape": list(shape), "dtype": int(result.dtype), "value": 1.0}
         attrs |= {"input_dim_idx": 1 - axis, "output_dim_idx": axis}
-        slots = {"Input": [steps]}, {"Out": [ones]}
-        fills.append(mask.derived("fill_constant_batch_size_like", *slots, **attrs))
+        fill = mask.derived(
+            "fill_constant_batch_size_like", {"Input": [steps]}, {"Out": [ones]}, **attrs
+        )
+        fills.append(fill)
     result.shape = (-1, -1)
     factors = {"X": fills[0].writes, "Y": fills[1].writes}
     return [*fills, mask.derived("elementwise_mul", factors, {"Out": [result]})]

@@ -159,9 +159,11 @@ class _Rewriter:
         if -1 in share:
             refuse(node, f"only the batch of its state may be unknown, but it is {list(shape)}")
         old = Value(f"state@stream_{len(self.states)}", with_size(shape, axis, -1), like.dtype)
-        dtype = NUMPY_DTYPES[like.dtype]
-        self.states.append(State(old.name, share, dtype, axis, initial and initial.name))
-        self.first_values += [] if initial is None else [initial]
+        state = State(old.name, share, NUMPY_DTYPES[like.dtype], axis, None)
+        if initial is not None:
+            state = state._replace(initial=initial.name)
+            self.first_values.append(initial)
+        self.states.append(state)
         self.graph.params.append(old)
         return old
 

@@ -10,7 +10,6 @@ from recipe_support import run, write_corpus
 import fluidc as fluid
 from fluidc.fluid_api.execution.explain import explain
 from fluidc.fluid_api.execution.plan import Plan
-from fluidc.graph_compiler.options import DEFAULTS
 
 TESTS = Path(__file__).parents[1]
 EXAMPLES = TESTS.parent / "examples"
@@ -46,7 +45,7 @@ def plans(monkeypatch):
 
 
 def check_plans(plans):
-    found = {line for plan in plans for line in verdicts(explain(plan, {}, DEFAULTS))}
+    found = {line for plan in plans for line in verdicts(explain(plan, {}))}
     assert found == {"compiled"}
 
 
@@ -61,9 +60,11 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", sorted(p.stem for p in EXAMPLES.glob("*.py") if "import fluidc" in p.read_text("utf-8"))
-)
+USE_FLUIDC = {p.stem for p in EXAMPLES.glob("*.py") if "import fluidc" in p.read_text("utf-8")}
+
+
+# The server has no model of its own.
+@pytest.mark.parametrize("name", sorted(USE_FLUIDC - {"serve"}))
 def test_an_example(name, plans, tmp_path, monkeypatch):
     text, options, package = INPUTS[name]
     pytest.importorskip(package)

@@ -98,15 +98,15 @@ class _Trail:
     def links(self, result: _Followed, output: Operand) -> Iterator[Link]:
         seen: set[Axis] = set()
         unusable = set(self.mixed)
-        for along in filter(None, result.along):
-            unusable |= seen & along
-            seen |= along
+        for axes in filter(None, result.along):
+            unusable |= seen & axes
+            seen |= axes
         for number, along in enumerate(result.along):
             if along and unusable.isdisjoint(along):
                 yield from (Link(source, Axis(output, number)) for source in along)
 
 
-def _symbols_in(size: int) -> set[int]:
+def _symbols_in(size: int | Size) -> set[int]:
     return {symbol for symbols in polynomial_of(size) for symbol in symbols}
 
 

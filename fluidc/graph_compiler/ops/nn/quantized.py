@@ -15,6 +15,7 @@ from fluidc.graph_compiler.ops.algebra.checked import taken
 from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES
 from fluidc.graph_compiler.ops.algebra.products import as_matrix, times_blocks
 from fluidc.graph_compiler.ops.algebra.terms import Term
+from fluidc.graph_compiler.ops.axis_rules import all_but
 from fluidc.graph_compiler.ops.nn.lookups import NO_PADDING
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sequence.lod_recurrent import gru_weights
@@ -135,6 +136,7 @@ def _coded_fc_spec(x: list[Spec], weight: Spec, *, row_axes: int, transposed: bo
     "X* Weight Rows? Columns? Bias?",
     infer=_coded_fc_spec,
     lod="X",
+    axes=lambda use: all_but(use, "X", range(use.attrs["row_axes"], use.rank())),
     internal=True,
     native=True,
 )
@@ -215,6 +217,7 @@ def _coded_lookup_spec(weight: Spec, ids: Spec, *, drops_last_axis: bool) -> Spe
     "Weight Rows? Columns? Ids",
     infer=_coded_lookup_spec,
     lod="Ids",
+    axes=lambda use: all_but(use, "Ids", [-1] if use.attrs["drops_last_axis"] else []),
     internal=True,
     native=True,
 )

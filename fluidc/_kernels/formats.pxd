@@ -7,6 +7,7 @@ cpdef enum:
     FULL
     BFLOAT16
     INT8
+    INT16
     PRECISION_COUNT
 
 cdef const fc_format *format_for(ptrdiff_t precision, ptrdiff_t itemsize) noexcept nogil

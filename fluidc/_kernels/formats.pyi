@@ -1,5 +1,6 @@
 FULL: int
 BFLOAT16: int
 INT8: int
+INT16: int
 
 def use_own_kernels() -> None: ...

@@ -20,6 +20,8 @@ cdef enum:
 cdef double LONG_RUN = 0.2e9
 # A task of fewer gains nothing from running beside others.
 cdef double SMALL_TASK = 3000
+# On several threads, even small tasks move cache lines. This many cost as much as waking the threads.
+cdef double TASKS_A_WAKING = 40
 
 # Small runs take turns with one arena, which stays in the cache. The GIL guards it.
 cdef cnp.ndarray small_arena = np.empty(SMALL_ARENA + 64, np.uint8)
@@ -165,7 +167,7 @@ cdef class TaskArray:
                 starts[task.successors[k]] = max(starts[task.successors[k]], end)
             for k in range(task.follower_count):
                 starts[task.followers[k]] = max(starts[task.followers[k]], starts[i])
-        return configured_count() if parts_for(work - longest, 2) > 1 else 1
+        return configured_count() if parts_for((work - longest) / (1 + self.count / TASKS_A_WAKING), 2) > 1 else 1
 
     cdef Py_ssize_t run(self, list arrays, observer) except -1:
         """Returns the first task that refused its data, or else the number of tasks."""

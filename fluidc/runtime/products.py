@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import backend, bfloat16, formats, gemm, int8
+from fluidc._kernels import backend, bfloat16, formats, gemm, int8, int16
 from fluidc.errors import NoCompiledForm
 from fluidc.runtime import arrays, lines
 from fluidc.runtime.codes import Coded, coded_and_packed
@@ -18,6 +18,9 @@ from fluidc.runtime.dimensions import computed, example_of, frozen, is_static
 from fluidc.runtime.tracing import current, launch
 
 MOST_SHARED = gemm.MOST_SHARED
+# The precision of a product whose factors are known to be whole numbers within 255 of zero.
+WHOLE_NUMBERS = "whole numbers"
+_NAMES = {formats.BFLOAT16: "bfloat16", formats.INT8: "int8", formats.INT16: "int16"}
 _BYTES = np.dtype(np.uint8)
 # The small product adds its terms one after another, which loses the late ones of a long sum.
 _DEEPEST_SMALL_PRODUCT = 4096
@@ -80,6 +83,8 @@ def precision_for(dtype: np.dtype[Any], m: int, k: int, n: int, is_packed: bool)
     if current.precision == "int8" and is_packed and k <= int8.DEEPEST:
         int8.install()
         return formats.INT8
+    if current.precision == WHOLE_NUMBERS and is_packed and k <= int16.DEEPEST and int16.install():
+        return formats.INT16
     return formats.FULL
 
 
@@ -87,7 +92,7 @@ def _note(precision: int, dtype: np.dtype[Any], k: int, n: int) -> None:
     """For `explain`."""
     if current.trace is None:
         return
-    verdict = {formats.BFLOAT16: "bfloat16", formats.INT8: "int8"}.get(precision, dtype.name)
+    verdict = _NAMES.get(precision, dtype.name)
     if precision == formats.FULL and current.precision == "bfloat16":
         verdict += ", since bfloat16 would gain nothing"
     current.trace.products.append((example_of(k), example_of(n), verdict))

@@ -32,6 +32,8 @@ from fluidc.runtime.dimensions import Dimensions
 
 # Counters and learning rates are not worth a compilation.
 _FEWEST_ELEMENTS = 9
+# Reducing more to one number would make them one row, on one thread, with all of their chain.
+_MOST_REDUCED = 8192
 
 
 class _Fitness(enum.Enum):
@@ -66,11 +68,16 @@ def _fitness(node: Node, known: dict[object, _Fitness]) -> _Fitness:
     is_small = all(
         -1 not in v.static_shape and math.prod(v.static_shape) < _FEWEST_ELEMENTS for v in values
     )
-    if is_small or not has_only_tensors(node):
+    if is_small or not has_only_tensors(node) or _reduces_much_to_one(node):
         return _Fitness.UNFIT
     if (key := signature(node)) not in known:
         known[key] = _try_rule(node)
     return known[key]
+
+
+def _reduces_much_to_one(node: Node) -> bool:
+    is_one = all(size == 1 for size in node.writes[0].static_shape)
+    return is_one and any(math.prod(value.static_shape) > _MOST_REDUCED for value in node.reads)
 
 
 def _try_rule(node: Node) -> _Fitness:

@@ -8,6 +8,7 @@ from fluidc.graph_compiler.ops.nn.quantized import is_worth_codes
 from fluidc.graph_compiler.options import Options, check_precision
 from fluidc.graph_compiler.passes.codes import weight_of
 from fluidc.graph_compiler.roles import Role
+from fluidc.runtime.products import WHOLE_NUMBERS
 
 
 def ask_for_precision(root: Graph, options: Options) -> None:
@@ -25,7 +26,7 @@ def ask_for_precision(root: Graph, options: Options) -> None:
             weights.update(dict.fromkeys(node.writes, is_left_out))
         if options.precision == "int8" and _has_small_weight(node):
             continue
-        if not is_left_out and node.role is not Role.OPTIMIZE:
+        if not is_left_out and node.role is not Role.OPTIMIZE and node.precision != WHOLE_NUMBERS:
             node.precision = options.precision
 
 

@@ -1,10 +1,11 @@
 """Operators on 8-bit codes, as onnxruntime's quantizer writes them.
 
-The codes are computed and multiplied as floats, which hold them exactly. An integer tensor is made
-only if something reads it as such.
+The codes are held as floats, exactly, and a product with a weight reads them as 16-bit integers. An
+integer tensor is made only if something reads it as such.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -19,6 +20,7 @@ from fluidc.onnx.importing.shapes import Integers
 from fluidc.onnx.importing.sizes import cast, size
 from fluidc.onnx.importing.table import converter
 from fluidc.onnx.importing.views import along, reshaped, unsqueezed
+from fluidc.runtime.products import WHOLE_NUMBERS
 
 F32 = np.float32
 
@@ -38,6 +40,28 @@ def _lined_up(x: Tensor, axis: int, count: int) -> Tensor:
 
 def _centred(codes: Tensor, zero: Tensor, dtype: Any = F32) -> Tensor:
     return cast(codes, dtype) if zero is None else cast(codes, dtype) - cast(zero, dtype)
+
+
+@contextlib.contextmanager
+def _in_precision(build: Build, precision: str) -> Iterator[None]:
+    outer, build.precision = build.precision, precision
+    try:
+        yield
+    finally:
+        build.precision = outer
+
+
+def _multiplying_codes(*factors: tuple[Tensor, Tensor]) -> contextlib.AbstractContextManager[None]:
+    """For a product of these (codes, zero point). A layer that is folded later is built anew."""
+    kinds = [{dtype_of(x).name for x in pair if x is not None} for pair in factors]
+    are_bytes = all(kind in ({"uint8"}, {"int8"}) for kind in kinds)
+    return _in_precision(factors[0][0].builder, WHOLE_NUMBERS if are_bytes else "")
+
+
+def _product(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor, dtype: Any = F32) -> Tensor:
+    left, right = _centred(a, _by_row(a_zero), dtype), _centred(b, b_zero, dtype)
+    with _multiplying_codes((a, a_zero), (b, b_zero)):
+        return matmul(a.builder, left, right)
 
 
 def _encoded(x: Tensor, scale: Tensor, zero: Tensor, dtype: Any) -> Tensor:
@@ -114,10 +138,7 @@ def _by_row(x: Tensor) -> Tensor:
 def matmul_integer(
     build: Build, a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None
 ) -> Tensor:
-    def product(dtype: Any) -> Tensor:
-        return matmul(build, _centred(a, _by_row(a_zero), dtype), _centred(b, b_zero, dtype))
-
-    return _exactly(build, product)
+    return _exactly(build, lambda dtype: _product(a, b, a_zero, b_zero, dtype))
 
 
 @converter("com.microsoft.MatMulIntegerToFloat")
@@ -131,7 +152,7 @@ def matmul_integer_to_float(
     b_zero: Tensor = None,
     bias: Tensor = None,
 ) -> Tensor:
-    sums = matmul(build, _centred(a, _by_row(a_zero)), _centred(b, b_zero))
+    sums = _product(a, b, a_zero, b_zero)
     y = cast(sums * cast(_by_row(a_scale) * b_scale, F32), dtype_of(a_scale))
     return y if bias is None else add(build, y, bias)
 
@@ -165,9 +186,9 @@ def _convolved(
     x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, dtype: Any, attrs: Any
 ) -> Tensor:
     image = _centred(x, _lined_up(x_zero, 1, rank(x)), dtype)
-    return windows.conv(
-        x.builder, image, _centred(w, _lined_up(w_zero, 0, rank(w)), dtype), **attrs
-    )
+    filters = _centred(w, _lined_up(w_zero, 0, rank(w)), dtype)
+    with _multiplying_codes((x, x_zero), (w, w_zero)):
+        return windows.conv(x.builder, image, filters, **attrs)
 
 
 @converter("ConvInteger", windows.has_three_axes)
@@ -239,11 +260,12 @@ def lstm_of_codes(
     hidden_size: int | None = None,
     input_forget: Flag = 0,
 ) -> list[Tensor]:
-    """Its inputs and states are not rounded, so it is a little nearer to the float model."""
+    """It multiplies in fluidc's own 8 bits, whose rounding is as coarse as onnxruntime's."""
 
     def decoded(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
         scale, zero = (reshaped(each, [size(codes, 0), 1, -1]) for each in (scale, zero))
         return swapped(_centred(codes, zero) * scale)
 
     weights = decoded(w, w_scale, w_zero), decoded(r, r_scale, r_zero)
-    return recurrent.lstm(build, x, *weights, b, lengths, h, c, peepholes, **build.node.attrs)
+    with _in_precision(build, "int8"):
+        return recurrent.lstm(build, x, *weights, b, lengths, h, c, peepholes, **build.node.attrs)

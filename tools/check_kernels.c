@@ -100,7 +100,7 @@ static const sample samples[] = {SAMPLES(LIST)};
 static void check_row_kernel(const sample *s, int cols) {
     static double arrays[FC_OPERANDS][ROWS * STRIDE];
     static lines before[ROWS], after[ROWS];
-    fc_call call = {.rows = ROWS, .mids = 1, .cols = cols, .scalars = {S0, S1, S2, S3}};
+    fc_call call = {.rows = ROWS, .line_count = 1, .cols = cols, .scalars = {S0, S1, S2, S3}};
     for (int k = 0; k < FC_OPERANDS; k++) {
         randomize(arrays[k], ROWS * STRIDE, s->lowest_input, 3);
         put(arrays[k], rand() % cols, NAN);

@@ -51,11 +51,11 @@ cdef struct ListedChain:
     int64_t phase, touched, call_count
 
 cdef struct Operand:
-    int64_t buffer, offset, fold, mid, step
+    int64_t buffer, offset, plane, line_stride, step
 
 # It is followed by its operands.
 cdef struct Call:
-    int64_t kernel, factor, is_pointwise, may_rest, folds, mids, cols, operand_count
+    int64_t kernel, factor, is_pointwise, may_rest, planes, line_count, cols, operand_count
 
 
 cdef struct Buffer:

@@ -42,8 +42,8 @@ cdef void choose_strip(Region *region, Chain *chain, ptrdiff_t row_bytes) noexce
     cdef Buffer *buffer
     for index in range(chain.first, chain.stop):
         call = region.calls[index]
-        widest = max(widest, call.folds * call.mids * call.cols)
-        chain.elements += call.folds * call.mids * call.cols * call.operand_count
+        widest = max(widest, call.planes * call.line_count * call.cols)
+        chain.elements += call.planes * call.line_count * call.cols * call.operand_count
     chain.strip = max(1, STRIP_BYTES // max(row_bytes, 1), SMALLEST_STRIP // widest)
     if chain.strip > 32:
         chain.strip -= chain.strip % 16
@@ -193,29 +193,29 @@ cdef void begin_part(Rows *rows, Task *task, ptrdiff_t part, ptrdiff_t first_seq
 
 
 cdef inline char *address(
-    const Rows *rows, const Operand *operand, ptrdiff_t skipped, ptrdiff_t sharer, ptrdiff_t fold
+    const Rows *rows, const Operand *operand, ptrdiff_t skipped, ptrdiff_t sharer, ptrdiff_t plane
 ) noexcept nogil:
     cdef const Memory *memory = rows.memory + operand.buffer
-    cdef char *data = memory.data + (operand.offset + fold * operand.fold) * rows.region.kernels.itemsize
+    cdef char *data = memory.data + (operand.offset + plane * operand.plane) * rows.region.kernels.itemsize
     if memory.kind == STRIP or memory.kind == PARTIAL_SUM:
         return data + sharer * memory.other
     return data + (rows.first[memory.kind] + skipped) * memory.stride
 
 
-cdef inline bint folds_as_rows(const Rows *rows, const Call *call) noexcept nogil:
-    """Whether the folds of all rows are evenly spaced, so that one product can take them all."""
-    cdef ptrdiff_t k, size = call.folds * rows.region.kernels.itemsize
-    for k in range(call.operand_count if rows.count > 1 and call.folds > 1 else 0):
-        if rows.memory[operands_of(call)[k].buffer].stride != operands_of(call)[k].fold * size:
+cdef inline bint planes_as_rows(const Rows *rows, const Call *call) noexcept nogil:
+    """Whether the planes of all rows are evenly spaced, so that one product can take them all."""
+    cdef ptrdiff_t k, size = call.planes * rows.region.kernels.itemsize
+    for k in range(call.operand_count if rows.count > 1 and call.planes > 1 else 0):
+        if rows.memory[operands_of(call)[k].buffer].stride != operands_of(call)[k].plane * size:
             return False
-    return call.folds > 1
+    return call.planes > 1
 
 
 cdef void run_product(Rows *rows, const Call *call) noexcept nogil:
     cdef const Operand *operands = operands_of(call)
     cdef fc_product p
     cdef bint has_addend = call.operand_count > 2
-    cdef ptrdiff_t fold, folds = call.folds, shift = 2 if rows.region.kernels.itemsize == 4 else 3
+    cdef ptrdiff_t plane, planes = call.planes, shift = 2 if rows.region.kernels.itemsize == 4 else 3
     p.m, p.a_col, p.addend, p.addend_row = rows.count, 1, NULL, 0
     p.upcoming, p.b_is_cached = &rows.upcoming, rows.region.weights_are_cached
     p.last_panel_first = rows.is_odd_step
@@ -223,15 +223,15 @@ cdef void run_product(Rows *rows, const Call *call) noexcept nogil:
     p.a_row = rows.memory[operands[1].buffer].stride >> shift
     if has_addend:
         p.addend_row = rows.memory[operands[2].buffer].stride >> shift
-    if folds_as_rows(rows, call):
-        p.m, folds = p.m * folds, 1
-        p.c_row, p.a_row = operands[0].fold, operands[1].fold
-        p.addend_row = operands[2].fold if has_addend else 0
-    for fold in range(folds):
-        p.c = address(rows, operands, 0, 0, fold)
-        p.a = address(rows, operands + 1, 0, 0, fold)
+    if planes_as_rows(rows, call):
+        p.m, planes = p.m * planes, 1
+        p.c_row, p.a_row = operands[0].plane, operands[1].plane
+        p.addend_row = operands[2].plane if has_addend else 0
+    for plane in range(planes):
+        p.c = address(rows, operands, 0, 0, plane)
+        p.a = address(rows, operands + 1, 0, 0, plane)
         if has_addend:
-            p.addend = address(rows, operands + 2, 0, 0, fold)
+            p.addend = address(rows, operands + 2, 0, 0, plane)
         multiply(p, rows.factors + call.factor, rows.region.sharers)
 
 
@@ -273,19 +273,19 @@ cdef void run_call(
     cdef const Call *call = rows.region.calls[index]
     cdef const Operand *operands = operands_of(call)
     cdef fc_call arguments
-    cdef ptrdiff_t k, fold, size = rows.region.kernels.itemsize
+    cdef ptrdiff_t k, plane, size = rows.region.kernels.itemsize
     if call.kernel < 0:
         copy_outer_rows(rows, call, skipped, count, sharer)
         return
     memcpy(arguments.scalars, rows.region.scalars + index * FC_SCALARS, sizeof(arguments.scalars))
-    for fold in range(call.folds):
-        arguments.rows, arguments.mids, arguments.cols = count, call.mids, call.cols
+    for plane in range(call.planes):
+        arguments.rows, arguments.line_count, arguments.cols = count, call.line_count, call.cols
         for k in range(call.operand_count):
-            arguments.operands[k].data = address(rows, operands + k, skipped, sharer, fold)
+            arguments.operands[k].data = address(rows, operands + k, skipped, sharer, plane)
             arguments.operands[k].row = rows.memory[operands[k].buffer].stride
-            arguments.operands[k].mid = operands[k].mid * size
+            arguments.operands[k].line_stride = operands[k].line_stride * size
             arguments.operands[k].step = operands[k].step
-        if call.is_pointwise and call.mids == 1 and count > 1:
+        if call.is_pointwise and call.line_count == 1 and count > 1:
             join_rows(&arguments, call.operand_count, size)
         rows.region.kernels.row_kernels[call.kernel].run(&arguments)
 

@@ -70,7 +70,7 @@ cdef inline void add_run(char *total, const char *terms, ptrdiff_t count, int it
         for i in range(count):
             (<float *>total)[i] += (<const float *>terms)[i]
         return
-    call.rows, call.mids, call.cols = 1, 1, count
+    call.rows, call.line_count, call.cols = 1, 1, count
     call.operands[0] = call.operands[1] = fc_operand(total, 0, 0, 1)
     call.operands[2] = fc_operand(<char *>terms, 0, 0, 1)
     kernels_of(itemsize).row_kernels[add_kernel].run(&call)
@@ -178,7 +178,7 @@ cdef int prepare_convolve(Task *task) noexcept nogil:
 cdef void activate(const Task *task, char *results, ptrdiff_t rows) noexcept nogil:
     cdef const Tensor *out = task.tensors
     cdef fc_call call
-    call.rows, call.mids, call.cols = rows, 1, out.shape[1]
+    call.rows, call.line_count, call.cols = rows, 1, out.shape[1]
     if out.strides[0] == call.cols * out.itemsize:
         call.rows, call.cols = 1, rows * call.cols
     call.operands[0] = call.operands[1] = fc_operand(results, out.strides[0], 0, 1)
@@ -234,7 +234,7 @@ cdef bint is_mostly_zeros(const Tensor *matrix, ptrdiff_t first, ptrdiff_t count
 cdef void multiply_sparse(fc_product product, const char *b, ptrdiff_t depth, ptrdiff_t width, int size) noexcept nogil:
     """`b` is dense. The addend is none, or c itself."""
     cdef fc_call call
-    call.rows, call.mids, call.cols = product.m, 1, width
+    call.rows, call.line_count, call.cols = product.m, 1, width
     call.scalars[0], call.scalars[2] = depth, product.addend != NULL
     call.operands[0] = fc_operand(product.c, product.c_row * size, 0, 1)
     call.operands[1] = fc_operand(<char *>product.a, product.a_row * size, 0, product.a_col)

@@ -10,10 +10,10 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct fc_operand:
         char *data
-        ptrdiff_t row, mid, step
+        ptrdiff_t row, line_stride, step
 
     ctypedef struct fc_call:
-        ptrdiff_t rows, mids, cols
+        ptrdiff_t rows, line_count, cols
         double scalars[FC_SCALARS]
         fc_operand operands[FC_OPERANDS]
 

@@ -173,7 +173,7 @@ cdef int prepare_elementwise(Task *task) noexcept nogil:
 cdef void call_row_kernel(const Task *task, const Block *blocks, ptrdiff_t rows, ptrdiff_t cols) noexcept nogil:
     cdef fc_call call
     cdef int k
-    call.rows, call.mids, call.cols = rows, 1, cols
+    call.rows, call.line_count, call.cols = rows, 1, cols
     for k in range(FC_SCALARS):
         call.scalars[k] = task.numbers[k]
     for k in range(task.tensor_count):

@@ -246,7 +246,7 @@ cdef int prepare_product(Task *task) noexcept nogil:
 cdef void scale_cell(const Job *job, Py_ssize_t cell, double scale) noexcept nogil:
     cdef fc_product p = cell_of(job, job.products[0], cell)
     cdef fc_call call
-    call.rows, call.mids, call.cols, call.scalars[0], call.scalars[1] = p.m, 1, p.n, scale, -0.0
+    call.rows, call.line_count, call.cols, call.scalars[0], call.scalars[1] = p.m, 1, p.n, scale, -0.0
     call.operands[0] = call.operands[1] = fc_operand(p.c, p.c_row * job.b.format.itemsize, 0, 1)
     kernels_of(job.b.format.itemsize).row_kernels[scale_kernel].run(&call)
 

@@ -29,7 +29,7 @@ cdef inline fc_operand operand_of(const Tensor *tensor, ptrdiff_t first_row) noe
     if tensor.shape[0] != 1:
         operand.row = tensor.strides[0]
     if tensor.shape[1] != 1:
-        operand.mid = tensor.strides[1]
+        operand.line_stride = tensor.strides[1]
     if tensor.shape[2] != 1:
         operand.step = tensor.strides[2] >> (2 if tensor.itemsize == 4 else 3)
     operand.data += first_row * operand.row
@@ -37,9 +37,9 @@ cdef inline fc_operand operand_of(const Tensor *tensor, ptrdiff_t first_row) noe
 
 
 cdef int prepare_lines(Task *task) noexcept nogil:
-    """(*outputs, *inputs, a limit on the rows or None), each `[rows, mids, cols]`.
+    """(*outputs, *inputs, a limit on the rows or None), each `[rows, lines, cols]`.
 
-    With (the kernel, rows, mids, cols, the work for an element) and its scalars.
+    With (the kernel, rows, line_count, cols, the work for an element) and its scalars.
     """
     cdef const int64_t *n = task.integers
     return divide(task, 0.04 * n[4] * n[1] * n[2] * (n[3] + 16), n[1])
@@ -54,7 +54,7 @@ cdef int run_lines(Task *task, ptrdiff_t part) noexcept nogil:
     first = share(rows, part, task.parts)
     cdef ptrdiff_t stop = share(rows, part + 1, task.parts)
     cdef ptrdiff_t at_once = <ptrdiff_t>(rows * min(NANOSECONDS_BETWEEN_LOOKS / task.nanoseconds, 1)) + 1
-    call.mids, call.cols = task.integers[2], task.integers[3]
+    call.line_count, call.cols = task.integers[2], task.integers[3]
     memcpy(call.scalars, task.numbers, sizeof(call.scalars))
     while first < stop and call.cols:
         call.rows = min(at_once, stop - first)
@@ -67,7 +67,7 @@ cdef int run_lines(Task *task, ptrdiff_t part) noexcept nogil:
     return 0
 
 
-# The task "reduce" takes (out [rows, 1, cols], x [rows, mids, cols], a limit on the mids or None),
+# The task "reduce" takes (out [rows, 1, cols], x [rows, lines, cols], a limit on the lines or None),
 # with the kernels that reduce across lines and along one.
 
 cdef inline bint takes_blocks(const Tensor *x) noexcept nogil:
@@ -90,14 +90,14 @@ cdef inline ptrdiff_t mids_of(const Task *task) noexcept nogil:
 
 
 cdef void reduce_rows(
-    const Task *task, fc_operand out, fc_operand x, ptrdiff_t rows, ptrdiff_t mids
+    const Task *task, fc_operand out, fc_operand x, ptrdiff_t rows, ptrdiff_t line_count
 ) noexcept nogil:
-    """Only a sum may be over no mids."""
+    """Only a sum may be over no lines."""
     cdef fc_call call
     cdef ptrdiff_t size = task.tensors[0].itemsize, kernel = task.integers[0]
-    call.rows, call.mids, call.cols, call.scalars[0] = rows, mids, task.tensors[1].shape[2], 1
-    if call.cols == 1 and (x.mid == size or x.mid == 0):
-        kernel, call.mids, call.cols, x.step, x.mid = task.integers[1], 1, mids, x.mid != 0, 0
+    call.rows, call.line_count, call.cols, call.scalars[0] = rows, line_count, task.tensors[1].shape[2], 1
+    if call.cols == 1 and (x.line_stride == size or x.line_stride == 0):
+        kernel, call.line_count, call.cols, x.step, x.line_stride = task.integers[1], 1, line_count, x.line_stride != 0, 0
     call.operands[0], call.operands[1] = out, x
     kernels_of(size).row_kernels[kernel].run(&call)
 
@@ -105,14 +105,14 @@ cdef void reduce_rows(
 cdef void reduce_blocks(void *shared, Py_ssize_t piece, Py_ssize_t pieces) noexcept nogil:
     cdef const Task *task = <Task *>shared
     cdef fc_operand x
-    cdef ptrdiff_t block, first, mids = mids_of(task)
+    cdef ptrdiff_t block, first, line_count = mids_of(task)
     cdef ptrdiff_t row_bytes = task.tensors[1].shape[2] * task.tensors[1].itemsize
     for block in range(share(BLOCKS, piece, pieces), share(BLOCKS, piece + 1, pieces)):
-        x, first = operand_of(task.tensors + 1, 0), share(mids, block, BLOCKS)
-        x.data += first * x.mid
+        x, first = operand_of(task.tensors + 1, 0), share(line_count, block, BLOCKS)
+        x.data += first * x.line_stride
         reduce_rows(
             task, fc_operand(task.workspace + block * row_bytes, 0, 0, 1), x, 1,
-            share(mids, block + 1, BLOCKS) - first,
+            share(line_count, block + 1, BLOCKS) - first,
         )
 
 
@@ -149,7 +149,7 @@ cdef void sum_runs(void *shared, Py_ssize_t piece, Py_ssize_t pieces) noexcept n
     memcpy(call.scalars, task.numbers, sizeof(call.scalars))
     for run in range(share(runs_in(task), piece, pieces), share(runs_in(task), piece + 1, pieces)):
         first = run * SQUARES_PER_RUN
-        call.rows, call.mids = 1, 1
+        call.rows, call.line_count = 1, 1
         call.cols = min(size_of(task.tensors + 1) - first, <ptrdiff_t>SQUARES_PER_RUN)
         call.operands[0] = fc_operand(<char *>(sums + run), 0, 0, 1)
         if size == 4:

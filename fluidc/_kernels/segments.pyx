@@ -26,7 +26,7 @@ cdef enum:
     # Columns are cut at multiples of this, so that threads share few cache lines.
     GRAIN = 32
 
-cdef Py_ssize_t sum_across = row_kernel_index("sum_mids"), sum_along = row_kernel_index("sum_cols")
+cdef Py_ssize_t sum_across = row_kernel_index("sum_lines"), sum_along = row_kernel_index("sum_cols")
 
 
 # The tensors of "pool_sequences". Its integer is the kind, and its number what an empty sequence gives.
@@ -91,9 +91,9 @@ cdef inline void claim_gradient(
 
 cdef void add_up(real *out, real *x, ptrdiff_t rows, ptrdiff_t width, ptrdiff_t columns) noexcept nogil:
     cdef fc_call call
-    call.rows, call.mids, call.cols, call.scalars[0] = 1, rows, columns, 1
+    call.rows, call.line_count, call.cols, call.scalars[0] = 1, rows, columns, 1
     if width == 1:
-        call.mids, call.cols = 1, rows
+        call.line_count, call.cols = 1, rows
     call.operands[0] = fc_operand(<char *>out, 0, 0, 1)
     call.operands[1] = fc_operand(<char *>x, 0, width * sizeof(real), 1)
     kernels_of(sizeof(real)).row_kernels[sum_along if width == 1 else sum_across].run(&call)

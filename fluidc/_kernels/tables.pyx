@@ -61,7 +61,7 @@ cdef int run_put(Task *task, ptrdiff_t part) noexcept nogil:
     cdef ptrdiff_t i
     cdef char *target
     cdef fc_call call
-    call.rows, call.mids, call.cols = 1, 1, rows.shape[1]
+    call.rows, call.line_count, call.cols = 1, 1, rows.shape[1]
     for i in range(rows.shape[0]):
         target = table.data + ids[i] * table.strides[0]
         if task.integers[0] < 0:
@@ -155,7 +155,7 @@ cdef void add_group(char *out, const Tensor *values, const int64_t *order, ptrdi
         sum_in_runs(<float *>out, <float *>values.data, order, count, width)
     else:
         memcpy(out, values.data + order[0] * size, size)
-        call.rows, call.mids, call.cols = 1, 1, width
+        call.rows, call.line_count, call.cols = 1, 1, width
         call.operands[0] = call.operands[1] = fc_operand(out, 0, 0, 1)
         for k in range(1, count):
             call.operands[2] = fc_operand(values.data + order[k] * size, 0, 0, 1)

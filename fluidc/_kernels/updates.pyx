@@ -77,7 +77,7 @@ cdef void update_span(const Task *task, ptrdiff_t first, ptrdiff_t count, char *
     cdef ptrdiff_t k, states = task.tensor_count - 3, size = task.tensors[0].itemsize
     if count <= 0:
         return
-    call.rows, call.mids, call.cols = 1, 1, count
+    call.rows, call.line_count, call.cols = 1, 1, count
     memcpy(call.scalars, task.tensors[states + 2].data, sizeof(call.scalars))
     for k in range(states):
         call.operands[k] = fc_operand(task.tensors[k].data + first * size, 0, 0, 1)

@@ -62,16 +62,16 @@ def small_products(out: Any, a: Any, b: Any, scale: float = 1.0) -> None:
 
 
 def reduce_middle(kind: str, x: Any, limit: Any = None) -> Any:
-    """The `sum`, `prod`, `max` or `min` over axis 1 of `[rows, mids, cols]`.
+    """The `sum`, `prod`, `max` or `min` over axis 1 of `[rows, lines, cols]`.
 
-    Only a sum may be of no terms. It may have a `limit`: how many of the mids count.
+    Only a sum may be of no terms. It may have a `limit`: how many of the lines count.
     """
     _check_real(x)
     rows, _, cols = x.shape
     out = arrays.empty((rows, 1, cols), x.dtype)
     if x.strides[2] not in (x.itemsize, 0):
         x = arrays.with_dense_lines(x)
-    kernels = ROW_KERNELS[kind + "_mids"], ROW_KERNELS[kind + "_cols"]
+    kernels = ROW_KERNELS[kind + "_lines"], ROW_KERNELS[kind + "_cols"]
     launch("reduce", [out], [x, limit], kernels)
     return out[:, 0]
 

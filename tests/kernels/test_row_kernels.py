@@ -160,13 +160,13 @@ ALONG_LINES = {
     "sum_cols": lambda x, *, s0: along_lines(np.sum, x) * s0,
     "sum_squares": lambda x: along_lines(np.sum, x * x),
     "max_cols": lambda x: along_lines(np.max, x),
-    "sum_mids": lambda x, *, s0: x.sum(1, keepdims=True) * s0,
+    "sum_lines": lambda x, *, s0: x.sum(1, keepdims=True) * s0,
     "dot_cols": lambda x, y, *, s0: along_lines(np.sum, x * y) * s0,
-    "dot_mids": lambda x, scale, *, s0: (x * scale).sum(1, keepdims=True) * s0,
-    "max_mids": lambda x: x.max(1, keepdims=True),
+    "dot_lines": lambda x, scale, *, s0: (x * scale).sum(1, keepdims=True) * s0,
+    "max_lines": lambda x: x.max(1, keepdims=True),
     "min_cols": lambda x: along_lines(np.min, x),
-    "min_mids": lambda x: x.min(1, keepdims=True),
-    "prod_mids": lambda x: x.prod(1, keepdims=True),
+    "min_lines": lambda x: x.min(1, keepdims=True),
+    "prod_lines": lambda x: x.prod(1, keepdims=True),
     "softmax": lambda x: softmax(x),
     "softmax_grad": lambda y, d: y * (d - along_lines(np.sum, y * d)),
     "log_softmax": lambda x: special.log_softmax(x, -1),
@@ -271,10 +271,10 @@ def test_nan_and_infinity_go_where_numpy_puts_them(kernel_variant, special_value
         *simple,
         "sum_cols",
         "max_cols",
-        "sum_mids",
-        "max_mids",
+        "sum_lines",
+        "max_lines",
         "min_cols",
-        "min_mids",
+        "min_lines",
         "softmax",
     ):
         for position in range(len(parameter_names(name))):
@@ -322,8 +322,8 @@ def test_dropout_mask(kernel_variant, shape, dtype, probability, key):
 
 @given(shape=SHAPES, depth=WIDTHS, dtype=DTYPES, orders=st.text("CF", min_size=2, max_size=2))
 def test_matmul_adds_to_its_output(kernel_variant, shape, depth, dtype, orders):
-    (rows, mids, cols), rng = shape, np.random.default_rng(depth)
-    a = rng.integers(-4, 5, (rows, mids, depth)).astype(dtype, order=orders[0])
+    (rows, line_count, cols), rng = shape, np.random.default_rng(depth)
+    a = rng.integers(-4, 5, (rows, line_count, depth)).astype(dtype, order=orders[0])
     b = rng.integers(-4, 5, (rows, depth, cols)).astype(dtype, order=orders[1])
     out = np.ones(shape, dtype)
     row_kernel("matmul", (out, a, b), (depth, 0.5, 1))
@@ -340,10 +340,10 @@ def test_a_sparse_product(kernel_variant, thread_count, shape, depth, dtype, ord
     np.testing.assert_array_equal(out[:, 0], 1 + a @ b)
 
 
-@given(mids=st.sampled_from([31, 32, 33, 100]), cols=WIDTHS, dtype=DTYPES)
-def test_sums_of_many_lines(kernel_variant, mids, cols, dtype):
-    for name in ("sum_mids", "dot_mids"):
-        check_applied(name, inputs_for(name, (2, mids, cols), dtype))
+@given(line_count=st.sampled_from([31, 32, 33, 100]), cols=WIDTHS, dtype=DTYPES)
+def test_sums_of_many_lines(kernel_variant, line_count, cols, dtype):
+    for name in ("sum_lines", "dot_lines"):
+        check_applied(name, inputs_for(name, (2, line_count, cols), dtype))
 
 
 def test_the_twin_that_a_primitive_declares_agrees_with_its_kernel():

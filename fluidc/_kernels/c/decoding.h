@@ -74,7 +74,7 @@ INLINE void enter(ranking *r, real score, ptrdiff_t token, ptrdiff_t parent) {
    A finished beam repeats the token s0 at no cost, and any other at the cost s1. Its
    log-probabilities are not read. */
 static void choose_beams_kernel(const fc_call *call) {
-    const ptrdiff_t beams = call->mids, words = call->cols, end = call->scalars[0];
+    const ptrdiff_t beams = call->line_count, words = call->cols, end = call->scalars[0];
     for (ptrdiff_t row = 0; row < call->rows; row++) {
         real *at[6];
         for (int k = 0; k < 6; k++)

@@ -28,10 +28,10 @@ static const fc_named_kernel row_kernels[] = {
     K(sigmoid_grad), K(tanh_grad), K(relu_grad), K(clip_grad), K(mul_add), K(select),
     K(gru_reset), K(gru_reset_grad), K(gru_update), K(gru_update_grad), K(lstm), K(lstm_grad),
     K(add_scaled), K(dropout_mask), K(sum_squares),
-    K(sum_cols), K(max_cols), K(min_cols), K(prod_cols), K(sum_mids), K(max_mids), K(min_mids),
-    K(prod_mids), K(add_rows), K(cumsum), K(copy_strided), K(softmax), K(softmax_grad),
+    K(sum_cols), K(max_cols), K(min_cols), K(prod_cols), K(sum_lines), K(max_lines), K(min_lines),
+    K(prod_lines), K(add_rows), K(cumsum), K(copy_strided), K(softmax), K(softmax_grad),
     K(log_softmax), K(cross_entropy), K(cross_entropy_grad), K(normalize), K(normalize_grad),
-    K(matmul), K(sparse_matmul), K(dot_cols), K(dot_mids),
+    K(matmul), K(sparse_matmul), K(dot_cols), K(dot_lines),
     K(outside), K(take), K(take_codes), K(first_best), K(sample), K(choose_beams),
     {NULL, NULL},
 };

@@ -7,16 +7,16 @@
 
 enum { FC_OPERANDS = 14, FC_SCALARS = 4 };
 
-/* A [rows, mids, cols] view. `row` and `mid` are strides in bytes, `step` in elements.
+/* A [rows, lines, cols] view. `row` and `line_stride` are strides in bytes, `step` in elements.
    A stride of 0 broadcasts. Only `matmul` and `copy_strided` take a step above 1. */
 typedef struct {
     char *data;
-    ptrdiff_t row, mid, step;
+    ptrdiff_t row, line_stride, step;
 } fc_operand;
 
 /* One call of a row kernel. Outputs come first among the operands. */
 typedef struct {
-    ptrdiff_t rows, mids, cols;
+    ptrdiff_t rows, line_count, cols;
     double scalars[FC_SCALARS];
     fc_operand operands[FC_OPERANDS];
 } fc_call;

@@ -103,22 +103,22 @@ INLINE void sum_lines(const fc_call *call, const int has_factors) {
         for (ptrdiff_t left = 0; left < call->cols; left += COLUMNS) {
             const ptrdiff_t cols = MIN(COLUMNS, call->cols - left);
             const lines in = {x.data + row * x.row + left * x.step * (ptrdiff_t)sizeof(real),
-                              has_factors ? y->data + row * y->row : NULL, x.mid, x.step,
-                              has_factors ? y->mid : 0};
+                              has_factors ? y->data + row * y->row : NULL, x.line_stride, x.step,
+                              has_factors ? y->line_stride : 0};
             real *results = (real *)(out.data + row * out.row) + left;
-            if (call->mids <= RUN) {
-                EACH_SUM(in, 0, call->mids, store(results + j, sum * (real)call->scalars[0], n))
+            if (call->line_count <= RUN) {
+                EACH_SUM(in, 0, call->line_count, store(results + j, sum * (real)call->scalars[0], n))
                 continue;
             }
             memset(totals, 0, cols * sizeof(double));
-            add_lines(totals, in, call->mids, cols);
+            add_lines(totals, in, call->line_count, cols);
             for (ptrdiff_t j = 0; j < cols; j++) results[j] = totals[j] * call->scalars[0];
         }
 }
 
-static void sum_mids_kernel(const fc_call *call) { sum_lines(call, 0); }
-/* As sum_mids, with a factor for each line. */
-static void dot_mids_kernel(const fc_call *call) { sum_lines(call, 1); }
+static void sum_lines_kernel(const fc_call *call) { sum_lines(call, 0); }
+/* As sum_lines, with a factor for each line. */
+static void dot_lines_kernel(const fc_call *call) { sum_lines(call, 1); }
 /* As sum_cols, of the products of two whole lines. */
 LINE_KERNEL(dot_cols, 3, *line[0] = s0 * dot(line[1], line[2], cols);)
 
@@ -134,13 +134,13 @@ static void add_rows_kernel(const fc_call *call) {
     }
 }
 
-/* The output has a mid stride of 0, so every line of a row lands on the same one. */
-#define ACROSS_MIDS(name, combined) \
-    LINE_KERNEL(name, 2, EACH_VECTOR(vec x = IN(1); vec y = mid ? load(line[0] + j, n) : x; \
-                                     OUT(0, mid ? combined : x)))
-ACROSS_MIDS(max_mids, larger(x, y))
-ACROSS_MIDS(min_mids, smaller(x, y))
-ACROSS_MIDS(prod_mids, x * y)
+/* The output has a line stride of 0, so every line of a row lands on the same one. */
+#define ACROSS_LINES(name, combined) \
+    LINE_KERNEL(name, 2, EACH_VECTOR(vec x = IN(1); vec y = line_index ? load(line[0] + j, n) : x; \
+                                     OUT(0, line_index ? combined : x)))
+ACROSS_LINES(max_lines, larger(x, y))
+ACROSS_LINES(min_lines, smaller(x, y))
+ACROSS_LINES(prod_lines, x * y)
 
 /* As in Fluid, no class counts as further behind the best one than this. No probability is then 0,
    so its logarithm and that one's gradient are finite. */
@@ -199,10 +199,10 @@ INLINE void combine_rows(real *c, const real *a, ptrdiff_t a_step, const real *b
         store(c + v * LANES, sums[v] * alpha + (adds ? load(c + v * LANES, n) : ZERO), n);
 }
 
-/* A small matrix product per row: [mids, cols] from [mids, s0] and [s0, cols], of any strides. */
+/* A small matrix product per row: [lines, cols] from [lines, s0] and [s0, cols], of any strides. */
 LINE_KERNEL(
     matmul, 3, const ptrdiff_t depth = call->scalars[0], a_step = view[1].step;
-    const ptrdiff_t b_row = view[2].mid / (ptrdiff_t)sizeof(real), b_step = view[2].step;
+    const ptrdiff_t b_row = view[2].line_stride / (ptrdiff_t)sizeof(real), b_step = view[2].step;
     const real *a = line[1], *b = (const real *)(view[2].data + row * view[2].row);
     real *c = line[0]; ptrdiff_t j = 0;
     if (b_step == 1 && cols > 1) {
@@ -240,7 +240,7 @@ LINE_KERNEL(
         const int adds = p > 0 || s2 != 0;
         int count = 0;
         for (const ptrdiff_t stop = MIN(p + SPARSE_TERMS, depth); p < stop; p++) {
-            factors[count] = line[1][p * view[1].step], lines[count] = b + p * view[2].mid;
+            factors[count] = line[1][p * view[1].step], lines[count] = b + p * view[2].line_stride;
             count += factors[count] != 0;
         }
         ptrdiff_t j = count || !adds ? 0 : cols;

@@ -1,8 +1,8 @@
-/* How a row kernel is written. A line is one (row, mid) pair: `cols` elements. */
+/* How a row kernel is written. A row has lines, each of `cols` elements. */
 
 #define LINE_KERNEL(name, count, ...)                                                    \
     static void name##_kernel(const fc_call *call) {                                     \
-        const ptrdiff_t rows = call->rows, mids = call->mids, cols = call->cols;         \
+        const ptrdiff_t rows = call->rows, line_count = call->line_count, cols = call->cols; \
         const real s0 = call->scalars[0], s1 = call->scalars[1];                         \
         const real s2 = call->scalars[2], s3 = call->scalars[3];                         \
         fc_operand view[count];                                                          \
@@ -13,10 +13,10 @@
         }                                                                                \
         (void)s0, (void)s1, (void)s2, (void)s3, (void)cols, (void)dense;                 \
         for (ptrdiff_t row = 0; row < rows; row++)                                       \
-            for (ptrdiff_t mid = 0; mid < mids; mid++) {                                 \
+            for (ptrdiff_t line_index = 0; line_index < line_count; line_index++) {      \
                 real *line[count];                                                       \
                 UNROLL for (int k = 0; k < count; k++) line[k] =                         \
-                    (real *)(view[k].data + row * view[k].row + mid * view[k].mid);      \
+                    (real *)(view[k].data + row * view[k].row + line_index * view[k].line_stride); \
                 __VA_ARGS__                                                              \
             }                                                                            \
     }

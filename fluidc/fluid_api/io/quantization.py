@@ -14,7 +14,7 @@ from fluidc.graph_compiler.layer_names import checked_layers, is_of_layer
 from fluidc.graph_compiler.ops.nn.quantized import (
     FEWEST_ELEMENTS,
     VERSION,
-    Layout,
+    ScaleLayout,
     is_worth_codes,
     quantize,
 )
@@ -22,7 +22,11 @@ from fluidc.graph_compiler.ops.values import Item
 from fluidc.runtime.mpi.ranks import may_save
 
 _SUFFIXES = {"Codes": "int8", "Scales": "scales", "Balance": "balance"}
-_COLUMNS, _ROWS, _TABLE = Layout("columns", True), Layout("rows", True), Layout("rows", False)
+_COLUMNS, _ROWS, _TABLE = (
+    ScaleLayout("columns", True),
+    ScaleLayout("rows", True),
+    ScaleLayout("rows", False),
+)
 _LAYOUTS = {
     ("mul", "Y"): _COLUMNS,
     ("matmul", "Y"): _COLUMNS,
@@ -30,8 +34,8 @@ _LAYOUTS = {
     ("lstmp", "Weight"): _COLUMNS,
     ("lstmp", "ProjWeight"): _COLUMNS,
     ("sequence_conv", "Filter"): _COLUMNS,
-    ("gru", "Weight"): Layout("gru", True),
-    ("gru_unit", "Weight"): Layout("gru", True),
+    ("gru", "Weight"): ScaleLayout("gru", True),
+    ("gru_unit", "Weight"): ScaleLayout("gru", True),
     ("lookup_table", "W"): _TABLE,
     ("lookup_table_v2", "W"): _TABLE,
 }
@@ -103,7 +107,7 @@ def _check_target(folder: Path, files: ModelFiles) -> None:
             )
 
 
-def _layouts(program: Program) -> dict[str, Layout]:
+def _layouts(program: Program) -> dict[str, ScaleLayout]:
     """For each parameter that no operator changes, by the first product or lookup that reads it."""
     ops = [op for block in program.blocks for op in block.ops]
     written = {name for op in ops for name in op.output_arg_names}
@@ -114,7 +118,7 @@ def _layouts(program: Program) -> dict[str, Layout]:
     return {name: layout for name, layout in first.items() if name not in written}
 
 
-def _uses(op: Operator) -> Iterator[tuple[str, Layout]]:
+def _uses(op: Operator) -> Iterator[tuple[str, ScaleLayout]]:
     for slot, names in op.inputs.items():
         for weight in map(op.block.visible_var, names):
             layout = _LAYOUTS.get((op.type, slot))
@@ -125,7 +129,7 @@ def _uses(op: Operator) -> Iterator[tuple[str, Layout]]:
                 yield weight.name, _ROWS if is_transposed else layout
 
 
-def _replace(model: Model, name: str, layout: Layout) -> bool:
+def _replace(model: Model, name: str, layout: ScaleLayout) -> bool:
     """Make the parameter the result of its codes and scales, if that is worth it."""
     block = model.program.global_block()
     if name not in model.tensors or block.var(name).dtype != VarType.FP32:

@@ -49,8 +49,8 @@ class Call(NamedTuple):
 
 
 def _dense(grid: Grid, use: Use) -> Operand:
-    _, mids, cols = sizes_along(grid, use.axes)
-    strides = zip((mids * cols, cols, 1), use.axes, strict=True)
+    _, line_count, cols = sizes_along(grid, use.axes)
+    strides = zip((line_count * cols, cols, 1), use.axes, strict=True)
     return Operand(use.row, 0, tuple(stride if present else 0 for stride, present in strides))
 
 
@@ -82,11 +82,11 @@ def calls_of(row_op: RowOp) -> Iterator[Call]:
             start, whole = row_op.columns
             yield _copy(grid, operands[0], Operand(row_op.reads[0], start, (0, whole, 1)))
         case "concat":
-            mids, start = grid[1], 0
+            line_count, start = grid[1], 0
             for row in row_op.reads:
-                size = row.width // mids
+                size = row.width // line_count
                 target = Operand(row_op.writes[0], start, (0, cols, 1))
-                yield _copy((1, mids, size), target, Operand(row, 0, (0, size, 1)))
+                yield _copy((1, line_count, size), target, Operand(row, 0, (0, size, 1)))
                 start += size
         case "pick":
             yield _copy(grid, operands[0], Operand(row_op.reads[0], *row_op.window))
@@ -114,7 +114,7 @@ def calls_of(row_op: RowOp) -> Iterator[Call]:
 
 
 def _matmul_call(row_op: RowOp) -> Call:
-    (folds, m, n), (flip_a, flip_b) = row_op.grid, row_op.transposed
+    (planes, m, n), (flip_a, flip_b) = row_op.grid, row_op.transposed
     k: int = row_op.scalars[0]  # type: ignore[assignment]
     a = Operand(row_op.reads[0], 0, (m * k, 1, m) if flip_a else (m * k, k, 1))
     b = Operand(row_op.reads[1], 0, (k * n, 1, k) if flip_b else (k * n, n, 1))
@@ -123,4 +123,4 @@ def _matmul_call(row_op: RowOp) -> Call:
         a, b = (x._replace(strides=(x.strides[0], x.strides[2], x.strides[1])) for x in (b, a))
         m, n = n, m
     out = Operand(row_op.writes[0], 0, (m * n, n, 1))
-    return Call("matmul", (folds, m, n), [out, a, b], row_op.scalars)
+    return Call("matmul", (planes, m, n), [out, a, b], row_op.scalars)

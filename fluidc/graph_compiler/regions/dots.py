@@ -23,8 +23,8 @@ def with_dots(row_ops: list[RowOp], kept: Collection[Row]) -> list[RowOp]:
 
 
 def _biased(product: RowOp, reader: RowOp) -> RowOp | None:
-    folds, _, cols = product.grid
-    if reader.type != "add" or len(product.inputs) > 1 or reader.grid != (1, folds, cols):
+    planes, _, cols = product.grid
+    if reader.type != "add" or len(product.inputs) > 1 or reader.grid != (1, planes, cols):
         return None
     if reader.inputs[0].axes != ALL or reader.inputs[1].axes != (True, False, True):
         return None
@@ -37,7 +37,7 @@ def _summed(product: RowOp, reader: RowOp) -> RowOp | None:
     if reader.type == "add_to" and reader.writes[0].is_own:
         inputs = [x, y, *reader.outputs]
         return RowOp("mul_add", product.grid, inputs, reader.outputs, primitive=multiply_add)
-    if reader.type not in ("sum_cols", "sum_mids"):
+    if reader.type not in ("sum_cols", "sum_lines"):
         return None
     grid = reader.grid
     if product.is_flat and reader.type == "sum_cols":
@@ -50,7 +50,7 @@ def _summed(product: RowOp, reader: RowOp) -> RowOp | None:
     lines, factors = (x, y) if x.axes == ALL else (y, x)
     if lines.axes != ALL or factors.axes != ONE_A_LINE:
         return None
-    return replace(reader, type="dot_mids", inputs=[lines, factors])
+    return replace(reader, type="dot_lines", inputs=[lines, factors])
 
 
 _MERGES = {"mul": _summed, "product": _biased}

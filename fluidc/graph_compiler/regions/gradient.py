@@ -32,18 +32,18 @@ _WITHOUT_GRADIENT += ("dropout_mask", "first_best")
 class _Piece(NamedTuple):
     """The gradient of a slice, which is part of its input's."""
 
-    mids: int
+    line_count: int
     start: int
     row: Row
 
 
 class WeightTerm(NamedTuple):
-    """The gradient of `weight` includes `factor.T @ gradient`, summed over tokens and folds."""
+    """The gradient of `weight` includes `factor.T @ gradient`, summed over tokens and planes."""
 
     weight: Weight
     factor: Row
     gradient: Row
-    folds: int
+    planes: int
 
 
 class RowSweep(Sweep[Row, RowOp]):
@@ -117,15 +117,15 @@ def _assembled(pieces: list[_Piece], width: int) -> list[Row]:
     wholes = []
     pieces = sorted(pieces, key=lambda piece: piece[:2])
     while pieces:
-        mids, end, parts, rest = pieces[0].mids, 0, [], []
+        line_count, end, parts, rest = pieces[0].line_count, 0, [], []
         for piece in pieces:
-            if piece.mids != mids or piece.start < end:
+            if piece.line_count != line_count or piece.start < end:
                 rest.append(piece)
                 continue
-            parts += [row_ops.filled((piece.start - end) * mids), piece.row]
-            end = piece.start + piece.row.width // mids
-        parts.append(row_ops.filled(width - end * mids))
-        wholes.append(row_ops.joined([part for part in parts if part.width], mids))
+            parts += [row_ops.filled((piece.start - end) * line_count), piece.row]
+            end = piece.start + piece.row.width // line_count
+        parts.append(row_ops.filled(width - end * line_count))
+        wholes.append(row_ops.joined([part for part in parts if part.width], line_count))
         pieces = rest
     return wholes
 
@@ -146,10 +146,10 @@ def _slice_grad(row_op: RowOp, d: Row) -> list[_Piece]:
 
 
 def _concat_grad(row_op: RowOp, d: Row) -> Iterator[Row]:
-    mids, start = row_op.grid[1], 0
+    line_count, start = row_op.grid[1], 0
     for row in row_op.reads:
-        yield row_ops.sliced(d, mids, start, row.width // mids)
-        start += row.width // mids
+        yield row_ops.sliced(d, line_count, start, row.width // line_count)
+        start += row.width // line_count
 
 
 def _pick_grad(row_op: RowOp, d: Row) -> list[Row]:
@@ -164,11 +164,11 @@ def _product_grad(row_op: RowOp, d: Row) -> list[Row]:
 
 
 def _matmul_grad(row_op: RowOp, d: Row) -> list[Row]:
-    (folds, m, n), (flip_a, flip_b), (a, b) = row_op.grid, row_op.transposed, row_op.reads
+    (planes, m, n), (flip_a, flip_b), (a, b) = row_op.grid, row_op.transposed, row_op.reads
     k, alpha = row_op.scalars
 
     def product(x: Row, y: Row, rows: Any, depth: Any, cols: Any, *flips: bool) -> Row:
-        grid, detail = (folds, rows, cols), row_ops.Transposed(*flips)
+        grid, detail = (planes, rows, cols), row_ops.Transposed(*flips)
         return compute("matmul", grid, x, y, scalars=(depth, alpha), detail=detail)
 
     d_a = (

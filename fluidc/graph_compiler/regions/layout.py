@@ -108,7 +108,7 @@ class Layout:
         self.weights = list(dict.fromkeys(call.weight for call in self.calls if call.weight))
         rows = [*(operand.row for call in self.calls for operand in call.operands), *kept]
         self.buffers = list(dict.fromkeys(self.place(row).buffer for row in rows))
-        # Without gaps between its rows, one product can take all their folds.
+        # Without gaps between its rows, one product can take all their planes.
         folded = (call for call in self.calls if call.weight and call.grid[0] != 1)
         self.dense_buffers = {self.place(o.row).buffer for call in folded for o in call.operands}
         # For `explain`: how many products over all steps give the weights' gradients.

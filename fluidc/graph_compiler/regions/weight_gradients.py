@@ -63,16 +63,16 @@ def _groups(
         buffer, start = launch.layout.place(right)
         # Blocks that may overlap are never computed at the same time.
         turn = None if term.weight.captured in overwritten else number
-        sizes = map(frozen, (start, right.width, term.folds))
+        sizes = map(frozen, (start, right.width, term.planes))
         groups[buffer, *sizes, term.weight.precision, turn].append(term)
     return list(groups.values())
 
 
-def _matrix(row: Row, folds: int, launch: Launch) -> Any:
-    """With a line for each token and fold."""
+def _matrix(row: Row, planes: int, launch: Launch) -> Any:
+    """With a line for each token and plane."""
     buffer, start = launch.layout.place(row)
     rows = launch.matrices[buffer].narrowed(1, start, row.width)
-    return rows.reshape((rows.shape[0] * folds, row.width // folds))
+    return rows.reshape((rows.shape[0] * planes, row.width // planes))
 
 
 def _multiply(
@@ -89,14 +89,14 @@ def _multiply(
         blocks.append(
             matrix.narrowed(0, weight.top, weight.height).narrowed(1, weight.left, weight.width)
         )
-        lefts.append(_matrix(_sides(term)[0], term.folds, launch).T)
+        lefts.append(_matrix(_sides(term)[0], term.planes, launch).T)
     limit = (
         None
         if token_count is None
-        else products.Limit(token_count, of_depth=True, factor=first.folds)
+        else products.Limit(token_count, of_depth=True, factor=first.planes)
     )
     right, adds = (
-        _matrix(_sides(first)[1], first.folds, launch),
+        _matrix(_sides(first)[1], first.planes, launch),
         first.weight.captured not in overwritten,
     )
     with current.in_precision(first.weight.precision):

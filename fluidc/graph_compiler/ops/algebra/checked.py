@@ -67,12 +67,12 @@ def taken(
     source: Term, axis: int, ids: Term, shape: Shape, padding: int = -1, kernel: str = "take"
 ) -> Term:
     """The slices of `source` along `axis` that `ids` name, or zeros for the id `padding`."""
-    folds, cols = source.around(axis)
+    planes, cols = source.around(axis)
     if ids.dtype.kind != "i" or source.shape[axis] > exact_limit(source.region.dtype):
         raise NoCompiledForm("its ids are not integers that a float can hold")
     require(ids, 0, source.shape[axis])
     inputs = Use(source.row, ONE_A_ROW), Use(ids.row, ONE_A_LINE)
-    grid = folds, ids.row.width // folds, cols
+    grid = planes, ids.row.width // planes, cols
     row = row_ops.compute(kernel, grid, *inputs, scalars=(source.shape[axis], padding))
     return source.like(row, shape)
 

@@ -150,7 +150,7 @@ def as_lines(x: Array) -> Array:
 class Reduction(Primitive):
     """Its one scalar is a sorted tuple of axes, which the result keeps with a size of 1.
 
-    Its kernels are `<name>_cols`, along the last axis, and `<name>_mids`, along the one before.
+    Its kernels are `<name>_cols`, along the last axis, and `<name>_lines`, along the one before.
     """
 
 

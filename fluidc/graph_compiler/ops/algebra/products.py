@@ -69,12 +69,12 @@ class _Product(Structured):
         x, y = (term.reshape((1,) * (rank - term.ndim) + term.shape) for term in (x, y))
         leading = (x if x.has_rows else y).shape[:1]
         x, y = (t if t.shape[0] == 1 else t.lined_up_with(leading) for t in (x, y))
-        folds = x.around(rank - 2)[0]
-        if y.around(rank - 2)[0] != folds or row_shape(x.shape[:-2]) != row_shape(y.shape[:-2]):
+        planes = x.around(rank - 2)[0]
+        if y.around(rank - 2)[0] != planes or row_shape(x.shape[:-2]) != row_shape(y.shape[:-2]):
             raise NoCompiledForm("it broadcasts one factor within a row")
         shape = product_shape(x.shape, y.shape, flip_x, flip_y)
         depth = x.shape[-2 if flip_x else -1]
-        grid, flips = (folds, shape[-2], shape[-1]), row_ops.Transposed(flip_x, flip_y)
+        grid, flips = (planes, shape[-2], shape[-1]), row_ops.Transposed(flip_x, flip_y)
         row = row_ops.compute("matmul", grid, x.row, y.row, scalars=(depth, alpha), detail=flips)
         return x.like(row, shape)
 
@@ -133,7 +133,7 @@ def times_blocks(xs: list[Term], row_axes: int, matrix: Term, transposed: bool) 
     if not all(0 < row_axes < x.ndim for x in xs) or height != sum(depths):
         raise NoCompiledForm("the factors' shapes do not fit")
     xs = [x if x.has_rows else x.per_row() for x in xs]
-    leading, folds = xs[0].shape[:row_axes], xs[0].around(row_axes)[0]
+    leading, planes = xs[0].shape[:row_axes], xs[0].around(row_axes)[0]
     if any(x.shape[:row_axes] != leading for x in xs):
         raise NoCompiledForm("the factors' shapes do not fit")
     if cols == 1 and len(xs) == 1:
@@ -141,16 +141,16 @@ def times_blocks(xs: list[Term], row_axes: int, matrix: Term, transposed: bool) 
     parts = [x.row for x in xs]
     # A product with concat([x, h]) is a sum of products, of which x's needs no state. In 8 bits
     # that changes the result, so there the graph must ask for it.
-    if folds == 1 and current.precision != "int8":
+    if planes == 1 and current.precision != "int8":
         parts = [part for row in parts for part in _parts_of(row)]
     products, start, position = [], 0, matrix.row.key[1]
     for part in parts:
-        size = part.width // folds
+        size = part.width // planes
         block = (0, cols, start, size) if transposed else (start, size, 0, cols)
         weight = Weight(position, matrix.shape[1], *block, transposed, current.precision)
         if row_ops.underlying(part).maker is None and (matrix.region.is_loop or not part.is_own):
             # The weight's gradient needs this factor once for each token.
             part = row_ops.elementwise(pointwise.copy, part)
-        products.append(xs[0].like(row_ops.product(part, weight, folds), (*leading, cols)))
+        products.append(xs[0].like(row_ops.product(part, weight, planes), (*leading, cols)))
         start += size
     return products

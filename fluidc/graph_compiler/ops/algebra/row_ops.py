@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 from fluidc.graph_compiler.ops.algebra.primitives import Primitive
 
-# An operation sees a row as (folds, mids, cols). An operand that lacks an axis broadcasts.
+# An operation sees a row as (planes, lines, cols). An operand that lacks an axis broadcasts.
 Grid = tuple[int, int, int]
 Presence = tuple[bool, bool, bool]
 ALL: Presence = (True, True, True)
@@ -93,7 +93,7 @@ class RowOp:
     store            the row of a map's result
     add_to           a stored row, which belongs to the sequence or to all of them
     keep             rows that must outlive the loop
-    product          inputs[0] @ weight (+ inputs[1]), for each fold: the Weight
+    product          inputs[0] @ weight (+ inputs[1]), for each plane: the Weight
     matmul           of two rows: which are Transposed
     slice, concat    along cols: for a slice, its Columns
     pick, place      reading a Window of the input, and writing one of an output of zeros
@@ -151,8 +151,10 @@ def flat(width: int) -> Grid:
 
 
 def sizes_along(grid: Grid, axes: Presence) -> Grid:
-    folds, mids, cols = (size if present else 1 for size, present in zip(grid, axes, strict=True))
-    return folds, mids, cols
+    planes, line_count, cols = (
+        size if present else 1 for size, present in zip(grid, axes, strict=True)
+    )
+    return planes, line_count, cols
 
 
 def make(
@@ -196,16 +198,18 @@ def gathered(key: Key, width: int) -> Row:
     return compute("gather", flat(width), detail=key)
 
 
-def sliced(row: Row, mids: int, start: int, size: int) -> Row:
-    cols = row.width // mids
+def sliced(row: Row, line_count: int, start: int, size: int) -> Row:
+    cols = row.width // line_count
     return (
-        row if size == cols else compute("slice", (1, mids, size), row, detail=Columns(start, cols))
+        row
+        if size == cols
+        else compute("slice", (1, line_count, size), row, detail=Columns(start, cols))
     )
 
 
-def joined(rows: Sequence[Row], mids: int = 1) -> Row:
-    cols = sum(row.width for row in rows) // mids
-    return rows[0] if len(rows) == 1 else compute("concat", (1, mids, cols), *rows)
+def joined(rows: Sequence[Row], line_count: int = 1) -> Row:
+    cols = sum(row.width for row in rows) // line_count
+    return rows[0] if len(rows) == 1 else compute("concat", (1, line_count, cols), *rows)
 
 
 def underlying(row: Row) -> Row:
@@ -215,9 +219,9 @@ def underlying(row: Row) -> Row:
     return row
 
 
-def product(row: Row, weight: Weight, folds: int = 1) -> Row:
+def product(row: Row, weight: Weight, planes: int = 1) -> Row:
     cols = weight.height if weight.transposed else weight.width
-    return compute("product", (folds, 1, cols), row, detail=weight)
+    return compute("product", (planes, 1, cols), row, detail=weight)
 
 
 def sink(type: str, *rows: Row, target: Row | None = None, detail: Detail = None) -> RowOp:

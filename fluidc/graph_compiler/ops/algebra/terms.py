@@ -208,7 +208,7 @@ class Term(Symbol):
             if after == 1:
                 name, grid, kept = "cols", (1, before, size), (True, True, False)
             else:
-                name, grid, kept = "mids", (before, size, after), (True, False, True)
+                name, grid, kept = "lines", (before, size, after), (True, False, True)
             row_op = row_ops.make(primitive, grid, [term.row], (1,), outputs=[kept])
             row_op.type = f"{primitive.name}_{name}"
             shape = (*term.shape[:first], *[1] * (last + 1 - first), *term.shape[last + 1 :])

@@ -33,7 +33,7 @@ FEWEST_ELEMENTS, _NARROWEST = 1024, 2
 _LARGEST_TABLE_CODE = 127
 
 
-class Layout(NamedTuple):
+class ScaleLayout(NamedTuple):
     """Which weights share a scale: those that a product adds up, or a lookup reads."""
 
     lines: str
@@ -65,7 +65,7 @@ def _from_matrix(matrix: Array, shape: Shape, lines: str) -> Array:
     return whole
 
 
-def quantize(weight: Array, layout: Layout) -> dict[str, Array] | None:
+def quantize(weight: Array, layout: ScaleLayout) -> dict[str, Array] | None:
     """The inputs of `dequantize_weight`, by their slots; None if codes could not stand for it."""
     matrix = np.hstack(_lines(weight, layout.lines))
     if not (np.abs(matrix) < 1e30).all():

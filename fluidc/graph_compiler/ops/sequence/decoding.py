@@ -99,7 +99,7 @@ def beam_step_rows(
     end_token: int,
 ) -> tuple[Term, ...]:
     region = logits.region
-    folds, shape = logits.around(1)[0], log_probs.shape
+    planes, shape = logits.around(1)[0], log_probs.shape
     dtypes = [term.dtype for term in (logits, log_probs, finished, lengths)]
     if dtypes != [region.dtype, region.dtype, bool, INT64] or logits.ndim != 3:
         raise NoCompiledForm("its inputs are not those of a beam search")
@@ -114,7 +114,7 @@ def beam_step_rows(
             raise NoCompiledForm("it needs a penalty for each beam")
         row_ops, totals = _penalized(row_ops, totals, penalties)
     inputs = [Use(row_ops.row), Use(totals.row, ONE_A_LINE), Use(finished.row, ONE_A_LINE)]
-    grid, scalars = (folds, shape[1], words), (end_token, beams.IMPOSSIBLE)
+    grid, scalars = (planes, shape[1], words), (end_token, beams.IMPOSSIBLE)
     rows = make("choose_beams", grid, inputs, scalars, outputs=[ONE_A_LINE] * 3).writes
     scores, tokens, parents = log_probs.like(rows[0]), *map(lengths.like, rows[1:])
     had_finished = gather_beams_rows(finished, parents)

@@ -64,15 +64,13 @@ def calls_of(row_op: RowOp) -> Iterator[Call]:
     """A copy is listed even if its two sides may turn out to be the same memory."""
     grid, cols = row_op.grid, row_op.grid[2]
     operands = [_dense(grid, use) for use in row_op.outputs + row_op.inputs]
-    if row_op.is_view:
-        return
     match row_op.type:
         case "keep":
             pass
         case "gather" | "scatter":
             outer = Operand(Row(cols, key=row_op.key), 0, (0, 0, 1))
             yield Call(row_op.type, grid, [*operands, outer])
-        case "read" | "write" | "store":
+        case "read" | "write" | "store" | "stop":
             yield _copy(grid, *operands)
         case "add_to" if row_op.writes[0].is_own:
             yield Call("add", grid, [operands[0], *operands], is_pointwise=True)

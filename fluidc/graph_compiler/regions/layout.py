@@ -25,13 +25,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fluidc._kernels import calls as kinds
-from fluidc.graph_compiler.ops.algebra.row_ops import Key, Row, RowOp
+from fluidc.graph_compiler.ops.algebra.row_ops import Key, Row, RowOp, underlying
 from fluidc.graph_compiler.ops.algebra.terms import Region
 from fluidc.graph_compiler.regions.calls import Call, calls_of
 from fluidc.graph_compiler.regions.dots import with_dots
 from fluidc.graph_compiler.regions.phases import IN_LOOP, phases_of
 from fluidc.graph_compiler.regions.row_graph import RowGraph
-from fluidc.runtime.dimensions import frozen
+from fluidc.runtime.dimensions import frozen, is_static
 
 SCRATCH_KINDS = (kinds.STRIP, kinds.STEP, kinds.CHUNK)
 
@@ -93,7 +93,7 @@ class Layout:
         row_ops = with_dots(row_ops, kept)
         phases = phases_of(row_ops) if region.is_loop else dict.fromkeys(row_ops, IN_LOOP)
         # 1. Find the rows that are parts of others, and where in them.
-        self._inside = _shared_memory(graph, row_ops)
+        self._inside = _shared_memory(graph, row_ops, _worth_copying(graph, kept))
         if needed_when_idle is None:
             # Only in scratch can the rows that are not idle lie side by side, for one product.
             self._read_states_in_place(row_ops, phases, kept)
@@ -242,11 +242,28 @@ def _multiply_adds(calls: list[Call]) -> int:
     return sum(call.operands[1].row.width * call.grid[2] for call in calls if call.weight)
 
 
-def _shared_memory(graph: RowGraph, row_ops: list[RowOp]) -> dict[Row, tuple[Row, int]]:
+def _worth_copying(graph: RowGraph, kept: list[Row]) -> set[Row]:
+    """The kept slices that would keep a computed row of twice their width, or more."""
+    parts = defaultdict(set)
+    for row in kept:
+        if graph.maker(whole := underlying(row)) and graph.maker(row):
+            parts[whole].add(row)
+    return {
+        row
+        for whole, rows in parts.items()
+        for row in rows
+        if is_static(whole.width, *(part.width for part in rows))
+        and 2 * sum(part.width for part in rows) <= whole.width
+    }
+
+
+def _shared_memory(
+    graph: RowGraph, row_ops: list[RowOp], copied: set[Row]
+) -> dict[Row, tuple[Row, int]]:
     """Slices are views. A map's results, and the parts of a concat, are computed where they go."""
     inside: dict[Row, tuple[Row, int]] = {}
     for row_op in row_ops:
-        if row_op.is_view:
+        if row_op.is_view and row_op.writes[0] not in copied:
             inside[row_op.writes[0]] = row_op.reads[0], row_op.columns.start if row_op.detail else 0
     for row_op in reversed(row_ops):
         if row_op.type == "store" or (row_op.type == "concat" and row_op.grid[1] == 1):

@@ -1,13 +1,14 @@
 """The `fluidc` command."""
 
 import argparse
+import contextlib
 import io
 import math
 import os
 import platform
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from fluidc import bench
 from fluidc._kernels import backend, bfloat16, int8
 from fluidc.errors import UnsupportedError
 from fluidc.fluid_api.compat import commands
+from fluidc.graph_compiler.options import FOR_TRAINING
 from fluidc.recipes import copies, tagger_commands
 from fluidc.recipes.folder import verify_inference_model
 from fluidc.recipes.forecasting import commands as forecasting
@@ -60,12 +62,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if args.command == "run":
         # The script's errors, tracebacks and streams are its own.
-        args.handler(args)
+        with _in_precision(args):
+            args.handler(args)
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
-        with fluid.scope_guard(fluid.Scope()):
+        with fluid.scope_guard(fluid.Scope()), _in_precision(args):
             _check_files(args)
             args.handler(args)
         sys.stdout.flush()
@@ -79,6 +82,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"fluidc: error: {_one_line(error)}", file=sys.stderr)
         return 1
     return 0
+
+
+@contextlib.contextmanager
+def _in_precision(args: argparse.Namespace) -> Iterator[None]:
+    before = fluid.get_flags("FLAGS_precision")
+    if precision := getattr(args, "precision", None):
+        fluid.set_flags({"FLAGS_precision": precision})
+    try:
+        yield
+    finally:
+        fluid.set_flags(before)
 
 
 def _check_files(args: argparse.Namespace) -> None:
@@ -245,6 +259,16 @@ def _parser() -> argparse.ArgumentParser:
         "--seconds", type=_number(float, 0), default=1.0, help="for each line (default: 1)"
     )
     commands.add_commands(subparsers)
+    for computing in (
+        *recipes.choices.values(),
+        predict,
+        evaluate,
+        timing,
+        subparsers.choices["run"],
+    ):
+        computing.add_argument(
+            "--precision", choices=FOR_TRAINING, help="of the products' factors (default: float32)"
+        )
     subparsers.choices["export"].set_defaults(handler=_export)
     for writing in (quantize, subparsers.choices["export"]):
         writing.add_argument("--overwrite", action="store_true", help="write over what is there")

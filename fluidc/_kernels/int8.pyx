@@ -60,7 +60,7 @@ cdef trial(int index):
     cdef cnp.ndarray b = rng.integers(-64, 65, (35, 83)).astype(np.int8)
     cdef cnp.ndarray c = np.zeros((7, 83), np.float32)
     a[:, :8], b[:8] = [127, 125, -127, -125, 0, 0, 0, 0], rng.choice([-64, 64], 83)
-    cdef cnp.ndarray packed = pack(b, None, np.ones(83, np.float32))
+    cdef cnp.ndarray packed = pack(b, rng.choice([-1, 1], 35), np.ones(83, np.float32))
     cdef fc_product p = fc_product(
         7, 83, 35, <char *>cnp.PyArray_DATA(a), 35, 1, <char *>cnp.PyArray_DATA(packed),
         <char *>cnp.PyArray_DATA(c), 83, NULL, 0, NULL, False, False,

@@ -9,8 +9,9 @@ from pathlib import Path
 from time import perf_counter
 
 import fluidc as fluid
-from fluidc._kernels import backend, ceiling, cores
+from fluidc._kernels import backend, bfloat16, ceiling, cores
 from fluidc.bench.workloads import Step, Workload
+from fluidc.graph_compiler import options
 
 
 def doubling_up_to(most: int) -> list[int]:
@@ -33,7 +34,10 @@ def report(
         raise ValueError(f"cannot time {counts[-1]} threads: this process may use {cpus} CPUs")
     isa, product = backend.selected()
     print(f"CPU: {cpu_name()}; usable cores: {cores.usable_cores()}")
-    print(f"instruction set: {isa}; matrix product: {product}; float32\n")
+    precision = options.flagged_precision
+    if precision == "bfloat16":
+        precision += f" (kernel: {bfloat16.selected()})"
+    print(f"instruction set: {isa}; matrix product: {product}; {precision}\n")
     _print_line("workload", "threads", "ms", "GFLOP/s", "of ceiling", "speed-up")
     try:
         ceilings = {count: _ceiling_rate(count, seconds) for count in counts}

@@ -88,7 +88,7 @@ def precision_for(dtype: np.dtype[Any], m: int, k: int, n: int, is_packed: bool)
     return formats.FULL
 
 
-def _note(precision: int, dtype: np.dtype[Any], k: int, n: int) -> None:
+def note(precision: int, dtype: np.dtype[Any], k: int, n: int) -> None:
     """For `explain`."""
     if current.trace is None:
         return
@@ -122,7 +122,7 @@ def _coded_factor(b: Coded) -> Factor:
         return Coded(*(next(rest) if is_there else None for is_there in is_given)).packed()
 
     int8.install()
-    _note(formats.INT8, b.dtype, *b.shape)
+    note(formats.INT8, b.dtype, *b.shape)
     return _in_8_bits(f"packed codes {is_given}", pack, sources)
 
 
@@ -141,7 +141,7 @@ def factor_of(b: Any, is_reused: bool = False, rows: int = _MANY_ROWS) -> Factor
         precision_for(b.dtype, rows, b.shape[0], b.shape[1], is_packed),
         current.trace,
     )
-    _note(precision, b.dtype, *b.shape)
+    note(precision, b.dtype, *b.shape)
     if precision == formats.INT8:
         return _in_8_bits("coded and packed", coded_and_packed, [b])
     if is_frozen(b):
@@ -247,5 +247,5 @@ def batched_product(a: Any, b: Any, scale: float = 1.0) -> Any:
     else:
         precision = precision_for(a.dtype, m, k, n, is_packed=False)
         _launch([out], [_readable(a)], Factor(_readable(b), precision, False, k, n), [None], scale)
-    _note(precision, a.dtype, k, n)
+    note(precision, a.dtype, k, n)
     return out

@@ -97,6 +97,15 @@ def test_a_row_has_the_same_bits_alone_and_in_a_batch(kernel, k):
     assert_array_equal(product(a, held, bias), alone)
 
 
+@pytest.mark.parametrize("factor", [1e-6, 1e-2, 30, 1e6])
+def test_a_weight_in_floats_is_balanced_against_inputs_on_another_scale(kernel, factor):
+    a, b = np.random.default_rng(0).normal(size=(2, 70, 70)).astype(np.float32)
+    exact = a @ b
+    a[:, 3:9] *= factor
+    b[3:9] /= factor
+    assert np.linalg.norm(product(a, in_8_bits(b)) - exact) < 0.025 * np.linalg.norm(exact)
+
+
 def test_weights_that_have_no_codes_stay_float(kernel):
     a = np.random.default_rng(0).normal(size=(2, int8.DEEPEST + 1)).astype(np.float32)
     b = np.ones((a.shape[1], 3))

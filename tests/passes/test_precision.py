@@ -1,5 +1,7 @@
 """Asking for bfloat16: which products it reaches, and each way to ask."""
 
+import json
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -54,6 +56,15 @@ MODELS = {
     "batched": lambda given: layers.matmul(*(given.floats(2, 64, 64) for _ in "ab"), False, True),
     "conv1d": lambda given: layers.conv1d(given.floats(3, 40, 30), 48, 3, bias_attr=False),
     "conv2d": lambda given: layers.conv2d(given.floats(2, 32, 9, 9), 48, 3, bias_attr=False),
+    "grouped": lambda given: layers.conv2d(
+        given.floats(2, 64, 9, 9), 64, 3, groups=2, bias_attr=False
+    ),
+    "transposed": lambda given: layers.conv2d_transpose(
+        given.floats(2, 32, 9, 9), 48, filter_size=3, bias_attr=False
+    ),
+    "bilinear": lambda given: layers.bilinear_tensor_product(
+        given.floats(70, 32), given.floats(70, 32), 32, bias_attr=False
+    ),
     "sequence_conv": lambda given: layers.sequence_conv(
         given.floats(70, 32, lod=[[30, 40]]), 48, bias_attr=False
     ),
@@ -287,3 +298,55 @@ def test_a_graph_without_a_program_takes_an_option(precision, disabled):
             errors = list(map(error_of, run(), exact))
         assert [error > 1e-4 for error in errors] == [*is_rounded, precision == "bfloat16"]
         assert max(errors) < 0.02 and bool(nodes) == bool(disabled)
+
+
+class SlowAverage(layers.RNNCell):
+    """Each step changes its state by less than bfloat16 could hold."""
+
+    def __init__(self, width):
+        self.width = width
+
+    @property
+    def state_shape(self):
+        return [self.width]
+
+    def call(self, x, h):
+        return (0.999 * h + 0.001 * layers.sigmoid(layers.fc([x, h], self.width)),) * 2
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("cell", [layers.GRUCell, layers.LSTMCell, SlowAverage])
+def test_a_stream_does_not_drift_in_10000_steps(cell, precision):
+    outputs, _ = layers.rnn(cell(64), fluid.data("x", [-1, -1, 64]))
+    fluid.Executor().run(fluid.default_startup_program())
+    feed = {"x": np.random.default_rng(0).normal(size=(1, 10000, 64)).astype(np.float32)}
+    exact, found = (
+        fluid.Stream(fluid.default_main_program(), [outputs], precision=own).step(feed)[0][0]
+        for own in ("float32", precision)
+    )
+    # By the first of these, even the slow average has settled.
+    early, late = (error_of(found[t : t + 1000], exact[t : t + 1000]) for t in (3000, 9000))
+    assert 1e-5 < late < min(1.2 * early, 0.02)
+
+
+def test_explain_names_the_products_of_each_sequence_in_a_cell():
+    class Cell(layers.RNNCell):
+        def call(self, x, h):
+            return (layers.tanh(layers.matmul(h, x)),) * 2
+
+    given = Given("float32")
+    out, _ = layers.rnn(Cell(), given.floats(3, 4, 5, 5), given.floats(3, 2, 5))
+    with flags(precision="bfloat16"):
+        text = fluid.Executor().explain(None, given.feed, [out])
+    assert ": compiled" in text and "5 x 5 in float32, since bfloat16 would gain nothing" in text
+
+
+def test_the_option_of_the_commands(tmp_path, capsys):
+    (text := tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 60)
+    losses = []
+    for name, option in [("a", []), ("b", ["--precision", "bfloat16"])]:
+        arguments = ["--output", str(tmp_path / name), "--epochs", "1", "--hidden", "16", "--json"]
+        assert main(["train", "lm", str(text), *arguments, *option]) == 0
+        losses.append(json.loads(capsys.readouterr().out)["valid_bits_per_char"])
+    assert 0 < abs(losses[0] - losses[1]) < 0.01
+    assert fluid.get_flags("FLAGS_precision") == {"FLAGS_precision": "float32"}

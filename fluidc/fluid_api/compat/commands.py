@@ -18,7 +18,7 @@ def add_commands(subparsers: Any) -> None:
     run = subparsers.add_parser(
         "run",
         help="run a Paddle script, unmodified, on fluidc",
-        usage="%(prog)s SCRIPT [ARGS] | %(prog)s -m MODULE [ARGS]",
+        usage="%(prog)s [OPTIONS] SCRIPT [ARGS] | %(prog)s [OPTIONS] -m MODULE [ARGS]",
     )
     # Both take all that follows, so that the script's own options are never read as ours.
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its ARGS")

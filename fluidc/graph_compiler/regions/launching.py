@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -149,6 +149,11 @@ class Launch:
         stored = (buffer for buffer in self.layout.buffers if buffer.kind not in SCRATCH_KINDS)
         self.matrices = {buffer: self._matrix(buffer) for buffer in stored}
         self.factors = list(map(self._factor, self.layout.weights))
+        for call in self.layout.calls:
+            if call.kernel == "matmul":
+                # Each sequence has factors of its own, which a row kernel multiplies.
+                depth = cast(int, call.scalars[0])
+                products.note(formats.FULL, self.layout.region.dtype, depth, call.grid[2])
 
     def by_key(self, key: Key) -> Any:
         """None if the region does not touch it."""

@@ -1,3 +1,4 @@
+import compileall
 import os
 import signal
 
@@ -41,6 +42,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        # Where Python writes no bytecode, each of the tests' many processes would compile it all.
+        compileall.compile_dir(fluid.__path__[0], quiet=2)
     linking.uses_arenas = not config.getoption("--without-arenas")
 
 

@@ -143,16 +143,22 @@ class NamedSizes(Dimensions):
 
     def _resolved(self, polynomial: Polynomial) -> Polynomial:
         """Without the symbols that have been solved for."""
-        replacements = self._replacements
-        passed: list[int] = []
-        while solved := [n for names in polynomial for n in names if n in replacements]:
+        while solved := [n for names in polynomial for n in names if n in self._replacements]:
             self.assumptions += 1
-            if len(polynomial) == 1 and polynomial.get((solved[0],)) == 1:
-                passed.append(solved[0])
-            polynomial = polynomials.substitute(polynomial, solved[0], replacements[solved[0]])
-        # A long chain of equal sizes is followed only once.
-        replacements.update(dict.fromkeys(passed, polynomial))
+            polynomial = polynomials.substitute(polynomial, solved[0], self._solution(solved[0]))
         return polynomial
+
+    def _solution(self, symbol: int) -> Polynomial:
+        """A long chain of equal sizes is followed only once."""
+        passed, solution = [symbol], self._replacements[symbol]
+        while len(solution) == 1:
+            ((names, factor),) = solution.items()
+            if factor != 1 or len(names) != 1 or names[0] not in self._replacements:
+                break
+            passed.append(names[0])
+            solution = self._replacements[names[0]]
+        self._replacements.update(dict.fromkeys(passed, solution))
+        return solution
 
 
 class UnnamedSizes(NamedSizes):

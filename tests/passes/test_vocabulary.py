@@ -88,6 +88,19 @@ def test_a_mask_that_has_a_gradient_sees_every_loss():
         np.testing.assert_allclose(got, expected)
 
 
+def test_each_step_of_an_unrolled_model_gets_its_mask():
+    g, losses = Given(), []
+    labels, mask = g.ints(4, 1, high=9), g.values([[0], [1], [2], [0]], "float64")
+    for _ in range(4):
+        logits = layers.fc(g.floats(4, 3), CLASSES, param_attr="w", bias_attr="b")
+        losses.append(layers.softmax_with_cross_entropy(logits, labels))
+    # The last two must not each wait for the other.
+    total = losses[0] * mask + losses[1] * mask + losses[2] * losses[3]
+    assert fluid.Executor().explain(None, g.feed, [total]).count("Mask=") == 3
+    for got, expected in fused_and_plain(g, total):
+        np.testing.assert_allclose(got, expected)
+
+
 def test_a_label_outside_the_classes_is_refused():
     g = Given()
     loss = layers.softmax_with_cross_entropy(layers.fc(g.floats(1, 3), CLASSES), g.values([[515]]))

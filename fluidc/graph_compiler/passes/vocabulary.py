@@ -1,5 +1,7 @@
 """Merging the projection onto a vocabulary with its cross-entropy."""
 
+import itertools
+
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import (
     Graph,
@@ -54,30 +56,38 @@ def fuse_vocabulary(graph: Graph) -> None:
     rewrite(nodes, [Rule(pattern, fused) for pattern in _PATTERNS])
     nodes.finish()
     drop_dead_code(graph)
-    for node in [node for node in graph.nodes if node.type == "fc_cross_entropy"]:
-        _give_mask(node, graph)
+    _give_masks(graph)
 
 
-def _give_mask(fused: Node, graph: Graph) -> None:
-    """If the loss is only multiplied by a constant, its rows of 0 need not be computed."""
-    readers, uses = graph.readers(), graph.use_counts()
-    chain, shape = [fused], []
+def _give_masks(graph: Graph) -> None:
+    """If a loss is only multiplied by a constant, its rows of 0 need not be computed."""
+    readers, uses, requests = graph.readers(), graph.use_counts(), gradient_requests(graph)
+    stopped = [set(request.attrs["stopped"]) for request in requests]
+    updates = itertools.accumulate(bool(node.overwritten) for node in graph.nodes)
+    updates_until = dict(zip(graph.nodes, updates, strict=True))
+    # For each product, the nodes that move to just before it, where its mask is known.
+    chains: dict[Node, list[Node]] = {}
 
-    def only_reader() -> Node | None:
-        result = chain[-1].writes[0]
+    def only_reader(node: Node) -> Node | None:
+        result = node.writes[0]
         return readers[result][0] if uses[result] == 1 == len(readers[result]) else None
 
-    if (node := only_reader()) and len(node.reads) == 1 and (shape := _new_shape(node)):
-        chain.append(node)
-    if (product := only_reader()) is None or product.type != "elementwise_mul":
-        return
-    (mask,) = (value for value in product.reads if value is not chain[-1].writes[0])
-    start, stop = graph.nodes.index(fused), graph.nodes.index(product)
-    is_constant = all(mask.name in node.attrs["stopped"] for node in gradient_requests(graph))
-    if not is_constant or any(node.overwritten for node in graph.nodes[start:stop]):
-        return
-    fused.inputs["Mask"], fused.attrs["masked_shape"] = [mask], shape
-    graph.nodes[start:stop] = [n for n in graph.nodes[start:stop] if n not in chain] + chain
+    for fused in (node for node in graph.nodes if node.type == "fc_cross_entropy"):
+        chain, shape, node = [fused], [], only_reader(fused)
+        if node and len(node.reads) == 1 and (shape := _new_shape(node)):
+            chain.append(node)
+        product = only_reader(chain[-1])
+        if product is None or product.type != "elementwise_mul":
+            continue
+        (mask,) = (value for value in product.reads if value is not chain[-1].writes[0])
+        is_constant = all(mask.name in names for names in stopped)
+        if is_constant and updates_until[fused] == updates_until[product]:
+            fused.inputs["Mask"], fused.attrs["masked_shape"] = [mask], shape
+            uses[mask] += 1
+            chains[product] = chain
+    moved = {node for chain in chains.values() for node in chain}
+    graph.nodes = [node for node in graph.nodes if node not in moved]
+    graph.insert(before=chains, after={})
 
 
 def _new_shape(node: Node) -> list[int]:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from fluidc.errors import UnsupportedError
 from fluidc.onnx.importing.model import DTYPES, Array, Graph, Metadata, Model, Node, Port
@@ -59,6 +58,8 @@ def _onnx() -> Any:
 
 
 def _parsed(source: Any, path: Path | None) -> Any:
+    from google.protobuf.message import DecodeError
+
     if path is not None and path.exists() and not path.is_file():
         raise ValueError("it is not a file")
     if (len(source) if path is None else path.stat().st_size) > MOST_BYTES:

@@ -7,7 +7,7 @@ from typing import NoReturn
 from fluidc.graph_compiler.ir.axes import ValueAxis, ValueLink, axes_of, links_of
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.axis_rules import Kind
-from fluidc.streaming.roles import Role, Roles, all_nodes, count_link, declared_roles, memories_of
+from fluidc.streaming.roles import Role, Roles, all_nodes, declared_roles, memories_of
 from fluidc.streaming.windows import SLIDING, causal_window, image_of
 
 # Paddle ends an open slice here, and fluidc later still.
@@ -84,7 +84,7 @@ class Proof:
                 refuse(node, f"axis {axis.number} of '{axis.value.name}' must follow {role.value}")
         if node.type == "scan":
             self._check_recurrence(node)
-        elif link := count_link(node):
+        elif link := self.roles.count_links.get(node):
             source, target, _ = link
             measured = self.found.get(source)
             expected = Role.BATCH if measured in (None, Role.TOKENS) else measured
@@ -165,7 +165,7 @@ class Proof:
 
     def _follow_time(self, node: Node) -> None:
         reads = node.reads
-        if count_link(node):
+        if node in self.roles.count_links:
             reads = reads if self.roles.time_axis(node.output()) is not None else []
         strides = {self.strides[value] for value in reads if value in self.strides}
         if len(strides) > 1:

@@ -53,11 +53,6 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
             yield from all_nodes(body)
 
 
-def count_link(node: Node) -> ValueLink | None:
-    """If it only measures an axis: that, and the axis of its result that gets the size."""
-    return next((link for link in links_of(node) if link.kind is Kind.COUNT), None)
-
-
 class Roles:
     """The role of each axis that has one. Values that depend on no feed have none."""
 
@@ -65,16 +60,18 @@ class Roles:
         self.graph = graph
         self.fed = {value for value in graph.params if not value.is_weight}
         self.found: dict[ValueAxis, Role] = {}
+        # For each node that only measures an axis: that, and the axis that gets its size.
+        self.count_links: dict[Node, ValueLink] = {}
         self._neighbours: defaultdict[ValueAxis, list[ValueAxis]] = defaultdict(list)
         self._counts: defaultdict[ValueAxis, list[ValueAxis]] = defaultdict(list)
         for node in all_nodes(graph):
             if not self.fed.isdisjoint(node.reads):
                 self.fed.update(node.writes, *(body.params for body in node.bodies))
         for node in all_nodes(graph):
-            for source, target, kind in (
-                _loop_links(node) if node.type == "scan" else links_of(node)
-            ):
+            for link in _loop_links(node) if node.type == "scan" else links_of(node):
+                source, target, kind = link
                 if kind is Kind.COUNT:
+                    self.count_links[node] = link
                     self._counts[source].append(target)
                 elif kind is not Kind.SAMPLES:
                     self._neighbours[source].append(target)

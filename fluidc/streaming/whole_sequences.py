@@ -24,7 +24,7 @@ from fluidc.graph_compiler.passes import normalize
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.streaming.lengths import drop_lengths
 from fluidc.streaming.refusals import Proof, check_operators, refuse
-from fluidc.streaming.roles import Role, Roles, all_nodes, count_link, memories_of
+from fluidc.streaming.roles import Role, Roles, all_nodes, memories_of
 from fluidc.streaming.stepped import ROWS, State, SteppedGraph, Time
 from fluidc.streaming.windows import CONVOLUTIONS, causal_window, paddings_of
 
@@ -126,7 +126,7 @@ def _sized_without_frames(roles: Roles) -> Graph:
     """The graph, but what was sized like the batch is sized like ROWS."""
     rows, nodes = Value(ROWS, (-1,)), []
     for node in roles.graph.nodes:
-        link = count_link(node)
+        link = roles.count_links.get(node)
         if link is None or roles.found.get(link.target) is not Role.BATCH:
             nodes.append(node)
             continue

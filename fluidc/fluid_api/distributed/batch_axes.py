@@ -6,13 +6,14 @@ else it counts as mixing the samples, which is never wrong.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fluidc.fluid_api.programs.program import Operator
 from fluidc.graph_compiler.dtypes import FLOATS
 from fluidc.graph_compiler.ops import OPERATORS
-from fluidc.graph_compiler.ops.axis_rules import Kind, Operand, Use
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Kind, Operand, Use
 
 
 class Reduced(NamedTuple):
@@ -48,10 +49,27 @@ RESHAPES = frozenset(
 )
 
 
-def effect_on_batch(op: Operator, output: str, axes: Mapping[str, int]) -> Effect:
-    """`axes` has the batch axis of each input variable that holds rows of samples."""
+def links_by_result(op: Operator) -> defaultdict[str, list[AxisLink]]:
+    """What its `axes` rule says. The operands' keys are the names of the variables."""
+
+    def operands(names: list[str]) -> list[Operand]:
+        return [Operand(v.name, v.shape, v.dtype) for v in map(op.block.visible_var, names)]
+
+    definition, found = OPERATORS[op.type], defaultdict(list)
+    if definition.axes is not None:
+        inputs = {slot.name: operands(op.input(slot.name)) for slot in definition.inputs}
+        outputs = {slot.name: operands(op.output(slot.name)) for slot in definition.outputs}
+        for link in definition.links(Use(inputs, outputs, definition.complete(op.attrs))):
+            found[link.target.operand.key].append(link)
+    return found
+
+
+def effect_on_batch(
+    op: Operator, output: str, links: Sequence[AxisLink], axes: Mapping[str, int]
+) -> Effect:
+    """`links` are the output's. `axes` has the batch axis of each input that holds samples."""
     use = _Use(op, OPERATORS[op.type].complete(op.attrs), output, axes)
-    effect: Effect = _linked_axis(use)
+    effect: Effect = _linked_axis(links, axes)
     if effect is None and op.type in _WITHOUT_A_LINK:
         effect = _WITHOUT_A_LINK[op.type](use)
     if isinstance(effect, int) and use.result_shape:
@@ -76,7 +94,7 @@ class _Use:
     def __init__(
         self, op: Operator, attrs: dict[str, Any], output: str, axes: Mapping[str, int]
     ) -> None:
-        self.op, self.attrs, self.output, self.axes = op, attrs, output, axes
+        self.op, self.attrs, self.axes = op, attrs, axes
         self.source, self.axis = next(iter(axes.items()))
         self.shape, self.result_shape = self.shape_of(self.source), self.shape_of(output)
         self.slot = next(slot for slot, names in op.outputs.items() if output in names)
@@ -89,20 +107,11 @@ class _Use:
         return set(self.axes.values()) == {0}
 
 
-def _linked_axis(use: _Use) -> int | None:
-    """The axis of the output that all the batch axes become. Two would pair all the samples."""
-    op = use.op
-
-    def operands(names: list[str]) -> list[Operand]:
-        return [Operand(v.name, v.shape, v.dtype) for v in map(op.block.visible_var, names)]
-
-    definition = OPERATORS[op.type]
-    inputs = {slot.name: operands(op.input(slot.name)) for slot in definition.inputs}
-    outputs = {slot.name: operands(op.output(slot.name)) for slot in definition.outputs}
-    targets: dict[str, int | None] = dict.fromkeys(use.axes)
-    for source, target, kind in definition.links(Use(inputs, outputs, use.attrs)):
-        is_batch = use.axes.get(source.operand.key) == source.number
-        if is_batch and target.operand.key == use.output and kind is not Kind.WINDOWS:
+def _linked_axis(links: Sequence[AxisLink], axes: Mapping[str, int]) -> int | None:
+    """The axis of a result that all the batch axes become. Two would pair all the samples."""
+    targets: dict[str, int | None] = dict.fromkeys(axes)
+    for source, target, kind in links:
+        if axes.get(source.operand.key) == source.number and kind is not Kind.WINDOWS:
             targets[source.operand.key] = target.number
     found = set(targets.values())
     return found.pop() if len(found) == 1 else None

@@ -15,12 +15,14 @@ from fluidc.fluid_api.distributed.batch_axes import (
     RESHAPES,
     Reduced,
     effect_on_batch,
+    links_by_result,
     reduced_axes,
 )
 from fluidc.fluid_api.layers.builder import emit
 from fluidc.fluid_api.programs.program import Block, Operator
 from fluidc.fluid_api.programs.variable import Parameter, Variable
 from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.axis_rules import AxisLink
 
 
 class Rows(NamedTuple):
@@ -109,7 +111,8 @@ class BatchFlow:
         elif "sub_block" in op.attrs:
             roles = self._after_loop_or_branch(op, writes)
         else:
-            roles = {name: _role_of_result(op, name, reads) for name in writes}
+            links = links_by_result(op)
+            roles = {name: _role_of_result(op, name, links[name], reads) for name in writes}
         is_whole = roles is None or any(isinstance(role, Whole) for role in roles.values())
         for name in writes:
             self.roles[name] = Whole() if roles is None or is_whole else roles.get(name) or Alike()
@@ -197,7 +200,9 @@ def _results(op: Operator) -> list[str]:
     return [name for name in names if not isinstance(op.block.visible_var(name), Parameter)]
 
 
-def _role_of_result(op: Operator, output: str, reads: Mapping[str, Role]) -> Role:
+def _role_of_result(
+    op: Operator, output: str, links: Sequence[AxisLink], reads: Mapping[str, Role]
+) -> Role:
     ends = _ends_of_cut(op, reads)
     sizes = {*ends, *(name for slot in _SIZE_SLOTS for name in op.input(slot))}
     varying = {name: role for name, role in reads.items() if not isinstance(role, Alike)}
@@ -210,7 +215,7 @@ def _role_of_result(op: Operator, output: str, reads: Mapping[str, Role]) -> Rol
         return Rows(shape.index(-1)) if -1 in shape and not ends else Whole()
     rows = {name: role for name, role in operands.items() if isinstance(role, Rows)}
     if len(rows) == len(operands):
-        result = _from_rows(op, output, rows)
+        result = _from_rows(op, output, links, rows)
         if isinstance(result, Rows) and any(name in varying for name in ends):
             # It is cut to the longest sample of the part, as for teacher forcing.
             return result._replace(is_padded=True)
@@ -234,13 +239,15 @@ def _ends_of_cut(op: Operator, reads: Mapping[str, Role]) -> list[str]:
     return op.input("Index") if op.input("Index") in ranges else []
 
 
-def _from_rows(op: Operator, output: str, rows: Mapping[str, Rows]) -> Role:
+def _from_rows(
+    op: Operator, output: str, links: Sequence[AxisLink], rows: Mapping[str, Rows]
+) -> Role:
     if not all(_shape(op, name) for name in rows):
         return Whole()
     if op.type == "shape":
         ((name, role),) = rows.items()
         return Shape(role, _shape(op, name))
-    effect = effect_on_batch(op, output, {name: role.axis for name, role in rows.items()})
+    effect = effect_on_batch(op, output, links, {name: role.axis for name, role in rows.items()})
     padded = [_shape(op, name) for name, role in rows.items() if role.is_padded]
     if effect is None or any(_averages_padding(op, name, role) for name, role in rows.items()):
         return Whole()

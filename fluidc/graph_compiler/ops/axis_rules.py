@@ -45,7 +45,7 @@ class Kind(enum.Enum):
     COUNT = enum.auto()
 
 
-class Link(NamedTuple):
+class AxisLink(NamedTuple):
     source: Axis
     target: Axis
     kind: Kind = Kind.PLACES
@@ -70,18 +70,20 @@ class Use(NamedTuple):
 
     def links(
         self, source: Operand, targets: Mapping[int, int], kind: Kind = Kind.PLACES
-    ) -> Iterator[Link]:
+    ) -> Iterator[AxisLink]:
         """`targets` has, for some axes of `source`, the axis that each becomes in all results."""
         for results in self.outputs.values():
             for result in results:
                 for own, target in targets.items():
-                    yield Link(Axis(source, own), Axis(result, target), kind)
+                    yield AxisLink(Axis(source, own), Axis(result, target), kind)
 
 
-AxesRule = Callable[[Use], Iterable[Link]]
+AxesRule = Callable[[Use], Iterable[AxisLink]]
 
 
-def all_but(use: Use, slots: str, mixed: Collection[int], drops: bool = False) -> Iterator[Link]:
+def all_but(
+    use: Use, slots: str, mixed: Collection[int], drops: bool = False
+) -> Iterator[AxisLink]:
     """The other axes stay where they are, or move up if the result `drops` the mixed ones."""
     for source in use.given(slots):
         rank = len(source.shape)
@@ -90,7 +92,7 @@ def all_but(use: Use, slots: str, mixed: Collection[int], drops: bool = False) -
         yield from use.links(source, dict(zip(kept, places, strict=True)))
 
 
-def broadcast(use: Use, sources: Mapping[Operand, int], shape: Shape) -> Iterator[Link]:
+def broadcast(use: Use, sources: Mapping[Operand, int], shape: Shape) -> Iterator[AxisLink]:
     """Each source begins at some axis of `shape`. An axis that is only repeated has no link."""
     for source, start in sources.items():
         targets = {
@@ -112,7 +114,7 @@ def along_last(slots: str = "X") -> AxesRule:
 def row_by_row(slots: str = "X", kind: Kind = Kind.PLACES) -> AxesRule:
     """Only the first axis is kept. Each row meets all that the other slots hold."""
 
-    def rule(use: Use) -> Iterator[Link]:
+    def rule(use: Use) -> Iterator[AxisLink]:
         for source in use.given(slots):
             yield from use.links(source, {0: 0}, kind)
 
@@ -124,13 +126,13 @@ def by_samples(slots: str = "X") -> AxesRule:
     return row_by_row(slots, Kind.SAMPLES)
 
 
-def sized_like_batch(use: Use) -> Iterator[Link]:
+def sized_like_batch(use: Use) -> Iterator[AxisLink]:
     rank, result_rank = use.rank("Input"), len(use.attrs["shape"])
     targets = {use.attrs["input_dim_idx"] % rank: use.attrs["output_dim_idx"] % result_rank}
     return use.links(use.inputs["Input"][0], targets, Kind.COUNT)
 
 
-def consistent(links: Iterable[Link], use: Use) -> list[Link]:
+def consistent(links: Iterable[AxisLink], use: Use) -> list[AxisLink]:
     """A tensor that is given twice, as in `matmul(x, x)`, has only the links of both places."""
     inputs = [operand for operands in use.inputs.values() for operand in operands]
     links = list(links)
@@ -141,7 +143,7 @@ def consistent(links: Iterable[Link], use: Use) -> list[Link]:
         return links
     known = set(links)
 
-    def holds_for_all(link: Link) -> bool:
+    def holds_for_all(link: AxisLink) -> bool:
         twins = (Axis(twin, link.source.number) for twin in places[link.source.operand.key])
         return all(link._replace(source=twin) in known for twin in twins)
 

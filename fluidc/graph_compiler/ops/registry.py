@@ -49,7 +49,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from fluidc.graph_compiler.dtypes import VarType, as_var_type
-from fluidc.graph_compiler.ops.axis_rules import AxesRule, Link, Use, consistent
+from fluidc.graph_compiler.ops.axis_rules import AxesRule, AxisLink, Use, consistent
 from fluidc.graph_compiler.ops.named_sizes import NamedSizes, UnnamedSizes, static_form
 from fluidc.graph_compiler.ops.values import Shape
 from fluidc.runtime.dimensions import Undecided
@@ -228,7 +228,7 @@ class OpDef:
             return self.inputs[0].name
         return self.lod.get(output)
 
-    def links(self, use: Use) -> list[Link]:
+    def links(self, use: Use) -> list[AxisLink]:
         """What its `axes` rule says."""
         if self.axes is None:
             return []

@@ -16,7 +16,7 @@ from fluidc.graph_compiler.dtypes import as_numpy_dtype
 from fluidc.graph_compiler.ops.algebra import moves
 from fluidc.graph_compiler.ops.algebra.primitives import Pointwise, Primitive
 from fluidc.graph_compiler.ops.algebra.typed import Typed, TypedSizes, dtype_of, outline_of
-from fluidc.graph_compiler.ops.axis_rules import AxesRule, Axis, Link, Operand, Use
+from fluidc.graph_compiler.ops.axis_rules import AxesRule, Axis, AxisLink, Operand, Use
 from fluidc.graph_compiler.ops.named_sizes import NamedSizes
 from fluidc.graph_compiler.ops.registry import Function, Slot, parameters_of
 from fluidc.graph_compiler.ops.sizes import is_one
@@ -32,7 +32,7 @@ _CONSTANT: Along = frozenset()
 def following(formula: Function, slots: Sequence[Slot]) -> AxesRule:
     """`formula` takes a tensor, or a list of them, for each of `slots`."""
 
-    def rule(use: Use) -> Iterator[Link]:
+    def rule(use: Use) -> Iterator[AxisLink]:
         trail = _Trail()
         arguments = []
         for slot in slots:
@@ -95,7 +95,7 @@ class _Trail:
             measured = {self._axis_of_symbol.get(symbol) for symbol in _symbols_in(size)}
             self.mixed.update(axis for axis in measured if axis and axis not in (along or ()))
 
-    def links(self, result: _Followed, output: Operand) -> Iterator[Link]:
+    def links(self, result: _Followed, output: Operand) -> Iterator[AxisLink]:
         seen: set[Axis] = set()
         unusable = set(self.mixed)
         for axes in filter(None, result.along):
@@ -103,7 +103,7 @@ class _Trail:
             seen |= axes
         for number, along in enumerate(result.along):
             if along and unusable.isdisjoint(along):
-                yield from (Link(source, Axis(output, number)) for source in along)
+                yield from (AxisLink(source, Axis(output, number)) for source in along)
 
 
 def _symbols_in(size: int | Size) -> set[int]:

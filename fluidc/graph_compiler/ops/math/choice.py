@@ -8,7 +8,7 @@ from fluidc.graph_compiler.ops.algebra.formulas import formula, of_one_shape
 from fluidc.graph_compiler.ops.algebra.pointwise import where
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.axis_rules import Link, Use, broadcast
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Use, broadcast
 from fluidc.graph_compiler.ops.operands import check_same_dtype
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import broadcast_shapes
@@ -26,7 +26,7 @@ def _selected_spec(condition: Spec, x: Spec, y: Spec) -> Spec:
     return Spec(broadcast_shapes(condition.shape, x.shape, y.shape), x.dtype)
 
 
-def _selected_axes(use: Use) -> Iterator[Link]:
+def _selected_axes(use: Use) -> Iterator[AxisLink]:
     operands = use.given("Condition X Y")
     shape = broadcast_shapes(*(operand.shape for operand in operands))
     return broadcast(use, {each: len(shape) - len(each.shape) for each in operands}, shape)

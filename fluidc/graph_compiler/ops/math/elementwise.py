@@ -13,7 +13,7 @@ from fluidc.graph_compiler.ops.algebra.checked import arithmetic
 from fluidc.graph_compiler.ops.algebra.formulas import formula, of_one_shape
 from fluidc.graph_compiler.ops.algebra.primitives import Pointwise, Tensor
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.axis_rules import Link, Use, broadcast, element_wise
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Use, broadcast, element_wise
 from fluidc.graph_compiler.ops.math.reductions import truncated_quotient, verdict_spec
 from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, numeric
 from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
@@ -82,7 +82,7 @@ def _broadcast_spec(x: Spec, y: Spec, *, axis: int) -> Spec:
     return Spec(broadcast_shape(x.shape, y.shape, axis))
 
 
-def _broadcast_axes(use: Use) -> Iterator[Link]:
+def _broadcast_axes(use: Use) -> Iterator[AxisLink]:
     (x,), (y,), axis = use.inputs["X"], use.inputs["Y"], use.attrs["axis"]
     shape, starts = broadcast_shape(x.shape, y.shape, axis), {}
     for operand in (x, y):

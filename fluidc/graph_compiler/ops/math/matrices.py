@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.axes import sum_to_shape
-from fluidc.graph_compiler.ops.axis_rules import Link, Use
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Use
 from fluidc.graph_compiler.ops.operands import check_same_dtype, checked_axis, numeric
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
@@ -23,7 +23,7 @@ def _bmm_spec(x: Spec, y: Spec) -> Spec:
     return Spec((*x.shape[:2], y.shape[2]))
 
 
-def _bmm_axes(use: Use) -> Iterator[Link]:
+def _bmm_axes(use: Use) -> Iterator[AxisLink]:
     yield from use.links(use.inputs["X"][0], {0: 0, 1: 1})
     yield from use.links(use.inputs["Y"][0], {0: 0, 2: 2})
 

@@ -11,7 +11,7 @@ from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ops.algebra.axes import Axes, largest, product, smallest, spread, total
 from fluidc.graph_compiler.ops.algebra.primitives import Reduction
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.axis_rules import Link, Use, all_but
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Use, all_but
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, numeric
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape
@@ -71,7 +71,7 @@ def _reduced_spec(x: Spec, *, dim: Sequence[int], keep_dim: bool, reduce_all: bo
     return Spec(_reduced_shape(x.shape, axes, keep_dim), None, x.lod_level if axes[0] else 0)
 
 
-def _reduced_axes(use: Use) -> Iterator[Link]:
+def _reduced_axes(use: Use) -> Iterator[AxisLink]:
     attrs = use.attrs
     axes = _sorted_axes(use.rank(), tuple(attrs["dim"]), attrs["reduce_all"])
     return all_but(use, "X", axes, drops=not attrs["keep_dim"])

@@ -14,7 +14,7 @@ from fluidc.graph_compiler.ops.algebra.pointwise import equal
 from fluidc.graph_compiler.ops.algebra.primitives import Reduction
 from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.axis_rules import Link, Use, all_but, along_last
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Use, all_but, along_last
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, numeric, only_element
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Shape
@@ -29,7 +29,7 @@ def _position_spec(x: Spec, *, axis: int, keepdims: bool, dtype: int) -> Spec:
     return Spec(x.shape[:axis] + (1,) * keepdims + x.shape[axis + 1 :] or (1,), dtype)
 
 
-def _position_axes(use: Use) -> Iterator[Link]:
+def _position_axes(use: Use) -> Iterator[AxisLink]:
     return all_but(use, "X", [use.attrs["axis"]], drops=not use.attrs["keepdims"])
 
 

@@ -6,7 +6,7 @@ from fluidc.graph_compiler.ops.algebra import axes
 from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import equal, log, minimum, where
 from fluidc.graph_compiler.ops.algebra.primitives import as_lines
-from fluidc.graph_compiler.ops.axis_rules import AxesRule, Link, Use
+from fluidc.graph_compiler.ops.axis_rules import AxesRule, AxisLink, Use
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape, with_size
@@ -48,7 +48,7 @@ def _cross_entropy_spec(x: Spec, label: Spec, *, soft_label: bool) -> Spec:
 
 
 def _over_the_classes(slot: str) -> AxesRule:
-    def rule(use: Use) -> Iterator[Link]:
+    def rule(use: Use) -> Iterator[AxisLink]:
         classes = checked_axis(use.attrs.get("axis", -1), use.rank(slot))
         kept = {axis: axis for axis in range(use.rank(slot)) if axis != classes}
         for operand in use.given(f"{slot} Label"):

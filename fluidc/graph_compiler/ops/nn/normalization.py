@@ -9,7 +9,7 @@ import numpy as np
 from fluidc.graph_compiler.ops.algebra.axes import normalize
 from fluidc.graph_compiler.ops.algebra.formulas import formula
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
-from fluidc.graph_compiler.ops.axis_rules import Link, Use, all_but
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Use, all_but
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.tensor.shaping import flattened
@@ -84,7 +84,7 @@ def _batch_norm_specs(x: Spec, mean: Spec) -> tuple[Spec, Spec, Spec]:
     return Spec(x.shape), Spec(mean.shape), Spec(mean.shape)
 
 
-def _batch_norm_axes(use: Use) -> Iterator[Link]:
+def _batch_norm_axes(use: Use) -> Iterator[AxisLink]:
     if use.attrs["is_test"] or use.attrs["use_global_stats"]:
         yield from all_but(use.only("Y"), "X", [channel_axis(use.rank(), use.attrs["data_layout"])])
 

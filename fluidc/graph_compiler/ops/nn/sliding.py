@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
-from fluidc.graph_compiler.ops.axis_rules import AxesRule, Kind, Link, Use
+from fluidc.graph_compiler.ops.axis_rules import AxesRule, AxisLink, Kind, Use
 from fluidc.graph_compiler.ops.registry import Spec
 from fluidc.graph_compiler.ops.sizes import check_shape
 from fluidc.graph_compiler.ops.values import Array, Shape
@@ -28,7 +28,7 @@ def image_axes(data_format: str) -> tuple[int, int]:
 
 
 def sliding_over(slot: str) -> AxesRule:
-    def rule(use: Use) -> Iterator[Link]:
+    def rule(use: Use) -> Iterator[AxisLink]:
         (image,), sides = use.inputs[slot], image_axes(use.attrs["data_format"])
         yield from use.links(image, {0: 0})
         yield from use.links(image, {axis: axis for axis in sides}, Kind.WINDOWS)

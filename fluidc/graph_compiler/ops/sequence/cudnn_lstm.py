@@ -8,7 +8,7 @@ input, forget, candidate and output.
 from collections.abc import Iterator
 from typing import Any
 
-from fluidc.graph_compiler.ops.axis_rules import Kind, Link, Use
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Kind, Use
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_shape
 
@@ -61,7 +61,7 @@ def _direction(
     return outputs[0], finals
 
 
-def _batch_second(use: Use) -> Iterator[Link]:
+def _batch_second(use: Use) -> Iterator[AxisLink]:
     for operand in use.given("Input InitH InitC"):
         yield from use.links(operand, {1: 1}, Kind.SAMPLES)
 

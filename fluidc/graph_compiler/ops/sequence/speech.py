@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fluidc.graph_compiler.ops.algebra.pointwise import multiply
-from fluidc.graph_compiler.ops.axis_rules import Kind, Link, Use, by_samples
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Kind, Use, by_samples
 from fluidc.graph_compiler.ops.registry import Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import (
     are_all_zero,
@@ -21,7 +21,7 @@ from fluidc.runtime import alignment, arrays
 from fluidc.runtime.sequences import as_rows, longest_of
 
 
-def _ctc_axes(use: Use) -> Iterator[Link]:
+def _ctc_axes(use: Use) -> Iterator[AxisLink]:
     """Padded logits have time first."""
     yield from use.links(use.inputs["Logits"][0], {len(use.given("LogitsLength")): 0}, Kind.SAMPLES)
     yield from by_samples("Label LogitsLength LabelLength")(use)

@@ -8,7 +8,7 @@ from fluidc.graph_compiler.ops.algebra.pointwise import where
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.rearrangements import rearrangement
 from fluidc.graph_compiler.ops.algebra.terms import Term
-from fluidc.graph_compiler.ops.axis_rules import Link, Use
+from fluidc.graph_compiler.ops.axis_rules import AxisLink, Use
 from fluidc.graph_compiler.ops.operands import checked_axis
 from fluidc.graph_compiler.ops.sizes import (
     broadcast_shapes,
@@ -61,7 +61,7 @@ def _tiled_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     return tiled
 
 
-def _tiled_to_axes(use: Use) -> Iterator[Link]:
+def _tiled_to_axes(use: Use) -> Iterator[AxisLink]:
     """Two sizes that are both unknown are taken to be equal."""
     (x,), (target,) = use.inputs["X"], use.inputs["target_tensor"]
     for axis, (size, full) in enumerate(zip(x.shape, target.shape, strict=True)):

@@ -219,6 +219,14 @@ def product(
     return out
 
 
+def weight_gradient(a: Any, d: Any, b: Any, total: Any = None, limit: Limit | None = None) -> Any:
+    """`total + a.T @ d`, the gradient of `b` in `a @ b`. If `b` is a transposed view, so is it."""
+    if b.strides[1] == b.itemsize or b.strides[0] != b.itemsize:
+        return product(a.T, d, total, total, limit=limit)
+    flipped = None if total is None else total.T
+    return product(d.T, a, flipped, flipped, limit=limit).T
+
+
 def shared_products(
     lefts: Sequence[Any], b: Any, outs: Sequence[Any], adds: bool, limit: Limit | None = None
 ) -> None:

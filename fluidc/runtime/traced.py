@@ -86,6 +86,10 @@ class Paused:
     def resume(self, values: list[Any], lods: list[Any] | None = None) -> Any:
         return self._function.call(values, lods, self._state)
 
+    def held(self) -> list[Any]:
+        """The arrays that the rest of the run reads."""
+        return self._state[1]
+
 
 class _Origin(NamedTuple):
     """What a trace begins with."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fluidc.graph_compiler import options
+
+_is_set_aside = contextvars.ContextVar("is_set_aside", default=False)
 
 
 def current_dtype() -> torch.dtype | None:
@@ -21,7 +25,18 @@ def is_on() -> bool:
 
 def default_precision() -> str:
     """Of the products that have none of their own."""
-    return "bfloat16" if is_on() else options.flagged_precision
+    return "bfloat16" if is_on() or _is_set_aside.get() else options.flagged_precision
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Inside, all tensors stay float32, and only fluidc's products follow autocast."""
+    token = _is_set_aside.set(True)
+    try:
+        with torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        _is_set_aside.reset(token)
 
 
 def widened(tensors: Sequence[Any]) -> list[Any]:

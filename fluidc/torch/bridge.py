@@ -40,16 +40,19 @@ class Native(NamedTuple):
     differentiated: list[int]
     # The same function in PyTorch, for the gradients that fluidc cannot give.
     plain: Callable[..., Sequence[Tensor]]
+    # The same without gradients. If it is given, the backward pass computes the residuals again.
+    forward_only: Native | None = None
 
 
 def compiled(
     inputs: Sequence[Input],
-    outputs_of: Callable[[Builder, list[Built]], list[Built]],
+    outputs_of: Callable[[Any, list[Built]], list[Built]],
     plain: Callable[..., Sequence[Tensor]],
     precision: str,
+    builder: type[Builder] = Builder,
 ) -> Native:
     """`outputs_of` is given a value for each input. The gradients follow a pause."""
-    build, given = Builder(), []
+    build, given = builder(), []
     build.precision = "" if precision == "float32" else precision
     for position, x in enumerate(inputs):
         declare = build.weight if x.is_in_8_bits else build.input
@@ -58,7 +61,11 @@ def compiled(
     is_reached = build.depends_on(results, given)
     wanted = [p for p, x in enumerate(inputs) if x.needs_gradient and is_reached[p]]
     if wanted:
-        results = build.gradients(results, [given[p] for p in wanted], build.pause(results))
+        pairs = [
+            pair for pair in zip(results, build.pause(results), strict=True) if pair[0].is_real
+        ]
+        targets, seeds = zip(*pairs, strict=True)
+        results = build.gradients(targets, [given[p] for p in wanted], seeds)
     return Native(compile(build.finish(results)), wanted, plain)
 
 
@@ -123,6 +130,8 @@ def _forward(native: Native, tensors: Sequence[Any]) -> tuple[tuple[Tensor, ...]
         outputs, paused = outcome[0], None
     else:
         outputs, paused = outcome.values, outcome._replace(values=[])
+        # The caller may write to an output, so the gradient must not read that very array.
+        arrays += paused.rest.held()
     return tuple(map(torch.from_numpy, detached(outputs, arrays))), paused
 
 
@@ -152,13 +161,13 @@ class _Differentiated(torch.autograd.Function):
     def forward(
         ctx: Any, native: Native, counts: list[Tensor], reach: Reach | None, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        outputs, residuals = _forward(native, [*tensors, *counts])
+        outputs, residuals = _forward(native.forward_only or native, [*tensors, *counts])
         # Lengths are not saved as tensors, since a hook might round them.
         ctx.native, ctx.counts, ctx.reach = native, counts, reach
         ctx.save_for_backward(_carrying(residuals), *tensors)
         if reach is not None:
             ctx.set_materialize_grads(False)
-            ctx.shapes = [output.shape for output in outputs]
+            ctx.layouts = [(output.shape, output.dtype) for output in outputs]
             pairs = zip(outputs, reach, strict=True)
             ctx.mark_non_differentiable(*(output for output, found in pairs if not found))
         return outputs
@@ -184,9 +193,11 @@ def _by_fluidc(
 ) -> Sequence[Tensor | None] | None:
     """None if the zeros that stand for a missing seed may have met an infinite derivative."""
     native, keeper = ctx.native, _keepers.get(carrier.data_ptr())
-    residuals = _forward(native, tensors + ctx.counts)[1] if keeper is None else keeper.residuals
+    residuals = None if keeper is None else keeper.residuals
+    if residuals is None:
+        residuals = _forward(native, tensors + ctx.counts)[1]
     filled = [
-        tensors[0].new_zeros(ctx.shapes[position]) if seed is None else seed
+        _zeros(*ctx.layouts[position]) if seed is None else seed
         for position, seed in enumerate(seeds)
     ]
     given = _arrays(filled)
@@ -198,10 +209,14 @@ def _by_fluidc(
     return [torch.from_numpy(array.reshape(tensors[position].shape)) for position, array in pairs]
 
 
+def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device="cpu")
+
+
 def _needs_pytorch(seeds: list[Tensor], tensors: list[Tensor]) -> bool:
     if torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, seeds)):
         return True
-    return bool(obstacles.of_context() or obstacles.of_tensors(tensors + seeds))
+    return bool(obstacles.of_context() or any(map(obstacles.of_storage, tensors + seeds)))
 
 
 def _by_pytorch(

@@ -13,7 +13,7 @@ from torch.ao.nn.quantized.dynamic.modules import rnn as quantized
 from fluidc.errors import warn_once
 from fluidc.graph_compiler.layer_names import checked_layers, is_of_layer
 from fluidc.graph_compiler.options import check_precision
-from fluidc.torch import modules, obstacles
+from fluidc.torch import accounts, modules, obstacles
 from fluidc.torch.classes import with_mark
 from fluidc.torch.modules import BY_DEFAULT, KINDS, MARK, ONLY_FLOAT32, precision_of
 
@@ -60,8 +60,17 @@ def restore(model: Model) -> Model:
 
 
 def report(model: nn.Module) -> str:
-    """A line for each recurrent layer or cell: whether it runs on fluidc, and if not, why."""
-    verdicts = ((name, _verdict(module)) for name, module in _named(model))
+    """A line for each recurrent layer or cell: whether it runs on fluidc, and if not, why.
+
+    Once `torch.compile` has run the model with the backend "fluidc", it tells instead what runs
+    where in each of its graphs.
+    """
+    named = _named(model)
+    if graphs := accounts.of(model):
+        return "\n".join(
+            f"graph {number}: {line}" for number, lines in enumerate(graphs, 1) for line in lines
+        )
+    verdicts = ((name, _verdict(module)) for name, module in named)
     lines = [f"{name}: {verdict}" for name, verdict in verdicts if verdict]
     return "\n".join(lines) or "there is no nn.GRU, nn.LSTM or nn.RNN in this model"
 
@@ -95,7 +104,7 @@ def _why_on_pytorch(module: nn.Module) -> str | None:
         weights = list(module.parameters()) or module._flat_weights
         return modules.standing_obstacle(module) or obstacles.of_tensors(weights)
     if isinstance(module, nn.RNNCellBase):
-        return "it is a cell: fluidc.torch.scan runs one over time"
+        return "it is a cell: a loop over it needs fluidc.torch.scan or torch.compile"
     if isinstance(module, quantized.RNNBase | quantized.RNNCellBase | quantizable.LSTM):
         return 'it is quantized: accelerate the original with precision="int8"'
     if isinstance(module, torch.jit.ScriptModule) and module.original_name in _SCRIPTED:

@@ -7,6 +7,7 @@ file wraps the `forward` of PyTorch's three classes, which `super().forward` rea
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import types
 import weakref
@@ -30,11 +31,18 @@ BY_DEFAULT, ONLY_FLOAT32 = "float32", "only float32"
 last_obstacles: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
 # PyTorch's `forward` calls these, and ours does not.
 _HELPERS = ("check_input", "check_forward_args", "check_hidden_size", "permute_hidden")
+# Whether `torch.compile` is running a model with fluidc's backend.
+is_for_backend = contextvars.ContextVar("is_for_backend", default=False)
 
 
 def precision_of(module: nn.Module) -> str | None:
     """None if the module is not accelerated."""
-    return vars(module).get(MARK)
+    return module.__dict__.get(MARK)
+
+
+def own_precision(mark: str) -> str | None:
+    """None if it follows autocast and FLAGS_precision."""
+    return {BY_DEFAULT: None, ONLY_FLOAT32: "float32"}.get(mark, mark)
 
 
 def kind_of(module: nn.Module) -> Any:
@@ -79,6 +87,52 @@ def _on_fluidc(module: nn.RNNBase, input: Any, hx: Any) -> Any:
     return output, tuple(finals) if stack.mode == "LSTM" else finals[0]
 
 
+def traces_for_backend() -> bool:
+    return is_for_backend.get()
+
+
+def _under_dynamo(module: nn.RNNBase, input: Any, hx: Any) -> Any:
+    """Dynamo traces this. It gives None where PyTorch's operator should be in the graph."""
+    if not traces_for_backend():
+        return None
+    is_autocast = torch.is_autocast_enabled("cpu")
+    if isinstance(input, PackedSequence) or precision_of(module) == "int8" or is_autocast:
+        return _on_fluidc(module, input, hx)
+    states = [] if hx is None else list(hx) if isinstance(hx, (tuple, list)) else [hx]
+    if standing_obstacle(module):
+        return None
+    module._update_flat_weights()
+    stack, tensors = Stack.of(module), [input, *states, *module._flat_weights]
+    if obstacles.of_tensors(tensors) or _misfit(module, stack, input, hx, states):
+        return None
+    output, finals = _run_padded(module, stack, input, states)
+    return output, tuple(finals) if stack.mode == "LSTM" else finals[0]
+
+
+def layers_in_graph(
+    sizes: tuple[Any, ...], dropout: float, mark: str, x: Tensor, *others: Tensor
+) -> Any:
+    """The one operation that Dynamo sees of a stack of layers, with its states and its weights."""
+    stack = Stack(*sizes)
+    count = len(stack.state_shapes())
+    states, weights = list(others[:count]), list(others[count:])
+    if obstacles.of_storage(x):
+        # Dynamo asks for shapes with fake tensors, on which PyTorch would take every step.
+        anchor = sum(tensor.flatten()[0] for tensor in (x, *others))
+        width = stack.directions * states[0].shape[2]
+        return tuple(
+            anchor + x.new_empty(shape)
+            for shape in ((*x.shape[:2], width), *(s.shape for s in states))
+        )
+    if obstacles.of_context():
+        settings = stack.bias, stack.num_layers, dropout, True, stack.directions > 1, False
+        function = getattr(torch, stack.mode.lower())
+        return function(x, states if count > 1 else states[0], weights, *settings)
+    precision = own_precision(mark) or autocast.default_precision()
+    output, finals = run_layers(stack, x, states, weights, None, dropout, precision)
+    return output, *finals
+
+
 def _misfit(
     module: nn.RNNBase, stack: Stack, input: Any, hx: Any, states: list[Tensor]
 ) -> str | None:
@@ -117,6 +171,8 @@ def _run_padded(
     output, finals = _run(module, stack, x, states, None)
     if not is_batched:
         return output.squeeze(1), [final.squeeze(1) for final in finals]
+    if swaps and torch.compiler.is_dynamo_compiling():
+        return output.transpose(0, 1), finals
     # In place, as in PyTorch, since a view would refuse `detach_`.
     return output.transpose_(0, 1) if swaps else output, finals
 
@@ -140,11 +196,12 @@ def _run(
     module: nn.RNNBase, stack: Stack, x: Tensor, states: list[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
     weights, dropout = module._flat_weights, module.dropout if module.training else 0
-    mark = vars(module)[MARK]
+    mark = precision_of(module) or BY_DEFAULT
+    if torch.compiler.is_dynamo_compiling():
+        output, *finals = layers_in_graph(tuple(stack), dropout, mark, x, *states, *weights)
+        return output, finals
     if mark != "int8":
-        precision = {BY_DEFAULT: autocast.default_precision(), ONLY_FLOAT32: "float32"}.get(
-            mark, mark
-        )
+        precision = own_precision(mark) or autocast.default_precision()
         return run_layers(stack, x, states, weights, lengths, dropout, precision)
     with torch.no_grad():
         output, finals = run_layers(
@@ -158,11 +215,14 @@ def _run(
 
 
 def _switching(plain: Callable[..., Any]) -> Callable[..., Any]:
-    """Where Dynamo may take recurrent layers into its graph, it gets PyTorch's operator."""
-    mark, ours, in_graph = MARK, _on_fluidc, torch.compiler.is_dynamo_compiling
+    mark, ours, traced = MARK, _on_fluidc, _under_dynamo
+    in_graph = torch.compiler.is_dynamo_compiling
 
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
-        result = ours(self, input, hx) if self.__dict__.get(mark) and not in_graph() else None
+        if in_graph():
+            result = traced(self, input, hx)
+        else:
+            result = ours(self, input, hx) if self.__dict__.get(mark) else None
         return plain(self, input, hx) if result is None else result
 
     # PyTorch's tools must take the wrapper for PyTorch's own. Dynamo goes by its file. TorchScript

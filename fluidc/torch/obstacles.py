@@ -35,6 +35,12 @@ def of_context() -> str | None:
     return of_transforms()
 
 
+def of_storage(tensor: Any) -> str | None:
+    if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
+        return f"it was given a {type(tensor).__name__} that is not a plain dense tensor"
+    return None if tensor.is_cpu else f"a tensor is on {tensor.device}"
+
+
 def of_tensors(tensors: Sequence[Any]) -> str | None:
     """fluidc takes dense tensors on the CPU, all float32 or all float64.
 
@@ -44,10 +50,8 @@ def of_tensors(tensors: Sequence[Any]) -> str | None:
     first: Any = getattr(tensors[0], "dtype", None)
     dtype = counts_as.get(first, first)
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
-            return f"it was given a {type(tensor).__name__} that is not a plain dense tensor"
-        if not tensor.is_cpu:
-            return f"a tensor is on {tensor.device}"
+        if reason := of_storage(tensor):
+            return reason
         if counts_as.get(tensor.dtype, tensor.dtype) is not dtype or dtype not in DTYPES:
             return f"a tensor is {tensor.dtype}, and all must be float32 or all float64"
         if not tensor.numel():

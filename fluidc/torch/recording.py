@@ -30,6 +30,7 @@ _METADATA = {"size", "shape", "dim", "ndim", "ndimension", "numel", "nelement", 
 _METADATA |= {"dtype", "device", "layout", "is_floating_point", "is_complex", "requires_grad"}
 _METADATA |= {"is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_quantized"}
 _PER_STEP = {"register_hook", "retain_grad", "backward", "grad", "__set__"}
+_DRAWING = {"rand", "randn", "rand_like", "randn_like", "bernoulli", "normal"}
 _CONSTANTS = {bool, int, str, type(None), type(...)}
 _CONSTANTS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 # An argument that can be hashed and compared: a tag, and a number, a constant or further forms.
@@ -100,6 +101,8 @@ class Recorder(TorchFunctionMode):
         self.refusal: str | None = None
         # The tensors of the call that is running, or None between calls.
         self.running: list[Tensor] | None = None
+        # Whether that call makes a new tensor of random numbers, which varies too.
+        self.is_drawing = False
         self._calls: list[Call] = []
         # The list keeps them alive, so that an id stands for one tensor.
         self._varying = list(given)
@@ -125,13 +128,13 @@ class Recorder(TorchFunctionMode):
         return any(address and address in self._addresses for address in others)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         self.running = tensors = _tensors_among((*args, *kwargs.values()))
+        self.is_drawing = _draws(name, args, kwargs)
         try:
             result = func(*args, **kwargs)
         finally:
             self.running = None
-        name = getattr(func, "__name__", "")
         if name == "__get__":
             name = func.__self__.__name__
         if name in _METADATA:
@@ -139,22 +142,25 @@ class Recorder(TorchFunctionMode):
         if name in _PER_STEP:
             action = "sets a tensor's attribute" if name == "__set__" else f"calls {name}"
             self.refuse(f"it {action}, which must happen in every step")
-        is_varying = self.is_varying(tensors)
+        is_varying = self.is_varying(tensors) or self.is_drawing
         arguments = self._form(args, is_varying)
         options = tuple([(key, self._form(value, is_varying)) for key, value in kwargs.items()])
         if is_varying:
             function = Tensor.detach if name == "data" else func
             detaches = self._has_gradients and not torch.is_grad_enabled()
-            self._check(name, func, result)
+            self._check(name, func, args, result)
+            if detaches and (name.endswith("_") or kwargs.get("inplace")):
+                self.refuse(f"{name} is not supported under no_grad")
             self._calls.append(Call(function, arguments, options, detaches, self._made(result)))
         else:
             self.fixed_calls.append((func, arguments, options))
         return result
 
-    def _check(self, name: str, function: Any, result: Any) -> None:
-        if not all(isinstance(part, Tensor) for part in _as_sequence(result)):
-            if name == "__setitem__":
-                self.refuse("it assigns to a part of a tensor")
+    def _check(self, name: str, function: Any, arguments: Sequence[Any], result: Any) -> None:
+        if name == "__setitem__":
+            if not self.is_varying(arguments[:1]):
+                self.refuse("it assigns to a part of a tensor that is not made from x or the state")
+        elif not all(isinstance(part, Tensor) for part in _as_sequence(result)):
             self.refuse(f"it takes a tensor's value into Python, with {name}")
         if reason := obstacles.of_transforms():
             self.refuse(f"{reason} inside it")
@@ -205,6 +211,12 @@ class Recorder(TorchFunctionMode):
         return "fixed", self._fixed_ids[id(tensor)]
 
 
+def _draws(name: str, arguments: Sequence[Any], options: dict[str, Any]) -> bool:
+    if name == "dropout":
+        return len(arguments) == 1 and bool(options.get("training") and not options.get("inplace"))
+    return name in _DRAWING
+
+
 def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
     tensors = []
     for value in values:
@@ -218,7 +230,7 @@ def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
 
 
 def _address(tensor: Tensor) -> int | None:
-    return None if obstacles.of_tensors([tensor]) else tensor.data_ptr()
+    return None if obstacles.of_storage(tensor) else tensor.data_ptr()
 
 
 class Audit(OperatorMode):
@@ -237,7 +249,7 @@ class Audit(OperatorMode):
                 recorder.refuse(f"it reaches {name} from TorchScript, C++ or an autograd.Function")
         elif recorder.has_disguised(recorder.running):
             recorder.refuse("it wraps a tensor anew, as Variable and Parameter do")
-        elif not recorder.is_varying(recorder.running):
+        elif not (recorder.is_drawing or recorder.is_varying(recorder.running)):
             if is_random(func, args):
                 recorder.refuse(f"it draws random numbers, with {name}")
             targets = _tensors_among(written_by(func, args, kwargs))

@@ -19,7 +19,9 @@ from torch.utils import _pytree as pytree
 
 from fluidc.errors import NoCompiledForm, warn_once
 from fluidc.torch import autocast, bridge, obstacles, survey
-from fluidc.torch.loops import CompiledLoop, PythonLoop
+from fluidc.torch.compiling import CompiledLoop
+from fluidc.torch.graphs.nodes import DTYPES
+from fluidc.torch.loops import PythonLoop
 from fluidc.torch.recording import Audit, Record, Recorder, saving_as_usual
 
 # For each cell, the steps that have passed an audit and repeated the step before them.
@@ -64,11 +66,15 @@ def scan(
     step = functools.partial(_step, cell, input_tree, state_tree)
     found = None if torch.compiler.is_exporting() else _on_fluidc(cell, step, loop)
     if isinstance(found, str):
-        warn_once(f"scan runs {type(cell).__name__} as a Python loop, because {found}")
+        _warn(cell, found)
     outputs, finals = found if isinstance(found, tuple) else loop.finish(step)
     if batch_first:
         outputs = pytree.tree_map(lambda y: y.transpose(0, 1), outputs)
     return outputs, pytree.tree_unflatten(finals, state_tree)
+
+
+def _warn(cell: nn.Module, reason: str) -> None:
+    warn_once(f"scan runs {type(cell).__name__} as a Python loop, because {reason}")
 
 
 def _checked_lengths(steps: list[Tensor], states: list[Tensor], lengths: Any) -> Tensor | None:
@@ -147,7 +153,8 @@ def _on_fluidc(
 
 
 def _run(cell: nn.Module, step: Callable[..., Any], loop: PythonLoop) -> tuple[Any, list[Tensor]]:
-    _refuse(obstacles.of_tensors([*loop.states, *loop.steps]) or survey.hook_in(cell))
+    _refuse(_obstacle_of([*loop.states, *loop.steps]) or survey.hook_in(cell))
+    random_state = torch.get_rng_state()
     first = _recorded(cell, step, loop, is_audited=False)
     compiled = CompiledLoop(first.record, loop, first.fixed)
     known = _repeated.setdefault(cell, set())
@@ -156,7 +163,12 @@ def _run(cell: nn.Module, step: Callable[..., Any], loop: PythonLoop) -> tuple[A
         second = _recorded(cell, step, loop, is_audited=True)
         if not _repeats(first, second):
             raise NoCompiledForm("its second step does not repeat its first")
+    if compiled.draws:
+        # A seed must give the same numbers, however many steps were recorded.
+        torch.set_rng_state(random_state)
     outputs, finals = compiled.run()
+    if compiled.refusal:
+        _warn(cell, compiled.refusal)
     if second is not None:
         if len(known) >= _MOST_REMEMBERED:
             known.clear()
@@ -168,6 +180,17 @@ def _run(cell: nn.Module, step: Callable[..., Any], loop: PythonLoop) -> tuple[A
 def _refuse(reason: str | None) -> None:
     if reason:
         raise NoCompiledForm(reason)
+
+
+def _obstacle_of(tensors: Sequence[Tensor]) -> str | None:
+    for tensor in tensors:
+        if reason := obstacles.of_storage(tensor):
+            return reason
+        if tensor.dtype not in DTYPES and not (tensor.dtype is torch.bfloat16 and autocast.is_on()):
+            return f"a tensor is {tensor.dtype}"
+        if not tensor.numel():
+            return "a tensor is empty"
+    return None
 
 
 class _Step(NamedTuple):
@@ -192,7 +215,7 @@ def _recorded(
     outputs, tree = pytree.tree_flatten(output)
     record = recorder.record([*outputs, *new])
     _refuse(recorder.refusal or before.change())
-    _refuse(obstacles.of_tensors([*old, *new, *outputs, *recorder.fixed]))
+    _refuse(_obstacle_of([*old, *new, *outputs, *recorder.fixed]))
     return _Step(record, recorder.fixed, tuple(recorder.fixed_calls), tree)
 
 
@@ -209,4 +232,6 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or (first.requires_grad and first.is_leaf):
         return False
     first, second = autocast.widened([first.detach(), second.detach()])
+    if not first.is_floating_point():
+        return torch.equal(first, second)
     return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

@@ -38,7 +38,6 @@ class Stack(NamedTuple):
         return [h, (count, *batch, self.hidden_size)] if self.mode == "LSTM" else [h]
 
 
-@functools.lru_cache(maxsize=256)
 def weight_shapes(stack: Stack) -> list[tuple[int, ...]]:
     """In PyTorch's order."""
     gates = stack.hidden_size * {"LSTM": 4, "GRU": 3}.get(stack.mode, 1)
@@ -75,13 +74,13 @@ class Layer(NamedTuple):
         x, states, weights, lengths = self.parts(given)
         outputs, finals = [], []
         for direction in range(self.directions):
-            own = equations.weights_of(_share(weights, direction, self.directions))
+            own = equations.weights_of(share(weights, direction, self.directions))
 
             def step(inputs: list[Built], old: list[Built], own: Any = own) -> Any:
                 new = equations.step(build, self.mode, inputs[0], old, own)
                 return new[:1], new
 
-            first = _share(states, direction, self.directions)
+            first = share(states, direction, self.directions)
             layout = PACKED if self.is_packed else "time_major"
             output, last = bridge.native_scan(
                 build, step, [x], first, lengths, layout, direction == 1
@@ -112,7 +111,7 @@ class Layer(NamedTuple):
         return [output, *(final[d] for d in range(self.directions) for final in finals)]
 
 
-def _share(values: list[Any], index: int, count: int) -> list[Any]:
+def share(values: list[Any], index: int, count: int) -> list[Any]:
     size = len(values) // count
     return values[index * size : (index + 1) * size]
 
@@ -127,7 +126,7 @@ def _native(
     precision: str,
 ) -> bridge.Native:
     """One layer. `needs` says which of its tensors need gradients."""
-    weights = _share(weight_shapes(stack), 0 if is_first else 1, stack.num_layers)
+    weights = share(weight_shapes(stack), 0 if is_first else 1, stack.num_layers)
     x = (-1, weights[0][1]) if is_packed else (-1, -1, weights[0][1])
     states = [shape[1:] for shape in stack.state_shapes(-1)] * stack.directions
     shapes = [x, *states, *weights]
@@ -140,6 +139,15 @@ def _native(
         inputs.append(bridge.Input((-1,), "int64", False))
     layer = Layer(stack.mode, stack.directions, is_packed)
     return bridge.compiled(inputs, layer.outputs_of, layer.on_pytorch, precision)
+
+
+def run_layer(
+    stack: Stack, is_first: bool, tensors: Sequence[Any], lengths: Tensor | None, precision: str
+) -> tuple[Tensor, ...]:
+    has_gradients = torch.is_grad_enabled()
+    needs = tuple([has_gradients and tensor.requires_grad for tensor in tensors])
+    native = _native(stack, is_first, lengths is not None, tensors[0].dtype, needs, precision)
+    return bridge.run(native, tensors, lengths)
 
 
 def run_layers(
@@ -158,15 +166,12 @@ def run_layers(
     by_direction = [
         state for group in zip(*(s.unbind() for s in states), strict=True) for state in group
     ]
-    has_gradients = torch.is_grad_enabled()
     finals: list[Tensor] = []
     for number in range(stack.num_layers):
         if number and dropout:
             x = torch.dropout(x, dropout, True)
-        own_states = _share(by_direction, number, stack.num_layers)
-        tensors = [x, *own_states, *_share(weights, number, stack.num_layers)]
-        needs = tuple([has_gradients and tensor.requires_grad for tensor in tensors])
-        native = _native(stack, number == 0, lengths is not None, x.dtype, needs, precision)
-        x, *last = bridge.run(native, tensors, lengths)
+        own_states = share(by_direction, number, stack.num_layers)
+        tensors = [x, *own_states, *share(weights, number, stack.num_layers)]
+        x, *last = run_layer(stack, number == 0, tensors, lengths, precision)
         finals += last
     return x, [torch.stack(finals[kind :: len(states)]) for kind in range(len(states))]

@@ -182,6 +182,48 @@ OF_SHAPES = {
         "x.permute(-4, -1, -2, -3)",
         "x.mT.reshape(3, -1)",
     ],
+    "choices": [
+        *each("torch.where(x {} v, x, {})", ["<", ">="], ["m", "0.5"]),
+        "x.masked_fill((x > 0) & ~(m < 0) | (x == 1), -INF).log_softmax(-1).clamp_min(-1e30)",
+        *[
+            "(x > 0) * x + x.sign()",
+            "x * (x > 0).to(x.dtype).sum(1, True)",
+            "x * (x > 0).any(2, True)",
+        ],
+        *["x.tril(1)", "x.triu(-1)", "torch.ones_like(h) - h", "h + h.new_full([3, 1], 2)"],
+    ],
+    "extremes": [
+        *each("x.round().add(x * 0).{}({})", ["amax", "amin", "logsumexp"], [1, (1, 3)]),
+        *each(
+            "(x + x.round().detach() - x.detach()).round().add(x - x.detach()).{}(2)[0]",
+            ["max", "min"],
+        ),
+        "(x.masked_fill(x > 0, -INF) + x * 0).amax(3).clamp_min(-9)",
+        "x * (x.argmax(2, True) == 1)",
+    ],
+    "statistics": [
+        *each("x.{}(-1)", ["var", "std", "cumsum"]),
+        *each("(x * {}).norm({}, 2)", [0, 1], [1, 2]),
+        *["F.normalize(x, dim=2)", "F.group_norm(x[:,0], 2, v[:4], v[2:])", "x.var(1, False)"],
+        *["F.mse_loss(h, h * v, reduction='none')", "F.cosine_similarity(x, x + m, 2)"],
+        *["torch.addcdiv(h, h, v, value=2)", "F.softsign(h)", "F.tanhshrink(h)"],
+    ],
+    "einsum": [
+        "torch.einsum('bi,ij->bj', h, w)",
+        "torch.einsum('ji,bi->bj', m, h)",
+        "torch.einsum('bhij,bj->bih', x, h)",
+        "torch.einsum('bhij,hkj->bhik', x, t)",
+        "torch.einsum('bi,bj->bij', h, h)",
+        "torch.einsum('...j,ij', x, m)",
+        "torch.einsum('bi,ij,bj->b', h, w, h)",
+        "torch.einsum('bhij,bhkj->bhik', x, x)",
+        "torch.einsum('bhij->bj', x)",
+    ],
+    "copies": [
+        *["h[:,None].expand(-1, 2, 6)", "h.repeat(1, 2)", "x.repeat(1, 2, 1, 2)", "x.flip(2, 3)"],
+        *each("x.roll({}, {})", [1, -7], [2, -1]),
+        *each("F.pad(x, {}, value=2)", [(1, 0), (0, 0, 1, -1), (-2, 3, 1, 1)]),
+    ],
     "cells": [
         *each(
             "torch.{}_cell(x[:,0,0], h, w, w.T{})",
@@ -318,4 +360,5 @@ def test_shapes_and_axes(group, dtype):
 
 @pytest.mark.parametrize("expression", UNUSUAL)
 def test_unusual_arguments(expression):
-    assert_agree_on_shapes([expression, "h * 2"], torch.float64, must_compile=False)
+    dtype = torch.float32 if "float32" in expression else torch.float64
+    assert_agree_on_shapes([expression, "h * 2"], dtype, must_compile=False)

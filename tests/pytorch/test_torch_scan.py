@@ -36,7 +36,16 @@ def in_place(m, x, h):
     return F.relu(total, inplace=True)
 
 
+def through_a_view(m, x, h):
+    total = x + h
+    total[:, :2].mul_(2)
+    total[:, 3] = h[:, 0]
+    return total.tanh()
+
+
 STEPS = [
+    through_a_view,
+    lambda m, x, h: x + h * (m.vector > 0),
     normalized_lstm,
     attending,
     in_place,
@@ -101,6 +110,44 @@ class StraightThrough(torch.autograd.Function):
         return seed
 
 
+def test_integers_and_bools_with_padding(native_calls):
+    embed, gru = nn.Embedding(5, 4), nn.GRUCell(4, 4)
+    cell = Cell(
+        lambda m, x, h: gru(embed(x[0]), h.masked_fill(x[1][:, None] | (x[0][:, None] == 2), 0))
+    )
+    words, ends, h = torch.randint(5, [6, 3]), torch.rand(6, 3) < 0.3, torch.randn(3, 4)
+    padded = words.masked_fill(torch.arange(6)[:, None] >= torch.tensor([6, 2, 4]), -1)
+    results = (
+        scan(cell, (padded, ends), h, [6, 2, 4]),
+        by_hand(cell, list(zip(words, ends, strict=True)), h, [6, 2, 4]),
+    )
+    assert_close(*((y, torch.autograd.grad(y[0].sin().sum(), embed.weight)) for y in results))
+    assert len(native_calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean", "deviation"),
+    [
+        (lambda h: F.dropout(h * 0 + 1, 0.2), 1, 0.5),
+        (lambda h: F.dropout(torch.ones(500, 4), 0.2), 1, 0.5),
+        (lambda h: torch.randn_like(h), 0, 1),
+        (lambda h: torch.rand(h.shape), 0.5, 12**-0.5),
+        (lambda h: h.new_empty(h.shape).bernoulli_(0.2), 0.2, 0.4),
+        (lambda h: torch.bernoulli(h * 0 + 0.2), 0.2, 0.4),
+        (lambda h: torch.normal(h.detach() * 0 + 2, 3), 2, 3),
+    ],
+)
+def test_random_numbers_follow_the_seed(draw, mean, deviation):
+    cell, x, results = Cell(lambda m, x, h: x + h * 0 + draw(h)), torch.zeros(6, 500, 4), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        results.append(scan(cell, x, x[0])[0])
+    y = results[0]
+    assert torch.equal(y, results[1]) and not torch.equal(y, results[2])
+    assert len(y.unique(dim=0)) == 6
+    assert (y.mean(), y.std()) == pytest.approx((mean, deviation), abs=deviation / 20)
+
+
 def clipping_gradients(m, x, h):
     total = x + h
     total.register_hook(lambda seed: seed.clamp(-0.1, 0.1))
@@ -140,12 +187,6 @@ def changing_a_mask_between_uses(m, x, h):
     return first + (h + mask.mul_(2))
 
 
-def through_a_view(m, x, h):
-    total = x + h
-    total[:, :2].mul_(2)
-    return total.tanh()
-
-
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
@@ -155,7 +196,6 @@ def through_a_view(m, x, h):
         (lambda m, x, h: StraightThrough.apply(x + h), "an autograd.Function"),
         (clipping_gradients, "it calls register_hook"),
         (lambda m, x, h: x + torch.from_numpy(np.tanh(h.numpy(force=True))), "with numpy"),
-        (through_a_view, "mul_ is not supported"),
         (straight_through_in_place, "clamp_ is not supported"),
         (lambda m, x, h: x + torch.autocast("cpu")(m.a)(h), "autocast is on inside it"),
         (filling, "assigns to a part"),
@@ -163,7 +203,7 @@ def through_a_view(m, x, h):
         (lambda m, x, h: x + Reversed.apply(h), "an autograd.Function"),
         (lambda m, x, h: x + nn.Parameter(h).detach() + h, "wraps a tensor anew"),
         (lambda m, x, h: x + torch.jit.script(halved)(h), "from TorchScript"),
-        (lambda m, x, h: x + h * (m.vector > 0), "torch.bool"),
+        (lambda m, x, h: x + h * (m.vector > 0).byte(), "torch.uint8"),
     ],
 )
 def test_what_is_not_supported_is_named_and_loops(step, reason):
@@ -259,7 +299,7 @@ def test_padding_reaches_no_gradient(last):
         lambda m, x, h: m.a(x + h).tanh(),
         lambda m, x, h: m.a(x + h).sort(1)[0],
         lambda m, x, h: m.a(x + h) - h.mean(0),
-        lambda m, x, h: m.a(x + h) * torch.rand(4),
+        lambda m, x, h: m.a(x + h) * torch.randperm(4),
     ],
 )
 def test_the_first_call_may_be_under_checkpoint(step):

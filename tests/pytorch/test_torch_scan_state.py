@@ -204,9 +204,9 @@ def drawing_from_a_generator():
         (drawing_from_a_generator, "the generator"),
         (lambda: lambda m, x, h: x + h if random.random() < 0.9 else x, "the generator"),
         (lambda: lambda m, x, h: x + h if np.random.rand() < 0.9 else x, "the generator"),
-        (lambda: lambda m, x, h: x + h if torch.rand(1) < 0.9 else x, "random numbers"),
-        (lambda: lambda m, x, h: F.dropout(x + h, 0.5), "dropout"),
-        (lambda: lambda m, x, h: x + h * F.dropout(m.vector, 0.5), "random numbers"),
+        (lambda: lambda m, x, h: x + h if torch.rand(1) < 0.9 else x, "into Python"),
+        (lambda: lambda m, x, h: F.rrelu(x + h, training=True), "rrelu"),
+        (lambda: lambda m, x, h: x + h * torch.randperm(4), "random numbers"),
         (lambda: lambda m, x, h: m.batch_norm(x + h), "not supported"),
     ],
 )

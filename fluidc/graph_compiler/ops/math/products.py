@@ -18,7 +18,7 @@ from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator, parse_slo
 from fluidc.graph_compiler.ops.sizes import unify
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import arrays, lines
-from fluidc.runtime.products import product
+from fluidc.runtime.products import product, weight_gradient
 
 # The activations that `fc` can apply, since their gradients need only their results.
 FUSED_ACTIVATIONS = ("sigmoid", "tanh", "relu")
@@ -49,7 +49,7 @@ def _affine_grad(
 ) -> tuple[Array | None, Array | None]:
     a, b, d = as_matrix(x, x_rows), as_matrix(y, y_rows), as_matrix(d_out, x_rows)
     d_x = product(d, b.T).reshape(x.shape) if wanted[0] else None
-    return d_x, product(a.T, d).reshape(y.shape) if wanted[1] else None
+    return d_x, weight_gradient(a, d, b).reshape(y.shape) if wanted[1] else None
 
 
 @operator("mul", "X Y", infer=_mul_spec, lod="X", axes=_rows_of_x("x_num_col_dims"), native=True)

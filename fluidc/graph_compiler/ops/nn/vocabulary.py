@@ -13,7 +13,7 @@ from fluidc.graph_compiler.ops.registry import Wanted, operator
 from fluidc.graph_compiler.ops.tensor.shaping import reshaped
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import arrays, lines, tables
-from fluidc.runtime.products import Limit, product
+from fluidc.runtime.products import Limit, product, weight_gradient
 
 # Rows are done in blocks of this many bytes of logits. The gradient computes again those that it
 # finds no room to keep.
@@ -147,7 +147,7 @@ def fc_cross_entropy_grad(
         if wanted[0]:
             product(d_logits, w.T, out=block.of(d_rows), limit=block.limit())
         if wanted[1]:
-            d_w = product(block.of(saved.rows).T, d_logits, d_w, d_w, limit=block.limit(True))
+            d_w = weight_gradient(block.of(saved.rows), d_logits, w, d_w, block.limit(True))
         if wanted[2]:
             part = lines.sum_middle(d_logits[None], block.computed).reshape(bias.shape)
             d_bias = part if d_bias is None else d_bias + part

@@ -91,6 +91,10 @@ def traces_for_backend() -> bool:
     return is_for_backend.get()
 
 
+# What `torch.compiler.assume_constant_result` does, without the seconds of importing Dynamo.
+vars(traces_for_backend)["_dynamo_marked_constant"] = True
+
+
 def _under_dynamo(module: nn.RNNBase, input: Any, hx: Any) -> Any:
     """Dynamo traces this. It gives None where PyTorch's operator should be in the graph."""
     if not traces_for_backend():

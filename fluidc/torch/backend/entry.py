@@ -159,4 +159,3 @@ vars(compile_graph)["backend_ctx_ctor"] = _taking_layers
 WrapBackendDebug.backend_ctx_ctor = _forwarding = functools.cached_property(_context_of)
 _forwarding.__set_name__(WrapBackendDebug, "backend_ctx_ctor")
 torch.compiler.allow_in_graph(modules.layers_in_graph)
-torch.compiler.assume_constant_result(modules.traces_for_backend)

@@ -14,7 +14,7 @@ from fluidc._kernels.dispatch cimport fc_call, fc_operand, fc_product, kernels_o
 from fluidc._kernels.formats cimport format_for
 from fluidc._kernels.gemm cimport Factor, multiply
 from fluidc._kernels.launch cimport register
-from fluidc._kernels.sliding cimport Range, Slide, positions_over
+from fluidc._kernels.sliding cimport Range, Slide, pixel_at, positions_inside, positions_over
 from fluidc._kernels.tasks cimport MOST_PARTS, Task, Tensor, is_given, number_in
 from fluidc._kernels.threads cimport must_stop, parts_for, share
 
@@ -129,8 +129,63 @@ cdef inline void move_patches(
                 row, item = 0, item + 1
 
 
+cdef inline void copy_run(char *to, const char *source, ptrdiff_t size) noexcept nogil:
+    """A call of memcpy would take longer than a run of a few channels does."""
+    if size > 64:
+        memcpy(to, source, size)
+    elif size >= 32:
+        memcpy(to, source, 32)
+        memcpy(to + size - 32, source + size - 32, 32)
+    elif size >= 16:
+        memcpy(to, source, 16)
+        memcpy(to + size - 16, source + size - 16, 16)
+    elif size >= 8:
+        memcpy(to, source, 8)
+        memcpy(to + size - 8, source + size - 8, 8)
+    elif size:
+        memcpy(to, source, 4)
+
+
+cdef void copy_inner_patches(const Window *window, const Tensor *image, Block block) noexcept nogil:
+    """Whole patches of one row of positions, whose lines of taps lie together, within the width."""
+    cdef Slide down = window.down, across = window.across
+    cdef ptrdiff_t size = across.window * image.strides[2], step = across.stride * image.strides[2]
+    cdef ptrdiff_t line = block.first // across.positions, tap, y, position
+    cdef const char *first = image.data + line // down.positions * image.strides[0]
+    cdef const char *pixels
+    cdef char *run
+    first += pixel_at(&across, block.first % across.positions, 0) * image.strides[2]
+    for tap in range(down.window):
+        y, run = pixel_at(&down, line % down.positions, tap), block.data + tap * size
+        if not 0 <= y < down.size:
+            for position in range(block.count):
+                memset(run + position * down.window * size, 0, size)
+            continue
+        pixels = first + y * image.strides[1]
+        for position in range(block.count):
+            copy_run(run + position * down.window * size, pixels + position * step, size)
+
+
 cdef void fill_block(const Window *window, const Tensor *image, Block block) noexcept nogil:
-    move_patches(window, image, block, False, 0, image.shape[0] * window.down.size)
+    cdef const Slide *across = &window.across
+    cdef ptrdiff_t depth = patch_size(window, image), lines = image.shape[0] * window.down.size
+    cdef ptrdiff_t stop = block.first + block.count, column
+    cdef Range inner = positions_inside(across)
+    cdef bint are_joined = across.dilation == 1 and image.strides[2] == image.shape[3] * image.itemsize
+    if not are_joined or block.right - block.left < depth or inner.stop - inner.first < 4:
+        move_patches(window, image, block, False, 0, lines)
+        return
+    while block.first < stop:
+        column = block.first % across.positions
+        if inner.first <= column < inner.stop:
+            block.count = min(inner.stop - column, stop - block.first)
+            copy_inner_patches(window, image, block)
+        else:
+            block.count = inner.first - column + (across.positions if column >= inner.stop else 0)
+            block.count = min(block.count, stop - block.first)
+            move_patches(window, image, block, False, 0, lines)
+        block.first += block.count
+        block.data += block.count * depth * image.itemsize
 
 
 cdef inline fc_product product_of(ptrdiff_t rows, const char *a, ptrdiff_t a_row, char *c, ptrdiff_t c_row) noexcept nogil:

@@ -41,3 +41,11 @@ cdef inline Range positions_over(const Slide *slide, Range pixels) noexcept nogi
         steps_to(pixels.first - pixel_at(slide, 0, slide.window - 1), slide.stride),
         min(steps_to(pixels.stop + slide.before, slide.stride), slide.positions),
     )
+
+
+cdef inline Range positions_inside(const Slide *slide) noexcept nogil:
+    """Those at which the whole window lies within the image. `first` may be past `stop`."""
+    return Range(
+        steps_to(slide.before, slide.stride),
+        min(steps_to(slide.size - pixel_at(slide, 0, slide.window - 1), slide.stride), slide.positions),
+    )

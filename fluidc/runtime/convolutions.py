@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import fluidc._kernels.convolutions  # noqa: F401  # It registers the kernels.
+import fluidc._kernels.channel_windows
+import fluidc._kernels.convolutions  # noqa: F401  # They register the kernels.
 from fluidc._kernels import formats
 from fluidc._kernels.dispatch import ROW_KERNELS
 from fluidc.runtime import arrays, lines, products
@@ -104,6 +105,34 @@ def _is_depthwise(filters: Shape, groups: int) -> bool:
     return groups > 1 and filters[:2] == (groups, 1)
 
 
+def _taps_first(filters: Any) -> Any:
+    """Depthwise filters as `[height, width, channels]`."""
+
+    def reordered(filters: Any) -> Any:
+        return arrays.contiguous(filters[:, 0].transpose(1, 2, 0))
+
+    if not is_frozen(filters):
+        return reordered(filters)
+    result = (*filters.shape[2:], filters.shape[0]), filters.dtype
+    return derived("taps first", reordered, [filters], result)
+
+
+def by_channel(out: Any, image: Any, start: Any, weights: Any, down: Slide, across: Slide) -> None:
+    """`start` plus each window's weighted sum; or without weights, the maximum of them all."""
+    image, channels = _checked_image(image, down, across), image.shape[3]
+    arrays.check_shaped(out, _result_shape(image, down, across, channels))
+    arrays.check_shaped(start, (channels,))
+    if weights is not None:
+        arrays.check_shaped(weights, (down.window, across.window, channels))
+    if any(x is not None and x.dtype != image.dtype for x in (out, start, weights)):
+        raise ValueError(f"the filters and the bias must be {image.dtype}, as the input is")
+    if is_static(across.positions) and across.positions == 1:
+        # The kernel is quickest across.
+        out, image, down, across = out.swapaxes(1, 2), image.swapaxes(1, 2), across, down
+        weights = None if weights is None else weights.swapaxes(0, 1)
+    launch("channel_windows", [out], [image, arrays.contiguous(start), weights], (*down, *across))
+
+
 def convolve(
     image: Any,
     filters: Any,
@@ -118,9 +147,11 @@ def convolve(
     if not out.size:
         return out
     if not filters.size or _is_depthwise(filters.shape, groups):
-        arrays.copy_into(out, 0 if bias is None else bias)
-        for tap, pixels, results in _taps(image, out, down, across) if filters.size else ():
-            arrays.elementwise("mul_add", (pixels, filters[:, 0, *tap], results), out=results)
+        if filters.size:
+            start = arrays.zeros(filters.shape[:1], image.dtype) if bias is None else bias
+            by_channel(out, image, start, _taps_first(filters), down, across)
+        else:
+            arrays.copy_into(out, 0 if bias is None else bias)
         return arrays.elementwise(activation, [out], out=out) if activation else out
     filters, down = _without_unused_taps(filters, 2, down)
     filters, across = _without_unused_taps(filters, 3, across)

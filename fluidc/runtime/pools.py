@@ -8,7 +8,7 @@ import numpy as np
 
 import fluidc._kernels.pools  # noqa: F401  # It registers the kernels.
 from fluidc.runtime import arrays
-from fluidc.runtime.convolutions import Slide, check_slides
+from fluidc.runtime.convolutions import Slide, by_channel, check_slides
 from fluidc.runtime.dimensions import Shape, is_static, smaller
 from fluidc.runtime.tracing import launch
 
@@ -43,6 +43,22 @@ def max_pool(x: Any, down: Slide, across: Slide) -> tuple[Any, Any]:
     out, winners = arrays.empty(result, x.dtype), arrays.empty(result, np.int32)
     _launch("pool", [out, winners], [x], down, across, False)
     return out, winners
+
+
+def _stays_inside(slide: Slide) -> bool:
+    reach = (slide.positions - 1) * slide.stride + (slide.window - 1) * slide.dilation
+    return slide.before == 0 and reach < slide.size
+
+
+def maxima(x: Any, down: Slide, across: Slide) -> Any:
+    """The first result of `max_pool`."""
+    _, result = _shapes(x, down, across)
+    out = arrays.empty(result, x.dtype)
+    is_quick = is_static(x.shape[3]) and x.shape[3] >= 8 and x.strides[3] == x.itemsize
+    if not (is_quick and out.size and _stays_inside(down) and _stays_inside(across)):
+        return max_pool(x, down, across)[0]
+    by_channel(out, x, np.full(x.shape[3], -np.inf, x.dtype), None, down, across)
+    return out
 
 
 def average_pool(x: Any, down: Slide, across: Slide, exclusive: bool) -> Any:

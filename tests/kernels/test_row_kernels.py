@@ -180,6 +180,8 @@ TESTED_ALONE = {"fill", "dropout_mask", "matmul", "prod_cols", "cumsum", "copy_s
 # These have their twins in test_update_kernels.py.
 TESTED_ALONE |= {"adamax", "adadelta", "decayed_adagrad", "rmsprop", "centered_rmsprop", "ftrl"}
 TESTED_ALONE |= {"sparse_matmul"}
+# These are in test_windows.py.
+TESTED_ALONE |= {"add_weighted_lines", "max_with_lines"}
 # These are in test_decoding_kernels.py.
 TESTED_ALONE |= {"outside", "take", "take_codes", "first_best", "sample", "choose_beams"}
 TESTED_ALONE |= {"lars_momentum", "lamb_moments", "lamb_squares", "lamb"}

@@ -99,6 +99,20 @@ def test_a_convolution_and_its_gradients(kernel_variant, seed):
     check_convolution(x, filters, slides, groups, lambda out: random_gradient(rng, out))
 
 
+@pytest.mark.parametrize("channels", [2, 37, 700])
+@pytest.mark.parametrize("before", [0, 2, 9])
+def test_each_channel_by_itself(kernel_variant, thread_count, channels, before):
+    rng = np.random.default_rng(channels)
+    slides = Slide(5, 2, 1, 2, before, 3 + before), Slide(21, 3, 2, 1, before, 10 + before)
+    x, filters = (
+        rng.integers(-4, 5, s).astype("f") for s in [(2, 5, 21, channels), (channels, 1, 2, 3)]
+    )
+    expected = (unfolded(x, slides, 0) * filters[:, 0].transpose(1, 2, 0)).sum((3, 4))
+    assert_array_equal(convolutions.convolve(x, filters, *slides, channels), expected)
+    expected = unfolded(x, slides, np.finfo("f").min).max((3, 4))
+    assert_array_equal(pools.maxima(x, *slides), expected)
+
+
 @pytest.mark.parametrize(("batch", "height", "width"), [(1, 1, 900), (2, 70, 9), (13, 9, 5)])
 @pytest.mark.parametrize("share", [1, 0.03])
 @pytest.mark.parametrize("edge", [2, np.nan])
@@ -124,6 +138,7 @@ def test_the_first_maximum_or_nan_takes_the_gradient(thread_count, seed):
     lines = taps.reshape(*taps.shape[:3], taps.shape[3] * taps.shape[4], x.shape[3])
     out, winners = pools.max_pool(x, *slides)
     assert_array_equal(out, lines.max(3), strict=True)
+    assert_array_equal(pools.maxima(x, *slides), out, strict=True)
     assert_array_equal(winners, lines.argmax(3))
     d, d_lines = random_gradient(rng, out), np.zeros(lines.shape)
     np.put_along_axis(d_lines, winners[:, :, :, None], d[:, :, :, None], 3)
@@ -175,5 +190,5 @@ def test_sizes_are_checked(message):
 
 def test_a_pool_of_float16_stays_float16():
     x = np.float16([[[[1, 2]]]])
-    out, _ = OPERATORS["pool2d"](x, pooling_type="max", ksize=(1, 1), paddings=(0, 0, 0, 1))
+    out, _ = OPERATORS["pool2d"](x, False, pooling_type="max", ksize=(1, 1), paddings=(0, 0, 0, 1))
     assert_array_equal(out, np.float16([[[[1, 2, np.finfo(np.float16).min]]]]), strict=True)

@@ -31,7 +31,7 @@ static const fc_named_kernel row_kernels[] = {
     K(sum_cols), K(max_cols), K(min_cols), K(prod_cols), K(sum_lines), K(max_lines), K(min_lines),
     K(prod_lines), K(add_rows), K(cumsum), K(copy_strided), K(softmax), K(softmax_grad),
     K(log_softmax), K(cross_entropy), K(cross_entropy_grad), K(normalize), K(normalize_grad),
-    K(matmul), K(sparse_matmul), K(dot_cols), K(dot_lines),
+    K(matmul), K(sparse_matmul), K(dot_cols), K(dot_lines), K(add_weighted_lines), K(max_with_lines),
     K(outside), K(take), K(take_codes), K(first_best), K(sample), K(choose_beams),
     {NULL, NULL},
 };

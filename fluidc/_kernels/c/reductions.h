@@ -142,6 +142,43 @@ ACROSS_LINES(max_lines, larger(x, y))
 ACROSS_LINES(min_lines, smaller(x, y))
 ACROSS_LINES(prod_lines, x * y)
 
+/* (result, start, x, perhaps weights): each row's start, combined with each of its lines. */
+INLINE void combine_vectors(const fc_call *call, ptrdiff_t row, ptrdiff_t j, const int is_weighted,
+                            const int vectors, int n) {
+    const fc_operand *view = call->operands;
+    const real *start = (const real *)(view[1].data + row * view[1].row) + j;
+    const char *x = view[2].data + row * view[2].row;
+    const char *weights = is_weighted ? view[3].data + row * view[3].row : NULL;
+    const ptrdiff_t x_stride = view[2].line_stride, weight_stride = is_weighted ? view[3].line_stride : 0;
+    real *result = (real *)(view[0].data + row * view[0].row) + j;
+    vec totals[SUMS];
+    UNROLL for (int v = 0; v < vectors; v++) totals[v] = load(start + v * LANES, n);
+    for (ptrdiff_t i = 0; i < call->line_count; i++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            const vec term = load((const real *)(x + i * x_stride) + j + v * LANES, n);
+            if (is_weighted) totals[v] += term * load((const real *)(weights + i * weight_stride) + j + v * LANES, n);
+            else totals[v] = larger(totals[v], term);
+        }
+    UNROLL for (int v = 0; v < vectors; v++) store(result + v * LANES, totals[v], n);
+}
+
+INLINE void combine_lines(const fc_call *given, const int is_weighted) {
+    /* The compiler must see that no store changes it. */
+    fc_call call;
+    call.line_count = given->line_count;
+    UNROLL for (int k = 0; k < 3 + is_weighted; k++) call.operands[k] = given->operands[k];
+    const ptrdiff_t rows = given->rows, cols = given->cols;
+    for (ptrdiff_t row = 0; row < rows; row++) {
+        ptrdiff_t done = 0;
+        for (; done + SUMS * LANES <= cols; done += SUMS * LANES)
+            combine_vectors(&call, row, done, is_weighted, SUMS, LANES);
+        EACH_VECTOR_IN(done, cols, combine_vectors(&call, row, j, is_weighted, 1, n))
+    }
+}
+
+static void add_weighted_lines_kernel(const fc_call *call) { combine_lines(call, 1); }
+static void max_with_lines_kernel(const fc_call *call) { combine_lines(call, 0); }
+
 /* As in Fluid, no class counts as further behind the best one than this. No probability is then 0,
    so its logarithm and that one's gradient are finite. */
 #define WEIGHT(logit) vexp_of_negative(at_least((logit) - top, splat(-64)))

@@ -58,6 +58,7 @@ def _pool2d_spec(
 )
 def pool2d(
     x: Array,
+    training: bool,
     *,
     pooling_type: str,
     ksize: Sequence[int],
@@ -82,7 +83,10 @@ def pool2d(
     if pooling_type == "avg":
         out = pools.average_pool(values, *slides, exclusive)
     else:
-        out, winners = pools.max_pool(values, *slides)
+        if training:
+            out, winners = pools.max_pool(values, *slides)
+        else:
+            out = pools.maxima(values, *slides)
         if out.dtype != x.dtype:
             # Padding is the least number of the input's own dtype.
             out[out == np.finfo(out.dtype).min] = np.finfo(x.dtype).min

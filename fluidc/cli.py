@@ -17,6 +17,7 @@ import numpy as np
 import fluidc as fluid
 from fluidc import bench
 from fluidc._kernels import backend, bfloat16, int8
+from fluidc.bench import onnx_files
 from fluidc.errors import UnsupportedError
 from fluidc.fluid_api.compat import commands
 from fluidc.graph_compiler.options import FOR_TRAINING
@@ -87,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextlib.contextmanager
 def _in_precision(args: argparse.Namespace) -> Iterator[None]:
     before = fluid.get_flags("FLAGS_precision")
-    if precision := getattr(args, "precision", None):
+    if (precision := getattr(args, "precision", None)) in FOR_TRAINING:
         fluid.set_flags({"FLAGS_precision": precision})
     try:
         yield
@@ -96,12 +97,8 @@ def _in_precision(args: argparse.Namespace) -> Iterator[None]:
 
 
 def _check_files(args: argparse.Namespace) -> None:
-    """For the commands that read an inference model, and those that write something from it."""
-    if args.command not in ("quantize", "export", "inspect"):
-        return
-    if args.command == "inspect":
-        verify_inference_model(Path(args.model_dir))
-    if args.command == "inspect" or args.overwrite:
+    """For the commands that write something from an inference model."""
+    if args.command not in ("quantize", "export") or args.overwrite:
         return
     target = Path(args.target if args.command == "quantize" else args.output)
     if any(target.iterdir()) if target.is_dir() else target.exists():
@@ -244,6 +241,7 @@ def _parser() -> argparse.ArgumentParser:
 
     timing = subparsers.add_parser("bench", help="time a few models on 1, 2, 4... threads")
     timing.set_defaults(handler=_bench)
+    timing.add_argument("model", nargs="?", metavar="MODEL.onnx", help="time this instead")
     timing.add_argument("--workloads", nargs="+", metavar="NAME", help="time only these")
     timing.add_argument(
         "--batches", type=_number(int, 1, 64), default=1, metavar="N", help="multiply each batch"
@@ -263,12 +261,14 @@ def _parser() -> argparse.ArgumentParser:
         *recipes.choices.values(),
         predict,
         evaluate,
-        timing,
         subparsers.choices["run"],
     ):
         computing.add_argument(
             "--precision", choices=FOR_TRAINING, help="of the products' factors (default: float32)"
         )
+    subparsers.choices["inspect"].set_defaults(handler=_inspect)
+    for running in (timing, subparsers.choices["inspect"]):
+        onnx_files.add_options(running)
     subparsers.choices["export"].set_defaults(handler=_export)
     for writing in (quantize, subparsers.choices["export"]):
         writing.add_argument("--overwrite", action="store_true", help="write over what is there")
@@ -376,7 +376,25 @@ def _quantize(args: argparse.Namespace) -> None:
 
 
 def _bench(args: argparse.Namespace) -> None:
-    bench.report(bench.chosen(args.workloads, args.batches), args.threads, args.seconds)
+    if args.model is None:
+        onnx_files.refuse_options(args)
+        bench.report(bench.chosen(args.workloads, args.batches), args.threads, args.seconds)
+    elif args.workloads or args.batches != 1:
+        raise ValueError("--workloads and --batches are not for an ONNX file: give --shape")
+    else:
+        onnx_files.bench(args.model, args)
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    path = Path(args.model_dir)
+    is_onnx = path.suffix.lower() == ".onnx" and not path.is_dir()
+    if is_onnx and not (args.model_filename or args.params_filename):
+        onnx_files.inspect(args.model_dir, args)
+        return
+    if args.shape or args.fill or args.precision:
+        raise ValueError("--shape, --fill and --precision are for an ONNX file")
+    verify_inference_model(path)
+    commands.inspect_model(args)
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ import pytest
 from saved_models import run_saved
 
 import fluidc as fluid
+from fluidc.onnx import InferenceSession
 
 # Without the package, plain "onnx" would find the folder tests/onnx.
 pytest.importorskip("onnx.checker")
@@ -54,7 +55,16 @@ def openvino_session(model):
     return lambda inputs: list(compiled({n: x for n, x in inputs.items() if n in names}).to_tuple())
 
 
-RUNTIMES = {"onnxruntime": onnxruntime_session, "openvino": openvino_session}
+def fluidc_session(model):
+    session = InferenceSession(model)
+    return lambda inputs: session.run(None, inputs)
+
+
+RUNTIMES = {
+    "onnxruntime": onnxruntime_session,
+    "openvino": openvino_session,
+    "fluidc": fluidc_session,
+}
 
 
 def in_onnxruntime(path, inputs):

@@ -25,25 +25,34 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def checked_counts(thread_counts: Sequence[int] | None) -> list[int]:
+    counts = sorted(set(thread_counts or doubling_up_to(cores.usable_cores())))
+    if counts[-1] > (cpus := len(cores.allowed_cpus())):
+        raise ValueError(f"cannot time {counts[-1]} threads: this process may use {cpus} CPUs")
+    return counts
+
+
+def print_machine(precision: str | None) -> None:
+    precision = precision or options.flagged_precision
+    if precision == "bfloat16":
+        precision += f" (kernel: {bfloat16.selected()})"
+    isa, product = backend.selected()
+    print(f"CPU: {cpu_name()}; usable cores: {cores.usable_cores()}")
+    print(f"instruction set: {isa}; matrix product: {product}; {precision}\n")
+
+
 def report(
     workloads: Sequence[Workload], thread_counts: Sequence[int] | None, seconds: float
 ) -> None:
     """Print a line for each workload and thread count, timing each for about `seconds`."""
-    counts = sorted(set(thread_counts or doubling_up_to(cores.usable_cores())))
-    if counts[-1] > (cpus := len(cores.allowed_cpus())):
-        raise ValueError(f"cannot time {counts[-1]} threads: this process may use {cpus} CPUs")
-    isa, product = backend.selected()
-    print(f"CPU: {cpu_name()}; usable cores: {cores.usable_cores()}")
-    precision = options.flagged_precision
-    if precision == "bfloat16":
-        precision += f" (kernel: {bfloat16.selected()})"
-    print(f"instruction set: {isa}; matrix product: {product}; {precision}\n")
-    _print_line("workload", "threads", "ms", "GFLOP/s", "of ceiling", "speed-up")
+    counts = checked_counts(thread_counts)
+    print_machine(None)
+    print_line("workload", "threads", "ms", "GFLOP/s", "of ceiling", "speed-up")
     try:
         ceilings = {count: _ceiling_rate(count, seconds) for count in counts}
         for count, rate in ceilings.items():
             gain = rate / ceilings[counts[0]]
-            _print_line("FMA ceiling", count, "-", f"{rate / 1e9:.1f}", "100%", f"{gain:.2f}x")
+            print_line("FMA ceiling", count, "-", f"{rate / 1e9:.1f}", "100%", f"{gain:.2f}x")
         gains = {workload: _time_and_print(workload, ceilings, seconds) for workload in workloads}
     finally:
         fluid.set_num_threads(None)
@@ -51,7 +60,7 @@ def report(
     if len(models) > 1:
         for count in counts:
             mean = statistics.geometric_mean(gains[model][count] for model in models)
-            _print_line(f"mean of {len(models)} training models", count, *"---", f"{mean:.2f}x")
+            print_line(f"mean of {len(models)} training models", count, *"---", f"{mean:.2f}x")
 
 
 def _time_and_print(
@@ -68,11 +77,11 @@ def _time_and_print(
                 f"{workload.flops / time / 1e9:.1f}",
                 f"{workload.flops / time / most:.0%}",
             )
-        _print_line(label, count, f"{1e3 * time:.3f}", rate, share, f"{gains[count]:.2f}x")
+        print_line(label, count, f"{1e3 * time:.3f}", rate, share, f"{gains[count]:.2f}x")
     return gains
 
 
-def _print_line(label: str, *cells: object) -> None:
+def print_line(label: str, *cells: object) -> None:
     print(f"{label:28}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
 
 
@@ -82,7 +91,7 @@ def _ceiling_rate(threads: int, seconds: float) -> float:
 
     fluid.set_num_threads(threads)
     # The best time, since whatever else runs on the machine can only lower a ceiling.
-    return 2 * step() / min(_durations(step, seconds))
+    return 2 * step() / min(durations(step, seconds))
 
 
 def _step_time(workload: Workload, threads: int, seconds: float) -> float:
@@ -94,14 +103,14 @@ def _step_time(workload: Workload, threads: int, seconds: float) -> float:
             step()
 
     cycle()  # This one compiles.
-    return statistics.median(_durations(cycle, seconds)) / workload.cycle
+    return statistics.median(durations(cycle, seconds)) / workload.cycle
 
 
-def _durations(step: Step, seconds: float) -> list[float]:
-    durations: list[float] = []
+def durations(step: Step, seconds: float) -> list[float]:
+    found: list[float] = []
     start = now = perf_counter()
-    while len(durations) < 3 or now - start < seconds:
+    while len(found) < 3 or now - start < seconds:
         step()
         before, now = now, perf_counter()
-        durations.append(now - before)
-    return durations
+        found.append(now - before)
+    return found

@@ -3,6 +3,8 @@
 The `onnx` package is imported only when a model is read or written.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from fluidc.onnx.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -14,7 +16,9 @@ from fluidc.onnx.options import (
     get_device,
     set_default_logger_severity,
 )
-from fluidc.onnx.session import InferenceSession
+
+if TYPE_CHECKING:
+    from fluidc.onnx.session import InferenceSession
 
 __all__ = [
     "ExecutionMode",
@@ -28,3 +32,12 @@ __all__ = [
     "get_device",
     "set_default_logger_severity",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`import fluidc` brings this package along, and need not wait for the importer."""
+    if name != "InferenceSession":
+        raise AttributeError(f"module 'fluidc.onnx' has no attribute '{name}'")
+    from fluidc.onnx.session import InferenceSession
+
+    return InferenceSession

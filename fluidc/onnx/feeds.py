@@ -40,10 +40,9 @@ def _checked(port: Port, value: Any) -> Array:
         except (TypeError, ValueError, OverflowError) as error:
             raise refusal(f"the input '{port.name}' is not an array: {error!s:.200}") from None
     if value.dtype != port.dtype or not _has_shape(value, port):
-        shape = ["?" if size is None else size for size in port.shape]
-        expected = f"{port.dtype}[{', '.join(map(str, shape))}]" if port.has_rank else port.dtype
         raise refusal(
-            f"the input '{port.name}' must be {expected}, but is {value.dtype}{list(value.shape)}"
+            f"the input '{port.name}' must be {port.described}, "
+            f"but is {value.dtype}{list(value.shape)}"
         )
     flags = value.flags
     return value if flags.c_contiguous and flags.aligned else value.copy()

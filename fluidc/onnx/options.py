@@ -32,6 +32,8 @@ _TUNING_ENTRIES = frozenset(
 
 
 class GraphOptimizationLevel(enum.IntEnum):
+    """Without effect: fluidc always runs all its passes."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -40,11 +42,15 @@ class GraphOptimizationLevel(enum.IntEnum):
 
 
 class ExecutionMode(enum.IntEnum):
+    """Without effect: tasks run as soon as what they need is there."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(enum.IntEnum):
+    """Without effect."""
+
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
@@ -133,10 +139,12 @@ def check_providers(providers: Sequence[Any] | None, options: Sequence[Any] | No
 
 
 def get_available_providers() -> list[str]:
+    """Only that of the CPU."""
     return [CPU_PROVIDER]
 
 
 def get_device() -> str:
+    """Always "CPU"."""
     return "CPU"
 
 

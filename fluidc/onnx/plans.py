@@ -8,6 +8,7 @@ those that have changed become named dimensions, unless the model's structure de
 from __future__ import annotations
 
 import math
+import secrets
 import threading
 import weakref
 import zlib
@@ -44,12 +45,17 @@ class Plan:
         ]
         self.is_exact = not any(isinstance(n, str) for a in arguments.values() for n in a.shape)
         self._has_scalars = any(not result.shape for result in function.graph.results)
-        # Its tasks check the dtypes and the sizes of their inputs themselves.
-        can_repeat = self.is_exact and not self._has_scalars
+        can_repeat = not self._has_scalars and not function.compiled.draws
         self._traced = function.compiled.traced if can_repeat else None
+        # Its tasks check dtypes and static sizes, but would take a named size of 1.
+        self._shapes: list[Any] | None = None
 
     def run(self, feed: Feed) -> list[Array]:
-        return self.function(*[feed[name] for name in self.names])
+        entropy = secrets.randbits(63) if self.function.compiled.draws else 0
+        values = [feed[name] for name in self.names]
+        if not self.is_exact:
+            self._shapes = [x.shape for x in values]
+        return self.function(*values, entropy=entropy)
 
     def run_as_before(self, feed: Any) -> list[Array] | None:
         """None, with nothing done, unless the feed is like that of the last run."""
@@ -58,6 +64,8 @@ class Plan:
             for position, contents in self._contents:
                 if values[position].tobytes() != contents:
                     return None
+            if not self.is_exact and [x.shape for x in values] != self._shapes:
+                return None
         except (KeyError, AttributeError, TypeError):
             return None
         if self._traced is None or len(feed) != len(values):
@@ -70,7 +78,7 @@ class Plans:
     """Threads can share it."""
 
     def __init__(self, model: Model, options: Options) -> None:
-        self._model, self._options, self._lock = model, options, threading.Lock()
+        self._model, self.options, self._lock = model, options, threading.Lock()
         # None where the model does not allow these named dimensions. The latest used is last.
         self._plans: dict[Hashable, Plan | None] = {}
         # The inputs whose values the graph's structure needs, and those that only decide branches.
@@ -158,9 +166,9 @@ class Plans:
             raise EnforceNotMet(f"{error}\n  in {self._model.name}, given {given}") from None
         if not is_exact and any(result.shape is None for result in graph.results):
             return None
-        optimize(graph, self._options)
+        optimize(graph, self.options)
         self._share_weights(graph)
-        return Plan(Function(graph, self._options), arguments)
+        return Plan(Function(graph, self.options), arguments)
 
     def _learn_from(self, missing: NotKnown, feed: Feed) -> None:
         small = {name for name, x in feed.items() if math.prod(x.shape) <= MOST_ELEMENTS}

@@ -1,6 +1,7 @@
 """A model as its streams share it: a plan for a step, and one for the first states."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,14 +19,48 @@ from fluidc.graph_compiler.ops.values import describe
 from fluidc.graph_compiler.options import Options
 from fluidc.streaming.frames import Input, Padded, Ragged, Steps
 from fluidc.streaming.states import Arrays
-from fluidc.streaming.stepped import ROWS, SteppedGraph
+from fluidc.streaming.stepped import ROWS, State, SteppedGraph
 
 # For each of the two graphs, the plans of a few settings of the flags are kept.
 _MOST_PLANS = 8
 
 
-class StepModel:
-    """Holds nothing of any stream, so any number of threads can use it."""
+class Steppable(ABC):
+    """What a Stream runs. It holds nothing of any stream, so any number of threads can use it."""
+
+    states: list[State]
+    state_feeds: list[str]
+    # What a step is fed, and what the first states may be computed from.
+    feeds: set[str]
+    start_feeds: set[str]
+    fetch_count: int
+    framing: Steps
+    # `plan.run(feed, scope, seed)` gives the fetches and the next states, and their LoDs.
+    plan: Any
+    seed: int
+    # The flags that the plan was made for.
+    options: Options
+
+    @abstractmethod
+    def compile(self) -> None:
+        """Make the step's plan for the flags as they are now."""
+
+    @abstractmethod
+    def streams_in_start_feed(self, feed: Mapping[str, Any]) -> int: ...
+
+    @abstractmethod
+    def first_states(self, count: int, feed: Mapping[str, Any], scope: Scope) -> Arrays:
+        """The states of `count` new streams. One that is itself a feed has a default."""
+
+    def check_count(self, count: int) -> None:
+        if count > 1 and (fixed := [s.feed for s in self.states if s.batch_axis is None]):
+            raise ValueError(
+                f"the state '{fixed[0]}' has a fixed shape, so a step serves 1 stream, not {count}"
+            )
+
+
+class StepModel(Steppable):
+    """The model of a typed graph."""
 
     def __init__(
         self, stepped: SteppedGraph, program: Program | None = None, **fixed_options: Any
@@ -45,7 +80,6 @@ class StepModel:
         self.compile()
 
     def compile(self) -> None:
-        """Make the step's plan for the flags as they are now."""
         options = flags.options
         self.plan = self._plan_of(self.stepped.step, options)
         self.options = options
@@ -84,14 +118,7 @@ class StepModel:
                 return self._input(value).rows_in(feed)
         return 1
 
-    def check_count(self, count: int) -> None:
-        if count > 1 and (fixed := [s.feed for s in self.states if s.batch_axis is None]):
-            raise ValueError(
-                f"the state '{fixed[0]}' has a fixed shape, so a step serves 1 stream, not {count}"
-            )
-
     def first_states(self, count: int, feed: Mapping[str, Any], scope: Scope) -> Arrays:
-        """The states of `count` new streams. One that is itself a feed has a default."""
         self.check_count(count)
         arrays = [state.default_for(count) for state in self.states]
         computed = [position for position, state in enumerate(self.states) if state.initial]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from fluidc._kernels.frames import FeedForm, Shortcut, first_reshaped, with_states
+from fluidc.errors import UnsupportedError
 from fluidc.fluid_api.execution import flags
 from fluidc.fluid_api.execution.executor import plain_program
 from fluidc.fluid_api.execution.loaded_models import note_use, scope_for
@@ -16,6 +18,7 @@ from fluidc.fluid_api.execution.precision import set_precision
 from fluidc.fluid_api.execution.scope import Scope
 from fluidc.fluid_api.io.folders import PathLike
 from fluidc.fluid_api.io.inference import read_model
+from fluidc.fluid_api.io.onnx_files import write_onnx
 from fluidc.fluid_api.io.pruning import pruned_for_inference
 from fluidc.fluid_api.io.variables import assign, get_program_persistable_vars
 from fluidc.fluid_api.programs.program import Program, name_of
@@ -24,7 +27,8 @@ from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ops.values import Array, Item, describe
 from fluidc.graph_compiler.options import PRECISIONS
 from fluidc.streaming.expiry import Limits, checked_limits, open_streams
-from fluidc.streaming.model import StepModel
+from fluidc.streaming.model import StepModel, Steppable
+from fluidc.streaming.onnx_steps import step_as_onnx
 from fluidc.streaming.programs import needed_part, stepped_graph
 from fluidc.streaming.state_files import (
     read_states,
@@ -94,7 +98,7 @@ class Stream:
         note_use(needed, scope)
         self._serve(model, scope, [v.name for v in get_program_persistable_vars(needed)], limits)
 
-    def _serve(self, model: StepModel, scope: Scope, weights: list[str], limits: Limits) -> None:
+    def _serve(self, model: Steppable, scope: Scope, weights: list[str], limits: Limits) -> None:
         """A file of states holds the checksums of `weights`."""
         self._model, self._scope, self._weights, self._limits = model, scope, weights, limits
         self._streams = open_streams(model.states, limits)
@@ -120,11 +124,20 @@ class Stream:
 
         Args:
             dirname, model_filename, params_filename: As for `io.load_inference_model`.
+                `dirname` may also be an ONNX file, of one step.
             states: For a model of one step, a dict from each state's feed to the name or the
                 position of the output that is its next value. The other outputs are fetched.
             precision, precision_exclude: As for `Stream`.
             idle_timeout, max_streams, restart_expired: As for `Stream`.
         """
+        if _is_onnx_file(dirname):
+            if states is None or model_filename is not None or params_filename is not None:
+                raise ValueError(
+                    "an ONNX file takes no file names, but needs states: for each state's input, "
+                    "the output that is its next value, as in states={'h': 'hn'}"
+                )
+            kept = checked_limits(idle_timeout, max_streams, restart_expired)
+            return _stream_of_onnx(dirname, _checked(states), precision, precision_exclude, kept)
         program, _, targets, tensors = read_model(dirname, model_filename, params_filename)
         set_precision(program, precision, precision_exclude, PRECISIONS)
         scope = Scope()
@@ -218,6 +231,24 @@ class Stream:
         weights = self._weight_checksums() if check_weights else None
         share = state_from_bytes(state, self._model.states, weights)
         self._streams.put({key: share}, closes_others=False)
+
+    def export_onnx(
+        self, path: PathLike, output_names: Sequence[str] | None = None
+    ) -> dict[str, str]:
+        """Write the step as an ONNX file, with the states as further inputs and outputs.
+
+        Args:
+            path: The file.
+            output_names: A name for each fetch. By default they keep theirs.
+
+        Returns:
+            For each state's input, the output that is its next value, as `from_model` takes them.
+        """
+        if not isinstance(self._model, StepModel):
+            raise UnsupportedError("this Stream runs an ONNX file already")
+        contents, states = step_as_onnx(self._model, self._scope, output_names)
+        write_onnx(path, contents)
+        return states
 
     def clone(self) -> Stream:
         """A Stream with the same weights, plan and limits, and no open streams."""
@@ -320,12 +351,30 @@ class Stream:
         return model.framing.finish(results[: model.fetch_count], lods, is_frame), new
 
 
-def stream_of(model: StepModel, weights: Mapping[str, Array], limits: Limits) -> Stream:
+def stream_of(model: Steppable, weights: Mapping[str, Array], limits: Limits) -> Stream:
     """A Stream without a program. `weights` has an array for each weight of the model's graphs."""
     scope, stream = Scope(), Stream.__new__(Stream)
     assign({name: Item(array, ()) for name, array in weights.items()}, scope)
     stream._serve(model, scope, list(weights), limits)
     return stream
+
+
+def _stream_of_onnx(
+    path: PathLike, states: Mapping[str, Any], precision: str | None, exclude: Any, limits: Limits
+) -> Stream:
+    # The importer loads only when it is needed.
+    from fluidc.onnx import InferenceSession
+    from fluidc.streaming.onnx_models import OnnxStepModel, digest_of
+
+    session = InferenceSession(path, precision=precision, precision_exclude=exclude)
+    weights = {"the ONNX model": digest_of(session.model)}
+    return stream_of(OnnxStepModel(session, states), weights, limits)
+
+
+def _is_onnx_file(path: Any) -> bool:
+    if not isinstance(path, str | os.PathLike) or os.path.isdir(path):
+        return False
+    return os.fspath(path).lower().endswith(".onnx")
 
 
 def _fetch_names(program: Program, fetch_list: Any) -> list[str]:

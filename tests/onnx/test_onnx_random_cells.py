@@ -1,4 +1,4 @@
-"""The random cells of the compiler's tests, through the export and onnxruntime.
+"""The random cells of the compiler's tests, exported, and run in onnxruntime or imported again.
 
 The tests take a share of the seeds. For any range of them:
 
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_support import expected, in_onnxruntime, onnx_feed
+from onnx_support import expected, fluidc_session, onnx_feed, onnxruntime_session
 from random_steps import RandomStep
 from regions.test_random_cells import BUILDERS, GivenWithEdges
 from support import fresh_state
@@ -28,7 +28,7 @@ class SavableStep(RandomStep):
         return x
 
 
-def check_draw(seed, folder, dtype):
+def check_draw(seed, folder, dtype, runtimes=(onnxruntime_session, fluidc_session)):
     choose = random.Random(seed).choice
     given = GivenWithEdges(dtype, seed, choose(["none", "zeros and ties"]))
     with fresh_state(), warnings.catch_warnings():
@@ -40,8 +40,9 @@ def check_draw(seed, folder, dtype):
         copies = [layers.assign(program.global_block().var(name)) for name in given.feed]
         fluid.io.save_inference_model(folder, list(given.feed), first + second + copies, None)
         fluid.io.export_onnx(folder, folder / "out.onnx")
-        results = in_onnxruntime(folder / "out.onnx", onnx_feed(given.feed))
-        for found, wanted in zip(results, expected(folder, given.feed), strict=True):
+        feed, own = onnx_feed(given.feed), expected(folder, given.feed)
+        results = [x for session in runtimes for x in session(folder / "out.onnx")(feed)]
+        for found, wanted in zip(results, own * len(runtimes), strict=True):
             assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
             tolerance = 1e-5 if dtype == "float64" else 3e-4
@@ -49,9 +50,10 @@ def check_draw(seed, folder, dtype):
 
 
 @pytest.mark.parametrize("first", range(0, 120, 10))
-def test_random_cells_agree_in_onnxruntime(tmp_path, first):
+def test_random_cells_agree_in_onnxruntime_and_import_again(tmp_path, first):
     for seed in range(first, first + 10):
-        check_draw(seed, tmp_path / str(seed), "float64" if seed % 2 else "float32")
+        runtimes = [onnxruntime_session] + [fluidc_session] * (seed % 5 == 0)
+        check_draw(seed, tmp_path / str(seed), "float64" if seed % 2 else "float32", runtimes)
 
 
 if __name__ == "__main__":

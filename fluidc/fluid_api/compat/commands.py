@@ -14,7 +14,7 @@ from fluidc.graph_compiler.ops.values import describe
 
 
 def add_commands(subparsers: Any) -> None:
-    """Add the three commands; `run` and `inspect` set `handler`, which takes the arguments."""
+    """Add the three commands; `run` sets `handler`, which takes the arguments."""
     run = subparsers.add_parser(
         "run",
         help="run a Paddle script, unmodified, on fluidc",
@@ -26,12 +26,11 @@ def add_commands(subparsers: Any) -> None:
     run.set_defaults(handler=_run, refuse=run.error)
 
     export = subparsers.add_parser("export", help="write an inference model as an ONNX file")
-    inspect = subparsers.add_parser("inspect", help="describe an inference model")
+    inspect = subparsers.add_parser("inspect", help="describe an inference model, or an ONNX file")
     for command in (export, inspect):
         command.add_argument("model_dir", metavar="MODEL_DIR")
         command.add_argument("--model-filename", help="the program's file (default: __model__)")
         command.add_argument("--params-filename", help="the file of combined parameters, if any")
-    inspect.set_defaults(handler=_inspect)
     export.add_argument("output", metavar="OUT.onnx")
     export.add_argument("--output-names", nargs="+", metavar="NAME", help="one for each output")
 
@@ -58,7 +57,7 @@ def _run(args: argparse.Namespace) -> None:
         raise
 
 
-def _inspect(args: argparse.Namespace) -> None:
+def inspect_model(args: argparse.Namespace) -> None:
     model = read_model(args.model_dir, args.model_filename, args.params_filename)
     block = model.program.global_block()
     counts = Counter(op.type for inner in model.program.blocks for op in inner.ops)

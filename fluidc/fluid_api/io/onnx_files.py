@@ -36,7 +36,10 @@ def export_onnx(
         name: tensor.array for name, tensor in model.tensors.items() if name not in model.feeds
     }
     graph = graph_of(model.program, model.feeds, model.targets, weights)
-    data = onnx_bytes(graph, weights, output_names)
+    write_onnx(path, onnx_bytes(graph, weights, output_names))
+
+
+def write_onnx(path: PathLike, data: bytes) -> None:
     folder, name = os.path.split(path)
     check_kinds(folder, {name: Kind.ONNX})
     write_files(folder, {name: lambda file: file.write(data)})

@@ -29,10 +29,13 @@ def onnx_bytes(
     graph: ir.Graph,
     weights: Mapping[str, Array],
     output_names: Sequence[str] | None = None,
+    defaults: Mapping[str, Array] | None = None,
+    axis_names: Mapping[tuple[str, int], str] | None = None,
 ) -> bytes:
     """The params that `weights` does not name are the inputs. The passes rewrite `graph`.
 
-    By default the outputs keep the names of its results.
+    By default the outputs keep the names of its results. Inputs may have `defaults`, and their
+    open axes names.
     """
     inputs = [value for value in graph.params if value.name not in weights]
     input_names = [x.name for x in inputs] + [
@@ -44,13 +47,17 @@ def onnx_bytes(
     g = Graph([*input_names, *output_names])
     model = Body([], g.nodes, [])
     tensors = {value: _input(g, value, model.inputs) for value in inputs}
+    for name, _, sizes in model.inputs:
+        for axis, size in enumerate(sizes):
+            if isinstance(size, str):
+                sizes[axis] = (axis_names or {}).get((name, axis), size)
     _optimize(graph, weights)
     for name, x in zip(output_names, convert_graph(g, tensors, graph), strict=True):
         require(not x.is_array, f"cannot export '{name}' to ONNX: it is a tensor array")
         x = g.packed(x) if x.has_lost_lod else x
         g.nodes.append(Node("Identity", [g.filled(x, 0)], [name], {}))
         model.outputs.append(x.declared_as(name))
-    return serialized(model, g.constants)
+    return serialized(model, g.constants | dict(defaults or {}))
 
 
 def _output_names(

@@ -3,13 +3,17 @@
 # Importing a module registers its converters.
 from fluidc.onnx.importing import (
     arithmetic,
+    attention,
     control_flow,
+    fused,
     indexing,
     products,
     quantized,
     recurrent,
     reductions,
+    resizing,
     sequences,
     shapes,
+    signals,
     windows,
 )

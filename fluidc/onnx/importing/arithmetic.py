@@ -33,6 +33,7 @@ for _type in ("Reciprocal", "Round", "Sign", "Sin", "Softplus", "Softsign", "Sqr
     _unary(_type, _type.lower())
 for _type in ("Relu", "Sigmoid", "Tanh"):
     _activation(_type)
+_unary("Log1p", "log1p")
 _unary("Not", "logical_not")
 _unary("HardSwish", "hard_swish")
 converter("Identity")(lambda build, x: x)
@@ -111,9 +112,9 @@ def swish(build: Build, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return build("swish", x, beta=alpha)
 
 
-@converter("com.microsoft.QuickGelu")
-def quick_gelu(build: Build, x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return build("swish", x, beta=alpha)
+@converter("SwiGLU")
+def swiglu(build: Build, gate: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return build("swish", gate, beta=alpha) * x
 
 
 @converter("HardSigmoid")
@@ -232,7 +233,9 @@ def modulo(build: Build, x: Tensor, y: Tensor, *, fmod: Flag = 0) -> Tensor:
     if not fmod or dtype_of(x).kind == "u":
         return _binary("elementwise_mod", x, y)
     rest = _binary("elementwise_mod", build("abs", x), build("abs", y))
-    return build("select", x < 0, -rest, rest)
+    signed = build("select", x < 0, -rest, rest)
+    # A zero keeps its sign.
+    return build("select", build("equal", x, build.like(0, x)), x - rest, signed)
 
 
 @converter("Pow")

@@ -40,9 +40,9 @@ class LoopBody:
         self.fixed = Scope(build, graph, given | {self._condition: build.constant(True)})
         self._varying = {self.number, *self.old} - set(given)
         for node in graph.nodes:
-            if not self._varying.isdisjoint(node.reads):
-                self._varying.update(node.outputs)
-        self.fixed.convert(node for node in graph.nodes if self._varying.isdisjoint(node.reads))
+            if node.draws or not self._varying.isdisjoint(node.reads):
+                self._varying.update(filter(None, node.outputs))
+        self.fixed.convert(node for node in graph.nodes if self._varying.isdisjoint(node.outputs))
         # What each counter starts from. It goes up by one in each step.
         self.counters = {i: start for i in range(count) if (start := self._start_of(i)) is not None}
         self._offsets = {self.number: 0} | {self.old[i]: n for i, n in self.counters.items()}

@@ -36,6 +36,15 @@ class Port(NamedTuple):
     dtype: np.dtype[Any] | None = None
     has_rank: bool = False
 
+    @property
+    def is_static(self) -> bool:
+        return self.has_rank and all(type(size) is int for size in self.shape)
+
+    @property
+    def described(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.dtype or self.type}{f'[{sizes}]' if self.has_rank else ''}"
+
 
 @dataclass(eq=False)
 class Node:
@@ -56,6 +65,12 @@ class Node:
         """Its inputs, and the outer values that its bodies use."""
         captured = [name for body in self.bodies for name in body.free_names]
         return [name for name in self.inputs if name] + captured
+
+    @cached_property
+    def draws(self) -> bool:
+        """Whether it makes random numbers."""
+        inner = (node.draws for body in self.bodies for node in body.nodes)
+        return self.type.startswith("Random") or any(inner)
 
     def __str__(self) -> str:
         return f"{self.type} '{self.name or next(filter(None, self.outputs), ''):.80}'"

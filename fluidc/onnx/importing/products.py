@@ -2,12 +2,11 @@
 
 import string
 from collections import Counter
-from typing import Literal
 
 import numpy as np
 
 from fluidc.onnx.importing import views
-from fluidc.onnx.importing.arithmetic import Flag, add
+from fluidc.onnx.importing.arithmetic import Flag, add, multiply
 from fluidc.onnx.importing.building import Build, Tensor, dtype_of, rank
 from fluidc.onnx.importing.layers import Layer, affine
 from fluidc.onnx.importing.model import Node
@@ -62,27 +61,15 @@ def gemm(
     transa: Flag = 0,
     transb: Flag = 0,
 ) -> Tensor:
-    if rank(a) != 2 or rank(b) != 2:
-        raise ValueError("the factors must be matrices")
-    y = matmul(build, swapped(a) if transa else a, swapped(b) if transb else b)
-    y = y if alpha == 1 else y * alpha
-    return y if c is None or beta == 0 else add(build, y, c if beta == 1 else c * beta)
-
-
-@converter("com.microsoft.FusedMatMul")
-def fused_matmul(
-    build: Build,
-    a: Tensor,
-    b: Tensor,
-    *,
-    alpha: float = 1.0,
-    transa: Flag = 0,
-    transb: Flag = 0,
-    transbatcha: Literal[0] = 0,
-    transbatchb: Literal[0] = 0,
-) -> Tensor:
-    a, b = (swapped(x) if flips and rank(x) > 1 else x for x, flips in ((a, transa), (b, transb)))
-    return matmul(build, a, b) * alpha
+    if rank(b) != 2:
+        raise ValueError("the second factor must be a matrix")
+    if not a.is_real and (alpha, beta) != (int(alpha), int(beta)):
+        raise ValueError("integers cannot be scaled by fractions")
+    y = matmul(build, swapped(a) if transa and rank(a) > 1 else a, swapped(b) if transb else b)
+    y = y if alpha == 1 else multiply(build, y, build.constant(alpha, dtype_of(y)))
+    if c is None or beta == 0:
+        return y
+    return add(build, y, c if beta == 1 else c * build.constant(beta, dtype_of(c)))
 
 
 def _repeats_an_axis(node: Node, opset: int) -> str:

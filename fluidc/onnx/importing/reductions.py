@@ -91,7 +91,7 @@ def _reduction(type: str, reduce: Reduce, needs_floats: bool = False) -> None:
         axes = axes_of(integers(axes_, axes), rank(x))
         if not axes and not noop_with_empty_axes:
             axes = list(range(rank(x)))
-        operand = cast(x, np.float64) if needs_floats and not x.is_real else x
+        operand = cast(x, np.float64) if needs_floats and not x.is_real else widened(x)
         result = cast(reduce(operand, axes), dtype_of(x))
         return result if keepdims else views.squeezed(result, axes)
 
@@ -162,6 +162,17 @@ def running_sum(
     return build("cumsum", x, axis=own, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
+def softmax(x: Tensor, axis: int) -> Tensor:
+    """The engine's own keeps each probability above 0, as Fluid's does."""
+    weights = x.builder("exp", widened(x) - extreme(widened(x), [axis]))
+    return cast(weights / total(weights, [axis]), dtype_of(x))
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    build, shifted = x.builder, widened(x) - extreme(widened(x), [axis])
+    return cast(shifted - build("log", total(build("exp", shifted), [axis])), dtype_of(x))
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     build = x.builder
     places = along(views.positions(build, size(x, axis)), axis, rank(x))
@@ -175,22 +186,21 @@ def _along_an_axis(type: str, function: Callable[[Tensor, int], Tensor]) -> None
         axis = checked_axis((1 if is_old else -1) if axis is None else axis, rank(x))
         if is_old and axis != rank(x) - 1:
             return reshaped(function(flatten(build, x, axis=axis), 1), sizes(x))
-        source, order = build.untransposed(x)
-        return build.transposed(function(source, order[axis]), order)
+        return function(x, axis)
 
 
-_along_an_axis("Softmax", lambda x, axis: x.builder("softmax", x, axis=axis))
-_along_an_axis("LogSoftmax", lambda x, axis: x.builder("log_softmax", x, axis=axis))
+_along_an_axis("Softmax", softmax)
+_along_an_axis("LogSoftmax", _log_softmax)
 _along_an_axis("Hardmax", _hardmax)
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return cast(x, np.float32) if dtype_of(x) == np.float16 else x
 
 
 def _standardized(x: Tensor, axis: int, epsilon: float) -> Tensor:
     """Over the axes from `axis` on."""
-    unit = x.builder("layer_norm", _widened(x), epsilon=epsilon, begin_norm_axis=axis)
+    unit = x.builder("layer_norm", widened(x), epsilon=epsilon, begin_norm_axis=axis)
     return cast(unit, dtype_of(x))
 
 
@@ -210,8 +220,8 @@ def layer_norm(
     y = y if bias is None else y + bias
     if len(build.node.outputs) == 1:
         return [y]
-    mean = average(_widened(x), axes)
-    inverse = build("rsqrt", average(build("square", _widened(x) - mean), axes) + epsilon)
+    mean = average(widened(x), axes)
+    inverse = build("rsqrt", average(build("square", widened(x) - mean), axes) + epsilon)
     return [y, cast(mean, np.float32), cast(inverse, np.float32)]
 
 
@@ -225,7 +235,7 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: Stash = 1,
 ) -> Tensor:
-    axes, wide = range(checked_axis(axis, rank(x)), rank(x)), _widened(x)
+    axes, wide = range(checked_axis(axis, rank(x)), rank(x)), widened(x)
     unit = wide * build("rsqrt", average(build("square", wide), axes) + epsilon)
     return cast(unit, dtype_of(scale)) * scale
 
@@ -289,7 +299,10 @@ def lp_norm(build: Build, x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) ->
 
 
 @converter("MeanVarianceNormalization")
-def mean_variance_norm(build: Build, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
-    axes = axes_of(axes, rank(x))
-    centred = x - average(x, axes)
-    return centred / (build("sqrt", average(build("square", centred), axes)) + 1e-9)
+def mean_variance_norm(
+    build: Build, x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    axes = axes_of(axes or range(rank(x)), rank(x))
+    centred = widened(x) - average(widened(x), axes)
+    deviation = build("sqrt", average(build("square", centred), axes))
+    return cast(centred / (deviation + epsilon), dtype_of(x))

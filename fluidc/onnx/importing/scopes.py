@@ -37,6 +37,7 @@ class Scope:
         array, weights = self.graph.constants[name], self.build.weights
         if id(array) not in weights:
             weights[id(array)] = self.build.constant(array)
+            weights[id(array)].name = name
         return weights[id(array)]
 
     def results(self) -> list[Any]:

@@ -105,8 +105,8 @@ def split(
     (each,) = integers(lengths, [1], "the length of a part")
     if each == 1:
         stack = views.moved_axis(x, axis, 0)
-        keeps_axis = keepdims or lengths is not None
-        return TensorList(stack=views.unsqueezed(stack, [axis + 1]) if keeps_axis else stack)
+        # PyTorch's `unbind` gives a length of 1, and relies on `keepdims` all the same.
+        return TensorList(stack=views.unsqueezed(stack, [axis + 1]) if keepdims else stack)
     whole, rest = divmod(static(size(x, axis)), each)
     return TensorList(in_parts(x, axis, [each] * whole + [rest] * bool(rest)))
 

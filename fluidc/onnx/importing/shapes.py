@@ -154,7 +154,10 @@ def split(
         if count > len(build.node.outputs) + 64:
             raise ValueError(f"it has too few outputs for {count} parts")
         each = quotient(total + count - 1, count)
-        lengths = [each] * (count - 1) + [settled(total - each * (count - 1))]
+        # Only with `num_outputs` may the last part be shorter.
+        lengths = [each] * (count - 1) + [
+            settled(total - each * (count - 1)) if num_outputs else each
+        ]
     return in_parts(x, axis, lengths)
 
 
@@ -212,12 +215,22 @@ def pad(
         raise ValueError(f"{len(axes)} axes need {2 * len(axes)} pads, not {len(counts)}")
     margins: list[tuple[Count, Count]] = [(0, 0)] * rank(x)
     for axis, before, after in zip(axes, counts[: len(axes)], counts[len(axes) :], strict=True):
+        margins[axis] = before, after
+    if mode == "constant":
+        filling = integers(value_, [], "the value to pad with") or [value]
+        return framed(x, margins, filling[0])
+    for axis, (before, after) in enumerate(margins):
         x = cropped(x, axis, before, after)
-        margins[axis] = most(before, 0), most(after, 0)
-    if mode == "wrap":
-        return _wrapped(x, margins)
-    filling = integers(value_, [], "the value to pad with") or [value]
-    return views.padded(x, margins, mode, filling[0])
+    margins = [(most(before, 0), most(after, 0)) for before, after in margins]
+    return _wrapped(x, margins) if mode == "wrap" else views.padded(x, margins, mode)
+
+
+def framed(x: Tensor, margins: Sequence[tuple[Count, Count]], value: float = 0.0) -> Tensor:
+    """Padded with a constant. A negative margin crops it."""
+    x = views.padded(x, [(most(a, 0), most(b, 0)) for a, b in margins], value=value)
+    for axis, (before, after) in enumerate(margins):
+        x = cropped(x, axis, before, after)
+    return x
 
 
 def cropped(x: Tensor, axis: int, before: Count, after: Count) -> Tensor:
@@ -253,9 +266,11 @@ def depth_to_space(
 
 
 @converter("SpaceToDepth")
-def space_to_depth(build: Build, x: Tensor, *, blocksize: int) -> Tensor:
+def space_to_depth(
+    build: Build, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Tensor:
     batch, channels, height, width = sizes(x)
     rows, columns = quotient(height, blocksize), quotient(width, blocksize)
     blocks = reshaped(x, [batch, channels, rows, blocksize, columns, blocksize])
-    gathered = views.transposed(blocks, [0, 3, 5, 1, 2, 4])
+    gathered = views.transposed(blocks, [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
     return reshaped(gathered, [batch, channels * blocksize**2, rows, columns])

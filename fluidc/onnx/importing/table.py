@@ -21,7 +21,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from fluidc.onnx.importing.model import Node
 
-OLDEST_OPSET, NEWEST_OPSET = 7, 27
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 # The numbers of `model.DTYPES`.
 Element = Literal[1, 2, 3, 5, 6, 7, 9, 10, 11]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -60,7 +60,6 @@ def obstacles(node: Node, opset: int) -> Iterator[str]:
         yield f"{node.type:.80}"
         return
     parameters = _parameters(node.type)
-    _check_inputs(node, parameters)
     attributes = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
     given = {name.lower(): value for name, value in node.attrs.items()}
     unfit = [
@@ -75,6 +74,8 @@ def obstacles(node: Node, opset: int) -> Iterator[str]:
     check = CONVERTERS[node.type].check
     if check and not unfit and (reason := check(node, opset)):
         yield f"{node.type} {reason}"
+    elif not unfit:
+        _check_inputs(node, parameters)
 
 
 def _check_inputs(node: Node, parameters: list[inspect.Parameter]) -> None:

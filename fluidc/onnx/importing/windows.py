@@ -11,7 +11,7 @@ from fluidc.onnx.importing.building import Build, Tensor, dtype_of, rank
 from fluidc.onnx.importing.layers import Layer, affine, finished
 from fluidc.onnx.importing.model import Node
 from fluidc.onnx.importing.reductions import average, extreme
-from fluidc.onnx.importing.shapes import Integers, cropped
+from fluidc.onnx.importing.shapes import Integers, framed
 from fluidc.onnx.importing.sizes import Count, cast, most, quotient, settled, size, sizes, static
 from fluidc.onnx.importing.table import converter
 from fluidc.onnx.importing.views import moved_axis, reshaped, transposed
@@ -91,11 +91,7 @@ def _is_plain(margins: Margins) -> bool:
 
 
 def _padded(image: Tensor, margins: Margins, value: float = 0.0) -> Tensor:
-    """Negative margins crop it."""
-    for axis, (before, after) in enumerate(margins, 1):
-        image = cropped(image, axis, before, after)
-    added = [(most(before, 0), most(after, 0)) for before, after in margins]
-    return views.padded(image, [(0, 0), *added, (0, 0)], value=value)
+    return framed(image, [(0, 0), *margins, (0, 0)], value)
 
 
 def _attributes(window: Window) -> dict[str, Any]:

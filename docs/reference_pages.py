@@ -25,7 +25,7 @@ PRIVATE = {
     "DatasetBase": "feeds",
     "GeneratorLoader": "drops_last next_feed",
     "LoDTensor": "adopt sharing_values wrapping",
-    "Operator": "is_update",
+    "Operator": "definition is_update marks_feed_or_fetch requests_gradients",
     "ParamAttr": "is_only_a_name to_attr",
     "Parameter": "set_training",
     "Program": "append_block in_block in_role mark_changed",

@@ -1,6 +1,10 @@
 """In a stream every frame that is fed counts, so an input of sequence lengths is not needed."""
 
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ops.control.scan import scan
+from fluidc.graph_compiler.ops.sequence.sequence_ids import sequence_mask
+from fluidc.graph_compiler.ops.tensor.shaping import sizes_of
+from fluidc.graph_compiler.ops.tensor.slicing import plain_slice
 from fluidc.graph_compiler.passes.origins import Origins, has_attributes
 
 
@@ -21,18 +25,18 @@ def drop_lengths(graph: Graph) -> None:
 
 
 def _reads_only_as_lengths(node: Node, value: Value) -> bool:
-    is_loop_over_it = node.type == "scan" and node.inputs.get("Lengths") == [value]
+    is_loop_over_it = node.op is scan and node.inputs.get("Lengths") == [value]
     return is_loop_over_it and node.reads.count(value) == 1
 
 
 def _masked_steps(node: Node, origins: Origins) -> Value | None:
     """The x, `[time, batch, ...]`, of `sequence_mask(lengths, shape(x)[0])`."""
-    if node.type != "sequence_mask" or "MaxLenTensor" not in node.inputs:
+    if node.op is not sequence_mask or "MaxLenTensor" not in node.inputs:
         return None
-    cut = origins.constant_maker(node.input("MaxLenTensor"), "slice")
+    cut = origins.constant_maker(node.input("MaxLenTensor"), plain_slice)
     if cut is None or len(cut.reads) > 1 or not has_attributes(cut, starts=[0], ends=[1]):
         return None
-    shape = origins.constant_maker(cut.input("Input"), "shape")
+    shape = origins.constant_maker(cut.input("Input"), sizes_of)
     return None if shape is None else shape.input("Input")
 
 

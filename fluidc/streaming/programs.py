@@ -6,6 +6,7 @@ from fluidc.fluid_api.execution.lowering import lower
 from fluidc.fluid_api.io.pruning import pruned_for_inference
 from fluidc.fluid_api.programs.program import Program
 from fluidc.graph_compiler.ir.graph import Graph
+from fluidc.graph_compiler.ops.nn.normalization import batch_norm
 from fluidc.streaming.one_step import with_given_states
 from fluidc.streaming.refusals import refuse
 from fluidc.streaming.stepped import SteppedGraph
@@ -18,7 +19,7 @@ def needed_part(program: Program, fetches: Sequence[str], pairs: Mapping[str, st
         program.global_block().var(name)
     program = pruned_for_inference(program, list(pairs), [*fetches, *pairs.values()])
     for op in (op for block in program.blocks for op in block.ops):
-        if op.type == "batch_norm" and op.attrs.get("is_test"):
+        if op.definition is batch_norm and op.attrs.get("is_test"):
             # It would store its moving statistics as they were.
             op.outputs = {"Y": op.output("Y")}
     return program

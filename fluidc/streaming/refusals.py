@@ -7,6 +7,9 @@ from typing import NoReturn
 from fluidc.graph_compiler.ir.axes import ValueAxis, ValueLink, axes_of, links_of
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.axis_rules import Kind
+from fluidc.graph_compiler.ops.control.scan import scan
+from fluidc.graph_compiler.ops.sequence.sequence_filters import sequence_pool
+from fluidc.graph_compiler.ops.tensor.slicing import plain_slice
 from fluidc.streaming.roles import Role, Roles, all_nodes, declared_roles, memories_of
 from fluidc.streaming.windows import SLIDING, causal_window, image_of
 
@@ -29,11 +32,11 @@ def check_operators(graph: Graph) -> None:
     """Refuse what cannot be streamed whatever the roles of its axes."""
     outermost = set(graph.nodes)
     for node in all_nodes(graph):
-        if node.body is not None and (node.type != "scan" or node not in outermost):
+        if node.body is not None and (node.op is not scan or node not in outermost):
             refuse(node, "a stream follows no While, no branch and no loop inside a loop")
         if node.draws and node.body is None:
             refuse(node, "it draws other random numbers in each call")
-        if node.type == "scan" and node.attrs["reverse"]:
+        if node.op is scan and node.attrs["reverse"]:
             refuse(node, "it runs backwards, from frames that have not come yet")
 
 
@@ -70,7 +73,7 @@ class Proof:
 
     def _refuse_without_states(self) -> NoReturn:
         for node in self.roles.graph.nodes:
-            if node.type in SLIDING:
+            if node.op in SLIDING:
                 refuse(node, "it is not causal, and the model has no recurrence")
         raise ValueError(
             "the fetches depend on no recurrence and no causal convolution. For a program of one "
@@ -82,7 +85,7 @@ class Proof:
             is_constant_state = role is Role.BATCH and axis.value not in self.roles.fed
             if self.found.get(axis) is not role and not is_constant_state:
                 refuse(node, f"axis {axis.number} of '{axis.value.name}' must follow {role.value}")
-        if node.type == "scan":
+        if node.op is scan:
             self._check_recurrence(node)
         elif link := self.roles.count_links.get(node):
             source, target, _ = link
@@ -91,7 +94,7 @@ class Proof:
             for axis in axes_of(target.value):
                 if axis in self.found and (axis != target or self.found[axis] is not expected):
                     refuse(node, f"its size along {self.found[axis].value} is not the chunk's")
-        elif node.type == "sequence_pool":
+        elif node.op is sequence_pool:
             if not self._takes_last_frame(node):
                 refuse(node, "it pools over time; only the last step can be streamed")
         else:
@@ -152,9 +155,9 @@ class Proof:
                 refuse(node, f"its state '{memory.initial.name}' has no row for each stream")
 
     def _takes_last_frame(self, node: Node) -> bool:
-        if node.type == "sequence_pool":
+        if node.op is sequence_pool:
             return bool(node.attrs["pooltype"] == "LAST")
-        if node.type != "slice" or len(node.inputs) > 1:
+        if node.op is not plain_slice or len(node.inputs) > 1:
             return False
         x, attrs = node.input("Input"), node.attrs
         for axis, start, end in zip(attrs["axes"], attrs["starts"], attrs["ends"], strict=True):
@@ -171,7 +174,7 @@ class Proof:
         if len(strides) > 1:
             refuse(node, f"its operands have the different strides {sorted(strides)} in time")
         stride = max(strides, default=1)
-        if node.type in SLIDING and (axis := self.roles.axis_with(Role.TIME, image_of(node))):
+        if node.op in SLIDING and (axis := self.roles.axis_with(Role.TIME, image_of(node))):
             window = causal_window(node, axis)
             assert window is not None
             stride *= window.stride

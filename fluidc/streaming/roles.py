@@ -13,8 +13,11 @@ from typing import NamedTuple
 from fluidc.graph_compiler.ir.axes import ValueAxis, ValueLink, axes_of, links_of
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.axis_rules import Kind
+from fluidc.graph_compiler.ops.control.scan import scan
+from fluidc.graph_compiler.ops.nn.convolution import conv2d
 from fluidc.graph_compiler.ops.nn.sliding import image_axes
-from fluidc.streaming.windows import CONVOLUTIONS, causal_window
+from fluidc.graph_compiler.ops.sequence.sequence_filters import sequence_pool
+from fluidc.streaming.windows import causal_window
 
 
 class Role(enum.Enum):
@@ -68,7 +71,7 @@ class Roles:
             if not self.fed.isdisjoint(node.reads):
                 self.fed.update(node.writes, *(body.params for body in node.bodies))
         for node in all_nodes(graph):
-            for link in _loop_links(node) if node.type == "scan" else links_of(node):
+            for link in _loop_links(node) if node.op is scan else links_of(node):
                 source, target, kind = link
                 if kind is Kind.COUNT:
                     self.count_links[node] = link
@@ -104,7 +107,7 @@ class Roles:
                 self.spread(axis, role)
         if self.found:
             return
-        for node in (node for node in self.graph.nodes if node.type in CONVOLUTIONS):
+        for node in (node for node in self.graph.nodes if node.op in conv2d.spellings):
             for number in image_axes(node.attrs["data_format"]):
                 window = causal_window(node, number)
                 if window and window.before:
@@ -114,10 +117,10 @@ class Roles:
 
 def declared_roles(node: Node) -> Iterator[tuple[ValueAxis, Role]]:
     """The roles that a recurrence, or the last step of sequences, gives to its operands."""
-    if node.type == "sequence_pool":
+    if node.op is sequence_pool:
         yield ValueAxis(node.input(), 0), Role.TOKENS
         yield ValueAxis(node.output(), 0), Role.BATCH
-    elif node.type == "scan" and node.body is not None:
+    elif node.op is scan and node.body is not None:
         is_padded = node.attrs["layout"] != "sequences"
         for whole in node.inputs["Inputs"] + node.outputs["Outputs"]:
             yield ValueAxis(whole, stepped_axis(node)), Role.TIME if is_padded else Role.TOKENS

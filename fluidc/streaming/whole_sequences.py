@@ -16,9 +16,12 @@ from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.liveness import part_for
 from fluidc.graph_compiler.ir.types import infer_types
 from fluidc.graph_compiler.ops.control.control_flow import pause
+from fluidc.graph_compiler.ops.control.scan import scan, sequence_state
+from fluidc.graph_compiler.ops.nn.convolution import conv2d
 from fluidc.graph_compiler.ops.nn.sliding import image_axes
 from fluidc.graph_compiler.ops.sequence.rank_tables import shrink_rnn_memory
 from fluidc.graph_compiler.ops.sizes import with_size
+from fluidc.graph_compiler.ops.tensor.shaping import reshape
 from fluidc.graph_compiler.ops.values import Shape
 from fluidc.graph_compiler.passes import normalize
 from fluidc.graph_compiler.passes.composites import expand_composites
@@ -26,7 +29,7 @@ from fluidc.streaming.lengths import drop_lengths
 from fluidc.streaming.refusals import Proof, check_operators, refuse
 from fluidc.streaming.roles import Role, Roles, all_nodes, memories_of
 from fluidc.streaming.stepped import ROWS, State, SteppedGraph, Time
-from fluidc.streaming.windows import CONVOLUTIONS, causal_window, paddings_of
+from fluidc.streaming.windows import causal_window, paddings_of
 
 _END = 2**31 - 1
 
@@ -89,22 +92,22 @@ def _drop_unused(graph: Graph) -> None:
 def _allow_any_length(roles: Roles) -> None:
     """From here on, an operator has a link along time only if that holds for any length."""
     for node in all_nodes(roles.graph):
-        if node.type in ("reshape", "reshape2") and len(node.reads) == 1:
+        if node.op in reshape.spellings and len(node.reads) == 1:
             _leave_length_open(node, roles)
     for (value, axis), role in roles.found.items():
         if role is Role.TIME:
             value.shape, value.constant = with_size(value.static_shape, axis, -1), None
 
 
-def _leave_length_open(reshape: Node, roles: Roles) -> None:
-    sizes = list(reshape.attrs["shape"])
-    for source, target, _ in links_of(reshape):
+def _leave_length_open(node: Node, roles: Roles) -> None:
+    sizes = list(node.attrs["shape"])
+    for source, target, _ in links_of(node):
         if roles.found.get(target) is Role.TIME:
             if source.number == target.number:
                 sizes[target.number] = 0
             elif -1 not in sizes:
                 sizes[target.number] = -1
-    reshape.attrs["shape"] = sizes
+    node.attrs["shape"] = sizes
 
 
 def _time_of(proof: Proof) -> Time:
@@ -131,7 +134,7 @@ def _sized_without_frames(roles: Roles) -> Graph:
             nodes.append(node)
             continue
         attrs = {**node.attrs, "input_dim_idx": 0}
-        if node.type == "sequence_state":
+        if node.op is sequence_state:
             attrs["shape"] = [-1, *attrs["shape"]]
         slots = {"Input": [rows]}, node.outputs
         nodes.append(node.derived("fill_constant_batch_size_like", *slots, **attrs))
@@ -147,9 +150,9 @@ class _Rewriter:
         self.first_values: list[Value] = []
 
     def rewritten(self, node: Node) -> list[Node]:
-        if node.type == "scan":
+        if node.op is scan:
             return self._carry_memories(node)
-        return self._carry_history(node) if node.type in CONVOLUTIONS else [node]
+        return self._carry_history(node) if node.op in conv2d.spellings else [node]
 
     def _add_state(
         self, node: Node, like: Value, shape: Shape, axis: int, initial: Value | None

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from fluidc.graph_compiler.ir.graph import Node, Value
+from fluidc.graph_compiler.ops.nn.convolution import conv2d
+from fluidc.graph_compiler.ops.nn.pooling import pool2d
 from fluidc.graph_compiler.ops.nn.sliding import image_axes
 
-CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
-SLIDING = (*CONVOLUTIONS, "pool2d")
+SLIDING = (*conv2d.spellings, pool2d)
 
 
 class Window(NamedTuple):
@@ -22,7 +23,7 @@ class Window(NamedTuple):
 
 
 def image_of(node: Node) -> Value:
-    return node.input("X" if node.type == "pool2d" else "Input")
+    return node.input("X" if node.op is pool2d else "Input")
 
 
 def paddings_of(node: Node) -> list[int]:
@@ -40,7 +41,7 @@ def causal_window(node: Node, axis: int) -> Window | None:
         return None
     side = sides.index(axis)
     before, after = paddings_of(node)[2 * side : 2 * side + 2]
-    if node.type == "pool2d":
+    if node.op is pool2d:
         # A pool does not pad with zeros, so no history can stand for its padding.
         if before or attrs["global_pooling"] or attrs["ceil_mode"] or attrs.get("adaptive"):
             return None

@@ -132,7 +132,7 @@ class BlockMembers:
                 for op in block.ops:
                     _rename_in(op.inputs, name, new_name)
                     _rename_in(op.outputs, name, new_name)
-                    if "sub_block" in op.attrs or op.type == "backward":
+                    if "sub_block" in op.attrs or op.requests_gradients:
                         _rename_in(op.attrs, name, new_name)
         variable.name = new_name
         self.vars[new_name] = self.vars.pop(name)

@@ -54,7 +54,7 @@ class Step:
         self.fetches = [block.var(name).name for name in fetches]
         self.summed: set[str] = set()
         self.scaled: set[str] = set()
-        for op in (op for op in block.ops if op.type == "backward"):
+        for op in (op for op in block.ops if op.requests_gradients):
             pairs = zip(op.input("Sources"), op.output("Gradients"), strict=True)
             self.summed.update(g for name, g in pairs if isinstance(block.var(name), Parameter))
             if loss_name in op.input("Targets"):
@@ -149,9 +149,9 @@ def _phases_of(ops: list[Operator], gradients: set[str]) -> list[list[Operator]]
     early, late = [], []
     late_reads: set[str] = set()
     late_writes = set(gradients)
-    for op in (op for op in ops if op.type not in ("feed", "fetch")):
+    for op in (op for op in ops if not op.marks_feed_or_fetch):
         reads, writes = _reads([op]), _writes([op])
-        if op.type == "backward":
+        if op.requests_gradients:
             reads, writes = set(op.input("Targets") + op.input("Seeds")), set()
         if op.role is Role.OPTIMIZE or reads & late_writes or writes & (late_reads | late_writes):
             late.append(op)
@@ -163,7 +163,7 @@ def _phases_of(ops: list[Operator], gradients: set[str]) -> list[list[Operator]]
     for position, op in enumerate(late):
         shapes = [op.block.var(name).shape for name in _reads([op])]
         uses_batch = op.role is Role.FORWARD and any(shape[:1] == (-1,) for shape in shapes)
-        if op.type == "backward" or (position < end and uses_batch):
+        if op.requests_gradients or (position < end and uses_batch):
             raise UnsupportedError(
                 f"on several places a program can update its parameters only once, but {op.type} "
                 "uses one update and comes before another; use one place"

@@ -14,6 +14,7 @@ from fluidc.fluid_api.programs.program import Operator
 from fluidc.graph_compiler.dtypes import FLOATS
 from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.axis_rules import AxisLink, Kind, Operand, Use
+from fluidc.graph_compiler.ops.sequence.cudnn_lstm import cudnn_lstm
 
 
 class Reduced(NamedTuple):
@@ -42,11 +43,10 @@ REDUCTIONS = {
     "l1_norm": "sum",
     "squared_l2_norm": "sum",
 }
-RESHAPES = frozenset(
-    f"{name}{version}"
-    for name in ("reshape", "squeeze", "unsqueeze", "flatten")
-    for version in ("", "2")
-)
+
+
+def reshapes(op: Operator) -> bool:
+    return OPERATORS[op.type].reshapes
 
 
 def links_by_result(op: Operator) -> defaultdict[str, list[AxisLink]]:
@@ -70,7 +70,9 @@ def effect_on_batch(
     """`links` are the output's. `axes` has the batch axis of each input that holds samples."""
     use = _Use(op, OPERATORS[op.type].complete(op.attrs), output, axes)
     effect: Effect = _linked_axis(links, axes)
-    if effect is None and op.type in _WITHOUT_A_LINK:
+    if effect is None and reshapes(op):
+        effect = _reshaped(use)
+    elif effect is None and op.type in _WITHOUT_A_LINK:
         effect = _WITHOUT_A_LINK[op.type](use)
     if isinstance(effect, int) and use.result_shape:
         follows_batch = use.result_shape[effect : effect + 1] == (-1,)
@@ -146,7 +148,10 @@ def _reshaped(use: _Use) -> Effect:
 def is_time_major(op: Operator) -> bool:
     """Whether the program of `op` has a loop whose inputs have time first."""
     operators = (other for block in op.block.program.blocks for other in block.ops)
-    return any(o.attrs.get("layout") == "time_major" or o.type == "cudnn_lstm" for o in operators)
+    return any(
+        other.attrs.get("layout") == "time_major" or other.definition is cudnn_lstm
+        for other in operators
+    )
 
 
 def _divergence(use: _Use) -> Effect:
@@ -176,7 +181,6 @@ def _chunk_scores(use: _Use) -> Effect:
 
 _WITHOUT_A_LINK: dict[str, Callable[[_Use], Effect]] = {
     **dict.fromkeys(REDUCTIONS, _reduction),
-    **dict.fromkeys(RESHAPES, _reshaped),
     "kldiv_loss": _divergence,
     "accuracy": _accuracy,
     "chunk_eval": _chunk_scores,

@@ -12,17 +12,27 @@ from typing import NamedTuple
 
 from fluidc.fluid_api.distributed.batch_axes import (
     REDUCTIONS,
-    RESHAPES,
     Reduced,
     effect_on_batch,
     links_by_result,
     reduced_axes,
+    reshapes,
 )
 from fluidc.fluid_api.layers.builder import emit
 from fluidc.fluid_api.programs.program import Block, Operator
 from fluidc.fluid_api.programs.variable import Parameter, Variable
 from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.axis_rules import AxisLink
+from fluidc.graph_compiler.ops.control.scan import recurrence, recurrent
+from fluidc.graph_compiler.ops.control.whiles import while_block
+from fluidc.graph_compiler.ops.math.reductions import mean, reduce_mean, reduce_sum
+from fluidc.graph_compiler.ops.math.scaling import scale
+from fluidc.graph_compiler.ops.nn.evaluation import accuracy
+from fluidc.graph_compiler.ops.sequence.sequence_layout import sequence_pad
+from fluidc.graph_compiler.ops.tensor.constants import arange
+from fluidc.graph_compiler.ops.tensor.indexing import gather
+from fluidc.graph_compiler.ops.tensor.shaping import sizes_of
+from fluidc.graph_compiler.ops.tensor.slicing import plain_slice
 
 
 class Rows(NamedTuple):
@@ -95,7 +105,7 @@ class BatchFlow:
         return found[::-1]
 
     def _follow(self, op: Operator) -> Link | None:
-        if op.type in ("feed", "fetch"):
+        if op.marks_feed_or_fetch:
             return None
         read_names, writes = op.input_arg_names, _results(op)
         if "sub_block" in op.attrs:
@@ -106,7 +116,7 @@ class BatchFlow:
         if not reads:
             self.roles.update(dict.fromkeys(writes))
             return None
-        if op.type == "recurrence":
+        if op.definition is recurrence:
             roles = self._after_recurrence(op)
         elif "sub_block" in op.attrs:
             roles = self._after_loop_or_branch(op, writes)
@@ -128,12 +138,11 @@ class BatchFlow:
     def _after_loop_or_branch(self, op: Operator, writes: list[str]) -> dict[str, Role] | None:
         conditions = op.input("Condition") + op.input("Cond")
         before = {name: self.roles.get(name) for name in writes}
-        if op.type == "recurrent" or not all(
-            isinstance(role, Rows | Alike | None) for role in before.values()
-        ):
+        starts_apart = all(isinstance(role, Rows | Alike | None) for role in before.values())
+        if op.definition is recurrent or not starts_apart:
             return None
         # The second run sees what the first one carries over.
-        for _ in range(2 if op.type == "while" else 1):
+        for _ in range(2 if op.definition is while_block else 1):
             if self._through_body(op, writes) is None:
                 return None
         if not all(isinstance(self.roles.get(name), Alike | None) for name in conditions):
@@ -176,14 +185,14 @@ class BatchFlow:
         return roles
 
 
-def count_of(mean: Reduced, block: Block) -> Variable | None:
+def count_of(reduced: Reduced, block: Block) -> Variable | None:
     """Append what computes how many terms this part's mean has. Other reductions have no count."""
-    counted = [block.visible_var(name) for name in mean.counted]
+    counted = [block.visible_var(name) for name in reduced.counted]
     if not counted:
         return None
-    if mean.axes is None:
+    if reduced.axes is None:
         return emit("sum", {"X": counted})
-    return emit("count_of", {"X": counted[0]}, axes=list(mean.axes))
+    return emit("count_of", {"X": counted[0]}, axes=list(reduced.axes))
 
 
 def _body(op: Operator) -> Block:
@@ -221,7 +230,7 @@ def _role_of_result(
             return result._replace(is_padded=True)
         return result
     (source, role), *others = operands.items()
-    if isinstance(role, Shape) and op.type == "slice" and len(reads) == 1:
+    if isinstance(role, Shape) and op.definition is plain_slice and len(reads) == 1:
         return _part_of_shape(op, role)
     if isinstance(role, Reduced) and not others and -1 in _shape(op, source):
         # The parts' results may differ in size, so they are joined after the remaining axes too.
@@ -231,11 +240,11 @@ def _role_of_result(
 
 def _ends_of_cut(op: Operator, reads: Mapping[str, Role]) -> list[str]:
     """The inputs that say where `op` cuts off an axis: a slice's ends, or a range to gather."""
-    if op.type != "gather":
+    if op.definition is not gather:
         return op.input("EndsTensor") + op.input("EndsTensorList")
     if not all(name in reads for name in op.input_arg_names):
         return []
-    ranges = (other.output("Out") for other in op.block.ops if other.type == "range")
+    ranges = (other.output("Out") for other in op.block.ops if other.definition is arange)
     return op.input("Index") if op.input("Index") in ranges else []
 
 
@@ -244,7 +253,7 @@ def _from_rows(
 ) -> Role:
     if not all(_shape(op, name) for name in rows):
         return Whole()
-    if op.type == "shape":
+    if op.definition is sizes_of:
         ((name, role),) = rows.items()
         return Shape(role, _shape(op, name))
     effect = effect_on_batch(op, output, links, {name: role.axis for name, role in rows.items()})
@@ -254,16 +263,16 @@ def _from_rows(
     if isinstance(effect, Reduced):
         return effect
     unknown_sizes = _shape(op, output).count(-1)
-    if op.type == "sequence_pad":
+    if op.definition is sequence_pad:
         return Rows(effect, is_padded=unknown_sizes > 1)
     # The padding goes with the axis of time, unless a reshape has merged that with the batch.
-    stays_padded = any(op.type in RESHAPES or unknown_sizes >= shape.count(-1) for shape in padded)
+    stays_padded = any(reshapes(op) or unknown_sizes >= shape.count(-1) for shape in padded)
     return Rows(effect, stays_padded)
 
 
 def _averages_padding(op: Operator, name: str, rows: Rows) -> bool:
     if not rows.is_padded or REDUCTIONS.get(op.type) != "mean":
-        return rows.is_padded and op.type == "accuracy"
+        return rows.is_padded and op.definition is accuracy
     unknown = {axis for axis, size in enumerate(_shape(op, name)) if size < 0}
     # A reshape may have merged the axis of time with the batch.
     padded_axes = (unknown - {rows.axis}) or unknown
@@ -281,9 +290,9 @@ def _part_of_shape(op: Operator, shape: Shape) -> Role:
 
 def _commutes(op: Operator, reduction: Reduced) -> bool:
     """Whether doing `op` in each part and then joining equals joining and then doing `op`."""
-    if op.type in RESHAPES:
+    if reshapes(op):
         return True
     if reduction.how in ("sum", "mean"):
-        is_factor = op.type == "scale" and not op.attrs.get("bias")
-        return is_factor or op.type in ("mean", "reduce_mean", "reduce_sum")
+        is_factor = op.definition is scale and not op.attrs.get("bias")
+        return is_factor or op.definition in (mean, reduce_mean, reduce_sum)
     return REDUCTIONS.get(op.type) == reduction.how

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from fluidc.errors import UnsupportedError
-from fluidc.fluid_api.distributed.batch_axes import RESHAPES, Reduced, is_time_major
+from fluidc.fluid_api.distributed.batch_axes import Reduced, is_time_major, reshapes
 from fluidc.fluid_api.distributed.batch_flow import (
     Alike,
     BatchFlow,
@@ -24,20 +24,20 @@ from fluidc.fluid_api.programs.program import Operator
 from fluidc.fluid_api.programs.reach import operators_before
 from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.math.elementwise import (
+    elementwise_add,
+    elementwise_div,
+    elementwise_mul,
+    elementwise_sub,
+)
+from fluidc.graph_compiler.ops.math.reductions import mean, reduce_mean, reduce_sum
+from fluidc.graph_compiler.ops.math.scaling import assign, scale, sum_all
 
 # From a part's term, and its count if it is a mean, to the term of the whole batch.
 Join = Callable[[Variable, Variable | None], Variable]
 
-_ADDITIONS = ("elementwise_add", "elementwise_sub", "sum")
-_LINEAR_IN_X = (
-    *RESHAPES,
-    "assign",
-    "scale",
-    "mean",
-    "reduce_mean",
-    "reduce_sum",
-    "elementwise_div",
-)
+_ADDITIONS = (elementwise_add, elementwise_sub, sum_all)
+_LINEAR_IN_X = (assign, scale, mean, reduce_mean, reduce_sum, elementwise_div)
 
 
 class UnreadableLoss(UnsupportedError):
@@ -115,12 +115,12 @@ def _formula(loss: Variable, ops: list[Operator], fed: Mapping[str, Role]) -> Fo
 
 def _is_linear(link: Link) -> bool:
     op = link.op
-    if op.type in _ADDITIONS:
+    if op.definition in _ADDITIONS:
         return True
     slots = [slot for slot, names in op.inputs.items() for name in names if name in link.reads]
-    if op.type == "elementwise_mul":
+    if op.definition is elementwise_mul:
         return len(slots) == 1
-    return op.type in _LINEAR_IN_X and slots == ["X"]
+    return (reshapes(op) or op.definition in _LINEAR_IN_X) and slots == ["X"]
 
 
 def join_ranks(term: Variable, count: Variable | None) -> Variable:

@@ -11,6 +11,9 @@ from fluidc.fluid_api.programs.program import Program
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.interpreter.dry_runs import Finding, dry_run
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ops.control.maps import map_rows
+from fluidc.graph_compiler.ops.control.scan import scan
+from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.ops.values import Item
 from fluidc.graph_compiler.regions.layout import Layout
 from fluidc.graph_compiler.regions.phases import AFTER, BEFORE, IN_LOOP
@@ -27,7 +30,7 @@ def default_fetches(program: Program) -> list[str]:
     """The results that nothing reads, other than gradients and state."""
     block = program.global_block()
     read = {name for b in program.blocks for op in b.ops for name in op.input_arg_names}
-    written = (n for op in block.ops if op.type != "backward" for n in op.output_arg_names)
+    written = (n for op in block.ops if not op.requests_gradients for n in op.output_arg_names)
     variables = (block.var(name) for name in dict.fromkeys(written) if name not in read)
     kept = (v for v in variables if v.type == VarType.LOD_TENSOR and v.shape)
     return [v.name for v in kept if not v.persistable]
@@ -96,7 +99,7 @@ def _product_lines(findings: Mapping[Node, Finding], only: str = "") -> list[str
 
 
 def _region_lines(node: Node, finding: Finding) -> list[str]:
-    title = f"{'Map' if node.type == 'map' else 'Loop'} {_place(node)}"
+    title = f"{'Map' if node.op is map_rows else 'Loop'} {_place(node)}"
     if not node.is_compiled:
         return [f"{title}: general path, because the pass compile_loops is off"]
     if finding.obstacle or not finding.layouts:
@@ -104,7 +107,7 @@ def _region_lines(node: Node, finding: Finding) -> list[str]:
     layouts = {
         name: layout for name, layout in zip(_DIRECTIONS, finding.layouts, strict=False) if layout
     }
-    describe = {"map": _map_lines, "scan": _scan_lines, "while_loop": _while_lines}[node.type]
+    describe = {map_rows: _map_lines, scan: _scan_lines, while_loop: _while_lines}[node.op]
     first, *others = describe(layouts)
     return [f"{title}: {first}", *(f"  {line}" for line in others)]
 

@@ -9,6 +9,7 @@ from fluidc.fluid_api.programs import late_settings
 from fluidc.fluid_api.programs.program import Block, Operator, Program, Role
 from fluidc.fluid_api.programs.reach import operators_before, reached_by_gradient
 from fluidc.fluid_api.programs.variable import Parameter, Variable
+from fluidc.graph_compiler.ops.optim.gradient_edits import clip_by_global_norm, weight_decay
 
 _FLAGS = ("trainable", "stop_gradient")
 
@@ -37,7 +38,7 @@ def as_frozen_now(program: Program) -> Program:
     frozen, cuts = stopped & trained, stopped - trained
     twin = program.clone()
     late_settings.settle(twin)
-    requests = [op for block in twin.blocks for op in block.ops if op.type == "backward"]
+    requests = [op for block in twin.blocks for op in block.ops if op.requests_gradients]
     for request in requests:
         _refuse_thawed(request, released, stopped, trained)
     cut_off = _reached(requests, set()) - _reached(requests, cuts)
@@ -96,7 +97,7 @@ def _drop_updates(block: Block, frozen: set[str]) -> None:
         if op.role is Role.OPTIMIZE and _serves_only(op, frozen):
             gradients.update(op.input("Grad"))
             continue
-        if op.role is Role.OPTIMIZE and op.type == "clip_by_global_norm":
+        if op.role is Role.OPTIMIZE and op.definition is clip_by_global_norm:
             pairs = zip(op.input("X"), op.output("Out"), strict=True)
             counted = [pair for pair in pairs if pair[1] not in gradients]
             if not counted:
@@ -110,7 +111,7 @@ def _serves_only(op: Operator, frozen: set[str]) -> bool:
     """Whether it updates, regularizes or overwrites one of these parameters, and no other."""
     if op.is_update:
         names = op.input("Param")
-    elif op.type == "weight_decay":
+    elif op.definition is weight_decay:
         names = op.input("X")
     else:
         names = [] if "sub_block" in op.attrs else op.output_arg_names

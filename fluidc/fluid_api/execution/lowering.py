@@ -17,9 +17,13 @@ from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.graph_compiler.ops import OPERATORS
-from fluidc.graph_compiler.ops.control.branches import branch
+from fluidc.graph_compiler.ops.control.branches import branch, select_input
+from fluidc.graph_compiler.ops.control.tensor_arrays import write_to_array
 from fluidc.graph_compiler.ops.control.whiles import while_loop
+from fluidc.graph_compiler.ops.math.scaling import clip
+from fluidc.graph_compiler.ops.nn.pooling import pool2d
 from fluidc.graph_compiler.ops.registry import OpDef
+from fluidc.graph_compiler.ops.tensor.shaping import reshape
 
 
 @dataclass
@@ -68,20 +72,21 @@ def _attributes(definition: OpDef, op: Operator) -> dict[str, Any]:
 
 def _is_adaptive_average(op: Operator) -> bool:
     """Fluid spells it as a `pool2d`, though it has no window that slides."""
-    if op.type != "pool2d" or not op.attrs.get("adaptive") or op.attrs.get("global_pooling"):
+    is_adaptive = op.definition is pool2d and op.attrs.get("adaptive")
+    if not is_adaptive or op.attrs.get("global_pooling"):
         return False
     return op.attrs.get("pooling_type") == "avg" and op.attrs.get("data_format") != "NHWC"
 
 
 def _lowered_type(op: Operator) -> str:
-    if op.type == "clip" and (op.inputs.get("Min") or op.inputs.get("Max")):
+    if op.definition is clip and (op.inputs.get("Min") or op.inputs.get("Max")):
         return "clip_by_tensors"
     return "adaptive_average" if _is_adaptive_average(op) else op.type
 
 
 def _error_clips(program: Program) -> dict[str, tuple[float, float]]:
     """The bounds that requests for gradients set on those of intermediate results."""
-    requests = [op.attrs for block in program.blocks for op in block.ops if op.type == "backward"]
+    requests = [op.attrs for block in program.blocks for op in block.ops if op.requests_gradients]
     return {
         name: (low, high)
         for attrs in requests
@@ -139,7 +144,7 @@ class _BlockLowering:
         return (self.parent.all_versions(name) if self.parent else []) + self.versions[name]
 
     def add(self, op: Operator) -> None:
-        if op.type in ("feed", "fetch"):
+        if op.marks_feed_or_fetch:
             return
         special = {
             "backward": self._backward,
@@ -171,7 +176,7 @@ class _BlockLowering:
     def _plain(self, op: Operator) -> Node:
         definition = OPERATORS[_lowered_type(op)]
         inputs = {
-            slot: self.read_all(names, may_be_unset=op.type == "select_input")
+            slot: self.read_all(names, may_be_unset=op.definition is select_input)
             for slot, names in op.inputs.items()
             # cuDNN's handles never have a value here.
             if names and (op.type, slot) != ("cudnn_lstm", "Cache")
@@ -182,9 +187,9 @@ class _BlockLowering:
             count = len(inputs.get(slot.name, ()))
             if (count == 0 and not slot.optional) or (count > 1 and not slot.many):
                 raise ValueError(f"the input {slot.name} cannot hold {count} variables")
-        if op.type == "write_to_array":
+        if op.definition is write_to_array:
             inputs["Array"] = self.read_all(op.outputs["Out"])
-        if op.type == "reshape2":
+        if op.definition is reshape:
             self._restore_shape(op, inputs["X"][0])
         outputs = {
             slot.name: [self.write(name) for name in op.outputs[slot.name]]

@@ -18,15 +18,16 @@ from fluidc.fluid_api.programs.dependencies import needed_operators, with_nested
 from fluidc.fluid_api.programs.program import Block, Operator
 from fluidc.fluid_api.programs.variable import Variable
 from fluidc.graph_compiler.dtypes import FLOATS, as_var_type
-from fluidc.graph_compiler.ops import OPERATORS
-from fluidc.graph_compiler.ops.math.elementwise import both_stretch
+from fluidc.graph_compiler.ops.math.elementwise import both_stretch, elementwise_div
+from fluidc.graph_compiler.ops.math.reductions import mean, reduce_mean
+from fluidc.graph_compiler.ops.math.scaling import clip, increment, scale
 from fluidc.graph_compiler.ops.registry import Spec
 from fluidc.graph_compiler.ops.sizes import shapes_agree
 from fluidc.graph_compiler.ops.values import Lod, describe
 
-_DIVIDING = ("mean", "reduce_mean", "elementwise_div")
+_DIVIDING = (mean, reduce_mean, elementwise_div)
 # The attributes that each operator would round to an integer.
-_NUMBERS = {"scale": ("scale", "bias"), "clip": ("min", "max"), "increment": ("step",)}
+_NUMBERS = {scale: ("scale", "bias"), clip: ("min", "max"), increment: ("step",)}
 
 
 class Misfits:
@@ -108,12 +109,12 @@ def _specs(op: Operator, slot: str, actual: Mapping[str, Spec]) -> list[Any]:
 
 
 def _inferred(op: Operator, actual: Mapping[str, Spec]) -> dict[str, Spec]:
-    if "sub_block" in op.attrs or op.type not in OPERATORS or op.type == "backward":
+    if "sub_block" in op.attrs or op.definition is None or op.requests_gradients:
         return {}
     inputs = {slot: _specs(op, slot, actual) for slot in op.inputs}
     # An operator that cannot take these inputs says so itself, when it runs.
     with contextlib.suppress(ValueError, TypeError, IndexError):
-        specs = OPERATORS[op.type].infer_outputs(inputs, op.attrs)
+        specs = op.definition.infer_outputs(inputs, op.attrs)
         return {
             name: spec
             for slot in specs
@@ -123,14 +124,14 @@ def _inferred(op: Operator, actual: Mapping[str, Spec]) -> dict[str, Spec]:
 
 
 def _harm(op: Operator, actual: Mapping[str, Spec]) -> str | None:
-    if op.type not in OPERATORS or len(op.input("X")) != 1:
+    if op.definition is None or len(op.input("X")) != 1:
         return None
     (declared,), (x,) = _specs(op, "X", {}), _specs(op, "X", actual)
     if declared.dtype in FLOATS and x.dtype not in FLOATS:
-        numbers = [op.attrs.get(key, 0) for key in _NUMBERS.get(op.type, ())]
-        if op.type in _DIVIDING or any(np.isfinite(n) and n % 1 for n in numbers):
+        numbers = [op.attrs.get(key, 0) for key in _NUMBERS.get(op.definition, ())]
+        if op.definition in _DIVIDING or any(np.isfinite(n) and n % 1 for n in numbers):
             return "it would compute in integers, and cut off the fraction"
-    is_broadcast = "axis" in OPERATORS[op.type].attributes and len(op.input("Y")) == 1
+    is_broadcast = "axis" in op.definition.attributes and len(op.input("Y")) == 1
     if is_broadcast:
         (declared_y,), (y,) = _specs(op, "Y", {}), _specs(op, "Y", actual)
         axis = op.attrs.get("axis", -1)

@@ -16,7 +16,8 @@ from fluidc.fluid_api.execution.precision import options_for
 from fluidc.fluid_api.execution.scope import Scope
 from fluidc.fluid_api.programs.program import Program
 from fluidc.graph_compiler.compiling import Function, detached
-from fluidc.graph_compiler.ops.optim.collectives import agreed_random_step
+from fluidc.graph_compiler.ops.control.control_flow import private_copy
+from fluidc.graph_compiler.ops.optim.collectives import agree_on_state, agreed_random_step
 from fluidc.graph_compiler.ops.values import Lod
 from fluidc.graph_compiler.options import Options
 from fluidc.graph_compiler.passes import optimize
@@ -54,9 +55,9 @@ class Plan:
         nodes = [node for graph in self.graph.walk() for node in graph.nodes]
         self.is_random = any(node.draws for node in self.graph.nodes)
         self.rank = 0 if program is None else RANK.get(program)
-        self.joins_ranks = any(node.type == "agree_on_state" for node in nodes)
+        self.joins_ranks = any(node.op is agree_on_state for node in nodes)
         self.is_startup = program is not None and not feeds and self._starts_a_model(program)
-        if not any(node.type == "private_copy" for node in nodes):
+        if not any(node.op is private_copy for node in nodes):
             self._drop_stores_in_place()
         self.function = Function(self.graph, options)
         is_plain = not (self.stores or self.is_random or self.is_startup)

@@ -13,7 +13,7 @@ def pruned_for_inference(program: Program, feeds: Sequence[str], targets: Sequen
     program.current_block_idx = 0
     LOADERS.set(program, ())
     root = program.global_block()
-    root.ops = [op for op in root.ops if op.type not in ("feed", "fetch")]
+    root.ops = [op for op in root.ops if not op.marks_feed_or_fetch]
     for name in feeds:
         _cut_off_definition(root, name)
     root.ops = [op for op in root.ops if op.role is not Role.OPTIMIZE]

@@ -50,7 +50,7 @@ def checkpoint_names(loss: Variable, checkpoints: Sequence[Variable | str]) -> l
 
 def keep_only(loss: Variable, checkpoints: list[str]) -> None:
     """Set the checkpoints of the gradient that has just been added."""
-    requests = [op for op in loss.block.ops if op.type == "backward"] if checkpoints else []
+    requests = [op for op in loss.block.ops if op.requests_gradients] if checkpoints else []
     if requests:
         requests[-1].attrs["checkpoints"] = checkpoints
         loss.block.program.mark_changed()

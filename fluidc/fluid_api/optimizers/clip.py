@@ -183,7 +183,7 @@ def _unclipped_steps(block: Block) -> list[dict[str, Operator]]:
     steps: list[dict[str, Operator]] = [{}]
     derived: set[str] = set()
     for op in block.ops:
-        if op.type == "backward":
+        if op.requests_gradients:
             steps.append({})
         elif op.role is Role.OPTIMIZE:
             if "Grad" in op.inputs and op.input("Grad")[0] not in derived:

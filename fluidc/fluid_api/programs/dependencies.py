@@ -43,7 +43,7 @@ def needed_operators(
     kept = []
     for op in reversed(block.ops):
         reads, writes = reads_and_writes(op)
-        if op.type == "backward":
+        if op.requests_gradients:
             # Its sources matter only as far as the targets depend on them.
             reads = op.input("Targets") + op.input("Seeds")
         if not needed.isdisjoint(writes) or any(map(is_wanted, with_nested(op))):

@@ -13,6 +13,8 @@ from fluidc.fluid_api.programs.dependencies import needed_operators
 from fluidc.fluid_api.programs.pickling import State, Versioned
 from fluidc.fluid_api.programs.variable import Parameter, Variable, normal_shape
 from fluidc.graph_compiler.dtypes import as_var_type
+from fluidc.graph_compiler.ops.control.gradients import backward
+from fluidc.graph_compiler.ops.registry import OPERATORS, OpDef
 from fluidc.graph_compiler.printing import format_call
 from fluidc.graph_compiler.roles import Role as Role
 
@@ -77,6 +79,21 @@ class Operator(Versioned):
     def output(self, name: str) -> list[str]:
         """The names of the variables in this output slot."""
         return list(self.outputs.get(name, ()))
+
+    @property
+    def definition(self) -> OpDef | None:
+        """None for `feed` and `fetch`, and for a type that fluidc does not have."""
+        return OPERATORS.get(self.type)
+
+    @property
+    def marks_feed_or_fetch(self) -> bool:
+        """Whether it only names an input or a result of a saved model."""
+        return self.type in ("feed", "fetch")
+
+    @property
+    def requests_gradients(self) -> bool:
+        """Whether it is the operator that `append_backward` adds."""
+        return self.definition is backward
 
     @property
     def is_update(self) -> bool:

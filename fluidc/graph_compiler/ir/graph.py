@@ -10,6 +10,7 @@ from typing import Any
 from fluidc.graph_compiler.dtypes import FLOATS, NUMPY_DTYPES, VarType
 from fluidc.graph_compiler.ops import OPERATORS
 from fluidc.graph_compiler.ops.control.control_flow import Recording
+from fluidc.graph_compiler.ops.control.gradients import accumulate, backward, gradient_of
 from fluidc.graph_compiler.ops.named_sizes import NamedSizes, static_form
 from fluidc.graph_compiler.ops.registry import OpDef, Spec, Wanted
 from fluidc.graph_compiler.ops.values import Array, Shape
@@ -122,7 +123,12 @@ class Node:
 
     @property
     def is_gradient(self) -> bool:
-        return self.wanted is not None or self.type in ("gradient_of", "accumulate")
+        return self.wanted is not None or self.op in (gradient_of, accumulate)
+
+    @property
+    def requests_gradients(self) -> bool:
+        """Whether it is a `backward`, which the pass `differentiate` has yet to replace."""
+        return self.op is backward
 
     @property
     def draws(self) -> bool:
@@ -265,7 +271,7 @@ class Graph:
 
 
 def gradient_requests(root: Graph) -> list[Node]:
-    return [node for graph in root.walk() for node in graph.nodes if node.type == "backward"]
+    return [node for graph in root.walk() for node in graph.nodes if node.requests_gradients]
 
 
 def gradient_sources(root: Graph) -> set[Value]:
@@ -288,7 +294,7 @@ def _in_running_order(graph: Graph) -> Iterator[Node]:
 def changed_before_a_gradient(root: Graph) -> set[Value]:
     """Parameters, and what may be views of them, that differ by the time of a gradient."""
     nodes = list(_in_running_order(root))
-    while nodes and nodes[-1].type != "backward":
+    while nodes and not nodes[-1].requests_gradients:
         nodes.pop()
     changed = {value for node in nodes for value in node.overwritten}
     for node in nodes:

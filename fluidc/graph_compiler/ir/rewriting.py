@@ -12,13 +12,19 @@ from typing import Any, NamedTuple, Protocol
 
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.patterns import Match, Operation, Pattern, Values
+from fluidc.graph_compiler.ops.math.elementwise import (
+    elementwise_add,
+    elementwise_mul,
+    elementwise_sub,
+)
+from fluidc.graph_compiler.ops.math.scaling import scale, sum_all
 from fluidc.runtime import polynomials
 from fluidc.runtime.polynomials import Polynomial
 
 _ELEMENTWISE = {
-    "elementwise_add": polynomials.add,
-    "elementwise_sub": polynomials.subtract,
-    "elementwise_mul": polynomials.multiply,
+    elementwise_add: polynomials.add,
+    elementwise_sub: polynomials.subtract,
+    elementwise_mul: polynomials.multiply,
 }
 
 
@@ -109,13 +115,13 @@ class Nodes:
         # Scaling integers rounds them.
         if not all(value.is_real for value in reads) or _broadcasts(reads):
             return None
-        if operation.type == "sum":
+        if operation.op is sum_all:
             return lambda *terms: reduce(polynomials.add, terms)
-        if operation.type == "scale" and len(reads) == 1:
+        if operation.op is scale and len(reads) == 1:
             factor = attrs["scale"]
             offset = attrs["bias"] if attrs["bias_after_scale"] else attrs["bias"] * factor
             return lambda x: polynomials.add(polynomials.constant(offset), x, factor)
-        return _ELEMENTWISE.get(operation.type) if list(operation.inputs) == ["X", "Y"] else None
+        return _ELEMENTWISE.get(operation.op) if list(operation.inputs) == ["X", "Y"] else None
 
     def is_overwritten(self, value: Value, by_the_time_of: Node) -> bool:
         position = self._positions[by_the_time_of]

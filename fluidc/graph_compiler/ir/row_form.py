@@ -11,6 +11,7 @@ import numpy as np
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ir.graph import Node, Value
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
+from fluidc.graph_compiler.ops.control.maps import map_rows
 from fluidc.graph_compiler.ops.registry import Reach, parameter_name, parameters_of
 from fluidc.graph_compiler.ops.values import Shape
 from fluidc.runtime.tracing import current
@@ -23,7 +24,7 @@ def describe_node(node: Node) -> str:
 def without_maps(nodes: Iterable[Node]) -> Iterator[Node]:
     """The nodes, with those of each map in its place."""
     for node in nodes:
-        if node.type != "map" or node.body is None:
+        if node.op is not map_rows or node.body is None:
             yield node
             continue
         yield from without_maps(node.body.nodes)

@@ -122,6 +122,16 @@ class Reach(enum.IntEnum):
     CHECKED = enum.auto()
 
 
+class Sparse(enum.Enum):
+    """What is done with a sparse gradient that an operator reads."""
+
+    MADE_DENSE = enum.auto()
+    # The function takes it as it is, and each result is as sparse as its input in X.
+    PASSED_IN = enum.auto()
+    # The function gets the rows that there are, and its result has the same ones.
+    ROWS_ONLY = enum.auto()
+
+
 class RowRule(NamedTuple):
     function: Function
     # Whether it takes bools and integers too, and checks dtypes itself.
@@ -149,6 +159,9 @@ class OpDef:
     internal: bool = False
     native: bool = False
     reads_only_shapes: bool = False
+    copies: bool = False
+    reshapes: bool = False
+    sparse: Sparse = Sparse.MADE_DENSE
     backward: Function | None = None
     differentiable: tuple[str, ...] = ()
     partial: tuple[str, ...] = ()
@@ -158,6 +171,11 @@ class OpDef:
     # What it computes, as a function of primitives with a parameter for each input slot.
     formula: Function | None = None
     axes: AxesRule | None = None
+    # Itself and those that it is `also_named`, which all share this list.
+    spellings: list[OpDef] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        self.spellings.append(self)
 
     def __call__(self, *arguments: Any, **attrs: Any) -> Any:
         return self.compute(*arguments, **attrs)
@@ -324,6 +342,9 @@ def operator(
     internal: bool = False,
     native: bool = False,
     reads_only_shapes: bool = False,
+    copies: bool = False,
+    reshapes: bool = False,
+    sparse: Sparse = Sparse.MADE_DENSE,
 ) -> Callable[[Function], OpDef]:
     """Declare an operator.
 
@@ -338,6 +359,9 @@ def operator(
     native      its function and its gradient also work on Deferred arrays, and so become native
                 tasks: see `runtime/arrays.py`. Where they raise NoCompiledForm, Python runs them
     reads_only_shapes  its result does not depend on the elements of its inputs
+    copies      its result is its input X, whatever its attributes
+    reshapes    it is one of Fluid's ways to give X another shape, with the elements in their order
+    sparse      what is done with a sparse gradient that it reads
     """
 
     def declare(function: Function) -> OpDef:
@@ -350,6 +374,7 @@ def operator(
         definition.collective, definition.axes = collective, axes
         definition.internal, definition.native = internal, native
         definition.reads_only_shapes = reads_only_shapes
+        definition.copies, definition.reshapes, definition.sparse = copies, reshapes, sparse
         OPERATORS[type] = definition
         return definition
 

@@ -10,6 +10,10 @@ from collections.abc import Mapping
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
 from fluidc.graph_compiler.ops.control.branches import branch, select_input
+from fluidc.graph_compiler.ops.control.tensor_arrays import empty_array
+from fluidc.graph_compiler.ops.math.elementwise import logical_not
+from fluidc.graph_compiler.ops.math.scaling import assign, cast
+from fluidc.graph_compiler.ops.registry import OpDef
 
 
 def merge_branches(root: Graph) -> None:
@@ -20,15 +24,15 @@ def merge_branches(root: Graph) -> None:
 
 
 def _original(value: Value, makers: Mapping[Value, Node]) -> Value:
-    while value in makers and makers[value].type == "assign":
+    while value in makers and makers[value].op is assign:
         value = makers[value].input()
     return value
 
 
-def _is_made_from(value: Value, kind: str, node: Node, makers: Mapping[Value, Node]) -> bool:
+def _is_made_from(value: Value, op: OpDef, node: Node, makers: Mapping[Value, Node]) -> bool:
     """Whether `value` is this operator's result for the condition of `node`."""
     maker = makers.get(_original(value, makers))
-    if maker is None or maker.type != kind:
+    if maker is None or maker.op is not op:
         return False
     return _original(maker.input(), makers) is _original(node.input("Condition"), makers)
 
@@ -43,7 +47,7 @@ def _merge_pairs(graph: Graph) -> None:
     for node in graph.nodes:
         if not _is_one_sided(node):
             first = first if first and _can_pass(first, node) else None
-        elif first and _is_made_from(node.input("Condition"), "logical_not", first, makers):
+        elif first and _is_made_from(node.input("Condition"), logical_not, first, makers):
             _merge_into(node, first)
             absorbed.add(first)
             first = None
@@ -54,7 +58,7 @@ def _merge_pairs(graph: Graph) -> None:
 
 def _can_pass(first: Node, node: Node) -> bool:
     """Whether `first` may as well run after `node`."""
-    is_harmless = node.type in ("logical_not", "assign", "empty_array")
+    is_harmless = node.op in (logical_not, assign, empty_array)
     is_independent = set(first.writes).isdisjoint(node.reads)
     return is_harmless and is_independent and set(first.overwritten).isdisjoint(node.reads)
 
@@ -82,7 +86,7 @@ def _absorb_selections(graph: Graph) -> None:
         node = makers.get(options[0])
         if node is None or node.op is not branch or len(options) != 2:
             continue
-        is_by_condition = mask.dtype == VarType.INT32 and _is_made_from(mask, "cast", node, makers)
+        is_by_condition = mask.dtype == VarType.INT32 and _is_made_from(mask, cast, node, makers)
         if not is_by_condition or options[1] not in node.writes:
             continue
         for body, option in zip(node.bodies, reversed(options), strict=True):

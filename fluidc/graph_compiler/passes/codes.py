@@ -6,17 +6,23 @@ from fluidc._kernels.int8 import DEEPEST
 from fluidc.errors import UnsupportedError
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.graph_compiler.ops.math.products import fc, matmul, mul
+from fluidc.graph_compiler.ops.nn.lookups import lookup_table, lookup_table_v2
 from fluidc.graph_compiler.ops.nn.quantized import dequantize_weight
+from fluidc.graph_compiler.ops.nn.vocabulary import fc_cross_entropy
+from fluidc.graph_compiler.ops.sequence.lod_recurrent import gru_weights
+from fluidc.graph_compiler.ops.sequence.sequence_filters import sequence_conv
+from fluidc.graph_compiler.ops.tensor.joining import concat
 from fluidc.graph_compiler.passes.fusion import is_identity
 
 # The operators that can multiply in 8 bits, and where each has its weight. A convolution is not
 # among them, since a signal's quiet parts would be lost.
 _WEIGHT_SLOTS = {
-    "mul": "Y",
-    "matmul": "Y",
-    "fc": "W",
-    "fc_cross_entropy": "W",
-    "sequence_conv": "Filter",
+    mul: "Y",
+    matmul: "Y",
+    fc: "W",
+    fc_cross_entropy: "W",
+    sequence_conv: "Filter",
 }
 # Each part of a joined input is a product of its own, so that a loop can take x's out of its steps.
 # That changes the rounding, so it depends on the graph alone, and is the same outside a loop.
@@ -29,7 +35,7 @@ _Stored = dict[str, list[Value]]
 
 def weight_of(node: Node) -> Value | None:
     """The factor that could be in 8 bits."""
-    return node.input(_WEIGHT_SLOTS[node.type]) if node.type in _WEIGHT_SLOTS else None
+    return node.input(_WEIGHT_SLOTS[node.op]) if node.op in _WEIGHT_SLOTS else None
 
 
 def split_coded_grus(root: Graph) -> None:
@@ -38,7 +44,7 @@ def split_coded_grus(root: Graph) -> None:
     added: dict[Node, list[Node]] = {}
     sources = {n.output(): n for n in root.nodes if n.op is dequantize_weight}
     for node in (node for graph in root.walk() for node in graph.nodes):
-        source = sources.get(node.input()) if node.type == "gru_weights" else None
+        source = sources.get(node.input()) if node.op is gru_weights else None
         if source is None or source.attrs["lines"] != "gru":
             continue
         if source not in added:
@@ -108,7 +114,7 @@ def _read_codes_in(graph: Graph, stored: dict[Value, _Stored], on_grid: set[Valu
             node.precision = "int8"
         elif node.precision == "int8" and not (weight and _is_matrix(weight)):
             node.precision = ""
-        if node.type in ("lookup_table", "lookup_table_v2") and node.input("W") in stored:
+        if node.op in (lookup_table, lookup_table_v2) and node.input("W") in stored:
             graph.nodes[position] = _coded_lookup(node, stored[node.input("W")])
         elif weight and node.precision == "int8":
             is_coded = weight in stored and weight in on_grid
@@ -137,17 +143,17 @@ def _coded_lookup(node: Node, table: _Stored) -> Node:
         {**table, "Ids": node.inputs["Ids"]},
         node.outputs,
         padding_idx=node.attrs["padding_idx"],
-        drops_last_axis=node.type == "lookup_table",
+        drops_last_axis=node.op is lookup_table,
     )
 
 
 def _coded_fc(node: Node, weight: _Stored, makers: dict[Value, Node]) -> Node | None:
     given, rank = node.attrs, len(node.input().static_shape)
-    if node.type == "fc":
+    if node.op is fc:
         attrs = {"row_axes": given["row_axes"], "activation": given["activation"]}
-    elif node.type == "mul" and given["y_num_col_dims"] == 1:
+    elif node.op is mul and given["y_num_col_dims"] == 1:
         attrs = {"row_axes": given["x_num_col_dims"]}
-    elif node.type == "matmul" and rank > 1 and not given["transpose_x"]:
+    elif node.op is matmul and rank > 1 and not given["transpose_x"]:
         attrs = {"row_axes": rank - 1, "transposed": given["transpose_y"], "alpha": given["alpha"]}
     else:
         return None
@@ -170,7 +176,7 @@ def _parts_of(x: Value, makers: dict[Value, Node]) -> list[Value]:
         and len(parts := _parts_of(maker.input(), makers)) > 1
     ):
         return parts
-    if maker is None or maker.type != "concat" or maker.inputs.get("AxisTensor"):
+    if maker is None or maker.op is not concat or maker.inputs.get("AxisTensor"):
         return [x]
     is_last_axis = maker.attrs["axis"] in (-1, len(x.static_shape) - 1)
     if not is_last_axis or any(part.lod_level != x.lod_level for part in maker.reads):

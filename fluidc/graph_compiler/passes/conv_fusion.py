@@ -7,9 +7,9 @@ from fluidc.graph_compiler.ir.graph import Graph, Node, stopped_names
 from fluidc.graph_compiler.ir.patterns import Match, Op, Var
 from fluidc.graph_compiler.ir.rewriting import Nodes, Rule, rewrite
 from fluidc.graph_compiler.ops.math.products import FUSED_ACTIVATIONS
+from fluidc.graph_compiler.ops.nn.convolution import conv2d
 
-_CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
-_CONVOLVED = Op(" ".join(_CONVOLUTIONS)).named("convolved")
+_CONVOLVED = Op("conv2d depthwise_conv2d").named("convolved")
 _BIASED = Op("elementwise_add", _CONVOLVED, Var("bias")).named("sum")
 _ACTIVATED = Op(" ".join(FUSED_ACTIVATIONS), _BIASED)
 
@@ -19,7 +19,7 @@ def fuse_conv(root: Graph) -> None:
 
     Apart, the sum would first copy the result out of its channels-last memory.
     """
-    graphs = [g for g in root.walk() if any(node.type in _CONVOLUTIONS for node in g.nodes)]
+    graphs = [g for g in root.walk() if any(node.op in conv2d.spellings for node in g.nodes)]
     if not graphs:
         return
     stopped = stopped_names(root)

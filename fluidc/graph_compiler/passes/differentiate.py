@@ -21,6 +21,7 @@ from fluidc.graph_compiler.ir.graph import (
 from fluidc.graph_compiler.ops.algebra.sweep import Sweep
 from fluidc.graph_compiler.ops.control.branches import branch
 from fluidc.graph_compiler.ops.control.control_flow import Recording
+from fluidc.graph_compiler.ops.control.gradients import shape_of
 from fluidc.graph_compiler.ops.control.maps import map_rows
 from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.ops.registry import SAVED, OpDef, Slot, parameter_name, parameters_of
@@ -46,7 +47,7 @@ def _expand_requests(graph: Graph, enclosing: list[Node], reruns: _Reruns) -> No
         for body in filter(gradient_requests, node.bodies):
             _expand_requests(body, enclosing + nodes, reruns)
             node.update_captures()
-        if node.type == "backward":
+        if node.requests_gradients:
             nodes += _expanded(node, enclosing + nodes, reruns)
         else:
             nodes.append(node)
@@ -208,8 +209,8 @@ class _GraphSweep(Sweep[Value, Node]):
         inner.run()
         reverse.results = [inner.total(param) or NOTHING for param in body.params]
         reverse.results += map(inner.total_in_parts, captured)
-        body.nodes += [n for n in inner.emitted if n.type == "shape_of"]
-        reverse.nodes = [n for n in inner.emitted if n.type != "shape_of"]
+        body.nodes += [n for n in inner.emitted if n.op is shape_of]
+        reverse.nodes = [n for n in inner.emitted if n.op is not shape_of]
         drop_dead_code(reverse)
         residuals = reverse.free_values()
         node.recording = Recording(len(body.results), seeded, frozenset(sources), self.stopped)
@@ -279,8 +280,7 @@ def _take_shapes_early(graph: Graph) -> None:
     """Read each shape as soon as its value exists, so that the value can be freed early."""
     made = graph.producers()
     after = defaultdict(list)
-    for node in graph.nodes:
-        if node.type == "shape_of":
-            after[made.get(node.input())].append(node)
-    others = [node for node in graph.nodes if node.type != "shape_of"]
+    for node in graph.nodes_of(shape_of):
+        after[made.get(node.input())].append(node)
+    others = [node for node in graph.nodes if node.op is not shape_of]
     graph.nodes = after[None] + [new for node in others for new in (node, *after[node])]

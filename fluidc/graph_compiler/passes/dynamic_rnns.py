@@ -14,7 +14,19 @@ from __future__ import annotations
 
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.graph_compiler.ops.control.tensor_arrays import read_from_array
 from fluidc.graph_compiler.ops.control.whiles import while_loop
+from fluidc.graph_compiler.ops.math.elementwise import less_than
+from fluidc.graph_compiler.ops.registry import OpDef
+from fluidc.graph_compiler.ops.sequence.rank_tables import (
+    array_to_lod_tensor,
+    lod_rank_table,
+    lod_tensor_to_array,
+    max_sequence_len,
+    reorder_lod_tensor_by_rank,
+    shrink_rnn_memory,
+)
+from fluidc.graph_compiler.ops.tensor.constants import fill_constant_batch_size_like
 from fluidc.graph_compiler.passes.origins import Origins, has_attributes
 from fluidc.graph_compiler.passes.while_arrays import CarriedValue, CountedLoop
 
@@ -24,7 +36,7 @@ class _OtherForm(Exception):
 
 
 def restore_dynamic_rnns(root: Graph) -> None:
-    if not any(node.type == "max_sequence_len" for graph in root.walk() for node in graph.nodes):
+    if not any(graph.nodes_of(max_sequence_len) for graph in root.walk()):
         return
     origins = Origins(root)
     for graph in root.walk():
@@ -49,7 +61,7 @@ class _DynamicRnn:
     def __init__(self, node: Node, origins: Origins) -> None:
         self.node, self.origins, self.loop = node, origins, CountedLoop(node, origins)
         self.table = self._table_that_limits()
-        ranking = self._maker(self.table, "lod_rank_table")
+        ranking = self._maker(self.table, lod_rank_table)
         self.sequences, self.level = ranking.input(), ranking.attrs["level"]
         # Each of these is keyed by the value that a step has for it.
         self.inputs: dict[Value, Value] = {}
@@ -57,33 +69,33 @@ class _DynamicRnn:
         self.statics: dict[Value, Value] = {}
         self.step_nodes = [inner for inner in self.loop.body.nodes if not self._is_param(inner)]
 
-    def _maker(self, value: Value, type: str) -> Node:
-        node = self._optional_maker(value, type)
+    def _maker(self, value: Value, op: OpDef) -> Node:
+        node = self._optional_maker(value, op)
         if node is None:
             raise _OtherForm
         return node
 
-    def _optional_maker(self, value: Value, type: str) -> Node | None:
-        node = self.origins.maker(value, type)
-        if node is not None and "RankTable" in node.inputs and type != "max_sequence_len":
+    def _optional_maker(self, value: Value, op: OpDef) -> Node | None:
+        node = self.origins.maker(value, op)
+        if node is not None and "RankTable" in node.inputs and op is not max_sequence_len:
             return node if node.input("RankTable") is self.table else None
         return node
 
     def _table_that_limits(self) -> Value:
-        first = self._maker(self.node.input("Condition"), "less_than")
-        later = self._maker(self.loop.body.results[-1], "less_than")
+        first = self._maker(self.node.input("Condition"), less_than)
+        later = self._maker(self.loop.body.results[-1], less_than)
         counts = self.origins.number(first.input()) == 0 and self.loop.is_next_number(later.input())
         if not counts or first.input("Y") is not later.input("Y"):
             raise _OtherForm
-        return self._maker(first.input("Y"), "max_sequence_len").input("RankTable")
+        return self._maker(first.input("Y"), max_sequence_len).input("RankTable")
 
     def _is_param(self, node: Node) -> bool:
         """Notes what the node gives the step, if that is an input, a state or a static input."""
-        is_candidate = node.type in ("read_from_array", "shrink_rnn_memory")
+        is_candidate = node.op in (read_from_array, shrink_rnn_memory)
         if not is_candidate or not self.loop.is_step_number(node.input("I")):
             return False
-        if node.type == "read_from_array":
-            self.inputs[node.output()] = self._maker(node.input(), "lod_tensor_to_array").input()
+        if node.op is read_from_array:
+            self.inputs[node.output()] = self._maker(node.input(), lod_tensor_to_array).input()
             return True
         if node.input("RankTable") is not self.table:
             raise _OtherForm
@@ -92,11 +104,11 @@ class _DynamicRnn:
         if state is not None:
             self.states[node.output()] = state
         else:
-            self.statics[node.output()] = self._maker(source, "reorder_lod_tensor_by_rank").input()
+            self.statics[node.output()] = self._maker(source, reorder_lod_tensor_by_rank).input()
         return True
 
     def _emitted(self, join: Node) -> Value:
-        if join.type != "array_to_lod_tensor" or join.input("RankTable") is not self.table:
+        if join.op is not array_to_lod_tensor or join.input("RankTable") is not self.table:
             raise _OtherForm
         array = next(each for each in self.loop.carried if each.final is join.input())
         write = self.loop.appending(array)
@@ -121,13 +133,13 @@ class _DynamicRnn:
 
     def _filled_state(self, initial: Value) -> Node | None:
         """Paddle sizes a first state like the first step."""
-        fill = self.origins.constant_maker(initial, "fill_constant_batch_size_like")
+        fill = self.origins.constant_maker(initial, fill_constant_batch_size_like)
         if fill is None or not has_attributes(fill, input_dim_idx=0, output_dim_idx=0):
             return None
-        read = self.origins.constant_maker(fill.input("Input"), "read_from_array")
+        read = self.origins.constant_maker(fill.input("Input"), read_from_array)
         if read is None or self.origins.number(read.input("I")) != 0:
             return None
-        steps = self.origins.constant_maker(read.input(), "lod_tensor_to_array")
+        steps = self.origins.constant_maker(read.input(), lod_tensor_to_array)
         if steps is None or steps.input("RankTable") is not self.table:
             return None
         return fill.derived(
@@ -144,7 +156,7 @@ class _DynamicRnn:
         """The nodes that do the work of the loop, and of these readers of its arrays."""
         step, fills, initial, presorted = self._step(joins), [], [], []
         for position, state in enumerate(self.states.values()):
-            if reorder := self._optional_maker(state.initial, "reorder_lod_tensor_by_rank"):
+            if reorder := self._optional_maker(state.initial, reorder_lod_tensor_by_rank):
                 initial.append(reorder.input())
             elif fill := self._filled_state(state.initial):
                 fills.append(fill)

@@ -7,6 +7,8 @@ from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_sources,
 from fluidc.graph_compiler.ir.patterns import Match, Op, Var
 from fluidc.graph_compiler.ir.rewriting import Nodes, Rule, rewrite
 from fluidc.graph_compiler.ops.math.products import FUSED_ACTIVATIONS
+from fluidc.graph_compiler.ops.math.scaling import scale
+from fluidc.graph_compiler.ops.nn.dropout import dropout
 
 _PRODUCT = Op("mul").named("product")
 _AFFINE = Op("elementwise_add", _PRODUCT, Var("bias")).named("sum")
@@ -51,11 +53,11 @@ def _fuse_fc_in(graph: Graph, stopped: Collection[str]) -> None:
 
 def is_identity(node: Node) -> bool:
     attrs = node.attrs
-    if node.type == "scale":
+    if node.op is scale:
         return len(node.reads) == 1 and attrs["scale"] == 1 and attrs["bias"] == 0
-    if node.type == "dropout":
+    if node.op is dropout:
         return attrs["is_test"] and attrs["dropout_implementation"] == "upscale_in_train"
-    return node.type in ("assign", "rnn_memory_helper")
+    return node.op.copies
 
 
 def drop_identities(root: Graph) -> None:

@@ -6,12 +6,14 @@ each weight that it reads. Stacked layers run as a wavefront: each follows the o
 
 from fluidc.graph_compiler.ir.graph import Graph, Group, Node, Value
 from fluidc.graph_compiler.ir.row_form import obstacle
+from fluidc.graph_compiler.ops.control.scan import scan, sequence_state
 from fluidc.graph_compiler.ops.registry import SAVED
+from fluidc.graph_compiler.ops.tensor.constants import fill_constant_batch_size_like
 
 # How many nodes a group may be spread over, and how many loops it may have.
 _FARTHEST, _MOST_LOOPS = 128, 8
 # These read only the sizes of their input. They make the default states of a stacked layer.
-_FILLS = frozenset(["fill_constant_batch_size_like", "sequence_state"])
+_FILLS = (fill_constant_batch_size_like, sequence_state)
 
 
 def pair_loops(graph: Graph) -> None:
@@ -33,7 +35,7 @@ def pair_loops(graph: Graph) -> None:
 
 
 def _is_compiled_loop(node: Node) -> bool:
-    if node.type != "scan" or not node.is_compiled or node.inputs.get("Carried"):
+    if node.op is not scan or not node.is_compiled or node.inputs.get("Carried"):
         return False
     return bool(node.recording) or not obstacle(node.bodies[0].nodes)
 
@@ -119,7 +121,7 @@ def _with_neighbours(nodes: list[Node], members: list[Node]) -> list[Node]:
             among.append(node)
         elif all(values.isdisjoint(node.reads) for values in (late, by_token, filled)):
             before.append(node)
-        elif node.type in _FILLS and late.isdisjoint(node.reads):
+        elif node.op in _FILLS and late.isdisjoint(node.reads):
             among.append(node)
             filled.update(node.writes)
         else:

@@ -13,9 +13,15 @@ from fluidc.graph_compiler.ir.graph import (
     stopped_names,
 )
 from fluidc.graph_compiler.ops.control.branches import branch
-from fluidc.graph_compiler.ops.control.scan import scan
+from fluidc.graph_compiler.ops.control.scan import scan, sequence_state
 from fluidc.graph_compiler.ops.control.walks import PADDED_LAYOUTS
 from fluidc.graph_compiler.ops.control.whiles import while_loop
+from fluidc.graph_compiler.ops.math.elementwise import elementwise_add
+from fluidc.graph_compiler.ops.math.products import fc, mul
+from fluidc.graph_compiler.ops.math.scaling import cast
+from fluidc.graph_compiler.ops.nn.lookups import lookup_table, lookup_table_v2, one_hot, one_hot_v2
+from fluidc.graph_compiler.ops.sequence.sequence_layout import sequence_unpad
+from fluidc.graph_compiler.ops.tensor.shaping import reshape, squeeze, unsqueeze
 
 
 def _scans(graph: Graph) -> Iterator[tuple[Node, Graph]]:
@@ -33,12 +39,12 @@ def _hoist(root: Graph, take_from: Callable[[Node, Graph], list[Node]]) -> None:
 
 def _can_move(node: Node) -> bool:
     is_random = node.op.is_random and not node.attrs.get("is_test")
-    return not (is_random or node.has_effects or node.op.in_place or node.type == "backward")
+    return not (is_random or node.has_effects or node.op.in_place or node.requests_gradients)
 
 
 def hoist_invariants(root: Graph) -> None:
     """Compute once, before a loop, what is the same in each of its steps. It lives as long."""
-    _hoist(root, _take_invariants)
+    _hoist(root, lambda loop, body: _take_invariants(body))
     for graph in root.walk():
         graph.insert(before={loop: _guarded(loop, body) for loop, body in _whiles(graph)}, after={})
         for node in graph.nodes:
@@ -52,7 +58,7 @@ def _whiles(graph: Graph) -> Iterator[tuple[Node, Graph]]:
 def _guarded(loop: Node, body: Graph) -> list[Node]:
     """A branch that computes a `While`'s invariants, unless the loop takes no step."""
     # A gradient within a step must be able to follow them back.
-    if gradient_requests(body) or not (invariant := _take_invariants(loop, body)):
+    if gradient_requests(body) or not (invariant := _take_invariants(body)):
         return []
     if loop.outputs.get("Stacked"):
         # Without a step it fails in any case.
@@ -66,7 +72,7 @@ def _guarded(loop: Node, body: Graph) -> list[Node]:
     return [guard]
 
 
-def _take_invariants(loop: Node, body: Graph) -> list[Node]:
+def _take_invariants(body: Graph) -> list[Node]:
     varying, invariant, remaining = set(body.params), _take_constants_of_branches(body), []
     for node in body.nodes:
         if _can_move(node) and varying.isdisjoint(node.reads):
@@ -100,20 +106,21 @@ def _stepped_input(node: Node) -> Value | None:
 def _over_all_steps(node: Node, step: Value, is_padded: bool) -> dict[str, Any] | None:
     """The attributes with which `node` does to a whole input what it did to each step of it."""
     attrs = dict(node.attrs)
-    if node.type in ("cast", "lookup_table_v2", "one_hot_v2"):
+    if node.op in (cast, lookup_table_v2, one_hot_v2):
         return attrs
-    if node.type in ("lookup_table", "one_hot"):
+    if node.op in (lookup_table, one_hot):
         # These drop the last axis, which must not be the batch's.
         return attrs if len(step.static_shape) > 1 else None
     if len(node.reads) > 1:
         # A shape or axes in a tensor are those of one step.
         return None
-    if node.type in ("unsqueeze2", "squeeze2") and attrs["axes"]:
+    if node.op in (unsqueeze, squeeze) and attrs["axes"]:
         rank = len(node.input().static_shape)
-        if any(axis == 0 or axis <= -rank - (node.type == "unsqueeze2") for axis in attrs["axes"]):
+        first_from_the_end = -rank - 1 if node.op is unsqueeze else -rank
+        if any(axis == 0 or axis <= first_from_the_end for axis in attrs["axes"]):
             return None
         return {**attrs, "axes": [axis + (is_padded and axis > 0) for axis in attrs["axes"]]}
-    if node.type == "reshape2" and attrs["shape"][:1] in ([0], [-1]):
+    if node.op is reshape and attrs["shape"][:1] in ([0], [-1]):
         sizes, before = attrs["shape"][1:], node.input().static_shape[1:]
         if all(size == 1 for size in (*sizes, *before)):
             return {**attrs, "shape": [0] * (1 + is_padded) + list(sizes)}
@@ -167,7 +174,7 @@ def sink_projections(root: Graph) -> None:
             if node is None or not _projects_rows(node) or loop.attrs["layout"] != "sequences":
                 continue
             # These read the LoD alone, which the projection's input has too.
-            states = [reader for reader in readers[source] if reader.type == "sequence_state"]
+            states = [reader for reader in readers[source] if reader.op is sequence_state]
             if uses[source] > 1 + len(states) or source.name in stopped:
                 continue
             if any(overwritten.get(value, math.inf) <= position for value in node.reads):
@@ -191,28 +198,31 @@ def _positions(graph: Graph) -> dict[Node, int]:
 
 
 def _projects_rows(node: Node) -> bool:
-    row_axes = {"fc": "row_axes", "mul": "x_num_col_dims"}.get(node.type)
+    row_axes = {fc: "row_axes", mul: "x_num_col_dims"}.get(node.op)
     return row_axes is not None and node.attrs[row_axes] == 1
 
 
-def _merged_biases(fc: Node, loop: Node, body: Graph, stopped: set[str]) -> list[Node]:
+def _merged_biases(projection: Node, loop: Node, body: Graph, stopped: set[str]) -> list[Node]:
     """If the step adds a bias of its own to the fc's result, add the two biases once instead."""
-    readers = [node for node in body.nodes if fc.output() in node.reads]
-    if fc.type != "fc" or fc.attrs["activation"] or body.use_counts()[fc.output()] != 1:
+    projected = projection.output()
+    readers = [node for node in body.nodes if projected in node.reads]
+    if projection.op is not fc or projection.attrs["activation"]:
         return []
-    if [node.type for node in readers] != ["elementwise_add"] or fc.output().name in stopped:
+    if body.use_counts()[projected] != 1 or projected.name in stopped:
         return []
-    (add,), own = readers, readers[0].input("Y")
-    if own not in loop.inputs["Captured"] or own.static_shape != (
-        1,
-        *fc.input("Bias").static_shape,
-    ):
+    if [node.op for node in readers] != [elementwise_add]:
+        return []
+    (add,) = readers
+    own = add.input("Y")
+    if own not in loop.inputs["Captured"]:
+        return []
+    bias = projection.input("Bias")
+    if own.static_shape != (1, *bias.static_shape):
         return []
     total = own.renamed(own.name + "@total")
-    inputs = {"X": [own], "Y": fc.inputs["Bias"]}
-    fc.inputs["Bias"], fc.outputs["Out"] = [total], add.outputs["Out"]
+    projection.inputs["Bias"], projection.outputs["Out"] = [total], add.outputs["Out"]
     body.nodes.remove(add)
-    return [add.derived("elementwise_add", inputs, {"Out": [total]})]
+    return [add.derived("elementwise_add", {"X": [own], "Y": [bias]}, {"Out": [total]})]
 
 
 def find_unread_padding(root: Graph) -> None:
@@ -229,10 +239,10 @@ def find_unread_padding(root: Graph) -> None:
 
 
 def _stops_at_lengths(reader: Node, output: Value, loop: Node) -> bool:
-    if reader.type == "backward":
+    if reader.requests_gradients:
         return output not in (*reader.inputs["Targets"], *reader.inputs["Seeds"])
     return (
-        reader.type == "sequence_unpad"
+        reader.op is sequence_unpad
         and loop.attrs["layout"] == "batch_major"
         and reader.inputs["Length"] == loop.inputs["Lengths"]
     )

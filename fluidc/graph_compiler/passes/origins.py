@@ -7,9 +7,10 @@ from typing import Any
 
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests, stopped_names
-from fluidc.graph_compiler.ops import OPERATORS
-
-_COPIES = ("assign", "rnn_memory_helper")
+from fluidc.graph_compiler.ops.control.tensor_arrays import empty_array
+from fluidc.graph_compiler.ops.math.scaling import assign
+from fluidc.graph_compiler.ops.registry import OpDef
+from fluidc.graph_compiler.ops.tensor.constants import fill_constant
 
 
 class Origins:
@@ -29,25 +30,25 @@ class Origins:
         return has_gradient and value.name in self._marked_names
 
     def original(self, value: Value) -> Value:
-        while (copy := self._plain_maker(value)) and copy.type in _COPIES:
+        while (copy := self._plain_maker(value)) and copy.op.copies:
             value = copy.input()
         return value
 
-    def maker(self, value: Value, *types: str) -> Node | None:
-        """The node of one of these types whose inputs may be read in place of `value`."""
+    def maker(self, value: Value, *ops: OpDef) -> Node | None:
+        """The node of one of these operators whose inputs may be read in place of `value`."""
         node = self._plain_maker(self.original(value))
-        return node if node is not None and node.type in types else None
+        return node if node is not None and node.op in ops else None
 
-    def constant_maker(self, value: Value, *types: str) -> Node | None:
+    def constant_maker(self, value: Value, *ops: OpDef) -> Node | None:
         """As `maker`, for a value that no gradient passes through in any case."""
         node = self._makers.get(value)
-        while node is not None and node.type in _COPIES:
+        while node is not None and node.op.copies:
             node = self._makers.get(node.input())
-        return node if node is not None and node.type in types else None
+        return node if node is not None and node.op in ops else None
 
     def number(self, value: Value) -> float | None:
         """None unless it is a constant of the shape `[1]`."""
-        node = self.constant_maker(value, "fill_constant")
+        node = self.constant_maker(value, fill_constant)
         if node is None or node.reads or list(node.attrs["shape"]) != [1]:
             return None
         return float(node.attrs["str_value"] or node.attrs["value"])
@@ -56,12 +57,13 @@ class Origins:
         """For each value, the nodes other than copies that read it, or a copy of it."""
         found = defaultdict(list)
         for node in graph.nodes:
-            for value in () if node.type in _COPIES else node.reads:
-                found[self.original(value)].append(node)
+            if not node.op.copies:
+                for value in node.reads:
+                    found[self.original(value)].append(node)
         return found
 
     def is_empty_array(self, value: Value) -> bool:
-        return self.maker(value, "empty_array") is not None
+        return self.maker(value, empty_array) is not None
 
     def _plain_maker(self, value: Value) -> Node | None:
         node = self._makers.get(value)
@@ -79,5 +81,5 @@ def has_attributes(node: Node | None, **wanted: Any) -> bool:
 
 def become_copy(node: Node, source: Value) -> None:
     """Its first output keeps its name, by which gradients stop and are asked for."""
-    node.op, node.attrs = OPERATORS["assign"], {}
+    node.op, node.attrs = assign, {}
     node.inputs, node.outputs = {"X": [source]}, {"Out": node.writes[:1]}

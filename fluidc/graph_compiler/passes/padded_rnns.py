@@ -15,9 +15,15 @@ from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
 from fluidc.graph_compiler.ir.liveness import read_for_effects, sources_in, values_behind
 from fluidc.graph_compiler.ir.row_form import obstacle
 from fluidc.graph_compiler.ops.control.scan import scan
+from fluidc.graph_compiler.ops.math.elementwise import elementwise_mul, elementwise_sub
+from fluidc.graph_compiler.ops.math.scaling import scale
+from fluidc.graph_compiler.ops.nn.dropout import dropout
+from fluidc.graph_compiler.ops.sequence.sequence_ids import sequence_mask
+from fluidc.graph_compiler.ops.tensor.rearranging import reverse
+from fluidc.graph_compiler.ops.tensor.shaping import transpose
+from fluidc.graph_compiler.ops.tensor.slicing import plain_slice
 from fluidc.graph_compiler.passes.origins import Origins, become_copy, has_attributes
 
-_TRANSPOSES = ("transpose", "transpose2")
 Readers = Mapping[Value, list[Node]]
 # It returns the nodes that must follow the loop.
 Rewrite = Callable[[Node, Origins, Readers], list[Node]]
@@ -64,24 +70,24 @@ def _use_final_states(loop: Node, origins: Origins, readers: Readers) -> list[No
         if final is None or origins.is_marked(final):
             continue
         for reader in readers[output]:
-            is_slice = reader.type == "slice" and len(reader.reads) == 1
+            is_slice = reader.op is plain_slice and len(reader.reads) == 1
             if is_slice and has_attributes(reader, axes=[0], starts=[-1], decrease_axis=[0]):
                 become_copy(reader, final)
     return []
 
 
 def _flips_time(node: Node | None) -> bool:
-    return node is not None and node.type == "reverse" and has_attributes(node, axis=[0])
+    return node is not None and node.op is reverse and has_attributes(node, axis=[0])
 
 
 def _swaps_first_axes(node: Node | None) -> bool:
-    if node is None or node.type not in _TRANSPOSES:
+    if node is None or node.op not in transpose.spellings:
         return False
     return has_attributes(node, axis=[1, 0, *range(2, len(node.attrs["axis"]))])
 
 
 def _run_backwards(loop: Node, origins: Origins, readers: Readers) -> list[Node]:
-    flips = [origins.maker(x, "reverse") for x in loop.inputs["Inputs"]]
+    flips = [origins.maker(x, reverse) for x in loop.inputs["Inputs"]]
     if not _takes_every_step(loop) or not all(map(_flips_time, flips)):
         return []
     loop.inputs["Inputs"] = [flip.input() for flip in flips if flip]
@@ -96,7 +102,7 @@ def _run_backwards(loop: Node, origins: Origins, readers: Readers) -> list[Node]
 
 
 def _use_batch_major(loop: Node, origins: Origins, readers: Readers) -> list[Node]:
-    swaps = [origins.maker(x, *_TRANSPOSES) for x in loop.inputs["Inputs"]]
+    swaps = [origins.maker(x, *transpose.spellings) for x in loop.inputs["Inputs"]]
     outputs = loop.outputs["Outputs"]
     swaps_back = [readers[output] for output in outputs]
     if not all(map(_swaps_first_axes, swaps)):
@@ -116,22 +122,22 @@ def _use_batch_major(loop: Node, origins: Origins, readers: Readers) -> list[Nod
 
 
 def _lengths_behind(mask: Value, origins: Origins) -> Value | None:
-    swap = origins.constant_maker(mask, *_TRANSPOSES)
+    swap = origins.constant_maker(mask, *transpose.spellings)
     if swap is None or not has_attributes(swap, axis=[1, 0]):
         return None
-    maker = origins.constant_maker(swap.input(), "sequence_mask")
+    maker = origins.constant_maker(swap.input(), sequence_mask)
     return None if maker is None else maker.input()
 
 
 def _unmasked(state: Value, old: Value, mask: Value, origins: Origins) -> Value | None:
     """The `new` of `new * mask - old * (mask - 1)`."""
-    difference = origins.maker(state, "elementwise_sub")
+    difference = origins.maker(state, elementwise_sub)
     if difference is None:
         return None
-    taken, kept = (origins.maker(difference.input(slot), "elementwise_mul") for slot in "XY")
+    taken, kept = (origins.maker(difference.input(slot), elementwise_mul) for slot in "XY")
     if not (taken and kept and has_attributes(taken, axis=0) and has_attributes(kept, axis=0)):
         return None
-    less_one = origins.constant_maker(kept.input("Y"), "scale")
+    less_one = origins.constant_maker(kept.input("Y"), scale)
     if less_one is None or not has_attributes(less_one, scale=1, bias=-1):
         return None
     is_masking = less_one.reads == [mask] and taken.input("Y") is mask and kept.input() is old
@@ -182,11 +188,11 @@ def _held_state(
     output: Value, masked: list[Value], origins: Origins
 ) -> tuple[int, Node | None] | None:
     """The position of the state that a step outputs, and any idle dropout that it passes."""
-    dropout = origins.maker(output, "dropout")
-    if dropout is None or not dropout.attrs["is_test"]:
-        dropout = None
-    state = origins.original(dropout.input() if dropout else output)
-    return (masked.index(state), dropout) if state in masked else None
+    idle = origins.maker(output, dropout)
+    if idle is None or not idle.attrs["is_test"]:
+        idle = None
+    state = origins.original(idle.input() if idle else output)
+    return (masked.index(state), idle) if state in masked else None
 
 
 def _hold_outputs(loop: Node, held: list[tuple[int, Node | None]]) -> list[Node]:
@@ -200,7 +206,7 @@ def _hold_outputs(loop: Node, held: list[tuple[int, Node | None]]) -> list[Node]
     body.results = states[:count] + states
     loop.outputs["Outputs"], loop.attrs["hold_outputs"] = stacked[:count], count > 0
     nodes = []
-    for output, (position, dropout) in zip(outputs, held, strict=True):
-        type, attrs = ("dropout", dropout.attrs) if dropout else ("assign", {})
+    for output, (position, idle) in zip(outputs, held, strict=True):
+        type, attrs = ("dropout", idle.attrs) if idle else ("assign", {})
         nodes.append(loop.derived(type, {"X": [stacked[position]]}, {"Out": [output]}, **attrs))
     return nodes

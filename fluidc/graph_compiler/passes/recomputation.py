@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.liveness import values_behind
+from fluidc.graph_compiler.ops.control.gradients import shape_of
 from fluidc.graph_compiler.ops.registry import SAVED
 
 
@@ -46,7 +47,7 @@ class _Twins:
         for node in forward:
             is_steady = all(changes.get(v, last_gradient) >= last_gradient for v in node.reads)
             can_repeat = is_steady and not (node.has_effects or node.op.collective)
-            if self._positions[node] <= last and can_repeat and node.type != "shape_of":
+            if self._positions[node] <= last and can_repeat and node.op is not shape_of:
                 dropped = node.outputs.get(SAVED, []) if node in checkpoints else node.writes
                 self._makers.update(dict.fromkeys(dropped, node))
 

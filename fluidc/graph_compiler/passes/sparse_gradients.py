@@ -5,11 +5,24 @@ from dataclasses import replace
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.graph_compiler.ops import OPERATORS
+from fluidc.graph_compiler.ops.control.gradients import accumulate, gradient_of
+from fluidc.graph_compiler.ops.control.maps import map_rows
+from fluidc.graph_compiler.ops.math.elementwise import (
+    elementwise_add,
+    elementwise_div,
+    elementwise_mul,
+)
+from fluidc.graph_compiler.ops.math.reductions import reduce_sum
+from fluidc.graph_compiler.ops.math.scaling import assign, clip, scale, sum_all
+from fluidc.graph_compiler.ops.optim.gradient_edits import (
+    clip_by_global_norm,
+    get_tensor_from_selected_rows,
+    merge_selected_rows,
+    weight_decay,
+)
+from fluidc.graph_compiler.ops.optim.updates import adagrad, adam
+from fluidc.graph_compiler.ops.registry import Sparse
 
-# These handle rows themselves, as the optimizers do.
-_ROW_AWARE = frozenset({"backward", "weight_decay", "clip_by_global_norm", "reduce_gradients"})
-# These give the same on the rows that there are, so their results stay sparse.
-_ROW_PRESERVING = frozenset({"abs", "clip", "clip_by_norm", "sign", "sqrt", "square", "tanh"})
 # With fewer rows, filling a dense gradient costs less than sorting the ids.
 _LARGE_TABLE = 4096
 
@@ -33,11 +46,11 @@ def _dense_twin(value: Value) -> Value:
 
 
 def _adapted(node: Node) -> list[Node]:
-    if node.type in _ROW_AWARE or node.is_update:
+    if node.op.sparse is Sparse.PASSED_IN or node.is_update:
         for given, result in zip(node.inputs.get("X", ()), node.writes, strict=False):
             result.type = given.type
         return [node]
-    if node.type in ("merge_selected_rows", "get_tensor_from_selected_rows"):
+    if node.op in (merge_selected_rows, get_tensor_from_selected_rows):
         return [node]
     if _preserves_rows(node, [value for value in node.reads if _is_sparse(value)]):
         return _applied_to_rows(node)
@@ -67,9 +80,11 @@ def _preserves_rows(node: Node, sparse: list[Value]) -> bool:
     """Whether it can work on the rows alone, when `sparse` lists those of its reads that are."""
     if sparse != node.inputs.get("X"):
         return False
-    if node.type in ("elementwise_mul", "elementwise_div"):
+    if node.op in (elementwise_mul, elementwise_div):
         return node.input("Y").static_shape == (1,)
-    return node.type in _ROW_PRESERVING or (node.type == "scale" and node.attrs["bias"] == 0)
+    if node.op is scale:
+        return node.attrs["bias"] == 0
+    return node.op.sparse is Sparse.ROWS_ONLY
 
 
 def sparsify_tables(root: Graph) -> None:
@@ -93,7 +108,7 @@ def sparsify_tables(root: Graph) -> None:
 
 
 def _is_of_a_large_table(node: Node, made: dict[Value, Node]) -> bool:
-    if node.type != "gradient_of" or node.attrs["sparse"]:
+    if node.op is not gradient_of or node.attrs["sparse"]:
         return False
     shape = node.output().static_shape
     return bool(shape) and shape[0] >= _LARGE_TABLE and _may_be_rows(node.input("Gradient"), made)
@@ -103,7 +118,7 @@ def _may_be_rows(gradient: Value, made: dict[Value, Node]) -> bool:
     maker = made.get(gradient)
     if maker is None:
         return gradient is NOTHING
-    if maker.type == "accumulate":
+    if maker.op is accumulate:
         return all(_may_be_rows(part, made) for part in maker.reads)
     forward = OPERATORS.get(maker.type.removesuffix("_grad"))
     slots = forward.partial if forward and maker.is_gradient else ()
@@ -121,7 +136,7 @@ class _RowFlow:
         # The graph's nodes, with each map that reads rows taken apart.
         self.nodes: list[Node] = []
         for node in graph.nodes:
-            is_in_the_way = node.type == "map" and not node.recording and self.held(node)
+            is_in_the_way = node.op is map_rows and not node.recording and self.held(node)
             for part in _unfused(node) if is_in_the_way else [node]:
                 self._follow(part)
         for result in graph.results:
@@ -136,11 +151,11 @@ class _RowFlow:
         if not (held := self.held(node)):
             return
         origins = {final for value in held for final in self.origins[value]}
-        if node.type == "clip_by_global_norm":
+        if node.op is clip_by_global_norm:
             for given, result in zip(node.inputs["X"], node.outputs["Out"], strict=True):
                 if given in self.origins:
                     self.origins[result] = self.origins[given]
-        elif _keeps_zeros(node, held) or _adds_rows(node, held) or node.type == "assign":
+        elif _keeps_zeros(node, held) or _adds_rows(node, held) or node.op is assign:
             self.origins[node.output()] = origins
         elif not _uses_up_rows(node, held):
             self.refused |= origins
@@ -162,27 +177,27 @@ def _unfused(region: Node) -> list[Node]:
 
 def _keeps_zeros(node: Node, held: list[Value]) -> bool:
     # Fluid clips only the rows of a gradient that is declared sparse, whatever the range.
-    if node.type == "clip" and not node.attrs["min"] <= 0 <= node.attrs["max"]:
+    if node.op is clip and not node.attrs["min"] <= 0 <= node.attrs["max"]:
         return False
     return _preserves_rows(node, held)
 
 
 def _adds_rows(node: Node, held: list[Value]) -> bool:
-    if node.type not in ("sum", "elementwise_add") or held != node.reads:
+    if node.op not in (sum_all, elementwise_add) or held != node.reads:
         return False
     return all(value.static_shape == held[0].static_shape for value in held)
 
 
 def _sums_all(node: Node) -> bool:
-    return node.type == "reduce_sum" and node.attrs["reduce_all"]
+    return node.op is reduce_sum and node.attrs["reduce_all"]
 
 
 def _uses_up_rows(node: Node, held: list[Value]) -> bool:
     """Whether it makes of rows what it would of the dense gradient, and passes no rows on."""
-    if node.type == "adagrad" and not node.attrs["epsilon"] > 0:
+    if node.op is adagrad and not node.attrs["epsilon"] > 0:
         # It skips the other rows, where a dense step may divide 0 by 0.
         return False
-    if node.is_update or node.type == "weight_decay":
+    if node.is_update or node.op is weight_decay:
         return held == node.inputs["Grad"]
     return _sums_all(node)
 
@@ -191,10 +206,10 @@ def _taking_rows(node: Node, held: list[Value]) -> list[Node]:
     """What replaces a node whose reads `held` have become rows."""
     if not held:
         return [node]
-    if node.type == "adam":
+    if node.op is adam:
         # The gradient was declared dense, so every row moves even in lazy mode.
         node.attrs = {**node.attrs, "lazy_mode": False}
-    elif node.type == "elementwise_add":
+    elif node.op is elementwise_add:
         return [node.derived("sum", {"X": held}, node.outputs)]
     elif _sums_all(node):
         return [_split_before(node), node]

@@ -13,6 +13,9 @@ from fluidc.graph_compiler.ir.graph import (
 )
 from fluidc.graph_compiler.ir.patterns import Match, Op, Var
 from fluidc.graph_compiler.ir.rewriting import Nodes, Rule, rewrite
+from fluidc.graph_compiler.ops.math.elementwise import elementwise_mul
+from fluidc.graph_compiler.ops.nn.vocabulary import fc_cross_entropy
+from fluidc.graph_compiler.ops.tensor.shaping import reshape, squeeze
 
 # With fewer classes, the logits are too small to be worth hiding.
 _FEWEST_CLASSES = 512
@@ -29,7 +32,7 @@ def fuse_vocabulary(graph: Graph) -> None:
     stopped, unsteady = stopped_names(graph), changed_before_a_gradient(graph)
 
     def fused(match: Match) -> list[Node] | None:
-        fc, reshape, loss = (makers[match[name]] for name in ("projected", "logits", "softmax"))
+        fc, reshaping, loss = (makers[match[name]] for name in ("projected", "logits", "softmax"))
         hidden: set[Value] = {match["projected"], match["logits"]}
         if uses[match["softmax"]] or any(uses[v] > 1 or v.name in stopped for v in hidden):
             return None
@@ -40,8 +43,9 @@ def fuse_vocabulary(graph: Graph) -> None:
         if not unsteady.isdisjoint([*fc.reads, match["label"]]):
             return None
         new, x, row_axes = [], fc.input(), fc.attrs["row_axes"]
-        if reshape is not fc:
-            if list(reshape.attrs["shape"]) != [-1, classes] or len(x.static_shape) != row_axes + 1:
+        if reshaping is not fc:
+            makes_rows = list(reshaping.attrs["shape"]) == [-1, classes]
+            if not makes_rows or len(x.static_shape) != row_axes + 1:
                 return None
             rows = Value(x.name + "@rows", (-1, width), x.dtype, match["logits"].lod_level)
             new = [fc.derived("reshape2", {"X": [x]}, {"Out": [rows]}, shape=[-1, width])]
@@ -72,12 +76,12 @@ def _give_masks(graph: Graph) -> None:
         result = node.writes[0]
         return readers[result][0] if uses[result] == 1 == len(readers[result]) else None
 
-    for fused in (node for node in graph.nodes if node.type == "fc_cross_entropy"):
+    for fused in graph.nodes_of(fc_cross_entropy):
         chain, shape, node = [fused], [], only_reader(fused)
         if node and len(node.reads) == 1 and (shape := _new_shape(node)):
             chain.append(node)
         product = only_reader(chain[-1])
-        if product is None or product.type != "elementwise_mul":
+        if product is None or product.op is not elementwise_mul:
             continue
         (mask,) = (value for value in product.reads if value is not chain[-1].writes[0])
         is_constant = all(mask.name in names for names in stopped)
@@ -93,6 +97,6 @@ def _give_masks(graph: Graph) -> None:
 def _new_shape(node: Node) -> list[int]:
     """As `reshape2` takes it; empty for any other operator."""
     rank = len(node.reads[0].static_shape)
-    if node.type == "squeeze2" and rank > 1 and list(node.attrs["axes"]) in ([-1], [rank - 1]):
+    if node.op is squeeze and rank > 1 and list(node.attrs["axes"]) in ([-1], [rank - 1]):
         return [0] * (rank - 1)
-    return list(node.attrs["shape"]) if node.type == "reshape2" else []
+    return list(node.attrs["shape"]) if node.op is reshape else []

@@ -15,7 +15,15 @@ from typing import NamedTuple
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
+from fluidc.graph_compiler.ops.control.tensor_arrays import (
+    lod_array_length,
+    read_from_array,
+    tensor_array_to_tensor,
+    write_to_array,
+)
 from fluidc.graph_compiler.ops.control.whiles import while_loop
+from fluidc.graph_compiler.ops.math.elementwise import elementwise_add
+from fluidc.graph_compiler.ops.math.scaling import increment, scale
 from fluidc.graph_compiler.passes.origins import Origins, become_copy
 
 
@@ -45,12 +53,12 @@ class CountedLoop:
         return starts_at_zero and self._one_less(each.new) is each.old
 
     def _one_less(self, value: Value) -> Value | None:
-        node = self.origins.maker(value, "increment", "scale", "elementwise_add")
+        node = self.origins.maker(value, increment, scale, elementwise_add)
         if node is None:
             return None
-        if node.type == "increment":
+        if node.op is increment:
             adds_one = node.attrs["step"] == 1
-        elif node.type == "scale":
+        elif node.op is scale:
             adds_one = len(node.reads) == 1 and node.attrs["scale"] == node.attrs["bias"] == 1
         else:
             adds_one = self.origins.number(node.input("Y")) == 1
@@ -67,7 +75,7 @@ class CountedLoop:
         return any(self.origins.original(value) is counter.final for counter in self.counters)
 
     def _only_write(self, array: CarriedValue) -> Node | None:
-        write = self.origins.maker(array.new, "write_to_array")
+        write = self.origins.maker(array.new, write_to_array)
         if write is None or write.output() is not array.new or self._uses[array.new] > 1:
             return None
         return write if write.input("Array") is array.old else None
@@ -81,13 +89,13 @@ class CountedLoop:
 
     def handing_on(self, array: CarriedValue) -> tuple[Node, Node] | None:
         """The writes before the loop and in it, if step i reads item i and writes the next."""
-        first, write = self.origins.maker(array.initial, "write_to_array"), self._only_write(array)
+        first, write = self.origins.maker(array.initial, write_to_array), self._only_write(array)
         if first is None or write is None or array.old in self.body.results:
             return None
         if self.origins.number(first.input("I")) != 0 or not self.is_next_number(write.input("I")):
             return None
         for read in self.readers[array.old]:
-            is_latest = read.type == "read_from_array" and self.is_step_number(read.input("I"))
+            is_latest = read.op is read_from_array and self.is_step_number(read.input("I"))
             if read is not write and not is_latest:
                 return None
         return first, write
@@ -116,8 +124,7 @@ def _carry_latest_item(node: Node, loop: CountedLoop, position: int, readers: li
     array = loop.carried[position]
     writes = loop.handing_on(array)
     reads_the_last = all(
-        reader.type == "read_from_array" and loop.is_step_count(reader.input("I"))
-        for reader in readers
+        reader.op is read_from_array and loop.is_step_count(reader.input("I")) for reader in readers
     )
     if writes is None or not reads_the_last:
         return
@@ -147,12 +154,12 @@ def _stack_items(
         node.attrs["stack_axes"] = [*node.attrs["stack_axes"], stack.attrs["axis"]]
     count = next((c.final for c in loop.counters if c.final.dtype == VarType.INT64), None)
     for reader in readers:
-        if reader.type == "lod_array_length" and count is not None:
+        if reader.op is lod_array_length and count is not None:
             become_copy(reader, count)
     return stacks
 
 
 def _only_stacks(node: Node, uses: Counter[Value]) -> bool:
-    if node.type != "tensor_array_to_tensor" or not node.attrs["use_stack"]:
+    if node.op is not tensor_array_to_tensor or not node.attrs["use_stack"]:
         return False
     return not any(uses[sizes] for sizes in node.outputs.get("OutIndex", ()))

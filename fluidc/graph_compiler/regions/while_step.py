@@ -17,17 +17,25 @@ from fluidc.graph_compiler.ir.row_form import RowForm, describe_node
 from fluidc.graph_compiler.ops.algebra import axes, checked, row_ops
 from fluidc.graph_compiler.ops.algebra.row_ops import Row, RowOp, sink, underlying
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
+from fluidc.graph_compiler.ops.math.elementwise import (
+    COMPARISONS,
+    logical_and,
+    logical_not,
+    logical_or,
+)
+from fluidc.graph_compiler.ops.math.reductions import reduce_all, reduce_any
+from fluidc.graph_compiler.ops.math.scaling import assign
+from fluidc.graph_compiler.ops.registry import OpDef
 from fluidc.graph_compiler.regions.building import fuse, stored
 from fluidc.graph_compiler.regions.idle_rows import FAILED, RUNNING, flag_write, let_rows_rest
 from fluidc.graph_compiler.regions.layout import Layout
 from fluidc.graph_compiler.regions.row_graph import RowGraph
 from fluidc.graph_compiler.regions.scan_step import Argument
 
-COMPARISONS = ("less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal")
-_REDUCTIONS = {"reduce_all": axes.smallest, "reduce_any": axes.largest}
-_OPPOSITE = {"reduce_all": "reduce_any", "reduce_any": "reduce_all"}
+_REDUCTIONS = {reduce_all: axes.smallest, reduce_any: axes.largest}
+_OPPOSITE = {reduce_all: reduce_any, reduce_any: reduce_all}
 # The connective that two such verdicts can be joined by, row by row.
-_DISTRIBUTES = {"reduce_all": "logical_and", "reduce_any": "logical_or"}
+_DISTRIBUTES = {reduce_all: logical_and, reduce_any: logical_or}
 # What all rows share is worth a copy for each only up to this size.
 _WIDEST_COPY = 64
 
@@ -50,18 +58,18 @@ class _Form(RowForm):
     def __init__(self, region: Region, bounds: Collection[Value]) -> None:
         super().__init__(region)
         self._bounds = bounds
-        self.verdicts: dict[Value, str] = {}
+        self.verdicts: dict[Value, OpDef] = {}
 
     def add(self, node: Node) -> None:
-        if node.type in _REDUCTIONS and self._spans_the_batch(node):
+        if node.op in _REDUCTIONS and self._spans_the_batch(node):
             row = self.term_of(node.input()).row
-            whole = _REDUCTIONS[node.type](Term(row, (row.width,), self.region), (0,))
+            whole = _REDUCTIONS[node.op](Term(row, (row.width,), self.region), (0,))
             self.define(node.output(), whole.seen_as(self.term_of(node.input()).dtype))
-            self.verdicts[node.output()] = node.type
+            self.verdicts[node.output()] = node.op
             return
         if not self.verdicts.keys().isdisjoint(node.reads):
             self.verdicts[node.output()] = self._joined_verdict(node)
-        if node.type in COMPARISONS:
+        if node.op in COMPARISONS:
             for bound, other in (node.reads, node.reads[::-1]):
                 if bound in self._bounds:
                     checked.require_exact(self.term_of(other))
@@ -75,14 +83,14 @@ class _Form(RowForm):
         )
         return x.has_rows and x.dtype == bool and is_whole and not attrs["keep_dim"]
 
-    def _joined_verdict(self, node: Node) -> str:
+    def _joined_verdict(self, node: Node) -> OpDef:
         kind, *others = (self.verdicts[value] for value in node.reads if value in self.verdicts)
         if all(self.term_of(value).shape == (1,) for value in node.reads):
-            if node.type == "logical_not":
+            if node.op is logical_not:
                 return _OPPOSITE[kind]
-            if node.type in ("assign", *_DISTRIBUTES.values()) and not others:
+            if node.op in (assign, *_DISTRIBUTES.values()) and not others:
                 return kind
-            if others == [kind] and node.type == _DISTRIBUTES[kind]:
+            if others == [kind] and node.op is _DISTRIBUTES[kind]:
                 return kind
         raise NoCompiledForm(f"{describe_node(node)} mixes the rows of the batch")
 
@@ -114,7 +122,7 @@ class WhileStep:
         running = form.term_of(condition)
         if running.dtype != bool or math.prod(running.shape) != 1:
             raise NoCompiledForm("its condition is not one bool")
-        if form.verdicts.pop(condition, "reduce_any") != "reduce_any":
+        if form.verdicts.pop(condition, reduce_any) is not reduce_any:
             raise NoCompiledForm("one row can stop all the others")
         # The rows' shares of the condition all end up false, and so does the whole.
         shares = {*form.verdicts, *([condition] if region.batch else [])}

@@ -18,7 +18,9 @@ from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import obstacle
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
+from fluidc.graph_compiler.ops.control.tensor_arrays import write_to_array
 from fluidc.graph_compiler.ops.control.whiles import while_loop
+from fluidc.graph_compiler.ops.math.elementwise import COMPARISONS
 from fluidc.graph_compiler.ops.registry import Reach
 from fluidc.graph_compiler.ops.values import Array, Item, Shape, TensorArray
 from fluidc.graph_compiler.regions.building import forward_body, numbered, real_dtype
@@ -33,7 +35,7 @@ from fluidc.graph_compiler.regions.launching import (
     report,
 )
 from fluidc.graph_compiler.regions.scan_step import Argument
-from fluidc.graph_compiler.regions.while_step import COMPARISONS, CarriedRoles, WhileStep
+from fluidc.graph_compiler.regions.while_step import CarriedRoles, WhileStep
 from fluidc.runtime import arrays
 from fluidc.runtime.dimensions import larger, smaller
 from fluidc.runtime.keys import as_array, key_for, mix, uniform
@@ -174,7 +176,7 @@ def _find_uses(body: Graph, captured: list[Value]) -> CarriedRoles:
     for position, param in enumerate(body.params):
         result = body.results[position]
         write = makers.get(result)
-        is_appended = write and write.type == "write_to_array" and write.input("Array") is param
+        is_appended = write and write.op is write_to_array and write.input("Array") is param
         if write and is_appended and uses[param] == uses[result] == 1:
             arrays[position] = write
         else:
@@ -183,7 +185,7 @@ def _find_uses(body: Graph, captured: list[Value]) -> CarriedRoles:
         position
         for position, value in enumerate(captured)
         if value.dtype in (VarType.INT32, VarType.INT64)
-        and uses[value] == sum(node.type in COMPARISONS for node in readers[value])
+        and uses[value] == sum(node.op in COMPARISONS for node in readers[value])
     ]
     return CarriedRoles(states, lasts, arrays, bounds)
 

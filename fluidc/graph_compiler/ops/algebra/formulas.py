@@ -120,7 +120,7 @@ def _computable(given: list[Any], integers: bool) -> tuple[list[Any], np.dtype[A
     return arrays, dtype
 
 
-def unary_operator(primitive: Pointwise, *, integers: bool = False) -> None:
+def unary_operator(primitive: Pointwise, *, integers: bool = False, **declaration: Any) -> None:
     """Declare the operator that is just this primitive, which needs no tape."""
 
     def of_numbers(x: Array) -> Array:
@@ -130,9 +130,8 @@ def unary_operator(primitive: Pointwise, *, integers: bool = False) -> None:
         return primitive.compute((x,))
 
     rule = primitive.gradients[0]
-    definition = operator(primitive.name, lod="X", axes=element_wise(), native=True)(
-        of_numbers if integers else on_floats(of_floats)
-    )
+    declare = operator(primitive.name, lod="X", axes=element_wise(), native=True, **declaration)
+    definition = declare(of_numbers if integers else on_floats(of_floats))
     definition.row_rule(maps=True)(lambda x: primitive(x))
     if rule is None:
         definition.gradient("X")(lambda d_out: None)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fluidc.graph_compiler.ops.algebra import pointwise
 from fluidc.graph_compiler.ops.control.walks import with_ended_rows
-from fluidc.graph_compiler.ops.registry import operator
+from fluidc.graph_compiler.ops.registry import Sparse, operator
 from fluidc.graph_compiler.ops.sparse_list import SparseList
 from fluidc.graph_compiler.ops.values import (
     LONGEST_RUN,
@@ -26,7 +26,7 @@ from fluidc.graph_compiler.ops.values import (
 from fluidc.runtime import arrays
 
 
-@operator("backward", "Targets* Seeds*? Sources*", "Gradients*")
+@operator("backward", "Targets* Seeds*? Sources*", "Gradients*", sparse=Sparse.PASSED_IN)
 def backward(
     *,
     stopped: list[str],

@@ -71,7 +71,7 @@ def recurrent(
     raise AssertionError("lowering replaces this operator")
 
 
-@operator("rnn_memory_helper", lod="X", axes=element_wise(), native=True)
+@operator("rnn_memory_helper", lod="X", axes=element_wise(), native=True, copies=True)
 def rnn_memory_helper(x: Array, *, dtype: int = 5) -> Array:
     """How Paddle's StaticRNN names a step's results."""
     return x

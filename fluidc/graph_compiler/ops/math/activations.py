@@ -21,20 +21,23 @@ from fluidc.graph_compiler.ops.algebra.primitives import Tensor
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.operands import numeric, only_element
-from fluidc.graph_compiler.ops.registry import operator
+from fluidc.graph_compiler.ops.registry import Sparse, operator
 from fluidc.graph_compiler.ops.values import Array, Shape
 
-for _primitive in (pointwise.relu, pointwise.absolute, sign):
-    unary_operator(_primitive, integers=True)
+unary_operator(pointwise.relu, integers=True)
+unary_operator(pointwise.absolute, integers=True, sparse=Sparse.ROWS_ONLY)
+unary_operator(sign, integers=True, sparse=Sparse.ROWS_ONLY)
+unary_operator(tanh, sparse=Sparse.ROWS_ONLY)
+unary_operator(sqrt, sparse=Sparse.ROWS_ONLY)
 for _primitive in (
-    *(sigmoid, tanh, softplus, erf, exp, pointwise.log, pointwise.log1p, sqrt),
+    *(sigmoid, softplus, erf, exp, pointwise.log, pointwise.log1p),
     *(pointwise.sin, pointwise.cos, pointwise.asin, pointwise.acos, pointwise.atan),
     *(pointwise.floor, pointwise.ceil, pointwise.nearest_whole),
 ):
     unary_operator(_primitive)
 
 
-@formula("square", integers=True)
+@formula("square", integers=True, sparse=Sparse.ROWS_ONLY)
 def square(x: Tensor) -> Tensor:
     return x * x
 

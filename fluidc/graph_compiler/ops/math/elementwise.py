@@ -16,7 +16,7 @@ from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.axis_rules import AxisLink, Use, broadcast, element_wise
 from fluidc.graph_compiler.ops.math.reductions import truncated_quotient, verdict_spec
 from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, numeric
-from fluidc.graph_compiler.ops.registry import Spec, Wanted, operator
+from fluidc.graph_compiler.ops.registry import OpDef, Spec, Wanted, operator
 from fluidc.graph_compiler.ops.sizes import broadcast_shapes, broadcast_size, shapes_agree
 from fluidc.graph_compiler.ops.values import Array, SelectedRows, Shape
 from fluidc.runtime import arrays
@@ -99,7 +99,7 @@ def _product_spec(x: Spec, y: Spec, *, axis: int) -> Spec:
     return spec._replace(type=x.type) if stays_sparse else spec
 
 
-def _arithmetic(primitive: Pointwise, of_integers: Binary | None = None) -> None:
+def _arithmetic(primitive: Pointwise, of_integers: Binary | None = None) -> OpDef:
     """Declare `elementwise_<name>`. `of_integers` is for the operators that divide."""
     is_product = primitive is pointwise.multiply
     infer = _product_spec if is_product else _broadcast_spec
@@ -148,15 +148,16 @@ def _arithmetic(primitive: Pointwise, of_integers: Binary | None = None) -> None
     if any(primitive.gradients):
         # A sum's gradient keeps neither operand alive.
         compute.gradient("X Y")(of_shapes if primitive.needs == {"d"} else of_values)
+    return compute
 
 
-_arithmetic(pointwise.add)
-_arithmetic(pointwise.subtract)
-_arithmetic(pointwise.multiply)
+elementwise_add = _arithmetic(pointwise.add)
+elementwise_sub = _arithmetic(pointwise.subtract)
+elementwise_mul = _arithmetic(pointwise.multiply)
 _arithmetic(pointwise.maximum)
 _arithmetic(pointwise.minimum)
 _arithmetic(pointwise.power)
-_arithmetic(pointwise.divide, truncated_quotient)
+elementwise_div = _arithmetic(pointwise.divide, truncated_quotient)
 _arithmetic(pointwise.modulo, np.mod)
 _arithmetic(pointwise.floor_divide, np.floor_divide)
 
@@ -169,7 +170,7 @@ def _are_comparable(x: Tensor, y: Tensor) -> bool:
     return x.dtype == y.dtype or x.dtype.kind == y.dtype.kind == "i"
 
 
-def _predicate(type: str, holds: Binary) -> None:
+def _predicate(type: str, holds: Binary) -> OpDef:
     @operator(type, "X Y", infer=_boolean_spec, lod="X", axes=_broadcast_axes, native=True)
     def compute(x: Array, y: Array, *, axis: int = -1) -> Array:
         x, y = dense_form(x), dense_form(y)
@@ -183,15 +184,19 @@ def _predicate(type: str, holds: Binary) -> None:
             raise NoCompiledForm("its operands differ in dtype")
         return holds(*_aligned_terms(x, y, axis))
 
+    return compute
 
-_predicate("equal", pointwise.equal)
-_predicate("not_equal", pointwise.not_equal)
-_predicate("less_than", lambda x, y: x < y)
-_predicate("less_equal", lambda x, y: x <= y)
-_predicate("greater_than", lambda x, y: x > y)
-_predicate("greater_equal", lambda x, y: x >= y)
-_predicate("logical_and", pointwise.both)
-_predicate("logical_or", pointwise.either)
+
+equal = _predicate("equal", pointwise.equal)
+not_equal = _predicate("not_equal", pointwise.not_equal)
+less_than = _predicate("less_than", lambda x, y: x < y)
+less_equal = _predicate("less_equal", lambda x, y: x <= y)
+greater_than = _predicate("greater_than", lambda x, y: x > y)
+greater_equal = _predicate("greater_equal", lambda x, y: x >= y)
+COMPARISONS = (equal, not_equal, less_than, less_equal, greater_than, greater_equal)
+
+logical_and = _predicate("logical_and", pointwise.both)
+logical_or = _predicate("logical_or", pointwise.either)
 _predicate("logical_xor", lambda x, y: pointwise.not_equal(_is_false(x), _is_false(y)))
 
 

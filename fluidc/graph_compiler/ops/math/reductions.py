@@ -13,7 +13,7 @@ from fluidc.graph_compiler.ops.algebra.primitives import Reduction
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.axis_rules import AxisLink, Use, all_but
 from fluidc.graph_compiler.ops.operands import checked_axis, dense_form, numeric
-from fluidc.graph_compiler.ops.registry import Spec, operator
+from fluidc.graph_compiler.ops.registry import OpDef, Spec, operator
 from fluidc.graph_compiler.ops.values import Array, Lod, Shape
 from fluidc.runtime import arrays
 
@@ -82,7 +82,7 @@ def _reduction(
     primitive: Reduction,
     is_mean: bool = False,
     of_bools: Callable[..., Array] | None = None,
-) -> None:
+) -> OpDef:
     """Declare a reduction. It keeps the LoD if it keeps the rows."""
 
     @operator(type, outputs="Out Out.lod", infer=_reduced_spec, axes=_reduced_axes, native=True)
@@ -127,15 +127,16 @@ def _reduction(
 
     if not of_bools:
         compute.gradient("X")(of_values if "x" in primitive.needs else of_shape)
+    return compute
 
 
-_reduction("reduce_sum", total)
-_reduction("reduce_mean", total, is_mean=True)
+reduce_sum = _reduction("reduce_sum", total)
+reduce_mean = _reduction("reduce_mean", total, is_mean=True)
 _reduction("reduce_prod", product)
 _reduction("reduce_max", largest)
 _reduction("reduce_min", smallest)
-_reduction("reduce_all", smallest, of_bools=np.all)
-_reduction("reduce_any", largest, of_bools=np.any)
+reduce_all = _reduction("reduce_all", smallest, of_bools=np.all)
+reduce_any = _reduction("reduce_any", largest, of_bools=np.any)
 
 
 @operator("mean", infer=lambda: Spec((1,)), native=True)

@@ -18,7 +18,7 @@ from fluidc.graph_compiler.ops.math.elementwise import check_same_shape
 from fluidc.graph_compiler.ops.math.products import matmul_shape
 from fluidc.graph_compiler.ops.operands import check_same_dtype, dense_form, numeric, only_element
 from fluidc.graph_compiler.ops.optim.gradient_edits import join_rows, shrinking_factor
-from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
+from fluidc.graph_compiler.ops.registry import Reach, Sparse, Spec, operator
 from fluidc.graph_compiler.ops.values import Array, SelectedRows, Shape, describe
 from fluidc.runtime import arrays, lines
 
@@ -29,7 +29,7 @@ def _same_kind_spec(x: Spec) -> Spec:
     return Spec(x.shape, type=x.type)
 
 
-@operator("assign", infer=_same_kind_spec, lod="X", axes=element_wise(), native=True)
+@operator("assign", infer=_same_kind_spec, lod="X", axes=element_wise(), native=True, copies=True)
 def assign(x: Any) -> Any:
     if x is None:
         raise TypeError("its input has no value")
@@ -191,7 +191,15 @@ def _clip_spec(x: Spec, *, min: float, max: float) -> Spec:
     return _same_kind_spec(x)
 
 
-@operator("clip", "X Min? Max?", infer=_clip_spec, lod="X", axes=element_wise(), native=True)
+@operator(
+    "clip",
+    "X Min? Max?",
+    infer=_clip_spec,
+    lod="X",
+    axes=element_wise(),
+    native=True,
+    sparse=Sparse.ROWS_ONLY,
+)
 def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     if isinstance(x, SelectedRows):
         x = x.merged()
@@ -240,7 +248,7 @@ def _clip_by_norm_spec(x: Spec, *, max_norm: float) -> Spec:
     return _same_kind_spec(x)
 
 
-@operator("clip_by_norm", infer=_clip_by_norm_spec, lod="X", native=True)
+@operator("clip_by_norm", infer=_clip_by_norm_spec, lod="X", native=True, sparse=Sparse.ROWS_ONLY)
 def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
     if isinstance(x, SelectedRows):
         x = x.merged()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fluidc.graph_compiler.ops.optim.gradient_edits import Gradient, dense_gradient, like_each
-from fluidc.graph_compiler.ops.registry import Spec, operator
+from fluidc.graph_compiler.ops.registry import Sparse, Spec, operator
 from fluidc.graph_compiler.ops.values import Array, SelectedRows, describe
 from fluidc.runtime.arrays import size_tensor
 from fluidc.runtime.mpi.ranks import world
@@ -74,7 +74,14 @@ def join_ranks_grad(d_out: Array, saved: float) -> Array:
     return d_out * saved
 
 
-@operator("reduce_gradients", "X* Weight?", "Out*", infer=like_each, collective=True)
+@operator(
+    "reduce_gradients",
+    "X* Weight?",
+    "Out*",
+    infer=like_each,
+    collective=True,
+    sparse=Sparse.PASSED_IN,
+)
 def reduce_gradients(
     x: list[Gradient], weight: Array | None, *, sparse: list[int]
 ) -> list[Gradient]:

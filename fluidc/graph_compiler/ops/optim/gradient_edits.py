@@ -5,7 +5,7 @@ from typing import Any
 from fluidc.graph_compiler.ops.algebra import pointwise
 from fluidc.graph_compiler.ops.axis_rules import element_wise
 from fluidc.graph_compiler.ops.operands import dense_form
-from fluidc.graph_compiler.ops.registry import Spec, operator
+from fluidc.graph_compiler.ops.registry import Sparse, Spec, operator
 from fluidc.graph_compiler.ops.sizes import check_floats, check_shape
 from fluidc.graph_compiler.ops.values import Array, SelectedRows
 from fluidc.runtime import arrays, lines, tables
@@ -46,7 +46,9 @@ def shrinking_factor(norm: Array, max_norm: float) -> Array:
     return pointwise.where(norm <= max_norm, 1.0, max_norm / norm)
 
 
-@operator("clip_by_global_norm", "X*", "Out*", infer=like_each, native=True)
+@operator(
+    "clip_by_global_norm", "X*", "Out*", infer=like_each, native=True, sparse=Sparse.PASSED_IN
+)
 def clip_by_global_norm(x: list[Gradient], *, max_norm: float) -> list[Gradient]:
     parts = list(map(split_rows.compute, x))
     factor = shrinking_factor(lines.norm([values for _, values in parts]), max_norm)
@@ -60,7 +62,7 @@ def clip_by_global_norm(x: list[Gradient], *, max_norm: float) -> list[Gradient]
     return clipped
 
 
-@operator("weight_decay", "X Grad", native=True)
+@operator("weight_decay", "X Grad", native=True, sparse=Sparse.PASSED_IN)
 def weight_decay(x: Array, grad: Gradient, *, coeff: float, l1: bool = False) -> Array:
     grad = dense_form(grad)
     check_floats(x, grad)

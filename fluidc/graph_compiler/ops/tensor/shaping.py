@@ -60,6 +60,7 @@ def _reshaped_lod(out: Array, x: Array, x_lod: Lod, shape_tensor: list[Array]) -
     lod=_reshaped_lod,
     undecided=lambda x: Spec((), lod_level=x.lod_level),
     spare="XShape",
+    reshapes=True,
 )
 def reshape(
     x: Tensor, shape_: Tensor | None, shape_tensor: list[Tensor], *, shape: Sequence[int] = ()
@@ -79,7 +80,7 @@ def reshape_rows(x: Term, shape_: Tensor, shape_tensor: list[Tensor], *, shape: 
     return x.reshape(reshaped(x.shape, target))
 
 
-@rearrangement("squeeze2", lod=lod_if_same_rows, spare="XShape")
+@rearrangement("squeeze2", lod=lod_if_same_rows, spare="XShape", reshapes=True)
 def squeeze(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     """Without `axes`, every size of 1 goes."""
     if axes:
@@ -130,6 +131,7 @@ def _with_more_axes(x: Spec, axes_tensor: Spec | None, axes_tensor_list: list[Sp
     lod=_unsqueezed_lod,
     undecided=_with_more_axes,
     spare="XShape",
+    reshapes=True,
 )
 def unsqueeze(
     x: Tensor,
@@ -152,7 +154,7 @@ def flattened(shape: Shape, axis: int) -> Shape:
     return math.prod(shape[:axis]), math.prod(shape[axis:])
 
 
-@rearrangement("flatten2", lod=lod_if_same_rows, spare="XShape")
+@rearrangement("flatten2", lod=lod_if_same_rows, spare="XShape", reshapes=True)
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return moves.reshape(x, flattened(x.shape, axis))
 

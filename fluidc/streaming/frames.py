@@ -43,7 +43,8 @@ class Steps:
         """The fetches in the form that the feed had."""
         if not any(lods):
             return results
-        return [as_tensor(x, lod, "") if lod else x for x, lod in zip(results, lods, strict=False)]
+        fetched = zip(results, lods[: len(results)], strict=True)
+        return [as_tensor(x, lod, "") if lod else x for x, lod in fetched]
 
 
 class Padded(Steps):
@@ -93,7 +94,7 @@ class Ragged(Steps):
         self.inputs = inputs
 
     def prepare(self, feed: dict[str, Any]) -> tuple[int | None, bool]:
-        first = None
+        first_offsets, first_is_frame = None, False
         for each in self.inputs:
             name = each.feed.name
             array, lod = each.feed.convert(feed[name])
@@ -106,9 +107,9 @@ class Ragged(Steps):
                     f"feed '{name}' must have one level of sequences, none of them empty, but has "
                     f"the lengths {feed[name].recursive_sequence_lengths()!s:.80}"
                 )
-            if first is None:
-                first = lod[0], is_frame
-            elif is_frame != first[1] or not np.array_equal(lod[0], first[0]):
+            if first_offsets is None:
+                first_offsets, first_is_frame = lod[0], is_frame
+            elif is_frame != first_is_frame or not np.array_equal(lod[0], first_offsets):
                 raise ValueError(
                     f"feed '{name}' must have the sequences of '{self.inputs[0].feed.name}'"
                 )

@@ -134,9 +134,10 @@ class Proof:
             refuse(node, f"its window along {role.value} is not causal")
 
     def _check_recurrence(self, node: Node) -> None:
-        frames = node.inputs["Inputs"]
         for slot, values in node.inputs.items():
-            for value in values if values is not frames else ():
+            if slot == "Inputs":
+                continue
+            for value in values:
                 if self.roles.time_axis(value) is not None or value in self.latest:
                     refuse(node, f"every step needs '{value.name}', and so the whole sequence")
                 if slot == "Lengths":
@@ -145,10 +146,11 @@ class Proof:
             refuse(node, f"its step overwrites '{node.outputs['CarriedOut'][0].name}'")
         if node.attrs["level"] > 0:
             refuse(node, "it steps along an inner level of nested sequences")
-        # Such a loop sorts its rows by length, which differs from chunk to chunk.
-        for value in node.inputs["Captured"] if node.attrs["layout"] == "sequences" else ():
-            if self.roles.axis_with(Role.BATCH, value) is not None:
-                refuse(node, f"its step must read '{value.name}' through static_input")
+        if node.attrs["layout"] == "sequences":
+            # Such a loop sorts its rows by length, which differs from chunk to chunk.
+            for value in node.inputs["Captured"]:
+                if self.roles.axis_with(Role.BATCH, value) is not None:
+                    refuse(node, f"its step must read '{value.name}' through static_input")
         for memory in memories_of(node):
             axes = {self.roles.axis_with(Role.BATCH, value) for value in (memory.old, memory.new)}
             if None in axes or len(axes) > 1:

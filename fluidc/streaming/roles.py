@@ -130,16 +130,15 @@ def declared_roles(node: Node) -> Iterator[tuple[ValueAxis, Role]]:
 
 def _loop_links(loop: Node) -> Iterator[ValueLink]:
     assert loop.body is not None
-    inputs = zip(loop.inputs["Inputs"], loop.body.params, strict=False)
-    outputs = zip(loop.outputs["Outputs"], loop.body.results, strict=False)
-    for whole, step in (*inputs, *outputs):
+    inputs, outputs = loop.inputs["Inputs"], loop.outputs["Outputs"]
+    steps = loop.body.params[: len(inputs)] + loop.body.results[: len(outputs)]
+    for whole, step in zip(inputs + outputs, steps, strict=True):
         others = [axis for axis in axes_of(whole) if axis.number != stepped_axis(loop)]
         skipped = 1 if loop.attrs["layout"] == "sequences" else 0
         yield from map(ValueLink, others, axes_of(step)[skipped:])
     memories, statics = memories_of(loop), loop.inputs.get("StaticInputs", [])
     pairs = [(memory.old, value) for memory in memories for value in memory]
-    pairs += zip(
-        statics, loop.body.params[len(loop.inputs["Inputs"]) + len(memories) :], strict=False
-    )
+    first_static = len(inputs) + len(memories)
+    pairs += zip(statics, loop.body.params[first_static : first_static + len(statics)], strict=True)
     for first, second in pairs:
         yield from map(ValueLink, axes_of(first), axes_of(second))

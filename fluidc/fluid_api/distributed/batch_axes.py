@@ -75,7 +75,7 @@ def effect_on_batch(
     elif effect is None and op.type in _WITHOUT_A_LINK:
         effect = _WITHOUT_A_LINK[op.type](use)
     if isinstance(effect, int) and use.result_shape:
-        follows_batch = use.result_shape[effect : effect + 1] == (-1,)
+        follows_batch = effect < len(use.result_shape) and use.result_shape[effect] == -1
         if use.shape[use.axis] < 0 and not follows_batch:
             return None
     return effect

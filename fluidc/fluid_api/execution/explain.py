@@ -104,9 +104,7 @@ def _region_lines(node: Node, finding: Finding) -> list[str]:
         return [f"{title}: general path, because the pass compile_loops is off"]
     if finding.obstacle or not finding.layouts:
         return [f"{title}: general path, because {finding.obstacle or finding.reason}"]
-    layouts = {
-        name: layout for name, layout in zip(_DIRECTIONS, finding.layouts, strict=False) if layout
-    }
+    layouts = {_DIRECTIONS[i]: layout for i, layout in enumerate(finding.layouts) if layout}
     describe = {map_rows: _map_lines, scan: _scan_lines, while_loop: _while_lines}[node.op]
     first, *others = describe(layouts)
     return [f"{title}: {first}", *(f"  {line}" for line in others)]

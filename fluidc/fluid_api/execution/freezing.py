@@ -99,7 +99,7 @@ def _drop_updates(block: Block, frozen: set[str]) -> None:
             continue
         if op.role is Role.OPTIMIZE and op.definition is clip_by_global_norm:
             pairs = zip(op.input("X"), op.output("Out"), strict=True)
-            counted = [pair for pair in pairs if pair[1] not in gradients]
+            counted = [(given, clipped) for given, clipped in pairs if clipped not in gradients]
             if not counted:
                 continue
             op.inputs["X"], op.outputs["Out"] = map(list, zip(*counted, strict=True))

@@ -197,11 +197,13 @@ class _BlockLowering:
             if op.outputs.get(slot.name)
         }
         node = Node(definition, inputs, outputs, _attributes(definition, op))
-        for source, result in zip(definition.in_place, definition.outputs, strict=False):
+        updated = definition.outputs[: len(definition.in_place)]
+        for source, result in zip(definition.in_place, updated, strict=True):
             # Only the scope's own array may change: any other could be a feed, or be shared.
             targets = outputs.get(result.name, [])
             for position, value in enumerate(inputs.get(source, [])):
-                if not value.is_weight or [t.name for t in targets[position:][:1]] != [value.name]:
+                is_written_back = position < len(targets) and targets[position].name == value.name
+                if not (value.is_weight and is_written_back):
                     inputs[source][position] = self._private_copy(value)
             for target in targets:
                 target.is_weight = True

@@ -126,7 +126,7 @@ class _Machine:
         elif name in ("GET", "BINGET", "LONG_BINGET"):
             stack.append(self.memo[argument])
         elif name.startswith("TUPLE"):
-            stack.append(tuple(self._take(int(name[5:]) if name[5:] else None)))
+            stack.append(tuple(self._take(int(name[5:]) if len(name) > 5 else None)))
         elif name == "LIST":
             stack.append(self._take(None))
         elif name in ("APPEND", "APPENDS"):

@@ -56,8 +56,10 @@ def fc(
         raise ValueError(f"fc: there are {len(inputs)} inputs, but {len(attrs)} param_attr")
     if not hasattr(size, "__index__") or size < 1:
         raise ValueError(f"fc: size must be a positive integer, but is {size!r}")
+    if len(attrs) == 1:
+        attrs = attrs * len(inputs)
     products = []
-    for x, attr in zip(inputs, attrs * len(inputs), strict=False):
+    for x, attr in zip(inputs, attrs, strict=True):
         rank = len(check_variable(x, "input", "fc").shape)
         kept = rank - 1 if num_flatten_dims == -1 else num_flatten_dims
         if not 0 < kept < rank or -1 in x.shape[kept:]:

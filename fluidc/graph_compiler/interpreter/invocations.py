@@ -56,8 +56,7 @@ class Invocation:
             self._watched = options.timer(self._watched, node.type, node.origin)
         self._arguments = [self._argument(parameter) for parameter in asked]
         # Of its other inputs it takes only the LoD, if anything.
-        self.operands = self._inputs_asked_for(asked, "")
-        self.lod_operands = self._inputs_asked_for(asked, "_lod")
+        self.operands = self._inputs_asked_for(asked)
         self._targets = [
             (
                 slot.name.endswith(".lod"),
@@ -74,8 +73,8 @@ class Invocation:
         self._seeds = [v for slot, vs in node.inputs.items() if slot.startswith("d_") for v in vs]
         self._updated = [value for slot in node.op.in_place for value in node.inputs.get(slot, ())]
 
-    def _inputs_asked_for(self, asked: Sequence[str], suffix: str) -> list[Value]:
-        slots = (slot for slot in self.node.inputs if parameter_name(slot) + suffix in asked)
+    def _inputs_asked_for(self, asked: Sequence[str]) -> list[Value]:
+        slots = (slot for slot in self.node.inputs if parameter_name(slot) in asked)
         return [value for slot in slots for value in self.node.inputs[slot]]
 
     def _argument(self, parameter: str) -> Argument:

@@ -28,7 +28,8 @@ def without_maps(nodes: Iterable[Node]) -> Iterator[Node]:
             yield node
             continue
         yield from without_maps(node.body.nodes)
-        for inside, outside in zip(node.body.results, node.outputs["Out"], strict=False):
+        outputs = node.outputs["Out"]
+        for inside, outside in zip(node.body.results[: len(outputs)], outputs, strict=True):
             yield node.derived("assign", {"X": [inside]}, {"Out": [outside]})
 
 
@@ -82,7 +83,7 @@ class RowForm:
         except (ValueError, IndexError, ZeroDivisionError, NoCompiledForm) as error:
             raise NoCompiledForm(f"{describe_node(node)}: {error}") from None
         slots = node.op.outputs
-        for slot, result in zip(slots, results if slots[1:] else [results], strict=True):
+        for slot, result in zip(slots, results if len(slots) > 1 else [results], strict=True):
             terms = result if slot.many else [result]
             for value, term in zip(node.outputs[slot.name], terms, strict=True):
                 self.define(value, term)
@@ -110,7 +111,8 @@ class RowForm:
         extent = self.region.extent
         if extent is None or any(term.has_rows for term in terms.values()):
             return terms
-        for value, term in sorted(terms.items(), key=lambda pair: -pair[1].ndim):
+        for value in sorted(terms, key=lambda value: -terms[value].ndim):
+            term = terms[value]
             if term.row.key is not None and term.shape[: len(extent)] == extent:
                 return {**terms, value: term.per_row()}
         return terms

@@ -260,7 +260,7 @@ def _gradient_op(forward: OpDef) -> OpDef:
     assert forward.backward is not None
     asked: Collection[str] = parameters_of(forward.backward)[0]
     inputs = []
-    for slot in (*forward.inputs, *forward.outputs, Slot(SAVED, False, False)):
+    for slot in (*forward.inputs, *forward.outputs, Slot(SAVED, optional=False, many=False)):
         name = parameter_name(slot.name)
         for role, parameters in (
             (slot.name, (name, name + "_lod")),
@@ -268,7 +268,7 @@ def _gradient_op(forward: OpDef) -> OpDef:
             ("d_" + slot.name, ("d_" + name,)),
         ):
             if any(parameter in asked for parameter in parameters):
-                inputs.append(Slot(role, True, slot.many))
+                inputs.append(Slot(role, optional=True, many=slot.many))
     slots = {slot.name: slot for slot in forward.inputs}
     returns = tuple(slots[name] for name in forward.differentiable)
     definition = OpDef(forward.type + "_grad", forward.backward, tuple(inputs), returns)

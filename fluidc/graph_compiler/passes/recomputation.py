@@ -70,7 +70,7 @@ class _Twins:
         twin = self._copy_of(node)
         fresh = {value: value.renamed(value.name) for value in node.writes}
         twin.outputs = {slot: [fresh[v] for v in values] for slot, values in node.outputs.items()}
-        self._copies.update(pair for pair in fresh.items() if pair[0] in self._makers)
+        self._copies.update((old, new) for old, new in fresh.items() if old in self._makers)
         return twin
 
     def _copy_of(self, node: Node) -> Node:

@@ -47,7 +47,8 @@ def _dense_twin(value: Value) -> Value:
 
 def _adapted(node: Node) -> list[Node]:
     if node.op.sparse is Sparse.PASSED_IN or node.is_update:
-        for given, result in zip(node.inputs.get("X", ()), node.writes, strict=False):
+        sources = node.inputs.get("X", [])
+        for given, result in zip(sources, node.writes[: len(sources)], strict=True):
             result.type = given.type
         return [node]
     if node.op in (merge_selected_rows, get_tensor_from_selected_rows):

@@ -55,8 +55,8 @@ def fuse(graph: RowGraph, with_gradient: Collection[Row] = (), is_loop: bool = F
 
 
 def stored(row: Row, role: str, position: int) -> RowOp:
-    return sink("store", row, target=Row(row.width, key=(role, position), is_own=True))
+    return sink("store", row, target=Row(row.width, key=Key(role, position), is_own=True))
 
 
 def numbered(role: str, items: Sequence[Any]) -> dict[Key, Any]:
-    return {(role, index): item for index, item in enumerate(items)}
+    return {Key(role, index): item for index, item in enumerate(items)}

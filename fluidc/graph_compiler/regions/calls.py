@@ -62,13 +62,13 @@ def _copy(grid: Grid, target: Operand, source: Operand) -> Call:
 
 def calls_of(row_op: RowOp) -> Iterator[Call]:
     """A copy is listed even if its two sides may turn out to be the same memory."""
-    grid, cols = row_op.grid, row_op.grid[2]
+    grid = row_op.grid
     operands = [_dense(grid, use) for use in row_op.outputs + row_op.inputs]
     match row_op.type:
         case "keep":
             pass
         case "gather" | "scatter":
-            outer = Operand(Row(cols, key=row_op.key), 0, (0, 0, 1))
+            outer = Operand(Row(grid.cols, key=row_op.key), 0, (0, 0, 1))
             yield Call(row_op.type, grid, [*operands, outer])
         case "read" | "write" | "store" | "stop":
             yield _copy(grid, *operands)
@@ -80,11 +80,11 @@ def calls_of(row_op: RowOp) -> Iterator[Call]:
             start, whole = row_op.columns
             yield _copy(grid, operands[0], Operand(row_op.reads[0], start, (0, whole, 1)))
         case "concat":
-            line_count, start = grid[1], 0
+            line_count, start = grid.lines, 0
             for row in row_op.reads:
                 size = row.width // line_count
-                target = Operand(row_op.writes[0], start, (0, cols, 1))
-                yield _copy((1, line_count, size), target, Operand(row, 0, (0, size, 1)))
+                target = Operand(row_op.writes[0], start, (0, grid.cols, 1))
+                yield _copy(Grid(1, line_count, size), target, Operand(row, 0, (0, size, 1)))
                 start += size
         case "pick":
             yield _copy(grid, operands[0], Operand(row_op.reads[0], *row_op.window))
@@ -95,13 +95,13 @@ def calls_of(row_op: RowOp) -> Iterator[Call]:
                 yield Call("fill", flat(whole_row.width), zeros, (0,), is_pointwise=True)
             yield _copy(grid, Operand(whole_row, *row_op.window), operands[1])
         case "product":
-            operands[1] = Operand(row_op.reads[0], 0, (row_op.reads[0].width // grid[0], 0, 1))
+            operands[1] = Operand(row_op.reads[0], 0, (row_op.reads[0].width // grid.planes, 0, 1))
             yield Call("product", grid, operands, weight=row_op.weight)
         case "take" | "take_codes":
-            operands[1] = Operand(row_op.reads[0], 0, (row_op.reads[0].width // grid[0], 0, 1))
+            operands[1] = Operand(row_op.reads[0], 0, (row_op.reads[0].width // grid.planes, 0, 1))
             yield Call(row_op.type, grid, operands, row_op.scalars)
         case "sample":
-            operands[2] = Operand(row_op.reads[1], 0, (0, row_op.reads[1].width // grid[1], 0))
+            operands[2] = Operand(row_op.reads[1], 0, (0, row_op.reads[1].width // grid.lines, 0))
             yield Call("sample", grid, operands)
         case "matmul":
             yield _matmul_call(row_op)
@@ -121,4 +121,4 @@ def _matmul_call(row_op: RowOp) -> Call:
         a, b = (x._replace(strides=(x.strides[0], x.strides[2], x.strides[1])) for x in (b, a))
         m, n = n, m
     out = Operand(row_op.writes[0], 0, (m * n, n, 1))
-    return Call("matmul", (planes, m, n), [out, a, b], row_op.scalars)
+    return Call("matmul", Grid(planes, m, n), [out, a, b], row_op.scalars)

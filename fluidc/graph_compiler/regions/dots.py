@@ -7,7 +7,15 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from fluidc.graph_compiler.ops.algebra.pointwise import multiply_add
-from fluidc.graph_compiler.ops.algebra.row_ops import ALL, ONE_A_LINE, Row, RowOp, Use
+from fluidc.graph_compiler.ops.algebra.row_ops import (
+    ALL,
+    ONE_A_LINE,
+    SAME_IN_EACH_LINE,
+    SAME_IN_EACH_PLANE,
+    Row,
+    RowOp,
+    Use,
+)
 
 
 def with_dots(row_ops: list[RowOp], kept: Collection[Row]) -> list[RowOp]:
@@ -26,9 +34,9 @@ def _biased(product: RowOp, reader: RowOp) -> RowOp | None:
     planes, _, cols = product.grid
     if reader.type != "add" or len(product.inputs) > 1 or reader.grid != (1, planes, cols):
         return None
-    if reader.inputs[0].axes != ALL or reader.inputs[1].axes != (True, False, True):
+    if reader.inputs[0].axes != ALL or reader.inputs[1].axes != SAME_IN_EACH_LINE:
         return None
-    inputs = [*product.inputs, Use(reader.reads[1], (False, True, True))]
+    inputs = [*product.inputs, Use(reader.reads[1], SAME_IN_EACH_PLANE)]
     return replace(product, inputs=inputs, outputs=[Use(reader.writes[0])])
 
 
@@ -42,10 +50,10 @@ def _summed(product: RowOp, reader: RowOp) -> RowOp | None:
     grid = reader.grid
     if product.is_flat and reader.type == "sum_cols":
         return replace(reader, type="dot_cols", inputs=[Use(x.row), Use(y.row)])
-    if product.grid not in (grid, (1, grid[0] * grid[1], grid[2])):
+    if product.grid not in (grid, (1, grid.planes * grid.lines, grid.cols)):
         return None
     if reader.type == "sum_cols":
-        fits = product.grid == grid and x.axes[2] and y.axes[2]
+        fits = product.grid == grid and x.axes.cols and y.axes.cols
         return replace(reader, type="dot_cols", inputs=[x, y]) if fits else None
     lines, factors = (x, y) if x.axes == ALL else (y, x)
     if lines.axes != ALL or factors.axes != ONE_A_LINE:

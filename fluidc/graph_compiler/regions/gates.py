@@ -68,7 +68,7 @@ def _cover(whole: Row, slices: list[RowOp], with_gradient: Collection[Row]) -> b
     end = 0
     for row_op in sorted(slices, key=lambda row_op: row_op.columns.start):
         if row_op.writes[0] in with_gradient and row_op.columns.start <= end:
-            end = max(end, row_op.columns.start + row_op.grid[2])
+            end = max(end, row_op.columns.start + row_op.grid.cols)
     return end == whole.width
 
 

@@ -86,7 +86,7 @@ class RowSweep(Sweep[Row, RowOp]):
             parts = _STRUCTURAL[row_op.type](row_op, found[0])
         if row_op.type == "product" and self._matrix_of(row_op) in self.active:
             self.weight_terms.append(
-                WeightTerm(row_op.weight, row_op.reads[0], found[0], row_op.grid[0])
+                WeightTerm(row_op.weight, row_op.reads[0], found[0], row_op.grid.planes)
             )
         # Operations that no gradient turns out to need are never run.
         for row, part in zip(row_op.reads, parts, strict=True):
@@ -132,7 +132,7 @@ def _assembled(pieces: list[_Piece], width: int) -> list[Row]:
 
 def _by_fused_kernel(row_op: RowOp, found: list[Row | None]) -> list[Row]:
     gates, state = FUSED[row_op.type]
-    width = row_op.grid[2]
+    width = row_op.grid.cols
     inputs = [*row_op.writes[:gates], row_op.reads[state]]
     inputs += [gradient or row_ops.filled(width) for gradient in found[gates:]]
     if row_op.type == "gru_reset":
@@ -142,11 +142,11 @@ def _by_fused_kernel(row_op: RowOp, found: list[Row | None]) -> list[Row]:
 
 
 def _slice_grad(row_op: RowOp, d: Row) -> list[_Piece]:
-    return [_Piece(row_op.grid[1], row_op.columns.start, d)]
+    return [_Piece(row_op.grid.lines, row_op.columns.start, d)]
 
 
 def _concat_grad(row_op: RowOp, d: Row) -> Iterator[Row]:
-    line_count, start = row_op.grid[1], 0
+    line_count, start = row_op.grid.lines, 0
     for row in row_op.reads:
         yield row_ops.sliced(d, line_count, start, row.width // line_count)
         start += row.width // line_count
@@ -160,7 +160,7 @@ def _pick_grad(row_op: RowOp, d: Row) -> list[Row]:
 
 def _product_grad(row_op: RowOp, d: Row) -> list[Row]:
     flipped = dataclasses.replace(row_op.weight, transposed=not row_op.weight.transposed)
-    return [row_ops.product(d, flipped, row_op.grid[0]), d][: len(row_op.inputs)]
+    return [row_ops.product(d, flipped, row_op.grid.planes), d][: len(row_op.inputs)]
 
 
 def _matmul_grad(row_op: RowOp, d: Row) -> list[Row]:
@@ -168,7 +168,7 @@ def _matmul_grad(row_op: RowOp, d: Row) -> list[Row]:
     k, alpha = row_op.scalars
 
     def product(x: Row, y: Row, rows: Any, depth: Any, cols: Any, *flips: bool) -> Row:
-        grid, detail = (planes, rows, cols), row_ops.Transposed(*flips)
+        grid, detail = row_ops.Grid(planes, rows, cols), row_ops.Transposed(*flips)
         return compute("matmul", grid, x, y, scalars=(depth, alpha), detail=detail)
 
     d_a = (

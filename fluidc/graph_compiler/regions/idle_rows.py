@@ -13,7 +13,7 @@ from fluidc.graph_compiler.ops.algebra import row_ops
 from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, ONE_A_ROW, Key, Row, RowOp, Use
 from fluidc.graph_compiler.regions.row_graph import RowGraph
 
-RUNNING, FAILED, IDLE = (("flag", number) for number in range(3))
+RUNNING, FAILED, IDLE = (Key("flag", number) for number in range(3))
 
 
 def flag_write(row: Row, key: Key) -> RowOp:
@@ -93,8 +93,8 @@ class _Needs:
             for row in self._operands_that_count(row_op):
                 if row.maker:
                     pending.append(row.maker)
-                elif row.key and row.key[0] == "state":
-                    pending.append(self._state_writes[row.key[1]])
+                elif row.key and row.key.role == "state":
+                    pending.append(self._state_writes[row.key.position])
 
     def _operands_that_count(self, row_op: RowOp) -> list[Row]:
         reads = _operands_of(row_op)

@@ -102,7 +102,7 @@ def _rows_for(weight: Weight, layout: Layout, extent: Extent) -> int:
     for chain in layout.chains:
         if chain.calls[0].weight is weight:
             rows = extent.sequences if chain.phase == IN_LOOP else extent.tokens
-            return rows * chain.calls[0].grid[0]
+            return rows * chain.calls[0].grid.planes
     return extent.tokens
 
 
@@ -153,7 +153,7 @@ class Launch:
             if call.kernel == "matmul":
                 # Each sequence has factors of its own, which a row kernel multiplies.
                 depth = cast(int, call.scalars[0])
-                products.note(formats.FULL, self.layout.region.dtype, depth, call.grid[2])
+                products.note(formats.FULL, self.layout.region.dtype, depth, call.grid.cols)
 
     def by_key(self, key: Key) -> Any:
         """None if the region does not touch it."""
@@ -166,9 +166,11 @@ class Launch:
                 arrays.as_array(number, dtype).reshape((1, 1)) for number in self.layout.numbers
             ]
             return arrays.concatenate(numbers, 1)
-        if buffer.key and buffer.key[0] == "codes":
+        if buffer.key and buffer.key.role == "codes":
             # Its kernel reads bytes.
-            return arrays.deferred(self.given["captured", buffer.key[1]]).reshape((1, width))
+            return arrays.deferred(self.given[Key("captured", buffer.key.position)]).reshape(
+                (1, width)
+            )
         if buffer.kind == calls.PARTIAL_SUM:
             # Padded to a cache line, so that threads do not share one.
             threads = self.division.parts * self.division.sharers
@@ -194,12 +196,12 @@ class Launch:
         return matrix if is_apart and is_wide else arrays.contiguous(matrix)
 
     def _factor(self, weight: Weight) -> products.Factor:
-        matrix: Any = arrays.deferred(self.given["captured", weight.captured]).reshape(
+        matrix: Any = arrays.deferred(self.given[Key("captured", weight.captured)]).reshape(
             (-1, weight.matrix_width)
         )
         is_reused = not matrix.buffer.is_frozen and self.extent.tokens > _MOST_TOKENS_UNPACKED
         if positions := self.layout.region.scales.get(weight.captured):
-            scales = (None if p is None else self.given["captured", p] for p in positions)
+            scales = (None if p is None else self.given[Key("captured", p)] for p in positions)
             matrix = Coded(matrix, *scales)
             matrix.check()
         block = matrix.narrowed(0, weight.top, weight.height).narrowed(1, weight.left, weight.width)
@@ -281,7 +283,7 @@ class Launch:
         for buffer, partial_sums in self.matrices.items():
             if buffer.kind == calls.PARTIAL_SUM and buffer.key:
                 total = lines.sum_middle(partial_sums.narrowed(1, 0, buffer.width)[None])[0]
-                found[buffer.key[1]] = arrays.converted(total, self.layout.region.dtype)
+                found[buffer.key.position] = arrays.converted(total, self.layout.region.dtype)
         return found
 
 

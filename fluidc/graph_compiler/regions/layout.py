@@ -101,7 +101,7 @@ class Layout:
         self.chains = self._chains(row_ops, phases)
         self.calls = [call for chain in self.chains for call in chain.calls]
         # 3. Give each outermost row a buffer.
-        self.constants = Buffer(kinds.SHARED, 0, ("constants", 0))
+        self.constants = Buffer(kinds.SHARED, 0, Key("constants", 0))
         self.numbers: list[float] = []
         self._homes: dict[Row, Place] = {}
         self._place_computed_rows(kept)
@@ -109,7 +109,7 @@ class Layout:
         rows = [*(operand.row for call in self.calls for operand in call.operands), *kept]
         self.buffers = list(dict.fromkeys(self.place(row).buffer for row in rows))
         # Without gaps between its rows, one product can take all their planes.
-        folded = (call for call in self.calls if call.weight and call.grid[0] != 1)
+        folded = (call for call in self.calls if call.weight and call.grid.planes != 1)
         self.dense_buffers = {self.place(o.row).buffer for call in folded for o in call.operands}
         # For `explain`: how many products over all steps give the weights' gradients.
         self.weight_products = 0
@@ -119,7 +119,7 @@ class Layout:
             for buffer in self.buffers
             if buffer.kind == kinds.SEQUENCE
             and buffer.key
-            and buffer.key[0] in ("d_static", "d_captured")
+            and buffer.key.role in ("d_static", "d_captured")
         ]
 
     def _outermost(self, row: Row) -> tuple[Row, int]:
@@ -147,8 +147,8 @@ class Layout:
             "codes": kinds.SHARED,
             "d_captured": kinds.PARTIAL_SUM,
         }
-        own_kind = kinds.TOKEN if row.key[0] in self._per_step else kinds.SEQUENCE
-        kind = own_kind if row.is_own else shared_kinds.get(row.key[0], kinds.OUTER)
+        own_kind = kinds.TOKEN if row.key.role in self._per_step else kinds.SEQUENCE
+        kind = own_kind if row.is_own else shared_kinds.get(row.key.role, kinds.OUTER)
         return Place(Buffer(kind, row.width, row.key), 0)
 
     def _read_states_in_place(
@@ -179,7 +179,7 @@ class Layout:
         return chains
 
     def _copies_onto_itself(self, call: Call) -> bool:
-        if call.kernel != "copy" or call.grid[:2] != (1, 1):
+        if call.kernel != "copy" or (call.grid.planes, call.grid.lines) != (1, 1):
             return False
         (target, to), (source, start) = (self._outermost(o.row) for o in call.operands)
         return target is source and to + call.operands[0].offset == start + call.operands[1].offset
@@ -239,7 +239,7 @@ class Layout:
 
 
 def _multiply_adds(calls: list[Call]) -> int:
-    return sum(call.operands[1].row.width * call.grid[2] for call in calls if call.weight)
+    return sum(call.operands[1].row.width * call.grid.cols for call in calls if call.weight)
 
 
 def _worth_copying(graph: RowGraph, kept: list[Row]) -> set[Row]:
@@ -266,7 +266,7 @@ def _shared_memory(
         if row_op.is_view and row_op.writes[0] not in copied:
             inside[row_op.writes[0]] = row_op.reads[0], row_op.columns.start if row_op.detail else 0
     for row_op in reversed(row_ops):
-        if row_op.type == "store" or (row_op.type == "concat" and row_op.grid[1] == 1):
+        if row_op.type == "store" or (row_op.type == "concat" and row_op.grid.lines == 1):
             start = 0
             for row in row_op.reads:
                 if graph.maker(row) and row not in inside:

@@ -104,11 +104,12 @@ class CompiledMap:
         sweep = RowSweep(forward_ops, sources, self.region)
         for position in self.seeded:
             sweep.seed(
-                rows[position], Row(rows[position].width, key=("d_output", position), is_own=True)
+                rows[position],
+                Row(rows[position].width, key=Key("d_output", position), is_own=True),
             )
         sweep.run()
         places = {
-            row: Place(Buffer(calls.SEQUENCE, row.width, ("output", position)), 0)
+            row: Place(Buffer(calls.SEQUENCE, row.width, Key("output", position)), 0)
             for position, row in enumerate(rows)
             if row.maker
         }
@@ -120,7 +121,7 @@ class CompiledMap:
             if (total := sweep.total(row)) is None:
                 continue
             if not row.is_own:
-                target = Row(row.width, key=("d_captured", position))
+                target = Row(row.width, key=Key("d_captured", position))
                 graph.sinks.append(sink("add_to", total, target=target))
             elif total.key:
                 self.passed_on[position] = total.key
@@ -162,7 +163,7 @@ class CompiledMap:
         for stream, (seed, width) in region.streams.items():
             first, *others = region.extent
             keys = row_keys(key_for(mix(key, stream), seed), first, math.prod(others), width)
-            given["keys", stream] = keys.view(region.dtype)
+            given[Key("keys", stream)] = keys.view(region.dtype)
         self.add_task(self.forward, given)
         report(self.forward, self.backward)
         results = [

@@ -51,7 +51,7 @@ class ScanStep:
         form.add_all(body.nodes)
         results = [form.term_of(value).per_row() for value in body.results]
         count = len(results) - len(signature.states)
-        self._old_states = [params["state", index] for index in range(len(signature.states))]
+        self._old_states = [params[Key("state", index)] for index in range(len(signature.states))]
         self._new_states = self._next_states(results[count:])
         holds_outputs = node.attrs.get("hold_outputs", False)
         self.outputs = (self._new_states if holds_outputs else results)[:count]
@@ -61,7 +61,7 @@ class ScanStep:
             assert old.maker is not None
             graph.sinks.append(sink("write", new.row, target=old.maker.reads[0]))
         for index, term in enumerate(self.outputs):
-            graph.sinks.append(sink("scatter", term.row, detail=("output", index)))
+            graph.sinks.append(sink("scatter", term.row, detail=Key("output", index)))
         self.weight_terms: list[WeightTerm] = []
         self.backward: Layout | None = None
         if recording is None:
@@ -73,12 +73,12 @@ class ScanStep:
         sources = {row: key for key, row in params.items() if values[key] in recording.sources}
         for (position, _), row in region.captured_rows.items():
             if captured[position] in recording.sources:
-                sources[row] = "captured", position
+                sources[row] = Key("captured", position)
         self._find_seeded(recording, holds_outputs)
         seeded = [self.outputs[i].row for i in self.seeded_outputs]
         seeded += [self._new_states[i].row for i in self.seeded_states]
         # A masked state passes its gradient on even if the cell's use of it is stopped.
-        sources.update((row, ("state", i)) for i, row in enumerate(self._old_states))
+        sources.update((row, Key("state", i)) for i, row in enumerate(self._old_states))
         fuse(
             graph, RowSweep(graph.operations(), sources, region).reached_from(seeded), is_loop=True
         )
@@ -104,13 +104,13 @@ class ScanStep:
         arguments, params = inputs + states + statics, {}
         for value, key, (shape, dtype) in zip(values, self._param_keys(), arguments, strict=True):
             if not form.can_hold(shape, dtype):
-                if key[0] == "state":
+                if key.role == "state":
                     raise NoCompiledForm("a state is empty")
                 continue
             row = Row(math.prod(shape), key=key, is_own=True)
-            if key[0] == "input":
+            if key.role == "input":
                 row = row_ops.gathered(key, row.width)
-            elif key[0] == "state":
+            elif key.role == "state":
                 row = row_ops.elementwise("read", row)
             params[key] = row
             form.define(value, Term(row, (*self.region.batch, *shape), self.region, dtype))
@@ -121,7 +121,7 @@ class ScanStep:
             raise NoCompiledForm("a state changes its shape or its dtype")
         if not self.signature.is_masked:
             return computed
-        running = row_ops.Use(row_ops.gathered(("mask", 0), 1), row_ops.ONE_A_ROW)
+        running = row_ops.Use(row_ops.gathered(Key("mask", 0), 1), row_ops.ONE_A_ROW)
         return [
             new.like(
                 row_ops.compute(pointwise.where, row_ops.flat(old.width), running, new.row, old)
@@ -142,11 +142,11 @@ class ScanStep:
         homes = {}
         for index in self.seeded_states:
             row = self._new_states[index].row
-            homes[index] = Row(row.width, key=("d_state", index), is_own=True)
+            homes[index] = Row(row.width, key=Key("d_state", index), is_own=True)
             sweep.seed(row, row_ops.elementwise("read", homes[index]))
         for index in self.seeded_outputs:
             row = self.outputs[index].row
-            sweep.seed(row, row_ops.gathered(("d_output", index), row.width))
+            sweep.seed(row, row_ops.gathered(Key("d_output", index), row.width))
         sweep.run()
 
         graph = RowGraph(
@@ -159,9 +159,9 @@ class ScanStep:
             if role == "state" or (total := sweep.total(row)) is None:
                 continue
             if role == "input":
-                graph.sinks.append(sink("scatter", total, detail=("d_input", index)))
+                graph.sinks.append(sink("scatter", total, detail=Key("d_input", index)))
             else:
-                home = Row(row.width, key=("d_" + role, index), is_own=row.is_own)
+                home = Row(row.width, key=Key("d_" + role, index), is_own=row.is_own)
                 graph.sinks.append(sink("add_to", total, target=home))
         self.weight_terms = sweep.weight_terms
         graph.sinks += [sink("keep", term.factor, term.gradient) for term in self.weight_terms]

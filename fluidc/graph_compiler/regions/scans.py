@@ -12,6 +12,7 @@ from fluidc._kernels import calls
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ir.graph import Graph, Node
 from fluidc.graph_compiler.ir.row_form import obstacle
+from fluidc.graph_compiler.ops.algebra.row_ops import Key
 from fluidc.graph_compiler.ops.algebra.terms import Region
 from fluidc.graph_compiler.ops.control.gradients import add_gradients
 from fluidc.graph_compiler.ops.control.scan import scan
@@ -252,7 +253,7 @@ class _ScanRun(Continuation):
     def _states_after(self, launch: Launch, role: str, before: Sequence[Any]) -> list[Any]:
         after = []
         for index, start in enumerate(before):
-            rows = launch.by_key((role, index))
+            rows = launch.by_key(Key(role, index))
             after.append(
                 start if rows is None else self._order.in_given_order(rows).reshape(start.shape)
             )
@@ -282,7 +283,7 @@ class _ScanRun(Continuation):
         d_inputs: list[Any] = []
         for index, shape in enumerate(shapes["input"]):
             d_inputs.append(None)
-            if ("d_input", index) in wanted:
+            if Key("d_input", index) in wanted:
                 d_inputs[index] = batch.new_tokens(shape[len(batch.leading) :], step.region.dtype)
                 given["d_input", index] = batch.as_outer(d_inputs[index])
         for index in step.seeded_outputs:
@@ -309,7 +310,7 @@ class _ScanRun(Continuation):
         """The gradients of the tensors that have a row for each sequence."""
         found: list[Any] = [None] * len(self._shapes[role])
         for buffer in launch.layout.own_sums:
-            if buffer.key and buffer.key[0] == "d_" + role:
+            if buffer.key and buffer.key.role == "d_" + role:
                 total = self._order.in_given_order(launch.matrices[buffer])
-                found[buffer.key[1]] = total.reshape(self._shapes[role][buffer.key[1]])
+                found[buffer.key.position] = total.reshape(self._shapes[role][buffer.key.position])
         return found

@@ -15,7 +15,7 @@ from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import RowForm, describe_node
 from fluidc.graph_compiler.ops.algebra import axes, checked, row_ops
-from fluidc.graph_compiler.ops.algebra.row_ops import Row, RowOp, sink, underlying
+from fluidc.graph_compiler.ops.algebra.row_ops import Key, Row, RowOp, sink, underlying
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
 from fluidc.graph_compiler.ops.math.elementwise import (
     COMPARISONS,
@@ -112,7 +112,8 @@ class WhileStep:
         self.region, captured = region, node.inputs["Captured"]
         region.failure = Row(1, number=0)
         form = _Form(region, {captured[position] for position in carried.bounds})
-        olds = dict(zip(carried.states, map(self._state, carried.states, arguments), strict=False))
+        initial = zip(carried.states, arguments[: len(carried.states)], strict=True)
+        olds = {position: self._state(position, argument) for position, argument in initial}
         for position, old in olds.items():
             form.define(body.params[position], old)
         form.capture_all(captured, arguments[len(olds) :])
@@ -142,7 +143,7 @@ class WhileStep:
         self.clocks = [self._clock(draws.time, olds) for draws in region.draws]
 
         writes = {
-            position: _write(new.row, ("state", position), olds.get(position))
+            position: _write(new.row, Key("state", position), olds.get(position))
             for position, new in self.states.items()
         }
         always = [stored(term.row, "written", i) for i, term in enumerate(self.written)]
@@ -162,7 +163,7 @@ class WhileStep:
         width = math.prod(shape[has_rows:])
         if region.batch and not has_rows and width > _WIDEST_COPY:
             raise NoCompiledForm("its states differ in batch size")
-        row = row_ops.elementwise("read", Row(width, key=("state", position), is_own=True))
+        row = row_ops.elementwise("read", Row(width, key=Key("state", position), is_own=True))
         return Term(row, (*region.batch, *shape[1:]) if has_rows else shape, region, dtype)
 
     def _clock(self, time: Row | None, olds: dict[int, Term]) -> int | None:
@@ -183,6 +184,6 @@ def _next_state(old: Term, new: Term) -> Term:
     return new
 
 
-def _write(row: Row, key: row_ops.Key, old: Term | None) -> RowOp:
+def _write(row: Row, key: Key, old: Term | None) -> RowOp:
     home = old.row.maker.reads[0] if old is not None and old.row.maker else None
     return sink("write", row, target=home or Row(row.width, key=key, is_own=True))

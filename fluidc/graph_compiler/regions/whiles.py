@@ -17,6 +17,7 @@ from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import obstacle
+from fluidc.graph_compiler.ops.algebra.row_ops import Key
 from fluidc.graph_compiler.ops.algebra.terms import Region, Term
 from fluidc.graph_compiler.ops.control.tensor_arrays import write_to_array
 from fluidc.graph_compiler.ops.control.whiles import while_loop
@@ -199,11 +200,11 @@ class _Launcher:
         self._first_states = dict(zip(carried.states, map(arrays.deferred, states), strict=True))
         self._given: dict[Any, Any] = numbered("captured", captured)
         for position in carried.bounds:
-            self._given["captured", position] = arrays.converted(captured[position], dtype)
+            self._given[Key("captured", position)] = arrays.converted(captured[position], dtype)
         for position, term in step.states.items():
-            self._given["state", position] = arrays.empty((self._rows, term.row.width), dtype)
+            self._given[Key("state", position)] = arrays.empty((self._rows, term.row.width), dtype)
         for position, state in self._first_states.items():
-            working = self._given["state", position]
+            working = self._given[Key("state", position)]
             arrays.copy_into(working, as_floats(state, dtype).reshape((-1, working.shape[1])))
 
     def _shape_of(self, term: Term) -> Shape:

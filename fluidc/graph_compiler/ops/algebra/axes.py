@@ -144,6 +144,12 @@ cumsum: AlongLines = AlongLines(
 )
 
 
+def running_total(
+    x: Tensor, *, axis: int = -1, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    return along(axis, cumsum, x, exclusive, reverse)
+
+
 def along(axis: int, primitive: AlongLines, x: Tensor, *scalars: float) -> Tensor:
     """`primitive` along any axis."""
     if axis in (-1, x.ndim - 1):
@@ -154,4 +160,4 @@ def along(axis: int, primitive: AlongLines, x: Tensor, *scalars: float) -> Tenso
 def best_so_far(x: Tensor, axis: int, extreme: Reduction) -> tuple[Tensor, Tensor]:
     """Which elements are the extreme along `axis`, as a NaN always is; and their running count."""
     is_best = either(equal(x, extreme(x, (axis,))), not_equal(x, x))
-    return is_best, along(axis, cumsum, indicator(is_best, x), False, False)
+    return is_best, running_total(indicator(is_best, x), axis=axis)

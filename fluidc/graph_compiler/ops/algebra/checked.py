@@ -13,7 +13,7 @@ import numpy as np
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra import pointwise, row_ops
-from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, ONE_A_ROW, Use
+from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, ONE_A_ROW, Grid, Key, Use
 from fluidc.graph_compiler.ops.algebra.terms import Draws, Term, row_shape
 from fluidc.graph_compiler.ops.values import Shape
 
@@ -72,7 +72,7 @@ def taken(
         raise NoCompiledForm("its ids are not integers that a float can hold")
     require(ids, 0, source.shape[axis])
     inputs = Use(source.row, ONE_A_ROW), Use(ids.row, ONE_A_LINE)
-    grid = planes, ids.row.width // planes, cols
+    grid = Grid(planes, ids.row.width // planes, cols)
     row = row_ops.compute(kernel, grid, *inputs, scalars=(source.shape[axis], padding))
     return source.like(row, shape)
 
@@ -85,9 +85,9 @@ def sampled(
     if x.ndim != 2 or x.shape[1] > exact_limit(region.dtype) or (region.batch and not x.has_rows):
         raise NoCompiledForm("it needs a line of probabilities for each row")
     lines, per_draw = row_shape(x.shape)[0], 8 // region.dtype.itemsize
-    draws = region.token_row(("draws", len(region.draws)), lines * per_draw)
+    draws = region.token_row(Key("draws", len(region.draws)), lines * per_draw)
     region.draws.append(Draws(lines, low, high, seed, stream, None if time is None else time.row))
-    grid = 1, lines, math.prod(x.shape[1:])
+    grid = Grid(1, lines, math.prod(x.shape[1:]))
     row_op = row_ops.make(
         "sample", grid, [Use(x.row), Use(draws, ONE_A_LINE)], outputs=[ONE_A_LINE]
     )

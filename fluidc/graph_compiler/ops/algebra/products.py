@@ -74,7 +74,7 @@ class _Product(Structured):
             raise NoCompiledForm("it broadcasts one factor within a row")
         shape = product_shape(x.shape, y.shape, flip_x, flip_y)
         depth = x.shape[-2 if flip_x else -1]
-        grid, flips = (planes, shape[-2], shape[-1]), row_ops.Transposed(flip_x, flip_y)
+        grid, flips = row_ops.Grid(planes, shape[-2], shape[-1]), row_ops.Transposed(flip_x, flip_y)
         row = row_ops.compute("matmul", grid, x.row, y.row, scalars=(depth, alpha), detail=flips)
         return x.like(row, shape)
 
@@ -113,7 +113,7 @@ def _parts_of(row: Row) -> list[Row]:
     parts, pending = [], [row]
     while pending:
         row = pending.pop()
-        if row.maker and row.maker.type == "concat" and row.maker.grid[1] == 1:
+        if row.maker and row.maker.type == "concat" and row.maker.grid.lines == 1:
             pending += reversed(row.maker.reads)
         else:
             parts.append(row)
@@ -143,7 +143,7 @@ def times_blocks(xs: list[Term], row_axes: int, matrix: Term, transposed: bool) 
     # that changes the result, so there the graph must ask for it.
     if planes == 1 and current.precision != "int8":
         parts = [part for row in parts for part in _parts_of(row)]
-    products, start, position = [], 0, matrix.row.key[1]
+    products, start, position = [], 0, matrix.row.key.position
     for part in parts:
         size = part.width // planes
         block = (0, cols, start, size) if transposed else (start, size, 0, cols)

@@ -9,14 +9,35 @@ from typing import NamedTuple, cast
 
 from fluidc.graph_compiler.ops.algebra.primitives import Primitive
 
-# An operation sees a row as (planes, lines, cols). An operand that lacks an axis broadcasts.
-Grid = tuple[int, int, int]
-Presence = tuple[bool, bool, bool]
-ALL: Presence = (True, True, True)
-ONE_A_LINE: Presence = (True, True, False)
-ONE_A_ROW: Presence = (False, False, False)
-# Names an array that a run supplies, such as ("input", 0) or ("d_state", 1).
-Key = tuple[str, int]
+
+class Grid(NamedTuple):
+    """The three axes as which an operation sees a row."""
+
+    planes: int
+    lines: int
+    cols: int
+
+
+class Presence(NamedTuple):
+    """Which axes of a grid an operand has. It broadcasts along the others."""
+
+    planes: bool = True
+    lines: bool = True
+    cols: bool = True
+
+
+ALL = Presence()
+ONE_A_LINE = Presence(cols=False)
+SAME_IN_EACH_LINE = Presence(lines=False)
+SAME_IN_EACH_PLANE = Presence(planes=False)
+ONE_A_ROW = Presence(planes=False, lines=False, cols=False)
+
+
+class Key(NamedTuple):
+    """Names an array that a run supplies, such as `Key("input", 0)` or `Key("d_state", 1)`."""
+
+    role: str
+    position: int
 
 
 @dataclass(eq=False)
@@ -143,18 +164,18 @@ class RowOp:
 
     @property
     def is_view(self) -> bool:
-        return self.type in ("slice", "stop") and self.grid[1] == 1
+        return self.type in ("slice", "stop") and self.grid.lines == 1
 
 
 def flat(width: int) -> Grid:
-    return 1, 1, width
+    return Grid(1, 1, width)
 
 
 def sizes_along(grid: Grid, axes: Presence) -> Grid:
     planes, line_count, cols = (
         size if present else 1 for size, present in zip(grid, axes, strict=True)
     )
-    return planes, line_count, cols
+    return Grid(planes, line_count, cols)
 
 
 def make(
@@ -194,8 +215,8 @@ def filled(width: int, value: float = 0.0) -> Row:
     return compute("fill", flat(width), scalars=(value,))
 
 
-def gathered(key: Key, width: int) -> Row:
-    return compute("gather", flat(width), detail=key)
+def gathered(key: tuple[str, int], width: int) -> Row:
+    return compute("gather", flat(width), detail=Key(*key))
 
 
 def sliced(row: Row, line_count: int, start: int, size: int) -> Row:
@@ -203,13 +224,13 @@ def sliced(row: Row, line_count: int, start: int, size: int) -> Row:
     return (
         row
         if size == cols
-        else compute("slice", (1, line_count, size), row, detail=Columns(start, cols))
+        else compute("slice", Grid(1, line_count, size), row, detail=Columns(start, cols))
     )
 
 
 def joined(rows: Sequence[Row], line_count: int = 1) -> Row:
     cols = sum(row.width for row in rows) // line_count
-    return rows[0] if len(rows) == 1 else compute("concat", (1, line_count, cols), *rows)
+    return rows[0] if len(rows) == 1 else compute("concat", Grid(1, line_count, cols), *rows)
 
 
 def underlying(row: Row) -> Row:
@@ -221,7 +242,7 @@ def underlying(row: Row) -> Row:
 
 def product(row: Row, weight: Weight, planes: int = 1) -> Row:
     cols = weight.height if weight.transposed else weight.width
-    return compute("product", (planes, 1, cols), row, detail=weight)
+    return compute("product", Grid(planes, 1, cols), row, detail=weight)
 
 
 def sink(type: str, *rows: Row, target: Row | None = None, detail: Detail = None) -> RowOp:

@@ -18,7 +18,7 @@ import numpy as np
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra import pointwise, row_ops
-from fluidc.graph_compiler.ops.algebra.axes import cumsum
+from fluidc.graph_compiler.ops.algebra.axes import running_total
 from fluidc.graph_compiler.ops.algebra.primitives import (
     AlongLines,
     Pointwise,
@@ -30,6 +30,7 @@ from fluidc.graph_compiler.ops.algebra.primitives import (
 from fluidc.graph_compiler.ops.algebra.row_ops import (
     ALL,
     ONE_A_LINE,
+    SAME_IN_EACH_LINE,
     Grid,
     Key,
     Presence,
@@ -79,7 +80,7 @@ class Region:
         self.draws: list[Draws] = []
 
     def captured(self, position: int, width: int, is_own: bool = False) -> Row:
-        row = Row(width, key=("captured", position), is_own=is_own)
+        row = Row(width, key=Key("captured", position), is_own=is_own)
         return self.captured_rows.setdefault((position, is_own), row)
 
     def actual(self, size: int) -> int:
@@ -97,7 +98,7 @@ class Region:
 
     def positions(self, count: int) -> Term:
         """0, 1, 2 and so on."""
-        return cumsum(self.filled((count,), 1), True, False)
+        return running_total(self.filled((count,), 1), exclusive=True)
 
 
 def _mixes_rows() -> NoReturn:
@@ -160,7 +161,9 @@ class Term(Symbol):
             return (
                 self.like(self.row, shape) if math.prod(region.extent or ()) == 1 else _mixes_rows()
             )
-        term = self.like(region.captured(stored.key[1], math.prod(row_shape(shape)), True), shape)
+        term = self.like(
+            region.captured(stored.key.position, math.prod(row_shape(shape)), True), shape
+        )
         return term if stored is self.row else term.without_gradient()
 
     def per_row(self) -> Term:
@@ -181,8 +184,8 @@ class Term(Symbol):
         if isinstance(primitive, Reduction):
             return self._reduced(primitive, scalars[0])
         assert isinstance(primitive, AlongLines)
-        grid = 1, self.around(self.ndim - 1)[0], self.shape[-1]
-        uses = [Use(t.row, ALL if t.shape[-1] == grid[2] else ONE_A_LINE) for t in operands]
+        grid = Grid(1, self.around(self.ndim - 1)[0], self.shape[-1])
+        uses = [Use(t.row, ALL if t.shape[-1] == grid.cols else ONE_A_LINE) for t in operands]
         outputs = (ALL, ONE_A_LINE) if primitive.has_extra else (ALL,)
         return self.like(row_ops.make(primitive, grid, uses, scalars, outputs=outputs).writes[0])
 
@@ -206,9 +209,9 @@ class Term(Symbol):
             if size == 1 and "x" not in primitive.needs:
                 continue
             if after == 1:
-                name, grid, kept = "cols", (1, before, size), (True, True, False)
+                name, grid, kept = "cols", Grid(1, before, size), ONE_A_LINE
             else:
-                name, grid, kept = "lines", (before, size, after), (True, False, True)
+                name, grid, kept = "lines", Grid(before, size, after), SAME_IN_EACH_LINE
             row_op = row_ops.make(primitive, grid, [term.row], (1,), outputs=[kept])
             row_op.type = f"{primitive.name}_{name}"
             shape = (*term.shape[:first], *[1] * (last + 1 - first), *term.shape[last + 1 :])
@@ -270,9 +273,9 @@ class Term(Symbol):
         *more, (count, apart) = [(1, 0), *merged[:-3]]
         if len(more) > 1 or type(count) is not int or count > _MOST_PICKS:
             raise NoCompiledForm("it moves more than three separate axes of a row")
-        grid, strides = zip(*[(1, 0)] * (3 - len(merged)), *merged[-3:], strict=True)
+        sizes, strides = zip(*[(1, 0)] * (3 - len(merged)), *merged[-3:], strict=True)
         windows = (Window(window.offset + index * apart, strides) for index in range(count))
-        picks = [row_ops.compute("pick", grid, self.row, detail=each) for each in windows]
+        picks = [row_ops.compute("pick", Grid(*sizes), self.row, detail=each) for each in windows]
         return self.like(row_ops.joined(picks), shape)
 
 
@@ -326,4 +329,4 @@ def _grid(shape: Shape, operands: Sequence[Shape]) -> tuple[Grid, list[Presence]
     if len(groups) > 3:
         raise NoCompiledForm("it broadcasts along more than three separate axes")
     sizes, present = zip(*[(1, [True] * len(operands))] * (3 - len(groups)), *groups, strict=True)
-    return sizes, list(zip(*present, strict=True))
+    return Grid(*sizes), [Presence(*each) for each in zip(*present, strict=True)]

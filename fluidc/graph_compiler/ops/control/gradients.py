@@ -105,7 +105,8 @@ class GradientSum:
         if self._earlier_runs is None:
             self._earlier_runs = GradientSum()
         self._earlier_runs.add(self._dense if self._items is None else self._items)
-        self._dense, self._items, self._is_own, self._terms = None, None, False, 0
+        self._dense = self._items = None
+        self._is_own, self._terms = False, 0
 
     def _add_to_run(self, part: Any) -> None:
         self._terms += 1

@@ -157,7 +157,7 @@ class PaddedWalk:
 
     def input_gradient(self, index: int, parts: list[Any]) -> Array:
         total = np.zeros(self.inputs[index].shape, self.inputs[index].dtype)
-        for step, part in zip(self.steps[: self.length], parts, strict=False):
+        for step, part in zip(self.steps[: self.length], parts[: self.length], strict=True):
             if part is not None:
                 total[step] = part.reshape(total.shape[1:])
         return np.moveaxis(total, 0, self.axis)

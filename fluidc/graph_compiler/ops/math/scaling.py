@@ -268,7 +268,7 @@ def clip_by_norm_grad(x: Array, d_out: Array, *, max_norm: float) -> Array:
 def _addmm_spec(input: Spec, x: Spec, y: Spec) -> Spec:
     if not len(x.shape) == len(y.shape) == 2:
         raise ValueError("x and y must be matrices")
-    product = matmul_shape(x.shape, y.shape, False, False)
+    product = matmul_shape(x.shape, y.shape, transpose_x=False, transpose_y=False)
     if len(input.shape) == 2:
         # Either may be the one that is broadcast.
         product = tuple(b if a == 1 else a for a, b in zip(product, input.shape, strict=True))

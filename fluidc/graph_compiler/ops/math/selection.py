@@ -55,7 +55,7 @@ def _declare_position(type: str, find: Callable[..., Array], extreme: Reduction)
         if x.shape[axis] > exact_limit(x.region.dtype):
             raise NoCompiledForm("a float cannot hold its positions")
         if after == 1:
-            grid, sign = (1, lines, x.shape[axis]), 1 if extreme is largest else -1
+            grid, sign = row_ops.Grid(1, lines, x.shape[axis]), 1 if extreme is largest else -1
             row_op = row_ops.make("first_best", grid, [x.row], (sign,), outputs=[ONE_A_LINE])
             return Term(row_op.writes[0], spec.shape, x.region, as_numpy_dtype(spec.dtype))
         earlier = total(equal(best_so_far(x, axis, extreme)[1], 0), (axis,))

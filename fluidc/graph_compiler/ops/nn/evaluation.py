@@ -93,6 +93,6 @@ def auc(
     )
     positives, negatives = positives.astype(np.float64), negatives.astype(np.float64)
     # A positive beats the negatives in lower bins, and half of those in its own.
-    wins = axes.line_total(positives * (axes.cumsum(negatives, False, False) - negatives / 2))
+    wins = axes.line_total(positives * (axes.running_total(negatives) - negatives / 2))
     pairs = axes.line_total(positives) * axes.line_total(negatives)
     return wins / np.maximum(pairs, 1), stat_pos, stat_neg

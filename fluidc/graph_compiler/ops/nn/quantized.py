@@ -14,6 +14,7 @@ from fluidc.graph_compiler.ops.algebra import row_ops
 from fluidc.graph_compiler.ops.algebra.checked import taken
 from fluidc.graph_compiler.ops.algebra.primitives import PRIMITIVES
 from fluidc.graph_compiler.ops.algebra.products import as_matrix, times_blocks
+from fluidc.graph_compiler.ops.algebra.row_ops import Key
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.axis_rules import all_but
 from fluidc.graph_compiler.ops.nn.lookups import NO_PADDING
@@ -256,7 +257,7 @@ def coded_lookup_rows(
     if weight.dtype != np.int8:
         raise NoCompiledForm(f"its codes are {weight.dtype}")
     shape = _looked_up_shape(weight.shape, ids.shape, drops_last_axis)
-    as_stored = row_ops.Row(weight.row.width, key=("codes", _position(weight)))
+    as_stored = row_ops.Row(weight.row.width, key=Key("codes", _position(weight)))
     out = taken(
         Term(as_stored, weight.shape, weight.region), 0, ids, shape, padding_idx, "take_codes"
     )

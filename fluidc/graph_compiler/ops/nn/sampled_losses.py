@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fluidc.graph_compiler.ops.algebra.axes import cumsum, line_total
+from fluidc.graph_compiler.ops.algebra.axes import line_total, running_total
 from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import (
     both,
@@ -258,7 +258,7 @@ def hierarchical_sigmoid(
         path_table, path_code = _complete_tree_paths(label, num_classes)
     check_shape("the path table", path_table.shape, (-1, -1))
     check_shape("the path code", path_code.shape, path_table.shape)
-    on_path = cumsum(arrays.converted(path_table < 0, np.float32), False, False) == 0
+    on_path = running_total(arrays.converted(path_table < 0, np.float32)) == 0
     # Past its end, a path reads its first node again, so a sparse gradient names no other row.
     ids = where(on_path, path_table, np.maximum(path_table[:, :1], 0))
     scores = clip(_scores(x, w, bias, ids), -_LARGEST_NODE_SCORE, _LARGEST_NODE_SCORE)

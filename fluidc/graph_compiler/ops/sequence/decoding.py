@@ -6,7 +6,7 @@ from fluidc.graph_compiler.ops.algebra.checked import INT64, arithmetic, exact_l
 from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import add, both, either, equal, where
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
-from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, Use, make
+from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, Grid, Use, make
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import one_integer_each
@@ -114,7 +114,7 @@ def beam_step_rows(
             raise NoCompiledForm("it needs a penalty for each beam")
         row_ops, totals = _penalized(row_ops, totals, penalties)
     inputs = [Use(row_ops.row), Use(totals.row, ONE_A_LINE), Use(finished.row, ONE_A_LINE)]
-    grid, scalars = (planes, shape[1], words), (end_token, beams.IMPOSSIBLE)
+    grid, scalars = Grid(planes, shape[1], words), (end_token, beams.IMPOSSIBLE)
     rows = make("choose_beams", grid, inputs, scalars, outputs=[ONE_A_LINE] * 3).writes
     scores, tokens, parents = log_probs.like(rows[0]), *map(lengths.like, rows[1:])
     had_finished = gather_beams_rows(finished, parents)
@@ -163,9 +163,10 @@ def tile_beams_grad(x_shape: Shape, d_out: Array, *, beam_size: int) -> Array:
 
 
 def _tree_spec(ids: Spec, parents: Spec) -> Spec:
-    sizes = zip(ids.shape, parents.shape, strict=False)
-    is_alike = len(parents.shape) == 3 and all(a == b or -1 in (a, b) for a, b in sizes)
-    if len(ids.shape) != 3 or not is_alike:
+    is_alike = len(ids.shape) == len(parents.shape) == 3 and all(
+        a == b or -1 in (a, b) for a, b in zip(ids.shape, parents.shape, strict=True)
+    )
+    if not is_alike:
         raise ValueError("ids and parents must have one shape, [time, batch, beam_size]")
     return Spec(ids.shape)
 

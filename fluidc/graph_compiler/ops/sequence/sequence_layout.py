@@ -290,8 +290,8 @@ def sequence_reverse_grad(x_lod: Lod, d_y: Array) -> Array:
 
 
 def _reset_spec(x: Spec, y: Spec | None, *, append: bool) -> Spec:
-    lent = y.lod_level if y is not None else 0
-    return Spec(x.shape, lod_level=lent or 1 + ((x.lod_level or 0) if append else 0))
+    levels_of_y = y.lod_level if y is not None else 0
+    return Spec(x.shape, lod_level=levels_of_y or 1 + ((x.lod_level or 0) if append else 0))
 
 
 def _with_inner_level(lod: Lod, inner: Array) -> Lod:

@@ -164,7 +164,9 @@ def _unique_with_counts_specs(x: Spec, *, dtype: int) -> tuple[Spec, ...]:
 @operator("unique_with_counts", "X", "Out Index Count", infer=_unique_with_counts_specs)
 def unique_with_counts(x: Array, *, dtype: int = VarType.INT32) -> tuple[Array, ...]:
     check_shape("the input", x.shape, (-1,))
-    _, first, slots, counts = np.unique(x, True, True, True)
+    _, first, slots, counts = np.unique(
+        x, return_index=True, return_inverse=True, return_counts=True
+    )
     order, integers = first.argsort(), as_numpy_dtype(dtype)
     return x[first[order]], order.argsort()[slots].astype(integers), counts[order].astype(integers)
 

@@ -66,7 +66,7 @@ class Plan:
                     return None
             if not self.is_exact and [x.shape for x in values] != self._shapes:
                 return None
-        except (KeyError, AttributeError, TypeError):
+        except (LookupError, AttributeError, TypeError):
             return None
         if self._traced is None or len(feed) != len(values):
             return None

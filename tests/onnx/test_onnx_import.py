@@ -137,6 +137,7 @@ def test_a_loop_that_reads_past_the_end_fails():
         }"""
     )
     session = compared(model, {"x": floats(4, 1, 2), "count": np.array(3)})
+    assert session.run(None, {"x": floats(4, 1, 2), "count": 0})[0].shape == (0, 1, 2)
     with pytest.raises(ValueError, match="outside the valid range"):
         session.run(None, {"x": floats(4, 1, 2), "count": np.array(5)})
 
@@ -268,6 +269,27 @@ def test_an_index_out_of_range_is_refused(call, index):
     session = compared(model, {"x": floats(3, 3), "i": np.array([[-3, 2]])})
     with pytest.raises(ValueError, match=r"Gather\w* 'y'.*outside the valid range"):
         session.run(None, {"x": floats(3, 3), "i": np.array([[0, index]])})
+
+
+@pytest.mark.parametrize("call", ['RNN<hidden_size=3>(x, w, w, "", n)', "ReverseSequence(x, n)"])
+@pytest.mark.parametrize("length", [-1, 5])
+def test_a_length_out_of_range_is_refused(call, length):
+    model = model_of(f"(float[4, 1, 3] x, int32[1] n) => (float[] y) {{ y = {call} }}", w=(1, 3, 3))
+    with pytest.raises(ValueError, match=r"outside the valid range \[0, 5\)"):
+        InferenceSession(model).run(None, {"x": floats(4, 1, 3), "n": [length]})
+
+
+def test_named_sizes_that_do_not_fit_are_refused():
+    text = "(float[a, b] x, float[c] z) => (float[] y) { shape = Shape(z) y = Reshape(x, shape) }"
+    feeds = [{"x": floats(n, n + 1), "z": floats(n * (n + 1))} for n in (2, 3, 4)]
+    with pytest.raises(ValueError, match="Reshape 'y'"):
+        compared(model_of(text), *feeds).run(None, {"x": floats(5, 6), "z": floats(31)})
+
+
+def test_an_absurd_list_of_sizes_is_refused_at_once():
+    text = "(float[1] x) => (float[] y) { s = Expand(one, count) y = Reshape(x, s) }"
+    with pytest.raises(ValueError, match="up to 20000 sizes"):
+        InferenceSession(model_of(text, one=1, count=[10**9])).run(None, {"x": floats(1)})
 
 
 def test_a_masked_class_has_no_probability():

@@ -209,7 +209,7 @@ def reverse_sequence(
         return views.flipped(x, time_axis)
     steps = along(positions(build, size(x, time_axis)), time_axis, 2)
     rows = along(positions(build, size(x, batch_axis)), batch_axis, 2)
-    ends = along(cast(lengths, np.int64), batch_axis, 2)
+    ends = along(views.checked_lengths(lengths, size(x, time_axis)), batch_axis, 2)
     sources = build("select", steps < ends, ends - 1 - steps, steps)
     coordinates = [rows, sources] if time_axis else [sources, rows]
     table = reshaped(x, [product(sizes(x)[:2]), *sizes(x)[2:]])

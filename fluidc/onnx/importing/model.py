@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Array = np.ndarray[Any, Any]
+MOST_AXES = 32
 # By their numbers in a file.
 DTYPES: dict[int, np.dtype[Any]] = {
     1: np.dtype(np.float32),

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from fluidc.errors import UnsupportedError
-from fluidc.onnx.importing.model import DTYPES, Array, Graph, Metadata, Model, Node, Port
+from fluidc.onnx.importing.model import DTYPES, MOST_AXES, Array, Graph, Metadata, Model, Node, Port
 from fluidc.onnx.importing.table import NEWEST_OPSET, OLDEST_OPSET, obstacles
 
 # The first is protobuf's own limit. Larger weights lie in files of their own.
-MOST_BYTES, MOST_NODES, DEEPEST_NESTING, MOST_AXES = 2**31 - 1, 500_000, 24, 32
+MOST_BYTES, MOST_NODES, DEEPEST_NESTING = 2**31 - 1, 500_000, 24
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _CONSTANT_DTYPES = {
     "value_float": np.float32,

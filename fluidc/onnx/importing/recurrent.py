@@ -100,6 +100,8 @@ def _layer(
     x = cast(transposed(x, [1, 0, 2]) if layout else x, dtype)
     if lengths is not None and are_equal(common_element(lengths), x.shape[0]):
         lengths = None
+    if lengths is not None:
+        lengths = views.checked_lengths(lengths, size(x, 0))
     zeros = views.filled(build, [size(x, 1), hidden], 0, dtype)
     outputs, finals = [], []
     for position, reverse in enumerate(backwards):
@@ -127,7 +129,7 @@ def _without_padding(
     y: Tensor, lasts: list[Tensor], lengths: Tensor, layout: int
 ) -> tuple[Tensor, list[Tensor]]:
     """As in onnxruntime, outputs past a length are zeros, and so are an empty sequence's states."""
-    build, lengths = y.builder, cast(lengths, np.int64)
+    build = y.builder
     steps, zero = along(views.positions(build, size(y, 0)), 0, 3), build.like(0, y)
     has_steps = along(lengths > 0, 1 - layout, 3)
     return (

@@ -9,7 +9,7 @@ import numpy as np
 
 from fluidc.graph_compiler.ir.graph import Value
 from fluidc.onnx.importing.building import Build, NotKnown, Tensor, dtype_of
-from fluidc.onnx.importing.model import Array, Graph, Node
+from fluidc.onnx.importing.model import MOST_AXES, Array, Graph, Node
 from fluidc.onnx.importing.table import CONVERTERS
 from fluidc.runtime.dimensions import Undecided, is_static
 
@@ -77,6 +77,8 @@ class Scope:
             raise NodeError(f"{node} gives {len(results)} outputs, not {len(node.outputs)}")
         for name, result in zip(node.outputs, results[: len(node.outputs)], strict=True):
             if name and isinstance(result, Value):
+                if len(result.static_shape) > MOST_AXES:
+                    raise NodeError(f"{node} gives more than {MOST_AXES} axes")
                 result = _as_constant_if_known(result)
                 build.reads[result] += self.graph.uses[name] - (result in inputs)
             self.values[name] = result

@@ -11,6 +11,7 @@ from fluidc.onnx.importing.building import Build, Tensor, rank
 from fluidc.onnx.importing.indexing import gather
 from fluidc.onnx.importing.shapes import in_parts
 from fluidc.onnx.importing.sizes import (
+    MOST_ENTRIES,
     Count,
     as_tensor,
     entries,
@@ -21,8 +22,6 @@ from fluidc.onnx.importing.sizes import (
     static,
 )
 from fluidc.onnx.importing.table import Element, converter
-
-_MOST_LISTED = 100_000
 
 
 class TensorList:
@@ -38,8 +37,7 @@ class TensorList:
     def listed(self) -> list[Tensor]:
         if self.stack is None:
             return list(self._items)
-        if (count := static(self.count)) > _MOST_LISTED:
-            raise ValueError(f"a sequence may have up to {_MOST_LISTED} tensors")
+        count = _checked_count(static(self.count))
         return [views.picked(self.stack, 0, position) for position in range(count)]
 
     def stacked(self) -> Tensor:
@@ -48,6 +46,12 @@ class TensorList:
     def followed_by(self, stack: Tensor) -> TensorList:
         is_empty = self.stack is None and not self._items
         return TensorList(stack=stack if is_empty else views.joined([self.stacked(), stack], 0))
+
+
+def _checked_count(count: int) -> int:
+    if count > MOST_ENTRIES:
+        raise ValueError(f"a sequence may have up to {MOST_ENTRIES} tensors, but has {count}")
+    return count
 
 
 @converter("SequenceEmpty")
@@ -108,7 +112,7 @@ def split(
         # PyTorch's `unbind` gives a length of 1, and relies on `keepdims` all the same.
         return TensorList(stack=views.unsqueezed(stack, [axis + 1]) if keepdims else stack)
     whole, rest = divmod(static(size(x, axis)), each)
-    return TensorList(in_parts(x, axis, [each] * whole + [rest] * bool(rest)))
+    return TensorList(in_parts(x, axis, [each] * _checked_count(whole) + [rest] * bool(rest)))
 
 
 @converter("ConcatFromSequence")

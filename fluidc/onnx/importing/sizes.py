@@ -22,6 +22,8 @@ from fluidc.onnx.importing.building import (
 from fluidc.runtime.dimensions import Shape, frozen, is_static
 
 Count = Any
+# Of a list of sizes, or of tensors. Each entry makes nodes of its own.
+MOST_ENTRIES = 20_000
 # These repeat or rearrange the elements of their first input.
 _MOVES = ("broadcast_to", "expand", "reshape2", "reshape_to", "cast")
 
@@ -84,6 +86,8 @@ def _entry(vector: Tensor, position: int) -> Tensor:
 
 def entries(x: Tensor) -> list[Count]:
     """Those of a vector of integers, or of one integer."""
+    if static(product(sizes(x))) > MOST_ENTRIES:
+        raise ValueError(f"expected a list of up to {MOST_ENTRIES} sizes, but got {list(x.shape)}")
     if x.constant is not None:
         return [int(number) for number in x.constant.ravel().tolist()]
     if rank(x) != 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,17 +42,20 @@ def reshaped(x: Tensor, target: Sequence[Count]) -> Tensor:
 
 def _without_tensors(x: Tensor, target: list[Count]) -> list[int] | None:
     """As Fluid spells a shape, which is what a compiled loop takes. There a 0 copies a size."""
-    if not target or not x.shape or any(are_equal(n, 0) for n in (*map(symbol, target), *x.shape)):
+    wanted = list(map(symbol, target))
+    if not target or not x.shape or any(n is None or are_equal(n, 0) for n in (*wanted, *x.shape)):
         return None
+    # A -1 in place of a size would hide that it does not fit.
+    always_fits = are_equal(math.prod(wanted), math.prod(x.shape))
     spelt = []
     for axis, count in enumerate(target):
-        is_copied = axis < rank(x) and are_equal(x.shape[axis], symbol(count))
+        is_copied = axis < rank(x) and are_equal(x.shape[axis], wanted[axis])
         if is_copied and (axis == 0 or not isinstance(count, int)):
             spelt.append(0)
-        elif symbol(count) is None:
-            return None
-        else:
+        elif isinstance(count, int) or always_fits:
             spelt.append(count if isinstance(count, int) else -1)
+        else:
+            return None
     return spelt if spelt.count(-1) <= 1 else None
 
 
@@ -106,6 +110,11 @@ def filled(build: Build, target: Sequence[Count], value: Any, dtype: Any) -> Ten
 def positions(build: Build, count: Count) -> Tensor:
     """0, 1, 2 and so on, as int64."""
     return build("range", *(as_tensor(build, bound) for bound in (0, count, 1)))
+
+
+def checked_lengths(lengths: Tensor, steps: Count) -> Tensor:
+    """As int64. A run fails unless each is from 0 to `steps`."""
+    return lengths.builder("take", positions(lengths.builder, steps + 1), lengths)
 
 
 def flipped(x: Tensor, axis: int) -> Tensor:

@@ -7,6 +7,7 @@ from fluidc.onnx.importing import (
     control_flow,
     fused,
     indexing,
+    loops,
     products,
     quantized,
     recurrent,

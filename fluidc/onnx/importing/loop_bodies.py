@@ -12,15 +12,31 @@ from typing import Any
 
 import numpy as np
 
-from fluidc.onnx.importing.building import Build, Tensor, dtype_of, is_single
+from fluidc.onnx.importing.building import Build, Tensor, dtype_of, is_single, rank
 from fluidc.onnx.importing.model import DTYPES, Graph, Node
 from fluidc.onnx.importing.scopes import Scope
 from fluidc.onnx.importing.sequences import TensorList
-from fluidc.onnx.importing.sizes import Count, cast, most, only_entry, settled
+from fluidc.onnx.importing.sizes import Count, are_equal, cast, most, only_entry, settled
 from fluidc.onnx.importing.views import reshaped
 
 # An expression for a counter or a condition is followed through this many nodes.
 _DEEPEST = 12
+# (the last states, a stack for each appended tensor and each item, the number of steps)
+Ending = tuple[list[Any], list[Tensor], Count]
+
+
+class Changes(Exception):
+    """A step gives states other sizes. It has the (position, axis) of each."""
+
+
+def changed_axes(old: Sequence[Tensor], new: Sequence[Tensor]) -> set[tuple[int, int]]:
+    found = set()
+    for position, (before, after) in enumerate(zip(old, new, strict=True)):
+        if rank(before) != rank(after) or before.dtype != after.dtype:
+            raise ValueError(f"a step turns the carried value {before} into {after}")
+        pairs = enumerate(zip(before.shape, after.shape, strict=True))
+        found |= {(position, axis) for axis, (a, b) in pairs if not are_equal(a, b)}
+    return found
 
 
 class LoopBody:
@@ -50,6 +66,8 @@ class LoopBody:
         self.appended = {i: name for i in range(count) if (name := self._appended_to(i))}
         special = {*self.kept, *self.counters, *self.appended}
         self.states = [i for i in range(count) if i not in special]
+        # The names of the new states, and of what is stacked.
+        self.results = [*(self.new[i] for i in self.states), *self.appended.values(), *self.items]
 
     def _source(self, name: str) -> str:
         while (maker := self.graph.makers.get(name)) and maker.type == "Identity":
@@ -157,6 +175,19 @@ class LoopBody:
 
     def scope(self, given: dict[str, Any]) -> Scope:
         return Scope(self.build, self.graph, self.fixed.values | given)
+
+    def step(
+        self,
+        given: dict[str, Any],
+        states: Sequence[Any],
+        names: list[str],
+        read: Sequence[Node] = (),
+    ) -> list[Any]:
+        """The values of these names. The outputs of the nodes in `read` are among the `given`."""
+        old = {self.old[i]: x for i, x in zip(self.states, states, strict=True)}
+        scope = self.scope(given | old)
+        scope.convert(self.needed_for(names, read))
+        return [scope[name] for name in names]
 
     def counted(self, number: Tensor) -> dict[str, Tensor]:
         """The step's number and the counters, from a vector with the first."""

@@ -10,7 +10,7 @@ from fluidc.graph_compiler.ops.axis_rules import Kind
 from fluidc.graph_compiler.ops.control.scan import scan
 from fluidc.graph_compiler.ops.sequence.sequence_filters import sequence_pool
 from fluidc.graph_compiler.ops.tensor.slicing import plain_slice
-from fluidc.streaming.roles import Role, Roles, all_nodes, declared_roles, memories_of
+from fluidc.streaming.roles import Role, Roles, declared_roles, memories_of
 from fluidc.streaming.windows import SLIDING, causal_window, image_of
 
 # Paddle ends an open slice here, and fluidc later still.
@@ -31,7 +31,7 @@ def refuse(node: Node, reason: str) -> NoReturn:
 def check_operators(graph: Graph) -> None:
     """Refuse what cannot be streamed whatever the roles of its axes."""
     outermost = set(graph.nodes)
-    for node in all_nodes(graph):
+    for node in graph.all_nodes():
         if node.body is not None and (node.op is not scan or node not in outermost):
             refuse(node, "a stream follows no While, no branch and no loop inside a loop")
         if node.draws and node.body is None:
@@ -61,7 +61,7 @@ class Proof:
         if not self.found:
             self._refuse_without_states()
         outermost = set(roles.graph.nodes)
-        for node in all_nodes(roles.graph):
+        for node in roles.graph.all_nodes():
             self._check_axes(node)
             if node in outermost:
                 self._follow_time(node)

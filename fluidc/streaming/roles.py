@@ -8,7 +8,6 @@ here: `refusals.py` judges the result.
 import enum
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from fluidc.graph_compiler.ir.axes import ValueAxis, ValueLink, axes_of, links_of
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
@@ -17,6 +16,7 @@ from fluidc.graph_compiler.ops.control.scan import scan
 from fluidc.graph_compiler.ops.nn.convolution import conv2d
 from fluidc.graph_compiler.ops.nn.sliding import image_axes
 from fluidc.graph_compiler.ops.sequence.sequence_filters import sequence_pool
+from fluidc.graph_compiler.passes.while_arrays import CarriedValue
 from fluidc.streaming.windows import causal_window
 
 
@@ -27,33 +27,16 @@ class Role(enum.Enum):
     TOKENS = "the sequences"
 
 
-class Memory(NamedTuple):
-    """A state of a loop: before the loop, before a step, after a step, and after the loop."""
-
-    initial: Value
-    old: Value
-    new: Value
-    final: Value
-
-
-def memories_of(loop: Node) -> list[Memory]:
+def memories_of(loop: Node) -> list[CarriedValue]:
     assert loop.body is not None
     initial = loop.inputs.get("InitialStates", [])
     old = loop.body.params[len(loop.inputs["Inputs"]) :]
     new = loop.body.results[len(loop.outputs["Outputs"]) :]
-    return list(map(Memory, initial, old, new, loop.outputs["FinalStates"]))
+    return list(map(CarriedValue, initial, old, new, loop.outputs["FinalStates"]))
 
 
 def stepped_axis(loop: Node) -> int:
     return int(loop.attrs.get("layout") == "batch_major")
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    """Each node, followed by those of its body."""
-    for node in graph.nodes:
-        yield node
-        for body in node.bodies:
-            yield from all_nodes(body)
 
 
 class Roles:
@@ -67,10 +50,10 @@ class Roles:
         self.count_links: dict[Node, ValueLink] = {}
         self._neighbours: defaultdict[ValueAxis, list[ValueAxis]] = defaultdict(list)
         self._counts: defaultdict[ValueAxis, list[ValueAxis]] = defaultdict(list)
-        for node in all_nodes(graph):
+        for node in graph.all_nodes():
             if not self.fed.isdisjoint(node.reads):
                 self.fed.update(node.writes, *(body.params for body in node.bodies))
-        for node in all_nodes(graph):
+        for node in graph.all_nodes():
             for link in _loop_links(node) if node.op is scan else links_of(node):
                 source, target, kind = link
                 if kind is Kind.COUNT:

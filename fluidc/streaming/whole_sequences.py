@@ -27,7 +27,7 @@ from fluidc.graph_compiler.passes import normalize
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.streaming.lengths import drop_lengths
 from fluidc.streaming.refusals import Proof, check_operators, refuse
-from fluidc.streaming.roles import Role, Roles, all_nodes, memories_of
+from fluidc.streaming.roles import Role, Roles, memories_of
 from fluidc.streaming.stepped import ROWS, State, SteppedGraph, Time
 from fluidc.streaming.windows import causal_window, paddings_of
 
@@ -91,7 +91,7 @@ def _drop_unused(graph: Graph) -> None:
 
 def _allow_any_length(roles: Roles) -> None:
     """From here on, an operator has a link along time only if that holds for any length."""
-    for node in all_nodes(roles.graph):
+    for node in roles.graph.all_nodes():
         if node.op in reshape.spellings and len(node.reads) == 1:
             _leave_length_open(node, roles)
     for (value, axis), role in roles.found.items():

@@ -13,7 +13,7 @@ from fluidc import layers
 from fluidc.fluid_api.execution.lowering import lower
 from fluidc.graph_compiler.compiling import Function
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES
-from fluidc.graph_compiler.ir.graph import gradient_requests
+from fluidc.graph_compiler.ir.gradient_requests import gradient_requests
 from fluidc.graph_compiler.ir.types import infer_types
 from fluidc.graph_compiler.ops.named_sizes import NamedSizes
 from fluidc.graph_compiler.options import Options

@@ -8,12 +8,8 @@ from fluidc.fluid_api.compat.descriptions import OperatorDescription, VariableDe
 from fluidc.fluid_api.compat.members import computed, members_of
 from fluidc.fluid_api.execution.attached import LOADERS
 from fluidc.fluid_api.programs.dependencies import needed_operators, reads_and_writes, with_nested
-from fluidc.fluid_api.programs.program import Block, Operator, Program, Role, name_of
+from fluidc.fluid_api.programs.program import Block, Operator, Program, Role, as_list, name_of
 from fluidc.fluid_api.programs.variable import Parameter, Variable
-
-
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _pruned(program: Program, feeds: Sequence[str], targets: Sequence[Any]) -> Program:
@@ -63,11 +59,11 @@ class ProgramMembers:
 
     def _prune(self: Any, targets: Any) -> Program:
         """A copy with only what these variables, names or operators need."""
-        return _pruned(self, (), _listed(targets))
+        return _pruned(self, (), as_list(targets))
 
     def _prune_with_input(self: Any, feeded_var_names: Any, targets: Any) -> Program:
         """As `_prune`, but nothing has to compute the variables that will be fed."""
-        return _pruned(self, list(map(name_of, _listed(feeded_var_names))), _listed(targets))
+        return _pruned(self, list(map(name_of, as_list(feeded_var_names))), as_list(targets))
 
     def _inference_optimize(self: Any, prune_read_op: bool = True) -> Program:
         """A copy in inference mode, which with `prune_read_op` no loader feeds."""

@@ -18,6 +18,7 @@ from fluidc.fluid_api.programs.program import Operator, Program, Role
 from fluidc.fluid_api.programs.variable import Parameter
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ops.control.gradients import add_gradients
+from fluidc.graph_compiler.ops.operands import dense_form
 from fluidc.graph_compiler.ops.values import Item, SelectedRows
 
 Values = dict[str, Item]
@@ -85,12 +86,12 @@ class Step:
         values = [before.run(feed, {}, own, scope) for feed, own in places]
         shared = self._combine(values, 1 / len(feeds) if average else 1)
         for name in self.stored_gradients & shared.keys():
-            scope.tensor_to_write(name).adopt(_dense(shared.pop(name).array).copy(), ())
+            scope.tensor_to_write(name).adopt(dense_form(shared.pop(name).array).copy(), ())
         shared |= update.run(feeds[0], values[0] | shared, {}, scope)
         results = []
         for (feed, own), known in zip(places, values, strict=True):
             known = after.run(feed, known | shared, own, scope)
-            results.append([Item(_dense(known[n].array), known[n].lod) for n in self.fetches])
+            results.append([Item(dense_form(known[n].array), known[n].lod) for n in self.fetches])
         return results
 
     def _combine(self, values: list[Values], factor: float) -> Values:
@@ -130,10 +131,6 @@ def _scaled(gradient: Any, factor: float) -> Any:
     if isinstance(gradient, SelectedRows):
         return gradient._replace(values=gradient.values * factor)
     return gradient * factor
-
-
-def _dense(value: Any) -> Any:
-    return value.to_dense() if isinstance(value, SelectedRows) else value
 
 
 def _reads(ops: Sequence[Operator]) -> set[str]:

@@ -13,7 +13,7 @@ from fluidc.fluid_api.programs.defaults import (
     default_startup_program,
     program_guard,
 )
-from fluidc.fluid_api.programs.program import Block
+from fluidc.fluid_api.programs.program import Block, as_list
 from fluidc.fluid_api.programs.variable import Parameter, Variable
 from fluidc.graph_compiler.dtypes import FLOATS, as_var_type
 from fluidc.graph_compiler.ops import OPERATORS
@@ -191,7 +191,7 @@ class Layer:
         """
         definition = OPERATORS[type]
         attrs = {key: value for key, value in (attrs or {}).items() if value is not None}
-        given = {slot: _listed(values) for slot, values in inputs.items() if values is not None}
+        given = {slot: as_list(values) for slot, values in inputs.items() if values is not None}
         for slot in definition.inputs:
             for value in given.get(slot.name) or ([] if slot.optional else [None]):
                 self._check_input(value, parameter_name(slot.name))
@@ -220,7 +220,7 @@ class Layer:
         """The variables of one output slot: new ones, or else `existing` with these specs."""
         if existing is None:
             return [self.variable(**spec._asdict()) for spec in specs]
-        variables = [check_variable(v, "the output", self.kind) for v in _listed(existing)]
+        variables = [check_variable(v, "the output", self.kind) for v in as_list(existing)]
         for variable, spec in zip(variables, specs, strict=True):
             if not variable.is_data and not (variable.persistable and variable.shape):
                 variable.shape, variable.dtype = spec.shape, spec.dtype
@@ -246,10 +246,6 @@ class Layer:
         if definition is None or definition.internal or required != ["X"]:
             raise ValueError(f"{self.kind}: act must name an activation, but is {act!r}")
         return self.op(act, {"X": x})
-
-
-def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple) else [values]
 
 
 def emit(type: str, inputs: Inputs, name: str | None = None, **attrs: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from fluidc.errors import UnsupportedError
 from fluidc.fluid_api.optimizers.clip import ErrorClipByValue, error_clip_callback
 from fluidc.fluid_api.programs import late_settings, unique_name
-from fluidc.fluid_api.programs.program import Operator, Program, Role, name_of
+from fluidc.fluid_api.programs.program import Operator, Program, Role, as_list, name_of
 from fluidc.fluid_api.programs.reach import operators_before, reached_by_gradient
 from fluidc.fluid_api.programs.variable import Parameter, Variable
 from fluidc.graph_compiler.dtypes import VarType
@@ -64,7 +64,7 @@ def gradients(
 ) -> list[Variable | None]:
     """The gradient of `sum(targets * target_gradients)` in each input; None where there is none."""
     target_list = _variables(targets, "targets")
-    seeds = [] if target_gradients is None else _listed(target_gradients)
+    seeds = [] if target_gradients is None else as_list(target_gradients)
     seeds = seeds or [None] * len(target_list)
     if len(seeds) != len(target_list):
         raise ValueError(f"there are {len(target_list)} targets, but {len(seeds)} target_gradients")
@@ -72,14 +72,10 @@ def gradients(
     return [found.get(variable.name) for variable in _variables(inputs, "inputs")]
 
 
-def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple) else [values]
-
-
 def _variables(values: Any, argument: str) -> list[Variable]:
-    if not values or not all(isinstance(value, Variable) for value in _listed(values)):
+    if not values or not all(isinstance(value, Variable) for value in as_list(values)):
         raise TypeError(f"{argument} must be a Variable or a list of them, but is {values!r}")
-    return _listed(values)
+    return as_list(values)
 
 
 def _request(

@@ -35,9 +35,14 @@ def name_of(variable: Variable | str) -> str:
     raise TypeError(f"expected a Variable or its name, but got {type(variable).__name__}")
 
 
+def as_list(given: Any) -> list[Any]:
+    """For an argument that is one item, or a list or a tuple of them."""
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def _names(arguments: Arguments | None) -> dict[str, list[str]]:
     return {
-        slot: [name_of(v) for v in (given if isinstance(given, list | tuple) else [given])]  # type: ignore[arg-type]
+        slot: [name_of(v) for v in as_list(given)]
         for slot, given in (arguments or {}).items()
         if given is not None
     }

@@ -252,6 +252,13 @@ class Graph:
                 yield from body.walk()
         yield self
 
+    def all_nodes(self) -> Iterator[Node]:
+        """Each node, followed by those of its bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.all_nodes()
+
     def replace_values(self, replacements: Mapping[Value, Value]) -> None:
         def replaced(values: Iterable[Value]) -> list[Value]:
             return [replacements.get(value, value) for value in values]
@@ -268,39 +275,6 @@ class Graph:
 
     def __str__(self) -> str:
         return "\n".join(_Printer().lines(self, "graph"))
-
-
-def gradient_requests(root: Graph) -> list[Node]:
-    return [node for graph in root.walk() for node in graph.nodes if node.requests_gradients]
-
-
-def gradient_sources(root: Graph) -> set[Value]:
-    """The gradient of such a value must count all its readers, and no other value's."""
-    return {value for node in gradient_requests(root) for value in node.inputs["Sources"]}
-
-
-def stopped_names(root: Graph) -> set[str]:
-    """The variables that some gradient must not pass through, which no fusion may hide."""
-    return {name for node in gradient_requests(root) for name in node.attrs["stopped"]}
-
-
-def _in_running_order(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in node.bodies:
-            yield from _in_running_order(body)
-
-
-def changed_before_a_gradient(root: Graph) -> set[Value]:
-    """Parameters, and what may be views of them, that differ by the time of a gradient."""
-    nodes = list(_in_running_order(root))
-    while nodes and not nodes[-1].requests_gradients:
-        nodes.pop()
-    changed = {value for node in nodes for value in node.overwritten}
-    for node in nodes:
-        if node.reads and node.reads[0] in changed and not node.overwritten:
-            changed.update(node.writes)
-    return changed
 
 
 class _Printer:

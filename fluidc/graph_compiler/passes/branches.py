@@ -8,7 +8,8 @@ y = select_input([f, t], cast(p))
 from collections.abc import Mapping
 
 from fluidc.graph_compiler.dtypes import VarType
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.graph_compiler.ir.gradient_requests import gradient_requests
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.control.branches import branch, select_input
 from fluidc.graph_compiler.ops.control.tensor_arrays import empty_array
 from fluidc.graph_compiler.ops.math.elementwise import logical_not

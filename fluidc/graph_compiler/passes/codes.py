@@ -5,7 +5,8 @@ from __future__ import annotations
 from fluidc._kernels.int8 import DEEPEST
 from fluidc.errors import UnsupportedError
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.graph_compiler.ir.gradient_requests import gradient_requests
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.math.products import fc, matmul, mul
 from fluidc.graph_compiler.ops.nn.lookups import lookup_table, lookup_table_v2
 from fluidc.graph_compiler.ops.nn.quantized import dequantize_weight

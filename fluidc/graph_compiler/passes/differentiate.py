@@ -11,13 +11,8 @@ from functools import cache
 from fluidc.errors import UnsupportedError
 from fluidc.graph_compiler.dtypes import VarType
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
-from fluidc.graph_compiler.ir.graph import (
-    NOTHING,
-    Graph,
-    Node,
-    Value,
-    gradient_requests,
-)
+from fluidc.graph_compiler.ir.gradient_requests import gradient_requests
+from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.graph_compiler.ops.algebra.sweep import Sweep
 from fluidc.graph_compiler.ops.control.branches import branch
 from fluidc.graph_compiler.ops.control.control_flow import Recording

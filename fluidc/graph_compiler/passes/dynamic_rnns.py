@@ -13,7 +13,8 @@
 from __future__ import annotations
 
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.graph_compiler.ir.gradient_requests import gradient_requests
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.control.tensor_arrays import read_from_array
 from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.ops.math.elementwise import less_than

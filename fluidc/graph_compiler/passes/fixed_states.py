@@ -1,6 +1,7 @@
 """Taking out of a loop's states those that its step hands on as they came, such as a context."""
 
-from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, gradient_requests, stopped_names
+from fluidc.graph_compiler.ir.gradient_requests import gradient_requests, stopped_names
+from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node
 from fluidc.graph_compiler.ops.control.scan import scan
 from fluidc.graph_compiler.ops.control.whiles import while_loop
 

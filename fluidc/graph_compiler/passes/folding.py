@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 
 from fluidc._kernels.weights import hold
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_sources, stopped_names
+from fluidc.graph_compiler.ir.gradient_requests import gradient_sources, stopped_names
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.nn.quantized import dequantize_weight
 
 

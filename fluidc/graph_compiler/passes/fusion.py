@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_sources, stopped_names
+from fluidc.graph_compiler.ir.gradient_requests import gradient_sources, stopped_names
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.patterns import Match, Op, Var
 from fluidc.graph_compiler.ir.rewriting import Nodes, Rule, rewrite
 from fluidc.graph_compiler.ops.math.products import FUSED_ACTIVATIONS

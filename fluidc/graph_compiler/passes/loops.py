@@ -4,14 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fluidc.graph_compiler.ir.graph import (
-    NOTHING,
-    Graph,
-    Node,
-    Value,
-    gradient_requests,
-    stopped_names,
-)
+from fluidc.graph_compiler.ir.gradient_requests import gradient_requests, stopped_names
+from fluidc.graph_compiler.ir.graph import NOTHING, Graph, Node, Value
 from fluidc.graph_compiler.ops.control.branches import branch
 from fluidc.graph_compiler.ops.control.scan import scan, sequence_state
 from fluidc.graph_compiler.ops.control.walks import PADDED_LAYOUTS

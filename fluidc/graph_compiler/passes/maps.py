@@ -8,13 +8,8 @@ import math
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.dtypes import NUMPY_DTYPES, VarType
 from fluidc.graph_compiler.ir.axes import links_of
-from fluidc.graph_compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
-    changed_before_a_gradient,
-    gradient_sources,
-)
+from fluidc.graph_compiler.ir.gradient_requests import changed_before_a_gradient, gradient_sources
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.row_form import RowForm, obstacle
 from fluidc.graph_compiler.ops.algebra.primitives import Pointwise
 from fluidc.graph_compiler.ops.algebra.row_ops import underlying

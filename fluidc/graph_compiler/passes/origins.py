@@ -6,7 +6,8 @@ from collections import defaultdict
 from typing import Any
 
 from fluidc.graph_compiler.dtypes import VarType
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests, stopped_names
+from fluidc.graph_compiler.ir.gradient_requests import gradient_requests, stopped_names
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.control.tensor_arrays import empty_array
 from fluidc.graph_compiler.ops.math.scaling import assign
 from fluidc.graph_compiler.ops.registry import OpDef

@@ -11,7 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
-from fluidc.graph_compiler.ir.graph import Graph, Node, Value, gradient_requests
+from fluidc.graph_compiler.ir.gradient_requests import gradient_requests
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.liveness import read_for_effects, sources_in, values_behind
 from fluidc.graph_compiler.ir.row_form import obstacle
 from fluidc.graph_compiler.ops.control.scan import scan

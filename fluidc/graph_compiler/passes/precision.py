@@ -1,7 +1,5 @@
 """Giving each node the precision of its products."""
 
-from collections.abc import Iterator
-
 from fluidc.graph_compiler.ir.graph import Graph, Node
 from fluidc.graph_compiler.layer_names import is_of_layer
 from fluidc.graph_compiler.ops.nn.quantized import is_worth_codes
@@ -19,7 +17,7 @@ def ask_for_precision(root: Graph, options: Options) -> None:
     layers = options.precision_exclude
     # For each value that is made of weights alone: whether one of them is left out.
     weights = {v: is_of_layer(v.name, layers) for v in root.params if v.is_weight}
-    for node in _in_order(root):
+    for node in root.all_nodes():
         is_named = any(is_of_layer(value.name, layers) for value in node.writes)
         is_left_out = is_named or any(weights.get(value) for value in node.reads)
         if not node.bodies and all(value in weights for value in node.reads):
@@ -33,10 +31,3 @@ def ask_for_precision(root: Graph, options: Options) -> None:
 def _has_small_weight(node: Node) -> bool:
     shape = weight.static_shape if (weight := weight_of(node)) else ()
     return bool(shape) and -1 not in shape and not is_worth_codes(shape)
-
-
-def _in_order(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in node.bodies:
-            yield from _in_order(body)

@@ -3,14 +3,12 @@
 import itertools
 
 from fluidc.graph_compiler.ir.dead_code import drop_dead_code
-from fluidc.graph_compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
+from fluidc.graph_compiler.ir.gradient_requests import (
     changed_before_a_gradient,
     gradient_requests,
     stopped_names,
 )
+from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ir.patterns import Match, Op, Var
 from fluidc.graph_compiler.ir.rewriting import Nodes, Rule, rewrite
 from fluidc.graph_compiler.ops.math.elementwise import elementwise_mul

@@ -7,7 +7,7 @@ from fluidc.graph_compiler.ir.axes import ValueAxis, axes_of
 from fluidc.graph_compiler.ir.graph import Graph, Value
 from fluidc.graph_compiler.ops.sizes import shapes_agree
 from fluidc.graph_compiler.ops.values import Array
-from fluidc.streaming.roles import Role, Roles
+from fluidc.streaming.roles import AxisRole, Roles
 from fluidc.streaming.stepped import State, SteppedGraph
 
 
@@ -39,7 +39,7 @@ def _counting_axis(graph: Graph, state_axes: dict[str, int]) -> ValueAxis | None
     feeds = [value for value in graph.params if not value.is_weight]
     for feed in feeds:
         if feed.name in state_axes:
-            roles.spread(ValueAxis(feed, state_axes[feed.name]), Role.BATCH)
+            roles.spread(ValueAxis(feed, state_axes[feed.name]), AxisRole.BATCH)
     plain = [feed for feed in feeds if feed.name not in state_axes and not feed.lod_level]
     lined_up = [axis for feed in plain for axis in axes_of(feed) if axis in roles.found]
     unknown = [ValueAxis(feed, 0) for feed in plain if feed.static_shape[:1] == (-1,)]

@@ -10,7 +10,7 @@ from fluidc.graph_compiler.ops.axis_rules import Kind
 from fluidc.graph_compiler.ops.control.scan import scan
 from fluidc.graph_compiler.ops.sequence.sequence_filters import sequence_pool
 from fluidc.graph_compiler.ops.tensor.slicing import plain_slice
-from fluidc.streaming.roles import Role, Roles, declared_roles, memories_of
+from fluidc.streaming.roles import AxisRole, Roles, declared_roles, memories_of
 from fluidc.streaming.windows import SLIDING, causal_window, image_of
 
 # Paddle ends an open slice here, and fluidc later still.
@@ -82,7 +82,7 @@ class Proof:
 
     def _check_axes(self, node: Node) -> None:
         for axis, role in declared_roles(node):
-            is_constant_state = role is Role.BATCH and axis.value not in self.roles.fed
+            is_constant_state = role is AxisRole.BATCH and axis.value not in self.roles.fed
             if self.found.get(axis) is not role and not is_constant_state:
                 refuse(node, f"axis {axis.number} of '{axis.value.name}' must follow {role.value}")
         if node.op is scan:
@@ -90,7 +90,7 @@ class Proof:
         elif link := self.roles.count_links.get(node):
             source, target, _ = link
             measured = self.found.get(source)
-            expected = Role.BATCH if measured in (None, Role.TOKENS) else measured
+            expected = AxisRole.BATCH if measured in (None, AxisRole.TOKENS) else measured
             for axis in axes_of(target.value):
                 if axis in self.found and (axis != target or self.found[axis] is not expected):
                     refuse(node, f"its size along {self.found[axis].value} is not the chunk's")
@@ -110,11 +110,11 @@ class Proof:
                 refuse(node, "it relates every frame, or every stream, to every other")
         # Time first, since it makes the better explanation.
         axes = [a for value in node.reads + node.writes for a in axes_of(value) if a in self.found]
-        for axis in sorted(axes, key=lambda axis: self.found[axis] is Role.BATCH):
+        for axis in sorted(axes, key=lambda axis: self.found[axis] is AxisRole.BATCH):
             role = self.found[axis]
             if not is_known:
                 refuse(node, "it is not known to treat each frame of each stream on its own")
-            if axis not in linked and not (role is Role.TIME and self._takes_last_frame(node)):
+            if axis not in linked and not (role is AxisRole.TIME and self._takes_last_frame(node)):
                 place = f"axis {axis.number} of '{axis.value.name}'"
                 refuse(node, f"it works across {role.value}, {place}{_HINTS.get(node.type, '')}")
         for link in links:
@@ -130,7 +130,7 @@ class Proof:
             refuse(node, f"'{source.value.name}' is not fed, but differs along {role.value}")
         if kind is not Kind.WINDOWS or role is None:
             return
-        if role is not Role.TIME or causal_window(node, source.number) is None:
+        if role is not AxisRole.TIME or causal_window(node, source.number) is None:
             refuse(node, f"its window along {role.value} is not causal")
 
     def _check_recurrence(self, node: Node) -> None:
@@ -149,10 +149,12 @@ class Proof:
         if node.attrs["layout"] == "sequences":
             # Such a loop sorts its rows by length, which differs from chunk to chunk.
             for value in node.inputs["Captured"]:
-                if self.roles.axis_with(Role.BATCH, value) is not None:
+                if self.roles.axis_with(AxisRole.BATCH, value) is not None:
                     refuse(node, f"its step must read '{value.name}' through static_input")
         for memory in memories_of(node):
-            axes = {self.roles.axis_with(Role.BATCH, value) for value in (memory.old, memory.new)}
+            axes = {
+                self.roles.axis_with(AxisRole.BATCH, value) for value in (memory.old, memory.new)
+            }
             if None in axes or len(axes) > 1:
                 refuse(node, f"its state '{memory.initial.name}' has no row for each stream")
 
@@ -163,7 +165,7 @@ class Proof:
             return False
         x, attrs = node.input("Input"), node.attrs
         for axis, start, end in zip(attrs["axes"], attrs["starts"], attrs["ends"], strict=True):
-            if self.found.get(ValueAxis(x, axis % len(x.static_shape))) is Role.TIME:
+            if self.found.get(ValueAxis(x, axis % len(x.static_shape))) is AxisRole.TIME:
                 reaches_end = end >= _OPEN_END or axis in attrs["decrease_axis"]
                 return start == -1 and reaches_end and self.roles.time_axis(node.output()) is None
         return False
@@ -176,7 +178,7 @@ class Proof:
         if len(strides) > 1:
             refuse(node, f"its operands have the different strides {sorted(strides)} in time")
         stride = max(strides, default=1)
-        if node.op in SLIDING and (axis := self.roles.axis_with(Role.TIME, image_of(node))):
+        if node.op in SLIDING and (axis := self.roles.axis_with(AxisRole.TIME, image_of(node))):
             window = causal_window(node, axis)
             assert window is not None
             stride *= window.stride

@@ -20,7 +20,7 @@ from fluidc.graph_compiler.passes.while_arrays import CarriedValue
 from fluidc.streaming.windows import causal_window
 
 
-class Role(enum.Enum):
+class AxisRole(enum.Enum):
     BATCH = "the batch"
     TIME = "time"
     # The rows of a LoD tensor are both at once.
@@ -45,7 +45,7 @@ class Roles:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.fed = {value for value in graph.params if not value.is_weight}
-        self.found: dict[ValueAxis, Role] = {}
+        self.found: dict[ValueAxis, AxisRole] = {}
         # For each node that only measures an axis: that, and the axis that gets its size.
         self.count_links: dict[Node, ValueLink] = {}
         self._neighbours: defaultdict[ValueAxis, list[ValueAxis]] = defaultdict(list)
@@ -63,28 +63,28 @@ class Roles:
                     self._neighbours[source].append(target)
                     self._neighbours[target].append(source)
 
-    def axis_with(self, role: Role, value: Value) -> int | None:
+    def axis_with(self, role: AxisRole, value: Value) -> int | None:
         return next((a.number for a in axes_of(value) if self.found.get(a) is role), None)
 
     def time_axis(self, value: Value) -> int | None:
         """The axis along which frames follow each other, in a padded tensor or in sequences."""
-        axis = self.axis_with(Role.TIME, value)
-        return self.axis_with(Role.TOKENS, value) if axis is None else axis
+        axis = self.axis_with(AxisRole.TIME, value)
+        return self.axis_with(AxisRole.TOKENS, value) if axis is None else axis
 
-    def spread(self, start: ValueAxis, role: Role) -> None:
+    def spread(self, start: ValueAxis, role: AxisRole) -> None:
         pending = [(start, role)]
         while pending:
             axis, role = pending.pop()
             if axis not in self.found and axis.value in self.fed:
                 self.found[axis] = role
                 pending += [(other, role) for other in self._neighbours[axis]]
-                counted = Role.BATCH if role is Role.TOKENS else role
+                counted = AxisRole.BATCH if role is AxisRole.TOKENS else role
                 pending += [(other, counted) for other in self._counts[axis]]
 
     def spread_from_layers(self) -> None:
         for feed in self.graph.params:
             if feed.lod_level:
-                self.spread(ValueAxis(feed, 0), Role.TOKENS)
+                self.spread(ValueAxis(feed, 0), AxisRole.TOKENS)
         for node in self.graph.nodes:
             for axis, role in declared_roles(node):
                 self.spread(axis, role)
@@ -94,21 +94,24 @@ class Roles:
             for number in image_axes(node.attrs["data_format"]):
                 window = causal_window(node, number)
                 if window and window.before:
-                    self.spread(ValueAxis(node.input("Input"), 0), Role.BATCH)
-                    self.spread(ValueAxis(node.input("Input"), number), Role.TIME)
+                    self.spread(ValueAxis(node.input("Input"), 0), AxisRole.BATCH)
+                    self.spread(ValueAxis(node.input("Input"), number), AxisRole.TIME)
 
 
-def declared_roles(node: Node) -> Iterator[tuple[ValueAxis, Role]]:
+def declared_roles(node: Node) -> Iterator[tuple[ValueAxis, AxisRole]]:
     """The roles that a recurrence, or the last step of sequences, gives to its operands."""
     if node.op is sequence_pool:
-        yield ValueAxis(node.input(), 0), Role.TOKENS
-        yield ValueAxis(node.output(), 0), Role.BATCH
+        yield ValueAxis(node.input(), 0), AxisRole.TOKENS
+        yield ValueAxis(node.output(), 0), AxisRole.BATCH
     elif node.op is scan and node.body is not None:
         is_padded = node.attrs["layout"] != "sequences"
         for whole in node.inputs["Inputs"] + node.outputs["Outputs"]:
-            yield ValueAxis(whole, stepped_axis(node)), Role.TIME if is_padded else Role.TOKENS
+            yield (
+                ValueAxis(whole, stepped_axis(node)),
+                AxisRole.TIME if is_padded else AxisRole.TOKENS,
+            )
         for step in node.body.params[: len(node.inputs["Inputs"])]:
-            yield ValueAxis(step, 0), Role.BATCH
+            yield ValueAxis(step, 0), AxisRole.BATCH
 
 
 def _loop_links(loop: Node) -> Iterator[ValueLink]:

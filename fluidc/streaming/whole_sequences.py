@@ -27,7 +27,7 @@ from fluidc.graph_compiler.passes import normalize
 from fluidc.graph_compiler.passes.composites import expand_composites
 from fluidc.streaming.lengths import drop_lengths
 from fluidc.streaming.refusals import Proof, check_operators, refuse
-from fluidc.streaming.roles import Role, Roles, memories_of
+from fluidc.streaming.roles import AxisRole, Roles, memories_of
 from fluidc.streaming.stepped import ROWS, State, SteppedGraph, Time
 from fluidc.streaming.windows import causal_window, paddings_of
 
@@ -44,7 +44,7 @@ def with_found_states(graph: Graph) -> SteppedGraph:
     proof = Proof(roles)
     time, batch_axes = _time_of(proof), {}
     for value in graph.params:
-        if (axis := roles.axis_with(Role.BATCH, value)) is not None:
+        if (axis := roles.axis_with(AxisRole.BATCH, value)) is not None:
             batch_axes[value.name] = axis
 
     without_frames = _sized_without_frames(roles)
@@ -95,14 +95,14 @@ def _allow_any_length(roles: Roles) -> None:
         if node.op in reshape.spellings and len(node.reads) == 1:
             _leave_length_open(node, roles)
     for (value, axis), role in roles.found.items():
-        if role is Role.TIME:
+        if role is AxisRole.TIME:
             value.shape, value.constant = with_size(value.static_shape, axis, -1), None
 
 
 def _leave_length_open(node: Node, roles: Roles) -> None:
     sizes = list(node.attrs["shape"])
     for source, target, _ in links_of(node):
-        if roles.found.get(target) is Role.TIME:
+        if roles.found.get(target) is AxisRole.TIME:
             if source.number == target.number:
                 sizes[target.number] = 0
             elif -1 not in sizes:
@@ -115,9 +115,9 @@ def _time_of(proof: Proof) -> Time:
     for result in graph.results:
         if result not in proof.strides and result not in proof.latest:
             raise ValueError(f"cannot stream the fetch '{result.name}': it depends on no frame")
-    is_ragged, input_axes = Role.TOKENS in roles.found.values(), {}
+    is_ragged, input_axes = AxisRole.TOKENS in roles.found.values(), {}
     for value in filter(proof.strides.__contains__, graph.params):
-        batch_axis = roles.axis_with(Role.TOKENS if is_ragged else Role.BATCH, value)
+        batch_axis = roles.axis_with(AxisRole.TOKENS if is_ragged else AxisRole.BATCH, value)
         if batch_axis is None or value.lod_level > 1 or (is_ragged and batch_axis):
             wanted = "one level of sequences" if is_ragged else "an axis for the batch"
             raise ValueError(f"cannot stream the feed {value}: it must have {wanted}")
@@ -130,7 +130,7 @@ def _sized_without_frames(roles: Roles) -> Graph:
     rows, nodes = Value(ROWS, (-1,)), []
     for node in roles.graph.nodes:
         link = roles.count_links.get(node)
-        if link is None or roles.found.get(link.target) is not Role.BATCH:
+        if link is None or roles.found.get(link.target) is not AxisRole.BATCH:
             nodes.append(node)
             continue
         attrs = {**node.attrs, "input_dim_idx": 0}
@@ -177,7 +177,7 @@ class _Rewriter:
     def _carry_memories(self, loop: Node) -> list[Node]:
         after, loop.attrs["presorted"] = [], []
         for position, memory in enumerate(memories_of(loop)):
-            axis = self.roles.axis_with(Role.BATCH, memory.old) or 0
+            axis = self.roles.axis_with(AxisRole.BATCH, memory.old) or 0
             shape = memory.old.static_shape
             old = self._add_state(loop, memory.initial, shape, axis, memory.initial)
             loop.inputs["InitialStates"][position] = old
@@ -192,11 +192,11 @@ class _Rewriter:
     def _carry_history(self, conv: Node) -> list[Node]:
         """The frames before a chunk take the place of the padding."""
         x = conv.input("Input")
-        axis = self.roles.axis_with(Role.TIME, x)
+        axis = self.roles.axis_with(AxisRole.TIME, x)
         window = None if axis is None else causal_window(conv, axis)
         if axis is None or window is None or not window.before:
             return [conv]
-        if self.roles.axis_with(Role.BATCH, x) != 0:
+        if self.roles.axis_with(AxisRole.BATCH, x) != 0:
             refuse(conv, f"axis 0 of '{x.name}' must follow the batch")
         old = self._add_state(conv, x, with_size(x.static_shape, axis, window.before), 0, None)
         joined = x.renamed(x.name + "@joined")

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluidc.fluid_api.distributed.batch_axes import Reduced
-from fluidc.fluid_api.distributed.batch_flow import BatchFlow, Link, Role, Rows, Shape, Whole
+from fluidc.fluid_api.distributed.batch_flow import (
+    BatchFlow,
+    BatchRole,
+    Dependent,
+    Rows,
+    ShapeOfRows,
+    Whole,
+)
 from fluidc.fluid_api.execution.executor import Executor
 from fluidc.fluid_api.execution.tensor import LoDTensor
 from fluidc.fluid_api.programs.dependencies import needed_operators, with_nested
@@ -28,7 +35,7 @@ class _Cut(NamedTuple):
     """A variable that each batch gives, and that the rest of the program is fed."""
 
     name: str
-    role: Role
+    role: BatchRole
     # The variable that holds its value at the cut, whatever is written to it later.
     copy: str
     # For a mean, variables that add up to its count.
@@ -45,7 +52,7 @@ class Scorer:
         self,
         program: Program,
         scores: Mapping[str, str],
-        fed: Mapping[str, Role],
+        fed: Mapping[str, BatchRole],
         loss_weight: str | None,
     ) -> None:
         self._executor, self._scores = Executor(), dict(scores)
@@ -63,20 +70,20 @@ class Scorer:
         needed = needed_operators(program.global_block(), scores.values())
         self.is_random = any(_draws_numbers(inner) for op in needed for inner in with_nested(op))
 
-    def _divide(self, fed: Mapping[str, Role]) -> None:
+    def _divide(self, fed: Mapping[str, BatchRole]) -> None:
         block, last_block = self._each_batch.global_block(), self._once.global_block()
         names = list(self._scores.values())
         flow = BatchFlow(needed_operators(block, names), fed)
-        whole = {link.op: link for link in flow.whole_links(names)}
-        in_batches = {link.op for link in flow.links if link.op not in whole}
+        whole = {dependent.op: dependent for dependent in flow.whole_dependents(names)}
+        in_batches = {dependent.op for dependent in flow.dependents if dependent.op not in whole}
         originals, copies = block.ops, last_block.ops
         block.ops, last_block.ops = [], []
-        if all(_can_join_inputs(link) for link in whole.values()):
-            cuts_before = {op: link.reads for op, link in whole.items()}
+        if all(_can_join_inputs(dependent) for dependent in whole.values()):
+            cuts_before = {op: dependent.reads for op, dependent in whole.items()}
             last_cuts = {name: flow.roles.get(name) for name in names}
         else:
             # Only the inputs can be joined, so all runs as one large batch.
-            used = {name for link in flow.links for name in link.reads}
+            used = {name for dependent in flow.dependents for name in dependent.reads}
             self._cut({name: role for name, role in fed.items() if name in used}, set())
             cuts_before, last_cuts, in_batches = {}, {}, set()
         joined: set[str] = set()
@@ -92,7 +99,7 @@ class Scorer:
         self._each_batch.mark_changed()
         self._once.mark_changed()
 
-    def _cut(self, roles: Mapping[str, Role], joined: set[str]) -> None:
+    def _cut(self, roles: Mapping[str, BatchRole], joined: set[str]) -> None:
         """Append to both programs what hands these variables over, unless they are `joined`."""
         block, last_block = self._each_batch.global_block(), self._once.global_block()
         for name, role in roles.items():
@@ -150,14 +157,14 @@ def _draws_numbers(op: Operator) -> bool:
     return OPERATORS[op.type].is_random and not op.attrs.get("is_test")
 
 
-def _can_join_inputs(link: Link) -> bool:
-    for name, role in link.reads.items():
+def _can_join_inputs(dependent: Dependent) -> bool:
+    for name, role in dependent.reads.items():
         if isinstance(role, Reduced | Whole):
             continue
-        rows = role.of if isinstance(role, Shape) else role
+        rows = role.of if isinstance(role, ShapeOfRows) else role
         is_padded = isinstance(rows, Rows) and rows.is_padded
-        is_tensor = link.op.block.var(name).type == VarType.LOD_TENSOR
-        if is_padded or not is_tensor or "sub_block" in link.op.attrs:
+        is_tensor = dependent.op.block.var(name).type == VarType.LOD_TENSOR
+        if is_padded or not is_tensor or "sub_block" in dependent.op.attrs:
             return False
     return True
 
@@ -187,7 +194,7 @@ def _joined(cut: _Cut, parts: Sequence[Mapping[str, Item]]) -> Item:
         lengths = zip(*([np.diff(level) for level in item.lod] for item in items), strict=True)
         lod = tuple(offsets_of(np.concatenate(level)) for level in lengths)
         return Item(np.concatenate(arrays, role.axis), lod)
-    if isinstance(role, Shape):
+    if isinstance(role, ShapeOfRows):
         _check_alike(cut, arrays, [np.delete(sizes, role.of.axis) for sizes in arrays])
         sizes = arrays[0].copy()
         sizes[role.of.axis] = sum(array[role.of.axis] for array in arrays)

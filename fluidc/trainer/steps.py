@@ -10,8 +10,7 @@ from fluidc.errors import UnsupportedError
 from fluidc.fluid_api import distributed, layers
 from fluidc.fluid_api.data.feeder import Feed
 from fluidc.fluid_api.data.readers import Reader
-from fluidc.fluid_api.distributed.batch_flow import Role as BatchRole
-from fluidc.fluid_api.distributed.batch_flow import Rows, count_of
+from fluidc.fluid_api.distributed.batch_flow import BatchRole, Rows, count_of
 from fluidc.fluid_api.distributed.fingerprints import Fingerprint
 from fluidc.fluid_api.distributed.job import ranks_agree
 from fluidc.fluid_api.distributed.joined_loss import Formula, UnreadableLoss, read_loss

@@ -14,7 +14,7 @@ from fluidc.fluid_api.data import records
 from fluidc.fluid_api.data.feeder import Feed
 from fluidc.fluid_api.data.readers import check_count
 from fluidc.fluid_api.data.records import Records, Slot
-from fluidc.fluid_api.data.slot_files import Layout, read_files
+from fluidc.fluid_api.data.slot_files import LineFormat, read_files
 from fluidc.fluid_api.execution.dataset_runs import FeedSource
 from fluidc.fluid_api.programs import quirks
 from fluidc.fluid_api.programs.variable import Variable
@@ -115,8 +115,9 @@ class DatasetBase(FeedSource):
             if path.startswith(("hdfs:", "afs:")):
                 raise UnsupportedError(f"'{path}' cannot be read: {_ONE_MACHINE}")
             os.stat(path)
-        paths, layout = list(self.filelist), Layout(self._has_id + self._has_content, self._slots)
-        return read_files(paths, self._pipe_command, layout, threads, reads_all_ahead)
+        paths = list(self.filelist)
+        line_format = LineFormat(self._has_id + self._has_content, self._slots)
+        return read_files(paths, self._pipe_command, line_format, threads, reads_all_ahead)
 
 
 class QueueDataset(DatasetBase):

@@ -19,7 +19,7 @@ _BLOCKS_AHEAD = 16
 _LONGEST_QUOTE = 40
 
 
-class Layout(NamedTuple):
+class LineFormat(NamedTuple):
     """What a line holds: `labels` slots of one word, such as an id, and then the `slots`."""
 
     labels: int
@@ -27,11 +27,11 @@ class Layout(NamedTuple):
 
 
 def read_files(
-    paths: Sequence[str], command: str, layout: Layout, threads: int, reads_all_ahead: bool
+    paths: Sequence[str], command: str, line_format: LineFormat, threads: int, reads_all_ahead: bool
 ) -> Generator[Records, None, None]:
     """The files' records in order, while up to `threads` files are being read."""
     capacity = 0 if reads_all_ahead else _BLOCKS_AHEAD
-    unstarted = (_ReadAhead(Source(path, command), layout, capacity) for path in paths)
+    unstarted = (_ReadAhead(Source(path, command), line_format, capacity) for path in paths)
     started: collections.deque[_ReadAhead] = collections.deque()
     try:
         started.extend(itertools.islice(unstarted, threads))
@@ -47,15 +47,15 @@ def read_files(
 class _ReadAhead:
     """A thread that parses one file, up to `capacity` blocks ahead; 0 sets no limit."""
 
-    def __init__(self, source: Source, layout: Layout, capacity: int) -> None:
-        self._source, self._layout = source, layout
+    def __init__(self, source: Source, line_format: LineFormat, capacity: int) -> None:
+        self._source, self._line_format = source, line_format
         self._ready: queue.Queue[Records | Exception | None] = queue.Queue(capacity)
         self._is_abandoned = False
         threading.Thread(target=self._produce, name="fluidc dataset", daemon=True).start()
 
     def _produce(self) -> None:
         try:
-            for records in _parsed(self._source, self._layout):
+            for records in _parsed(self._source, self._line_format):
                 self._ready.put(records)
                 if self._is_abandoned:
                     return
@@ -77,8 +77,8 @@ class _ReadAhead:
             self._ready.get_nowait()
 
 
-def _parsed(source: Source, layout: Layout) -> Iterator[Records]:
-    labels, slots = layout
+def _parsed(source: Source, line_format: LineFormat) -> Iterator[Records]:
+    labels, slots = line_format
     is_real = np.array([slot.dtype == np.float32 for slot in slots], np.uint8)
     widths = np.array([slot.width for slot in slots], np.int64)
     first_line, spare_slots = 1, -1

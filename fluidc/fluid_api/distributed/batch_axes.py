@@ -68,15 +68,15 @@ def effect_on_batch(
     op: Operator, output: str, links: Sequence[AxisLink], axes: Mapping[str, int]
 ) -> Effect:
     """`links` are the output's. `axes` has the batch axis of each input that holds samples."""
-    use = _Use(op, OPERATORS[op.type].complete(op.attrs), output, axes)
+    result = _Output(op, OPERATORS[op.type].complete(op.attrs), output, axes)
     effect: Effect = _linked_axis(links, axes)
     if effect is None and reshapes(op):
-        effect = _reshaped(use)
+        effect = _reshaped(result)
     elif effect is None and op.type in _WITHOUT_A_LINK:
-        effect = _WITHOUT_A_LINK[op.type](use)
-    if isinstance(effect, int) and use.result_shape:
-        follows_batch = effect < len(use.result_shape) and use.result_shape[effect] == -1
-        if use.shape[use.axis] < 0 and not follows_batch:
+        effect = _WITHOUT_A_LINK[op.type](result)
+    if isinstance(effect, int) and result.shape:
+        follows_batch = effect < len(result.shape) and result.shape[effect] == -1
+        if result.source_shape[result.batch_axis] < 0 and not follows_batch:
             return None
     return effect
 
@@ -90,15 +90,15 @@ def reduced_axes(reduction: Operator) -> list[int]:
     return sorted({axis % rank for axis in attrs["dim"]})
 
 
-class _Use:
+class _Output:
     """One output of an operator. `source` is the first input that holds rows of samples."""
 
     def __init__(
         self, op: Operator, attrs: dict[str, Any], output: str, axes: Mapping[str, int]
     ) -> None:
         self.op, self.attrs, self.axes = op, attrs, axes
-        self.source, self.axis = next(iter(axes.items()))
-        self.shape, self.result_shape = self.shape_of(self.source), self.shape_of(output)
+        self.source, self.batch_axis = next(iter(axes.items()))
+        self.source_shape, self.shape = self.shape_of(self.source), self.shape_of(output)
         self.slot = next(slot for slot, names in op.outputs.items() if output in names)
 
     def shape_of(self, name: str) -> tuple[int, ...]:
@@ -119,28 +119,28 @@ def _linked_axis(links: Sequence[AxisLink], axes: Mapping[str, int]) -> int | No
     return found.pop() if len(found) == 1 else None
 
 
-def _reduction(use: _Use) -> Effect:
-    how, axes = REDUCTIONS[use.op.type], reduced_axes(use.op)
-    if use.axis not in axes:
+def _reduction(result: _Output) -> Effect:
+    how, axes = REDUCTIONS[result.op.type], reduced_axes(result.op)
+    if result.batch_axis not in axes:
         return None
     if how != "mean":
         return Reduced(how)
     # A mean of integers is rounded.
-    is_float = use.op.block.visible_var(use.source).dtype in FLOATS
-    return Reduced(how, (use.source,), tuple(axes)) if is_float else None
+    is_float = result.op.block.visible_var(result.source).dtype in FLOATS
+    return Reduced(how, (result.source,), tuple(axes)) if is_float else None
 
 
-def _reshaped(use: _Use) -> Effect:
+def _reshaped(result: _Output) -> Effect:
     """Where the batch is merged with another axis, or split off again."""
-    before = use.shape[: use.axis]
-    unknown = [axis for axis, size in enumerate(use.result_shape) if size < 0]
-    if len(unknown) > use.shape.count(-1) and is_time_major(use.op):
+    before = result.source_shape[: result.batch_axis]
+    unknown = [axis for axis, size in enumerate(result.shape) if size < 0]
+    if len(unknown) > result.source_shape.count(-1) and is_time_major(result.op):
         # The rows may be steps of all samples in turn, so either new axis may be the batch.
         return None
     if -1 in before:
         return unknown[min(before.count(-1), len(unknown) - 1)] if unknown else None
-    for axis, size in enumerate(use.result_shape):
-        if size < 0 or math.prod(use.result_shape[: axis + 1]) > math.prod(before):
+    for axis, size in enumerate(result.shape):
+        if size < 0 or math.prod(result.shape[: axis + 1]) > math.prod(before):
             return axis
     return 0
 
@@ -154,36 +154,36 @@ def is_time_major(op: Operator) -> bool:
     )
 
 
-def _divergence(use: _Use) -> Effect:
-    every_axis = tuple(range(len(use.shape)))
+def _divergence(result: _Output) -> Effect:
+    every_axis = tuple(range(len(result.source_shape)))
     reductions = {
         "sum": Reduced("sum"),
-        "mean": Reduced("mean", (use.source,), every_axis),
-        "batchmean": Reduced("mean", (use.source,), (0,)) if use.axis == 0 else None,
+        "mean": Reduced("mean", (result.source,), every_axis),
+        "batchmean": Reduced("mean", (result.source,), (0,)) if result.batch_axis == 0 else None,
     }
-    return reductions.get(use.attrs["reduction"])
+    return reductions.get(result.attrs["reduction"])
 
 
-def _accuracy(use: _Use) -> Effect:
-    if use.slot != "Accuracy":
+def _accuracy(result: _Output) -> Effect:
+    if result.slot != "Accuracy":
         return Reduced("sum")
-    return Reduced("mean", (use.op.input("Label")[0],), (0,))
+    return Reduced("mean", (result.op.input("Label")[0],), (0,))
 
 
-def _chunk_scores(use: _Use) -> Effect:
+def _chunk_scores(result: _Output) -> Effect:
     """Each score is the correct chunks' share of some count, and so a mean over that count."""
-    (guessed,), (true,) = use.op.output("NumInferChunks"), use.op.output("NumLabelChunks")
+    (guessed,), (true,) = result.op.output("NumInferChunks"), result.op.output("NumLabelChunks")
     counts = {"Precision": (guessed,), "Recall": (true,), "F1-Score": (guessed, true)}
-    if not use.has_batch_first:
+    if not result.has_batch_first:
         return None
-    return Reduced("mean", counts[use.slot]) if use.slot in counts else Reduced("sum")
+    return Reduced("mean", counts[result.slot]) if result.slot in counts else Reduced("sum")
 
 
-_WITHOUT_A_LINK: dict[str, Callable[[_Use], Effect]] = {
+_WITHOUT_A_LINK: dict[str, Callable[[_Output], Effect]] = {
     **dict.fromkeys(REDUCTIONS, _reduction),
     "kldiv_loss": _divergence,
     "accuracy": _accuracy,
     "chunk_eval": _chunk_scores,
-    "edit_distance": lambda use: None if use.slot == "Out" else Reduced("sum"),
-    "size": lambda use: Reduced("sum"),
+    "edit_distance": lambda result: None if result.slot == "Out" else Reduced("sum"),
+    "size": lambda result: Reduced("sum"),
 }

@@ -43,7 +43,7 @@ class Rows(NamedTuple):
     is_padded: bool = False
 
 
-class Shape(NamedTuple):
+class ShapeOfRows(NamedTuple):
     """The sizes of a value that has rows."""
 
     of: Rows
@@ -59,7 +59,7 @@ class Whole:
 
 
 # None stands for a value that depends on nothing that is fed.
-Role = Rows | Reduced | Shape | Alike | Whole | None
+BatchRole = Rows | Reduced | ShapeOfRows | Alike | Whole | None
 
 # A part must give these its own sizes, so they do not tie its rows to those of other parts.
 _SIZE_SLOTS = (
@@ -74,11 +74,11 @@ _SIZE_SLOTS = (
 _TIME_AXES = {"time_major": 0, "batch_major": 1}
 
 
-class Link(NamedTuple):
+class Dependent(NamedTuple):
     """An operator that depends on what is fed, with the roles of such inputs at that point."""
 
     op: Operator
-    reads: Mapping[str, Role]
+    reads: Mapping[str, BatchRole]
     writes: list[str]
     is_whole: bool
 
@@ -86,25 +86,25 @@ class Link(NamedTuple):
 class BatchFlow:
     """The roles of the variables after `ops`, given those of the variables that are fed."""
 
-    def __init__(self, ops: Iterable[Operator], fed: Mapping[str, Role]) -> None:
-        self.roles: dict[str, Role] = dict(fed)
-        self.links = [link for op in ops if (link := self._follow(op)) is not None]
+    def __init__(self, ops: Iterable[Operator], fed: Mapping[str, BatchRole]) -> None:
+        self.roles: dict[str, BatchRole] = dict(fed)
+        self.dependents = [dependent for op in ops if (dependent := self._follow(op)) is not None]
 
-    def whole_links(self, names: Iterable[str]) -> list[Link]:
+    def whole_dependents(self, names: Iterable[str]) -> list[Dependent]:
         """In order, what computes these variables from values that the parts can compute."""
         needed, found = set(names), []
-        for link in reversed(self.links):
-            if needed.isdisjoint(link.writes):
+        for dependent in reversed(self.dependents):
+            if needed.isdisjoint(dependent.writes):
                 continue
             # A loop or a branch may leave its outputs as they were.
-            if link.is_whole or "sub_block" not in link.op.attrs:
-                needed.difference_update(link.writes)
-            if link.is_whole:
-                needed.update(link.reads)
-                found.append(link)
+            if dependent.is_whole or "sub_block" not in dependent.op.attrs:
+                needed.difference_update(dependent.writes)
+            if dependent.is_whole:
+                needed.update(dependent.reads)
+                found.append(dependent)
         return found[::-1]
 
-    def _follow(self, op: Operator) -> Link | None:
+    def _follow(self, op: Operator) -> Dependent | None:
         if op.marks_feed_or_fetch:
             return None
         read_names, writes = op.input_arg_names, _results(op)
@@ -126,16 +126,16 @@ class BatchFlow:
         is_whole = roles is None or any(isinstance(role, Whole) for role in roles.values())
         for name in writes:
             self.roles[name] = Whole() if roles is None or is_whole else roles.get(name) or Alike()
-        return Link(op, reads, writes, is_whole)
+        return Dependent(op, reads, writes, is_whole)
 
-    def _through_body(self, op: Operator, names: Sequence[str]) -> list[Role] | None:
+    def _through_body(self, op: Operator, names: Sequence[str]) -> list[BatchRole] | None:
         """The roles of `names` after one run of the body; None if that mixes the samples."""
         for inner in _body(op).ops:
             self._follow(inner)
         roles = [self.roles.get(name) for name in names]
         return roles if all(isinstance(role, Rows | Alike | None) for role in roles) else None
 
-    def _after_loop_or_branch(self, op: Operator, writes: list[str]) -> dict[str, Role] | None:
+    def _after_loop_or_branch(self, op: Operator, writes: list[str]) -> dict[str, BatchRole] | None:
         conditions = op.input("Condition") + op.input("Cond")
         before = {name: self.roles.get(name) for name in writes}
         starts_apart = all(isinstance(role, Rows | Alike | None) for role in before.values())
@@ -149,7 +149,7 @@ class BatchFlow:
             return None
         return {name: self.roles.get(name) or before[name] for name in writes}
 
-    def _after_recurrence(self, op: Operator) -> dict[str, Role] | None:
+    def _after_recurrence(self, op: Operator) -> dict[str, BatchRole] | None:
         time_axis, attrs = _TIME_AXES.get(op.attr("layout")), op.attrs
         outer = op.input("Inputs") + op.input("InitialStates") + op.input("StaticInputs")
         inner = attrs["step_inputs"] + attrs["old_states"] + attrs["static_inputs"]
@@ -210,8 +210,8 @@ def _results(op: Operator) -> list[str]:
 
 
 def _role_of_result(
-    op: Operator, output: str, links: Sequence[AxisLink], reads: Mapping[str, Role]
-) -> Role:
+    op: Operator, output: str, links: Sequence[AxisLink], reads: Mapping[str, BatchRole]
+) -> BatchRole:
     ends = _ends_of_cut(op, reads)
     sizes = {*ends, *(name for slot in _SIZE_SLOTS for name in op.input(slot))}
     varying = {name: role for name, role in reads.items() if not isinstance(role, Alike)}
@@ -230,7 +230,7 @@ def _role_of_result(
             return result._replace(is_padded=True)
         return result
     (source, role), *others = operands.items()
-    if isinstance(role, Shape) and op.definition is plain_slice and len(reads) == 1:
+    if isinstance(role, ShapeOfRows) and op.definition is plain_slice and len(reads) == 1:
         return _part_of_shape(op, role)
     if isinstance(role, Reduced) and not others and -1 in _shape(op, source):
         # The parts' results may differ in size, so they are joined after the remaining axes too.
@@ -238,7 +238,7 @@ def _role_of_result(
     return Whole()
 
 
-def _ends_of_cut(op: Operator, reads: Mapping[str, Role]) -> list[str]:
+def _ends_of_cut(op: Operator, reads: Mapping[str, BatchRole]) -> list[str]:
     """The inputs that say where `op` cuts off an axis: a slice's ends, or a range to gather."""
     if op.definition is not gather:
         return op.input("EndsTensor") + op.input("EndsTensorList")
@@ -250,12 +250,12 @@ def _ends_of_cut(op: Operator, reads: Mapping[str, Role]) -> list[str]:
 
 def _from_rows(
     op: Operator, output: str, links: Sequence[AxisLink], rows: Mapping[str, Rows]
-) -> Role:
+) -> BatchRole:
     if not all(_shape(op, name) for name in rows):
         return Whole()
     if op.definition is sizes_of:
         ((name, role),) = rows.items()
-        return Shape(role, _shape(op, name))
+        return ShapeOfRows(role, _shape(op, name))
     effect = effect_on_batch(op, output, links, {name: role.axis for name, role in rows.items()})
     padded = [_shape(op, name) for name, role in rows.items() if role.is_padded]
     if effect is None or any(_averages_padding(op, name, role) for name, role in rows.items()):
@@ -279,7 +279,7 @@ def _averages_padding(op: Operator, name: str, rows: Rows) -> bool:
     return not padded_axes.isdisjoint(reduced_axes(op))
 
 
-def _part_of_shape(op: Operator, shape: Shape) -> Role:
+def _part_of_shape(op: Operator, shape: ShapeOfRows) -> BatchRole:
     (start,), (end,) = op.attr("starts"), op.attr("ends")
     taken = range(len(shape.declared))[start:end]
     if list(taken) == [shape.of.axis]:

@@ -13,8 +13,8 @@ from fluidc.fluid_api.distributed.batch_axes import Reduced, is_time_major, resh
 from fluidc.fluid_api.distributed.batch_flow import (
     Alike,
     BatchFlow,
-    Link,
-    Role,
+    BatchRole,
+    Dependent,
     Rows,
     Whole,
     count_of,
@@ -49,7 +49,7 @@ class Formula(NamedTuple):
 
     loss: Variable
     terms: dict[str, Reduced]
-    arithmetic: list[Link]
+    arithmetic: list[Dependent]
 
     def only_term(self) -> Reduced | None:
         """The term, if the loss is `a * term + b` where a and b do not depend on the batch."""
@@ -58,7 +58,7 @@ class Formula(NamedTuple):
         return next(iter(self.terms.values()))
 
 
-def read_loss(loss: Variable, fed: Mapping[str, Role] | None = None) -> Formula:
+def read_loss(loss: Variable, fed: Mapping[str, BatchRole] | None = None) -> Formula:
     """`fed` has the roles of the inputs. By default their shapes decide."""
     ops = operators_before(current_block())
     if fed is not None:
@@ -72,13 +72,13 @@ def read_loss(loss: Variable, fed: Mapping[str, Role] | None = None) -> Formula:
     return _formula(loss, ops, _batch_first(inputs) | _time_first(inputs))
 
 
-def _batch_first(inputs: list[Variable]) -> dict[str, Role]:
+def _batch_first(inputs: list[Variable]) -> dict[str, BatchRole]:
     if not any(-1 in variable.shape for variable in inputs):
         return {variable.name: Rows(0) for variable in inputs}
     return {v.name: Rows(v.shape.index(-1)) if -1 in v.shape else Alike() for v in inputs}
 
 
-def _time_first(inputs: list[Variable]) -> dict[str, Role]:
+def _time_first(inputs: list[Variable]) -> dict[str, BatchRole]:
     """For the inputs whose shapes leave it open which of their first two axes is the batch."""
     are_fixed = not any(-1 in variable.shape for variable in inputs)
     return {
@@ -88,13 +88,13 @@ def _time_first(inputs: list[Variable]) -> dict[str, Role]:
     }
 
 
-def _formula(loss: Variable, ops: list[Operator], fed: Mapping[str, Role]) -> Formula:
+def _formula(loss: Variable, ops: list[Operator], fed: Mapping[str, BatchRole]) -> Formula:
     flow = BatchFlow(ops, fed)
-    arithmetic = flow.whole_links([loss.name])
-    times_written = Counter(name for link in flow.links for name in link.writes)
+    arithmetic = flow.whole_dependents([loss.name])
+    times_written = Counter(name for dependent in flow.dependents for name in dependent.writes)
     terms: dict[str, Reduced] = {}
 
-    def take(name: str, role: Role, problem: str) -> None:
+    def take(name: str, role: BatchRole, problem: str) -> None:
         if isinstance(role, Reduced) and -1 not in current_block().visible_var(name).shape:
             terms[name] = role
         elif not isinstance(role, Whole | None):
@@ -102,22 +102,22 @@ def _formula(loss: Variable, ops: list[Operator], fed: Mapping[str, Role]) -> Fo
         if times_written[name] > 1:
             raise UnreadableLoss(f"'{name}' is written more than once")
 
-    for link in arithmetic:
-        op = link.op
+    for dependent in arithmetic:
+        op = dependent.op
         place = f"{op.type}, at {op.origin}," if op.origin else op.type
         if "sub_block" in op.attrs or OPERATORS[op.type].is_random:
             raise UnreadableLoss(f"{place} needs the whole batch")
-        for name, role in link.reads.items():
+        for name, role in dependent.reads.items():
             take(name, role, f"{place} needs '{name}' for the whole batch")
     take(loss.name, flow.roles.get(loss.name), f"'{loss.name}' is no sum or mean over the batch")
     return Formula(loss, terms, arithmetic)
 
 
-def _is_linear(link: Link) -> bool:
-    op = link.op
+def _is_linear(dependent: Dependent) -> bool:
+    op = dependent.op
     if op.definition in _ADDITIONS:
         return True
-    slots = [slot for slot, names in op.inputs.items() for name in names if name in link.reads]
+    slots = [slot for slot, names in op.inputs.items() for name in names if name in dependent.reads]
     if op.definition is elementwise_mul:
         return len(slots) == 1
     return (reshapes(op) or op.definition in _LINEAR_IN_X) and slots == ["X"]
@@ -142,8 +142,8 @@ def joined_loss(formula: Formula, join: Join, stopped: Collection[str] = ()) -> 
                 "parts; use one rank without accumulate, or a loss of sums and means"
             )
         note(name, join(block.visible_var(name), count_of(term, block)))
-    for link in formula.arithmetic:
-        op = link.op
+    for dependent in formula.arithmetic:
+        op = dependent.op
         inputs = {
             slot: [twins[name] if name in twins else block.visible_var(name) for name in names]
             for slot, names in op.inputs.items()

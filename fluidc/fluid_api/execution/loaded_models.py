@@ -1,7 +1,7 @@
 """Keeping the weights of a loaded model apart from others of the same names.
 
 `load_inference_model` puts the weights in the scope, where programs expect to find them, and the
-model and the scope then share those tensors: a loan. Before anything else changes one, the model
+model and the scope then share those tensors. Before anything else changes one, the model
 is given the old value to keep. And if the scope has other weights that are in use, those stay, and
 the model keeps its own from the start.
 
@@ -77,8 +77,8 @@ class LoadedModel:
         return _ModelScope(scope, self.kept)
 
 
-class _Loan(NamedTuple):
-    """An entry of `Scope.loans`: a tensor that a scope shares with a loaded model."""
+class _Share(NamedTuple):
+    """An entry of `Scope.shares`: a tensor that a scope shares with a loaded model."""
 
     model: weakref.ref[LoadedModel]
     # Whether a startup program made the variable, so that a built program counts on its shape.
@@ -87,7 +87,7 @@ class _Loan(NamedTuple):
     is_in_use: bool
 
 
-class _Use(NamedTuple):
+class _Persistables(NamedTuple):
     """The persistable variables of a program, and those among them that a run may change."""
 
     names: frozenset[str]
@@ -95,8 +95,8 @@ class _Use(NamedTuple):
 
 
 LOADED: Attachment[LoadedModel | None] = Attachment("loaded_model", None)
-_USES: ProgramCache[_Use] = ProgramCache(capacity=1)
-_lending = fork_safe_lock()
+_PERSISTABLES: ProgramCache[_Persistables] = ProgramCache(capacity=1)
+_sharing_lock = fork_safe_lock()
 
 # A program is full of cycles, so a model that was dropped keeps its weights until Python collects
 # them, and arrays do not prompt that.
@@ -125,7 +125,7 @@ def _scope_without_guard(program: Program, sets_weights: bool) -> Scope:
     rivals = SCOPES.rivals()
     if not rivals:
         return usual
-    names = _use_of(program).names
+    names = _persistables_of(program).names
 
     def has_weights(scope: Scope | str) -> bool:
         return isinstance(scope, Scope) and any(scope.find_tensor(n) is not None for n in names)
@@ -144,18 +144,20 @@ def _scope_without_guard(program: Program, sets_weights: bool) -> Scope:
     return other
 
 
-def _use_of(program: Program) -> _Use:
-    def find() -> _Use:
+def _persistables_of(program: Program) -> _Persistables:
+    def find() -> _Persistables:
         names = frozenset(v.name for v in program.list_vars() if v.persistable) - {"feed", "fetch"}
         ops = (op for block in program.blocks for op in block.ops)
-        return _Use(names, names.intersection(n for op in ops for n in op.output_arg_names))
+        return _Persistables(
+            names, names.intersection(n for op in ops for n in op.output_arg_names)
+        )
 
-    return _USES.get(program, None) or _USES.add(program, None, find)
+    return _PERSISTABLES.get(program, None) or _PERSISTABLES.add(program, None, find)
 
 
 def note_initial_values(startup: Program, scope: Scope) -> None:
     """Until a program uses what `startup` has just set, a loaded model may take its place."""
-    for name in _use_of(startup).written:
+    for name in _persistables_of(startup).written:
         holder = scope.holder_of(name)
         array = getattr(holder.tensors.get(name), "array", None)
         if isinstance(array, np.ndarray):
@@ -167,41 +169,41 @@ def note_use(program: Program, scope: Scope) -> None:
     holder: Scope | None = scope
     while holder is not None:
         if holder.initial:
-            for name in holder.initial.keys() & _use_of(program).names:
+            for name in holder.initial.keys() & _persistables_of(program).names:
                 holder.initial.pop(name, None)
-        if holder.loans:
-            written = _use_of(program).written
-            if written and not holder.loans.keys().isdisjoint(written):
+        if holder.shares:
+            written = _persistables_of(program).written
+            if written and not holder.shares.keys().isdisjoint(written):
                 before_writing(written, scope)
         holder = holder.parent
 
 
 def before_writing(names: Iterable[str], scope: Scope) -> None:
-    """End the loans of these variables, unless the model itself changes what nothing else uses."""
+    """Stop sharing these variables, unless the model itself changes what nothing else uses."""
     if quirks.active.weights_go_by_name:
         return
     own = scope.tensors if isinstance(scope, _ModelScope) else {}
     home = scope.parent if isinstance(scope, _ModelScope) else scope
     for name in names:
         holder = home.holder_of(name)
-        loan = holder.loans.get(name)
-        if loan is None:
+        share = holder.shares.get(name)
+        if share is None:
             continue
-        if name not in own or (own[name] is holder.tensors[name] and loan.is_in_use):
-            _end_loan(holder, name)
+        if name not in own or (own[name] is holder.tensors[name] and share.is_in_use):
+            _stop_sharing(holder, name)
 
 
-def _end_loan(holder: Scope, name: str) -> None:
-    with _lending:
-        loan = holder.loans.get(name)
-        model = None if loan is None else loan.model()
+def _stop_sharing(holder: Scope, name: str) -> None:
+    with _sharing_lock:
+        share = holder.shares.get(name)
+        model = None if share is None else share.model()
         if model is not None:
             # The model keeps the array itself, since another thread may be running it.
             tensor = holder.tensors[name]
             model.keep(name, tensor.sharing_values())
             if isinstance(tensor.array, np.ndarray):
                 tensor.adopt(tensor.array.copy(), tensor.offsets)
-        holder.loans.pop(name, None)
+        holder.shares.pop(name, None)
 
 
 def place_model(program: Program, weights: Mapping[str, Item], scope: Scope) -> None:
@@ -209,7 +211,7 @@ def place_model(program: Program, weights: Mapping[str, Item], scope: Scope) -> 
     _free_dropped_models(sum(item.array.nbytes for item in weights.values()))
     model = LoadedModel(scope)
     LOADED.set(program, model)
-    with _lending:
+    with _sharing_lock:
         # Half of one model and half of another would be of use to nobody.
         has_room = quirks.active.weights_go_by_name or all(
             _is_spare(scope, name, item) or _is_equal(scope, name, item)
@@ -217,7 +219,7 @@ def place_model(program: Program, weights: Mapping[str, Item], scope: Scope) -> 
         )
         for name, item in weights.items():
             if has_room or _array_in(scope, name) is None:
-                _lend(model, scope, name, item)
+                _start_sharing(model, scope, name, item)
             else:
                 own = Scope().tensor_to_write(name)
                 own.adopt(*item)
@@ -232,16 +234,16 @@ def _free_dropped_models(new_bytes: int) -> None:
     _bytes_uncollected += new_bytes
 
 
-def _lend(model: LoadedModel, scope: Scope, name: str, item: Item) -> None:
+def _start_sharing(model: LoadedModel, scope: Scope, name: str, item: Item) -> None:
     assert model.view is not None
     holder, is_in_use = scope.holder_of(name), not _is_spare(scope, name, item)
-    earlier = holder.loans.get(name)
+    earlier = holder.shares.get(name)
     was_initial = holder.initial.pop(name, None) is not None
     is_declared = was_initial or (earlier is not None and earlier.is_declared)
-    _end_loan(holder, name)
+    _stop_sharing(holder, name)
     model.view.tensors[name] = tensor = holder.tensor_to_write(name)
     tensor.adopt(*item)
-    holder.loans[name] = _Loan(weakref.ref(model), is_declared, is_in_use)
+    holder.shares[name] = _Share(weakref.ref(model), is_declared, is_in_use)
 
 
 def _array_in(scope: Scope, name: str) -> Any:
@@ -264,7 +266,7 @@ def _is_spare(scope: Scope, name: str, item: Item) -> bool:
     holder, array = scope.holder_of(name), _array_in(scope, name)
     if array is None:
         return True
-    if (loan := holder.loans.get(name)) is not None:
-        return not loan.is_in_use and (not loan.is_declared or _has_form_of(array, item))
+    if (share := holder.shares.get(name)) is not None:
+        return not share.is_in_use and (not share.is_declared or _has_form_of(array, item))
     is_initial = name in holder.initial and holder.initial[name]() is array
     return is_initial and _has_form_of(array, item)

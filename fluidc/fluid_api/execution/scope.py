@@ -35,7 +35,7 @@ class Scope(Versioned):
     """
 
     _STORED = ("tensors", "parent", "random_step", "_depth")
-    _TRANSIENT = ("initial", "loans")
+    _TRANSIENT = ("initial", "shares")
 
     # How many scopes `new_scope` has put above it.
     _depth = 0
@@ -48,11 +48,11 @@ class Scope(Versioned):
 
     @cached_property
     def initial(self) -> dict[str, Any]:
-        """This and `loans` belong to loaded_models.py, and say where values came from."""
+        """This and `shares` belong to loaded_models.py, and say where values came from."""
         return {}
 
     @cached_property
-    def loans(self) -> dict[str, Any]:
+    def shares(self) -> dict[str, Any]:
         return {}
 
     def __getstate__(self) -> State:

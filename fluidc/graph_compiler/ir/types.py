@@ -267,7 +267,7 @@ class Types:
         new_states = body.results[len(outputs) : len(outputs) + len(initial)]
         for old, new in zip(old_states, new_states, strict=True):
             if not (new.is_certain and new.dtype == old.dtype and _are_alike(old.shape, new.shape)):
-                _doubt(body)
+                _make_uncertain(body)
             if old.shape is not None and new.shape is not None and len(old.shape) == len(new.shape):
                 list(map(self.dimensions.unify, old.shape, new.shape))
         time_axis, first = _TIME_AXES.get(node.attrs["layout"]), inputs[0].shape or ()
@@ -291,7 +291,7 @@ class Types:
         firsts = node.inputs["Carried"]
         for (param, new), first in zip(pairs, firsts, strict=True):
             if param.is_certain and not (new.is_certain and _keeps_sizes(first, param, new)):
-                _doubt(body)
+                _make_uncertain(body)
         for value, (param, new), first in zip(outputs, pairs, firsts, strict=True):
             self._either(value, [first, new], first_new)
             value.is_certain &= param.is_certain
@@ -337,7 +337,7 @@ def _keeps_sizes(first: Value, param: Value, new: Value) -> bool:
     return all(after == before for start, before, after in sizes if before == start)
 
 
-def _doubt(body: Graph) -> None:
+def _make_uncertain(body: Graph) -> None:
     """Its types hold for the first step, but a later one may have others."""
     if not any(param.is_certain for param in body.params):
         return

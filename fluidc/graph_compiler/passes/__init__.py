@@ -103,7 +103,7 @@ def normalize(graph: Graph) -> None:
         graph.update_captures()
 
 
-def _census(graph: Graph) -> Counter[str]:
+def _operator_counts(graph: Graph) -> Counter[str]:
     counts = Counter(node.type for node in graph.nodes)
     inner = (node for body in graph.walk() if body is not graph for node in body.nodes)
     return counts + Counter(node.type + " in a body" for node in inner)
@@ -122,7 +122,7 @@ def optimize(graph: Graph, options: Options = DEFAULTS) -> list[tuple[str, Count
     # Unfused, the operator that is blamed for a NaN is one that the user wrote.
     disabled = OPTIONAL_PASSES if options.check_nan_inf else options.disabled_passes
     ask_for_precision(graph, options)
-    changes, after = [], _census(graph)
+    changes, after = [], _operator_counts(graph)
     for step in PASSES:
         if step.name in disabled:
             continue
@@ -130,7 +130,7 @@ def optimize(graph: Graph, options: Options = DEFAULTS) -> list[tuple[str, Count
         graph.update_captures()
         if verifies_each_pass:
             _verify_after(step, graph)
-        before, after = after, _census(graph)
+        before, after = after, _operator_counts(graph)
         change = Counter({k: after[k] - before[k] for k in before | after if after[k] != before[k]})
         if step.optional and change:
             changes.append((step.name, change))

@@ -11,7 +11,7 @@ from fluidc.graph_compiler.ops.algebra.row_ops import (
     Grid,
     Row,
     RowOp,
-    Use,
+    RowUse,
     Weight,
     flat,
     sizes_along,
@@ -48,7 +48,7 @@ class Call(NamedTuple):
         return self.operands[1:] if self.kernel == "scatter" else self.operands[: self.output_count]
 
 
-def _dense(grid: Grid, use: Use) -> Operand:
+def _dense(grid: Grid, use: RowUse) -> Operand:
     _, line_count, cols = sizes_along(grid, use.axes)
     strides = zip((line_count * cols, cols, 1), use.axes, strict=True)
     return Operand(use.row, 0, tuple(stride if present else 0 for stride, present in strides))

@@ -14,7 +14,7 @@ from fluidc.graph_compiler.ops.algebra.row_ops import (
     SAME_IN_EACH_PLANE,
     Row,
     RowOp,
-    Use,
+    RowUse,
 )
 
 
@@ -36,8 +36,8 @@ def _biased(product: RowOp, reader: RowOp) -> RowOp | None:
         return None
     if reader.inputs[0].axes != ALL or reader.inputs[1].axes != SAME_IN_EACH_LINE:
         return None
-    inputs = [*product.inputs, Use(reader.reads[1], SAME_IN_EACH_PLANE)]
-    return replace(product, inputs=inputs, outputs=[Use(reader.writes[0])])
+    inputs = [*product.inputs, RowUse(reader.reads[1], SAME_IN_EACH_PLANE)]
+    return replace(product, inputs=inputs, outputs=[RowUse(reader.writes[0])])
 
 
 def _summed(product: RowOp, reader: RowOp) -> RowOp | None:
@@ -49,7 +49,7 @@ def _summed(product: RowOp, reader: RowOp) -> RowOp | None:
         return None
     grid = reader.grid
     if product.is_flat and reader.type == "sum_cols":
-        return replace(reader, type="dot_cols", inputs=[Use(x.row), Use(y.row)])
+        return replace(reader, type="dot_cols", inputs=[RowUse(x.row), RowUse(y.row)])
     if product.grid not in (grid, (1, grid.planes * grid.lines, grid.cols)):
         return None
     if reader.type == "sum_cols":

@@ -14,7 +14,7 @@ from fluidc.graph_compiler.ops.algebra.row_ops import (
     ALL,
     Row,
     RowOp,
-    Use,
+    RowUse,
     Weight,
     compute,
     make,
@@ -94,7 +94,7 @@ class RowSweep(Sweep[Row, RowOp]):
                 self.seed(row, part)
 
     def _by_primitive(self, row_op: RowOp, primitive: Primitive, d: Row) -> Iterator[Row | None]:
-        def term(use: Use) -> Term:
+        def term(use: RowUse) -> Term:
             return Term(use.row, sizes_along(row_op.grid, use.axes), self.region)
 
         operands, (out, *extra) = list(map(term, row_op.inputs)), map(term, row_op.outputs)

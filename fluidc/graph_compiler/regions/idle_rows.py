@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from fluidc.graph_compiler.ops.algebra import row_ops
-from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, ONE_A_ROW, Key, Row, RowOp, Use
+from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, ONE_A_ROW, Key, Row, RowOp, RowUse
 from fluidc.graph_compiler.regions.row_graph import RowGraph
 
 RUNNING, FAILED, IDLE = (Key("flag", number) for number in range(3))
@@ -40,7 +40,7 @@ def let_rows_rest(
         if needs.rows.issuperset(products):
             continue
         (failed,) = (row_op for row_op in graph.sinks if row_op.writes[0].key == FAILED)
-        failed.inputs = [Use(_checks_that_count(failed.reads[0], needs))]
+        failed.inputs = [RowUse(_checks_that_count(failed.reads[0], needs))]
         graph.sinks.append(flag_write(_all_of(new), IDLE))
         needs.add([failed, graph.sinks[-1]])
         return needs.rows
@@ -127,5 +127,5 @@ def _checks_that_count(failure: Row, needs: _Needs) -> Row:
 
 
 def _checked(check: RowOp, earlier: Row) -> Row:
-    inputs = [check.inputs[0], Use(earlier, ONE_A_ROW)]
+    inputs = [check.inputs[0], RowUse(earlier, ONE_A_ROW)]
     return row_ops.make("outside", check.grid, inputs, check.scalars, outputs=[ONE_A_ROW]).writes[0]

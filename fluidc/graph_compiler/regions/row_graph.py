@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from fluidc.graph_compiler.ops.algebra.row_ops import Row, RowOp, Use
+from fluidc.graph_compiler.ops.algebra.row_ops import Row, RowOp, RowUse
 from fluidc.runtime import polynomials
 from fluidc.runtime.polynomials import Polynomial
 
@@ -59,5 +59,5 @@ class RowGraph:
 
 def taking_over(row_op: RowOp, position: int, row: Row) -> RowOp:
     """`row_op`, with `row` as this output. It becomes that row's maker when it is installed."""
-    row_op.outputs[position] = Use(row, row_op.outputs[position].axes)
+    row_op.outputs[position] = RowUse(row, row_op.outputs[position].axes)
     return row_op

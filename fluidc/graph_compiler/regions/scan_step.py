@@ -121,7 +121,7 @@ class ScanStep:
             raise NoCompiledForm("a state changes its shape or its dtype")
         if not self.signature.is_masked:
             return computed
-        running = row_ops.Use(row_ops.gathered(Key("mask", 0), 1), row_ops.ONE_A_ROW)
+        running = row_ops.RowUse(row_ops.gathered(Key("mask", 0), 1), row_ops.ONE_A_ROW)
         return [
             new.like(
                 row_ops.compute(pointwise.where, row_ops.flat(old.width), running, new.row, old)

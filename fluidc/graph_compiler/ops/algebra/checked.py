@@ -13,7 +13,7 @@ import numpy as np
 
 from fluidc.errors import NoCompiledForm
 from fluidc.graph_compiler.ops.algebra import pointwise, row_ops
-from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, ONE_A_ROW, Grid, Key, Use
+from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, ONE_A_ROW, Grid, Key, RowUse
 from fluidc.graph_compiler.ops.algebra.terms import Draws, Term, row_shape
 from fluidc.graph_compiler.ops.values import Shape
 
@@ -30,7 +30,7 @@ def require(x: Term, low: int, high: int) -> None:
     region = x.region
     if region.failure is None:
         raise NoCompiledForm(f"it computes in {x.dtype}")
-    inputs = [Use(x.row), Use(region.failure, ONE_A_ROW)]
+    inputs = [RowUse(x.row), RowUse(region.failure, ONE_A_ROW)]
     row_op = row_ops.make(
         "outside", row_ops.flat(x.row.width), inputs, (low, high), outputs=[ONE_A_ROW]
     )
@@ -71,7 +71,7 @@ def taken(
     if ids.dtype.kind != "i" or source.shape[axis] > exact_limit(source.region.dtype):
         raise NoCompiledForm("its ids are not integers that a float can hold")
     require(ids, 0, source.shape[axis])
-    inputs = Use(source.row, ONE_A_ROW), Use(ids.row, ONE_A_LINE)
+    inputs = RowUse(source.row, ONE_A_ROW), RowUse(ids.row, ONE_A_LINE)
     grid = Grid(planes, ids.row.width // planes, cols)
     row = row_ops.compute(kernel, grid, *inputs, scalars=(source.shape[axis], padding))
     return source.like(row, shape)
@@ -89,6 +89,6 @@ def sampled(
     region.draws.append(Draws(lines, low, high, seed, stream, None if time is None else time.row))
     grid = Grid(1, lines, math.prod(x.shape[1:]))
     row_op = row_ops.make(
-        "sample", grid, [Use(x.row), Use(draws, ONE_A_LINE)], outputs=[ONE_A_LINE]
+        "sample", grid, [RowUse(x.row), RowUse(draws, ONE_A_LINE)], outputs=[ONE_A_LINE]
     )
     return Term(row_op.writes[0], x.shape[:1], region, INT64)

@@ -52,7 +52,9 @@ class Row:
     number: float | None = None
 
 
-class Use(NamedTuple):
+class RowUse(NamedTuple):
+    """A row as one operation reads or writes it."""
+
     row: Row
     axes: Presence = ALL
 
@@ -123,8 +125,8 @@ class RowOp:
 
     type: str
     grid: Grid
-    inputs: list[Use]
-    outputs: list[Use]
+    inputs: list[RowUse]
+    outputs: list[RowUse]
     scalars: tuple[float, ...] = ()
     detail: Detail = None
     primitive: Primitive | None = None
@@ -181,18 +183,18 @@ def sizes_along(grid: Grid, axes: Presence) -> Grid:
 def make(
     kind: str | Primitive,
     grid: Grid,
-    inputs: Iterable[Row | Use],
+    inputs: Iterable[Row | RowUse],
     scalars: Sequence[float] = (),
     detail: Detail = None,
     outputs: Sequence[Presence] = (ALL,),
 ) -> RowOp:
-    uses = [given if isinstance(given, Use) else Use(given) for given in inputs]
+    uses = [given if isinstance(given, RowUse) else RowUse(given) for given in inputs]
     if isinstance(kind, str):
         row_op = RowOp(kind, grid, uses, [], tuple(scalars), detail)
     else:
         row_op = RowOp(kind.name, grid, uses, [], tuple(scalars), detail, kind)
     row_op.outputs = [
-        Use(Row(math.prod(sizes_along(grid, axes)), row_op), axes) for axes in outputs
+        RowUse(Row(math.prod(sizes_along(grid, axes)), row_op), axes) for axes in outputs
     ]
     return row_op
 
@@ -200,7 +202,7 @@ def make(
 def compute(
     kind: str | Primitive,
     grid: Grid,
-    *inputs: Row | Use,
+    *inputs: Row | RowUse,
     scalars: Sequence[float] = (),
     detail: Detail = None,
 ) -> Row:
@@ -246,5 +248,5 @@ def product(row: Row, weight: Weight, planes: int = 1) -> Row:
 
 
 def sink(type: str, *rows: Row, target: Row | None = None, detail: Detail = None) -> RowOp:
-    outputs = [] if target is None else [Use(target)]
-    return RowOp(type, flat(rows[0].width), [Use(row) for row in rows], outputs, detail=detail)
+    outputs = [] if target is None else [RowUse(target)]
+    return RowOp(type, flat(rows[0].width), [RowUse(row) for row in rows], outputs, detail=detail)

@@ -35,7 +35,7 @@ from fluidc.graph_compiler.ops.algebra.row_ops import (
     Key,
     Presence,
     Row,
-    Use,
+    RowUse,
     Window,
 )
 from fluidc.graph_compiler.ops.algebra.symbols import Symbol
@@ -185,7 +185,7 @@ class Term(Symbol):
             return self._reduced(primitive, scalars[0])
         assert isinstance(primitive, AlongLines)
         grid = Grid(1, self.around(self.ndim - 1)[0], self.shape[-1])
-        uses = [Use(t.row, ALL if t.shape[-1] == grid.cols else ONE_A_LINE) for t in operands]
+        uses = [RowUse(t.row, ALL if t.shape[-1] == grid.cols else ONE_A_LINE) for t in operands]
         outputs = (ALL, ONE_A_LINE) if primitive.has_extra else (ALL,)
         return self.like(row_ops.make(primitive, grid, uses, scalars, outputs=outputs).writes[0])
 
@@ -227,7 +227,7 @@ class Term(Symbol):
         if shape == self.shape:
             return self
         grid, (axes,) = _grid(row_shape(shape), [row_shape(self.shape)])
-        return self.like(row_ops.compute(pointwise.copy, grid, Use(self.row, axes)), shape)
+        return self.like(row_ops.compute(pointwise.copy, grid, RowUse(self.row, axes)), shape)
 
     def transpose(self, order: Sequence[int]) -> Term:
         order = [axis % self.ndim for axis in order]
@@ -314,7 +314,7 @@ def _pointwise(primitive: Pointwise, terms: list[Term], scalars: Sequence[Any]) 
             raise NoCompiledForm("its operands do not broadcast")
         shape.append(sizes[0] if sizes else 1)
     grid, presences = _grid(row_shape(tuple(shape)), [row_shape(term.shape) for term in terms])
-    uses = [Use(term.row, axes) for term, axes in zip(terms, presences, strict=True)]
+    uses = [RowUse(term.row, axes) for term, axes in zip(terms, presences, strict=True)]
     row = row_ops.compute(primitive, grid, *uses, scalars=scalars)
     return Term(row, shape, region, BOOL if isinstance(primitive, Predicate) else None)
 

@@ -93,7 +93,7 @@ def dropout_rows(
     if not region.batch and x.shape[0] != 1:
         raise NoCompiledForm("each row of the batch needs a key of its own")
     region.streams[stream] = seed if fix_seed else 0, x.row.width
-    key = row_ops.Use(
+    key = row_ops.RowUse(
         region.token_row(row_ops.Key("keys", stream), 8 // x.dtype.itemsize), row_ops.ONE_A_ROW
     )
     mask = row_ops.compute(

@@ -6,7 +6,7 @@ from fluidc.graph_compiler.ops.algebra.checked import INT64, arithmetic, exact_l
 from fluidc.graph_compiler.ops.algebra.moves import checked_indices
 from fluidc.graph_compiler.ops.algebra.pointwise import add, both, either, equal, where
 from fluidc.graph_compiler.ops.algebra.primitives import Tensor
-from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, Grid, Use, make
+from fluidc.graph_compiler.ops.algebra.row_ops import ONE_A_LINE, Grid, RowUse, make
 from fluidc.graph_compiler.ops.algebra.terms import Term
 from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sequence.ragged import one_integer_each
@@ -113,7 +113,7 @@ def beam_step_rows(
         if (penalties.shape, penalties.dtype) != (shape, region.dtype):
             raise NoCompiledForm("it needs a penalty for each beam")
         row_ops, totals = _penalized(row_ops, totals, penalties)
-    inputs = [Use(row_ops.row), Use(totals.row, ONE_A_LINE), Use(finished.row, ONE_A_LINE)]
+    inputs = [RowUse(row_ops.row), RowUse(totals.row, ONE_A_LINE), RowUse(finished.row, ONE_A_LINE)]
     grid, scalars = Grid(planes, shape[1], words), (end_token, beams.IMPOSSIBLE)
     rows = make("choose_beams", grid, inputs, scalars, outputs=[ONE_A_LINE] * 3).writes
     scores, tokens, parents = log_probs.like(rows[0]), *map(lengths.like, rows[1:])

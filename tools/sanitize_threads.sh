@@ -13,6 +13,9 @@ CC=gcc CFLAGS="-O1 -g1 -fsanitize=thread" LDFLAGS="-fsanitize=thread $wrappers" 
 
 # OpenBLAS's own threads synchronise in ways that the sanitizer cannot see.
 export OPENBLAS_NUM_THREADS=1
+# So does the C library, when it frees the thread-local memory of a thread that has ended.
+echo race:_dl_deallocate_tls > "$work/suppressions"
+export TSAN_OPTIONS=suppressions=$work/suppressions
 # gcc's runtime needs fixed address ranges, which a randomised layout may already have taken.
 sanitized_python() {
     setarch --addr-no-randomize \

@@ -5,7 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fluidc.runtime.tables import add_up_rows, checked_ids, choose_rows, gather_rows, sum_rows
+from fluidc.runtime.tables import (
+    add_up_rows,
+    checked_ids,
+    choose_rows,
+    gather_rows,
+    sum_rows,
+    with_rows,
+)
 
 problems = given(
     height=st.sampled_from([1, 2, 17, 700]),
@@ -63,3 +70,16 @@ def test_ids_must_be_integers_and_match_the_rows():
         gather_rows(np.ones((3, 2)), np.ones(2))
     with pytest.raises(ValueError, match="do not match"):
         sum_rows(np.arange(3), np.ones((2, 5)), 3)
+
+
+@pytest.mark.parametrize("combine", ["", "add", "mul", "max", "min"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+@pytest.mark.parametrize("row", [(), (0,), (2, 19)])
+def test_rows_are_put_in_turn(combine, dtype, row):
+    rng = np.random.default_rng(0)
+    table, rows = (rng.integers(-3, 4, (count, *row)).astype(dtype)[::-1] for count in (5, 9))
+    ids, wanted = rng.integers(0, 4, 9), table.copy()
+    functions = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+    for position, new in zip(ids, rows, strict=True):
+        wanted[position] = functions[combine](wanted[position], new) if combine else new
+    np.testing.assert_array_equal(with_rows(table, ids, rows, combine), wanted)

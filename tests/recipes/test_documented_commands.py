@@ -30,6 +30,17 @@ def documented_commands():
     return list(dict.fromkeys(commands))
 
 
+def write_voice_detector():
+    """A stand-in with the inputs of Silero's."""
+    parser = pytest.importorskip("onnx.parser")
+    model = parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        detector (float[batch, time] input, float[2, batch, 128] state, int64 sr)
+            => (float[2, batch, 128] stateN) { stateN = Tanh(state) }
+    """)
+    Path("silero_vad.onnx").write_bytes(model.SerializeToString())
+
+
 def run_here(command, monkeypatch):
     """`[echo TEXT |] fluidc ...`, without the cost of a new process."""
     echo, _, command = command.rpartition("|")
@@ -59,6 +70,7 @@ def test_commands_run(tmp_path, monkeypatch, launcher):
     commands = [c for c in documented_commands() if ("mpiexec" in c) == bool(launcher)]
     assert commands
     write_corpus("lm", tmp_path).rename("book.txt")
+    write_voice_detector()
     conllu = "\n".join(
         "".join(f"{i}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for i, (word, tag) in enumerate(row, 1))
         for row in tagged_sentences(40)

@@ -223,15 +223,21 @@ cdef inline char *workspace_of(const Task *task, ptrdiff_t part) noexcept nogil:
 
 # "convolve": (results [positions, filters], the image, packed weights or None, a bias or None)
 
+cdef struct Convolve:
+    Tensor results, image, weights, bias
+
+
 cdef int prepare_convolve(Task *task) noexcept nogil:
-    cdef const Tensor *out = task.tensors
-    cdef ptrdiff_t filters = out.shape[1] if is_given(task.tensors + 2) else 0
+    cdef Convolve *tensors = <Convolve *>task.tensors
+    cdef const Tensor *out = &tensors.results
+    cdef ptrdiff_t filters = out.shape[1] if is_given(&tensors.weights) else 0
     # With fewer rows than this for each, threads share out the filters instead.
-    return divide_blocks(task, task.tensors + 1, filters, out.shape[0] // 24)
+    return divide_blocks(task, &tensors.image, filters, out.shape[0] // 24)
 
 
 cdef void activate(const Task *task, char *results, ptrdiff_t rows) noexcept nogil:
-    cdef const Tensor *out = task.tensors
+    cdef Convolve *tensors = <Convolve *>task.tensors
+    cdef const Tensor *out = &tensors.results
     cdef fc_call call
     call.rows, call.line_count, call.cols = rows, 1, out.shape[1]
     if out.strides[0] == call.cols * out.itemsize:
@@ -241,14 +247,15 @@ cdef void activate(const Task *task, char *results, ptrdiff_t rows) noexcept nog
 
 
 cdef int run_convolve(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef Convolve *tensors = <Convolve *>task.tensors
     cdef const Window *window = window_of(task)
-    cdef const Tensor *out = task.tensors
-    cdef const Tensor *image = task.tensors + 1
+    cdef const Tensor *out = &tensors.results
+    cdef const Tensor *image = &tensors.image
     cdef ptrdiff_t depth = patch_size(window, image), size = out.itemsize
     cdef ptrdiff_t first = share(out.shape[0], part, task.parts)
     cdef ptrdiff_t count = share(out.shape[0], part + 1, task.parts) - first
     cdef ptrdiff_t index, most = rows_of_a_block(depth * size), blocks = (count + most - 1) // most
-    cdef Factor weights = Factor(format_for(window.precision, size), task.tensors[2].data, depth, out.shape[1], 0, 0, True)
+    cdef Factor weights = Factor(format_for(window.precision, size), tensors.weights.data, depth, out.shape[1], 0, 0, True)
     cdef Block block = Block(workspace_of(task, part), 0, 0, 0, depth)
     cdef fc_product product
     cdef char *results
@@ -258,13 +265,13 @@ cdef int run_convolve(Task *task, ptrdiff_t part) noexcept nogil:
         block.first = first + share(count, index, blocks)
         block.count = first + share(count, index + 1, blocks) - block.first
         results = out.data + block.first * out.strides[0]
-        if not is_given(task.tensors + 2):
+        if not is_given(&tensors.weights):
             block.data = results
             fill_block(window, image, block)
             continue
         fill_block(window, image, block)
         product = product_of(block.count, block.data, depth, results, out.strides[0] // size)
-        product.addend = task.tensors[3].data
+        product.addend = tensors.bias.data
         multiply(product, &weights, task.threads // task.parts)
         if window.activation >= 0:
             activate(task, results, block.count)
@@ -301,16 +308,22 @@ cdef void multiply_sparse(fc_product product, const char *b, ptrdiff_t depth, pt
 # the same dense, the sum of their squares). The last three may be None.
 # Each part has its own lines of the image, and computes all the patches that reach them.
 
+cdef struct ConvolveBack:
+    Tensor d_image, d_results, packed, weights, squares
+
+
 cdef int prepare_convolve_back(Task *task) noexcept nogil:
-    cdef const Tensor *image = task.tensors
+    cdef ConvolveBack *tensors = <ConvolveBack *>task.tensors
+    cdef const Tensor *image = &tensors.d_image
     cdef Slide down = window_of(task).down
     cdef ptrdiff_t bands = max(down.size // (4 * down.window * down.dilation), 1)
-    cdef ptrdiff_t filters = task.tensors[1].shape[1] if is_given(task.tensors + 2) else 0
+    cdef ptrdiff_t filters = tensors.d_results.shape[1] if is_given(&tensors.packed) else 0
     return divide_blocks(task, image, filters, image.shape[0] * bands)
 
 
 cdef inline ptrdiff_t first_line_of(const Task *task, ptrdiff_t part) noexcept nogil:
-    cdef ptrdiff_t items = task.tensors[0].shape[0], height = window_of(task).down.size
+    cdef ConvolveBack *tensors = <ConvolveBack *>task.tensors
+    cdef ptrdiff_t items = tensors.d_image.shape[0], height = window_of(task).down.size
     if items >= 4 * task.parts or items % task.parts == 0:
         return share(items, part, task.parts) * height
     return share(items * height, part, task.parts)
@@ -329,9 +342,10 @@ cdef void clear_lines(const Tensor *image, ptrdiff_t first, ptrdiff_t stop) noex
 
 
 cdef int run_convolve_back(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef ConvolveBack *tensors = <ConvolveBack *>task.tensors
     cdef const Window *window = window_of(task)
-    cdef const Tensor *image = task.tensors
-    cdef const Tensor *d_out = task.tensors + 1
+    cdef const Tensor *image = &tensors.d_image
+    cdef const Tensor *d_out = &tensors.d_results
     cdef Slide down = window.down
     cdef ptrdiff_t first_line = first_line_of(task, part), stop_line = first_line_of(task, part + 1)
     if first_line == stop_line:
@@ -346,7 +360,7 @@ cdef int run_convolve_back(Task *task, ptrdiff_t part) noexcept nogil:
     cdef ptrdiff_t first = top * window.across.positions, count = bottom * window.across.positions - first
     cdef ptrdiff_t width = patch_size(window, image), size = image.itemsize, filters = d_out.shape[1]
     cdef ptrdiff_t index, most = rows_of_a_block(width * size), blocks = (count + most - 1) // most
-    cdef Factor weights = Factor(format_for(window.precision, size), task.tensors[2].data, filters, width, 0, 0, True)
+    cdef Factor weights = Factor(format_for(window.precision, size), tensors.packed.data, filters, width, 0, 0, True)
     cdef Block block = Block(workspace_of(task, part), 0, 0, 0, width)
     cdef fc_product product
     for index in range(blocks):
@@ -357,10 +371,10 @@ cdef int run_convolve_back(Task *task, ptrdiff_t part) noexcept nogil:
         product = product_of(
             block.count, d_out.data + block.first * d_out.strides[0], d_out.strides[0] // size, block.data, width
         )
-        if not is_given(task.tensors + 2):
+        if not is_given(&tensors.packed):
             block.data = <char *>product.a
-        elif is_mostly_zeros(d_out, block.first, block.count, task.tensors + 4):
-            multiply_sparse(product, task.tensors[3].data, filters, width, size)
+        elif is_mostly_zeros(d_out, block.first, block.count, &tensors.squares):
+            multiply_sparse(product, tensors.weights.data, filters, width, size)
         else:
             multiply(product, &weights, task.threads // task.parts)
         move_patches(window, image, block, True, first_line, stop_line)
@@ -370,16 +384,22 @@ cdef int run_convolve_back(Task *task, ptrdiff_t part) noexcept nogil:
 # "sum_patches": (partial sums [sums, filters, patch], the image, the results' gradient, the sum of
 # the image's squares or None). Each of the sums is the filter's gradient over some of the positions.
 
+cdef struct SumPatches:
+    Tensor sums, image, d_results, squares
+
+
 cdef inline ptrdiff_t strips_of(const Task *task) noexcept nogil:
     """Into how many the columns of a patch are cut."""
-    cdef const Tensor *sums = task.tensors
+    cdef SumPatches *tensors = <SumPatches *>task.tensors
+    cdef const Tensor *sums = &tensors.sums
     cdef ptrdiff_t wanted = (task.threads + sums.shape[0] - 1) // sums.shape[0]
     return max(min(wanted, sums.shape[2] // 64), (sums.shape[2] + SUMMED_COLUMNS - 1) // SUMMED_COLUMNS)
 
 
 cdef int prepare_sum_patches(Task *task) noexcept nogil:
-    cdef const Tensor *sums = task.tensors
-    task.nanoseconds = time_for(task, task.tensors + 1, sums.shape[1])
+    cdef SumPatches *tensors = <SumPatches *>task.tensors
+    cdef const Tensor *sums = &tensors.sums
+    task.nanoseconds = time_for(task, &tensors.image, sums.shape[1])
     task.threads = parts_for(task.nanoseconds, MOST_PARTS)
     task.parts = clamped(sums.shape[0] * strips_of(task), 1, task.threads)
     task.workspace_size = task.parts * SUMMED_ROWS * (min(sums.shape[2], SUMMED_COLUMNS) + 16) * sums.itemsize
@@ -390,8 +410,9 @@ cdef int prepare_sum_patches(Task *task) noexcept nogil:
 
 
 cdef void sum_strip(const Task *task, ptrdiff_t number, Block block) noexcept nogil:
-    cdef const Tensor *sums = task.tensors
-    cdef const Tensor *d_out = task.tensors + 2
+    cdef SumPatches *tensors = <SumPatches *>task.tensors
+    cdef const Tensor *sums = &tensors.sums
+    cdef const Tensor *d_out = &tensors.d_results
     cdef ptrdiff_t size = sums.itemsize, width = block.right - block.left
     cdef ptrdiff_t stop = share(d_out.shape[0], number + 1, sums.shape[0])
     cdef Factor patches = Factor(format_for(window_of(task).precision, size), block.data, 0, width, width, 1, False)
@@ -401,9 +422,9 @@ cdef void sum_strip(const Task *task, ptrdiff_t number, Block block) noexcept no
     block.first = share(d_out.shape[0], number, sums.shape[0])
     while block.first < stop and not must_stop():
         patches.k = block.count = min(stop - block.first, <ptrdiff_t>SUMMED_ROWS)
-        fill_block(window_of(task), task.tensors + 1, block)
+        fill_block(window_of(task), &tensors.image, block)
         product.a = d_out.data + block.first * d_out.strides[0]
-        if is_mostly_zeros(d_out, block.first, block.count, task.tensors + 3):
+        if is_mostly_zeros(d_out, block.first, block.count, &tensors.squares):
             multiply_sparse(product, block.data, block.count, width, size)
         else:
             multiply(product, &patches, 1)
@@ -412,8 +433,9 @@ cdef void sum_strip(const Task *task, ptrdiff_t number, Block block) noexcept no
 
 
 cdef int run_sum_patches(Task *task, ptrdiff_t part) noexcept nogil:
-    cdef ptrdiff_t strips = strips_of(task), cells = task.tensors[0].shape[0] * strips
-    cdef ptrdiff_t cell, columns = task.tensors[0].shape[2], vectors = (columns + 15) // 16
+    cdef SumPatches *tensors = <SumPatches *>task.tensors
+    cdef ptrdiff_t strips = strips_of(task), cells = tensors.sums.shape[0] * strips
+    cdef ptrdiff_t cell, columns = tensors.sums.shape[2], vectors = (columns + 15) // 16
     cdef Block block = Block(workspace_of(task, part), 0, 0, 0, 0)
     for cell in range(share(cells, part, task.parts), share(cells, part + 1, task.parts)):
         block.left = 16 * share(vectors, cell % strips, strips)

@@ -42,21 +42,27 @@ cdef int64_t packed_size(const int64_t *x) noexcept nogil:
     return panels_in(x[3], format) * format.panel * format.column_bytes(x[2]) + SLACK
 
 
+cdef struct Pack:
+    Tensor packed, matrix
+
+
 cdef int prepare_pack(Task *task) noexcept nogil:
     """(packed, matrix), with the precision."""
-    cdef Tensor *b = &task.tensors[1]
+    cdef Pack *tensors = <Pack *>task.tensors
+    cdef Tensor *b = &tensors.matrix
     cdef const fc_format *format = format_for(task.integers[0], b.itemsize)
     return divide(task, 0.2 * b.shape[0] * b.shape[1], panels_in(b.shape[1], format))
 
 
 cdef int run_pack(Task *task, ptrdiff_t part) noexcept nogil:
-    cdef Tensor *b = &task.tensors[1]
+    cdef Pack *tensors = <Pack *>task.tensors
+    cdef Tensor *b = &tensors.matrix
     cdef const fc_format *format = format_for(task.integers[0], b.itemsize)
     cdef ptrdiff_t k = b.shape[0], n = b.shape[1], panels = panels_in(n, format)
     cdef ptrdiff_t left = share(panels, part, task.parts) * format.panel
     cdef ptrdiff_t right = min(share(panels, part + 1, task.parts) * format.panel, n)
     format.pack(
-        task.tensors[0].data + left * format.column_bytes(k), b.data + left * b.strides[1], k,
+        tensors.packed.data + left * format.column_bytes(k), b.data + left * b.strides[1], k,
         right - left, step_of(b, 0), step_of(b, 1),
     )
     return 0

@@ -42,16 +42,25 @@ cdef int run_mix(Task *task, ptrdiff_t part) noexcept nogil:
     return 0
 
 
+cdef struct Uniform:
+    Tensor draws, keys
+
+
 cdef int run_uniform(Task *task, ptrdiff_t part) noexcept nogil:
     """(float64 [keys, count], keys), with the bounds."""
-    cdef double *draws = <double *>task.tensors[0].data
+    cdef Uniform *tensors = <Uniform *>task.tensors
+    cdef double *draws = <double *>tensors.draws.data
     cdef double low = task.numbers[0], high = task.numbers[1]
-    cdef ptrdiff_t i, count = task.tensors[0].shape[1]
-    for i in range(task.tensors[0].shape[0]):
+    cdef ptrdiff_t i, count = tensors.draws.shape[1]
+    for i in range(tensors.draws.shape[0]):
         fc_draw(draws + i * count, count, keys_in(task, 1)[i])
-    for i in range(size_of(task.tensors)):
+    for i in range(size_of(&tensors.draws)):
         draws[i] = low + (high - low) * draws[i]
     return 0
+
+
+cdef struct RowKeys:
+    Tensor keys, key
 
 
 cdef int run_row_keys(Task *task, ptrdiff_t part) noexcept nogil:
@@ -59,10 +68,11 @@ cdef int run_row_keys(Task *task, ptrdiff_t part) noexcept nogil:
 
     With these, the kernel `dropout_mask` draws the same for a row in any number of pieces.
     """
+    cdef RowKeys *tensors = <RowKeys *>task.tensors
     cdef uint64_t key
     cdef uint32_t shift
-    cdef ptrdiff_t row, piece, pieces = task.tensors[0].shape[1]
-    for row in range(task.tensors[0].shape[0]):
+    cdef ptrdiff_t row, piece, pieces = tensors.keys.shape[1]
+    for row in range(tensors.keys.shape[0]):
         key = mix(keys_in(task, 1)[0], row)
         for piece in range(pieces):
             # The kernel adds its column, times this number, to the low half of the key.
@@ -71,24 +81,29 @@ cdef int run_row_keys(Task *task, ptrdiff_t part) noexcept nogil:
     return 0
 
 
+cdef struct TokenKeys:
+    Tensor keys, key, offsets, ranks
+
+
 cdef int run_token_keys(Task *task, ptrdiff_t part) noexcept nogil:
     """For each token of a loop, the key that the general path gives its row in its step.
 
     (keys, the loop's key, offsets, ranks), with (the operator's stream, whether the key is the same
     in each step). Padded keys are [sequences, steps], with no offsets and no ranks.
     """
-    cdef const Tensor *out = task.tensors
-    cdef const int64_t *offsets = <int64_t *>task.tensors[2].data
-    cdef bint is_padded = not is_given(task.tensors + 2)
+    cdef TokenKeys *tensors = <TokenKeys *>task.tensors
+    cdef const Tensor *out = &tensors.keys
+    cdef const int64_t *offsets = <int64_t *>tensors.offsets.data
+    cdef bint is_padded = not is_given(&tensors.offsets)
     cdef ptrdiff_t sequence, step, length, row
     cdef uint64_t key = keys_in(task, 1)[0]
     cdef char *first
-    for sequence in range(out.shape[0] if is_padded else task.tensors[3].shape[0]):
+    for sequence in range(out.shape[0] if is_padded else tensors.ranks.shape[0]):
         if is_padded:
             first, length, row = out.data + sequence * out.strides[0], out.shape[1], sequence
         else:
             first, length = out.data + 8 * offsets[sequence], offsets[sequence + 1] - offsets[sequence]
-            row = (<int64_t *>task.tensors[3].data)[sequence]
+            row = (<int64_t *>tensors.ranks.data)[sequence]
         for step in range(length):
             if not task.integers[1]:
                 key = mix(mix(keys_in(task, 1)[0], step), task.integers[0])

@@ -83,19 +83,25 @@ cdef int prepare_reduce(Task *task) noexcept nogil:
     return 0
 
 
-cdef inline ptrdiff_t mids_of(const Task *task) noexcept nogil:
-    if is_given(task.tensors + 2):
-        return max(min(task.tensors[1].shape[1], (<int64_t *>task.tensors[2].data)[0]), 0)
-    return task.tensors[1].shape[1]
+cdef struct Reduce:
+    Tensor out, x, limit
+
+
+cdef inline ptrdiff_t lines_in_use(const Task *task) noexcept nogil:
+    cdef Reduce *tensors = <Reduce *>task.tensors
+    if is_given(&tensors.limit):
+        return max(min(tensors.x.shape[1], (<int64_t *>tensors.limit.data)[0]), 0)
+    return tensors.x.shape[1]
 
 
 cdef void reduce_rows(
     const Task *task, fc_operand out, fc_operand x, ptrdiff_t rows, ptrdiff_t line_count
 ) noexcept nogil:
     """Only a sum may be over no lines."""
+    cdef Reduce *tensors = <Reduce *>task.tensors
     cdef fc_call call
-    cdef ptrdiff_t size = task.tensors[0].itemsize, kernel = task.integers[0]
-    call.rows, call.line_count, call.cols, call.scalars[0] = rows, line_count, task.tensors[1].shape[2], 1
+    cdef ptrdiff_t size = tensors.out.itemsize, kernel = task.integers[0]
+    call.rows, call.line_count, call.cols, call.scalars[0] = rows, line_count, tensors.x.shape[2], 1
     if call.cols == 1 and (x.line_stride == size or x.line_stride == 0):
         kernel, call.line_count, call.cols, x.step, x.line_stride = task.integers[1], 1, line_count, x.line_stride != 0, 0
     call.operands[0], call.operands[1] = out, x
@@ -104,11 +110,12 @@ cdef void reduce_rows(
 
 cdef void reduce_blocks(void *shared, Py_ssize_t piece, Py_ssize_t pieces) noexcept nogil:
     cdef const Task *task = <Task *>shared
+    cdef Reduce *tensors = <Reduce *>task.tensors
     cdef fc_operand x
-    cdef ptrdiff_t block, first, line_count = mids_of(task)
-    cdef ptrdiff_t row_bytes = task.tensors[1].shape[2] * task.tensors[1].itemsize
+    cdef ptrdiff_t block, first, line_count = lines_in_use(task)
+    cdef ptrdiff_t row_bytes = tensors.x.shape[2] * tensors.x.itemsize
     for block in range(share(BLOCKS, piece, pieces), share(BLOCKS, piece + 1, pieces)):
-        x, first = operand_of(task.tensors + 1, 0), share(line_count, block, BLOCKS)
+        x, first = operand_of(&tensors.x, 0), share(line_count, block, BLOCKS)
         x.data += first * x.line_stride
         reduce_rows(
             task, fc_operand(task.workspace + block * row_bytes, 0, 0, 1), x, 1,
@@ -125,7 +132,7 @@ cdef int run_reduce(Task *task, ptrdiff_t part) noexcept nogil:
         parallel_for(reduce_blocks, task, task.threads)
         reduce_rows(task, out, fc_operand(task.workspace, 0, x.shape[2] * x.itemsize, 1), 1, BLOCKS)
     else:
-        reduce_rows(task, out, operand_of(x, first), rows, mids_of(task))
+        reduce_rows(task, out, operand_of(x, first), rows, lines_in_use(task))
     return 0
 
 

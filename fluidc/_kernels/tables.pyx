@@ -73,12 +73,17 @@ cdef int run_put(Task *task, ptrdiff_t part) noexcept nogil:
     return 0
 
 
+cdef struct Group:
+    Tensor distinct, order, starts, ids
+
+
 cdef int prepare_group(Task *task) noexcept nogil:
     """(distinct [count], order [count], starts [count + 1], ids [count]), with the table's height.
 
     `distinct` ascends, and ends in -1s. Its k-th id is at `order[starts[k]:starts[k + 1]]`.
     """
-    task.nanoseconds, task.workspace_size = 8.0 * task.tensors[3].shape[0], 8 * task.tensors[3].shape[0]
+    cdef Group *tensors = <Group *>task.tensors
+    task.nanoseconds, task.workspace_size = 8.0 * tensors.ids.shape[0], 8 * tensors.ids.shape[0]
     return 0
 
 
@@ -113,11 +118,12 @@ cdef void sort_by_id(
 
 
 cdef int run_group(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef Group *tensors = <Group *>task.tensors
     cdef int64_t *distinct = integers_in(task, 0)
     cdef int64_t *order = integers_in(task, 1)
     cdef int64_t *starts = integers_in(task, 2)
     cdef const int64_t *ids = integers_in(task, 3)
-    cdef ptrdiff_t i, count = task.tensors[3].shape[0], used = 0, found = 0
+    cdef ptrdiff_t i, count = tensors.ids.shape[0], used = 0, found = 0
     for i in range(count):
         if ids[i] >= 0:
             order[used] = i
@@ -198,16 +204,22 @@ cdef int run_add_groups(Task *task, ptrdiff_t part) noexcept nogil:
     return 0
 
 
+cdef struct Choice:
+    Tensor chosen, places, count, flags
+
+
 cdef int prepare_choice(Task *task) noexcept nogil:
-    return divide(task, 2.0 * task.tensors[0].shape[0], 1)
+    cdef Choice *tensors = <Choice *>task.tensors
+    return divide(task, 2.0 * tensors.chosen.shape[0], 1)
 
 
 cdef int run_choice(Task *task, ptrdiff_t part) noexcept nogil:
     """(the chosen rows, the place of each row, their number, a bool for each row), all dense."""
-    cdef int64_t *chosen = <int64_t *>task.tensors[0].data
-    cdef int64_t *places = <int64_t *>task.tensors[1].data
-    cdef const char *flags = task.tensors[3].data
-    cdef ptrdiff_t row, count = 0, rows = task.tensors[0].shape[0]
+    cdef Choice *tensors = <Choice *>task.tensors
+    cdef int64_t *chosen = <int64_t *>tensors.chosen.data
+    cdef int64_t *places = <int64_t *>tensors.places.data
+    cdef const char *flags = tensors.flags.data
+    cdef ptrdiff_t row, count = 0, rows = tensors.chosen.shape[0]
     cdef bint takes_all = True
     for row in range(rows):
         takes_all &= not flags[row]
@@ -216,7 +228,7 @@ cdef int run_choice(Task *task, ptrdiff_t part) noexcept nogil:
         if takes_all or flags[row]:
             chosen[count], places[row] = row, count
             count += 1
-    (<int64_t *>task.tensors[2].data)[0] = count
+    (<int64_t *>tensors.count.data)[0] = count
     return 0
 
 

@@ -53,10 +53,15 @@ cdef int longest_first(const void *first, const void *second) noexcept nogil:
     return -1 if a.number < b.number else 1
 
 
+cdef struct OrderTensors:
+    Tensor table, orders, lengths
+
+
 cdef int prepare_order(Task *task) noexcept nogil:
     """(the table, the orders, lengths or offsets). A batch of one length has None for those two."""
+    cdef OrderTensors *tensors = <OrderTensors *>task.tensors
     cdef const Batch *batch = <const Batch *>task.integers
-    task.nanoseconds = task.tensors[0].shape[0] + (60.0 * batch.size if is_given(task.tensors + 2) else 0)
+    task.nanoseconds = tensors.table.shape[0] + (60.0 * batch.size if is_given(&tensors.lengths) else 0)
     task.workspace_size = 2 * batch.size * sizeof(Sequence) + 16 * batch.parts
     if batch.layout == PACKED:
         task.workspace_size += 8 * (batch.steps + 1)
@@ -146,17 +151,18 @@ cdef void list_tokens(
 
 
 cdef int run_order(Task *task, ptrdiff_t part) noexcept nogil:
+    cdef OrderTensors *tensors = <OrderTensors *>task.tensors
     cdef const Batch *batch = <const Batch *>task.integers
-    cdef TokenOrder table = token_order_in(task.tensors, batch.parts)
-    cdef int64_t *orders = <int64_t *>task.tensors[1].data
+    cdef TokenOrder table = token_order_in(&tensors.table, batch.parts)
+    cdef int64_t *orders = <int64_t *>tensors.orders.data
     cdef Sequence *ranked = <Sequence *>task.workspace
     cdef Sequence *dealt = ranked + batch.size
     cdef int64_t *load = <int64_t *>(dealt + batch.size)
     cdef int64_t *packed_starts = load + 2 * batch.parts
     cdef int64_t i, size = batch.size
-    if not read_sequences(ranked, batch, <int64_t *>task.tensors[2].data):
+    if not read_sequences(ranked, batch, <int64_t *>tensors.lengths.data):
         return 1
-    if not is_given(task.tensors + 2):
+    if not is_given(&tensors.lengths):
         for i in range(batch.parts + 1):
             table.first_sequence[i] = share(size, i, batch.parts)
         list_tokens(table, ranked, batch, NULL)

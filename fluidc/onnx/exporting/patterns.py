@@ -1,11 +1,11 @@
 """Recognising GRUs and LSTMs in a loop's body, in Fluid's form or PyTorch's, by their algebra."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from fluidc.graph_compiler.ir.graph import Node, Value
+from fluidc.graph_compiler.ir.graph import Value
 from fluidc.graph_compiler.ir.liveness import values_behind
 from fluidc.graph_compiler.ir.patterns import Match, Op, Values, Var
 from fluidc.graph_compiler.ops.values import Array
@@ -28,10 +28,6 @@ class Found(NamedTuple):
 class _Gate(NamedTuple):
     activation: str
     sum: Affine
-
-
-def _having(**attrs: Any) -> Callable[[Node], bool]:
-    return lambda node: all(node.attrs[key] == value for key, value in attrs.items())
 
 
 _UPDATE = Var("update")

@@ -19,7 +19,7 @@ typedef struct {
 static struct {
     pthread_mutex_t lock;
     pool_header idle[POOL_SLOTS]; /* oldest first */
-    size_t count, idle_bytes, limit, used, lowest, highest, needs[POOL_RUNS], runs, colour;
+    size_t count, idle_bytes, limit, used, lowest, highest, needs[POOL_RUNS], held[POOL_RUNS], runs, colour;
     int running;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -135,19 +135,26 @@ static void pool_begin_run(void) {
     pthread_mutex_unlock(&pool.lock);
 }
 
-/* Keep enough for the second hungriest of the last runs, so one huge request leaves nothing. */
+static size_t pool_second_largest(const size_t *sizes) {
+    size_t first = 0, second = 0;
+    for (int i = 0; i < POOL_RUNS; i++) {
+        if (sizes[i] > second) second = sizes[i] < first ? sizes[i] : first;
+        if (sizes[i] > first) first = sizes[i];
+    }
+    return second;
+}
+
+/* Keep enough for the second hungriest of the last runs, so one huge request leaves nothing. A
+   training step may be many runs, as PyTorch's layers are, each of which holds memory until its
+   gradient. So also keep what was recently held between runs, and has come back since. */
 static void pool_end_run(void) {
     pthread_mutex_lock(&pool.lock);
     if (pool.running) pool.running--;
+    pool.held[pool.runs % POOL_RUNS] = pool.lowest;
     pool.needs[pool.runs++ % POOL_RUNS] = pool.highest - pool.lowest;
+    const size_t need = pool_second_largest(pool.needs), held = pool_second_largest(pool.held);
+    pool.limit = POOL_ALWAYS_KEPT + need + need / 2 + (held > pool.lowest ? held - pool.lowest : 0);
     pool.lowest = pool.highest = pool.used;
-    size_t first = 0, second = 0;
-    for (int i = 0; i < POOL_RUNS; i++) {
-        size_t need = pool.needs[i];
-        if (need > second) second = need < first ? need : first;
-        if (need > first) first = need;
-    }
-    pool.limit = POOL_ALWAYS_KEPT + second + second / 2;
     pool_trim(pool.limit, POOL_SLOTS);
     pthread_mutex_unlock(&pool.lock);
 }

@@ -30,3 +30,5 @@ check "$2" "${oldest[@]}"
 for python in "${@:2}"; do
     check "$python"
 done
+"$work/env/bin/pip" install --quiet torch
+"$work/env/bin/python" "$root/tools/check_shared_threads.py"

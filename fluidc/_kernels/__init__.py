@@ -4,6 +4,8 @@ import importlib.util
 import sys
 from pathlib import Path
 
+from fluidc._kernels import openmp
+
 
 def _installed_build() -> str:
     """The extensions that `pip install .` built from this clone, which now hides them."""
@@ -23,3 +25,4 @@ def _installed_build() -> str:
 
 if importlib.util.find_spec(f"{__name__}.dispatch") is None:
     __path__.append(_installed_build())
+openmp.share_pytorchs()

@@ -6,6 +6,8 @@ those parts depends on the load, and changes no result.
 
 import os
 
+from fluidc._kernels import openmp
+
 from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
@@ -33,7 +35,7 @@ cdef extern from "scheduler.h" nogil:
     void fc_leave()
     bint fc_take_team(int64_t now, int size)
     void fc_return_team(int64_t start, int64_t lost)
-    void fc_prepare_for_forks()
+    void fc_prepare_for_forks(bint is_openmp_new)
     void fc_open_run(Run *run)
     void fc_before_team(Run *run)
     void fc_after_team(Run *run)
@@ -56,7 +58,7 @@ cdef Py_ssize_t thread_count = 1, team_size = 1, most_threads_run = 1, version =
 # Waking the team costs a microsecond or two, and moving data to another core's cache more.
 cdef double smallest_part = 5000
 
-fc_prepare_for_forks()
+fc_prepare_for_forks(openmp.share_pytorchs())
 
 
 def requested_count():

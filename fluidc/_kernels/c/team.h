@@ -190,7 +190,7 @@ static int fc_was_loaded_earlier(void *address) {
 }
 #endif
 
-static inline void fc_prepare_for_forks(void) {
+static inline void fc_prepare_for_forks(int is_openmp_new) {
 #ifdef FC_GUARDS_LIBGOMP
     /* Looked up, since a libgomp that another package loaded first may be too old to have it. */
     Dl_info library;
@@ -201,7 +201,7 @@ static inline void fc_prepare_for_forks(void) {
             fc_dismiss_workers = (int (*)(int))dlsym(handle, "omp_pause_resource_all");
     }
     /* A fork before this import dismissed nobody, and libgomp cannot be asked who is left. */
-    fc_workers_left_behind = !fc_survives_forks &&
+    fc_workers_left_behind = !fc_survives_forks && !is_openmp_new &&
                              fc_was_loaded_earlier((void *)omp_get_max_threads) && fc_may_be_forked();
 #endif
     pthread_atfork(fc_before_fork, NULL, fc_in_child);

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import operator
 import types
 import weakref
 from collections.abc import Callable
@@ -31,6 +32,7 @@ BY_DEFAULT, ONLY_FLOAT32 = "float32", "only float32"
 last_obstacles: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
 # PyTorch's `forward` calls these, and ours does not.
 _HELPERS = ("check_input", "check_forward_args", "check_hidden_size", "permute_hidden")
+_FEWEST_STEPS = {"GRU": 2, "LSTM": 2, "RNN_TANH": 3, "RNN_RELU": 3}
 # Whether `torch.compile` is running a model with fluidc's backend.
 is_for_backend = contextvars.ContextVar("is_for_backend", default=False)
 
@@ -63,6 +65,33 @@ def standing_obstacle(module: nn.RNNBase) -> str | None:
     return None
 
 
+def _update_flat_weights(module: nn.RNNBase) -> None:
+    """PyTorch's own test takes a quarter of a frame's time, so the usual case is seen first."""
+    current = map(module._parameters.get, module._flat_weights_names)
+    if not all(map(operator.is_, current, module._flat_weights)):
+        module._update_flat_weights()
+
+
+def _is_too_short(module: nn.RNNBase, x: Any) -> bool:
+    """Whether PyTorch is as fast: with few steps, there is no loop to repay the call."""
+    if type(x) is not Tensor or x.dim() not in (2, 3):
+        return False
+    steps = x.shape[module.batch_first and x.dim() == 3]
+    if steps >= _FEWEST_STEPS[module.mode]:
+        return False
+    if module.mode == "LSTM" and (module.hidden_size >= 128 or not torch.is_grad_enabled()):
+        # PyTorch's lays out its weights anew in each call.
+        return False
+    return (own_precision(module.__dict__[MARK]) or autocast.default_precision()) == "float32"
+
+
+def _if_it_pays(module: nn.RNNBase, input: Any, hx: Any) -> Any:
+    if _is_too_short(module, input):
+        last_obstacles[module] = "it has too few steps to gain from fluidc"
+        return None
+    return _on_fluidc(module, input, hx)
+
+
 @bridge.unseen_by_dynamo
 def _on_fluidc(module: nn.RNNBase, input: Any, hx: Any) -> Any:
     """None if PyTorch must compute it, or say what is wrong with it."""
@@ -71,7 +100,7 @@ def _on_fluidc(module: nn.RNNBase, input: Any, hx: Any) -> Any:
     states = [] if hx is None else list(hx) if isinstance(hx, (tuple, list)) else [hx]
     reason = obstacles.of_context() or standing_obstacle(module)
     if reason is None:
-        module._update_flat_weights()
+        _update_flat_weights(module)
         stack = Stack.of(module)
         reason = obstacles.of_tensors([x, *states, *module._flat_weights])
         reason = reason or _misfit(module, stack, input, hx, states)
@@ -219,7 +248,7 @@ def _run(
 
 
 def _switching(plain: Callable[..., Any]) -> Callable[..., Any]:
-    mark, ours, traced = MARK, _on_fluidc, _under_dynamo
+    mark, ours, traced = MARK, _if_it_pays, _under_dynamo
     in_graph = torch.compiler.is_dynamo_compiling
 
     def forward(self: Any, input: Any, hx: Any = None) -> Any:

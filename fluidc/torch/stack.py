@@ -1,4 +1,4 @@
-"""The layers of a `torch.nn.RNNBase`, each of them one native call."""
+"""The layers of a `torch.nn.RNNBase`, as one native call, or with gradients as one each."""
 
 from __future__ import annotations
 
@@ -141,6 +141,34 @@ def _native(
     return bridge.compiled(inputs, layer.outputs_of, layer.on_pytorch, precision)
 
 
+@functools.lru_cache(maxsize=256)
+def _whole(stack: Stack, is_packed: bool, dtype: torch.dtype, precision: str) -> bridge.Native:
+    """All layers, without gradients. It takes and gives the states as `run_layers` does."""
+    layer = Layer(stack.mode, stack.directions, is_packed)
+    x = (-1, stack.input_size) if is_packed else (-1, -1, stack.input_size)
+    inputs = [bridge.Input(shape, DTYPES[dtype], False) for shape in (x, *stack.state_shapes(-1))]
+    for shape in weight_shapes(stack):
+        is_in_8_bits = precision == "int8" and len(shape) == 2
+        inputs.append(bridge.Input(shape, DTYPES[dtype], False, is_in_8_bits))
+    if is_packed:
+        inputs.append(bridge.Input((-1,), "int64", False))
+
+    def outputs_of(build: Builder, given: list[Built]) -> list[Built]:
+        kinds, stop = layer.state_count, len(given) - is_packed
+        count = stack.num_layers * stack.directions
+        apart = [build("unstack", state, num=count) for state in given[1 : 1 + kinds]]
+        states = [state for group in zip(*apart, strict=True) for state in group]
+        x, finals = given[0], []
+        for number in range(stack.num_layers):
+            own = share(states, number, stack.num_layers)
+            weights = share(given[1 + kinds : stop], number, stack.num_layers)
+            x, *last = layer.outputs_of(build, [x, *own, *weights, *given[stop:]])
+            finals += last
+        return [x, *(build("stack", finals[kind::kinds]) for kind in range(kinds))]
+
+    return bridge.compiled(inputs, outputs_of, layer.on_pytorch, precision)
+
+
 def run_layer(
     stack: Stack, is_first: bool, tensors: Sequence[Any], lengths: Tensor | None, precision: str
 ) -> tuple[Tensor, ...]:
@@ -163,6 +191,10 @@ def run_layers(
 
     In int8, which has no gradients, each matrix is an array that is held.
     """
+    if not dropout and not torch.is_grad_enabled():
+        whole = _whole(stack, lengths is not None, x.dtype, precision)
+        output, *lasts = bridge.run(whole, [x, *states, *weights], lengths)
+        return output, lasts
     by_direction = [
         state for group in zip(*(s.unbind() for s in states), strict=True) for state in group
     ]

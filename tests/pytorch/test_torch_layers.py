@@ -383,6 +383,41 @@ def test_as_cell_refuses_what_a_copy_of_the_weights_would_lose():
         fluidc.torch.as_cell(nn.GRU(3, 4).bfloat16())
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    "handle_of",
+    [
+        lambda w: w.data,
+        lambda w: w.detach()[1:],
+        lambda w: w.detach().numpy(),
+        lambda w: w.share_memory_().data,
+    ],
+)
+def test_int8_sees_a_write_through_any_handle(handle_of, when):
+    fast, x = accelerate(nn.GRU(8, 8), precision="int8").requires_grad_(False), torch.randn(1, 1, 8)
+    handle = handle_of(fast.weight_ih_l0) if when == "before" else None
+    fast(x)
+    handle = handle_of(fast.weight_ih_l0) if handle is None else handle
+    for _ in range(2):
+        before = fast(x)[0]
+        handle *= -2
+        assert not torch.equal(fast(x)[0], before)
+        assert torch.equal(fast(x)[0], copy.deepcopy(fast)(x)[0])
+
+
+def test_int8_reads_unchanged_weights_only_once(monkeypatch):
+    fast, x = accelerate(nn.LSTM(8, 8), precision="int8"), torch.randn(1, 1, 8)
+    first = fast(x)[0]
+    monkeypatch.setattr("fluidc.torch.precision.are_same", None)
+    assert torch.equal(fast(x)[0], first)
+
+
+def test_one_frame_stays_on_pytorch(native_calls):
+    (plain, fast), x = pair(nn.GRU, 3, 4, 2, batch_first=True), torch.randn(5, 1, 3)
+    assert_close(fast(x), plain(x))
+    assert not native_calls and "too few steps" in report(fast)
+
+
 def test_int8_is_for_inference_and_is_never_stale():
     (plain, fast), x = pair(nn.LSTM, 40, 48, 2, bidirectional=True), torch.randn(5, 3, 40)
     assert report(accelerate(fast, precision="int8")) == "LSTM: accelerated, in int8"

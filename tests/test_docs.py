@@ -4,6 +4,7 @@ import importlib
 import re
 import subprocess
 import sys
+from importlib.metadata import entry_points
 from operator import attrgetter
 from pathlib import Path
 
@@ -40,6 +41,10 @@ def module_of(namespace):
 def test_example_runs(name, tmp_path):
     if "import torch" in EXAMPLES[name]:
         pytest.importorskip("torch")
+    if 'backend="fluidc"' in EXAMPLES[name] and not entry_points(
+        group="torch_dynamo_backends", name="fluidc"
+    ):
+        pytest.skip("the backend is registered by installing fluidc")
     (tmp_path / "example.py").write_text(EXAMPLES[name])
     done = subprocess.run(
         [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True
@@ -61,6 +66,10 @@ def test_links_lead_to_files(page):
 def test_api_table_lists_exactly_the_public_names(namespace):
     if namespace == "torch":
         pytest.importorskip("torch")
+    if 'backend="fluidc"' in EXAMPLES[name] and not entry_points(
+        group="torch_dynamo_backends", name="fluidc"
+    ):
+        pytest.skip("the backend is registered by installing fluidc")
     module = module_of(namespace)
     cells = (cell for own, cell in API_ROWS if own == namespace)
     listed = {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}

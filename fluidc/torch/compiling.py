@@ -34,6 +34,8 @@ class Signature(NamedTuple):
     first_fixed: int
     has_lengths: bool
     reverse: bool
+    # It decides how heads are divided.
+    threads: int
 
 
 class CompiledLoop:
@@ -51,6 +53,7 @@ class CompiledLoop:
             first_fixed=len(loop.steps) + len(loop.states),
             has_lengths=loop.lengths is not None,
             reverse=loop.reverse,
+            threads=torch.get_num_threads(),
         )
         found = _compiled_or_refusal(self.signature)
         if isinstance(found, str):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch_loop_models import LoopModel, assert_same_results, assign, through_fx
 
 from fluidc.torch import accelerate, report
@@ -126,7 +127,10 @@ WHOLE = [
 
 
 @pytest.mark.parametrize("function", WHOLE)
-def test_a_model_is_one_call(function, native_calls):
+def test_a_model_is_one_call(function, native_calls, monkeypatch):
+    # So that independent channels become rows.
+    monkeypatch.setattr("fluidc.torch.graphs.heads._FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
     model = Model(function)
     fast = through_fx(model)
     assert_same_results(model, fast, inputs())
@@ -258,6 +262,33 @@ def test_packed_sequences_stay_accelerated(native_calls):
     plain, x = nn.Sequential(nn.GRU(4, 4)), pack_padded_sequence(torch.randn(3, 2, 4), [3, 1])
     assert_close(compiled(accelerate(copy.deepcopy(plain)))(x)[1], plain(x)[1])
     assert len(native_calls) == 1
+
+
+def test_an_associative_scan_is_a_loop_for_this_backend_only(native_calls):
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    def scanned(m, x, words):
+        pair = x.sigmoid()[..., None] * m.v, x[..., None] * m.v
+        settings = {"dim": 0, "reverse": True, "combine_mode": "generic"}
+        states = associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), pair, **settings)[
+            1
+        ]
+        return states @ x[..., None]
+
+    model, given = Model(scanned), inputs()
+    fast = compiled(model)
+    tree = torch.compile(model, backend="eager", fullgraph=True)
+    assert_close(fast(*given), tree(*given))
+    assert len(native_calls) == 1 and "7 steps at" in report(fast)
+
+
+def test_a_loop_under_checkpoint_with_a_weight_that_each_step_computes(native_calls):
+    def step(m, x, h):
+        return torch.tanh(h @ torch.matrix_exp(m.a.weight) + x)
+
+    model = Model(lambda m, x, words: checkpoint(m.loop, x, step, use_reentrant=False) * 2)
+    assert_same_results(model, compiled(model), inputs())
+    assert len(native_calls) == 2 and "matrix_exp is not supported\n" in report(model) + "\n"
 
 
 def test_under_autocast(native_calls):

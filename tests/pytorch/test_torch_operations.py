@@ -17,6 +17,13 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from fluidc.torch import scan
+from fluidc.torch.graphs import nodes
+from fluidc.torch.graphs.building import Graph
+from fluidc.torch.graphs.memory import Memory
+from fluidc.torch.graphs.programs import Part
+from fluidc.torch.graphs.recurrence import Step
+from fluidc.torch.graphs.stepping import Plan
+from fluidc.torch.graphs.tracing import Layout, traced
 
 INF, NAN = math.inf, math.nan
 TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-11}
@@ -259,6 +266,49 @@ UNUSUAL = [
     *["torch.ops.aten.elu(h, 0.5, 2, 3)", "F.softplus(h, 0)", "F.layer_norm(h[:,:1], [1])"],
 ]
 
+# Of the same tensors, and of i [3, 4], which is from 0 to 2. These run only outside a loop.
+OUTSIDE = {
+    "indices": [
+        *each("x[{}]", ["i", ":, i", ":, i, i", "i, :, i - 4", "..., i[0]", "i[:,:1], i[0]"]),
+        *["x.gather(1, i[:,None,:,None])", "h.gather(-1, i)", "x.index_select(2, i[0])"],
+        *["F.embedding(i, w)", "F.embedding(i, w, 1)", "F.one_hot(i, 6) * v", "h[:, [0, 2]]"],
+    ],
+    "losses": [
+        *each(
+            "F.cross_entropy(h, i[:,0], {}, ignore_index={}, reduction={!r})",
+            ["None", "v.detach().abs()"],
+            [-100, 1],
+            ["mean", "sum", "none"],
+        ),
+        *[
+            "F.nll_loss(h, i[:,0])",
+            "F.cross_entropy(x[..., 0], i)",
+            "F.cross_entropy(h[0], i[0,0])",
+        ],
+        *["F.cross_entropy(h, i[:,0] * 0, ignore_index=0)", "F.smooth_l1_loss(h, h * v)"],
+        *["F.cross_entropy(h, h.softmax(1))", "F.huber_loss(h, h * v)", "F.l1_loss(h, h * v)"],
+    ],
+    "whole tensors": [
+        *each("x.{}()", ["sum", "mean", "max", "min", "norm", "std"]),
+        *["x.softmax(0)", "x.cumsum(0)", "h.roll(2)", "h.flip(0)", "x.max(0)[0]", "s * 2", "v @ v"],
+        *["m @ x.mT", "v @ x.mT", "x @ t.mT", "x[:,:1] @ t.mT", "w @ v", "v @ w", "h @ h.T"],
+        *[
+            "i.sum(0) * s",
+            "(i * 2 - 1) / 3 * s",
+            "(i > 0.5) * s",
+            "i.cumsum(1) * s",
+            "s.expand(2, 3)",
+        ],
+        *["F.layer_norm(v, [6], v)", "torch.arange(6) * v", "torch.tensor([1.5]) * v"],
+        *["torch.einsum('ij,bj->ib', m, h)", "torch.einsum('hij,bhij->hb', t, x)"],
+    ],
+}
+CONVOLUTIONS = [
+    "F.conv1d(t, x[:,0,:,:3], v[:3], 2, 1)",
+    "F.conv1d(t, m[:,None,:2], None, 1, 2, 2, 4)",
+    "F.conv1d(m, x[:,0,:,:3], padding='same')",
+]
+
 
 class Cell(nn.Module):
     """Its outputs are the values of some expressions, each of its own inputs and weights."""
@@ -362,3 +412,60 @@ def test_shapes_and_axes(group, dtype):
 def test_unusual_arguments(expression):
     dtype = torch.float32 if "float32" in expression else torch.float64
     assert_agree_on_shapes([expression, "h * 2"], dtype, must_compile=False)
+
+
+@pytest.mark.parametrize(
+    "group", [*OUTSIDE, "convolutions", "einsum", "copies", "extremes", "matmul"]
+)
+def test_outside_a_loop(group, in_float64):
+    """On fluidc, on PyTorch, and for two steps at once."""
+    expressions = (OF_SHAPES | OUTSIDE | {"convolutions": CONVOLUTIONS})[group]
+    shapes = {
+        "x": [3, 3, 4, 6],
+        "h": [3, 6],
+        "s": [],
+        "v": [6],
+        "m": [4, 6],
+        "w": [6, 6],
+        "t": [3, 4, 6],
+    }
+    tensors = [torch.randn(shape, requires_grad=True) for shape in shapes.values()]
+    tensors.append(torch.randint(3, [3, 4]))
+
+    def function(*given):
+        names = {
+            "torch": torch,
+            "F": F,
+            "INF": INF,
+            **dict(zip([*shapes, "i"], given, strict=True)),
+        }
+        return [eval(expression, names) for expression in expressions]
+
+    layouts, memory = list(map(Layout.of, tensors)), Memory(Graph())
+    with torch.inference_mode():
+        trace = traced(function, [layout.zeros() for layout in layouts])
+    inputs = [memory.graph.input(layout.shape, layout.dtype) for layout in layouts]
+    results = list(map(memory.read, memory.replay(trace, list(map(memory.new, inputs, layouts)))))
+    part = Part([], inputs, results)
+    ways = [part(*tensors), nodes.on_pytorch(dict(zip(inputs, tensors, strict=True)), results)]
+    assert part.function.refusal is None
+    if group != "convolutions":
+        graph = Graph()
+        steps = [graph.input((2, *x.shape), x.dtype) for x in inputs]
+        outputs = Plan(Step(inputs, [], [], results, []), True).build(graph, 2, steps, [], [])[0]
+        twice = [torch.stack([x.detach() * 0, x]) for x in tensors]
+        ways.append([y[1] for y in nodes.on_pytorch(dict(zip(steps, twice, strict=True)), outputs)])
+    wanted = function(*tensors)
+    for found in ways:
+        named = (dict(zip(expressions, each, strict=True)) for each in (found, wanted))
+        torch.testing.assert_close(*named, equal_nan=True)
+        first, second = (
+            torch.autograd.grad(
+                sum(y.sin().sum() for y in each),
+                tensors[:-1],
+                retain_graph=True,
+                materialize_grads=True,
+            )
+            for each in ([y.nan_to_num() for y in found], [y.nan_to_num() for y in wanted])
+        )
+        torch.testing.assert_close(first, second)

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch_cells import Cell, assert_agree, by_hand
 
-from fluidc.torch import scan
+from fluidc.torch import bridge, scan
+from fluidc.torch.loops import PythonLoop
 
 pytestmark = [pytest.mark.filterwarnings("error:scan runs"), pytest.mark.usefixtures("in_float64")]
 
@@ -146,6 +147,35 @@ def test_random_numbers_follow_the_seed(draw, mean, deviation):
     assert torch.equal(y, results[1]) and not torch.equal(y, results[2])
     assert len(y.unique(dim=0)) == 6
     assert (y.mean(), y.std()) == pytest.approx((mean, deviation), abs=deviation / 20)
+
+
+def remembering(m, x, memory):
+    """Each of two heads has a matrix, and all share a key."""
+    key, value = x[:, None, :, None], x[:, None, None, :] * m.memory[0, :2, None]
+    memory = memory * m.vector.sigmoid() + key * value
+    return (memory @ x[:, None, :, None].expand(-1, 2, -1, -1)).flatten(2), memory
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_large_states_are_computed_again_and_heads_are_rows(reverse, monkeypatch, native_calls):
+    for name in ("_MOST_KEPT_BYTES", "_STRETCH_BYTES", "_LARGE_STATE"):
+        monkeypatch.setattr(f"fluidc.torch.graphs.recurrence.{name}", 0)
+    monkeypatch.setattr("fluidc.torch.graphs.heads._FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
+    rows, run = [], bridge.run
+    monkeypatch.setattr(
+        bridge, "run", lambda *given: rows.append(given[1][0].shape[1]) or run(*given)
+    )
+    cell, x, results = Cell(remembering), torch.randn(6, 3, 4, requires_grad=True), []
+    first, lengths = torch.randn(3, 2, 4, 4, requires_grad=True), torch.tensor([6, 1, 3])
+    loop = PythonLoop([x], [first], lengths, reverse)
+    plain = loop.finish(lambda x, old: (cell(*x, *old)[0], [cell(*x, *old)[1]]))
+    for result in (scan(cell, x, first, lengths, reverse=reverse), plain):
+        loss = sum(y.sin().sum() for y in tree_leaves(result))
+        results.append([*tree_leaves(result), torch.autograd.grad(loss, [x, first, cell.vector])])
+    assert_close(*results)
+    # Three stretches, each of them twice, with a row for each head.
+    assert rows == [6] * 3 and len(native_calls) == 6
 
 
 def clipping_gradients(m, x, h):

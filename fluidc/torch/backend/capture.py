@@ -54,6 +54,8 @@ class Captured:
         self._memory = memory = SharedMemory(foreign)
         self._has_gradients = torch.is_grad_enabled()
         self.inputs: list[Node] = []
+        # The results of the calls that change nothing, and that nothing changes.
+        self._repeatable: dict[Hashable, list[Node]] = {}
         # For the nodes, by their first number, the line of the user's that they come from.
         self.origins: list[tuple[int, fx.Node]] = []
         values: dict[fx.Node, Any] = {}
@@ -126,7 +128,7 @@ class Captured:
             self._memory.begin((node, "left"))
             call = Call(function, given, options, str(reason), self._memory.detaches)
             return self._left_to_pytorch(
-                call, self._probe.effects(key, name, run, tensors), tensors
+                key, call, self._probe.effects(key, name, run, tensors), tensors
             )
 
     def _set_gradients(self, is_on: bool) -> None:
@@ -156,7 +158,9 @@ class Captured:
                 self._examples[key] = tensor.layout.zeros()
         return self._examples[key]
 
-    def _left_to_pytorch(self, call: Call, effects: Effects, tensors: list[Alias]) -> Any:
+    def _left_to_pytorch(
+        self, key: Hashable, call: Call, effects: Effects, tensors: list[Alias]
+    ) -> Any:
         memory = self._memory
         storages: list[Any] = [tensor.storage for tensor in tensors]
         operands = list(map(memory.real, tensors))
@@ -164,11 +168,18 @@ class Captured:
             self._foreign.add(storages[position].name)
             memory.forget(storages[position])
         is_ordered = effects.is_ordered or any(storage.is_foreign for storage in storages)
-        nodes = memory.called(call, operands, effects.layouts, is_ordered)
-        made: list[Alias] = []
+        key = key, call.is_without_gradients, *operands
+        if key in self._repeatable:
+            # As when each step normalises a weight.
+            made = list(map(memory.new, self._repeatable[key], effects.layouts))
+            return mapped(lambda slot: made[slot.number], Slot, effects.result)
+        nodes, made = memory.called(call, operands, effects.layouts, is_ordered), []
         for node, layout, shared in zip(nodes, effects.layouts, effects.shared, strict=True):
             storage = None if shared is None else [*tensors, *made][shared].storage
             made.append(memory.adopt(node, layout, storage, None))
+        is_shared = any(each is not None for each in effects.shared)
+        if not (is_ordered or is_shared or any(tensor.storage.guard for tensor in made)):
+            self._repeatable[key] = nodes
         return mapped(lambda slot: made[slot.number], Slot, effects.result)
 
 

@@ -31,7 +31,7 @@ def described(
         where = f"on PyTorch, because {refusal}" if refusal else "on fluidc"
         loops.append(f"a loop of {steps} steps{_line_of(call)}: {where}")
     if program is None:
-        return lambda: [*loops, "as it is, since it has no loop or recurrent layer to gain from"]
+        return lambda: [*loops, "as it is, with any recurrent layer on fluidc: no loop would gain"]
     return lambda: [*loops, *_lines(program)]
 
 
@@ -65,7 +65,9 @@ def _lines(program: Program) -> list[str]:
             lines.append(f"a loop runs in Python, because {node.primitive.function.refusal}")
     if work := _work(node for node in program.on_pytorch if not node.is_a((Loop, Recurrent))):
         lines.append(f"on PyTorch, being apart from fluidc's loops: {work}")
-    reasons = (node.primitive.reason for node in program.on_pytorch if node.is_a(Call))
+    reasons = [node.primitive.reason for node in program.on_pytorch if node.is_a(Call)]
+    # What it wraps is a graph of its own.
+    reasons = [reason for reason in reasons if not reason.startswith("checkpointed ")]
     if counted := _counted(filter(None, reasons)):
         lines.append(f"on PyTorch, because {counted}")
     return lines

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import gc
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.repro.after_dynamo import WrapBackendDebug
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.utils.checkpoint import checkpoint
 
 from fluidc.errors import NoCompiledForm, warn_once
-from fluidc.torch import accounts, autocast, modules, obstacles
+from fluidc.torch import accounts, autocast, obstacles
+from fluidc.torch.backend import hooks
 from fluidc.torch.backend.calls import spare_copies
 from fluidc.torch.backend.capture import Captured
 from fluidc.torch.backend.describing import described
@@ -24,12 +26,30 @@ from fluidc.torch.graphs.tracing import Slot, mapped
 
 # Where Dynamo leaves sizes open, further sets of them run as they are.
 _MOST_VARIANTS = 32
+_MOST_LEFT_PER_ROLLED = 4
 
 
 def compile_graph(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) -> _Compiled:
     if settings:
         raise TypeError(f"the backend fluidc takes no {' and no '.join(settings)}")
+    _compile_checkpoints(module)
     return _Compiled(module)
+
+
+def _compile_checkpoints(module: fx.GraphModule) -> None:
+    """Dynamo makes a graph of its own of what `checkpoint` wraps."""
+    for node in module.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+        inner = getattr(module, node.args[0].target)
+        if "_checkpoint_context_fn" not in inner.meta:
+            node.target, node.args = _checkpointed(compile_graph(inner, ())), node.args[1:]
+            module.recompile()
+
+
+def _checkpointed(function: _Compiled) -> Any:
+    def checkpointed(*arguments: Any, **options: Any) -> Any:
+        return checkpoint(function, *arguments, **options | {"use_reentrant": False})
+
+    return checkpointed
 
 
 class _Variant:
@@ -40,8 +60,10 @@ class _Variant:
         self.rolled = found = rolled(captured.inputs, captured.results)
         self.program = program = Program(found.inputs, found.results, left=found.left)
         spare_copies(program)
-        has_loop = any(verdict.refusal is None for verdict in found.verdicts)
-        self.gains = has_loop or any(node.is_a(Recurrent) for node in program.nodes)
+        has_layer = any(node.is_a(Recurrent) for node in program.nodes)
+        # A loop that is left to PyTorch runs a little faster as Dynamo has listed it.
+        is_mostly_left = len(found.left) > _MOST_LEFT_PER_ROLLED * found.replaced
+        self.gains = bool(found.replaced or has_layer) and not is_mostly_left
 
     def suits(self, arguments: Sequence[Any]) -> bool:
         """A write to one argument must not reach another."""
@@ -82,7 +104,7 @@ class _Compiled:
         return self._module.forward(*arguments) if results is None else results
 
     def _variant_for(self, arguments: Sequence[Any]) -> _Variant | None:
-        key = tuple([_sizes_of(arguments[position]) for position in self._open])
+        key = torch.is_grad_enabled(), *[_sizes_of(arguments[position]) for position in self._open]
         if key not in self._variants and len(self._variants) < _MOST_VARIANTS:
             with self._lock:
                 if key not in self._variants:
@@ -112,7 +134,8 @@ class _Compiled:
                 is_number = isinstance(argument, int | float)
                 if not is_number and (reason := obstacles.of_storage(argument)):
                     raise NoCompiledForm(reason)
-            variant = _Variant(self._module, arguments)
+            with _without_collection():
+                variant = _Variant(self._module, arguments)
         except Exception as error:
             if not isinstance(error, NoCompiledForm):
                 warn_once(f"the backend fluidc leaves a graph to PyTorch, after {error!r:.200}")
@@ -123,6 +146,18 @@ class _Compiled:
         describe = described(variant.captured.origins, variant.rolled.verdicts, program)
         accounts.add(self, arguments, describe)
         return variant if variant.gains else None
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Nearly all new objects are nodes that live on. Looking for garbage would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_static(example: Any) -> bool:
@@ -137,25 +172,4 @@ def _sizes_of(argument: Any) -> Hashable:
     return argument if isinstance(argument, int | float) else None
 
 
-@contextlib.contextmanager
-def _taking_layers() -> Iterator[None]:
-    """Dynamo gives up at a recurrent layer, unless it is told not to. Other backends are not."""
-    token = modules.is_for_backend.set(True)
-    try:
-        with torch._dynamo.config.patch(allow_rnn=True):
-            yield
-    finally:
-        modules.is_for_backend.reset(token)
-
-
-def _context_of(wrapper: Any) -> Any:
-    is_ours = getattr(wrapper, "compiler_fn", None) is compile_graph
-    return _taking_layers if is_ours else contextlib.nullcontext
-
-
-# Dynamo runs a model in the context that its backend names, but `torch.compile` hides the backend
-# in a wrapper, which this lets it see through.
-vars(compile_graph)["backend_ctx_ctor"] = _taking_layers
-WrapBackendDebug.backend_ctx_ctor = _forwarding = functools.cached_property(_context_of)
-_forwarding.__set_name__(WrapBackendDebug, "backend_ctx_ctor")
-torch.compiler.allow_in_graph(modules.layers_in_graph)
+hooks.install(compile_graph)

@@ -44,8 +44,19 @@ def is_opaque(node: Node) -> bool:
     return not source.primitive.is_native and not source.is_a((Draw, Input))
 
 
+def _with_trailing_work_in_place(nodes: Sequence[Node]) -> list[Node]:
+    """Right behind the last work that it needs. Floating nodes come as early as they can too."""
+    times: dict[Node, int] = {}
+    for node in nodes:
+        is_early = node.is_trailing or _floats(node)
+        earliest = max((times[x] for x in node.operands), default=-1)
+        times[node] = earliest if is_early else node.number
+    return sorted(nodes, key=lambda node: (times[node], node.number))
+
+
 class Order:
     def __init__(self, nodes: Sequence[Node]) -> None:
+        nodes = _with_trailing_work_in_place(nodes)
         self.work = [node for node in nodes if not _floats(node)]
         self.places = {node: place for place, node in enumerate(self.work)}
         # The place of the last work that a node depends on.

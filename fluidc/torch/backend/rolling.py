@@ -39,6 +39,8 @@ class Rolled(NamedTuple):
     # The nodes of loops that could not be rolled.
     left: set[Node]
     verdicts: list[Verdict]
+    # How many nodes the loops have replaced.
+    replaced: int
 
 
 class _Loop:
@@ -55,10 +57,7 @@ class _Loop:
         self._add_leaves()
         for node in match.pattern:
             self._add(node)
-        new_states = [
-            self._states[work, firsts[1:]] if len(firsts) > 1 else self._new[work]
-            for work, firsts in self._states
-        ]
+        new_states = self._keep_needed([self._new[match.in_step(x, PATTERN)] for x in wanted])
         # For each of the wanted nodes, the position of its last state, or else of its output.
         self._lasts: dict[Node, int] = {}
         self._outputs: dict[Node, int] = {}
@@ -72,6 +71,20 @@ class _Loop:
         states = list(self._states.values())
         step = Step(list(self._inputs), states, list(self._fixed), list(outputs), new_states)
         self.plan = Plan(step, may_sink=True)
+
+    def _keep_needed(self, results: list[Node]) -> list[Node]:
+        """Forget the leaves that the results never depend on. It returns the new states."""
+        following = {
+            state: self._states[work, firsts[1:]] if len(firsts) > 1 else self._new[work]
+            for (work, firsts), state in self._states.items()
+        }
+        needed = set(
+            ordered(results, (), lambda x: [following[x]] if x in following else x.operands)
+        )
+        self._inputs = {x: values for x, values in self._inputs.items() if x in needed}
+        self._fixed = {x: value for x, value in self._fixed.items() if x in needed}
+        self._states = {key: x for key, x in self._states.items() if x in needed}
+        return [following[state] for state in self._states.values()]
 
     def _add_leaves(self) -> None:
         match, graph = self._match, self._graph
@@ -121,16 +134,24 @@ class _Loop:
 
 def rolled(inputs: Sequence[Node], results: Sequence[Node]) -> Rolled:
     """In a new graph."""
-    finder = _Finder(ordered(results), results)
+    finder = _Finder(results)
     rebuilder = _Rebuilder(finder.loops, [*inputs, *results])
     new = rebuilder.new
     left = {new[node] for node in finder.left() if node in new}
-    return Rolled([new[x] for x in inputs], [new[x] for x in results], left, finder.verdicts)
+    return Rolled(
+        [new[x] for x in inputs],
+        [new[x] for x in results],
+        left,
+        finder.verdicts,
+        len(finder.loops),
+    )
 
 
 class _Finder:
-    def __init__(self, nodes: list[Node], results: Sequence[Node]) -> None:
-        self._nodes, self._order, self._readers = nodes, Order(nodes), readers_in(nodes)
+    def __init__(self, results: Sequence[Node]) -> None:
+        # With the work that nothing needs, or the last step would often differ from the others.
+        self._order = Order(list(results[0].graph) if results else [])
+        self._readers = readers_in(ordered(results))
         self._results = set(results)
         self.verdicts: list[Verdict] = []
         # For the work of each loop, that loop.
@@ -189,7 +210,9 @@ class _Finder:
         if not match.firsts and match.count < _MANY_STEPS:
             return
         members = self._order.work[match.start : match.stop]
-        loop = _Loop(match, self._wanted(members))
+        if not (wanted := self._wanted(members)):
+            return
+        loop = _Loop(match, wanted)
         self.loops.update(dict.fromkeys(members, loop))
         self._is_taken[match.start : match.stop] = b"\1" * len(members)
         self._count += 1

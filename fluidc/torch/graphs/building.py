@@ -159,7 +159,10 @@ class Graph(Nodes):
         shape = broadcast_shape([x.shape for x in given])
         operands = [x if is_number(x) else self.with_rank(x, len(shape)) for x in given]
         marks = tuple([... if isinstance(each, Node) else each for each in arguments])
-        return self.add(Elementwise(name, marks, tuple(options.items())), operands, shape, dtype)
+        # Where several states start as zeros, merging their work would make the first step differ.
+        is_on_filled = any(x.is_a(Expand) and x.operands[0].size == 1 for x in operands)
+        primitive = Elementwise(name, marks, tuple(options.items()))
+        return self.add(primitive, operands, shape, dtype, may_share=not is_on_filled)
 
     def combined(self, name: str, *operands: Any) -> Node:
         """Of nodes of one dtype, and of Python numbers."""
@@ -201,6 +204,9 @@ class Graph(Nodes):
             return self.flipped(self.linear(self.flipped(y), self.flipped(x)))
         if x.shape[-1] == 1:
             return x * y
+        if y.shape[-1] == 1 and x.rank == y.rank == 3 and not x.is_a(Permute):
+            # In this form, the lines of `x` are plainly independent: see `heads.py`.
+            return self.reduced("sum", x * self.flipped(y), [2])
         rank = max(x.rank, y.rank)
         batch = broadcast_shape([x.shape[:-2], y.shape[:-2]])
         factors, flips = [], []

@@ -83,7 +83,8 @@ class Memory:
             view = Alias(parent.storage, operation.results[0], parent, operation)
             if operation.function._overloadname == "dtype":
                 raise NoCompiledForm("view is not supported: it reads the bits of another dtype")
-            return [self._detached(view) if self.detaches else view]
+            cuts_gradient = self.detaches and parent.storage.node.has_gradient
+            return [self._detached(view) if cuts_gradient else view]
 
         def read(slot: Slot) -> Node:
             node = self.read(tensors[slot.number])

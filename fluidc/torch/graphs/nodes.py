@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -92,6 +92,8 @@ class Node:
     requests: int = 1
     # Whether it is one step of a large tensor, which is better never computed whole.
     is_inlined: bool = False
+    # Whether it is one step of work that the model does after its loop, but that belongs inside.
+    is_trailing: bool = False
 
     def __repr__(self) -> str:
         return f"{self.primitive.label}%{self.number}{list(self.shape)}"
@@ -137,11 +139,19 @@ class Nodes:
     def count(self) -> int:
         return len(self._known)
 
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._known.values())
+
     def add(
-        self, primitive: Primitive, operands: Sequence[Node], shape: Sequence[int], dtype: Any
+        self,
+        primitive: Primitive,
+        operands: Sequence[Node],
+        shape: Sequence[int],
+        dtype: Any,
+        may_share: bool = True,
     ) -> Node:
         operands, shape = tuple(operands), tuple(shape)
-        key = primitive, operands, shape, dtype
+        key = (primitive, operands, shape, dtype) if may_share else object()
         if (node := self._known.get(key)) is not None:
             node.requests += 1
             return node

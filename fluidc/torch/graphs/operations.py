@@ -23,7 +23,7 @@ from fluidc.torch.graphs.einsum import einsum
 from fluidc.torch.graphs.elementwise import COMPARISONS, ELEMENTWISE, TAKE_NUMBERS
 from fluidc.torch.graphs.nodes import Input, Node, Shape
 from fluidc.torch.graphs.primitives import Convolve, Normalize
-from fluidc.torch.graphs.reading import step_of
+from fluidc.torch.graphs.reading import product_by_steps, step_of
 
 
 def _as_floats(out: Wanted, arguments: Sequence[Any]) -> list[Any]:
@@ -247,7 +247,7 @@ def _matmul(out: Wanted, x: Node, y: Node) -> Node:
         if x.rank == 2 and x.is_a(Input) and x.primitive.is_weight:
             return graph.linear(y, graph.flipped(x))
         return graph.reshaped(graph.reduced("sum", rows * vector, [rows.rank - 1]), out.shape)
-    return graph.product(x, y)
+    return product_by_steps(x, y)
 
 
 def _linear(out: Wanted, x: Node, weight: Node, bias: Node | None = None) -> Node:

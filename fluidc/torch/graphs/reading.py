@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from fluidc.torch.graphs.building import with_size
-from fluidc.torch.graphs.moves import Constant, Permute, Window
-from fluidc.torch.graphs.nodes import Node
+from fluidc.torch.graphs.moves import Concat, Constant, Permute, Window
+from fluidc.torch.graphs.nodes import Node, ordered
 from fluidc.torch.graphs.primitives import ByElement
 
 FEWEST_STEPS = 4
@@ -49,6 +49,28 @@ def _expands(x: Node, axis: int, depth: int) -> bool:
         return False
     large = [y for y in x.operands if y.size * _EXPANSION > x.size]
     return all(_expands(y, axis, depth - 1) for y in large)
+
+
+def product_by_steps(x: Node, y: Node) -> Node:
+    """`x @ y`. If it reduces a loop's stacked states, each step does its own share."""
+    graph, source = x.graph, x.operands[0] if x.is_a(Permute) else x
+    is_stack = source.is_a(Concat) and len(source.operands) == source.shape[source.primitive.axis]
+    if not is_stack or x.rank != y.rank or x.shape[-1] < _EXPANSION * y.shape[-1]:
+        return graph.product(x, y)
+    axis = x.primitive.order.index(source.primitive.axis) if x is not source else x.primitive.axis
+    count = x.shape[axis]
+    if axis >= x.rank - 2 or x.rank < 4 or y.shape[axis] != count or count < 2 * FEWEST_STEPS:
+        return graph.product(x, y)
+    parts, first = [], graph.count
+    for position in range(count):
+        factors = graph.selected(x, axis, position), graph.selected(y, axis, position)
+        part = graph.product(*factors)
+        for node in ordered(
+            [part], factors, lambda node: node.operands if node.number >= first else ()
+        ):
+            node.is_trailing |= node.number >= first
+        parts.append(graph.reshaped(part, (*part.shape[:axis], 1, *part.shape[axis:])))
+    return graph.joined(parts, axis)
 
 
 def _stride(first: Node, second: Node) -> int | None:

@@ -10,6 +10,7 @@ Element-wise work and products stay inside, where the loop compiler orders them 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -42,17 +43,10 @@ class Plan:
         self._step = step
         self._sums = _running_sums(step) if may_sink else {}
         inner = _without_sums(step, self._sums)
-        settings = may_sink, has_lengths, reverse
-        try:
-            batch = _batch_of(inner) if may_sink else step.states[0].shape[0]
-            self._division = _Division(inner, batch, *settings)
-        except NoCompiledForm as reason:
-            if not may_sink:
-                raise
-            try:
-                self._division = _Division(_as_one_row(inner), 1, *settings)
-            except NoCompiledForm:
-                raise reason from None
+        if may_sink:
+            self._division = _best_division(inner)
+        else:
+            self._division = _Division(inner, step.states[0].shape[0], False, has_lengths, reverse)
         self.loop = self._division.loop
         # Whatever cannot be built fails now.
         graph = Graph()
@@ -131,12 +125,22 @@ def _without_sums(step: Step, sums: dict[int, Node]) -> Step:
     )
 
 
-def _batch_of(step: Step) -> int:
-    if not step.states:
-        return 1
-    # The batch of `[1, 8, 64]` may well be 8, but that of `[1, 64]` is 1.
-    largest = max(step.states, key=lambda state: state.size)
-    return next((size for size in largest.shape[:-1] or largest.shape if size != 1), 1)
+def _best_division(step: Step) -> _Division:
+    """Nothing says which axis is the batch. That of `[1, 8, 64]` may be of 8, or of 1."""
+    shape = max((state.shape for state in step.states), key=math.prod, default=())
+    batches = [next((size for size in shape[:-1] or shape if size != 1), 1), *shape[:1]]
+    found, refusals = [], []
+    for batch in dict.fromkeys(batches):
+        try:
+            found.append(_Division(step, batch, may_sink=True))
+        except NoCompiledForm as reason:
+            refusals.append(reason)
+    if found:
+        return min(found, key=lambda division: division.stored)
+    try:
+        return _Division(_as_one_row(step), 1, may_sink=True)
+    except NoCompiledForm:
+        raise refusals[0] from None
 
 
 def _as_one_row(step: Step) -> Step:
@@ -178,7 +182,12 @@ class _Division:
     """The nodes that are in the loop, and the `loop` itself, if there is a state."""
 
     def __init__(
-        self, step: Step, batch: int, may_sink: bool, has_lengths: bool, reverse: bool
+        self,
+        step: Step,
+        batch: int,
+        may_sink: bool,
+        has_lengths: bool = False,
+        reverse: bool = False,
     ) -> None:
         self._step = step = _with_rows(step, batch)
         self._batch, self._has_lengths, self._nodes = batch, has_lengths, ordered(step.results)
@@ -198,6 +207,11 @@ class _Division:
         inside = self._inside(may_sink)
         self._heads = Heads(self._core(inside, may_sink))
         self.loop = Loop(self._heads.step, has_lengths, reverse)
+
+    @property
+    def stored(self) -> int:
+        """The elements that the loop takes and gives in each step."""
+        return sum(node.size for node in (*self._taken, *self._given))
 
     def _inside(self, may_sink: bool) -> set[Node]:
         step, nodes = self._step, self._nodes

@@ -143,7 +143,7 @@ class _Tracer(OperatorMode):
             raise NoCompiledForm(f"{name} is not supported with a generator of its own")
         if name in _COUNTING:
             return self._constant(func(*args, **kwargs))
-        if name == "detach" and args[0] is self._just_made:
+        if name in ("detach", "detach_") and args[0] is self._just_made:
             # PyTorch's factories do this to their result, since the trace refers to it too.
             result, self._just_made = func(*args), None
             self._slots[id(result)] = self.slot_of(args[0])

@@ -66,10 +66,6 @@ def test_links_lead_to_files(page):
 def test_api_table_lists_exactly_the_public_names(namespace):
     if namespace == "torch":
         pytest.importorskip("torch")
-    if 'backend="fluidc"' in EXAMPLES[name] and not entry_points(
-        group="torch_dynamo_backends", name="fluidc"
-    ):
-        pytest.skip("the backend is registered by installing fluidc")
     module = module_of(namespace)
     cells = (cell for own, cell in API_ROWS if own == namespace)
     listed = {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}

@@ -23,7 +23,7 @@ SAME_ID = np.zeros(TERMS, np.int64)
 def pooled_image(x):
     image = x.reshape(1, SIDE, SIDE, 2)
     return pooling.pool2d(
-        image, pooling_type="avg", ksize=(1, 1), global_pooling=True, data_format="NHWC"
+        image, False, pooling_type="avg", ksize=(1, 1), global_pooling=True, data_format="NHWC"
     )[0]
 
 

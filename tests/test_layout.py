@@ -16,7 +16,9 @@ EXEMPT |= {"_global_forward_hooks", "_global_forward_pre_hooks", "_modules"}
 EXEMPT |= {"_get_tracing_state", "_len_torch_function_stack", "_get_function_stack_at"}
 EXEMPT |= {"_push_on_torch_dispatch_stack", "_pop_torch_dispatch_stack", "_is_alias_of"}
 EXEMPT |= {"_is_fwd_grad_enabled", "_autograd", "_saved_tensors_hooks_is_enabled"}
-EXEMPT |= {"_is_mkldnn_bf16_supported"}
+EXEMPT |= {"_is_mkldnn_bf16_supported", "_lazy_clone", "_data_address", "_storage_Use_Count"}
+EXEMPT |= {"_cdata", "_flat_weights_names", "_overloadname", "_op_dk", "_ops", "_dynamo"}
+EXEMPT |= {"_dispatch_has_kernel_for_dispatch_key", "_set_grad_enabled", "_is_view"}
 
 
 def defined_by(node):

@@ -165,4 +165,9 @@ def children_start_threads():
 
 @pytest.mark.skipif(not LIBOMP, reason="needs LLVM's libomp")
 def test_every_child_has_workers_where_libomp_stands_in_for_libgomp():
-    run_alone(children_start_threads, LD_PRELOAD=LIBOMP[0])
+    run_alone(children_start_threads, LD_PRELOAD=LIBOMP[0], KMP_INIT_AT_FORK="")
+
+
+@pytest.mark.skipif(not LIBOMP, reason="needs LLVM's libomp")
+def test_a_child_works_where_libomp_is_told_to_ignore_forks():
+    run_alone(fork_twice, LD_PRELOAD=LIBOMP[0], KMP_INIT_AT_FORK="FALSE")

@@ -12,6 +12,7 @@
 #define FC_GUARDS_LIBGOMP
 #include <link.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -196,8 +197,11 @@ static inline void fc_prepare_for_forks(int is_openmp_new) {
     Dl_info library;
     if (dladdr((void *)omp_get_max_threads, &library)) {
         void *handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
-        fc_survives_forks = handle && dlsym(handle, "__kmpc_fork_call");
-        if (handle && !fc_survives_forks)
+        const int is_llvms = handle && dlsym(handle, "__kmpc_fork_call");
+        /* scikit-learn sets this to FALSE, for the processes that it starts too. */
+        const char *setting = getenv("KMP_INIT_AT_FORK");
+        fc_survives_forks = is_llvms && (!setting || strchr("Tt1Yy", setting[0]));
+        if (handle && !is_llvms)
             fc_dismiss_workers = (int (*)(int))dlsym(handle, "omp_pause_resource_all");
     }
     /* A fork before this import dismissed nobody, and libgomp cannot be asked who is left. */

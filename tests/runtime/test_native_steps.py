@@ -107,6 +107,7 @@ def test_an_example(name, in_python, tmp_path, monkeypatch, compilations):
     else:
         options, rows = ["--hidden=32", "--lexicon"], [f"{w} {' '.join(w.upper())}" for w in words]
     monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
     (path := tmp_path / "data").write_text("\n".join(rows))
     importlib.import_module(name).main(["--epochs=1", *options, str(path)])
     assert compilations and in_python <= EXCEPTIONS.get(name, set())

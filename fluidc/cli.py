@@ -417,10 +417,10 @@ def _info(args: argparse.Namespace) -> None:
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, SciPy {scipy.__version__}")
     print(f"instruction set: {isa}")
     print(f"matrix product: {product}")
-    rounding = bfloat16.selected()
+    rounding = bfloat16.choice.selected()
     if rounding == "none":
         rounding = "none, so products stay in float32: this CPU would gain nothing"
     print(f"bfloat16 product: {rounding}")
-    print(f"8-bit product: {int8.selected()}")
+    print(f"8-bit product: {int8.choice.selected()}")
     print(f"BLAS: {', '.join(sorted(libraries)) or 'not identified'}")
     print(f"threads: {fluid.get_num_threads()}")

@@ -6,12 +6,12 @@
 
 enum { MOST = 130 };
 
-/* Whole numbers, of which the first is the largest code, so that nothing is rounded. */
+/* Whole numbers. Each eight of int8_avx2.h starts with the largest code, so that nothing is rounded. */
 static long wrong_in(fc_int8_kernel kernel, int m, int n, int k) {
     static float a[MOST * MOST], c[MOST * MOST + 1], scales[MOST], balance[MOST];
     static int8_t b[MOST * MOST];
     char *packed = calloc(fc_int8_packed_bytes(k, n), 1);
-    for (int i = 0; i < m * k; i++) a[i] = i % k == 0 ? 127 : i % k < 8 ? 0 : rand() % 127 - 63;
+    for (int i = 0; i < m * k; i++) a[i] = i % k % 16 == 0 ? 127 : i % k % 16 == 2 ? -127 : rand() % 35 - 17;
     for (int i = 0; i < k * n; i++) b[i] = i < n ? 64 : rand() % 129 - 64;
     for (int i = 0; i < MOST; i++) scales[i] = 1, balance[i] = i % 3 ? 1 : -1;
     fc_pack_int8(packed, b, k, n, n, 1, m % 2 ? balance : NULL, scales);

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fluidc._kernels import bfloat16, dispatch, formats, int8, weights
+from fluidc._kernels import bfloat16, dispatch, formats, int8, int16, weights
 
 
 def _thread_setter(library: Any) -> Callable[[int], Any]:
@@ -82,13 +82,14 @@ def select(isa: str | None = None, product: str | None = None) -> None:
     else:
         formats.use_own_kernels()
         blas_limit = None
-    bfloat16.forget_choice()
+    for precision in (bfloat16, int8, int16):
+        precision.choice.forget()
     _forget_what_was_made()
 
 
 def select_bfloat16(kernel: str | None = None) -> None:
-    """As `bfloat16.select`, for a process that may have multiplied already."""
-    bfloat16.select(kernel)
+    """As `bfloat16.choice.select`, for a process that may have multiplied already."""
+    bfloat16.choice.select(kernel)
     _forget_what_was_made()
 
 
@@ -103,6 +104,6 @@ def selected() -> tuple[str, str]:
     return dispatch.get_isa(), "blas" if blas_limit else "packed"
 
 
-bfloat16.select(os.environ.get("FLUIDC_BFLOAT16") or None)
-int8.select(os.environ.get("FLUIDC_INT8") or None)
+bfloat16.choice.select(os.environ.get("FLUIDC_BFLOAT16") or None)
+int8.choice.select(os.environ.get("FLUIDC_INT8") or None)
 select(os.environ.get("FLUIDC_ISA"), os.environ.get("FLUIDC_GEMM"))

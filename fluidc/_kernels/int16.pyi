@@ -1,7 +1,4 @@
-from typing import Any
+from fluidc._kernels.choices import Choice
 
-USABLE: tuple[str, ...]
+choice: Choice
 DEEPEST: int
-
-def multiply_by(name: str, a: Any, b: Any, addend: Any = None) -> Any: ...
-def install() -> bool: ...

@@ -1,14 +1,8 @@
-from typing import Any
+from fluidc._kernels.choices import Array, Choice
 
-import numpy as np
-
-Array = np.ndarray[Any, Any]
-USABLE: tuple[str, ...]
+choice: Choice
 DEEPEST: int
 LARGEST_CODE: int
 
-def select(name: str | None) -> None: ...
-def selected() -> str: ...
 def packed_size(k: int, n: int) -> int: ...
 def pack(codes: Array, balance: Array | None, scales: Array) -> Array: ...
-def install() -> None: ...

@@ -5,8 +5,9 @@ cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int8_t
 
+from fluidc._kernels.choices cimport Choice
 from fluidc._kernels.dispatch cimport fc_format, fc_product, kernels_of
-from fluidc._kernels.formats cimport INT8, set_format
+from fluidc._kernels.formats cimport INT8
 
 import numpy as np
 
@@ -29,44 +30,33 @@ cdef extern from "int8.h" nogil:
         char *, const int8_t *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t, const float *, const float *
     )
 
-# It builds on "int8_kernel.h", "int8_amx.h" and "amx.h".
+# It builds on "int8_kernel.h", "int8_avx2.h", "int8_amx.h", "amx.h" and "unrolling.h".
 cdef fc_int8_kernel kernels[6]
-cdef int chosen = -1
-USABLE = tuple([kernels[i].name.decode() for i in range(fc_int8_kernels(kernels))])
 DEEPEST, LARGEST_CODE = FC_INT8_DEEPEST, FC_LARGEST_WEIGHT
 
 
-def select(str name):
-    """Use this kernel from now on; None picks the fastest."""
-    global chosen
-    if name is not None and name not in USABLE:
-        raise ValueError(f"FLUIDC_INT8 is '{name}', but this CPU runs {USABLE}")
-    chosen = -1 if name is None else USABLE.index(name)
+cdef class Int8Choice(Choice):
+    cdef fc_format format_of(self, Py_ssize_t kernel) noexcept:
+        cdef fc_format format = kernels_of(4).format
+        format.panel, format.column_bytes, format.pack = PANEL, fc_int8_column_bytes, NULL
+        format.multiply, format.multiply_unpacked, format.scratch_size = kernels[kernel].multiply, NULL, NULL
+        format.multiply_add_time, format.weight_time = format.multiply_add_time / 2, format.weight_time / 2
+        # Giving a row its codes is not cheap.
+        format.row_cost, format.exact_cuts_from = 256, 4
+        return format
+
+    cdef tuple trial_factors(self, rng, a_shape, b_shape):
+        """Each eight of c/int8_avx2.h has the largest code, and room for its others."""
+        a = rng.integers(-17, 18, a_shape)
+        a[:, 0::16], a[:, 6::16] = 127, -127
+        return a, rng.integers(-LARGEST_CODE, LARGEST_CODE + 1, b_shape)
+
+    cdef pack(self, const fc_format *format, b):
+        return pack(b.astype(np.int8), np.resize([1, -1, -1], len(b)), np.ones(b.shape[1]))
 
 
-def selected():
-    """By default the fastest kernel that has run here, and has given what the plain one gives."""
-    global chosen
-    if chosen < 0:
-        expected = trial(USABLE.index("plain"))
-        chosen = next(i for i in range(len(USABLE)) if np.array_equal(trial(i), expected))
-    return USABLE[chosen]
-
-
-cdef trial(int index):
-    """A product of whole numbers, with every size of tile and the largest codes."""
-    rng = np.random.default_rng(0)
-    cdef cnp.ndarray a = rng.integers(-63, 64, (7, 35)).astype(np.float32)
-    cdef cnp.ndarray b = rng.integers(-64, 65, (35, 83)).astype(np.int8)
-    cdef cnp.ndarray c = np.zeros((7, 83), np.float32)
-    a[:, :8], b[:8] = [127, 125, -127, -125, 0, 0, 0, 0], rng.choice([-64, 64], 83)
-    cdef cnp.ndarray packed = pack(b, rng.choice([-1, 1], 35), np.ones(83, np.float32))
-    cdef fc_product p = fc_product(
-        7, 83, 35, <char *>cnp.PyArray_DATA(a), 35, 1, <char *>cnp.PyArray_DATA(packed),
-        <char *>cnp.PyArray_DATA(c), 83, NULL, 0, NULL, False, False,
-    )
-    kernels[index].multiply(&p)
-    return c
+cdef list names = [kernels[i].name.decode() for i in range(fc_int8_kernels(kernels))]
+choice = Int8Choice(INT8, "FLUIDC_INT8", names, names)
 
 
 def packed_size(ptrdiff_t k, ptrdiff_t n):
@@ -89,15 +79,3 @@ def pack(cnp.ndarray codes not None, balance, scales):
         <float *>cnp.PyArray_DATA(columns),
     )
     return packed
-
-
-def install():
-    """Fill in the format, which takes a trial of the kernels the first time."""
-    cdef fc_format format = kernels_of(4).format
-    format.panel, format.column_bytes, format.pack = PANEL, fc_int8_column_bytes, NULL
-    format.multiply = kernels[<int>USABLE.index(selected())].multiply
-    format.multiply_unpacked, format.scratch_size = NULL, NULL
-    format.multiply_add_time, format.weight_time = format.multiply_add_time / 2, format.weight_time / 2
-    # Giving a row its codes is not cheap.
-    format.row_cost, format.exact_cuts_from = 256, 4
-    set_format(INT8, &format)

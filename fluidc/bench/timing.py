@@ -35,7 +35,7 @@ def checked_counts(thread_counts: Sequence[int] | None) -> list[int]:
 def print_machine(precision: str | None) -> None:
     precision = precision or options.flagged_precision
     if precision == "bfloat16":
-        precision += f" (kernel: {bfloat16.selected()})"
+        precision += f" (kernel: {bfloat16.choice.selected()})"
     isa, product = backend.selected()
     print(f"CPU: {cpu_name()}; usable cores: {cores.usable_cores()}")
     print(f"instruction set: {isa}; matrix product: {product}; {precision}\n")

@@ -64,7 +64,7 @@ def _readable(x: Any, may_overlap: bool = False) -> Any:
 
 
 def _gains_from_bfloat16(m: int, k: int, n: int, is_packed: bool) -> bool:
-    kernel = bfloat16.selected()
+    kernel = bfloat16.choice.selected()
     if kernel in ("none", "portable"):
         # The portable kernel is there to show the rounding, so it rounds all that it can.
         return kernel == "portable"
@@ -81,10 +81,10 @@ def precision_for(dtype: np.dtype[Any], m: int, k: int, n: int, is_packed: bool)
     if current.precision == "bfloat16" and _gains_from_bfloat16(m, k, n, is_packed):
         return formats.BFLOAT16
     if current.precision == "int8" and is_packed and k <= int8.DEEPEST:
-        int8.install()
+        int8.choice.selected()
         return formats.INT8
-    if current.precision == WHOLE_NUMBERS and is_packed and k <= int16.DEEPEST and int16.install():
-        return formats.INT16
+    if current.precision == WHOLE_NUMBERS and is_packed and k <= int16.DEEPEST:
+        return formats.FULL if int16.choice.selected() == "none" else formats.INT16
     return formats.FULL
 
 
@@ -121,7 +121,7 @@ def _coded_factor(b: Coded) -> Factor:
         rest = iter(given)
         return Coded(*(next(rest) if is_there else None for is_there in is_given)).packed()
 
-    int8.install()
+    int8.choice.selected()
     note(formats.INT8, b.dtype, *b.shape)
     return _in_8_bits(f"packed codes {is_given}", pack, sources)
 

@@ -14,7 +14,7 @@ from fluidc.runtime.tracing import current
 SIZES = st.sampled_from([1, 2, 3, 7, 16, 17, 31, 32, 33, 64, 67, 130])
 
 
-@pytest.fixture(params=bfloat16.USABLE)
+@pytest.fixture(params=bfloat16.choice.usable)
 def kernel(request, monkeypatch):
     """It takes every product, even one that it gains nothing on."""
     for threshold in ("_NARROWEST_ROUNDED", "_FEWEST_ROWS_ROUNDED", "_LEAST_WORK_ROUNDED"):
@@ -92,7 +92,7 @@ def test_float64_is_never_rounded(kernel):
 
 
 def test_every_kernel_passes_its_trial_and_no_slow_one_is_the_default():
-    assert all(map(bfloat16.passes_trial, bfloat16.USABLE[:-1]))
-    assert bfloat16.selected() in ("amx", "avx512_bf16", "neon_bf16", "none")
+    assert all(map(bfloat16.choice.passes_trial, bfloat16.choice.usable[:-1]))
+    assert bfloat16.choice.selected() in ("amx", "avx512_bf16", "neon_bf16", "none")
     with pytest.raises(ValueError, match="FLUIDC_BFLOAT16 is 'abacus'"):
-        bfloat16.select("abacus")
+        bfloat16.choice.select("abacus")

@@ -6,7 +6,7 @@ import pytest
 from fluidc._kernels import int16
 
 
-@pytest.mark.parametrize("kernel", int16.USABLE)
+@pytest.mark.parametrize("kernel", int16.choice.usable)
 def test_awkward_sizes_and_strides(kernel):
     rng = np.random.default_rng(0)
     for order in "CF" * 20:
@@ -15,11 +15,11 @@ def test_awkward_sizes_and_strides(kernel):
         factors = (x.astype(np.float32, order) for x in (a, b))
         addend = rng.normal(size=n).astype(np.float32)
         expected = (a @ b).astype(np.float32) + addend
-        np.testing.assert_array_equal(int16.multiply_by(kernel, *factors, addend), expected)
+        np.testing.assert_array_equal(int16.choice.multiply_by(kernel, *factors, addend), expected)
 
 
-@pytest.mark.parametrize("kernel", int16.USABLE)
+@pytest.mark.parametrize("kernel", int16.choice.usable)
 def test_the_deepest_sum_of_the_largest_numbers(kernel):
     a = np.full((7, int16.DEEPEST), -255, np.float32)
-    found = int16.multiply_by(kernel, a, a.T * np.float32([1, -1, 1, 1, 1, 1, 1]))
+    found = int16.choice.multiply_by(kernel, a, a.T * np.float32([1, -1, 1, 1, 1, 1, 1]))
     np.testing.assert_array_equal(found[:, :2], [[255**2 * 8192, -(255**2) * 8192]] * 7)

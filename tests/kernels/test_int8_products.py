@@ -14,12 +14,12 @@ from fluidc.runtime.tracing import current
 SIZES = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 63, 64, 65, 130])
 
 
-@pytest.fixture(params=int8.USABLE)
+@pytest.fixture(params=int8.choice.usable)
 def kernel(request, thread_count):
-    int8.select(request.param)
+    int8.choice.select(request.param)
     with current.in_precision("int8"):
-        yield
-    int8.select(None)
+        yield request.param
+    int8.choice.select(None)
 
 
 def in_8_bits(b):
@@ -30,13 +30,25 @@ def on_a_grid(rng, k, n):
     return rng.integers(-64, 65, (k, n)) * rng.uniform(0.01, 3, n).astype(np.float32)
 
 
-def rounded_rows(a):
-    """What each row of `a` stands for once it has codes, and the step between two codes."""
-    fours = np.pad(a, [(0, 0), (0, -a.shape[1] % 8)]).reshape(len(a), -1, 2, 2, 2)
-    sums = np.maximum(fours.clip(0).sum((2, 4)), (-fours).clip(0).sum((2, 4))).max((1, 2))
-    size, for_fours = np.abs(a).max(1), sums * 127 / 253
-    step = np.where(for_fours <= 1.25 * size, np.maximum(for_fours, size), size)[:, None] / 127
-    return np.rint(a / step) * step, step
+def steps_by_eights(a):
+    """As in c/int8_avx2.h, with each multiple rounded a little down and a little up."""
+    (m, k), padded = a.shape, np.pad(a, [(0, 0), (0, -a.shape[1] % 16)])
+    eights = (padded.reshape(m, -1, 2, 4) * [[1], [-1]]).reshape(m, -1, 4, 2, 2)
+    over = {"axis": (2, 4), "keepdims": True}
+    sums = np.maximum(eights.clip(0).sum(**over), (-eights).clip(0).sum(**over))
+    bounds = np.maximum(np.abs(eights).max(**over), sums * 127 / 251)
+    bounds = np.broadcast_to(bounds, eights.shape).reshape(m, -1)[:, :k]
+    most = min(2**13, 2 ** int(np.log2(2**19 / padded.shape[1])))
+    unit = bounds.max(1, keepdims=True) / most
+    return [np.ceil(bounds / unit * by).clip(1, most) * unit / 127 for by in (1 - 1e-6, 1 + 1e-6)]
+
+
+def rounded_rows(a, kernel):
+    """What `a` stands for once it has codes, and by how much float32's rounding may change that."""
+    whole_rows = [np.abs(a).max(1, keepdims=True) / 127] * 2
+    step, other_step = steps_by_eights(a) if kernel == "avx2" else whole_rows
+    is_doubtful = (np.abs(a / step % 1 - 0.5) < 1e-4) | (step != other_step)
+    return np.rint(a / step) * step, is_doubtful * other_step + 1e-6 * np.abs(a)
 
 
 @settings(max_examples=15)
@@ -56,21 +68,25 @@ def test_against_the_twin(kernel, m, k, n, orders):
     addend = rng.normal(size=(rng.choice([1, m]), n)).astype(np.float32)
     found = product(a, Coded(codes, balance, scales), addend)
     a, b = a if balance is None else a * balance, codes * scales
-    rounded, step = rounded_rows(a.astype(np.float64))
-    # An element within rounding of a tie may take either code.
-    ties = np.abs(a / step % 1 - 0.5) < 1e-4
-    slack = (ties * step + 1e-6 * np.abs(a)) @ np.abs(b) + 1e-6
+    rounded, doubt = rounded_rows(a.astype(np.float64), kernel)
+    slack = doubt @ np.abs(b) + 1e-6
     assert (np.abs(found - (rounded @ b + addend)) <= slack).all()
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize(
-    "row", [[1] * 8, [1, 1, 0, 0, 0, 0, 0, 0], [1, 0.5, 0, 0, 0.5, 0.49, 0, 0]]
-)
-def test_the_largest_codes_do_not_saturate(kernel, row, sign):
-    a = sign * np.tile(np.float32(row), (5, int8.DEEPEST // 8))
-    b = np.tile([1, -1], (int8.DEEPEST, 9))
-    assert_allclose(product(a, in_8_bits(b)), a @ b, rtol=0.01)
+@pytest.mark.parametrize("row", [[1], [1, 1, 1, 1, -1, -1, -1, -1], [1, -1], [1, 0.5, 0, 0, -0.49]])
+@pytest.mark.parametrize("depth", [64, 1008, int8.DEEPEST])
+def test_the_largest_codes_do_not_saturate(kernel, row, sign, depth):
+    a = sign * np.tile(np.resize(np.float32(row), depth), (5, 1))
+    b = np.where(a[0] < 0, -1, 1)[:, None] * np.tile([1, -1], 9)
+    assert_allclose(product(a, in_8_bits(b)), a @ b, rtol=0.015)
+
+
+@pytest.mark.parametrize("draw", ["normal", "uniform", "exponential", "laplace", "lognormal"])
+def test_rows_of_one_sign_or_with_long_tails_keep_their_precision(kernel, draw):
+    rng = np.random.default_rng(0)
+    a, b = getattr(rng, draw)(size=(20, 500)).astype(np.float32), on_a_grid(rng, 500, 40)
+    assert np.linalg.norm(product(a, in_8_bits(b)) - a @ b) < 0.02 * np.linalg.norm(a @ b)
 
 
 @pytest.mark.parametrize("size", [0, 1e-30, 1e-10, 1e30, np.inf, -np.inf, np.nan])
@@ -114,6 +130,6 @@ def test_weights_that_have_no_codes_stay_float(kernel):
 
 
 def test_the_default_is_the_best_that_agrees_with_the_plain_kernel():
-    assert int8.selected() == int8.USABLE[0]
+    assert int8.choice.selected() == int8.choice.usable[0]
     with pytest.raises(ValueError, match="FLUIDC_INT8 is 'abacus'"):
-        int8.select("abacus")
+        int8.choice.select("abacus")

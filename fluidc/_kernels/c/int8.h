@@ -2,14 +2,14 @@
    stored plus 64. Each row of a gets a scale of its own when it is read, so its result depends on
    no other row. If the rows of b have scales too, its balance, a is first multiplied by those.
 
-   AVX2 adds two products in 16 bits, which such codes always fit. It is faster if it can add four.
-   So where that costs little precision, a row's scale keeps the positive codes of each four, and the
-   negative ones, from adding up to more than 255. Every kernel gets the same, exact sums. */
+   Rows 4 to 7 of each eight of b are negated, as are those elements of a. That gives a row of
+   positive numbers codes of both signs, which int8_avx2.h has more room for. */
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
 #include "kernels.h"
+#include "unrolling.h"
 
 enum { FC_INT8_PANEL = 16, FC_INT8_DEEPEST = 16384, FC_INT8_ROWS = 48 };
 /* A kernel may read this many bytes past the last panel. */
@@ -24,7 +24,8 @@ typedef struct {
     uint8_t codes[][FC_INT8_PANEL][4];
 } fc_int8_panel;
 
-static inline ptrdiff_t fc_padded_depth(ptrdiff_t k) { return (k + 7) / 8 * 8; }
+static inline int fc_sign_of_row(int row) { return row & 4 ? -1 : 1; }
+static inline ptrdiff_t fc_padded_depth(ptrdiff_t k) { return (k + 15) / 16 * 16; }
 static inline ptrdiff_t fc_int8_column_bytes(ptrdiff_t k) { return 8 + fc_padded_depth(k); }
 
 static inline ptrdiff_t fc_int8_panels_bytes(ptrdiff_t k, ptrdiff_t n) {
@@ -47,7 +48,7 @@ static inline void fc_pack_int8(char *packed, const int8_t *b, ptrdiff_t k, ptrd
         panel->to_balance = balance ? end - (char *)panel : 0;
         for (ptrdiff_t p = 0; p < k; p++)
             for (ptrdiff_t j = 0; j < count; j++)
-                panel->codes[p / 4][j][p % 4] = b[p * b_row + (left + j) * b_col] + FC_WEIGHT_OFFSET;
+                panel->codes[p / 4][j][p % 4] = FC_WEIGHT_OFFSET + fc_sign_of_row(p) * b[p * b_row + (left + j) * b_col];
     }
 }
 
@@ -65,7 +66,7 @@ static void fc_multiply_in_floats(const fc_product *p, ptrdiff_t row) {
         const fc_int8_panel *panel = (const void *)(p->b + (j - lane) * fc_int8_column_bytes(p->k));
         double sum = 0;
         for (ptrdiff_t i = 0; i < p->k; i++)
-            sum += (double)a[i * p->a_col] * (balance ? balance[i] : 1) *
+            sum += (double)a[i * p->a_col] * (balance ? balance[i] : 1) * fc_sign_of_row(i) *
                    (panel->codes[i / 4][lane][i % 4] - FC_WEIGHT_OFFSET);
         ((float *)p->c)[row * p->c_row + j] =
             sum * panel->scales[lane] + (addend ? addend[row * p->addend_row + j] : 0);
@@ -76,10 +77,41 @@ static void fc_multiply_in_floats(const fc_product *p, ptrdiff_t row) {
 typedef struct {
     ptrdiff_t row;
     float scale;
-    int32_t sum, fits_in_fours;
+    int32_t sum;
 } fc_coded_row;
 
-/* Each kernel is int8_kernel.h, given the lanes of its vectors, the vectors of its tile, and
+static inline int fc_has_codes(float bound) { return bound == 0 || (bound > 1e-20f && bound < 1e20f); }
+
+/* Takes a row that is padded with zeros to `depth`, and returns whether it has codes. */
+typedef int (*fc_row_coder)(int8_t *codes, fc_coded_row *coded, const float *a, ptrdiff_t depth);
+
+/* Codes up to `most` rows from `*row` on, `stride` bytes apart; returns their count. Rows that can
+   have no codes are multiplied here. */
+FC_INLINE ptrdiff_t fc_code_rows(const fc_product *p, ptrdiff_t *row, ptrdiff_t most, int8_t *codes,
+                                 ptrdiff_t stride, fc_coded_row *coded, const fc_row_coder code_row) {
+    const float *const balance = fc_balance_of(p);
+    const ptrdiff_t k = p->k, step = p->a_col, depth = fc_padded_depth(k);
+    _Alignas(64) float dense[FC_INT8_DEEPEST];
+    ptrdiff_t count = 0;
+    for (ptrdiff_t i = k; i < depth; i++) dense[i] = 0;
+    for (; *row < p->m && count < most; ++*row) {
+        const float *a = (const float *)p->a + *row * p->a_row;
+        if (step != 1) {
+            for (ptrdiff_t i = 0; i < k; i++) dense[i] = a[i * step] * (balance ? balance[i] : 1);
+            a = dense;
+        } else if (balance) {
+            for (ptrdiff_t i = 0; i < k; i++) dense[i] = a[i] * balance[i];
+            a = dense;
+        } else if (k < depth) {
+            a = memcpy(dense, a, k * sizeof(float));
+        }
+        if (code_row(codes + count * stride, coded + count, a, depth)) coded[count++].row = *row;
+        else fc_multiply_in_floats(p, *row);
+    }
+    return count;
+}
+
+/* Each kernel but AVX2's is int8_kernel.h, given the lanes of its vectors, the vectors of its tile, and
    DOT(sums, b, a), which adds the products of each lane's four bytes. A twin has a kernel's shape,
    with DOT in plain C. */
 #define FC_PLAIN_DOT(sums, b, a)                                                       \
@@ -96,29 +128,13 @@ typedef struct {
 #define LANES 4
 #define VECTORS 4
 #define DOT FC_PLAIN_DOT
-#define IS_PLAIN
 #include "int8_kernel.h"
 
 #if defined __x86_64__
 #include <cpuid.h>
 #include <immintrin.h>
 
-#define NAME avx2
-#define TARGET __attribute__((target("avx2,fma")))
-#define LANES 8
-#define VECTORS 2
-/* The empty assembly keeps the compiler from regrouping the sums, for which it has no registers. */
-#define WIDENED(sums, halves)                                                      \
-    ({                                                                             \
-        ints total = sums + (ints)_mm256_madd_epi16(halves, _mm256_set1_epi16(1)); \
-        __asm__("" : "+x"(total));                                                 \
-        total;                                                                     \
-    })
-#define PAIRS(b, a) _mm256_maddubs_epi16((__m256i)b, (__m256i)a)
-#define DOT(sums, b, a) WIDENED(sums, PAIRS(b, a))
-#define DOT_IN_FOURS(sums, b, a, next_b, next_a) \
-    WIDENED(sums, _mm256_add_epi16(PAIRS(b, a), PAIRS(next_b, next_a)))
-#include "int8_kernel.h"
+#include "int8_avx2.h"
 
 /* Older compilers do not know it. */
 #if __GNUC__ >= 11 || __clang_major__ >= 13
@@ -172,7 +188,6 @@ typedef struct {
 #define LANES 16
 #define VECTORS 4
 #define DOT FC_PLAIN_DOT
-#define IS_PLAIN
 #include "int8_kernel.h"
 
 typedef struct {

@@ -73,7 +73,8 @@ FC_AMX static void fc_multiply_amx(const fc_product *p) {
     __asm__ volatile("ldtilecfg %0" ::"m"(fc_whole_tiles));
     const ptrdiff_t blocks = (p->n + WIDE - 1) / WIDE;
     for (ptrdiff_t row = 0; row < p->m;) {
-        const ptrdiff_t count = fc_code_rows_avx512_vnni(p, &row, most, codes, stride, coded);
+        const ptrdiff_t count = fc_code_rows(p, &row, most, codes, stride, coded, fc_code_row_avx512_vnni);
+        for (ptrdiff_t i = 0; i < count; i++) memset(codes + i * stride + p->k, 0, stride - p->k);
         __asm__ volatile("" ::"r"(codes) : "memory");
         for (ptrdiff_t block = 0; block < blocks; block++) {
             const ptrdiff_t left = (p->last_panel_first ? blocks - 1 - block : block) * WIDE;

@@ -47,7 +47,7 @@ def explain(plan: Plan, feed: Mapping[str, Any]) -> str:
     if options.precision == "bfloat16":
         lines += _bfloat16_lines(findings)
     if in_8_bits := _product_lines(findings, only="int8"):
-        lines += [f"int8: by the kernel {int8.selected()}", *in_8_bits]
+        lines += [f"int8: by the kernel {int8.choice.selected()}", *in_8_bits]
     lines += (
         _python_lines(graph, findings) if options.makes_tasks else ["In Python: every operator"]
     )
@@ -83,9 +83,9 @@ def _python_lines(graph: Graph, findings: Mapping[Node, Finding]) -> list[str]:
 
 
 def _bfloat16_lines(findings: Mapping[Node, Finding]) -> list[str]:
-    if bfloat16.selected() == "none":
+    if bfloat16.choice.selected() == "none":
         return ["bfloat16: this CPU gains nothing from it, so every product is in float32"]
-    return [f"bfloat16: by the kernel {bfloat16.selected()}", *_product_lines(findings)]
+    return [f"bfloat16: by the kernel {bfloat16.choice.selected()}", *_product_lines(findings)]
 
 
 def _product_lines(findings: Mapping[Node, Finding], only: str = "") -> list[str]:

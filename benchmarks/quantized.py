@@ -1,7 +1,7 @@
 """What 8-bit weights cost and gain on real models: quality, time and size, in float32 and int8.
 
 python benchmarks/quantized.py tagger DIR TEST.conllu     DIR is from `fluidc train tagger`
-python benchmarks/quantized.py lm DIR                     DIR is from `fluidc train lm`
+python benchmarks/quantized.py lm DIR [TEXT]              DIR is from `fluidc train lm [TEXT]`
 python benchmarks/quantized.py lac TEXT.conllu            needs lac==2.1.2
 """
 
@@ -51,7 +51,10 @@ def tagger(args, folder):
 
 def lm(args, folder):
     model = served(args.folder, folder)
-    text = Text(argparse.Namespace(text=None), model.settings)
+    path = args.file if len(args.paths) > 1 else None
+    text = Text(argparse.Namespace(text=path, encoding=None), model.settings)
+    if text.vocabulary != model.vocabulary:
+        raise SystemExit(f"{args.folder} was trained on another text; name that after it")
     return lambda: f"{text.evaluate(model)['valid_bits_per_char']:.4f} bits a character"
 
 

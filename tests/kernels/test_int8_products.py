@@ -104,6 +104,14 @@ def test_extreme_rows_come_out_and_leave_the_others_alone(kernel, size):
     assert_array_equal(np.delete(found, 2, 0), np.delete(alone, 2, 0))
 
 
+@pytest.mark.parametrize(("of_a", "of_b"), [(1e-19, 1e-13), (1e19, 1e15), (1e-19, 1e25)])
+def test_scales_near_the_limits_of_float32(kernel, of_a, of_b):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(3, 40)) * of_a, on_a_grid(rng, 40, 20) * of_b
+    found = product(a.astype(np.float32), in_8_bits(b))
+    assert np.linalg.norm(found - a @ b) < 0.02 * np.linalg.norm(a @ b)
+
+
 @pytest.mark.parametrize("k", [70, 1500, 4032, 4033])
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(kernel, k):
     rng = np.random.default_rng(k)

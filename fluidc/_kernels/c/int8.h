@@ -48,7 +48,8 @@ static inline void fc_pack_int8(char *packed, const int8_t *b, ptrdiff_t k, ptrd
         panel->to_balance = balance ? end - (char *)panel : 0;
         for (ptrdiff_t p = 0; p < k; p++)
             for (ptrdiff_t j = 0; j < count; j++)
-                panel->codes[p / 4][j][p % 4] = FC_WEIGHT_OFFSET + fc_sign_of_row(p) * b[p * b_row + (left + j) * b_col];
+                panel->codes[p / 4][j][p % 4] =
+                    FC_WEIGHT_OFFSET + fc_sign_of_row(p) * b[p * b_row + (left + j) * b_col];
     }
 }
 

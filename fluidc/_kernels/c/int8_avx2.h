@@ -6,6 +6,11 @@
    its negative ones, add up to no more than 255. Times a weight of up to 128, that fits. */
 #define FC_AVX2 __attribute__((target("avx2,fma")))
 #define FC_AVX2_PART FC_AVX2 FC_INLINE
+#define FC_LOWER(x) _mm256_castps256_ps128((__m256)(x))
+#define FC_UPPER(x) _mm256_extractf128_ps((__m256)(x), 1)
+
+/* The codes of this many rows stay in the first-level cache. */
+enum { FC_AVX2_ROWS = 16 };
 
 typedef struct {
     int8_t codes[16];
@@ -13,12 +18,12 @@ typedef struct {
     int16_t multiples[2];
 } fc_sixteen;
 
-/* For each element, `combine` over its eight. `x` is that of the two halves already. */
-#define FC_OVER_EIGHTS(combine, x)                                                \
-    ({                                                                            \
-        const __m256 whole = x;                                                   \
-        const __m128 half = combine(_mm256_castps256_ps128(whole), _mm256_extractf128_ps(whole, 1)); \
-        combine(half, _mm_permute_ps(half, 0xB1));                                \
+/* Combines the four elements of `x` that belong to each eight. Gives each result twice. */
+#define FC_OVER_EIGHTS(combine, x)                                       \
+    ({                                                                   \
+        const __m256 whole = x;                                          \
+        const __m128 half = combine(FC_LOWER(whole), FC_UPPER(whole));   \
+        combine(half, _mm_permute_ps(half, 0xB1));                       \
     })
 
 FC_AVX2_PART __m256 fc_sizes(__m256 x) { return _mm256_andnot_ps(_mm256_set1_ps(-0.f), x); }
@@ -59,16 +64,17 @@ FC_AVX2 static int fc_code_row_avx2(int8_t *codes, fc_coded_row *coded, const fl
     const float to_multiples = bound ? most / bound : 0;
     __v8si sums = {0};
     for (ptrdiff_t i = 0; i < depth / 16; i++) {
-        __m256 multiples = _mm256_broadcast_ps((const __m128 *)own[i].codes) * to_multiples;
-        multiples = _mm256_min_ps(_mm256_max_ps(_mm256_ceil_ps(multiples), _mm256_set1_ps(1)), _mm256_set1_ps(most));
+        /* The first loop left the bounds where the codes go. */
+        __m256 multiples = _mm256_ceil_ps(_mm256_broadcast_ps((const __m128 *)own[i].codes) * to_multiples);
+        multiples = _mm256_min_ps(_mm256_max_ps(multiples, _mm256_set1_ps(1)), _mm256_set1_ps(most));
         const __m256 factors = fc_flipped(127 * to_multiples / multiples);
         const __m256i x = _mm256_cvtps_epi32(_mm256_loadu_ps(a + 16 * i) * factors);
         const __m256i y = _mm256_cvtps_epi32(_mm256_loadu_ps(a + 16 * i + 8) * factors);
         const __m256i whole = _mm256_cvtps_epi32(multiples), halves = _mm256_packs_epi32(x, y);
-        const __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
-        const int32_t both = _mm_cvtsi128_si32(_mm_shuffle_epi8(_mm256_castsi256_si128(whole), _mm_cvtsi32_si128(0x09080100)));
+        const __m128i bytes = _mm_packs_epi16((__m128i)FC_LOWER(halves), (__m128i)FC_UPPER(halves));
+        const __m128i both = _mm_shuffle_epi8((__m128i)FC_LOWER(whole), _mm_cvtsi32_si128(0x09080100));
         _mm_storeu_si128((__m128i *)own[i].codes, _mm_shuffle_epi32(bytes, 0xD8));
-        memcpy(own[i].multiples, &both, sizeof both);
+        memcpy(own[i].multiples, &both, sizeof own[i].multiples);
         sums += (__v8si)_mm256_madd_epi16(_mm256_add_epi32(x, y), whole);
     }
     coded->scale = bound / most / 127;
@@ -107,8 +113,11 @@ FC_AVX2_PART void fc_store_panel(const fc_product *p, const fc_coded_row *coded,
     FC_EACH(v, 2) {
         const __m256i mask = (__m256i)((__v8si){0, 1, 2, 3, 4, 5, 6, 7} < count - 8 * v);
         __m256 result = {0};
-        if (addend) result = is_whole ? _mm256_loadu_ps(addend + 8 * v) : _mm256_maskload_ps(addend + 8 * v, mask);
-        result = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[v]), _mm256_loadu_ps(scales + 8 * v) * coded->scale, result);
+        if (addend && is_whole) result = _mm256_loadu_ps(addend + 8 * v);
+        else if (addend) result = _mm256_maskload_ps(addend + 8 * v, mask);
+        /* The row's scale is so small that its product with a column's might underflow. */
+        const __m256 scaled = _mm256_cvtepi32_ps(sums[v]) * coded->scale;
+        result = _mm256_fmadd_ps(scaled, _mm256_loadu_ps(scales + 8 * v), result);
         if (is_whole) _mm256_storeu_ps(c + 8 * v, result);
         else _mm256_maskstore_ps(c + 8 * v, mask, result);
     }
@@ -119,12 +128,13 @@ FC_AVX2_PART void fc_multiply_panel_avx2(const fc_product *p, const int8_t *code
                                          const fc_coded_row *coded, const ptrdiff_t rows, ptrdiff_t left) {
     const fc_int8_panel *const panel = (const void *)(p->b + left * fc_int8_column_bytes(p->k));
     const ptrdiff_t groups = fc_padded_depth(p->k) / 4;
-    __m256i sums[FC_INT8_ROWS][2];
+    __m256i sums[FC_AVX2_ROWS][2];
     for (ptrdiff_t i = 0; i < rows; i++)
         sums[i][0] = sums[i][1] = _mm256_set1_epi32(-FC_WEIGHT_OFFSET * (uint32_t)coded[i].sum);
     for (ptrdiff_t first = 0; first < groups; first += 4, codes += sizeof(fc_sixteen)) {
         __m256i b[4][2];
-        FC_EACH(group, 4) FC_EACH(v, 2) b[group][v] = _mm256_loadu_si256((const void *)panel->codes[first + group][8 * v]);
+        FC_EACH(group, 4) FC_EACH(v, 2)
+            b[group][v] = _mm256_loadu_si256((const void *)panel->codes[first + group][8 * v]);
         _Pragma("GCC unroll 8") for (ptrdiff_t i = 0; i < rows; i++)
             fc_add_sixteen(sums[i], b, (const fc_sixteen *)(codes + i * stride));
     }
@@ -134,11 +144,11 @@ FC_AVX2_PART void fc_multiply_panel_avx2(const fc_product *p, const int8_t *code
 
 FC_AVX2 static void fc_multiply_avx2(const fc_product *p) {
     _Alignas(64) int8_t codes[4 * FC_INT8_DEEPEST];
-    fc_coded_row coded[FC_INT8_ROWS];
+    fc_coded_row coded[FC_AVX2_ROWS];
     /* An odd number of cache lines, so that the rows fall into different sets. */
     const ptrdiff_t stride = ((fc_padded_depth(p->k) / 16 * sizeof(fc_sixteen) + 63) / 64 | 1) * 64;
     const ptrdiff_t panels = (p->n + FC_INT8_PANEL - 1) / FC_INT8_PANEL;
-    const ptrdiff_t most = FC_MIN(16, (ptrdiff_t)sizeof codes / stride);
+    const ptrdiff_t most = FC_MIN(FC_AVX2_ROWS, (ptrdiff_t)sizeof codes / stride);
     for (ptrdiff_t row = 0; row < p->m;) {
         const ptrdiff_t count = fc_code_rows(p, &row, most, codes, stride, coded, fc_code_row_avx2);
         for (ptrdiff_t i = 0; i < panels; i++) {

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fluidc._kernels import bfloat16, dispatch, formats, int8, int16, weights
+from fluidc._kernels import bfloat16, decoded, dispatch, formats, int8, int16, weights
 
 
 def _thread_setter(library: Any) -> Callable[[int], Any]:
@@ -82,6 +82,7 @@ def select(isa: str | None = None, product: str | None = None) -> None:
     else:
         formats.use_own_kernels()
         blas_limit = None
+    decoded.install()
     for precision in (bfloat16, int8, int16):
         precision.choice.forget()
     _forget_what_was_made()

@@ -8,6 +8,7 @@ cpdef enum:
     BFLOAT16
     INT8
     INT16
+    DECODED
     PRECISION_COUNT
 
 cdef const fc_format *format_for(ptrdiff_t precision, ptrdiff_t itemsize) noexcept nogil

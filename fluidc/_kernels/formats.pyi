@@ -2,5 +2,6 @@ FULL: int
 BFLOAT16: int
 INT8: int
 INT16: int
+DECODED: int
 
 def use_own_kernels() -> None: ...

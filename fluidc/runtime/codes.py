@@ -11,13 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import int8
+from fluidc._kernels import decoded, int8
 from fluidc.runtime.views import Array
 
 # A row is rebalanced if it is this many times larger than a typical one, or this many times smaller
 # than its codes could hold. Most matrices have no such row, and their products then do less.
 _LARGE_ROW, _SMALL_ROW = 4, 3
 _MOST_DOUBLINGS = 40
+# Finding codes takes several times the memory of their floats.
+_ELEMENTS_AT_ONCE = 1 << 17
+# For a weight that is decoded before any product.
+LARGEST_TABLE_CODE = 127
 
 
 class Coded(NamedTuple):
@@ -56,15 +60,6 @@ class Coded(NamedTuple):
             if scales is not None and (scales.dtype, scales.shape) != (np.float32, (count,)):
                 raise ValueError(f"expected int8 codes and {count} float32 scales")
 
-    def decoded(self) -> Array:
-        self.check()
-        weight: Array = self.codes.astype(np.float32)
-        if self.columns is not None:
-            weight *= self.columns
-        if self.rows is not None:
-            weight *= self.rows[:, None]
-        return weight
-
     def packed(self) -> Array:
         """For `formats.INT8`."""
         self.check()
@@ -76,17 +71,21 @@ class Coded(NamedTuple):
         return int8.pack(self.codes, self.rows, columns)
 
 
+def _over_typical(sizes: Array) -> Array:
+    typical = float(np.median(sizes))
+    return sizes.astype(np.float64) / typical if typical > 0 else np.ones(len(sizes))
+
+
 def balance_of(weight: Array) -> Array | None:
     """A power of two for each row, or None if all are 1.
 
-    Large rows are found by their medians and small ones by their largest weights, so that neither a
-    large column nor a sparse row misleads it.
+    A large row exceeds the others both in its median, which a large column does not mislead, and in
+    its largest weight, which is not misled by the others being sparse.
     """
     sizes = np.nan_to_num(np.abs(weight), copy=False, posinf=0)
     middle = (sizes.shape[1] - 1) // 2
-    medians = np.partition(sizes, middle, axis=1)[:, middle].astype(np.float64)
-    typical = np.median(medians)
-    excess = medians / typical if typical > 0 else np.ones_like(medians)
+    medians = np.partition(sizes, middle, axis=1)[:, middle]
+    excess = np.minimum(_over_typical(medians), _over_typical(sizes.max(1)))
     doublings = np.floor(np.log2(np.where(excess >= _LARGE_ROW, excess, 1)))
     doublings = np.minimum(doublings, _MOST_DOUBLINGS).astype(np.int32)
     np.ldexp(sizes, -doublings[:, None], out=sizes)
@@ -115,6 +114,17 @@ def _steps_of(weight: Array, largest: Array, largest_code: int) -> Array:
 
 def coded(weight: Array, balance: Array | None, largest_code: int = int8.LARGEST_CODE) -> Coded:
     """A column that is not finite gets the scale NaN."""
+    codes, scales = np.empty_like(weight, np.int8), np.empty(weight.shape[1], np.float32)
+    width = _ELEMENTS_AT_ONCE // (len(weight) + 1) + 1
+    for left in range(0, weight.shape[1], width):
+        part = slice(left, left + width)
+        codes[:, part], scales[part] = _codes_and_scales(weight[:, part], balance, largest_code)
+    return Coded(codes, balance, scales)
+
+
+def _codes_and_scales(
+    weight: Array, balance: Array | None, largest_code: int
+) -> tuple[Array, Array]:
     if balance is not None:
         weight = weight / balance[:, None]
     largest = np.abs(weight).max(0, initial=0)
@@ -124,8 +134,14 @@ def coded(weight: Array, balance: Array | None, largest_code: int = int8.LARGEST
     scales = np.maximum(scales, np.finfo(np.float32).tiny)
     steps = weight / scales
     steps[:, ~is_finite] = 0
-    return Coded(np.rint(steps, out=steps).astype(np.int8), balance, scales)
+    return np.rint(steps, out=steps), scales
 
 
 def coded_and_packed(weight: Array) -> Array:
     return coded(weight, balance_of(weight) if weight.size else None).packed()
+
+
+def packed_for_decoding(weight: Array) -> Array:
+    """For `formats.DECODED`."""
+    codes, _, scales = coded(weight, None, LARGEST_TABLE_CODE)
+    return decoded.pack(codes, scales)

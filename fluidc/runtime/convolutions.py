@@ -148,6 +148,7 @@ def convolve(
         return out
     if not filters.size or _is_depthwise(filters.shape, groups):
         if filters.size:
+            products.note(formats.FULL, image.dtype, down.window * across.window, 1)
             start = arrays.zeros(filters.shape[:1], image.dtype) if bias is None else bias
             by_channel(out, image, start, _taps_first(filters), down, across)
         else:
@@ -239,6 +240,7 @@ def filter_gradient(image: Any, d_out: Any, down: Slide, across: Slide, groups: 
     threads = by_threads("parts", positions // 256, 5000 * width * count // groups)
     sums = larger(threads // (width // 256 + 1), positions // _MOST_POSITIONS + 1)
     precision = products.precision_for(image.dtype, count // groups, positions, width, False)
+    products.note(precision, image.dtype, positions, width)
     parts = _groups(d_filters, 0, groups), _groups(image, 3, groups), _groups(d_rows, 1, groups)
     for own, pixels, d_results in zip(*parts, strict=True):
         partial = arrays.empty((sums, own.shape[0], width), image.dtype)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fluidc._kernels import backend, bfloat16, formats, gemm, int8, int16
+from fluidc._kernels import backend, bfloat16, decoded, formats, gemm, int8, int16
 from fluidc.errors import NoCompiledForm
 from fluidc.runtime import arrays, lines
-from fluidc.runtime.codes import Coded, coded_and_packed
+from fluidc.runtime.codes import Coded, coded_and_packed, packed_for_decoding
 from fluidc.runtime.derived import derived, is_frozen
 from fluidc.runtime.dimensions import computed, example_of, frozen, is_static
 from fluidc.runtime.tracing import current, launch
@@ -20,7 +20,14 @@ from fluidc.runtime.tracing import current, launch
 MOST_SHARED = gemm.MOST_SHARED
 # The precision of a product whose factors are known to be whole numbers within 255 of zero.
 WHOLE_NUMBERS = "whole numbers"
-_NAMES = {formats.BFLOAT16: "bfloat16", formats.INT8: "int8", formats.INT16: "int16"}
+# That of a product in float32 whose weight was stored in 8 bits, and can stay so.
+FROM_CODES = "float32 from codes"
+_NAMES = {
+    formats.BFLOAT16: "bfloat16",
+    formats.INT8: "int8",
+    formats.INT16: "int16",
+    formats.DECODED: FROM_CODES,
+}
 _BYTES = np.dtype(np.uint8)
 # The small product adds its terms one after another, which loses the late ones of a long sum.
 _DEEPEST_SMALL_PRODUCT = 4096
@@ -29,6 +36,8 @@ _LARGEST_BLAS_SIZE = 2**31 - 1
 # many rows if b must be rounded for them alone, and from this many multiply-adds.
 _NARROWEST_ROUNDED, _FEWEST_ROWS_ROUNDED, _LEAST_WORK_ROUNDED = 32, 16, 1 << 17
 _MANY_ROWS = 1 << 20
+# A smaller weight stays in the cache as floats, where it is read faster than it could be decoded.
+_SMALLEST_DECODED = 1 << 17
 
 
 class Factor(NamedTuple):
@@ -85,6 +94,8 @@ def precision_for(dtype: np.dtype[Any], m: int, k: int, n: int, is_packed: bool)
         return formats.INT8
     if current.precision == WHOLE_NUMBERS and is_packed and k <= int16.DEEPEST:
         return formats.FULL if int16.choice.selected() == "none" else formats.INT16
+    if current.precision == FROM_CODES and is_packed and k * n >= _SMALLEST_DECODED:
+        return formats.DECODED
     return formats.FULL
 
 
@@ -136,7 +147,7 @@ def factor_of(b: Any, is_reused: bool = False, rows: int = _MANY_ROWS) -> Factor
     if b.ndim != 2 or not arrays.is_real(b):
         raise ValueError(f"a product takes matrices of floats, but got {b.dtype}{list(b.shape)}")
     # Only a weight is worth its 8-bit codes.
-    is_packed = is_frozen(b) or (is_reused and current.precision != "int8")
+    is_packed = is_frozen(b) or (is_reused and current.precision not in ("int8", FROM_CODES))
     precision, trace = (
         precision_for(b.dtype, rows, b.shape[0], b.shape[1], is_packed),
         current.trace,
@@ -144,6 +155,9 @@ def factor_of(b: Any, is_reused: bool = False, rows: int = _MANY_ROWS) -> Factor
     note(precision, b.dtype, *b.shape)
     if precision == formats.INT8:
         return _in_8_bits("coded and packed", coded_and_packed, [b])
+    if precision == formats.DECODED:
+        size = (decoded.packed_size(*b.shape),), _BYTES
+        return Factor(derived("codes", packed_for_decoding, [b], size), precision, True, *b.shape)
     if is_frozen(b):
         result = (computed("packed_size", precision, b.itemsize, *b.shape),), _BYTES
         packed = derived(f"pack {precision}", functools.partial(_pack, precision), [b], result)

@@ -82,7 +82,9 @@ def _is_too_short(module: nn.RNNBase, x: Any) -> bool:
     if module.mode == "LSTM" and (module.hidden_size >= 128 or not torch.is_grad_enabled()):
         # PyTorch's lays out its weights anew in each call.
         return False
-    return (own_precision(module.__dict__[MARK]) or autocast.default_precision()) == "float32"
+    # Under autocast, PyTorch's code would round a layer that must stay in float32.
+    precision = own_precision(module.__dict__[MARK]) or autocast.default_precision()
+    return precision == "float32" and not autocast.is_on()
 
 
 def _if_it_pays(module: nn.RNNBase, input: Any, hx: Any) -> Any:

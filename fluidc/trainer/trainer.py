@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fluidc.fluid_api.data.readers import Reader
-from fluidc.fluid_api.execution.precision import set_precision
+from fluidc.fluid_api.execution.precision import precision_unless_refused
 from fluidc.fluid_api.io.folders import PathLike
 from fluidc.fluid_api.layers.builder import check_variable
 from fluidc.fluid_api.programs.defaults import default_main_program
@@ -90,7 +90,6 @@ class Trainer:
         if any(op.is_update for block in loss.block.program.blocks for op in block.ops):
             raise ValueError("the program already has an optimizer; Trainer calls minimize itself")
         feeder = PaddingFeeder(feed_list, lengths)
-        set_precision(loss.block.program, precision, precision_exclude)
         if not isinstance(outputs, list | tuple):
             raise TypeError(
                 f"outputs must be a list of variables, but is a {type(outputs).__name__}"
@@ -99,7 +98,8 @@ class Trainer:
             check_variable(output, "outputs", "Trainer")
         self._outputs = [output.name for output in outputs]
         self._accumulate = int(accumulate)
-        self._steps = Steps(self._scores, optimizer, feeder, weight, accumulate > 1, warm_start)
+        with precision_unless_refused(loss.block.program, precision, precision_exclude):
+            self._steps = Steps(self._scores, optimizer, feeder, weight, accumulate > 1, warm_start)
         self._task = self._task_for(self._steps)
 
     def _task_for(self, steps: Steps) -> Task:

@@ -15,6 +15,7 @@ import fluidc as fluid
 from fluidc import layers
 from fluidc.cli import main
 from fluidc.errors import UnsupportedError
+from fluidc.runtime.codes import balance_of
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "int8-v1"
 
@@ -46,6 +47,21 @@ def decoder(given):
     return layers.dynamic_decode(basic, given.floats(9, 64), 0)[0].cell_outputs
 
 
+def stacked(given):
+    x, states = given.floats(7, 9, 40), [given.floats(4, 9, 48) for _ in "hc"]
+    normal = fluid.initializer.Normal(0, 0.1)
+    return layers.lstm(x, *states, 7, 48, 2, is_bidirec=True, default_initializer=normal)[0]
+
+
+def wide_filters(given):
+    h = layers.conv1d(given.floats(2, 11, 150), 203, 5, padding="causal", data_format="NLC")
+    return layers.conv2d(layers.reshape(h, [0, 0, 1, 203]), 270, [3, 1], data_format="NHWC")
+
+
+def upsampled(given):
+    return layers.conv2d_transpose(given.floats(2, 40, 3, 3), 30, filter_size=3)
+
+
 def saved(build, folder, **files):
     given, exe = Given("float32"), fluid.Executor()
     out = build(given)
@@ -65,7 +81,7 @@ def size_of(folder):
     return sum(f.stat().st_size for f in folder.rglob("*") if f.is_file() and f.name != "__model__")
 
 
-@pytest.mark.parametrize("build", [tagger, ragged, tied, decoder])
+@pytest.mark.parametrize("build", [tagger, ragged, tied, decoder, stacked, wide_filters, upsampled])
 @pytest.mark.parametrize("files", [{}, {"params_filename": "params"}], ids=["separate", "combined"])
 def test_a_quarter_of_the_size_and_nearly_the_same(tmp_path, thread_count, build, files):
     feed = saved(build, tmp_path / "a", **files)
@@ -75,7 +91,7 @@ def test_a_quarter_of_the_size_and_nearly_the_same(tmp_path, thread_count, build
     assert size_of(tmp_path / "b") < 0.29 * size_of(tmp_path / "a")
 
 
-@pytest.mark.parametrize("build", [tagger, ragged, tied, decoder])
+@pytest.mark.parametrize("build", [tagger, ragged, tied, decoder, stacked, wide_filters])
 def test_it_compiles_as_the_float32_model_does_and_agrees_with_the_plain_path(tmp_path, build):
     feed, counts = saved(build, tmp_path / "a"), []
     fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
@@ -97,7 +113,9 @@ def wide(given):
     h = layers.dynamic_gru(layers.fc(layers.sequence_conv(h, 512), 1536), 512)
     h = layers.dynamic_lstm(layers.fc(h, 1024), 1024)[0]
     h = layers.rnn(layers.GRUCell(256), layers.reshape(h, [1, 3, 256]))[0]
-    return layers.fc(h, 2000, 2)
+    h = layers.conv1d(h, 512, 9, padding="causal", data_format="NLC")
+    state = layers.zeros([1, 3, 384], "float32")
+    return layers.fc(layers.lstm(h, state, state, 1, 384, 1)[0], 2000, 2)
 
 
 def test_a_quarter_of_the_memory_when_loaded_and_after_a_run(tmp_path):
@@ -142,6 +160,43 @@ def test_inputs_on_another_scale(tmp_path, layer, factor):
     assert np.linalg.norm(found - exact) < 0.02 * np.linalg.norm(exact)
 
 
+def with_faint_blocks(weight):
+    weight[:16, 40:] *= 1e-3
+    weight[16:, :40] *= 1e-3
+    return weight
+
+
+def mostly_near_zero(weight):
+    weight[4:] *= np.where(np.random.default_rng(0).random((60, 64)) < 0.7, 1e-3, 1)
+    return weight
+
+
+@pytest.mark.parametrize("pruned", [np.tril, np.triu, with_faint_blocks, mostly_near_zero])
+def test_a_denser_row_is_not_taken_for_an_input_on_another_scale(pruned):
+    weight = pruned(np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32))
+    balance = balance_of(weight)
+    assert balance is None or balance.max() == 1
+
+
+def test_large_filters_stay_in_codes_and_give_what_their_floats_do(tmp_path, kernel_variant):
+    feed = saved(wide_filters, tmp_path / "a")
+    fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")
+    fluid.io.export_onnx(tmp_path / "b", tmp_path / "b.onnx")
+    program, _, targets = fluid.io.load_inference_model(tmp_path / "b", exe := fluid.Executor())
+    assert "750 x 203 in float32 from codes" in exe.explain(program, feed, targets)
+    expected = in_onnxruntime(tmp_path / "b.onnx", onnx_feed(feed))[0]
+    assert_allclose(exe.run(program, feed, targets)[0], expected, atol=2e-5)
+
+
+def test_a_layer_is_left_out_though_its_weight_has_another_name(tmp_path):
+    def build(given):
+        cell = layers.LSTMCell(32, fluid.ParamAttr("w"), name="kept")
+        return layers.fc(layers.rnn(cell, given.floats(2, 3, 32))[0], 40, 2)
+
+    saved(build, tmp_path / "a")
+    assert fluid.io.quantize_model(tmp_path / "a", tmp_path / "b", "kept") == ["fc_0.w_0"]
+
+
 def test_frames_equal_the_whole_sequence_where_inputs_are_joined(tmp_path):
     def build(given):
         x = given.floats(3, 6, 32)
@@ -164,7 +219,7 @@ def test_explain_lists_the_products_in_8_bits(tmp_path):
     assert "int8: by the kernel" in text and "65 x 260 in int8" in text and "48 x 40" not in text
 
 
-@pytest.mark.parametrize("build", [tagger, tied, decoder])
+@pytest.mark.parametrize("build", [tagger, tied, decoder, stacked])
 def test_export_computes_with_the_rounded_weights(tmp_path, build):
     feed = saved(build, tmp_path / "a")
     fluid.io.quantize_model(tmp_path / "a", tmp_path / "b")

@@ -1,14 +1,19 @@
 """The 8-bit products against a plain NumPy twin, on each kernel that runs here."""
 
+import subprocess
+import sys
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fluidc._kernels import int8, weights
+from fluidc._kernels import formats, int8, weights
+from fluidc.runtime import products
 from fluidc.runtime.codes import Coded
-from fluidc.runtime.products import product
+from fluidc.runtime.products import FROM_CODES, product
 from fluidc.runtime.tracing import current
 
 SIZES = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 63, 64, 65, 130])
@@ -135,6 +140,33 @@ def test_weights_that_have_no_codes_stay_float(kernel):
     b = np.ones((a.shape[1], 3))
     assert_allclose(product(a, in_8_bits(b)), a @ b, rtol=1e-4)
     assert np.isnan(product(a[:, :1], in_8_bits([[1, np.nan]]))).tolist() == [[0, 1]] * 2
+
+
+def test_the_deepest_product_fits_on_a_small_stack():
+    script = f"""if True:
+        import threading, numpy as np
+        from fluidc._kernels import int8
+        a, b = np.ones((9, {int8.DEEPEST}), "f"), np.ones(({int8.DEEPEST}, 3), "f")
+        threading.stack_size(128 << 10)
+        for name in int8.choice.usable:
+            thread = threading.Thread(target=int8.choice.multiply_by, args=(name, a, b))
+            thread.start(), thread.join()
+    """
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@settings(max_examples=10)
+@given(
+    st.sampled_from([1, 2, 3, 7, 50]), st.sampled_from([1, 7, 96, 97, 300]), SIZES, st.booleans()
+)
+def test_a_weight_that_is_decoded_in_slices(kernel_variant, thread_count, m, k, n, has_addend):
+    rng = np.random.default_rng([m, k, n])
+    a, addend = rng.normal(size=(m, k)).astype(np.float32), rng.normal(size=n).astype(np.float32)
+    b = in_8_bits(rng.integers(-127, 128, (k, n)) * rng.uniform(0.001, 0.01, n))
+    with current.in_precision(FROM_CODES), mock.patch.object(products, "_SMALLEST_DECODED", 0):
+        assert products.factor_of(b).precision == formats.DECODED
+        found = product(a, b, addend if has_addend else None)
+    assert_allclose(found, a.astype(np.float64) @ b + has_addend * addend, atol=1e-4)
 
 
 def test_the_default_is_the_best_that_agrees_with_the_plain_kernel():

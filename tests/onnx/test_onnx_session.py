@@ -155,6 +155,18 @@ def test_lower_precision_is_near_and_can_leave_weights_out(precision):
         error(precision_exclude="v")
 
 
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+@pytest.mark.parametrize(
+    "body", ["y = DFT<axis=1>(x)", "n = Constant<value_int=64>()  y = STFT(x, n, window)"]
+)
+def test_a_fourier_transform_is_never_rounded(precision, body):
+    model = model_of(f"(float[20, 128, 1] x) => (float y) {{ {body} }}", window=(64,))
+    feed = {"x": floats(20, 128, 1)}
+    with bfloat16_kernel():
+        found = InferenceSession(model, precision=precision).run(None, feed)
+    np.testing.assert_array_equal(found, InferenceSession(model).run(None, feed))
+
+
 def test_all_that_is_missing_is_named_on_opening():
     model = model_of(
         """(float[2, 2] x, bool c) => (float[] y) {

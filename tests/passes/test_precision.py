@@ -183,9 +183,30 @@ def test_the_trainer_keeps_float32_weights_and_saves_no_precision(tmp_path):
     assert model.precisions(stream.step(model.feed)) == ["bfloat16", "float32"]
 
 
-def test_a_stream_leaves_out_a_layer_whose_weights_have_other_names():
-    x = fluid.data("x", [-1, 256], lod_level=1)
-    hidden, _ = layers.dynamic_lstm(x, 256, param_attr="w", bias_attr="b", name="kept")
+class Unit(layers.RNNCell):
+    state_shape = ([64], [64])
+
+    def call(self, x, states):
+        h, c = layers.lstm_unit(x, *states, name="kept")
+        return h, (h, c)
+
+
+KEPT = {
+    "dynamic_lstm": lambda x: layers.dynamic_lstm(
+        x, 256, param_attr="w", bias_attr="b", name="kept"
+    ),
+    "LSTMCell": lambda x: layers.rnn(layers.LSTMCell(64, fluid.ParamAttr("w"), name="kept"), x),
+    "GRUCell": lambda x: layers.rnn(layers.GRUCell(64, fluid.ParamAttr("w"), name="kept"), x),
+    "lstm_unit": lambda x: layers.rnn(Unit(), x),
+}
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("layer", KEPT)
+def test_a_stream_leaves_out_a_layer_whose_weights_have_other_names(layer, precision):
+    is_ragged = layer == "dynamic_lstm"
+    x = fluid.data("x", [-1, 256], lod_level=1) if is_ragged else fluid.data("x", [-1, -1, 256])
+    hidden, _ = KEPT[layer](x)
     Given("float32").start()
     frame = {"x": np.random.default_rng(0).normal(size=(40, 256)).astype("float32")}
 
@@ -195,8 +216,8 @@ def test_a_stream_leaves_out_a_layer_whose_weights_have_other_names():
         return stream.step(frame)[0]
 
     exact = second_step()
-    assert not np.array_equal(second_step(precision="bfloat16"), exact)
-    assert_array_equal(second_step(precision="bfloat16", precision_exclude="kept"), exact)
+    assert not np.array_equal(second_step(precision=precision), exact)
+    assert_array_equal(second_step(precision=precision, precision_exclude="kept"), exact)
 
 
 def test_a_streams_own_precision_beats_the_flag_and_leaves_the_program_alone():
@@ -225,6 +246,14 @@ def test_fluids_decorate(lists, expected):
     fetches = optimizer.get_scaled_loss(), optimizer.get_loss_scaling(), model.loss
     scaled, scaling, loss = model.given.run(*fetches)
     assert model.run() == expected and scaled / scaling == loss
+
+
+def test_a_trainer_that_is_refused_leaves_the_precision_alone():
+    model = TwoLayers()
+    with pytest.raises((TypeError, AttributeError)):
+        fluid.Trainer(model.loss, "adam", [model.x], precision="bfloat16")
+    model.given.start()
+    assert model.run() == ["float32"] * 2
 
 
 def test_bad_requests_are_refused():
@@ -327,6 +356,16 @@ def test_a_stream_does_not_drift_in_10000_steps(cell, precision):
     # By the first of these, even the slow average has settled.
     early, late = (error_of(found[t : t + 1000], exact[t : t + 1000]) for t in (3000, 9000))
     assert 1e-5 < late < min(1.2 * early, 0.02)
+
+
+def test_explain_names_a_filters_gradient_and_a_depthwise_convolution():
+    given = Given("float32")
+    h = layers.conv2d(given.floats(2, 32, 9, 9), 48, 3)
+    loss = layers.mean(layers.conv2d(h, 48, 3, groups=48))
+    gradients = [gradient for _, gradient in fluid.backward.append_backward(loss)]
+    with flags(precision="bfloat16"):
+        text = fluid.Executor().explain(None, given.feed, gradients)
+    assert "98 x 288 in bfloat16" in text and "9 x 1 in float32, since" in text
 
 
 def test_explain_names_the_products_of_each_sequence_in_a_cell():

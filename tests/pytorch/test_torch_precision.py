@@ -92,6 +92,14 @@ def test_each_way_rounds_the_layer_and_its_gradients_unless_it_is_left_out(way):
         accelerate(model, "bfloat16", "c")
 
 
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
+def test_a_single_step_of_a_float32_layer_is_not_left_to_autocast(kind):
+    layer, x = accelerate(kind(16, 16), "float32"), torch.randn(1, 3, 16)
+    with torch.autocast("cpu"):
+        found = layer(x)[0]
+    assert error_of(found.float(), layer(x)[0].to(found.dtype).float()) < 1e-4
+
+
 class Mixed(nn.Module):
     """Under autocast its first state becomes bfloat16 at once, and its second a step later."""
 

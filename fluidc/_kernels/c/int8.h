@@ -83,6 +83,11 @@ typedef struct {
 
 static inline int fc_has_codes(float bound) { return bound == 0 || (bound > 1e-20f && bound < 1e20f); }
 
+/* The bytes for the codes of a's rows. With one row in floats, they fit on a stack of 128 KB. */
+static inline ptrdiff_t fc_room_for_codes(ptrdiff_t k) {
+    return FC_MIN(64 << 10, (96 << 10) - 4 * fc_padded_depth(k));
+}
+
 /* Takes a row that is padded with zeros to `depth`, and returns whether it has codes. */
 typedef int (*fc_row_coder)(int8_t *codes, fc_coded_row *coded, const float *a, ptrdiff_t depth);
 
@@ -92,7 +97,7 @@ FC_INLINE ptrdiff_t fc_code_rows(const fc_product *p, ptrdiff_t *row, ptrdiff_t 
                                  ptrdiff_t stride, fc_coded_row *coded, const fc_row_coder code_row) {
     const float *const balance = fc_balance_of(p);
     const ptrdiff_t k = p->k, step = p->a_col, depth = fc_padded_depth(k);
-    _Alignas(64) float dense[FC_INT8_DEEPEST];
+    _Alignas(64) float dense[depth + 1];
     ptrdiff_t count = 0;
     for (ptrdiff_t i = k; i < depth; i++) dense[i] = 0;
     for (; *row < p->m && count < most; ++*row) {

@@ -60,7 +60,7 @@ FC_AMX static inline void fc_multiply_tiles(const fc_product *p, const int8_t *c
 
 FC_AMX static void fc_multiply_amx(const fc_product *p) {
     enum { WIDE = FC_TILE_PANELS * FC_INT8_PANEL };
-    _Alignas(64) int8_t codes[4 * FC_INT8_DEEPEST];
+    _Alignas(64) int8_t codes[fc_room_for_codes(p->k)];
     fc_coded_row coded[FC_INT8_ROWS];
     /* An odd number of cache lines, so that a tile's rows fall into different sets. */
     const ptrdiff_t stride = ((p->k + FC_TILE_DEPTH - 1) / FC_TILE_DEPTH | 1) * FC_TILE_DEPTH;

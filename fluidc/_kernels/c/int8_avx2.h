@@ -143,7 +143,7 @@ FC_AVX2_PART void fc_multiply_panel_avx2(const fc_product *p, const int8_t *code
 }
 
 FC_AVX2 static void fc_multiply_avx2(const fc_product *p) {
-    _Alignas(64) int8_t codes[4 * FC_INT8_DEEPEST];
+    _Alignas(64) int8_t codes[fc_room_for_codes(p->k)];
     fc_coded_row coded[FC_AVX2_ROWS];
     /* An odd number of cache lines, so that the rows fall into different sets. */
     const ptrdiff_t stride = ((fc_padded_depth(p->k) / 16 * sizeof(fc_sixteen) + 63) / 64 | 1) * 64;

@@ -90,7 +90,7 @@ PART void OWN(fc_columns)(const fc_product *p, const int8_t *codes, const fc_cod
 
 TARGET static void OWN(fc_multiply)(const fc_product *p) {
     enum { WIDE = VECTORS * LANES };
-    _Alignas(64) int8_t codes[4 * FC_INT8_DEEPEST];
+    _Alignas(64) int8_t codes[fc_room_for_codes(p->k)];
     fc_coded_row coded[FC_INT8_ROWS];
     const ptrdiff_t depth = fc_padded_depth(p->k), whole = p->n / WIDE * WIDE;
     const ptrdiff_t fits_all = FC_INT8_ROWS * depth <= (ptrdiff_t)sizeof codes;

@@ -17,6 +17,7 @@ from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.ops.values import Item
 from fluidc.graph_compiler.regions.layout import Layout
 from fluidc.graph_compiler.regions.phases import AFTER, BEFORE, IN_LOOP
+from fluidc.runtime.products import FROM_CODES
 
 _PHASES = {BEFORE: "before the loop", IN_LOOP: "in each step", AFTER: "after the loop"}
 _DIRECTIONS = ("forward", "backward")
@@ -48,6 +49,8 @@ def explain(plan: Plan, feed: Mapping[str, Any]) -> str:
         lines += _bfloat16_lines(findings)
     if in_8_bits := _product_lines(findings, only="int8"):
         lines += [f"int8: by the kernel {int8.choice.selected()}", *in_8_bits]
+    if options.precision != "bfloat16" and (decoded := _product_lines(findings, only=FROM_CODES)):
+        lines += ["Filters that stay in 8 bits:", *decoded]
     lines += (
         _python_lines(graph, findings) if options.makes_tasks else ["In Python: every operator"]
     )

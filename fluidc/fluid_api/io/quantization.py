@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
+
+from fluidc.fluid_api.execution.precision import with_their_weights
 from fluidc.fluid_api.io.file_kinds import Kind, kind_at
 from fluidc.fluid_api.io.folders import PathLike
 from fluidc.fluid_api.io.inference import Model, ModelFiles, is_quantized, read_model
@@ -18,6 +21,7 @@ from fluidc.graph_compiler.ops.nn.quantized import (
     is_worth_codes,
     quantize,
 )
+from fluidc.graph_compiler.ops.sequence.cudnn_lstm import weight_sections
 from fluidc.graph_compiler.ops.values import Item
 from fluidc.runtime.mpi.ranks import may_save
 
@@ -27,6 +31,7 @@ _COLUMNS, _ROWS, _TABLE = (
     ScaleLayout("rows", True),
     ScaleLayout("rows", False),
 )
+_READERS_OF_FILTERS = ("conv2d", "depthwise_conv2d", "conv2d_transpose", "unsqueeze2")
 _LAYOUTS = {
     ("mul", "Y"): _COLUMNS,
     ("matmul", "Y"): _COLUMNS,
@@ -34,6 +39,7 @@ _LAYOUTS = {
     ("lstmp", "Weight"): _COLUMNS,
     ("lstmp", "ProjWeight"): _COLUMNS,
     ("sequence_conv", "Filter"): _COLUMNS,
+    ("cudnn_lstm", "W"): _ROWS,
     ("gru", "Weight"): ScaleLayout("gru", True),
     ("gru_unit", "Weight"): ScaleLayout("gru", True),
     ("lookup_table", "W"): _TABLE,
@@ -66,7 +72,8 @@ def quantize_model(
     model = read_model(source_dir, model_name, params_name)
     if is_quantized(model.program):
         raise ValueError(f"'{source_dir}' is quantized already")
-    excluded = checked_layers(exclude, model.tensors, "exclude")
+    excluded = with_their_weights(model.program, checked_layers(exclude, model.tensors, "exclude"))
+    _split_flat_weights(model, excluded)
     layouts = _layouts(model.program)
     done = [
         name
@@ -90,8 +97,7 @@ def use_quantized_weights(program: Program, quantized: Program) -> None:
         if op.type == "dequantize_weight" and block.has_var(name := op.output_arg_names[0]):
             for own in map(source.var, op.input_arg_names):
                 block.create_var(own.name, shape=own.shape, dtype=own.dtype, persistable=True)
-            for declaring in (other for other in program.blocks if other.has_var(name)):
-                declaring.var(name).persistable = False
+            _make_temporary(program, name)
             block.insert_op(0, op.type, op.inputs, op.outputs, op.attrs)
 
 
@@ -105,6 +111,38 @@ def _check_target(folder: Path, files: ModelFiles) -> None:
                 f"cannot save '{folder / name}': it holds weights that are not a quantized "
                 "model's. Choose another folder"
             )
+
+
+def _split_flat_weights(model: Model, excluded: frozenset[str]) -> None:
+    """Replace the one vector of each `layers.lstm` with its matrices and its biases."""
+    block = model.program.global_block()
+    readers = defaultdict(list)
+    for op in (op for each in model.program.blocks for op in each.ops):
+        for name in op.input_arg_names + op.output_arg_names:
+            readers[name].append(op)
+    for name in [name for name in model.tensors if not is_of_layer(name, excluded)]:
+        if len(readers[name]) != 1 or (op := readers[name][0]).type != "cudnn_lstm":
+            continue
+        if op.input("W") != [name]:
+            continue
+        hidden, directions = op.attr("hidden_size"), 1 + op.attrs.get("is_bidirec", False)
+        sections = weight_sections(
+            op.attr("input_size"), hidden, op.attrs.get("num_layers", 1), directions
+        )
+        parts = np.split(model.tensors.pop(name).array, np.cumsum(sections)[:-1])
+        names = [f"{name}.part_{number}" for number in range(len(parts))]
+        for number, (own, part) in enumerate(zip(names, parts, strict=True)):
+            array = part.reshape(4 * hidden, -1) if number < len(parts) // 2 else part
+            block.create_var(own, shape=array.shape, dtype=array.dtype, persistable=True)
+            model.tensors[own] = Item(array, ())
+        op.inputs["W"] = names
+        _make_temporary(model.program, name)
+
+
+def _make_temporary(program: Program, name: str) -> None:
+    for block in program.blocks:
+        if block.has_var(name):
+            block.var(name).persistable = False
 
 
 def _layouts(program: Program) -> dict[str, ScaleLayout]:
@@ -122,7 +160,7 @@ def _uses(op: Operator) -> Iterator[tuple[str, ScaleLayout]]:
     for slot, names in op.inputs.items():
         for weight in map(op.block.visible_var, names):
             layout = _LAYOUTS.get((op.type, slot))
-            if op.type in ("conv2d", "depthwise_conv2d", "unsqueeze2") and len(weight.shape) > 2:
+            if op.type in _READERS_OF_FILTERS and len(weight.shape) > 2:
                 yield weight.name, _TABLE
             elif layout and len(weight.shape) == 2:
                 is_transposed = op.attrs.get("transpose_Y") or op.attrs.get("transpose_y")
@@ -144,8 +182,7 @@ def _replace(model: Model, name: str, layout: ScaleLayout) -> bool:
         block.create_var(own, shape=array.shape, dtype=array.dtype, persistable=True)
         model.tensors[own] = Item(array, ())
     del model.tensors[name]
-    for declaring in (other for other in model.program.blocks if other.has_var(name)):
-        declaring.var(name).persistable = False
+    _make_temporary(model.program, name)
     attrs = {"version": VERSION, **layout._asdict()}
     block.insert_op(len(model.feeds), "dequantize_weight", inputs, {"Out": name}, attrs)
     return True

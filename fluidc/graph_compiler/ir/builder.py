@@ -114,6 +114,14 @@ class Builder:
         self._stopped: list[str] = []
         self._numbers_as_tensors: dict[object, Built] = {}
 
+    @contextlib.contextmanager
+    def in_precision(self, precision: str) -> Iterator[None]:
+        outer, self.precision = self.precision, precision
+        try:
+            yield
+        finally:
+            self.precision = outer
+
     def input(
         self,
         name: str,

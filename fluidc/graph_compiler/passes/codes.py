@@ -8,6 +8,7 @@ from fluidc.graph_compiler.ir.dead_code import drop_dead_code
 from fluidc.graph_compiler.ir.gradient_requests import gradient_requests
 from fluidc.graph_compiler.ir.graph import Graph, Node, Value
 from fluidc.graph_compiler.ops.math.products import fc, matmul, mul
+from fluidc.graph_compiler.ops.nn.convolution import biased_conv2d, conv2d
 from fluidc.graph_compiler.ops.nn.lookups import lookup_table, lookup_table_v2
 from fluidc.graph_compiler.ops.nn.quantized import dequantize_weight
 from fluidc.graph_compiler.ops.nn.vocabulary import fc_cross_entropy
@@ -15,6 +16,7 @@ from fluidc.graph_compiler.ops.sequence.lod_recurrent import gru_weights
 from fluidc.graph_compiler.ops.sequence.sequence_filters import sequence_conv
 from fluidc.graph_compiler.ops.tensor.joining import concat
 from fluidc.graph_compiler.passes.fusion import is_identity
+from fluidc.runtime.products import FROM_CODES
 
 # The operators that can multiply in 8 bits, and where each has its weight. A convolution is not
 # among them, since a signal's quiet parts would be lost.
@@ -28,6 +30,8 @@ _WEIGHT_SLOTS = {
 # Each part of a joined input is a product of its own, so that a loop can take x's out of its steps.
 # That changes the rounding, so it depends on the graph alone, and is the same outside a loop.
 _MOST_PARTS = 4
+# What gives the filter of a 1-D convolution its fourth axis.
+_RESHAPES = ("unsqueeze", "unsqueeze2")
 
 
 # A weight's codes and scales, in the slots of `coded_fc` and `coded_lookup`.
@@ -92,6 +96,7 @@ def read_codes(root: Graph) -> None:
             "train the float32 model, and quantize it again"
         )
     _read_codes_in(root, {}, set())
+    _keep_filters_coded(root)
     root.update_captures()
     drop_dead_code(root)
 
@@ -121,6 +126,15 @@ def _read_codes_in(graph: Graph, stored: dict[Value, _Stored], on_grid: set[Valu
             is_coded = weight in stored and weight in on_grid
             given = stored[weight] if is_coded else {"Weight": [weight]}
             graph.nodes[position] = _coded_fc(node, given, makers) or node
+
+
+def _keep_filters_coded(root: Graph) -> None:
+    decoded: set[Value] = set()
+    for node in root.all_nodes():
+        if node.op is dequantize_weight or (node.type in _RESHAPES and node.input() in decoded):
+            decoded.add(node.output())
+        elif node.op in (conv2d, biased_conv2d) and node.input("Filter") in decoded:
+            node.precision = node.precision or FROM_CODES
 
 
 def _is_matrix(weight: Value) -> bool:

@@ -24,7 +24,8 @@ def ask_for_precision(root: Graph, options: Options) -> None:
             weights.update(dict.fromkeys(node.writes, is_left_out))
         if options.precision == "int8" and _has_small_weight(node):
             continue
-        if not is_left_out and node.role is not Role.OPTIMIZE and node.precision != WHOLE_NUMBERS:
+        is_settled = node.role is Role.OPTIMIZE or node.precision in (WHOLE_NUMBERS, "float32")
+        if not is_left_out and not is_settled:
             node.precision = options.precision
 
 

@@ -5,7 +5,7 @@ integer tensor is made only if something reads it as such.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -42,20 +42,11 @@ def _centred(codes: Tensor, zero: Tensor, dtype: Any = F32) -> Tensor:
     return cast(codes, dtype) if zero is None else cast(codes, dtype) - cast(zero, dtype)
 
 
-@contextlib.contextmanager
-def _in_precision(build: Build, precision: str) -> Iterator[None]:
-    outer, build.precision = build.precision, precision
-    try:
-        yield
-    finally:
-        build.precision = outer
-
-
 def _multiplying_codes(*factors: tuple[Tensor, Tensor]) -> contextlib.AbstractContextManager[None]:
     """For a product of these (codes, zero point). A layer that is folded later is built anew."""
     kinds = [{dtype_of(x).name for x in pair if x is not None} for pair in factors]
     are_bytes = all(kind in ({"uint8"}, {"int8"}) for kind in kinds)
-    return _in_precision(factors[0][0].builder, WHOLE_NUMBERS if are_bytes else "")
+    return factors[0][0].builder.in_precision(WHOLE_NUMBERS if are_bytes else "")
 
 
 def _product(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor, dtype: Any = F32) -> Tensor:
@@ -267,5 +258,5 @@ def lstm_of_codes(
         return swapped(_centred(codes, zero) * scale)
 
     weights = decoded(w, w_scale, w_zero), decoded(r, r_scale, r_zero)
-    with _in_precision(build, "int8"):
+    with build.in_precision("int8"):
         return recurrent.lstm(build, x, *weights, b, lengths, h, c, peepholes, **build.node.attrs)

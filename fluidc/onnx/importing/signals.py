@@ -1,4 +1,7 @@
-"""Fourier transforms, as products with a table of sines and cosines; their windows; and noise."""
+"""Fourier transforms, as products with a table of sines and cosines; their windows; and noise.
+
+Those products are never rounded, since the loud bins would drown the quiet ones.
+"""
 
 import math
 from collections.abc import Sequence
@@ -65,7 +68,8 @@ def dft(
         table = table[..., :1]
     lines = moved_axis(sliced(x, own, 0, points), own, -2)
     outer, matrix = sizes(lines)[:-2], table.reshape(points * parts, -1)
-    y = matmul(build, reshaped(lines, [*outer, points * parts]), build.like(matrix, x))
+    with build.in_precision("float32"):
+        y = matmul(build, reshaped(lines, [*outer, points * parts]), build.like(matrix, x))
     return moved_axis(reshaped(y, [*outer, *table.shape[2:]]), -2, own)
 
 
@@ -88,7 +92,9 @@ def stft(
     filters = build.like(table.reshape(length, parts, 2 * bins).T, x)
     filters = filters if window is None else filters * window
     strides = integers(hop, what="the step between frames")
-    frames = moved_axis(windows.conv(build, moved_axis(x, 2, 1), filters, strides=strides), 1, 2)
+    with build.in_precision("float32"):
+        frames = windows.conv(build, moved_axis(x, 2, 1), filters, strides=strides)
+    frames = moved_axis(frames, 1, 2)
     return reshaped(frames, [*sizes(frames)[:2], bins, 2])
 
 

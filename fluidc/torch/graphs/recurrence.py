@@ -188,9 +188,7 @@ class Recurrent(Primitive):
     def on_fluidc(self, build: Lowering, node: Node, *values: Any) -> list[Any]:
         if build.is_in_loop:
             raise NoCompiledForm("it takes several steps inside a loop")
-        usual = build.precision
-        build.precision = "" if self.precision == "float32" else self.precision or usual
+        precision = "" if self.precision == "float32" else self.precision or build.precision
         layer = Layer(self.stack.mode, self.stack.directions, is_packed=False)
-        results = layer.outputs_of(build, list(values))
-        build.precision = usual
-        return results
+        with build.in_precision(precision):
+            return layer.outputs_of(build, list(values))

@@ -22,7 +22,7 @@ from fluidc.graph_compiler.ops.registry import Reach, Spec, operator
 from fluidc.graph_compiler.ops.sequence.lod_recurrent import gru_weights
 from fluidc.graph_compiler.ops.values import Array, Shape, describe
 from fluidc.runtime import arrays, tables
-from fluidc.runtime.codes import Coded, balance_of, coded
+from fluidc.runtime.codes import LARGEST_TABLE_CODE, Coded, balance_of, coded
 from fluidc.runtime.derived import derived, is_frozen
 from fluidc.runtime.products import product
 from fluidc.runtime.tracing import current
@@ -31,7 +31,6 @@ from fluidc.runtime.tracing import current
 VERSION = 2
 # Smaller weights would save nothing, and narrower ones would only lose precision.
 FEWEST_ELEMENTS, _NARROWEST = 1024, 2
-_LARGEST_TABLE_CODE = 127
 
 
 class ScaleLayout(NamedTuple):
@@ -74,14 +73,20 @@ def quantize(weight: Array, layout: ScaleLayout) -> dict[str, Array] | None:
     if layout.is_multiplied:
         codes, balance, scales = coded(matrix, balance_of(matrix))
     else:
-        codes, balance, scales = coded(matrix, None, _LARGEST_TABLE_CODE)
+        codes, balance, scales = coded(matrix, None, LARGEST_TABLE_CODE)
     inputs = {"Codes": _from_matrix(codes, weight.shape, layout.lines), "Scales": scales}
     return inputs if balance is None else {**inputs, "Balance": balance}
 
 
 def _decoded(codes: Array, scales: Array, balance: Array | None = None, *, lines: str) -> Array:
-    matrix = Coded(np.hstack(_lines(codes, lines)), balance, scales).decoded()
-    return _from_matrix(matrix, codes.shape, lines)
+    Coded(np.hstack(_lines(codes, lines)), balance, scales).check()
+    weight, left = codes.astype(np.float32, order="C"), 0
+    for part in _lines(weight, lines):
+        part *= scales[left : left + part.shape[1]]
+        if balance is not None:
+            part *= balance[:, None]
+        left += part.shape[1]
+    return weight
 
 
 @operator(

@@ -3,8 +3,11 @@
 For each layer, and in it for each direction, come the input's matrix `[4H, D]` and the state's
 `[4H, H]`. After all matrices, in the same order, come two biases `[4H]` for each. The gates are
 input, forget, candidate and output.
+
+A quantized model has these matrices and biases as a list, since each matrix has codes of its own.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,14 +26,24 @@ def weight_sections(input_size: int, hidden_size: int, layers: int, directions: 
 
 
 def _specs(
-    input: Spec, w: Spec, *, input_size: int, hidden_size: int, num_layers: int, is_bidirec: bool
+    input: Spec,
+    w: list[Spec],
+    *,
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    is_bidirec: bool,
 ) -> tuple[Spec, Spec, Spec]:
     directions = 2 if is_bidirec else 1
     check_shape("the input", input.shape, (-1, -1, input_size))
-    if min(input_size, hidden_size, num_layers) < 1 or num_layers > w.shape[0]:
+    sizes = [math.prod(part.shape) for part in w]
+    if min(input_size, hidden_size, num_layers) < 1 or num_layers > sum(sizes):
         raise ValueError(f"cannot make {num_layers} layers of size {hidden_size} from this weight")
-    size = sum(weight_sections(input_size, hidden_size, num_layers, directions))
-    check_shape("the weight", w.shape, (size,))
+    sections = weight_sections(input_size, hidden_size, num_layers, directions)
+    if len(w) == 1:
+        check_shape("the weight", w[0].shape, (sum(sections),))
+    elif sizes != sections:
+        raise ValueError(f"the weight's parts must have the sizes {sections}, but have {sizes}")
     state = Spec((num_layers * directions, input.shape[1], hidden_size))
     return Spec((*input.shape[:2], directions * hidden_size)), state, state
 
@@ -38,18 +51,17 @@ def _specs(
 def _direction(
     build: Any, input: Symbol, states: list[Symbol], parts: list[Symbol], reverse: bool
 ) -> tuple[Symbol, list[Symbol]]:
-    """The outputs, and the last h and c. `parts` are the two flat matrices and the two biases."""
-    gate_rows = parts[2].shape[0]
+    """The outputs, and the last h and c. `parts` are the two matrices and the two biases."""
     from_input, from_state = (
-        build("transpose", build("reshape", flat, shape=[gate_rows, -1]), axis=[1, 0])
-        for flat in parts[:2]
+        part if len(part.shape) == 2 else build("reshape", part, shape=[parts[2].shape[0], -1])
+        for part in parts[:2]
     )
     bias = build("elementwise_add", *parts[2:])
 
     def step(inputs: list[Symbol], old: list[Symbol]) -> tuple[list[Symbol], list[Symbol]]:
         (x,), (h, c) = inputs, old
-        gates = build("elementwise_add", build("mul", x, from_input), bias)
-        gates = build("elementwise_add", gates, build("mul", h, from_state))
+        gates = build("elementwise_add", build("matmul", x, from_input, transpose_y=True), bias)
+        gates = build("elementwise_add", gates, build("matmul", h, from_state, transpose_y=True))
         admit, keep, candidate, show = build("split", gates, axis=1, num=4)
         kept = build("elementwise_mul", build("sigmoid", keep), c)
         added = build("elementwise_mul", build("sigmoid", admit), build("tanh", candidate))
@@ -68,7 +80,7 @@ def _batch_second(use: Use) -> Iterator[AxisLink]:
 
 @operator(
     "cudnn_lstm",
-    "Input InitH InitC W Cache?",
+    "Input InitH InitC W* Cache?",
     "Out last_h last_c",
     infer=_specs,
     axes=_batch_second,
@@ -79,7 +91,7 @@ def cudnn_lstm(
     input: Symbol,
     init_h: Symbol,
     init_c: Symbol,
-    w: Symbol,
+    w: list[Symbol],
     entropy: None,
     *,
     input_size: int,
@@ -97,7 +109,7 @@ def cudnn_lstm(
         expected = count, input.shape[1], hidden_size
         check_shape(f"with an input of [time, batch, D], {name}", state.shape, expected)
     sections = weight_sections(input_size, hidden_size, num_layers, directions)
-    parts = build("split", w, axis=0, sections=sections)
+    parts = w if len(w) > 1 else build("split", w[0], axis=0, sections=sections)
     matrices, biases = parts[: 2 * count], parts[2 * count :]
     first_h, first_c = (build("unstack", state, axis=0, num=count) for state in (init_h, init_c))
     last_h, last_c = [], []

@@ -60,6 +60,7 @@ cdef extern from "kernels.h" nogil:
         double element_time
         double (*multiply_adds)(ptrdiff_t, double, double) noexcept nogil
         fc_format format
+        void (*multiply_coded)(const fc_product *) noexcept nogil
         const fc_named_kernel *row_kernels
 
 cdef const fc_kernels *kernels_of(ptrdiff_t itemsize) noexcept nogil

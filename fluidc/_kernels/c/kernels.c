@@ -8,6 +8,7 @@
 #include "gemm.h"
 #include "large_gemm.h"
 #include "thin_gemm.h"
+#include "coded_gemm.h"
 #include "rows.h"
 #include "pointwise.h"
 #include "reductions.h"
@@ -56,5 +57,6 @@ const fc_kernels TABLE(ISA, REAL_BITS) = {
         .multiply_unpacked = multiply_unpacked,
         .scratch_size = large_scratch,
     },
+    .multiply_coded = multiply_coded,
     .row_kernels = row_kernels,
 };

@@ -87,6 +87,7 @@ typedef struct {
     double element_time;
     double (*multiply_adds)(ptrdiff_t rounds, double factor, double step); /* see ceiling.h */
     fc_format format;
+    void (*multiply_coded)(const fc_product *); /* see coded_gemm.h */
     const fc_named_kernel *row_kernels; /* ends with a NULL name */
 } fc_kernels;
 

@@ -33,15 +33,33 @@ static void expect(const char *name, double got, double wanted) {
     if (failures++ < 20) printf("%s gave %.9g instead of %.9g\n", name, got, wanted);
 }
 
-static void check_product(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k, int transposed) {
+/* Draws codes and scales as coded_gemm.h lays them out, and sets the transposed b to what they stand for. */
+static void draw_codes(char *packed, void *b, ptrdiff_t n, ptrdiff_t k) {
+    const ptrdiff_t panel = kernels->format.panel, size = kernels->itemsize;
+    for (ptrdiff_t j = 0; j < n; j++) {
+        char *own = packed + j / panel * panel * (size + k);
+        int8_t *codes = (int8_t *)own + panel * size + j % panel;
+        put(own, j % panel, (1 + rand() % 8) / 1024.0);
+        for (ptrdiff_t p = 0; p < k; p++) {
+            codes[p * panel] = rand() % 255 - 127;
+            put(b, j * k + p, codes[p * panel] * get(own, j % panel));
+        }
+    }
+}
+
+enum { PLAIN, TRANSPOSED, CODED, WAYS };
+
+static void check_product(ptrdiff_t m, ptrdiff_t n, ptrdiff_t k, int way) {
+    const int transposed = way != PLAIN, is_coded = way == CODED && k > 0;
     static double a[LARGEST_MATRIX], b[LARGEST_MATRIX], packed[LARGEST_MATRIX], c[LARGEST_MATRIX];
     static double bias[STRIDE];
     ptrdiff_t a_row = transposed ? 1 : k, a_col = transposed ? m : 1;
     ptrdiff_t b_row = transposed ? 1 : n, b_col = transposed ? k : 1;
     randomize(a, m * k, -1, 1), randomize(b, k * n, -1, 1), randomize(bias, n, -1, 1);
     put(c, m * n, UNTOUCHED);
-    kernels->format.pack((char *)packed, (char *)b, k, n, b_row, b_col);
-    kernels->format.multiply(&(fc_product){
+    if (is_coded) draw_codes((char *)packed, b, n, k);
+    else kernels->format.pack((char *)packed, (char *)b, k, n, b_row, b_col);
+    (is_coded ? kernels->multiply_coded : kernels->format.multiply)(&(fc_product){
         .m = m, .n = n, .k = k, .a = (char *)a, .a_row = a_row, .a_col = a_col,
         .b = (char *)packed, .c = (char *)c, .c_row = n, .addend = (char *)bias});
     for (ptrdiff_t i = 0; i < m; i++)
@@ -140,7 +158,7 @@ int main(void) {
         check_float_mode();
         EACH(n, sizes) {
             EACH(s, samples) check_row_kernel(s, *n);
-            EACH(m, sizes) EACH(k, depths) for (int t = 0; t < 2; t++) check_product(*m, *n, *k, t);
+            EACH(m, sizes) EACH(k, depths) for (int w = 0; w < WAYS; w++) check_product(*m, *n, *k, w);
         }
         printf("%s float%td: %ld values checked so far, %ld wrong\n", variants[i / 2].name,
                8 * kernels->itemsize, checks, failures);

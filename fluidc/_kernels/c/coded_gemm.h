@@ -1,5 +1,5 @@
 /* Products with a weight that is kept as 8-bit codes. A slice of it at a time is decoded into the
-   first-level cache, where the usual product reads it. */
+   first-level cache, where the usual product reads it. The depth must not be 0. */
 
 typedef struct {
     real scales[PANEL];

@@ -357,3 +357,11 @@ def test_version_2_opens_with_its_balance():
     x[:, 5] *= 1000
     found = opened(FIXTURE.with_name("int8-v2"))({"x": x})
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_version_2_opens_with_the_parts_of_a_stacked_lstm():
+    folder = FIXTURE.with_name("int8-v2-lstm")
+    x, state = np.sin(np.arange(96, dtype="f")).reshape(3, 2, 16), np.zeros((1, 2, 16), "f")
+    expected = np.load(folder / "float32_result.npy")
+    found = opened(folder)({"x": x, "state": state})
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)

@@ -248,6 +248,14 @@ def test_fluids_decorate(lists, expected):
     assert model.run() == expected and scaled / scaling == loss
 
 
+def test_a_layer_that_is_added_to_one_left_out_is_still_rounded():
+    model = TwoLayers()
+    layers.elementwise_add(*model.outs)
+    model.given.start()
+    with flags(precision="bfloat16", precision_exclude="b"):
+        assert model.run() == ["bfloat16", "float32"]
+
+
 def test_a_trainer_that_is_refused_leaves_the_precision_alone():
     model = TwoLayers()
     with pytest.raises((TypeError, AttributeError)):

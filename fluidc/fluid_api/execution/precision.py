@@ -45,16 +45,18 @@ def precision_unless_refused(
 
 def with_their_weights(program: Program, layers: frozenset[str]) -> frozenset[str]:
     """A weight may have a name of its own. Its layer's is then only on what follows the product."""
-    found = set(layers)
-    for block in program.blocks if layers else ():
+    if not layers:
+        return layers
+    found, stored = set(layers), {v.name for v in program.list_vars() if v.persistable}
+    for block in program.blocks:
         results: set[str] = set()
         for op in reversed(block.ops):
             if op.type in ("elementwise_add", "lstm_unit"):
-                names = op.input("Y") + op.output_arg_names
+                names = [*stored.intersection(op.input("Y")), *op.output_arg_names]
                 if any(name in results or is_of_layer(name, layers) for name in names):
                     results.update(op.input("X"))
             elif op.type in ("mul", "matmul") and not results.isdisjoint(op.output("Out")):
-                found.update(op.input("Y"))
+                found |= stored.intersection(op.input("Y"))
     return frozenset(found)
 
 

@@ -6,7 +6,7 @@
 
 enum { MOST = 130 };
 
-/* Whole numbers. Each eight of int8_avx2.h starts with the largest code, so that nothing is rounded. */
+/* Whole numbers. Each eight of int8_eights.h starts with the largest code, so that nothing is rounded. */
 static long wrong_in(fc_int8_kernel kernel, int m, int n, int k) {
     static float a[MOST * MOST], c[MOST * MOST + 1], scales[MOST], balance[MOST];
     static int8_t b[MOST * MOST];
@@ -31,7 +31,7 @@ static long wrong_in(fc_int8_kernel kernel, int m, int n, int k) {
 
 int main(void) {
     static const int sizes[] = {1, 2, 3, 7, 16, 17, 65, MOST};
-    fc_int8_kernel kernels[6];
+    fc_int8_kernel kernels[FC_INT8_KERNELS];
     long failures = 0;
     for (int i = 0, count = fc_int8_kernels(kernels); i < count; i++) {
         for (int size = 0; size < 8 * 8 * 8; size++)

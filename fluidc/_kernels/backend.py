@@ -83,8 +83,8 @@ def select(isa: str | None = None, product: str | None = None) -> None:
         formats.use_own_kernels()
         blas_limit = None
     decoded.install()
-    for precision in (bfloat16, int8, int16):
-        precision.choice.forget()
+    for choice in (bfloat16.choice, int8.choice, int8.by_rows, int16.choice):
+        choice.forget()
     _forget_what_was_made()
 
 
@@ -106,5 +106,5 @@ def selected() -> tuple[str, str]:
 
 
 bfloat16.choice.select(os.environ.get("FLUIDC_BFLOAT16") or None)
-int8.choice.select(os.environ.get("FLUIDC_INT8") or None)
+int8.select(os.environ.get("FLUIDC_INT8") or None)
 select(os.environ.get("FLUIDC_ISA"), os.environ.get("FLUIDC_GEMM"))

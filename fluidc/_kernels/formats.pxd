@@ -7,6 +7,7 @@ cpdef enum:
     FULL
     BFLOAT16
     INT8
+    INT8_BY_ROWS
     INT16
     DECODED
     PRECISION_COUNT

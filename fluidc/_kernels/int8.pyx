@@ -7,7 +7,7 @@ from libc.stdint cimport int8_t
 
 from fluidc._kernels.choices cimport Choice
 from fluidc._kernels.dispatch cimport fc_format, fc_product, kernels_of
-from fluidc._kernels.formats cimport INT8
+from fluidc._kernels.formats cimport INT8, INT8_BY_ROWS
 
 import numpy as np
 
@@ -17,6 +17,7 @@ cdef extern from "int8.h" nogil:
     enum:
         PANEL "FC_INT8_PANEL"
         FC_INT8_DEEPEST
+        FC_INT8_KERNELS
         FC_LARGEST_WEIGHT
 
     ctypedef struct fc_int8_kernel:
@@ -30,8 +31,8 @@ cdef extern from "int8.h" nogil:
         char *, const int8_t *, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t, const float *, const float *
     )
 
-# It builds on "int8_kernel.h", "int8_avx2.h", "int8_amx.h", "amx.h" and "unrolling.h".
-cdef fc_int8_kernel kernels[6]
+# It builds on "int8_kernel.h", "int8_eights.h", "int8_amx.h", "amx.h" and "unrolling.h".
+cdef fc_int8_kernel kernels[FC_INT8_KERNELS]
 DEEPEST, LARGEST_CODE = FC_INT8_DEEPEST, FC_LARGEST_WEIGHT
 
 
@@ -46,7 +47,7 @@ cdef class Int8Choice(Choice):
         return format
 
     cdef tuple trial_factors(self, rng, a_shape, b_shape):
-        """Each eight of c/int8_avx2.h has the largest code, and room for its others."""
+        """Each eight of c/int8_eights.h has the largest code, and room for its others."""
         a = rng.integers(-17, 18, a_shape)
         a[:, 0::16], a[:, 6::16] = 127, -127
         return a, rng.integers(-LARGEST_CODE, LARGEST_CODE + 1, b_shape)
@@ -57,6 +58,13 @@ cdef class Int8Choice(Choice):
 
 cdef list names = [kernels[i].name.decode() for i in range(fc_int8_kernels(kernels))]
 choice = Int8Choice(INT8, "FLUIDC_INT8", names, names)
+by_rows = Int8Choice(INT8_BY_ROWS, "FLUIDC_INT8", names, [name for name in names if name != "avx2_eights"])
+
+
+def select(str name):
+    """Use this kernel from now on, where its rounding is allowed. None picks the fastest."""
+    choice.select(name)
+    by_rows.select("avx2" if name == "avx2_eights" else name)
 
 
 def packed_size(ptrdiff_t k, ptrdiff_t n):

@@ -20,11 +20,15 @@ from fluidc.runtime.tracing import current, launch
 MOST_SHARED = gemm.MOST_SHARED
 # The precision of a product whose factors are known to be whole numbers within 255 of zero.
 WHOLE_NUMBERS = "whole numbers"
+# 8 bits, with the one rounding that all CPUs share. Version 1 of stored models has it.
+BY_ROWS = "int8 by rows"
+IN_8_BITS = "int8", BY_ROWS
 # That of a product in float32 whose weight was stored in 8 bits, and can stay so.
 FROM_CODES = "float32 from codes"
 _NAMES = {
     formats.BFLOAT16: "bfloat16",
     formats.INT8: "int8",
+    formats.INT8_BY_ROWS: BY_ROWS,
     formats.INT16: "int16",
     formats.DECODED: FROM_CODES,
 }
@@ -83,15 +87,21 @@ def _gains_from_bfloat16(m: int, k: int, n: int, is_packed: bool) -> bool:
     return (is_packed or m >= _FEWEST_ROWS_ROUNDED) and (m + 3) * k * n >= _LEAST_WORK_ROUNDED
 
 
+def _format_in_8_bits() -> int:
+    """Selecting a kernel enters it in the table."""
+    is_by_rows = current.precision == BY_ROWS
+    (int8.by_rows if is_by_rows else int8.choice).selected()
+    return formats.INT8_BY_ROWS if is_by_rows else formats.INT8
+
+
 def precision_for(dtype: np.dtype[Any], m: int, k: int, n: int, is_packed: bool) -> int:
     """The format for a product of these sizes. If b `is_packed`, that is done ahead of it."""
     if dtype != np.float32:
         return formats.FULL
     if current.precision == "bfloat16" and _gains_from_bfloat16(m, k, n, is_packed):
         return formats.BFLOAT16
-    if current.precision == "int8" and is_packed and k <= int8.DEEPEST:
-        int8.choice.selected()
-        return formats.INT8
+    if current.precision in IN_8_BITS and is_packed and k <= int8.DEEPEST:
+        return _format_in_8_bits()
     if current.precision == WHOLE_NUMBERS and is_packed and k <= int16.DEEPEST:
         return formats.FULL if int16.choice.selected() == "none" else formats.INT16
     if current.precision == FROM_CODES and is_packed and k * n >= _SMALLEST_DECODED:
@@ -119,7 +129,7 @@ def _pack(precision: int, b: Any) -> Any:
 def _in_8_bits(name: str, pack: Callable[..., Any], sources: list[Any]) -> Factor:
     k, n = sources[0].shape
     packed = derived(name, pack, sources, ((int8.packed_size(k, n),), _BYTES))
-    return Factor(packed, formats.INT8, True, k, n)
+    return Factor(packed, _format_in_8_bits(), True, k, n)
 
 
 def _coded_factor(b: Coded) -> Factor:
@@ -132,8 +142,7 @@ def _coded_factor(b: Coded) -> Factor:
         rest = iter(given)
         return Coded(*(next(rest) if is_there else None for is_there in is_given)).packed()
 
-    int8.choice.selected()
-    note(formats.INT8, b.dtype, *b.shape)
+    note(_format_in_8_bits(), b.dtype, *b.shape)
     return _in_8_bits(f"packed codes {is_given}", pack, sources)
 
 
@@ -147,13 +156,13 @@ def factor_of(b: Any, is_reused: bool = False, rows: int = _MANY_ROWS) -> Factor
     if b.ndim != 2 or not arrays.is_real(b):
         raise ValueError(f"a product takes matrices of floats, but got {b.dtype}{list(b.shape)}")
     # Only a weight is worth its 8-bit codes.
-    is_packed = is_frozen(b) or (is_reused and current.precision not in ("int8", FROM_CODES))
+    is_packed = is_frozen(b) or (is_reused and current.precision not in (*IN_8_BITS, FROM_CODES))
     precision, trace = (
         precision_for(b.dtype, rows, b.shape[0], b.shape[1], is_packed),
         current.trace,
     )
     note(precision, b.dtype, *b.shape)
-    if precision == formats.INT8:
+    if precision in (formats.INT8, formats.INT8_BY_ROWS):
         return _in_8_bits("coded and packed", coded_and_packed, [b])
     if precision == formats.DECODED:
         size = (decoded.packed_size(*b.shape),), _BYTES

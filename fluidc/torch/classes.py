@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from fluidc.runtime.products import BY_ROWS
 from fluidc.torch.modules import MARK, kind_of, precision_of
 
 
@@ -65,5 +66,5 @@ def with_mark(state: dict[str, Any]) -> dict[str, Any]:
         return state
     state = dict(state)
     is_ours = state.get("precision") in ("float32", "int8")
-    state[MARK] = state.pop("precision") if is_ours else "float32"
+    state[MARK] = BY_ROWS if is_ours and state.pop("precision") == "int8" else "float32"
     return state

@@ -13,6 +13,7 @@ from torch.ao.nn.quantized.dynamic.modules import rnn as quantized
 from fluidc.errors import warn_once
 from fluidc.graph_compiler.layer_names import checked_layers, is_of_layer
 from fluidc.graph_compiler.options import check_precision
+from fluidc.runtime.products import IN_8_BITS
 from fluidc.torch import accounts, modules, obstacles
 from fluidc.torch.classes import with_mark
 from fluidc.torch.modules import BY_DEFAULT, KINDS, MARK, ONLY_FLOAT32, precision_of
@@ -90,7 +91,7 @@ def _verdict(module: nn.Module) -> str | None:
     if reason := modules.last_obstacles.get(module):
         return f"accelerated, but its last call ran on PyTorch, because {reason}"
     mark = precision_of(module)
-    verdict = f"accelerated, in {mark}" if mark in ("bfloat16", "int8") else "accelerated"
+    verdict = f"accelerated, in {mark}" if mark in ("bfloat16", *IN_8_BITS) else "accelerated"
     has_run = module in modules.last_obstacles
     if not has_run and modules.has_own_forward(module, modules.kind_of(module)):
         return f"{verdict}, if its own forward calls PyTorch's, which it has not done yet"

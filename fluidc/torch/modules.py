@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from fluidc.runtime.products import IN_8_BITS
 from fluidc.torch import autocast, bridge, obstacles
 from fluidc.torch.precision import WithoutGradient, in_8_bits
 from fluidc.torch.stack import Stack, run_layers, weight_shapes
@@ -131,7 +132,7 @@ def _under_dynamo(module: nn.RNNBase, input: Any, hx: Any) -> Any:
     if not traces_for_backend():
         return None
     is_autocast = torch.is_autocast_enabled("cpu")
-    if isinstance(input, PackedSequence) or precision_of(module) == "int8" or is_autocast:
+    if isinstance(input, PackedSequence) or precision_of(module) in IN_8_BITS or is_autocast:
         return _on_fluidc(module, input, hx)
     states = [] if hx is None else list(hx) if isinstance(hx, (tuple, list)) else [hx]
     if standing_obstacle(module):
@@ -187,7 +188,7 @@ def _misfit(
         return "its weights do not have the shapes that its sizes imply"
     if autocast.is_on() and any(w.dtype is torch.bfloat16 for w in module._flat_weights):
         return "its weights are torch.bfloat16, and must be float32"
-    if precision_of(module) == "int8" and x.dtype is torch.float64:
+    if precision_of(module) in IN_8_BITS and x.dtype is torch.float64:
         return f"int8 needs float32 weights, but they are {x.dtype}"
     return None
 
@@ -235,7 +236,7 @@ def _run(
     if torch.compiler.is_dynamo_compiling():
         output, *finals = layers_in_graph(tuple(stack), dropout, mark, x, *states, *weights)
         return output, finals
-    if mark != "int8":
+    if mark not in IN_8_BITS:
         precision = own_precision(mark) or autocast.default_precision()
         return run_layers(stack, x, states, weights, lengths, dropout, precision)
     with torch.no_grad():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fluidc.graph_compiler.ir.builder import Builder, Built
 from fluidc.graph_compiler.ops.control.walks import PACKED
+from fluidc.runtime.products import IN_8_BITS
 from fluidc.torch import bridge, equations
 from fluidc.torch.obstacles import DTYPES
 
@@ -133,7 +134,7 @@ def _native(
     inputs = [
         bridge.Input(shape, DTYPES[dtype], need) for shape, need in zip(shapes, needs, strict=True)
     ]
-    for position in range(1 + len(states), len(inputs) if precision == "int8" else 0):
+    for position in range(1 + len(states), len(inputs) if precision in IN_8_BITS else 0):
         inputs[position] = inputs[position]._replace(is_in_8_bits=len(shapes[position]) == 2)
     if is_packed:
         inputs.append(bridge.Input((-1,), "int64", False))
@@ -148,7 +149,7 @@ def _whole(stack: Stack, is_packed: bool, dtype: torch.dtype, precision: str) ->
     x = (-1, stack.input_size) if is_packed else (-1, -1, stack.input_size)
     inputs = [bridge.Input(shape, DTYPES[dtype], False) for shape in (x, *stack.state_shapes(-1))]
     for shape in weight_shapes(stack):
-        is_in_8_bits = precision == "int8" and len(shape) == 2
+        is_in_8_bits = precision in IN_8_BITS and len(shape) == 2
         inputs.append(bridge.Input(shape, DTYPES[dtype], False, is_in_8_bits))
     if is_packed:
         inputs.append(bridge.Input((-1,), "int64", False))

@@ -21,10 +21,10 @@ SIZES = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 63, 64, 65, 130])
 
 @pytest.fixture(params=int8.choice.usable)
 def kernel(request, thread_count):
-    int8.choice.select(request.param)
+    int8.select(request.param)
     with current.in_precision("int8"):
         yield request.param
-    int8.choice.select(None)
+    int8.select(None)
 
 
 def in_8_bits(b):
@@ -35,10 +35,17 @@ def on_a_grid(rng, k, n):
     return rng.integers(-64, 65, (k, n)) * rng.uniform(0.01, 3, n).astype(np.float32)
 
 
+def steps_by_rows(a):
+    fours = np.pad(a, [(0, 0), (0, -a.shape[1] % 8)]).reshape(len(a), -1, 2, 2, 2)
+    sums = np.maximum(fours.clip(0).sum((2, 4)), (-fours).clip(0).sum((2, 4))).max((1, 2))
+    size, for_fours = np.abs(a).max(1), sums * 127 / 253
+    return np.where(for_fours <= 1.25 * size, np.maximum(for_fours, size), size)[:, None] / 127
+
+
 def steps_by_eights(a):
-    """As in c/int8_avx2.h, with each multiple rounded a little down and a little up."""
+    """As in c/int8_eights.h, with each multiple rounded a little down and a little up."""
     (m, k), padded = a.shape, np.pad(a, [(0, 0), (0, -a.shape[1] % 16)])
-    eights = (padded.reshape(m, -1, 2, 4) * [[1], [-1]]).reshape(m, -1, 4, 2, 2)
+    eights = (padded.reshape(m, -1, 2, 8) * [[1], [-1]]).reshape(m, -1, 4, 2, 2)
     over = {"axis": (2, 4), "keepdims": True}
     sums = np.maximum(eights.clip(0).sum(**over), (-eights).clip(0).sum(**over))
     bounds = np.maximum(np.abs(eights).max(**over), sums * 127 / 251)
@@ -50,8 +57,7 @@ def steps_by_eights(a):
 
 def rounded_rows(a, kernel):
     """What `a` stands for once it has codes, and by how much float32's rounding may change that."""
-    whole_rows = [np.abs(a).max(1, keepdims=True) / 127] * 2
-    step, other_step = steps_by_eights(a) if kernel == "avx2" else whole_rows
+    step, other_step = steps_by_eights(a) if kernel == "avx2_eights" else [steps_by_rows(a)] * 2
     is_doubtful = (np.abs(a / step % 1 - 0.5) < 1e-4) | (step != other_step)
     return np.rint(a / step) * step, is_doubtful * other_step + 1e-6 * np.abs(a)
 
@@ -79,7 +85,17 @@ def test_against_the_twin(kernel, m, k, n, orders):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("row", [[1], [1, 1, 1, 1, -1, -1, -1, -1], [1, -1], [1, 0.5, 0, 0, -0.49]])
+@pytest.mark.parametrize(
+    "row",
+    [
+        [1],
+        [1] * 8 + [-1] * 8,
+        [1, -1],
+        [1, 0.5, 0, 0, -0.49],
+        [1, 1, 0, 0, 0, 0, 0, 0],
+        [1, 0.5, 0, 0, 0.5, 0.49, 0, 0],
+    ],
+)
 @pytest.mark.parametrize("depth", [64, 1008, int8.DEEPEST])
 def test_the_largest_codes_do_not_saturate(kernel, row, sign, depth):
     a = sign * np.tile(np.resize(np.float32(row), depth), (5, 1))
@@ -169,7 +185,16 @@ def test_a_weight_that_is_decoded_in_slices(kernel_variant, thread_count, m, k, 
     assert_allclose(found, a.astype(np.float64) @ b + has_addend * addend, atol=1e-4)
 
 
+def test_rounding_by_rows_is_the_same_whichever_kernel_is_chosen(kernel):
+    rng = np.random.default_rng(0)
+    a, held = rng.normal(size=(9, 70)).astype(np.float32), in_8_bits(on_a_grid(rng, 70, 40))
+    with current.in_precision(products.BY_ROWS):
+        found = product(a, held)
+    int8.select("plain")
+    assert_allclose(found, product(a, held), rtol=1e-6)
+
+
 def test_the_default_is_the_best_that_agrees_with_the_plain_kernel():
     assert int8.choice.selected() == int8.choice.usable[0]
     with pytest.raises(ValueError, match="FLUIDC_INT8 is 'abacus'"):
-        int8.choice.select("abacus")
+        int8.select("abacus")

@@ -2,8 +2,13 @@
    stored plus 64. Each row of a gets a scale of its own when it is read, so its result depends on
    no other row. If the rows of b have scales too, its balance, a is first multiplied by those.
 
-   Rows 4 to 7 of each eight of b are negated, as are those elements of a. That gives a row of
-   positive numbers codes of both signs, which int8_avx2.h has more room for. */
+   AVX2 adds two products in 16 bits, which such codes always fit. It is faster if it can add four.
+   So where that costs little precision, a row's scale keeps the positive codes of each four, and the
+   negative ones, from adding up to more than 255. All kernels that round by rows get the same, exact
+   sums, and stored models rely on this rounding. int8_eights.h rounds otherwise, and is faster.
+
+   Rows 8 to 15 of each sixteen of b are negated, as are those elements of a. That gives a row of
+   positive numbers codes of both signs, which int8_eights.h has more room for. */
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -24,7 +29,7 @@ typedef struct {
     uint8_t codes[][FC_INT8_PANEL][4];
 } fc_int8_panel;
 
-static inline int fc_sign_of_row(int row) { return row & 4 ? -1 : 1; }
+static inline int fc_sign_of_row(int row) { return row & 8 ? -1 : 1; }
 static inline ptrdiff_t fc_padded_depth(ptrdiff_t k) { return (k + 15) / 16 * 16; }
 static inline ptrdiff_t fc_int8_column_bytes(ptrdiff_t k) { return 8 + fc_padded_depth(k); }
 
@@ -78,7 +83,7 @@ static void fc_multiply_in_floats(const fc_product *p, ptrdiff_t row) {
 typedef struct {
     ptrdiff_t row;
     float scale;
-    int32_t sum;
+    int32_t sum, fits_in_fours;
 } fc_coded_row;
 
 static inline int fc_has_codes(float bound) { return bound == 0 || (bound > 1e-20f && bound < 1e20f); }
@@ -117,7 +122,7 @@ FC_INLINE ptrdiff_t fc_code_rows(const fc_product *p, ptrdiff_t *row, ptrdiff_t 
     return count;
 }
 
-/* Each kernel but AVX2's is int8_kernel.h, given the lanes of its vectors, the vectors of its tile, and
+/* Each kernel that rounds by rows is int8_kernel.h, given the lanes of its vectors, the vectors of its tile, and
    DOT(sums, b, a), which adds the products of each lane's four bytes. A twin has a kernel's shape,
    with DOT in plain C. */
 #define FC_PLAIN_DOT(sums, b, a)                                                       \
@@ -134,13 +139,31 @@ FC_INLINE ptrdiff_t fc_code_rows(const fc_product *p, ptrdiff_t *row, ptrdiff_t 
 #define LANES 4
 #define VECTORS 4
 #define DOT FC_PLAIN_DOT
+#define IS_PLAIN
 #include "int8_kernel.h"
 
 #if defined __x86_64__
 #include <cpuid.h>
 #include <immintrin.h>
 
-#include "int8_avx2.h"
+#include "int8_eights.h"
+
+#define NAME avx2
+#define TARGET __attribute__((target("avx2,fma")))
+#define LANES 8
+#define VECTORS 2
+/* The empty assembly keeps the compiler from regrouping the sums, for which it has no registers. */
+#define WIDENED(sums, halves)                                                      \
+    ({                                                                             \
+        ints total = sums + (ints)_mm256_madd_epi16(halves, _mm256_set1_epi16(1)); \
+        __asm__("" : "+x"(total));                                                 \
+        total;                                                                     \
+    })
+#define PAIRS(b, a) _mm256_maddubs_epi16((__m256i)b, (__m256i)a)
+#define DOT(sums, b, a) WIDENED(sums, PAIRS(b, a))
+#define DOT_IN_FOURS(sums, b, a, next_b, next_a) \
+    WIDENED(sums, _mm256_add_epi16(PAIRS(b, a), PAIRS(next_b, next_a)))
+#include "int8_kernel.h"
 
 /* Older compilers do not know it. */
 #if __GNUC__ >= 11 || __clang_major__ >= 13
@@ -194,6 +217,7 @@ FC_INLINE ptrdiff_t fc_code_rows(const fc_product *p, ptrdiff_t *row, ptrdiff_t 
 #define LANES 16
 #define VECTORS 4
 #define DOT FC_PLAIN_DOT
+#define IS_PLAIN
 #include "int8_kernel.h"
 
 typedef struct {
@@ -201,8 +225,10 @@ typedef struct {
     void (*multiply)(const fc_product *);
 } fc_int8_kernel;
 
+enum { FC_INT8_KERNELS = 7 };
+
 /* Those that this CPU can run, best first; returns their count. */
-static inline int fc_int8_kernels(fc_int8_kernel kernels[6]) {
+static inline int fc_int8_kernels(fc_int8_kernel kernels[FC_INT8_KERNELS]) {
     int count = 0;
 #if defined __x86_64__
     unsigned features = 0, unused;
@@ -222,6 +248,7 @@ static inline int fc_int8_kernels(fc_int8_kernel kernels[6]) {
     if (has_avx2 && features & 1 << 4)
         kernels[count++] = (fc_int8_kernel){"avx_vnni", fc_multiply_avx_vnni};
 #endif
+    if (has_avx2) kernels[count++] = (fc_int8_kernel){"avx2_eights", fc_multiply_in_eights};
     if (has_avx2) kernels[count++] = (fc_int8_kernel){"avx2", fc_multiply_avx2};
 #elif defined __aarch64__ && defined __linux__
     if (getauxval(AT_HWCAP) & 1 << 20) kernels[count++] = (fc_int8_kernel){"neon_dot", fc_multiply_neon_dot};

@@ -2,6 +2,11 @@
 #ifndef OFFSET_LEFT
 #define OFFSET_LEFT FC_WEIGHT_OFFSET
 #endif
+#if defined __x86_64__ && !defined IS_PLAIN
+#define LARGER(x, y) (eight_bits) _mm256_max_epi32((__m256i)(x), (__m256i)(y))
+#else
+#define LARGER(x, y) ({ const eight_bits u = x, w = y; (u & (u > w)) | (w & (u <= w)); })
+#endif
 #define FC_JOIN(first, second) first##_##second
 #define FC_NAMED(first, second) FC_JOIN(first, second)
 #define OWN(name) FC_NAMED(name, NAME)
@@ -12,18 +17,60 @@
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-/* Compilers vectorise its loops. As integers, the sizes of floats are in their order, and NaN comes last. */
+typedef float OWN(fc_eight) __attribute__((vector_size(32), aligned(4)));
+typedef int32_t OWN(fc_eight_bits) __attribute__((vector_size(32), aligned(4)));
+#define eight OWN(fc_eight)
+#define eight_bits OWN(fc_eight_bits)
+
+/* Of each eight, 0, 1, 4 and 5 are a four, as are the others. */
+#define FOURS(x) ({ const eight y = x + (eight){x[1], x[0], x[3], x[2], x[5], x[4], x[7], x[6]}; \
+                    y + (eight){y[4], y[5], y[6], y[7], y[0], y[1], y[2], y[3]}; })
+/* As integers, the sizes of floats are in their order, and NaN comes last. */
+#define SIZE(x) ((eight_bits)(x) & INT32_MAX)
+/* `sums` gets twice the larger of each four's positive and negative sums. */
+#define MEASURE(x)                                                                       \
+    do {                                                                                 \
+        const eight size = (eight)SIZE(x);                                               \
+        sizes = LARGER(sizes, SIZE(x));                                                  \
+        sums = LARGER(sums, SIZE(FOURS(size) + (eight)SIZE(FOURS(x))));                  \
+    } while (0)
+
+/* The size that gets the code 127. */
+PART float OWN(fc_row_bound)(fc_coded_row *coded, const float *a, ptrdiff_t depth) {
+    eight_bits sizes = {0}, sums = {0};
+    ptrdiff_t i = 0;
+#if LANES == 16 && !defined IS_PLAIN
+    /* MEASURE, on two eights at once. */
+#define WIDE_FOURS(x) ({ const __m512 y = x + _mm512_permute_ps(x, 0xB1); y + _mm512_shuffle_f32x4(y, y, 0xB1); })
+    __m512i wide_sizes = {0}, wide_sums = {0};
+    for (; i < depth; i += 16) {
+        const __m512 x = _mm512_loadu_ps(a + i), size = _mm512_abs_ps(x);
+        const __m512 sum = _mm512_abs_ps(WIDE_FOURS(size) + _mm512_abs_ps(WIDE_FOURS(x)));
+        wide_sizes = _mm512_max_epi32(wide_sizes, (__m512i)size);
+        wide_sums = _mm512_max_epi32(wide_sums, (__m512i)sum);
+    }
+    sizes = LARGER(_mm512_castsi512_si256(wide_sizes), _mm512_extracti64x4_epi64(wide_sizes, 1));
+    sums = LARGER(_mm512_castsi512_si256(wide_sums), _mm512_extracti64x4_epi64(wide_sums, 1));
+#endif
+    for (; i < depth; i += 8) {
+        const eight x = *(const eight *)(a + i);
+        MEASURE(x);
+    }
+    union { int32_t bits; float real; } size = {0}, sum = {0};
+    FC_EACH(j, 8) size.bits = sizes[j] > size.bits ? sizes[j] : size.bits;
+    FC_EACH(j, 8) sum.bits = sums[j] > sum.bits ? sums[j] : sum.bits;
+    /* Rounding may add 2 to a four. */
+    const float for_fours = sum.real * (127 / (2 * 253.f));
+    coded->fits_in_fours = for_fours <= 1.25f * size.real;
+    return coded->fits_in_fours && for_fours > size.real ? for_fours : size.real;
+}
+
+/* Returns 0 if the row can have no codes. Compilers vectorise its loop. */
 TARGET static int OWN(fc_code_row)(int8_t *restrict codes, fc_coded_row *coded, const float *restrict a,
                                    ptrdiff_t depth) {
-    union { int32_t bits; float real; } bound = {0};
-    for (ptrdiff_t i = 0; i < depth; i++) {
-        int32_t size;
-        memcpy(&size, a + i, 4);
-        size &= INT32_MAX;
-        bound.bits = size > bound.bits ? size : bound.bits;
-    }
-    if (!fc_has_codes(bound.real)) return 0;
-    const float factor = bound.real ? 127 / bound.real : 0, to_integer = 0x1.8p23f;
+    const float bound = OWN(fc_row_bound)(coded, a, depth);
+    if (!fc_has_codes(bound)) return 0;
+    const float factor = bound ? 127 / bound : 0, to_integer = 0x1.8p23f;
     uint32_t sum = 0;
     for (int i = 0; i < (int)depth; i++) {
         const float rounded = a[i] * (fc_sign_of_row(i) > 0 ? factor : -factor) + to_integer;
@@ -31,7 +78,7 @@ TARGET static int OWN(fc_code_row)(int8_t *restrict codes, fc_coded_row *coded, 
         memcpy(&bits, &rounded, 4);
         codes[i] = bits, sum += bits - 0x4B400000;
     }
-    coded->scale = bound.real / 127, coded->sum = sum;
+    coded->scale = bound / 127, coded->sum = sum;
     return 1;
 }
 
@@ -57,7 +104,7 @@ PART ints OWN(fc_four_codes)(const int8_t *codes) {
 }
 
 PART void OWN(fc_tile)(const fc_product *p, const int8_t *codes, const fc_coded_row *coded,
-                       ptrdiff_t left, const int rows, const int vectors) {
+                       ptrdiff_t left, const int rows, const int vectors, const int in_fours) {
     const ptrdiff_t depth = fc_padded_depth(p->k), column_bytes = fc_int8_column_bytes(p->k);
     const fc_int8_panel *panels[VECTORS];
     ints sums[4][VECTORS];
@@ -70,6 +117,12 @@ PART void OWN(fc_tile)(const fc_product *p, const int8_t *codes, const fc_coded_
         FC_EACH(i, rows) {
             const int8_t *own = codes + i * depth + 4 * group;
             const ints a = OWN(fc_four_codes)(own), next_a = OWN(fc_four_codes)(own + 4);
+#ifdef DOT_IN_FOURS
+            if (in_fours) {
+                FC_EACH(v, vectors) sums[i][v] = DOT_IN_FOURS(sums[i][v], b[0][v], a, b[1][v], next_a);
+                continue;
+            }
+#endif
             FC_EACH(v, vectors) sums[i][v] = DOT(sums[i][v], b[0][v], a);
             FC_EACH(v, vectors) sums[i][v] = DOT(sums[i][v], b[1][v], next_a);
         }
@@ -79,13 +132,24 @@ PART void OWN(fc_tile)(const fc_product *p, const int8_t *codes, const fc_coded_
 #undef LANE
 }
 
+PART void OWN(fc_rows)(const fc_product *p, const int8_t *codes, const fc_coded_row *coded,
+                       ptrdiff_t left, const int rows, const int vectors) {
+    int in_fours = 0;
+#ifdef DOT_IN_FOURS
+    in_fours = 1;
+    FC_EACH(i, rows) in_fours &= coded[i].fits_in_fours;
+#endif
+    if (in_fours) OWN(fc_tile)(p, codes, coded, left, rows, vectors, 1);
+    else OWN(fc_tile)(p, codes, coded, left, rows, vectors, 0);
+}
+
 PART void OWN(fc_columns)(const fc_product *p, const int8_t *codes, const fc_coded_row *coded,
                           ptrdiff_t count, ptrdiff_t left, const int vectors) {
     for (; count >= 4; count -= 4, coded += 4, codes += 4 * fc_padded_depth(p->k))
-        OWN(fc_tile)(p, codes, coded, left, 4, vectors);
-    if (count == 3) OWN(fc_tile)(p, codes, coded, left, 3, vectors);
-    if (count == 2) OWN(fc_tile)(p, codes, coded, left, 2, vectors);
-    if (count == 1) OWN(fc_tile)(p, codes, coded, left, 1, vectors);
+        OWN(fc_rows)(p, codes, coded, left, 4, vectors);
+    if (count == 3) OWN(fc_rows)(p, codes, coded, left, 3, vectors);
+    if (count == 2) OWN(fc_rows)(p, codes, coded, left, 2, vectors);
+    if (count == 1) OWN(fc_rows)(p, codes, coded, left, 1, vectors);
 }
 
 TARGET static void OWN(fc_multiply)(const fc_product *p) {
@@ -108,7 +172,12 @@ TARGET static void OWN(fc_multiply)(const fc_product *p) {
 #undef TARGET
 #undef LANES
 #undef VECTORS
+#undef DOT_IN_FOURS
+#undef IS_PLAIN
+#undef LARGER
 #undef OFFSET_LEFT
 #undef DOT
 #undef ints
+#undef eight
+#undef eight_bits
 #undef floats

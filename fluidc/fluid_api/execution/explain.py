@@ -17,7 +17,7 @@ from fluidc.graph_compiler.ops.control.whiles import while_loop
 from fluidc.graph_compiler.ops.values import Item
 from fluidc.graph_compiler.regions.layout import Layout
 from fluidc.graph_compiler.regions.phases import AFTER, BEFORE, IN_LOOP
-from fluidc.runtime.products import FROM_CODES
+from fluidc.runtime.products import BY_ROWS, FROM_CODES
 
 _PHASES = {BEFORE: "before the loop", IN_LOOP: "in each step", AFTER: "after the loop"}
 _DIRECTIONS = ("forward", "backward")
@@ -47,8 +47,9 @@ def explain(plan: Plan, feed: Mapping[str, Any]) -> str:
             lines += _region_lines(node, finding)
     if options.precision == "bfloat16":
         lines += _bfloat16_lines(findings)
-    if in_8_bits := _product_lines(findings, only="int8"):
-        lines += [f"int8: by the kernel {int8.choice.selected()}", *in_8_bits]
+    for precision, choice in ("int8", int8.choice), (BY_ROWS, int8.by_rows):
+        if in_8_bits := _product_lines(findings, only=precision):
+            lines += [f"int8: by the kernel {choice.selected()}", *in_8_bits]
     if options.precision != "bfloat16" and (decoded := _product_lines(findings, only=FROM_CODES)):
         lines += ["Filters that stay in 8 bits:", *decoded]
     lines += (

@@ -16,7 +16,7 @@ from fluidc.graph_compiler.ops.sequence.lod_recurrent import gru_weights
 from fluidc.graph_compiler.ops.sequence.sequence_filters import sequence_conv
 from fluidc.graph_compiler.ops.tensor.joining import concat
 from fluidc.graph_compiler.passes.fusion import is_identity
-from fluidc.runtime.products import FROM_CODES
+from fluidc.runtime.products import BY_ROWS, FROM_CODES, IN_8_BITS
 
 # The operators that can multiply in 8 bits, and where each has its weight. A convolution is not
 # among them, since a signal's quiet parts would be lost.
@@ -88,7 +88,7 @@ def _two_matrices(source: Node) -> list[Node]:
 def read_codes(root: Graph) -> None:
     """Also settles which products with weights in floats are in 8 bits."""
     nodes = [node for graph in root.walk() for node in graph.nodes]
-    if not any(node.op is dequantize_weight or node.precision == "int8" for node in nodes):
+    if not any(node.op is dequantize_weight or node.precision in IN_8_BITS for node in nodes):
         return
     if requests := gradient_requests(root):
         raise UnsupportedError(
@@ -97,6 +97,9 @@ def read_codes(root: Graph) -> None:
         )
     _read_codes_in(root, {}, set())
     _keep_filters_coded(root)
+    if any(node.op is dequantize_weight and node.attrs["version"] == 1 for node in nodes):
+        for node in root.all_nodes():
+            node.precision = BY_ROWS if node.precision == "int8" else node.precision
     root.update_captures()
     drop_dead_code(root)
 
@@ -118,11 +121,11 @@ def _read_codes_in(graph: Graph, stored: dict[Value, _Stored], on_grid: set[Valu
         weight = weight_of(node)
         if weight in on_grid:
             node.precision = "int8"
-        elif node.precision == "int8" and not (weight and _is_matrix(weight)):
+        elif node.precision in IN_8_BITS and not (weight and _is_matrix(weight)):
             node.precision = ""
         if node.op in (lookup_table, lookup_table_v2) and node.input("W") in stored:
             graph.nodes[position] = _coded_lookup(node, stored[node.input("W")])
-        elif weight and node.precision == "int8":
+        elif weight and node.precision in IN_8_BITS:
             is_coded = weight in stored and weight in on_grid
             given = stored[weight] if is_coded else {"Weight": [weight]}
             graph.nodes[position] = _coded_fc(node, given, makers) or node

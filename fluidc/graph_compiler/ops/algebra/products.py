@@ -16,7 +16,7 @@ from fluidc.graph_compiler.ops.algebra.typed import broadcast_sources
 from fluidc.graph_compiler.ops.sizes import broadcast_shapes, unify
 from fluidc.graph_compiler.ops.values import Array, Shape
 from fluidc.runtime import arrays
-from fluidc.runtime.products import batched_product, product
+from fluidc.runtime.products import IN_8_BITS, batched_product, product
 from fluidc.runtime.tracing import current
 
 
@@ -141,7 +141,7 @@ def times_blocks(xs: list[Term], row_axes: int, matrix: Term, transposed: bool) 
     parts = [x.row for x in xs]
     # A product with concat([x, h]) is a sum of products, of which x's needs no state. In 8 bits
     # that changes the result, so there the graph must ask for it.
-    if planes == 1 and current.precision != "int8":
+    if planes == 1 and current.precision not in IN_8_BITS:
         parts = [part for row in parts for part in _parts_of(row)]
     products, start, position = [], 0, matrix.row.key.position
     for part in parts:

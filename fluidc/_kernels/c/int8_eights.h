@@ -1,4 +1,5 @@
-/* The 8-bit product for AVX2, which has no instruction that adds bytes' products in 32 bits. See int8.h.
+/* The fastest 8-bit product for AVX2, which has no instruction that adds bytes' products in 32 bits.
+   See int8.h.
 
    It adds eight products in 16 bits before it widens them. Of each sixteen elements of a row, those
    at 0, 1, 4, 5, 8, 9, 12 and 13 are an eight, as are the others. Widening multiplies by a whole
@@ -27,16 +28,13 @@ typedef struct {
     })
 
 FC_AVX2_PART __m256 fc_sizes(__m256 x) { return _mm256_andnot_ps(_mm256_set1_ps(-0.f), x); }
-FC_AVX2_PART __m256 fc_flipped(__m256 x) {
-    return _mm256_xor_ps(x, _mm256_setr_ps(0, 0, 0, 0, -0.f, -0.f, -0.f, -0.f));
-}
 
 /* For each eight, the least size that may get the code 127. Rounding may add 4 to a sum of codes. */
 FC_AVX2_PART __m128 fc_bounds_of_eights(const float *a) {
     const __m256 x = _mm256_loadu_ps(a), y = _mm256_loadu_ps(a + 8);
     const __m128 largest = FC_OVER_EIGHTS(_mm_max_ps, _mm256_max_ps(fc_sizes(x), fc_sizes(y)));
     const __m128 sizes = FC_OVER_EIGHTS(_mm_add_ps, fc_sizes(x) + fc_sizes(y));
-    const __m128 sum = FC_OVER_EIGHTS(_mm_add_ps, fc_flipped(x + y));
+    const __m128 sum = FC_OVER_EIGHTS(_mm_add_ps, x - y);
     const __m128 twice_one_sign = sizes + _mm_andnot_ps(_mm_set1_ps(-0.f), sum);
     /* A NaN in the second operand comes through. */
     return _mm_max_ps(largest, twice_one_sign * (127 / (2 * 251.f)));
@@ -49,7 +47,7 @@ static inline int fc_largest_multiple(ptrdiff_t depth) {
     return multiple;
 }
 
-FC_AVX2 static int fc_code_row_avx2(int8_t *codes, fc_coded_row *coded, const float *a, ptrdiff_t depth) {
+FC_AVX2 static int fc_code_eights(int8_t *codes, fc_coded_row *coded, const float *a, ptrdiff_t depth) {
     fc_sixteen *const own = (fc_sixteen *)codes;
     /* As integers, the sizes of floats are in their order, and NaN comes last. */
     __m128i bounds = {0};
@@ -67,9 +65,9 @@ FC_AVX2 static int fc_code_row_avx2(int8_t *codes, fc_coded_row *coded, const fl
         /* The first loop left the bounds where the codes go. */
         __m256 multiples = _mm256_ceil_ps(_mm256_broadcast_ps((const __m128 *)own[i].codes) * to_multiples);
         multiples = _mm256_min_ps(_mm256_max_ps(multiples, _mm256_set1_ps(1)), _mm256_set1_ps(most));
-        const __m256 factors = fc_flipped(127 * to_multiples / multiples);
+        const __m256 factors = 127 * to_multiples / multiples;
         const __m256i x = _mm256_cvtps_epi32(_mm256_loadu_ps(a + 16 * i) * factors);
-        const __m256i y = _mm256_cvtps_epi32(_mm256_loadu_ps(a + 16 * i + 8) * factors);
+        const __m256i y = _mm256_cvtps_epi32(_mm256_loadu_ps(a + 16 * i + 8) * -factors);
         const __m256i whole = _mm256_cvtps_epi32(multiples), halves = _mm256_packs_epi32(x, y);
         const __m128i bytes = _mm_packs_epi16((__m128i)FC_LOWER(halves), (__m128i)FC_UPPER(halves));
         const __m128i both = _mm_shuffle_epi8((__m128i)FC_LOWER(whole), _mm_cvtsi32_si128(0x09080100));
@@ -124,8 +122,8 @@ FC_AVX2_PART void fc_store_panel(const fc_product *p, const fc_coded_row *coded,
 }
 
 /* Sixteen rows of a panel fill half the registers, and meet each row of a. So the sums are in memory. */
-FC_AVX2_PART void fc_multiply_panel_avx2(const fc_product *p, const int8_t *codes, ptrdiff_t stride,
-                                         const fc_coded_row *coded, const ptrdiff_t rows, ptrdiff_t left) {
+FC_AVX2_PART void fc_multiply_panel_in_eights(const fc_product *p, const int8_t *codes, ptrdiff_t stride,
+                                              const fc_coded_row *coded, const ptrdiff_t rows, ptrdiff_t left) {
     const fc_int8_panel *const panel = (const void *)(p->b + left * fc_int8_column_bytes(p->k));
     const ptrdiff_t groups = fc_padded_depth(p->k) / 4;
     __m256i sums[FC_AVX2_ROWS][2];
@@ -142,7 +140,7 @@ FC_AVX2_PART void fc_multiply_panel_avx2(const fc_product *p, const int8_t *code
     for (ptrdiff_t i = 0; i < rows; i++) fc_store_panel(&own, coded + i, left, panel->scales, sums[i]);
 }
 
-FC_AVX2 static void fc_multiply_avx2(const fc_product *p) {
+FC_AVX2 static void fc_multiply_in_eights(const fc_product *p) {
     _Alignas(64) int8_t codes[fc_room_for_codes(p->k)];
     fc_coded_row coded[FC_AVX2_ROWS];
     /* An odd number of cache lines, so that the rows fall into different sets. */
@@ -150,11 +148,11 @@ FC_AVX2 static void fc_multiply_avx2(const fc_product *p) {
     const ptrdiff_t panels = (p->n + FC_INT8_PANEL - 1) / FC_INT8_PANEL;
     const ptrdiff_t most = FC_MIN(FC_AVX2_ROWS, (ptrdiff_t)sizeof codes / stride);
     for (ptrdiff_t row = 0; row < p->m;) {
-        const ptrdiff_t count = fc_code_rows(p, &row, most, codes, stride, coded, fc_code_row_avx2);
+        const ptrdiff_t count = fc_code_rows(p, &row, most, codes, stride, coded, fc_code_eights);
         for (ptrdiff_t i = 0; i < panels; i++) {
             const ptrdiff_t left = (p->last_panel_first ? panels - 1 - i : i) * FC_INT8_PANEL;
-            if (count == 1) fc_multiply_panel_avx2(p, codes, stride, coded, 1, left);
-            else fc_multiply_panel_avx2(p, codes, stride, coded, count, left);
+            if (count == 1) fc_multiply_panel_in_eights(p, codes, stride, coded, 1, left);
+            else fc_multiply_panel_in_eights(p, codes, stride, coded, count, left);
         }
     }
 }

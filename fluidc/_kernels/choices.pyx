@@ -82,7 +82,7 @@ cdef class Choice:
         return True
 
     def multiply_by(self, str name, cnp.ndarray a not None, cnp.ndarray b not None, addend=0):
-        """`a @ b + addend` for contiguous matrices of float32, no deeper than the format allows."""
+        """`a @ b + addend` for contiguous matrices of float32, by this kernel."""
         if any(x.dtype != np.float32 or x.ndim != 2 or not x.flags.forc for x in (a, b)):
             raise ValueError("expected two contiguous matrices of float32")
         cdef ptrdiff_t m = a.shape[0], k = a.shape[1], n = b.shape[1]

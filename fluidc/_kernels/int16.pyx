@@ -35,6 +35,11 @@ cdef class Int16Choice(Choice):
         format.row_cost, format.exact_cuts_from = 16, 1
         return format
 
+    cdef pack(self, const fc_format *format, b):
+        if len(b) > DEEPEST:
+            raise ValueError(f"expected a depth of up to {DEEPEST}, but got {len(b)}")
+        return Choice.pack(self, format, b)
+
     cdef tuple trial_factors(self, rng, a_shape, b_shape):
         return rng.integers(-255, 256, a_shape), rng.integers(-255, 256, b_shape)
 

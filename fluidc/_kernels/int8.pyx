@@ -50,7 +50,11 @@ cdef class Int8Choice(Choice):
         """Each eight of c/int8_eights.h has the largest code, and room for its others."""
         a = rng.integers(-17, 18, a_shape)
         a[:, 0::16], a[:, 6::16] = 127, -127
-        return a, rng.integers(-LARGEST_CODE, LARGEST_CODE + 1, b_shape)
+        b = rng.integers(-LARGEST_CODE, LARGEST_CODE + 1, b_shape)
+        # Once they are balanced, these come close to filling a sum of 16 bits.
+        a[:, :16] = [127, -123, 127, -123] + [0] * 12
+        b[:4] = rng.choice([-LARGEST_CODE, LARGEST_CODE], b_shape[1])
+        return a, b
 
     cdef pack(self, const fc_format *format, b):
         return pack(b.astype(np.int8), np.resize([1, -1, -1], len(b)), np.ones(b.shape[1]))

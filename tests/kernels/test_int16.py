@@ -23,3 +23,9 @@ def test_the_deepest_sum_of_the_largest_numbers(kernel):
     a = np.full((7, int16.DEEPEST), -255, np.float32)
     found = int16.choice.multiply_by(kernel, a, a.T * np.float32([1, -1, 1, 1, 1, 1, 1]))
     np.testing.assert_array_equal(found[:, :2], [[255**2 * 8192, -(255**2) * 8192]] * 7)
+
+
+def test_a_deeper_sum_is_refused():
+    a = np.zeros((1, int16.DEEPEST + 1), np.float32)
+    with pytest.raises(ValueError, match="a depth of up to 8192, but got 8193"):
+        int16.choice.multiply_by("plain", a, a.T)

@@ -122,9 +122,9 @@ FC_INLINE ptrdiff_t fc_code_rows(const fc_product *p, ptrdiff_t *row, ptrdiff_t 
     return count;
 }
 
-/* Each kernel that rounds by rows is int8_kernel.h, given the lanes of its vectors, the vectors of its tile, and
-   DOT(sums, b, a), which adds the products of each lane's four bytes. A twin has a kernel's shape,
-   with DOT in plain C. */
+/* Each kernel that rounds by rows is int8_kernel.h, given the lanes of its vectors, the vectors of
+   its tile, and DOT(sums, b, a), which adds the products of each lane's four bytes. A twin has a
+   kernel's shape, with DOT in plain C. */
 #define FC_PLAIN_DOT(sums, b, a)                                                       \
     ({                                                                                 \
         typedef uint32_t words __attribute__((vector_size(sizeof(ints))));             \
@@ -146,8 +146,6 @@ FC_INLINE ptrdiff_t fc_code_rows(const fc_product *p, ptrdiff_t *row, ptrdiff_t 
 #include <cpuid.h>
 #include <immintrin.h>
 
-#include "int8_eights.h"
-
 #define NAME avx2
 #define TARGET __attribute__((target("avx2,fma")))
 #define LANES 8
@@ -164,6 +162,8 @@ FC_INLINE ptrdiff_t fc_code_rows(const fc_product *p, ptrdiff_t *row, ptrdiff_t 
 #define DOT_IN_FOURS(sums, b, a, next_b, next_a) \
     WIDENED(sums, _mm256_add_epi16(PAIRS(b, a), PAIRS(next_b, next_a)))
 #include "int8_kernel.h"
+
+#include "int8_eights.h"
 
 /* Older compilers do not know it. */
 #if __GNUC__ >= 11 || __clang_major__ >= 13

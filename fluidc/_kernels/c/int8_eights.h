@@ -80,26 +80,20 @@ FC_AVX2 static int fc_code_eights(int8_t *codes, fc_coded_row *coded, const floa
     return 1;
 }
 
-FC_AVX2_PART __m256i fc_four_bytes(const void *from) {
-    int32_t four;
-    memcpy(&four, from, sizeof four);
-    return _mm256_set1_epi32(four);
-}
-
 /* Keeps the compiler from regrouping the sums, for which it has no registers. */
 #define FC_KEEP(x) __asm__ volatile("" : "+x"(x))
 
 FC_AVX2_PART void fc_add_sixteen(__m256i sums[2], const __m256i b[4][2], const fc_sixteen *a) {
     __m256i eights[2];
     FC_EACH(group, 4) {
-        const __m256i codes = fc_four_bytes(a->codes + 4 * group);
+        const __m256i codes = (__m256i)fc_four_codes_avx2(a->codes + 4 * group);
         FC_EACH(v, 2) {
             const __m256i pairs = _mm256_maddubs_epi16(b[group][v], codes);
             eights[v] = group ? _mm256_add_epi16(eights[v], pairs) : pairs;
             FC_KEEP(eights[v]);
         }
     }
-    const __m256i multiples = fc_four_bytes(a->multiples);
+    const __m256i multiples = (__m256i)fc_four_codes_avx2((const int8_t *)a->multiples);
     FC_EACH(v, 2) sums[v] = _mm256_add_epi32(sums[v], _mm256_madd_epi16(eights[v], multiples));
 }
 

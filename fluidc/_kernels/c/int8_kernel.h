@@ -38,12 +38,11 @@ typedef int32_t OWN(fc_eight_bits) __attribute__((vector_size(32), aligned(4)));
 /* The size that gets the code 127. */
 PART float OWN(fc_row_bound)(fc_coded_row *coded, const float *a, ptrdiff_t depth) {
     eight_bits sizes = {0}, sums = {0};
-    ptrdiff_t i = 0;
 #if LANES == 16 && !defined IS_PLAIN
     /* MEASURE, on two eights at once. */
 #define WIDE_FOURS(x) ({ const __m512 y = x + _mm512_permute_ps(x, 0xB1); y + _mm512_shuffle_f32x4(y, y, 0xB1); })
     __m512i wide_sizes = {0}, wide_sums = {0};
-    for (; i < depth; i += 16) {
+    for (ptrdiff_t i = 0; i < depth; i += 16) {
         const __m512 x = _mm512_loadu_ps(a + i), size = _mm512_abs_ps(x);
         const __m512 sum = _mm512_abs_ps(WIDE_FOURS(size) + _mm512_abs_ps(WIDE_FOURS(x)));
         wide_sizes = _mm512_max_epi32(wide_sizes, (__m512i)size);
@@ -51,11 +50,12 @@ PART float OWN(fc_row_bound)(fc_coded_row *coded, const float *a, ptrdiff_t dept
     }
     sizes = LARGER(_mm512_castsi512_si256(wide_sizes), _mm512_extracti64x4_epi64(wide_sizes, 1));
     sums = LARGER(_mm512_castsi512_si256(wide_sums), _mm512_extracti64x4_epi64(wide_sums, 1));
-#endif
-    for (; i < depth; i += 8) {
+#else
+    for (ptrdiff_t i = 0; i < depth; i += 8) {
         const eight x = *(const eight *)(a + i);
         MEASURE(x);
     }
+#endif
     union { int32_t bits; float real; } size = {0}, sum = {0};
     FC_EACH(j, 8) size.bits = sizes[j] > size.bits ? sizes[j] : size.bits;
     FC_EACH(j, 8) sum.bits = sums[j] > sum.bits ? sums[j] : sum.bits;
